@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export DO_NOT_TRACK := 1
+export PREFECT_SERVER_ANALYTICS_ENABLED := false
+
+.PHONY: demo test quick lint bench chaos mongod
+
+demo: .venv/installed  ## Build the airport example into SQLite
+	$(BIN)/prefect-builders run examples/airports.py
+
+test: lint mongod  ## Everything that CI runs
+	$(BIN)/pytest -n 3 --dist loadfile
+
+quick: .venv/installed-dev mongod  ## The tests that need no Prefect server
+	$(BIN)/pytest -n 2 tests/unit
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev mongod  ## ARGS="--size 0.1" gives a quick run
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+chaos: .venv/installed-dev mongod
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+# Without a mongod or a way to install one, the tests say what they skipped.
+mongod:
+	@if ! command -v mongod >/dev/null && [ ! -x .mongodb/bin/mongod ]; then \
+		conda=$$(command -v micromamba || command -v conda); \
+		[ -z "$$conda" ] || "$$conda" create -q -y -p "$(CURDIR)/.mongodb" \
+			--override-channels -c conda-forge mongodb; \
+	fi
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q uv
+
+.venv/installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install -q --python $(BIN)/python -e .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install -q --python $(BIN)/python -e ".[dask,sklearn]" --group dev
+	@touch $@ .venv/installed

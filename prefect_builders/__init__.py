@@ -1,0 +1,1 @@
+"""Incremental, parallel builders for document stores, run as Prefect flows."""

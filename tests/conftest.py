@@ -1,0 +1,82 @@
+import os
+import tempfile
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.servers import NO_ANALYTICS, Mongod, PrefectServer, find_mongod, free_port
+
+# Set before Prefect is imported, so that no test reads the developer's profile or server.
+HOME = tempfile.TemporaryDirectory(prefix="prefect-home-")
+for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    del os.environ[name]
+os.environ.update(NO_ANALYTICS, PREFECT_HOME=HOME.name)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    HOME.cleanup()
+
+
+@pytest.fixture(scope="session")
+def needs_mongod():
+    if not find_mongod():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("needs mongod: put it on PATH, or install micromamba or conda and run `make test`")
+
+
+@pytest.fixture(scope="session")
+def mongod(needs_mongod, tmp_path_factory):
+    with Mongod(tmp_path_factory.mktemp("mongod"), "--wiredTigerCacheSizeGB", "1") as server:
+        yield server
+
+
+@pytest.fixture
+def database(mongod):
+    """The name of a database of this test's own."""
+    name = f"test_{uuid.uuid4().hex[:12]}"
+    yield name
+    with mongod.client() as client:
+        client.drop_database(name)
+
+
+@pytest.fixture
+def mongo(mongod, database):
+    """Makes MongoStores in this test's database: `mongo("items", key="k")`."""
+    from prefect_builders.stores import MongoStore
+
+    made = []
+
+    def make(collection, **options):
+        made.append(MongoStore(database, collection, mongod.host, mongod.port, **options))
+        return made[-1]
+
+    yield make
+    for store in made:
+        store.close()
+
+
+@pytest.fixture
+def dead_port():
+    return free_port()
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    with PrefectServer(tmp_path_factory.mktemp("prefect")) as server:
+        yield server
+
+
+@pytest.fixture
+def prefect(prefect_server, monkeypatch):
+    """Points this process, and those that it starts, at the real Prefect server."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server.api)
+    with temporary_settings({PREFECT_API_URL: prefect_server.api}):
+        yield prefect_server
