@@ -1,0 +1,246 @@
+"""`Store`: a collection of documents with a key and a time of last update."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import uuid
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import groupby
+from typing import Any, Self
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.arguments import (
+    Criteria,
+    Order,
+    Properties,
+    as_fields,
+    keeping,
+    projectable,
+)
+from prefect_builders.stores.bulk import BulkAccess
+from prefect_builders.stores.encoding import to_bson
+from prefect_builders.stores.matching import reach
+from prefect_builders.stores.secrets import remember
+from prefect_builders.stores.sorting import sort_on_disk
+from prefect_builders.stores.specs import from_spec, to_spec
+from prefect_builders.stores.timestamps import to_datetime
+from prefect_builders.stores.validation import check_validator
+from prefect_builders.stores.values import MISSING, Document, both, get_path, order_key, set_path
+
+# The engine's shortcuts past each public method.
+SHORTCUTS = {"query": ("scan", "_sized"), "update": ("put",), "remove_docs": ("delete",)}
+
+
+class Store(BulkAccess):
+    """A collection of documents, read with MongoDB's query language.
+
+    A subclass implements `name`, `connect`, `close`, `count`, `query`, `update`, `remove_docs`
+    and `ensure_index`.
+
+    Parameters
+    ----------
+    key
+        The field that identifies a document. It may be dotted.
+    last_updated_field
+        The field that says when a document last changed.
+    last_updated_type
+        ``"datetime"``, or ``"isoformat"`` if that field holds text.
+    validator
+        A pydantic model class, or an object with ``is_valid`` and ``validation_errors``, that
+        each document must satisfy to be written.
+    """
+
+    _lock: threading.RLock
+    _keywords: dict[str, Any]
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        # Here, because unpickling skips `__init__` and a subclass may call it late.
+        store = super().__new__(cls)
+        store._lock, store._token = threading.RLock(), uuid.uuid4().hex
+        store._keywords, store._siblings = keywords, {}
+        remember(keywords)
+        return store
+
+    def __init__(
+        self,
+        key: str = "task_id",
+        last_updated_field: str = "last_updated",
+        last_updated_type: Any = "datetime",
+        validator: Any = None,
+    ) -> None:
+        self.key, self.last_updated_field = as_fields([key, last_updated_field])
+        self.last_updated_type = getattr(last_updated_type, "value", last_updated_type)
+        if self.last_updated_type not in ("datetime", "isoformat"):
+            raise StoreConfigurationError(
+                f"last_updated_type must be 'datetime' or 'isoformat', not {last_updated_type!r}"
+            )
+        check_validator(validator)
+        self.validator = validator
+        self.logger = logging.getLogger(f"{__package__}.{type(self).__name__}")
+
+    def __init_subclass__(cls) -> None:
+        # A user who overrides `query` expects builders to read through it.
+        if not cls.__module__.startswith(f"{__package__}."):
+            for method in SHORTCUTS.keys() & vars(cls):
+                for shortcut in set(SHORTCUTS[method]) - set(vars(cls)):
+                    setattr(cls, shortcut, getattr(BulkAccess, shortcut))
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """A short name for messages."""
+
+    @abstractmethod
+    def connect(self, force_reset: bool = False) -> None:
+        """Connect, or with `force_reset` connect afresh."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the connection. The data stays."""
+
+    @abstractmethod
+    def count(self, criteria: Criteria = None) -> int:
+        """The number of matching documents."""
+
+    @abstractmethod
+    def query(
+        self,
+        criteria: Criteria = None,
+        properties: Properties = None,
+        sort: Order = None,
+        skip: int = 0,
+        limit: int = 0,
+    ) -> Iterator[Document]:
+        """The matching documents. `properties` is a list of fields or a MongoDB projection."""
+
+    @abstractmethod
+    def update(self, docs: Any, key: str | Sequence[str] | None = None) -> None:
+        """Replace or insert documents, matched on `key`: one field or several, or the store's."""
+
+    @abstractmethod
+    def remove_docs(self, criteria: Document) -> None:
+        """Remove the matching documents."""
+
+    @abstractmethod
+    def ensure_index(self, key: str, unique: bool = False) -> bool:
+        """Try to index a field, and say whether such an index now exists."""
+
+    def query_one(
+        self, criteria: Criteria = None, properties: Properties = None, sort: Order = None
+    ) -> Document | None:
+        """The first matching document, or None."""
+        docs = self.query(criteria=criteria, properties=properties, sort=sort, limit=1)
+        return next(iter(docs), None)
+
+    def distinct(self, field: str, criteria: Criteria = None, all_exist: bool = False) -> list[Any]:
+        """The distinct values of a field, counting each item of a list as a value.
+
+        With `all_exist`, a matching document that lacks the field is an error.
+        """
+        if all_exist:
+            self._require(field, criteria)
+        values: dict[Any, Any] = {}
+        for doc in self.query(criteria=criteria, properties=projectable(as_fields([field]))):
+            for found in reach(doc, field.split(".")):
+                for value in found if isinstance(found, list) else [found]:
+                    if value is not MISSING:
+                        values.setdefault(order_key(value), value)
+        return [values[key] for key in sorted(values)]
+
+    def _require(self, field: str, criteria: Criteria) -> None:
+        if lacking := self.count(both(criteria, {field: {"$exists": False}})):
+            raise StoreConfigurationError(f"{self.name}: {lacking} documents lack {field!r}")
+
+    def groupby(
+        self,
+        keys: str | Sequence[str],
+        criteria: Criteria = None,
+        properties: Properties = None,
+        sort: Order = None,
+        skip: int = 0,
+        limit: int = 0,
+    ) -> Iterator[tuple[Document, list[Document]]]:
+        """Group what `query` gives for the same arguments, as pairs of shared values and members.
+
+        Groups come in the order of their values, and members in the order of `sort`.
+        """
+        fields = as_fields(keys)
+
+        def values(doc: Document) -> list[Any]:
+            found = (get_path(doc, field, MISSING) for field in fields)
+            return [() if value is MISSING else order_key(value) for value in found]
+
+        docs = self.query(criteria, keeping(properties, fields), sort=sort, skip=skip, limit=limit)
+        ordered = sort_on_disk(docs, values, size=lambda doc: len(to_bson(doc, fallback=repr)))
+        for _, group in groupby(ordered, values):
+            members, shared = list(group), dict[str, Any]()
+            for field in fields:
+                if (value := get_path(members[0], field, MISSING)) is not MISSING:
+                    set_path(shared, field, value)
+            yield shared, members
+
+    @property
+    def last_updated(self) -> datetime:
+        """The latest time of update in the store, or `datetime.min` if it is empty."""
+        from prefect_builders.stores.recency import latest  # It is built on this class.
+
+        return latest(self)
+
+    def newer_in(
+        self, target: Any, criteria: Criteria = None, exhaustive: bool = False
+    ) -> list[Any]:
+        """The keys of the documents in `target`, among those matching `criteria`, that are newer.
+
+        Newer than this store's `last_updated`; or, if `exhaustive`, than this store's document
+        with the same key, or without one here.
+        """
+        from prefect_builders.stores.recency import newer_keys
+
+        return newer_keys(self, target, criteria, exhaustive)
+
+    @property
+    def _lu_func(self) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+        """From a stored time to a datetime and back. maggma's builders and stores call these."""
+        if self.last_updated_type == "isoformat":
+            return to_datetime, lambda time: to_datetime(time).isoformat(timespec="milliseconds")
+        return (lambda time: time), (lambda time: time)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The store as a monty spec. Passwords are masked, and references to them are kept."""
+        return to_spec(self, self._keywords)
+
+    @classmethod
+    def from_dict(cls, d: Mapping[str, Any]) -> Self:
+        """The store that a spec describes."""
+        return from_spec(cls, d)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_lock", "_token")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        remember(self._keywords)
+
+    def __enter__(self) -> Self:
+        self.connect()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Store):
+            return NotImplemented
+        same_field = self.last_updated_field == other.last_updated_field
+        return same_field and self.identity == other.identity
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, key={self.key!r})"

@@ -1,0 +1,163 @@
+"""What the build engine asks of a store, with defaults that use only its public methods."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import bson
+
+from prefect_builders.errors import InvalidDocument
+from prefect_builders.stores import validation
+from prefect_builders.stores.arguments import Criteria, key_lists, projectable
+from prefect_builders.stores.encoding import Encoded, check_limits, from_bson, to_bson
+from prefect_builders.stores.sorting import sort_on_disk
+from prefect_builders.stores.values import MISSING, Document, among, both, get_path, order_key
+
+if TYPE_CHECKING:
+    from prefect_builders.stores.base import Store
+
+
+class BulkAccess(ABC):
+    """Reading and writing many documents by key. A back end overrides what it can do faster."""
+
+    key: str
+    validator: Any
+    _siblings: dict[str, Store]
+    _token: str
+
+    @abstractmethod
+    def query(self, criteria: Criteria = None, properties: Any = None) -> Iterator[Document]: ...
+
+    @abstractmethod
+    def update(self, docs: Any) -> None: ...
+
+    @abstractmethod
+    def remove_docs(self, criteria: Document) -> None: ...
+
+    @abstractmethod
+    def ensure_index(self, key: str, unique: bool = False) -> bool: ...
+
+    @property
+    def shared(self) -> bool:
+        """Whether another process on this machine sees the same data through a pickle."""
+        return False
+
+    @property
+    def networked(self) -> bool:
+        """Whether a process on another machine does."""
+        return False
+
+    @property
+    def identity(self) -> str:
+        """Text that is equal for two stores when they name one collection. It has no password."""
+        return f"{type(self).__name__}:{self._token}"
+
+    def exists(self) -> bool:
+        """Whether the collection was ever created."""
+        return True
+
+    def sibling(self, suffix: str, key: str) -> Store:
+        """A store beside this one, for bookkeeping."""
+        from prefect_builders.stores.local import MemoryStore  # It is built on this class.
+
+        sibling = self._siblings.setdefault(suffix, MemoryStore(suffix))
+        sibling.key = key
+        return sibling
+
+    def scan(self, by: str, fields: Sequence[str], criteria: Criteria = None) -> Iterator[Document]:
+        """`by` and `fields` of all matching documents, in `order_key` order of `by`.
+
+        A field that a document lacks may come back as None.
+        """
+        docs = self.query(criteria=criteria, properties=projectable([by, *fields]))
+        return sort_on_disk(docs, key=lambda doc: order_key(get_path(doc, by)))
+
+    def fetch(
+        self,
+        keys: Sequence[Any],
+        criteria: Criteria = None,
+        properties: Sequence[str] | None = None,
+    ) -> Iterator[tuple[Document, int]]:
+        """Each document whose key is exactly one of `keys`, with its size, in any order."""
+        field = self.key
+        paths = None if properties is None else projectable([field, *properties])
+        for some in key_lists(keys):
+            wanted = set(map(order_key, some))
+            for doc, size in self._sized(both(criteria, among(field, some)), paths):
+                # A query also finds lists that hold a key, and takes a missing field for null.
+                key = get_path(doc, field, MISSING)
+                if key is not MISSING and order_key(key) in wanted:
+                    yield doc, size
+
+    def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
+        for doc in self.query(criteria=criteria, properties=paths):
+            yield doc, len(to_bson(doc, fallback=repr))
+
+    def encode(self, doc: Any, *, validate: bool = True) -> Encoded:
+        """Check and encode a document for `put`. Raises `InvalidDocument` with the reason."""
+        data, (key,) = self._encode(doc, (self.key,), validate)
+        if type(key) in (list, bson.Regex, re.Pattern):
+            raise InvalidDocument(f"its key {self.key!r} is a list or a regular expression")
+        return Encoded(key, data)
+
+    def _encode(self, doc: Any, fields: Sequence[str], validate: bool) -> tuple[bytes, list[Any]]:
+        """A document's BSON, and its values for `fields` as they will be stored."""
+        data = self._to_bson(doc)
+        check_limits(data)
+        if type(doc) is not dict:
+            doc = from_bson(data)
+        for name in doc:
+            if type(name) is str and name[:1] == "$":
+                raise InvalidDocument(f"its field {name!r} starts with $, which MongoDB refuses")
+        values = []
+        for field in fields:
+            value = get_path(doc, field, MISSING)
+            if type(value) not in (int, str, bson.ObjectId):
+                value = key_of(from_bson(data), field)
+            values.append(value)
+        if validate and self.validator is not None:
+            validation.validate(self.validator, from_bson(data))
+        return data, values
+
+    def _to_bson(self, doc: Any) -> bytes:
+        return to_bson(doc)
+
+    def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
+        """Replace or insert each row by its key. `new` says that the keys are probably absent.
+
+        Raises `Refused`, after writing the others, if the database refuses some rows.
+        """
+        if rows:
+            self.update([from_bson(row.data) for row in rows])
+
+    def delete(self, keys: Sequence[Any]) -> None:
+        """Remove the documents that have these keys."""
+        for some in key_lists(keys):
+            self.remove_docs(among(self.key, some))
+
+    def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
+        """Try to index the key, if `unique`, and the fields that `scan` will be asked for."""
+        for field in dict.fromkeys([self.key, *covering[:1]] if unique else covering[:1]):
+            self.ensure_index(field)
+
+    def may_hold(self, field: str) -> bool:
+        """False when a quick look suggests that no document has `field`."""
+        return True
+
+    def deferred(self) -> AbstractContextManager[None]:
+        """A block in which a store that rewrites a whole file may save it less often."""
+        return nullcontext()
+
+
+def key_of(doc: Document, field: str) -> Any:
+    """A document's value for a key field, which it must have."""
+    if (value := get_path(doc, field, MISSING)) is MISSING:
+        names = ", ".join(list(doc)[:20]) or "none"
+        raise InvalidDocument(
+            f"it has no key field {field!r} (its fields: {names}). Set key= on the store."
+        )
+    return value

@@ -1,0 +1,230 @@
+"""The engine's reads and writes on MongoDB, in raw BSON batches."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain
+from typing import Any
+
+import bson
+from bson.raw_bson import RawBSONDocument
+from pymongo import ReplaceOne
+from pymongo.collection import Collection
+from pymongo.errors import BulkWriteError, OperationFailure
+
+from prefect_builders.errors import StoreUnavailable
+from prefect_builders.stores.arguments import Criteria, as_criteria, key_lists, projectable
+from prefect_builders.stores.conversion import CODEC
+from prefect_builders.stores.encoding import Encoded, Refused, to_json
+from prefect_builders.stores.mongo_connection import Connection, read_ahead
+from prefect_builders.stores.mongo_errors import DUPLICATE_KEY, TRANSIENT_CODES, translated
+from prefect_builders.stores.mongo_indexes import SIMPLE, Indexes
+from prefect_builders.stores.values import Document, among, both, is_position
+from prefect_builders.stores.writing import BSONStore, Row
+
+SCAN_BATCH = 20_000
+FETCH_BATCH = 100_000  # In effect the server's 16 MB, in place of a first batch of 101 documents.
+
+
+class Raw(RawBSONDocument):
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        # pymongo asks this of each replacement, and the inherited answer decodes the document.
+        return True
+
+
+class MongoBulk(BSONStore):
+    """The fast paths of `MongoStore`."""
+
+    @abstractmethod
+    def _connected(self) -> Connection: ...
+
+    @property
+    @abstractmethod
+    def _collection(self) -> Collection[Document]: ...
+
+    @contextmanager
+    def _using(self) -> Iterator[Collection[Document]]:
+        """The collection with our own codec, whatever the client's, and with errors translated."""
+        with translated(self.name):
+            yield self._collection.with_options(codec_options=CODEC)
+
+    def exists(self) -> bool:
+        with self._using() as collection:
+            names = collection.database.list_collection_names(
+                filter={"name": collection.name}, authorizedCollections=True
+            )
+        return bool(names)
+
+    def scan(self, by: str, fields: Sequence[str], criteria: Criteria = None) -> Iterator[Document]:
+        if any(map(is_position, by.split(".")[1:])):  # The server cannot sort on these as we do.
+            return super().scan(by, fields, criteria)
+        pages = self._scan_pages(by, projectable([by, *fields]), as_criteria(criteria))
+        return chain.from_iterable(pages)
+
+    def _scan_pages(
+        self, by: str, paths: list[str], criteria: Document
+    ) -> Iterator[list[Document]]:
+        projection = dict.fromkeys(paths, 1)
+        if not any(path.split(".")[0] == "_id" for path in paths):
+            projection["_id"] = 0
+        with self._using() as collection, self._connected().session() as session:
+            options: Document = {"collation": SIMPLE, "session": session}
+            cursor: Any
+            if index := Indexes(collection).ordering(by, paths):
+                cursor = collection.find_raw_batches(
+                    criteria,
+                    projection,
+                    sort=[(by, 1)],
+                    hint=None if criteria else index[0],
+                    batch_size=SCAN_BATCH,
+                    allow_disk_use=True,
+                    **options,
+                )
+            else:
+                # A sort takes a list by its least item. Inside a document, it is compared whole.
+                pipeline: list[Document] = [
+                    {"$match": criteria},
+                    {"$project": projection},
+                    {"$addFields": {"_sorted_by": {"value": {"$ifNull": [f"${by}", None]}}}},
+                    {"$sort": {"_sorted_by": 1}},
+                    {"$project": {"_sorted_by": 0}},
+                ]
+                cursor = collection.aggregate_raw_batches(
+                    pipeline, allowDiskUse=True, batchSize=SCAN_BATCH, **options
+                )
+            with closing(read_ahead(cursor)) as batches:
+                for batch in batches:
+                    yield bson.decode_all(batch, CODEC)
+
+    def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
+        with self._using() as collection, self._connected().session() as session:
+            chosen = self._collection.codec_options
+            codec = CODEC.with_options(tz_aware=chosen.tz_aware, tzinfo=chosen.tzinfo)
+            with collection.find_raw_batches(
+                as_criteria(criteria),
+                paths and dict.fromkeys(paths, 1),
+                collation=SIMPLE,
+                batch_size=FETCH_BATCH,
+                session=session,
+            ) as cursor:
+                batch: Any
+                for batch in cursor:
+                    # One at a time, because 16 MB of BSON takes ten times that as Python objects.
+                    start = 0
+                    while start < len(batch):
+                        size = int.from_bytes(batch[start : start + 4], "little")
+                        yield bson.decode(batch[start : start + size], codec), size
+                        start += size
+
+    def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
+        if not rows:
+            return
+        with self._using() as collection:
+            indexes = Indexes(collection)
+            pending, reasons = list(range(len(rows))), {}
+            if new and indexes.is_unique(self.key):
+                documents = [Raw(row.data) for row in rows]
+                errors = self._errors(collection.insert_many, documents)
+                pending, reasons = _split_duplicates(errors)
+            again = [((rows[at].key,), rows[at].data) for at in pending]
+            refused = self._upsert(indexes, [self.key], again)
+        if reasons := reasons | {pending[at]: reason for at, reason in refused.items()}:
+            raise Refused(reasons)
+
+    def _replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
+        with self._using() as collection:
+            indexes = Indexes(collection)
+            if "_id" not in fields and not indexes.starting_with(fields):
+                indexes.create(fields, collation=SIMPLE)  # Else each upsert reads the collection.
+            return self._upsert(indexes, fields, rows)
+
+    def _upsert(
+        self, indexes: Indexes, fields: Sequence[str], rows: Sequence[Row]
+    ) -> dict[int, str]:
+        collation, write = indexes.collation, indexes.collection.bulk_write
+        requests = [
+            ReplaceOne(
+                dict(zip(fields, map(_equal, values), strict=True)), Raw(data), True, collation
+            )
+            for values, data in rows
+        ]
+        # Of two processes that insert one key at once, the loser succeeds at its second try.
+        lost, reasons = _split_duplicates(self._errors(write, requests))
+        errors = self._errors(write, [requests[at] for at in lost])
+        return reasons | {lost[error["index"]]: _reason(error) for error in errors}
+
+    def _errors(self, write: Callable[..., Any], requests: list[Any]) -> list[Document]:
+        """Write, and give the errors that concern single documents."""
+        try:
+            if requests:
+                write(requests, ordered=False)
+        except BulkWriteError as failure:
+            errors: list[Document] = failure.details["writeErrors"]
+            transient = [error for error in errors if error["code"] in TRANSIENT_CODES]
+            if faults := transient + failure.details["writeConcernErrors"]:
+                message = f"{self.name}: MongoDB did not confirm a write: {faults[0]['errmsg']}"
+                raise StoreUnavailable(message) from None
+            return errors
+        return []
+
+    def delete(self, keys: Sequence[Any]) -> None:
+        parts = self.key.split(".")
+        # A plain query also finds lists that hold a key, and takes a missing field for null.
+        no_lists = {
+            ".".join(parts[:depth]): {"$not": {"$type": "array"}}
+            for depth in range(1, len(parts) + 1)
+            if depth == len(parts) or not is_position(parts[depth])
+        }
+        with self._using() as collection:
+            for some in key_lists(keys):
+                plain = among(self.key, [key for key in some if not isinstance(key, list)])
+                criteria = both(plain, no_lists, {self.key: {"$exists": True}})
+                collection.delete_many(as_criteria(criteria), collation=SIMPLE)
+                if lists := [key for key in some if isinstance(key, list)]:
+                    whole = {"$expr": {"$in": [f"${self.key}", {"$literal": lists}]}}
+                    collection.delete_many(as_criteria(whole), collation=SIMPLE)
+
+    def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
+        fields = list(dict.fromkeys(covering))
+        with self._using() as collection:
+            indexes = Indexes(collection)
+            if unique and not indexes.is_unique(self.key):
+                # Sparse, so that documents without the key do not count as duplicates.
+                made = indexes.create([self.key], unique=True, sparse=True, collation=SIMPLE)
+                if not made and not indexes.starting_with([self.key]):
+                    indexes.create([self.key], collation=SIMPLE)
+            if fields and not indexes.complete(fields):
+                indexes.create(fields, collation=SIMPLE)
+
+    def may_hold(self, field: str) -> bool:
+        top = field.split(".")[0]
+        with self._using() as collection:
+            if any(field in index["key"] for index in Indexes(collection).all):
+                return True
+            try:
+                ends = [collection.find_one({}, [top], sort=[("$natural", way)]) for way in (1, -1)]
+            except OperationFailure:  # A view has no natural order to look at.
+                return True
+        return any(doc and top in doc for doc in ends)
+
+
+def _equal(value: Any) -> Any:
+    """The condition for a key, which must not be read as an operator or match a missing field."""
+    if type(value) in (int, str):
+        return value
+    return {"$type": "null"} if value is None else {"$eq": value}
+
+
+def _split_duplicates(errors: list[Document]) -> tuple[list[int], dict[int, str]]:
+    """The positions refused for a duplicate key, and the reasons for the others."""
+    duplicates = [error["index"] for error in errors if error["code"] == DUPLICATE_KEY]
+    return duplicates, {e["index"]: _reason(e) for e in errors if e["code"] != DUPLICATE_KEY}
+
+
+def _reason(error: Document) -> str:
+    details = error.get("errInfo", {}).get("details")
+    return (f"{error['errmsg']}: {to_json(details)}" if details else str(error["errmsg"]))[:1000]

@@ -1,0 +1,56 @@
+"""Comparing stores by their documents' times of last update."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.arguments import Criteria, projectable
+from prefect_builders.stores.base import Store
+from prefect_builders.stores.timestamps import to_datetime
+from prefect_builders.stores.values import MISSING, both, get_path, order_key
+
+
+def latest(store: Store) -> datetime:
+    field = store.last_updated_field
+    top = store.query_one(properties=[field], sort={field: -1})
+    if top is None:
+        return datetime.min
+    value = get_path(top, field, MISSING)
+    if value is MISSING and not store.count({field: {"$exists": True}}):
+        raise StoreConfigurationError(
+            f"{store.name}: no document has the field {field!r}. "
+            "Set last_updated_field= on the store."
+        )
+    if isinstance(value, datetime) and store.last_updated_type == "datetime":
+        return to_datetime(value)
+    # Text with offsets or without padding does not sort in order of time.
+    return max((time for _, time in _times(store, None) if time), default=datetime.min)
+
+
+def newer_keys(store: Store, other: Store, criteria: Criteria, exhaustive: bool) -> list[Any]:
+    if exhaustive:
+        known = {order_key(key): time or datetime.max for key, time in _times(store, None)}
+        keys = (
+            key
+            for key, time in _times(other, criteria)
+            if order_key(key) not in known or (time and time > known[order_key(key)])
+        )
+    else:
+        since, field = store.last_updated, other.last_updated_field
+        if getattr(other.last_updated_type, "value", other.last_updated_type) == "datetime":
+            # The database leaves out the old dates. Times in other forms are compared here.
+            criteria = both(criteria, {field: {"$not": {"$lte": since}}})
+        keys = (key for key, time in _times(other, criteria) if time and time > since)
+    return list({order_key(key): key for key in keys if key is not None}.values())
+
+
+def _times(store: Store, criteria: Criteria) -> Iterator[tuple[Any, datetime | None]]:
+    field = store.last_updated_field
+    for doc in store.query(criteria=criteria, properties=projectable([store.key, field])):
+        key, value = get_path(doc, store.key), get_path(doc, field)
+        try:
+            time = None if value is None else to_datetime(value)
+        except ValueError as error:
+            raise StoreConfigurationError(f"{store.name}: {field} of {key!r}: {error}") from None
+        yield key, time

@@ -1,0 +1,155 @@
+"""References to passwords, and keeping passwords out of text."""
+
+import importlib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol, Self
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
+
+from prefect_builders.errors import StoreConfigurationError
+
+MASK = "********"
+SECRET_NAME = re.compile(r"password|passwd|passphrase|secret|token", re.IGNORECASE)
+URI_LOGIN = re.compile(r"(://[^\s:/@]*:)[^\s/]+@")
+URI_OPTION = re.compile(r"((?:password|secret|token)(?:=|:|%3A))([^&,;\s]+)", re.IGNORECASE)
+
+_seen: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Says where a secret is kept. It is read each time a connection is made."""
+
+    def resolve(self) -> Any:
+        raise NotImplementedError
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"@module": "prefect_builders.stores", "@class": type(self).__name__, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, d: Mapping[str, Any]) -> Self:
+        return cls(**{name: value for name, value in d.items() if not name.startswith("@")})
+
+
+@dataclass(frozen=True)
+class EnvSecret(Reference):
+    """A password or URI kept in an environment variable of the process that connects.
+
+    Parameters
+    ----------
+    variable
+        The variable's name.
+    """
+
+    variable: str
+
+    def resolve(self) -> str:
+        if not (value := os.environ.get(self.variable)):
+            raise StoreConfigurationError(
+                f"the environment variable {self.variable} is not set. Set it where the build runs."
+            )
+        return value
+
+
+@dataclass(frozen=True)
+class BlockSecret(Reference):
+    """A password, a URI or a whole login kept in a Prefect block.
+
+    Parameters
+    ----------
+    slug
+        ``"secret/NAME"`` or ``"mongodb-credentials/NAME"``.
+    """
+
+    slug: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w-]+/[\w-]+", self.slug):
+            # The value is not shown: it may be the password itself, given by mistake.
+            raise StoreConfigurationError(
+                "BlockSecret takes a block's type and name, such as 'secret/mongo-password'"
+            )
+
+    def resolve(self) -> Any:
+        # Imported by name, and only now, because it brings Prefect with it.
+        blocks = importlib.import_module("prefect_builders.deployments.credentials")
+        return blocks.read_block(self.slug)
+
+
+class Hidden(Protocol):
+    """Such as pydantic's `SecretStr`."""
+
+    def get_secret_value(self) -> str: ...
+
+
+Secret = str | Reference | Hidden
+
+
+def reveal(value: Any) -> Any:
+    """`value` with each reference and `SecretStr` in it replaced by what it stands for."""
+    if isinstance(value, Reference):
+        value = value.resolve()
+    if isinstance(value, Mapping):
+        return {name: reveal(item) for name, item in value.items()}
+    return value.get_secret_value() if hasattr(value, "get_secret_value") else value
+
+
+def remember(value: Any, name: str = "") -> None:
+    """Note the passwords in an argument called `name`, so that `redact` masks them."""
+    if hasattr(value, "get_secret_value"):
+        value = value.get_secret_value()
+    if isinstance(value, Mapping):
+        for inner, item in value.items():
+            remember(item, str(inner))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            remember(item, name)
+    elif isinstance(value, str):
+        for password in [value] if SECRET_NAME.search(name) else _passwords_in(value):
+            spellings = (str, quote_plus, unquote, unquote_plus, lambda text: quote(text, safe=""))
+            _seen.update(spell(password) for spell in spellings)
+            _seen.add(repr(password)[1:-1])
+
+
+def conceal(value: Any, name: str = "") -> Any:
+    """An argument called `name` as it may be shown: references stay, passwords are masked."""
+    if hasattr(value, "get_secret_value"):
+        text = value.get_secret_value()
+        return conceal(text, name) if "://" in text else MASK
+    if isinstance(value, Mapping):
+        return {inner: conceal(item, str(inner)) for inner, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [conceal(item, name) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+    if SECRET_NAME.search(name):
+        return MASK
+    if "://" not in value:
+        return value
+    start, password, end = split_password(value)
+    return URI_OPTION.sub(rf"\1{MASK}", start + (MASK if password else "") + end)
+
+
+def redact(text: str) -> str:
+    """Mask every password that this process has seen, and any password in a URI."""
+    for password in sorted(_seen.copy(), key=len, reverse=True):
+        if password.strip("* "):
+            text = text.replace(password, MASK)
+    return URI_LOGIN.sub(rf"\1{MASK}@", text)
+
+
+def split_password(uri: str) -> tuple[str, str, str]:
+    """What comes before a URI's password, the password (even if badly quoted), and the rest."""
+    address = re.split(r"\?(?=\w+=)", uri)[0]
+    colon, at = address.find(":", address.find("://") + 3), address.rfind("@")
+    if not 0 <= colon < at:
+        return uri, "", ""
+    return uri[: colon + 1], uri[colon + 1 : at], uri[at:]
+
+
+def _passwords_in(text: str) -> list[str]:
+    if "://" not in text:
+        return []
+    return [split_password(text)[1], *(found[2] for found in URI_OPTION.finditer(text))]

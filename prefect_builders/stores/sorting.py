@@ -1,0 +1,65 @@
+"""Sorting more rows than fit in memory."""
+
+import heapq
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import IO, Any, TypeVar
+
+T = TypeVar("T")
+
+RUN_ROWS = 50_000
+RUN_BYTES = 32 * 2**20
+BLOCKS_PER_RUN = 200  # Merging holds one block of each run, so 200 runs take the memory of one.
+
+
+def sort_on_disk(
+    rows: Iterable[T], key: Callable[[T], Any], size: Callable[[T], int] | None = None
+) -> Iterator[T]:
+    """Sort stably in flat memory. Give `size`, a row's bytes, when rows can be large."""
+    rows = iter(rows)
+    run, full = _next_run(rows, size)
+    if not full:
+        run.sort(key=key)
+        yield from run
+        return
+    with tempfile.TemporaryFile() as file:
+        runs = []
+        while run:
+            run.sort(key=key)
+            runs.append(_spill(run, file))
+            run.clear()
+            run, _ = _next_run(rows, size)
+        readers = [chain.from_iterable(_blocks(file, offsets)) for offsets in runs]
+        yield from heapq.merge(*readers, key=key)
+
+
+def _next_run(rows: Iterator[T], size: Callable[[T], int] | None) -> tuple[list[T], bool]:
+    """The next rows to sort in memory, and whether a limit cut them short."""
+    if size is None:
+        run = list(islice(rows, RUN_ROWS))
+        return run, len(run) == RUN_ROWS
+    run, total = [], 0
+    for row in rows:
+        run.append(row)
+        total += size(row)
+        if total >= RUN_BYTES or len(run) == RUN_ROWS:
+            return run, True
+    return run, False
+
+
+def _spill(run: list[T], file: IO[bytes]) -> list[int]:
+    step = len(run) // BLOCKS_PER_RUN + 1
+    offsets = []
+    for start in range(0, len(run), step):
+        offsets.append(file.tell())
+        pickle.dump(run[start : start + step], file, pickle.HIGHEST_PROTOCOL)
+    return offsets
+
+
+def _blocks(file: IO[bytes], offsets: list[int]) -> Iterator[Any]:
+    for offset in offsets:
+        file.seek(offset, os.SEEK_SET)
+        yield pickle.load(file)

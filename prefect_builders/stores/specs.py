@@ -1,0 +1,67 @@
+"""A store as a monty spec: its class and its constructor's arguments, without passwords."""
+
+import inspect
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.secrets import conceal
+
+T = TypeVar("T")
+
+# Builders assign these after construction, so a spec has them whatever the constructor takes.
+ASSIGNABLE = ("key", "last_updated_field")
+
+
+def to_spec(store: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe a store that was constructed with the keyword arguments `keywords`."""
+    kind = type(store)
+    ours = kind.__module__.startswith(f"{__package__}.")
+    spec = {"@module": __package__ if ours else kind.__module__, "@class": kind.__name__}
+    for name in dict.fromkeys([*_parameters(kind), *keywords, *ASSIGNABLE]):
+        if holder := next((held for held in (name, f"_{name}") if hasattr(store, held)), None):
+            value = getattr(store, holder)
+        elif name in keywords:
+            value = keywords[name]
+        else:
+            raise StoreConfigurationError(
+                f"{kind.__name__} cannot be saved: keep its argument {name!r} as self.{name}"
+            )
+        spec[name] = conceal(_plain(value), name)
+    return spec
+
+
+def from_spec(kind: type[T], spec: Mapping[str, Any]) -> T:
+    from monty.json import MontyDecoder
+
+    decode = MontyDecoder().process_decoded
+    arguments = {name: decode(value) for name, value in spec.items() if not name.startswith("@")}
+    later = (set(ASSIGNABLE) & set(arguments)) - set(_parameters(kind))
+    try:
+        store = kind(**{name: arguments[name] for name in arguments if name not in later})
+    except TypeError as error:
+        raise StoreConfigurationError(f"bad spec for {kind.__name__}: {error}") from error
+    for name in later:
+        setattr(store, name, arguments[name])
+    return store
+
+
+def _parameters(kind: type[Any]) -> list[str]:
+    _, *parameters = inspect.signature(kind.__init__).parameters.values()
+    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _plain(value: Any) -> Any:
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return {"@module": value.__module__, "@callable": value.__qualname__}
+    if hasattr(value, "as_dict"):
+        return value.as_dict()
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.value
+    return str(value) if isinstance(value, PurePath) else value

@@ -1,0 +1,128 @@
+"""One SQLite database, in a file or in memory: its format, its transactions and its errors."""
+
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prefect_builders.errors import StoreConfigurationError, StoreError, StoreUnavailable
+
+APPLICATION_ID = 0x50424C44  # "PBLD"
+FORMAT = 1
+BUSY_SECONDS = 60
+TRANSIENT = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_IOERR", "SQLITE_FULL", "SQLITE_PROTOCOL")
+
+SCHEMA = (
+    "CREATE TABLE collections (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE)",
+    "CREATE TABLE documents"
+    " (id INTEGER PRIMARY KEY AUTOINCREMENT, collection INTEGER NOT NULL, data BLOB NOT NULL)",
+    "CREATE INDEX documents_by_collection ON documents (collection)",
+    "CREATE TABLE indexes (id INTEGER PRIMARY KEY, collection INTEGER NOT NULL,"
+    " fields TEXT NOT NULL, is_unique INTEGER NOT NULL, UNIQUE (collection, fields))",
+    "CREATE TABLE entries (index_id INTEGER, token, document INTEGER,"
+    " PRIMARY KEY (index_id, token, document)) WITHOUT ROWID",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+class Database:
+    """A connection that opens on first use and that threads take turns on."""
+
+    def __init__(self, path: Path | None = None, image: bytes | None = None) -> None:
+        self.path = path
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        self._formatted = False
+        if image:
+            self._open().deserialize(image)
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection | None]:
+        """The connection, or None while nothing was ever written."""
+        with self._lock, self._translated():
+            absent = self._connection is None and (self.path is None or not self.path.exists())
+            yield None if absent or not self._is_formatted(self._open()) else self._connection
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """The connection, inside a transaction that no other process writes during."""
+        with self._lock, self._translated():
+            if self.path and self._connection is None:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            connection = self._open()
+            if not self._is_formatted(connection):
+                self._format(connection)
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                yield connection
+
+    def close(self) -> None:
+        """Close a file. A database in memory stays open, since closing would empty it."""
+        with self._lock:
+            if self.path and self._connection:
+                self._closer()
+                self._connection, self._formatted = None, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.path:
+            return Database, (self.path,)
+        with self.reading() as connection:
+            return Database, (None, connection.serialize() if connection else None)
+
+    def _open(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self._connection = sqlite3.connect(
+                self.path or ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            self._closer = weakref.finalize(self, self._connection.close)
+        return self._connection
+
+    def _is_formatted(self, connection: sqlite3.Connection) -> bool:
+        if self._formatted:
+            return True
+        application, version, tables = connection.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if tables and application != APPLICATION_ID:
+            raise StoreConfigurationError(
+                f"{self.path} is another program's SQLite database. Give the store its own file."
+            )
+        if version > FORMAT:
+            raise StoreConfigurationError(
+                f"{self.path} has format {version}, and this version reads up to {FORMAT}. "
+                "Upgrade prefect-builders."
+            )
+        self._formatted = bool(tables)
+        return self._formatted
+
+    def _format(self, connection: sqlite3.Connection) -> None:
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                connection.execute("PRAGMA journal_mode = WAL")
+                break
+            except sqlite3.OperationalError as error:
+                # SQLite does not wait its turn for this statement.
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+        with connection:
+            connection.execute("BEGIN IMMEDIATE")
+            if not self._is_formatted(connection):  # Another process may have come first.
+                for statement in SCHEMA:
+                    connection.execute(statement)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            transient = getattr(error, "sqlite_errorname", "").startswith(TRANSIENT)
+            kind: type[StoreError] = StoreUnavailable if transient else StoreConfigurationError
+            raise kind(f"cannot use {self.path or 'the memory store'}: {error}") from error

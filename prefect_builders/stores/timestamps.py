@@ -1,0 +1,83 @@
+"""Reading a moment in time from the many ways that documents spell one."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from datetime import UTC, date, datetime, timedelta
+from numbers import Real
+from typing import Any
+
+import bson
+
+EPOCH = datetime(1970, 1, 1)
+# As seconds this is the year 5138, and as milliseconds 1973.
+SMALLEST_MILLISECONDS = 1e11
+
+YEAR_FIRST = re.compile(
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)"
+    r"(?:[T ]\s*(\d\d?):(\d\d?)(?::(\d\d?)(?:[.,](\d+))?)?)?"
+    r"\s*(?:Z|UTC|GMT)?(?:(?<=[\sCT\d])([-+])(\d\d?)(?::?(\d\d))?)?",
+    re.IGNORECASE,
+)
+
+
+def to_datetime(value: Any) -> datetime:
+    """`value` as a naive UTC datetime cut to milliseconds, which is how MongoDB keeps it.
+
+    Raises `ValueError` for anything unreadable or ambiguous.
+    """
+    try:
+        moment = value if type(value) is datetime else _read(value)
+        if moment.tzinfo is not None:
+            moment = moment.astimezone(UTC).replace(tzinfo=None)
+    except (ValueError, OverflowError, TypeError, KeyError):
+        raise ValueError(
+            f"cannot read {reprlib.repr(value)} as a time: use a datetime, or year-first text "
+            "such as '2024-01-31T09:30:00Z'"
+        ) from None
+    extra = moment.microsecond % 1000
+    return moment - timedelta(microseconds=extra) if extra else moment
+
+
+def _read(value: Any) -> datetime:
+    if isinstance(value, str):
+        return _read_text(value.strip())
+    if isinstance(value, datetime):
+        return datetime.combine(value.date(), value.timetz())
+    if isinstance(value, date):
+        return datetime(value.year, value.month, value.day)
+    if isinstance(value, bson.Timestamp):
+        return value.as_datetime()
+    if isinstance(value, bson.DatetimeMS):
+        return EPOCH + timedelta(milliseconds=int(value))
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if abs(number) < SMALLEST_MILLISECONDS:
+            return EPOCH + timedelta(seconds=number)
+        return EPOCH + timedelta(milliseconds=number)
+    if isinstance(value, Mapping) and value.get("@class") == "datetime":
+        return _read_text(str(value["string"]))
+    if isinstance(value, Mapping) and not isinstance(inner := value["$date"], bool):
+        if isinstance(inner, str):
+            return _read_text(inner)
+        count = inner["$numberLong"] if isinstance(inner, Mapping) else inner
+        return EPOCH + timedelta(milliseconds=int(count))
+    raise ValueError
+
+
+def _read_text(text: str) -> datetime:
+    # `fromisoformat` takes any character before the time, and would read a long number as a date.
+    if text[10:11] in "T " if text[4:5] == "-" else text[8:9] == "T":
+        try:
+            return datetime.fromisoformat(text)
+        except ValueError:
+            pass
+    if not (found := YEAR_FIRST.fullmatch(text)):
+        raise ValueError
+    *parts, fraction, sign, hours, minutes = found.groups("0")
+    year, month, day, hour, minute, second = map(int, parts)
+    moment = datetime(year, month, day, hour, minute, second, int(fraction[:6].ljust(6, "0")))
+    if int(hours) > 23 or int(minutes) > 59:
+        raise ValueError
+    offset = timedelta(hours=int(hours), minutes=int(minutes))
+    return moment + offset if sign == "-" else moment - offset
