@@ -7,6 +7,7 @@ import threading
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from itertools import groupby
 from typing import Any, Self
@@ -207,6 +208,14 @@ class Store(BulkAccess):
         if self.last_updated_type == "isoformat":
             return to_datetime, lambda time: to_datetime(time).isoformat(timespec="milliseconds")
         return (lambda time: time), (lambda time: time)
+
+    def _with_time(self, doc: Document) -> Document:
+        """A document read from JSON, with its time of last update as a datetime again."""
+        stamp = get_path(doc, self.last_updated_field)
+        if isinstance(stamp, str) and self.last_updated_type == "datetime":
+            with suppress(ValueError):  # It stays text, for whoever needs the time to report.
+                set_path(doc, self.last_updated_field, to_datetime(stamp))
+        return doc
 
     def as_dict(self) -> dict[str, Any]:
         """The store as a monty spec. Passwords are masked, and references to them are kept."""

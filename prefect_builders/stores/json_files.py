@@ -162,4 +162,5 @@ def _layout(documents: Iterable[str], lines: bool) -> Iterator[str]:
 
 
 def _opener(path: Path) -> Callable[..., Any]:
-    return OPENERS.get(path.suffix.lower(), open)
+    plain: Callable[..., Any] = open
+    return OPENERS.get(path.suffix.lower(), plain)

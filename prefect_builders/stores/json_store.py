@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores import json_files
+from prefect_builders.stores.bulk import key_of
 from prefect_builders.stores.encoding import jsonable, to_bson
 from prefect_builders.stores.local import LocalStore, SQLiteStore
 from prefect_builders.stores.sqlite_collection import Collection
 from prefect_builders.stores.sqlite_database import Database
-from prefect_builders.stores.timestamps import to_datetime
-from prefect_builders.stores.values import Document, get_path, order_key, set_path
+from prefect_builders.stores.values import Document, order_key
 from prefect_builders.stores.writing import Row
 
 SAVE_SECONDS = 3
@@ -151,35 +151,44 @@ class JSONStore(LocalStore):
 
     def _load(self) -> None:
         versions = self._stat()
-        rows = []
+        indexes = self._loaded.indexes().values() if self._loaded else ()
+        loaded = Collection(Database(), "json", adds_ids=False)
+        loaded.load(self._read(), indexes)
+        self._loaded, self._versions = loaded, versions
+
+    def _read(self) -> Iterator[bytes]:
         places: dict[Any, tuple[Path, int]] = {}
+        warned = False
         for path in self.paths:
             absent = not self.read_only and not path.exists()
             text = "" if absent else json_files.read_text(path, self.encoding)
             self._lines = json_files.is_lines(text, path)
             for line, doc in json_files.parse(text, path):
-                key, data = self._row(doc, f"{path}, line {line}")
-                if first := places.get(order_key(key)):
-                    raise StoreConfigurationError(
-                        f"{path}, line {line}: {self.key} {key[0]!r} is repeated from {first[0]}, "
-                        f"line {first[1]}. Remove one, or set key= to a field that is unique."
-                    )
-                places[order_key(key)] = path, line
-                rows.append(data)
-        loaded = Collection(Database(), "json", adds_ids=False)
-        loaded.load(rows, self._loaded.indexes().values() if self._loaded else ())
-        self._loaded, self._versions = loaded, versions
+                try:
+                    yield self._encode(self._with_time(doc), (), validate=self.read_only)[0]
+                except InvalidDocument as error:
+                    raise StoreConfigurationError(f"{path}, line {line}: {error}") from None
+                if not (problem := self._key_problem(doc, (path, line), places)) or warned:
+                    continue
+                if self.read_only:
+                    raise StoreConfigurationError(f"{path}, line {line}: {problem}")
+                # `update(key=...)` writes such files, so a writable store must read them back.
+                self.logger.warning("%s, line %d: %s", path, line, problem)
+                warned = True
 
-    def _row(self, doc: Document, place: str) -> Row:
-        stamp = get_path(doc, self.last_updated_field)
-        if isinstance(stamp, str) and self.last_updated_type == "datetime":
-            with suppress(ValueError):  # It stays text, for whoever reads it as a time to report.
-                set_path(doc, self.last_updated_field, to_datetime(stamp))
+    def _key_problem(
+        self, doc: Document, place: tuple[Path, int], places: dict[Any, tuple[Path, int]]
+    ) -> str | None:
         try:
-            data, key = self._encode(doc, [self.key], validate=self.read_only)
+            key = key_of(doc, self.key)
         except InvalidDocument as error:
-            raise StoreConfigurationError(f"{place}: bad document: {error}") from None
-        return key, data
+            return str(error)
+        if (first := places.setdefault(order_key(key), place)) is place:
+            return None
+        return (
+            f"{self.key} {key!r} is repeated from {first[0]}, line {first[1]}. "
+            "Remove one, or set key= to a field that is unique."
+        )
 
     def _save(self) -> None:
         if not self._unsaved or self._loaded is None:

@@ -160,7 +160,7 @@ class SQLiteStore(LocalStore):
         return Collection(self._database, self.collection_name)
 
     def connect(self, force_reset: bool = False) -> None:
-        if force_reset:
+        if force_reset or not self.path.exists():  # An open connection outlives a deleted file.
             self.close()
         self.exists()  # Refuses a file that is not ours.
 

@@ -128,7 +128,7 @@ class MongoStore(MongoAccess):
 
     @classmethod
     def from_collection(cls, collection: Collection[Document], **kwargs: Any) -> Self:
-        """A store on a pymongo collection. It never closes that client, and stays in one process."""
+        """A store on a pymongo collection. It stays in one process, and never closes the client."""
         if not isinstance(collection, Collection):
             raise StoreConfigurationError(
                 f"from_collection needs a pymongo collection, not {type(collection).__module__}."

@@ -79,7 +79,7 @@ class MongoBulk(BSONStore):
                     criteria,
                     projection,
                     sort=[(by, 1)],
-                    hint=None if criteria else index[0],
+                    hint=None if criteria else index,
                     batch_size=SCAN_BATCH,
                     allow_disk_use=True,
                     **options,
@@ -125,7 +125,8 @@ class MongoBulk(BSONStore):
             return
         with self._using() as collection:
             indexes = Indexes(collection)
-            pending, reasons = list(range(len(rows))), {}
+            pending = list(range(len(rows)))
+            reasons: dict[int, str] = {}
             if new and indexes.is_unique(self.key):
                 documents = [Raw(row.data) for row in rows]
                 errors = self._errors(collection.insert_many, documents)
@@ -146,7 +147,7 @@ class MongoBulk(BSONStore):
         self, indexes: Indexes, fields: Sequence[str], rows: Sequence[Row]
     ) -> dict[int, str]:
         collation, write = indexes.collation, indexes.collection.bulk_write
-        requests = [
+        requests: list[ReplaceOne[Raw]] = [
             ReplaceOne(
                 dict(zip(fields, map(_equal, values), strict=True)), Raw(data), True, collation
             )

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -58,7 +58,7 @@ def _refresh(client: Client, sessions: dict[int, Any], closed: threading.Event) 
                 client.admin.command("refreshSessions", ids)
 
 
-def read_ahead(cursor: Any) -> Iterator[bytes]:
+def read_ahead(cursor: Any) -> Generator[bytes, None, None]:
     """A raw cursor's batches, each fetched while the one before it is being used."""
     with closing(cursor), ThreadPoolExecutor(1, "mongo-read-ahead") as thread:
         batch = next(cursor, None)

@@ -51,20 +51,22 @@ class Indexes:
         """Those of `starting_with` that list every document."""
         return [index for index in self.starting_with(fields) if not index.get("sparse")]
 
-    def ordering(self, by: str, paths: Sequence[str]) -> tuple[str, bool] | None:
-        """The best index that is in order of whole values of `by`, and whether it has `paths`."""
+    def ordering(self, by: str, paths: Sequence[str]) -> str | None:
+        """The name of an index in order of whole values of `by`; if possible, one with `paths`."""
         candidates = self.complete([by])
         if not candidates:
             return None
         best = min(candidates, key=lambda i: (not set(paths) <= set(i["key"]), len(i["key"])))
         # An index has an entry for each item of a list, and only a query plan tells if it met one.
         find = {"find": self.collection.name, "hint": best["name"], "collation": SIMPLE}
-        plan = self.collection.database.command("explain", find, verbosity="queryPlanner")
+        try:
+            plan = self.collection.database.command("explain", find, verbosity="queryPlanner")
+        except OperationFailure as error:  # Such as for an index that is still being built.
+            _raise_if_transient(error)
+            return None
         stages = list(_index_scans(plan.get("queryPlanner", {}).get("winningPlan")))
         lists = (s.get("multiKeyPaths", {}).get(by, s["isMultiKey"]) for s in stages)
-        if not stages or any(lists):
-            return None
-        return best["name"], set(paths) <= set(best["key"])
+        return best["name"] if stages and not any(lists) else None
 
     def create(self, fields: Sequence[str], **options: Any) -> bool:
         """Try to add an index, under another name if one with other options has the usual one."""

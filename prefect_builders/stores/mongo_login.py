@@ -130,7 +130,7 @@ def spell_servers(hosts: Iterable[str], default_port: int = 27017) -> str:
 def read_settings(path: str | Path) -> Document:
     """The settings in a JSON or YAML file."""
     from monty.serialization import loadfn
-    from ruamel.yaml import YAMLError
+    from ruamel.yaml.error import YAMLError
 
     try:
         settings = loadfn(path)

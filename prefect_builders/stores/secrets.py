@@ -11,7 +11,7 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus
 from prefect_builders.errors import StoreConfigurationError
 
 MASK = "********"
-SECRET_NAME = re.compile(r"password|passwd|passphrase|secret|token", re.IGNORECASE)
+SECRET_NAME = re.compile(r"(password|passwd|passphrase|secret|secret_\w*key|token)$", re.IGNORECASE)
 URI_LOGIN = re.compile(r"(://[^\s:/@]*:)[^\s/]+@")
 URI_OPTION = re.compile(r"((?:password|secret|token)(?:=|:|%3A))([^&,;\s]+)", re.IGNORECASE)
 

@@ -118,7 +118,7 @@ class Collection:
             field for field in (preferred, *options) if field in options and (field,) in indexes
         ]
         if not usable:
-            # Rows added from now on are left out, so that a reader that also writes comes to an end.
+            # Later rows are left out, so that a reader that also writes comes to an end.
             for (last,) in self._select("SELECT max(id) FROM documents"):
                 yield from self._pages(f"collection = {OWN_ID} AND id <= ?", self.name, last)
             return

@@ -14,7 +14,7 @@ Token = int | str | bytes
 
 
 class Index(NamedTuple):
-    """On one field, it lists each value that a query could match. On several, their whole values."""
+    """On one field, it lists each value that a query could match; on several, whole values."""
 
     id: int
     fields: tuple[str, ...]
