@@ -125,11 +125,12 @@ class JSONStore(LocalStore):
 
     def _replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
         with self._changing():
+            self._unsaved = True
             return super()._replace(fields, rows)
 
     def _remove(self, criteria: Document, also: Callable[[Document], bool]) -> None:
         with self._changing():
-            super()._remove(criteria, also)
+            self._unsaved |= self._documents.remove(criteria, self.key, also)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -140,7 +141,6 @@ class JSONStore(LocalStore):
         with self._lock:
             JSONStore.connect(self)  # What others wrote since the last reading must not be lost.
             yield
-            self._unsaved = True
             if not self._deferrals or time.monotonic() >= self._save_after:
                 self._save()
 

@@ -62,16 +62,28 @@ def matcher(criteria: Any) -> Matcher:
     return clauses[0] if len(clauses) == 1 else lambda doc: all(match(doc) for match in clauses)
 
 
-def reach(value: Any, parts: list[str]) -> list[Any]:
-    """The values that a path reaches, with `MISSING` where it ends early."""
+class Picked(list[Any]):
+    """A list that a path ends on by position. MongoDB does not try conditions on its items."""
+
+
+def reach(value: Any, parts: list[str], dead_ends: bool = False) -> list[Any]:
+    """The values that a path reaches, with `MISSING` where it ends early.
+
+    Items of a list that are not documents count as missing only with `dead_ends`, as in a sort.
+    """
     for depth, part in enumerate(parts):
         if isinstance(value, list):
             rest = parts[depth:]
-            found = [v for item in value if isinstance(item, dict) for v in reach(item, rest)]
-            if is_position(part) and int(part) < len(value):
-                item = value[int(part)]
-                if len(rest) == 1 or isinstance(item, dict | list):
-                    found += reach(item, rest[1:])
+            found = [
+                v for item in value if type(item) is dict for v in reach(item, rest, dead_ends)
+            ]
+            if not is_position(part):
+                return found + [MISSING for item in value if dead_ends and type(item) is not dict]
+            for item in value[int(part) :][:1]:
+                if len(rest) == 1:
+                    found.append(Picked(item) if type(item) is list else item)
+                elif isinstance(item, dict | list):
+                    found += reach(item, rest[1:], dead_ends)
             return found
         value = value.get(part, MISSING) if isinstance(value, dict) else MISSING
     return [value]
@@ -136,10 +148,10 @@ def _operator(name: str, operand: Any, each: Callable[[list[Any]], Any]) -> Test
             return lambda found: any(value is not MISSING for value in found) == wanted
         case "$size":
             _need(type(operand) is not bool and _is_number(operand), "$size needs a number")
-            return lambda found: any(type(v) is list and len(v) == operand for v in found)
+            return lambda found: any(isinstance(v, list) and len(v) == operand for v in found)
         case "$elemMatch":
             accepts = item_matcher(operand)
-            return lambda found: any(type(v) is list and any(map(accepts, v)) for v in found)
+            return lambda found: any(isinstance(v, list) and any(map(accepts, v)) for v in found)
         case "$type" | "$mod" | "$regex":
             accepts = {"$type": _type, "$mod": _remainder, "$regex": _regex}[name](operand)
             return lambda found: any(map(accepts, each([v for v in found if v is not MISSING])))

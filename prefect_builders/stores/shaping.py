@@ -7,7 +7,15 @@ from typing import Any
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.arguments import outermost
 from prefect_builders.stores.matching import item_matcher, reach
-from prefect_builders.stores.values import MISSING, NULL, Document, order_key, set_path
+from prefect_builders.stores.values import (
+    MISSING,
+    NULL,
+    Document,
+    get_path,
+    is_position,
+    order_key,
+    set_path,
+)
 
 EMPTY_LIST = (NULL - 1,)  # In a sort, an empty list comes before null.
 
@@ -82,7 +90,9 @@ def sort_key(doc: Document, order: list[tuple[str, int]]) -> list[Any]:
     key = []
     for field, direction in order:
         keys = []
-        for value in reach(doc, field.split(".")) or [None]:
+        parts = field.split(".")
+        by_position = any(map(is_position, parts[1:]))
+        for value in [get_path(doc, field)] if by_position else reach(doc, parts, True) or [None]:
             if isinstance(value, list):
                 keys += list(map(order_key, value)) or [EMPTY_LIST]
             else:

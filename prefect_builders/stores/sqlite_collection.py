@@ -79,17 +79,18 @@ class Collection:
                 with suppress(InvalidDocument):  # It then stays, without being unique.
                     self._index(connection, index.fields, index.unique)
 
-    def remove(self, criteria: Document, key: str, also: Callable[[Document], bool]) -> None:
-        """Remove the documents that match `criteria` and satisfy `also`."""
+    def remove(self, criteria: Document, key: str, also: Callable[[Document], bool]) -> bool:
+        """Remove the documents that match `criteria` and satisfy `also`; say if there were any."""
         matcher(criteria)  # Bad criteria are an error even when there is nothing to remove.
         if not self.exists():
-            return
+            return False
         with self.database.writing() as connection:
-            indexes = self.indexes().values()
+            indexes, changes = self.indexes().values(), connection.total_changes
             for row, doc, _ in self.find(criteria, key):
                 if also(doc):
                     connection.execute("DELETE FROM documents WHERE id = ?", (row,))
                     _move(connection, row, _entries(indexes, doc), set())
+            return connection.total_changes > changes
 
     def add_index(self, field: str, unique: bool = False) -> bool:
         """Index a field. False if it cannot be unique."""

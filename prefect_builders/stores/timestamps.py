@@ -15,8 +15,8 @@ SMALLEST_MILLISECONDS = 1e11
 
 YEAR_FIRST = re.compile(
     r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)"
-    r"(?:[T ]\s*(\d\d?):(\d\d?)(?::(\d\d?)(?:[.,](\d+))?)?)?"
-    r"\s*(?:Z|UTC|GMT)?(?:(?<=[\sCT\d])([-+])(\d\d?)(?::?(\d\d))?)?",
+    r"(?:[T ]\s*(\d\d?):(\d\d?)(?::(\d\d?)(?:[.,](\d+))?)?"
+    r" ?(?:Z|(?:UTC|GMT)?(?:([-+])(\d\d?)(?::?(\d\d))?)?))?",
     re.IGNORECASE,
 )
 

@@ -86,6 +86,8 @@ class Foreign(Wrapper):
     def __init__(self, wrapped: Any) -> None:
         self.wrapped, self._open = wrapped, False
         self._server = server_side(wrapped)
+        # A reset empties such a store, and it cannot connect again once closed.
+        self._in_memory = inherits(wrapped, "MemoryStore") and not inherits(wrapped, "MontyStore")
 
     @property
     def name(self) -> str:
@@ -111,13 +113,17 @@ class Foreign(Wrapper):
         if self._server and not self._server.ssh_tunnel:
             self._server.connect(force_reset)  # maggma would find a dead server late and slowly.
         with self._lock, translated(self.name):
-            self.wrapped.connect(force_reset=True) if force_reset else self.wrapped.connect()
+            if force_reset and not self._in_memory:
+                self.wrapped.connect(force_reset=True)
+            else:
+                self.wrapped.connect()
             self._open = True
 
     def close(self) -> None:
         with self._lock:
             # maggma's `close` raises if the store is not connected.
-            if getattr(self.wrapped, "_coll", self._open or None) is not None:
+            connected = getattr(self.wrapped, "_coll", self._open or None) is not None
+            if connected and not self._in_memory:
                 self.wrapped.close()
             self._open = False
         if self._server:
@@ -148,7 +154,7 @@ class Foreign(Wrapper):
 
     def update(self, docs: Any, key: str | Sequence[str] | None = None) -> None:
         with self._lock, translated(self.name):
-            self._live().update(docs, key=key) if key else self._live().update(docs)
+            self._live().update(docs, **({"key": key} if key else {}))
 
     def remove_docs(self, criteria: Document) -> None:
         with self._lock, translated(self.name):

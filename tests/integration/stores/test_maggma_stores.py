@@ -1,0 +1,99 @@
+"""Real maggma stores behind `as_store`."""
+
+import pickle
+from datetime import datetime
+
+import pytest
+from maggma import stores as maggma
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores import MemoryStore
+from prefect_builders.stores.foreign import as_store, is_store, portable
+from prefect_builders.stores.secrets import redact
+
+DAY = datetime(2024, 1, 1)
+
+# maggma's GridFSStore stamps its files through a deprecated call.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+class Subclassed(maggma.MongoStore):
+    def query(self, *args, **kwargs):
+        return (doc | {"seen": True} for doc in super().query(*args, **kwargs))
+
+
+@pytest.fixture(params=[maggma.MongoStore, maggma.GridFSStore, Subclassed, maggma.MemoryStore])
+def foreign(request, mongod, database):
+    in_memory = request.param is maggma.MemoryStore
+    store = request.param(*(() if in_memory else (database, "items", mongod.host, mongod.port)))
+    yield store
+    as_store(store).close()
+
+
+def test_the_engines_calls_follow_the_wrapped_key(foreign):
+    store = as_store(foreign)
+    store.close()
+    foreign.key = "k"
+    store.prepare(["k", "last_updated"])
+    docs = [{"k": k, "last_updated": DAY, "_build": {"v": k % 2}} for k in (3, 1, 2)]
+    for _ in range(2):
+        store.put([store.encode(doc) for doc in docs], new=True)
+    found = store.scan("k", ["last_updated"], {"_build.v": 1})
+    assert [(doc["k"], doc["last_updated"]) for doc in found] == [(1, DAY), (3, DAY)]
+    [(doc, _)] = store.fetch([2, 3], {"$or": [{"_build.v": 0}]})
+    assert doc.get("seen", False) == isinstance(foreign, Subclassed)
+    store.delete([1])
+    store.remove_docs({"_build.v": 0})
+    store.sibling("ledger", "id").update({"id": 1})
+    store.close()
+    store.close()
+    with store:
+        assert (store.exists(), store.distinct("k"), foreign.count()) == (True, [3], 1)
+    assert as_store(foreign).sibling("ledger", "id").count() == 1
+    assert store.shared == store.networked == (not isinstance(foreign, maggma.MemoryStore))
+
+
+@pytest.mark.parametrize("kind", [maggma.MongoStore, maggma.GridFSStore])
+def test_a_portable_store_keeps_what_was_assigned(kind, mongod, database):
+    class Holder:
+        def __reduce__(self):
+            return portable(foreign)
+
+    foreign = kind(database, "items", mongod.host, mongod.port)
+    foreign.key, foreign.last_updated_field = "k", "at"
+    with as_store(foreign) as store:
+        store.update({"k": 1})
+        twins = [pickle.loads(pickle.dumps(Holder())), pickle.loads(pickle.dumps(store)).wrapped]
+    for twin in twins:
+        with twin:
+            assert (type(twin), twin.key, twin.last_updated_field) == (kind, "k", "at")
+            assert twin.count() == 1
+
+
+def test_identity_is_that_of_our_store(mongod, database, mongo):
+    ours = mongo("items")
+    assert as_store(maggma.MongoStore(database, "items", "localhost", mongod.port)) == ours
+    assert as_store(maggma.MemoryStore()) != as_store(maggma.MemoryStore())
+    with mongod.client() as client:
+        foreign = maggma.MongoStore.from_collection(client[database].items)
+        with as_store(foreign) as store:
+            store.update({"task_id": 1})
+        assert (store.identity, store.shared) == (ours.identity, False)
+        assert foreign.count() == ours.count() == 1
+
+
+@pytest.mark.parametrize("kind", [maggma.MongoStore, maggma.GridFSStore])
+def test_a_wrapped_password_is_hidden(kind):
+    password = f"pw-of-{kind.__name__}"
+    store = as_store(kind.from_uri(f"mongodb://ann:{password}@localhost/shop", "items"))
+    assert store.name == "shop.items"
+    assert password not in f"{store!r} {store.identity} {store.as_dict()} {redact(password)}"
+
+
+def test_what_counts_as_a_store():
+    ours = MemoryStore()
+    assert as_store(ours) is ours
+    candidates = (ours, maggma.MemoryStore(), MemoryStore, {})
+    assert list(map(is_store, candidates)) == [True, True, False, False]
+    with pytest.raises(StoreConfigurationError, match="expected a store, got str"):
+        as_store("shop.items")
