@@ -39,9 +39,9 @@ $(BIN)/uv:
 	$(BIN)/pip install -q uv
 
 .venv/installed: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install -q --python $(BIN)/python -e .
+	$(BIN)/uv pip install -q --compile-bytecode --python $(BIN)/python -e .
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install -q --python $(BIN)/python -e ".[dask,sklearn]" --group dev
+	$(BIN)/uv pip install -q --compile-bytecode --python $(BIN)/python -e ".[dask,sklearn]" --group dev
 	@touch $@ .venv/installed

@@ -1,1 +1,49 @@
 """Incremental, parallel builders for document stores, run as Prefect flows."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from prefect_builders.builders import (
+    Builder,
+    CopyBuilder,
+    FlatMapBuilder,
+    GroupBuilder,
+    MapBuilder,
+    ProjectionBuilder,
+    Report,
+    grouper,
+)
+from prefect_builders.errors import BuildersError, BuildFailed, ConfigurationError
+from prefect_builders.stores import Sort, Store, StoreError
+
+if TYPE_CHECKING:
+    from prefect_builders.flows.builder import builder_flow
+
+__all__ = [
+    "BuildFailed",
+    "Builder",
+    "BuildersError",
+    "ConfigurationError",
+    "CopyBuilder",
+    "FlatMapBuilder",
+    "GroupBuilder",
+    "MapBuilder",
+    "ProjectionBuilder",
+    "Report",
+    "Sort",
+    "Store",
+    "StoreError",
+    "builder_flow",
+    "grouper",
+]
+
+# These import Prefect, which takes over a second and which worker processes never need.
+_ON_DEMAND = {
+    "builder_flow": "flows.builder",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 class BuildersError(Exception):
     """An error whose message is complete: it names the cause and needs no traceback."""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
 
 class TerminalError(BuildersError):
     """Trying again would fail the same way."""
@@ -36,8 +39,24 @@ class InvalidDocument(StoreError, TerminalError, ValueError):
     """A document cannot be stored: too large, not encodable, keyless or refused by a validator."""
 
 
+class CodeError(BuildersError):
+    """The user's code raised. The message holds its traceback, with passwords masked."""
+
+
 class WorkerLost(BuildersError):
-    """A worker process died, or was killed for passing a deadline."""
+    """A worker process died, or was killed for passing a deadline.
+
+    `position` and `label` name the item that it was working on, if there was one.
+    """
+
+    def __init__(self, reason: str, position: int | None = None, label: str = "") -> None:
+        super().__init__(reason)
+        self.position = position
+        self.label = label
+
+
+class NotPortable(ConfigurationError):
+    """An object cannot be sent to another process."""
 
 
 class Cancelled(TerminalError):

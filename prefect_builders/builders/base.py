@@ -1,0 +1,146 @@
+"""The class that users derive from."""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+
+from prefect_builders.builders import source_code
+from prefect_builders.builders.options import Options
+from prefect_builders.builders.parameters import arguments, is_secret, parameters
+from prefect_builders.stores.foreign import as_store
+
+if TYPE_CHECKING:
+    from prefect_builders.builders.report import Report
+    from prefect_builders.stores import Store
+
+T = TypeVar("T")
+
+
+def grouper(iterable: Iterable[T], n: int) -> Iterator[list[T]]:
+    """Lists of `n` elements at a time. The last may be shorter."""
+    elements = iter(iterable)
+    while group := list(islice(elements, n)):
+        yield group
+
+
+class Builder(ABC):
+    """Reads items from source stores, processes each one, and writes the results to targets.
+
+    Parameters
+    ----------
+    sources, targets : Store or list of Store
+        What the builder reads and writes.
+    chunk_size : int
+        The most results that `update_targets` gets at once.
+    timeout : float, optional
+        Seconds after which `process_item` is killed.
+
+    Attributes
+    ----------
+    idempotent : bool
+        Set it to False if writing a batch twice does harm. No write is then repeated.
+    total : int or None
+        `get_items` may set it to the number of items, for the progress display.
+    logger : logging.Logger
+        In a flow, its records reach Prefect's logs from every process.
+    """
+
+    idempotent: ClassVar[bool] = True
+    timeout: float | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        builder = super().__new__(cls)
+        vars(builder)["_arguments"] = (args, kwargs)
+        return builder
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for _, function in source_code.methods(cls):
+            source_code.remember(function)
+
+    def __init__(
+        self,
+        sources: Store | Iterable[Store],
+        targets: Store | Iterable[Store],
+        chunk_size: int = 1000,
+        timeout: float | None = None,
+    ) -> None:
+        self.sources = list(sources) if isinstance(sources, Iterable) else [sources]
+        self.targets = list(targets) if isinstance(targets, Iterable) else [targets]
+        self.chunk_size = chunk_size
+        self.total: int | None = None
+        self.logger = logging.getLogger(type(self).__name__)
+        if timeout is not None:  # a subclass may have set its own already
+            self.timeout = timeout
+
+    def connect(self) -> None:
+        """Connect the stores. It is called in each process that uses the builder."""
+        for store in self.sources + self.targets:
+            store.connect()
+
+    def prechunk(self, number_splits: int) -> Iterable[dict[str, Any]]:
+        """Split the work: yield, for each chunk, the attributes to set on the builder.
+
+        Optional. With it, each worker reads and writes its own chunks.
+        """
+        raise NotImplementedError
+
+    @abstractmethod
+    def get_items(self) -> Iterable[Any]:
+        """Return the items to process, as a list, a cursor or a generator."""
+
+    def process_item(self, item: Any) -> Any:
+        """Return the item's result, or None to drop it."""
+        return item
+
+    @abstractmethod
+    def update_targets(self, items: list[Any]) -> None:
+        """Write one batch of results."""
+
+    def finalize(self) -> None:
+        """Close the stores. It is called once, and only after a complete run."""
+        for store in self.sources + self.targets:
+            as_store(store).close()
+
+    def run(self, log_level: int | None = None, **options: Any) -> Report:
+        """Build here and now, one item at a time, without Prefect and without retries.
+
+        A template's failed items are in the report. Any other error is raised.
+
+        Parameters
+        ----------
+        log_level : int, optional
+            Print this builder's log records of that level and above.
+        **options
+            `full`, `retry_failed`, `query`, `limit`, `chunks`, `chunk_timeout` and
+            `max_failures`, as in `Options`.
+        """
+        from prefect_builders.builders.engine import run_serially  # the engine imports this module
+
+        return run_serially(self, Options(**options, retries=0, workers=1), log_level)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The constructor's arguments in monty's form, without any secret."""
+        from monty.json import jsanitize
+
+        given = {k: v for k, v in parameters(self).items() if k in arguments(self)}
+        values = {name: value for name, value in given.items() if not is_secret(name)}
+        plain = jsanitize(values, strict=True, allow_bson=True, recursive_msonable=True)
+        return {"@module": type(self).__module__, "@class": type(self).__name__, **plain}
+
+    @classmethod
+    def from_dict(cls, d: dict[str, Any]) -> Self:
+        from monty.json import MontyDecoder
+
+        decode = MontyDecoder().process_decoded
+        return cls(**{name: decode(value) for name, value in d.items() if name[0] != "@"})
+
+
+def name_of(builder: Any) -> str:
+    """The builder's `name` attribute if it is text, and otherwise its class's name."""
+    name = getattr(builder, "name", None)
+    return name if name and isinstance(name, str) else type(builder).__name__

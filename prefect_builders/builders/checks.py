@@ -1,0 +1,70 @@
+"""Mistakes in a builder that can be seen before it runs."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from prefect_builders.builders import habits
+from prefect_builders.builders.base import Builder, name_of
+from prefect_builders.builders.options import check_number
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.stores.foreign import is_store
+
+_METHODS = ("get_items", "process_item", "update_targets")
+
+
+def is_builder(value: Any) -> bool:
+    """Whether it is an instance of our Builder, of maggma's, or of anything with their methods."""
+    return not isinstance(value, type) and all(hasattr(type(value), name) for name in _METHODS)
+
+
+def check(builder: Any) -> None:
+    if isinstance(builder, type):
+        name = builder.__name__
+        raise ConfigurationError(f"{name} is a class. Give an instance: {name}(source, target).")
+    if not is_builder(builder):
+        raise ConfigurationError(
+            f"a {type(builder).__name__} is not a builder: it needs {', '.join(_METHODS)}."
+        )
+    name = name_of(builder)
+    if not all(hasattr(builder, attribute) for attribute in ("sources", "targets", "chunk_size")):
+        raise ConfigurationError(f"{name}.__init__ must call super().__init__ with its stores.")
+    for store in stores_of(builder):
+        if not is_store(store):
+            raise ConfigurationError(f"{name} was given a {type(store).__name__} for a store.")
+    check_number(f"{name}.chunk_size", builder.chunk_size or 0, least=1)
+    if isinstance(builder, Builder):
+        check_number(f"{name}.timeout", builder.timeout, least=0, whole=False)
+    for method in _METHODS:
+        if inspect.iscoroutinefunction(getattr(builder, method)):
+            raise ConfigurationError(f"{name}.{method} is async. Make it a plain method.")
+    _check_spelling(builder)
+
+
+def _check_spelling(builder: Any) -> None:
+    """The inherited `process_item` copies its item, so a misspelt one must not go unnoticed."""
+    if habits.overrides(builder, "process_item") or hasattr(builder, "unary_function"):
+        return
+    unused = set(dir(builder)) - habits.mentioned(builder, *_METHODS) - {"process_item"}
+    for near in difflib.get_close_matches("process_item", unused, n=1, cutoff=0.9):
+        raise ConfigurationError(
+            f"{name_of(builder)} defines {near}, which is never called. Rename it to process_item."
+        )
+
+
+def stores_of(builder: Any) -> list[Any]:
+    return [*builder.sources, *builder.targets]
+
+
+def items_of(builder: Any) -> Iterable[Any]:
+    """Call `get_items`, and refuse what is not a collection of items."""
+    items = builder.get_items()
+    if items is None or isinstance(items, str | bytes) or is_store(items):
+        what = "None" if items is None else f"a {type(items).__name__}"
+        raise ConfigurationError(
+            f"{name_of(builder)}.get_items returned {what}. Return a list or a cursor, or yield."
+        )
+    return items  # type: ignore[no-any-return]

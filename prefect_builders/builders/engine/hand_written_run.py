@@ -1,0 +1,176 @@
+"""A run of a builder that finds its own items, whether ours or maggma's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sized
+from itertools import islice
+from typing import Any
+
+from prefect_builders.builders import habits
+from prefect_builders.builders.base import Builder
+from prefect_builders.builders.checks import items_of, stores_of
+from prefect_builders.builders.engine import ledger
+from prefect_builders.builders.engine.batches import batches, is_maggma_template
+from prefect_builders.builders.engine.chunk import Chunk, Outcome
+from prefect_builders.builders.engine.hand_written_chunks import PlannedChunk, RelayedChunk
+from prefect_builders.builders.engine.relay import Relay
+from prefect_builders.builders.engine.run import Run
+from prefect_builders.builders.engine.splitting import Unsplittable, apply_chunk, split
+from prefect_builders.builders.fingerprint import digest
+from prefect_builders.builders.parameters import attribute_for, is_operational, parameters
+from prefect_builders.builders.report import Counts
+from prefect_builders.errors import ConfigurationError, StoreConfigurationError
+from prefect_builders.stores import MemoryStore, Store
+from prefect_builders.stores.foreign import as_store
+from prefect_builders.stores.values import Document
+from prefect_builders.workers import ProcessPool, explain
+
+CHUNKS_PER_WORKER = 4
+MAGGMA_GRACE_SECONDS = 1
+_CLEARING = {"remove_docs", "delete_many", "drop"}
+
+
+class HandWrittenRun(Run):
+    """Workers take `prechunk`'s chunks if they can. Otherwise this process reads and writes."""
+
+    def _plan(self) -> None:
+        builder = self.builder
+        self._idempotent = getattr(builder, "idempotent", True)
+        self._timeout = builder.timeout if isinstance(builder, Builder) else None
+        if is_maggma_template(builder) and builder.timeout:  # its own alarm goes first, if it can
+            self._timeout = builder.timeout + MAGGMA_GRACE_SECONDS
+        self._done = 0
+        self._total: int | None = None
+        self._narrow()
+        self._open_pool(self._timeout)
+        builder.connect()
+        self._open_ledger()
+        self._plan_of_chunks = None if self.ledger.complete else self._split()
+        if self.ledger.complete:
+            self.logger.info("The run is complete already, so there is nothing to retry.")
+            self._chunks: Iterator[Chunk] = iter(())
+        elif self._plan_of_chunks is not None:
+            self._chunks = self._planned_chunks(self._plan_of_chunks)
+        else:
+            self._chunks = self._relayed_chunks(items_of(builder))
+
+    def _narrow(self) -> None:
+        if self.options.full:
+            self.logger.warning("%s chooses its own items, so `full` cannot add any.", self.name)
+        if self.options.query:
+            if not (attribute := attribute_for(self.builder, "query")):
+                raise ConfigurationError(f"{self.name} has no query attribute to narrow.")
+            whole = getattr(self.builder, attribute)
+            self._cleanup.callback(setattr, self.builder, attribute, whole)
+            apply_chunk(self.builder, {"query": self.options.query})
+
+    def _open_ledger(self) -> None:
+        builder = self.builder
+        settings = {k: v for k, v in parameters(builder).items() if not is_operational(k, v)}
+        simple = {k: v for k, v in settings.items() if isinstance(v, str | int | float)}
+        stores = [store.identity for store in map(as_store, stores_of(builder)) if store.shared]
+        scope = [simple, stores, getattr(builder, "query", None), self.options.limit]
+        name = f"{self.name}:{digest(scope)}"
+
+        def opened(store: Store) -> ledger.Ledger:
+            self._cleanup.callback(store.close)
+            book = ledger.Ledger(store, name, self.setting.run_id)
+            book.open(resume_last=self.options.retry_failed)
+            return book
+
+        if builder.targets and not self.setting.serial:
+            try:
+                self.ledger = opened(
+                    as_store(builder.targets[0]).sibling(ledger.SUFFIX, ledger.KEY)
+                )
+                return
+            except StoreConfigurationError as error:  # a login may be limited to the target
+                self.logger.warning("A retry will redo every chunk. No ledger: %s", error)
+        if self.setting.retrying and not self._idempotent:
+            raise ConfigurationError(f"{self.name} is not idempotent, and has no ledger to resume.")
+        self.ledger = opened(MemoryStore(key=ledger.KEY))
+
+    def _split(self) -> list[Document] | None:
+        """The chunks that workers can do alone, or None if this process must read and write."""
+        builder, pool = self.builder, self.pool
+        # maggma's own templates have a `prechunk` that loses work.
+        if self.setting.serial or self.options.limit or not habits.overrides(builder, "prechunk"):
+            return None
+        if not isinstance(pool, ProcessPool) or pool.parcel.lender.lends:
+            return None
+        if (saved := self.ledger.saved_plan()) is not None:
+            return saved
+        try:
+            if reason := habits.state_for_finalize(builder) or self._clears_targets():
+                raise Unsplittable(reason)
+            if not self.setting.remote:
+                pool.warm(1)
+            chunks = split(builder, self.options.chunks or CHUNKS_PER_WORKER * self.budget.size)
+        except Unsplittable as reason:
+            self.logger.warning("%s is read and written in one process: %s.", self.name, reason)
+            return None
+        self.ledger.save_plan(chunks)
+        return chunks
+
+    def _clears_targets(self) -> str:
+        clears = _CLEARING & habits.mentioned(self.builder, "get_items")
+        return f"get_items calls {min(clears)}" if clears else ""
+
+    def _common(self, label: str) -> tuple[Any, ...]:
+        return label, self.pool, self.options, self._timeout, self._idempotent, self.ledger
+
+    def _planned_chunks(self, plan: list[Document]) -> Iterator[Chunk]:
+        self._total = len(plan)
+        for number, changes in enumerate(plan, 1):
+            chunk = PlannedChunk(number, changes, *self._common(f"{number}/{len(plan)}"))
+            if self.ledger.is_new or self.ledger.state_of(chunk.entry)[0] != "done":
+                yield chunk
+            else:
+                self._done += 1
+
+    def _relayed_chunks(self, items: Any) -> Iterator[Chunk]:
+        builder, limit = self.builder, self.options.limit
+        relay = Relay(builder, self.pool, self.logger)
+        # Skipping a batch is wrong if its writes were since undone, or its state is needed.
+        resumes = not (self.ledger.is_new or self._clears_targets() or habits.is_stateful(builder))
+        for number, batch in enumerate(batches(islice(items, limit), builder.chunk_size), 1):
+            total = len(items) if isinstance(items, Sized) else getattr(builder, "total", None)
+            self._total = total and math.ceil(min(total, limit or total) / builder.chunk_size)
+            label = f"{number}/{self._total}" if number <= (self._total or 0) else str(number)
+            chunk = RelayedChunk(number, batch, relay, *self._common(label))
+            if (
+                resumes
+                and batch.digest
+                and self.ledger.state_of(chunk.entry) == ("done", batch.digest)
+            ):
+                self._done += 1
+                self.counts += Counts(unchanged=len(batch.items))
+            else:
+                yield chunk
+
+    @property
+    def window(self) -> int:
+        # One batch at a time: the next may depend on what this one writes.
+        return 1 if self._plan_of_chunks is None else 2 * self.budget.size
+
+    def progress(self) -> tuple[int, int | None]:
+        return self._done, self._total
+
+    def _next(self) -> Chunk | None:
+        try:
+            return next(self._chunks, None)
+        except Exception as error:
+            if self.setting.serial or not self.counts.chunks:
+                raise
+            self.counts += Counts(errors=(f"reading stopped: {explain(error)}",))
+            return None
+
+    def record(self, chunk: Chunk, outcome: Outcome) -> None:
+        super().record(chunk, outcome)
+        self._done += 1
+
+    def _call_finalize(self) -> None:
+        if not self.ledger.complete:
+            super()._call_finalize()
+            self.ledger.close()

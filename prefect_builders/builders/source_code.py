@@ -1,0 +1,114 @@
+"""Reading the user's functions as syntax trees, which are the same on every Python version."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_MUTATORS = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"}
+_texts: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
+
+
+def remember(function: FunctionType) -> str:
+    """The text of the function's file when first asked for.
+
+    Builders ask as their class is made. A file edited later must not lend its new fingerprint
+    to results of the old code, which is still the one running.
+    """
+    if function not in _texts:
+        file = function.__code__.co_filename
+        linecache.checkcache(file)
+        _texts[function] = "".join(linecache.getlines(file, function.__globals__))
+    return _texts[function]
+
+
+def remember_behind(*callables: Any) -> None:
+    for function in filter(None, map(function_behind, callables)):
+        remember(function)
+
+
+@lru_cache(maxsize=32)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:
+        return ast.Module([], [])
+
+
+def module_of(function: FunctionType) -> ast.Module:
+    return _parse(remember(function))
+
+
+def definitions(function: FunctionType) -> list[Definition]:
+    """The function's node. There is none without source, and several for a doubtful lambda."""
+    code = function.__code__
+    found = _definitions_by_place(remember(function)).get((code.co_name, code.co_firstlineno), [])
+    ends = {(line, column) for _, line, _, column in code.co_positions()}
+    exact = [node for node in found if (node.end_lineno, node.end_col_offset) in ends]
+    return exact or found
+
+
+@lru_cache(maxsize=32)
+def _definitions_by_place(text: str) -> dict[tuple[str, int], list[Definition]]:
+    places: dict[tuple[str, int], list[Definition]] = {}
+    for node in ast.walk(_parse(text)):
+        if isinstance(node, Definition):
+            line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+            places.setdefault((getattr(node, "name", "<lambda>"), line), []).append(node)
+    return places
+
+
+def function_behind(member: Any) -> FunctionType | None:
+    """The plain function under a method, a property or a decorator."""
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, cached_property):
+        member = member.func
+    if isinstance(member, classmethod | staticmethod) or callable(member):
+        member = inspect.unwrap(member)
+    return member if isinstance(member, FunctionType) else None
+
+
+def users_classes(kind: type) -> list[type]:
+    """The class and its bases, without those of this package and of Python."""
+    theirs = {"prefect_builders", "builtins", "abc", "typing"}
+    return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in theirs]
+
+
+def methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
+    """Every method that the user's classes define, overridden ones too."""
+    for base in users_classes(kind):
+        for name, member in vars(base).items():
+            if function := function_behind(member):
+                yield name, function
+
+
+def changed_in_place(tree: ast.AST) -> Iterator[ast.Name | ast.Attribute]:
+    """The variables and attributes in `x += 1`, `x[k] = v`, `x.append(v)` and the like."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.AugAssign(target=changed) | ast.Subscript(changed, _, ast.Store() | ast.Del()):
+                pass
+            case ast.Call(ast.Attribute(changed, method)) if method in _MUTATORS:
+                pass
+            case _:
+                continue
+        while isinstance(changed, ast.Subscript):
+            changed = changed.value
+        if isinstance(changed, ast.Name | ast.Attribute):
+            yield changed
+
+
+def names_changed_in_place(function: FunctionType) -> set[str]:
+    return {
+        node.id if isinstance(node, ast.Name) else node.attr
+        for definition in definitions(function)
+        for node in changed_in_place(definition)
+    }

@@ -1,0 +1,147 @@
+"""Any number of target documents for each source document."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from prefect_builders.builders.base import grouper
+from prefect_builders.builders.report import Failure
+from prefect_builders.builders.templates import marks
+from prefect_builders.builders.templates.group_key import group_key
+from prefect_builders.builders.templates.lineage import Built, Expected, Result
+from prefect_builders.builders.templates.map import MapBuilder, OneToOne
+from prefect_builders.builders.templates.ownership import name_digest, side_by_side
+from prefect_builders.builders.templates.source import Source
+from prefect_builders.builders.templates.template import Template, as_fields
+from prefect_builders.errors import InvalidDocument
+from prefect_builders.stores import Store
+from prefect_builders.stores.values import Document, get_path, order_key
+
+ORIGIN = "_build.source"
+COUNT = "_build.of"
+_as_text = group_key(["source", "n"], "")
+_GENERATED = re.compile(r'^\{"source":')
+
+
+class OneToMany(OneToOne):
+    """The keys here are the source's. Each output names its source and how many it gave.
+
+    So a source counts as built only while all its outputs are there and agree, and a write cut
+    short heals. A source with no output, or a failure, has a record in a store beside the target.
+    """
+
+    outputs_can_collide = True
+
+    def __init__(self, source: Source, target: Any, name: str) -> None:
+        super().__init__(source, target)
+        self.records = self.target.sibling(f"_sources_{name_digest(name)}", target.key)
+        self._ours = f"{marks.FORMAT}:{name_digest(name)}"
+
+    def built(self) -> Iterator[Built]:
+        def marks_in(store: Store) -> Iterator[tuple[Any, Document]]:
+            for document in store.scan(ORIGIN, [ORIGIN, marks.REVISION, marks.TAG, COUNT]):
+                mark = document.get(marks.FIELD)
+                if mark and mark.get("source") is not None and mark["tag"].startswith(self._ours):
+                    yield order_key(mark["source"]), mark
+
+        both = heapq.merge(marks_in(self.target), marks_in(self.records), key=itemgetter(0))
+        for _, group in groupby(both, itemgetter(0)):
+            first, *others = (mark for _, mark in group)
+            whole = others == [first] * ((first.get("of") or 1) - 1)
+            yield first["source"], first["rev"] if whole else None, first["tag"]
+
+    def _outputs_of(self, keys: Sequence[Any]) -> Iterator[Document]:
+        for page in grouper(keys, 5_000):
+            wanted = set(map(order_key, page))
+            fields = [self.target.key, ORIGIN, marks.TAG]
+            for output in self.target.query({ORIGIN: {"$in": page}}, fields):
+                ours = marks.tag_of(output).startswith(self._ours)
+                if ours and order_key(get_path(output, ORIGIN)) in wanted:
+                    yield output
+
+    def tags(self, keys: Sequence[Any]) -> Iterator[tuple[Any, str]]:
+        records = (record for record, _ in self.records.fetch(keys, None, [ORIGIN, marks.TAG]))
+        found = [*self._outputs_of(keys), *records]
+        tags = {order_key(get_path(each, ORIGIN)): each[marks.FIELD] for each in found}
+        return ((mark["source"], mark["tag"]) for mark in tags.values())
+
+    def source_dates(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None]]:
+        return iter(())
+
+    def prepare(self) -> None:
+        self.target.prepare([ORIGIN, marks.REVISION, marks.TAG, COUNT])
+
+    def outputs(self, key: Any, processed: Any, mark: Document) -> list[Document]:
+        if isinstance(processed, dict):  # a failure record
+            return [{**processed, marks.FIELD: {**mark, "source": key}}]
+        mark = {**mark, "source": key, "of": len(processed or ())}
+        if not processed:
+            return [{self.target.key: key, marks.FIELD: mark}]
+        if len({order_key(self._key_of(output)) for output in processed}) < len(processed):
+            raise InvalidDocument(f"two of its outputs have the same {self.target.key}")
+        return [{**output, marks.FIELD: mark} for output in processed]
+
+    def is_record(self, document: Document) -> bool:
+        return not document[marks.FIELD].get("of")
+
+    def write(self, results: Sequence[Result], put: Callable[[Sequence[Result]], None]) -> None:
+        if any(result.record for result in results):
+            self.records.prepare([])
+        super().write(results, put)
+        again = [result for result in results if not result.new]
+        kept = {order_key(row.key) for r in again if not r.record for row in r.rows}
+        old = map(self._key_of, self._outputs_of([result.key for result in again]))
+        self.target.delete([key for key in old if order_key(key) not in kept])
+        self.records.delete([result.key for result in again if not result.record])
+
+    def delete(self, keys: Sequence[Any]) -> None:
+        self.target.delete([self._key_of(output) for output in self._outputs_of(keys)])
+        self.records.delete(keys)
+
+    def overwritten(self, planned: Iterable[Expected]) -> Iterator[Failure]:
+        """Two sources that give an output the same key overwrite each other."""
+        chosen = {ORIGIN: {"$exists": True}, self.target.key: {"$not": _GENERATED}}
+        if not self.target.query_one(chosen, [self.target.key]):
+            return
+        whole = (built for built in self.built() if built[1] is not None)
+        broken = (
+            wants[0] for wants, has in side_by_side(iter(planned), whole) if wants and not has
+        )
+        for keys in grouper(broken, 5_000):
+            present = self.source.present(keys)
+            for key in (key for key in keys if order_key(key) in present):
+                yield Failure(key, f"another document's output has the same {self.target.key}")
+
+
+class FlatMapBuilder(MapBuilder):
+    """Stores each of the documents that `unary_function` yields for a source document.
+
+    Outputs that a document no longer yields are removed. An output may give itself a key, which
+    no other output may have. Otherwise its key is text such as `{"source":7,"n":0}`.
+    The parameters are those of `MapBuilder`.
+    """
+
+    def lineage(self) -> OneToMany:
+        source = Source(self.source, self.query, self.projection, self.compare_content)
+        return OneToMany(source, self.target, self.name)
+
+    def documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
+        if isinstance(result, Mapping):
+            raise TypeError(
+                "the function must yield dicts or return a list, and it returned a dict"
+            )
+        field, outputs = self.target.key, []
+        for number, output in enumerate(result or ()):
+            fields = as_fields(output)
+            key = get_path(output if isinstance(output, dict) else fields, field)
+            # An output that copies its source's fields has not chosen that key.
+            if key is None or (field == self.source.key and key == envelope[field]):
+                key = _as_text([envelope[field], number])
+            outputs.append(Template.documents(self, fields, envelope | {field: key}, started))
+        return outputs

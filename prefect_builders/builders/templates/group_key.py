@@ -1,0 +1,66 @@
+"""The key under which a group is stored."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any
+
+from bson import Decimal128
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.stores.encoding import to_json
+from prefect_builders.stores.timestamps import to_datetime
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[Any]], Any]:
+    """A function from grouping values to the group's key.
+
+    The key is text such as `{"type":"fruit"}`. If the target's key field is the grouping
+    property, the key is its value, unless that is null or a list, which cannot be keys.
+    """
+
+    def as_text(values: Sequence[Any]) -> str:
+        return _encode(dict(zip(properties, map(_canonical, values), strict=True)))
+
+    def as_value(values: Sequence[Any]) -> Any:
+        (value,) = values
+        looks_encoded = isinstance(value, str) and value.startswith(prefix)
+        return (
+            as_text(values) if value is None or isinstance(value, list) or looks_encoded else value
+        )
+
+    if key_field not in properties:
+        return as_text
+    if len(properties) > 1:
+        raise ConfigurationError(
+            f"the target's key {key_field!r} is one of several grouping properties, so it cannot "
+            'tell the groups apart. Give the target another key, such as key="group".'
+        )
+    prefix = f"{{{_encode(key_field)}:"
+    return as_value
+
+
+def _canonical(value: Any) -> Any:
+    """One JSON value for all the values that MongoDB holds equal."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Decimal128):
+        number = value.to_decimal()
+        if number.is_finite() and number == number.to_integral_value():
+            return int(number)
+        exact = number.is_nan() or number == float(number)
+        return _canonical(float(number)) if exact else {"$numberDecimal": f"{number:f}".rstrip("0")}
+    if isinstance(value, float):
+        return int(value) if math.isfinite(value) and value.is_integer() else value
+    if isinstance(value, dict):
+        return {name: _canonical(member) for name, member in value.items()}
+    if isinstance(value, list):
+        return [_canonical(member) for member in value]
+    if isinstance(value, datetime):
+        return {"$date": f"{to_datetime(value).isoformat(timespec='milliseconds')}Z"}
+    return json.loads(to_json(value))

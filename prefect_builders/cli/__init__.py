@@ -1,0 +1,37 @@
+"""The `prefect-builders` command. It imports Prefect only when a command needs it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from prefect_builders.cli import inspect, run
+from prefect_builders.cli.terminal import complain
+from prefect_builders.errors import BuildersError, ConfigurationError, StoreUnavailable
+
+app = App(
+    name="prefect-builders",
+    help="Keep derived collections up to date, as Prefect flows.",
+    version=lambda: version("prefect-builders"),
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+app.command(run.run)
+app.command(inspect.plan)
+app.command(inspect.failures)
+
+
+def main() -> None:
+    """Exit with 0 if all was built, 1 if something failed, and 2 for bad usage or configuration."""
+    if os.environ.get("PREFECT_SERVER_ANALYTICS_ENABLED", "").lower() not in ("1", "true"):
+        os.environ.setdefault("DO_NOT_TRACK", "1")
+    try:
+        status = app(exit_on_error=False, print_error=False) or 0
+    except (CycloptsError, ConfigurationError, StoreUnavailable) as error:
+        status = complain(error, 2)
+    except BuildersError as error:
+        status = complain(error, 1)
+    sys.exit(status)

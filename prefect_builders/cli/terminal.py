@@ -1,0 +1,81 @@
+"""Writing to the terminal. Users' text stays text, and `--json` has standard output to itself."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from prefect_builders.stores.encoding import to_json
+from prefect_builders.stores.secrets import redact
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """The text with no password, and with escape sequences shown instead of obeyed."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", redact(text))
+
+
+def say(text: str) -> None:
+    print(harmless(text), flush=True)
+
+
+def note(text: str) -> None:
+    print(harmless(text), file=sys.stderr, flush=True)
+
+
+def complain(error: Exception, status: int) -> int:
+    note(f"error: {error}")
+    return status
+
+
+def say_json(value: Any) -> None:
+    """Print a dataclass, or a list of them, with keys in Extended JSON."""
+    plain = [asdict(each) for each in value] if isinstance(value, list) else asdict(value)
+    print(json.dumps(json.loads(to_json({"": plain}))[""], indent=2), flush=True)
+
+
+@contextmanager
+def output_to_stderr(enabled: bool) -> Iterator[None]:
+    """Divert what the user's code prints, in this process and in those that it starts."""
+    if not enabled:
+        yield
+        return
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int | None], None] | None]:
+    """A function that draws one bar for each name, or None if this is not a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
+    columns += [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
+    console, rows = Console(stderr=True), dict[str, progress.TaskID]()
+    with progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False
+    ) as bars:
+
+        def show(name: str, done: int, total: int | None) -> None:
+            if name not in rows:
+                rows[name] = bars.add_task(harmless(name), total=total)
+            bars.update(rows[name], completed=done, total=total)
+
+        yield show

@@ -1,0 +1,1 @@
+"""Loading a builder file, and serving or deploying what it holds."""

@@ -1,0 +1,1 @@
+"""A builder, pipeline, dataflow or chain as a Prefect flow."""

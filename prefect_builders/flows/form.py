@@ -1,0 +1,125 @@
+"""A flow's parameters, which the Prefect UI shows as a form."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from prefect_builders.builders import Options, habits
+from prefect_builders.builders.checks import stores_of
+from prefect_builders.builders.options import MAX_CHUNKS, MAX_WORKERS
+from prefect_builders.builders.parameters import (
+    declared,
+    is_operational,
+    parameters,
+    with_parameters,
+)
+from prefect_builders.builders.queries import read_query
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.stores.foreign import as_store
+from prefect_builders.stores.secrets import redact
+
+_RESERVED = {"return_state", "wait_for"}
+
+
+def _field(kind: Any, title: str, description: str, **bounds: Any) -> Any:
+    return Annotated[kind, Field(title=title, description=description, **bounds)]
+
+
+RUN_FIELDS = {
+    "full": _field(bool, "Full rebuild", "Rebuild documents that are not stale too."),
+    "retry_failed": _field(bool, "Retry failed", "Redo what failed in earlier runs."),
+    "query": _field(
+        dict[str, Any] | None, "Query", "Build only from source documents that match this query."
+    ),
+    "limit": _field(int | None, "Limit", "Build at most this many items, as a trial.", ge=1),
+    "chunks": _field(
+        int | None, "Chunks", "The number of chunks. Empty follows the work.", ge=1, le=MAX_CHUNKS
+    ),
+    "workers": _field(
+        int | None, "Workers", "Worker processes. Empty uses every core.", ge=1, le=MAX_WORKERS
+    ),
+}
+
+
+class Form:
+    """The run's options, and a builder's own parameters that are numbers, text or flags."""
+
+    def __init__(self, defaults: Options, builder: Any = None) -> None:
+        self._defaults, self._builder = defaults, builder
+        self._own = _simple_parameters(builder) if builder else {}
+
+    def attach_to(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Give a function of `**answers` the form's fields as its signature."""
+        fields = {name: (kind, getattr(self._defaults, name)) for name, kind in RUN_FIELDS.items()}
+        signature = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value, annotation=kind)
+            for name, (kind, value) in (fields | self._own).items()
+        ]
+        function.__signature__ = inspect.Signature(signature)  # type: ignore[attr-defined]
+        function.__annotations__ = {parameter.name: parameter.annotation for parameter in signature}
+        return function
+
+    def options(self, answers: Mapping[str, Any]) -> Options:
+        chosen = {name: answers[name] for name in RUN_FIELDS if name in answers}
+        return replace(self._defaults, **chosen | {"query": read_query(answers.get("query"))})
+
+    def builder(self, answers: Mapping[str, Any]) -> Any:
+        changes = {
+            n: answers[n] for n, (_, shown) in self._own.items() if answers.get(n, shown) != shown
+        }
+        builder = with_parameters(self._builder, changes)
+        if _places(builder) != _places(self._builder):
+            raise ConfigurationError(
+                f"{', '.join(changes)} would change a store, which a run may not."
+            )
+        return builder
+
+
+def _places(builder: Any) -> list[tuple[str, str]]:
+    return [(store.identity, store.key) for store in map(as_store, stores_of(builder))]
+
+
+def _simple_parameters(builder: Any) -> dict[str, tuple[Any, Any]]:
+    """The type and present value of each parameter that is safe to show and to change."""
+    if not habits.overrides(builder, "__init__"):
+        return {}
+    values, fields = parameters(builder), {}
+    for name, parameter in declared(builder).items():
+        value = values.get(name)
+        kind = _kind(parameter.annotation, value)
+        hidden = is_operational(name) or (isinstance(value, str) and redact(value) != value)
+        if kind and not (hidden or name in RUN_FIELDS or name in _RESERVED or name[0] == "_"):
+            description = _described(builder, name) or f"The builder's {name}."
+            fields[name] = _field(kind, name, description), value
+    return fields
+
+
+def _kind(annotation: Any, value: Any) -> Any:
+    """The annotation if it is simple and fits the value, or else the value's own simple type."""
+    text = inspect.formatannotation(annotation) if not isinstance(annotation, str) else annotation
+    for kind in (bool, int, float, str):
+        name = kind.__name__
+        fits = type(value) is kind or (kind is float and type(value) is int)
+        if text in (f"{name} | None", f"Optional[{name}]") and (fits or value is None):
+            return kind | None
+        if text == name and fits:
+            return kind
+    unannotated = annotation is inspect.Parameter.empty
+    return type(value) if unannotated and type(value) in (bool, int, float, str) else None
+
+
+def _described(builder: Any, name: str) -> str:
+    """A parameter's description, from a numpydoc or a Google docstring."""
+    kind = type(builder)
+    lines = [line.strip() for line in f"{kind.__init__.__doc__}\n{kind.__doc__}".splitlines()]
+    for line, following in zip(lines, [*lines[1:], ""], strict=True):
+        if line == name or line.startswith(f"{name} :"):
+            return following
+        if line.startswith((f"{name}:", f"{name} (")):
+            return line.partition(":")[2].strip()
+    return ""

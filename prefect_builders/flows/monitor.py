@@ -1,0 +1,72 @@
+"""A thread that shows a run's progress, and stops the run if it is cancelled."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+
+from httpx import HTTPError
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.context import FlowRunContext
+
+from prefect_builders.builders.engine import Run
+
+DISPLAY_SECONDS = 0.2
+SERVER_SECONDS = 2.0
+
+Display = Callable[[str, int, int | None], None]
+display: ContextVar[Display | None] = ContextVar("display", default=None)
+"""Set it to be told the builder's name, the work done and the work in all, as a run goes on."""
+
+
+class Monitor:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._stop = threading.Event()
+        self._artifact: object = None
+        self._thread = threading.Thread(target=copy_context().run, args=[self._watch], daemon=True)
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._stop.set()
+        if not failure:
+            self._thread.join()
+
+    def _watch(self) -> None:
+        show, due, stopped = display.get(), 0.0, False
+        while not stopped:
+            stopped = self._stop.wait(DISPLAY_SECONDS)
+            done, total = self.run.progress()
+            if show and total != 0:
+                show(self.run.name, done, total)
+            if stopped or time.monotonic() > due:
+                # A server that is away for a moment must not fail a build.
+                with suppress(HTTPError):
+                    self._publish(done, total or (done if stopped else None))
+                    if not stopped and _is_cancelled():
+                        self.run.cancel()
+                due = time.monotonic() + SERVER_SECONDS
+
+    def _publish(self, done: int, total: int | None) -> None:
+        if not (total or done):
+            return
+        percent = min(100.0, 100 * done / total) if total else 0.0
+        words = f"{done:,} of {total:,}" if total else f"{done:,} done"
+        if self._artifact:
+            update_progress_artifact(self._artifact, percent, words, _sync=True)  # type: ignore[call-arg, arg-type]
+        else:
+            self._artifact = create_progress_artifact(percent, description=words, _sync=True)  # type: ignore[call-arg]
+
+
+def _is_cancelled() -> bool:
+    """A deployment's runner signals its flow, but nothing tells a flow started by hand."""
+    context = FlowRunContext.get()
+    if not (context and context.flow_run):
+        return False
+    state = context.client.read_flow_run(context.flow_run.id).state  # type: ignore[union-attr]
+    return bool(state and (state.is_cancelling() or state.is_cancelled()))

@@ -1,0 +1,79 @@
+"""The four tasks. They supervise: documents stay in the stores and the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from prefect_builders.builders import Options, Report
+from prefect_builders.builders.engine import Chunk, Outcome, Run
+from prefect_builders.errors import BuildersError, StoreUnavailable, TerminalError, WorkerLost
+from prefect_builders.tasks.logs import forwarding
+from prefect_builders.tasks.policy import as_task
+from prefect_builders.workers import explained
+
+
+class ChunkFailed(BuildersError):
+    """An attempt at a chunk left something unbuilt."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
+
+    def __str__(self) -> str:
+        return self.outcome.problem
+
+
+def prechunk(run: Run) -> None:
+    """Work out the stale work, and split it."""
+    with explained():
+        run.prechunk()
+
+
+def process_item(chunk: Chunk, logger_name: str) -> Outcome:
+    """Have a worker build what is left of a chunk."""
+    retry_writes = _may_heal if chunk.idempotent else None
+    name = f"update_targets {chunk.label}"
+    writer = as_task(update_targets, chunk.options, retry_writes, task_run_name=name)
+    try:
+        with forwarding(logger_name):
+            outcome = chunk.attempt(writer)
+    except Exception as error:  # noqa: BLE001
+        outcome = chunk.outcome_of(error)
+    if outcome.problem:
+        raise ChunkFailed(outcome)
+    return outcome
+
+
+def update_targets(write: Callable[[], None]) -> None:
+    """Write results where they are held, so that a retry computes nothing again."""
+    with explained():
+        write()
+
+
+def finalize(run: Run) -> Report:
+    """Remove orphans and call the builder's `finalize`, if the run is complete."""
+    with explained():
+        return run.finalize()
+
+
+def _may_heal(error: BaseException) -> bool:
+    return not isinstance(error, TerminalError | WorkerLost)  # a dead worker holds no results
+
+
+def _left_work(error: BaseException) -> bool:
+    return isinstance(error, ChunkFailed) and error.outcome.retryable
+
+
+def _interrupted(error: BaseException) -> bool:
+    return isinstance(error, StoreUnavailable)
+
+
+class Tasks:
+    """The tasks, with one run's retry settings."""
+
+    def __init__(self, options: Options) -> None:
+        self.prechunk = as_task(prechunk, options, _interrupted, task_run_name="prechunk")
+        self.process_item = as_task(
+            process_item, options, _left_work, task_run_name="process_item {chunk.label}"
+        )
+        self.finalize = as_task(finalize, options, task_run_name="finalize")

@@ -1,0 +1,88 @@
+"""The worker process: runs the calls that its supervisor sends, in its main thread."""
+
+from __future__ import annotations
+
+import fcntl
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+from prefect_builders.stores.secrets import redact
+from prefect_builders.workers.beacon import Beacon
+from prefect_builders.workers.desk import Desk
+from prefect_builders.workers.faults import explain
+from prefect_builders.workers.lending import Borrowed
+from prefect_builders.workers.shipping import dumps_home
+
+
+class Line(logging.Handler):
+    """The pipe to the supervisor. Any thread may use it, and log records travel on it too."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self.pipe = Connection(descriptor)
+        self._turn = threading.RLock()
+
+    def send(self, kind: str, payload: Any) -> None:
+        data = dumps_home((kind, payload))
+        with self._turn:
+            self.pipe.send_bytes(data)
+
+    def request(self, *question: Any) -> bytes:
+        with self._turn:
+            self.send("request", question)
+            return self.pipe.recv_bytes()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.send("log", (record.name, record.levelno, redact(self.format(record))))
+        except Exception:  # noqa: BLE001 - as in every logging handler
+            self.handleError(record)
+
+
+def die_with_supervisor(lifeline: int) -> None:
+    """End this process group when the supervisor's end of the pipe closes, however it died."""
+    if hasattr(fcntl, "F_SETSIG"):
+        # On Linux the kernel does it, so it works even while a C call holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def wait() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def main(pipe: int, lifeline: int, beacon: int) -> None:
+    for descriptor in (pipe, lifeline, beacon):
+        os.set_inheritable(descriptor, False)
+    die_with_supervisor(lifeline)
+    line = Line(pipe)
+    sys.path[:], levels, cargo = line.pipe.recv()
+    logging.getLogger().addHandler(line)
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    Borrowed.request = line.request
+    desk = Desk(lambda: pickle.loads(cargo), lambda note: line.send("note", note), Beacon(beacon))
+    while True:
+        message = line.pipe.recv_bytes()
+        try:
+            function, arguments = pickle.loads(message)
+            line.send("result", function(desk, *arguments))
+        except (Exception, SystemExit) as error:  # noqa: BLE001
+            line.send("error", explain(error))
+        desk.beacon.end()
+
+
+if __name__ == "__main__":
+    try:
+        main(*map(int, sys.argv[1:]))
+    except (EOFError, ConnectionError):
+        sys.exit()  # the supervisor has no more work

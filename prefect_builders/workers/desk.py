@@ -1,0 +1,45 @@
+"""What a function sees when it runs on a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from prefect_builders.workers.beacon import Beacon
+
+
+class Desk:
+    """The first argument of every function that a worker calls.
+
+    Attributes
+    ----------
+    unpack : callable
+        Makes the object that the pool was given. A worker process gets a new copy each time.
+    tell : callable
+        Sends a note to the supervisor while the call goes on.
+    beacon : Beacon
+        Announces each item, so that a timeout or a crash is charged to the right one.
+    held : Any
+        Work in progress that the next call picks up.
+    connected : bool
+        Whether `cargo` is ready for use. The original is, and a new copy is not.
+    """
+
+    def __init__(
+        self,
+        unpack: Callable[[], Any],
+        tell: Callable[[Any], None],
+        beacon: Beacon,
+        connected: bool = False,
+    ) -> None:
+        self.unpack = unpack
+        self.tell = tell
+        self.beacon = beacon
+        self.held: Any = None
+        self.connected = connected
+
+    @cached_property
+    def cargo(self) -> Any:
+        """One copy of the pool's object, kept for the life of the worker."""
+        return self.unpack()

@@ -1,0 +1,53 @@
+"""Turning any exception into one that can be pickled, logged and shown."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prefect_builders.errors import BuildersError, CodeError, TerminalError
+from prefect_builders.stores.secrets import redact
+
+PACKAGE = str(Path(__file__).parents[1])
+MAX_MESSAGE = 2_000
+MAX_FRAMES = 12
+
+
+def _clean(text: str, limit: int) -> str:
+    text = redact(text).encode(errors="backslashreplace").decode()
+    return text if len(text) <= limit else f"{text[:limit]}…"
+
+
+def headline(error: BaseException) -> str:
+    """The error's type and message, without passwords and of bounded length."""
+    kind = "" if isinstance(error, BuildersError) else f"{type(error).__name__}: "
+    return _clean(f"{kind}{error}".removesuffix(": "), MAX_MESSAGE)
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback without this package's frames, which tell the user nothing."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(PACKAGE + "/")]
+    return _clean("".join(traceback.format_list(theirs[-MAX_FRAMES:])), 4 * MAX_MESSAGE)
+
+
+def explain(error: BaseException) -> BuildersError:
+    """The same fault as one of this package's errors, with its notes in the message."""
+    notes = getattr(error, "__notes__", [])
+    if isinstance(error, BuildersError) and not notes:
+        return error
+    message = ", ".join([headline(error), *(_clean(note, MAX_MESSAGE) for note in notes)])
+    if isinstance(error, TerminalError):
+        return TerminalError(message)
+    return CodeError(f"{message}\n{user_traceback(error)}".rstrip())
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Raise what `explain` makes of any error. The original may hold a password, so it goes."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001
+        raise explain(error) from None

@@ -1,0 +1,167 @@
+"""Stores that live in one process (memory, a JSON file) are lent to workers, not copied.
+
+A worker's calls on such a store travel to the supervisor, which makes them on the real one.
+"""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from enum import Enum
+from itertools import count
+from typing import Any, ClassVar
+
+from prefect_builders.stores import Store
+from prefect_builders.stores.foreign import as_store, is_store
+
+PAGE_ROWS = 2_000
+PAGE_BYTES = 8 * 2**20
+_PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, datetime, Enum)
+_ENGINE = ("exists", "sibling", "scan", "fetch", "put", "delete", "prepare", "may_hold", "identity")
+
+
+class Lender:
+    """The supervisor's side: makes a worker's calls on the objects that it lent."""
+
+    def __init__(self, dumps: Callable[[Any], bytes]) -> None:
+        self._dumps = dumps
+        self._objects: dict[int, Any] = {}
+        self._cursors: dict[int, Iterator[Any]] = {}
+        self._numbers = count()
+        self._lock = threading.RLock()  # other people's stores may not be thread-safe
+        self.lends = False
+
+    def name(self, value: Any) -> int:
+        """A token for the object, which is kept alive so that the token stays its own."""
+        self._objects[id(value)] = value
+        return id(value)
+
+    def lend(self, value: Any) -> int:
+        self.lends = True
+        return self.name(value)
+
+    def serve(self, action: str, token: int, *details: Any) -> bytes:
+        with self._lock:
+            try:
+                return self._dumps((True, getattr(self, f"_{action}")(token, *details)))
+            except Exception as error:  # noqa: BLE001 - raised again in the worker
+                return self._dumps((False, error))
+
+    def _attribute(self, token: int, name: str) -> Any:
+        owner = self._objects[token]
+        return getattr(as_store(owner) if name in _ENGINE and is_store(owner) else owner, name)
+
+    def _get(self, token: int, name: str) -> Any:
+        value = self._attribute(token, name)
+        if isinstance(value, _PLAIN) or is_store(value):
+            return value
+        if callable(value) and hasattr(value, "__self__"):
+            return _Method(token, name)
+        return Borrowed(self.lend(value))
+
+    def _call(self, token: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._attribute(token, name)(*args, **kwargs)
+        if not isinstance(result, Iterator):
+            return result
+        number = next(self._numbers)
+        self._cursors[number] = result
+        return _Cursor(number, *self._page(number))
+
+    def _page(self, number: int) -> tuple[list[bytes], bool]:
+        rows, size = [], 0
+        for row in self._cursors[number]:
+            rows.append(pickle.dumps(row))
+            size += len(rows[-1])
+            if len(rows) >= PAGE_ROWS or size >= PAGE_BYTES:
+                return rows, True
+        self._drop(number)
+        return rows, False
+
+    def _drop(self, number: int) -> None:
+        self._cursors.pop(number, None)
+
+
+class Borrowed:
+    """The worker's side: stands in for an object that stayed with the supervisor."""
+
+    request: ClassVar[Callable[..., bytes]]  # set when the worker process starts
+
+    def __init__(self, token: int) -> None:
+        self._loan = token
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _ask("get", self._loan, name)
+
+
+def _ask(*question: Any) -> Any:
+    succeeded, answer = pickle.loads(Borrowed.request(*question))
+    if not succeeded:
+        raise answer
+    return answer
+
+
+class _Method:
+    def __init__(self, token: int, name: str) -> None:
+        self.token, self.name = token, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _ask("call", self.token, self.name, args, kwargs)
+
+
+class _Cursor(Iterator[Any]):
+    def __init__(self, number: int, rows: list[bytes], more: bool) -> None:
+        self.number, self.rows, self.more = number, rows[::-1], more
+
+    def __next__(self) -> Any:
+        if not self.rows and self.more:
+            rows, self.more = _ask("page", self.number)
+            self.rows = rows[::-1]
+        if not self.rows:
+            raise StopIteration
+        return pickle.loads(self.rows.pop())
+
+
+def _forwarded(name: str) -> Any:
+    return property(lambda self: _Method(self._loan, name))
+
+
+def _fetched(name: str) -> Any:
+    return property(lambda self: _ask("get", self._loan, name))
+
+
+class BorrowedStore(Borrowed, Store):
+    """A lent store. It validates and encodes here, and leaves the rest to its owner."""
+
+    def __init__(self, token: int, fields: dict[str, str], validator: Any) -> None:
+        Borrowed.__init__(self, token)
+        Store.__init__(self, fields["key"], fields["last_updated_field"], validator=validator)
+
+    def connect(self, force_reset: bool = False) -> None:
+        """The owner connects the store."""
+
+    def close(self) -> None:
+        """The owner closes the store."""
+
+    name = _fetched("name")
+    identity = _fetched("identity")
+    last_updated = _fetched("last_updated")
+    count = _forwarded("count")
+    query = _forwarded("query")
+    query_one = _forwarded("query_one")
+    distinct = _forwarded("distinct")
+    groupby = _forwarded("groupby")
+    update = _forwarded("update")
+    remove_docs = _forwarded("remove_docs")
+    ensure_index = _forwarded("ensure_index")
+    exists = _forwarded("exists")
+    sibling = _forwarded("sibling")
+    scan = _forwarded("scan")
+    fetch = _forwarded("fetch")
+    put = _forwarded("put")
+    delete = _forwarded("delete")
+    prepare = _forwarded("prepare")
+    may_hold = _forwarded("may_hold")

@@ -1,0 +1,153 @@
+"""Pools that start workers when they are first needed and replace those that die."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from prefect_builders.errors import Cancelled
+from prefect_builders.workers.process import GRACE_SECONDS, LocalWorker, Worker, WorkerProcess
+from prefect_builders.workers.shipping import Parcel
+
+
+def cores() -> int:
+    """The number of cores that this process may use, a container's CPU limit included."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(usable or 1, math.ceil(quota / period))
+    return usable or 1
+
+
+class Budget:
+    """How many workers may be busy at once. Pools that share a budget take turns."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._slots = threading.Semaphore(size)
+        self._claims: set[object] = set()
+
+    @property
+    def spare(self) -> bool:
+        return len(self._claims) < self.size
+
+    @contextmanager
+    def slot(self) -> Iterator[None]:
+        self._claims.add(claim := object())
+        try:
+            with self._slots:
+                yield
+        finally:
+            self._claims.remove(claim)
+
+
+class Pool(ABC):
+    """Workers that all hold the same object."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.closed = False
+
+    @abstractmethod
+    def lease(self) -> AbstractContextManager[Worker]:
+        """Wait for a turn, and have one worker to oneself."""
+
+    def warm(self, count: int) -> None:  # noqa: B027
+        """Start up to `count` workers ahead of need."""
+
+    def close(self) -> None:
+        """End every worker. Work in progress raises `Cancelled`."""
+        self.closed = True
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise Cancelled("the run was stopped")
+
+
+class LocalPool(Pool):
+    """One worker, which is the calling thread."""
+
+    def __init__(self, cargo: Any) -> None:
+        super().__init__(Budget(1))
+        self._worker = LocalWorker(cargo)
+
+    @contextmanager
+    def lease(self) -> Iterator[Worker]:
+        with self.budget.slot():
+            self._check_open()
+            yield self._worker
+
+
+class ProcessPool(Pool):
+    """Worker processes. `log_levels` gives the level of each logger in them, by name."""
+
+    keeps_workers = True
+
+    def __init__(
+        self, parcel: Parcel, budget: Budget, log_levels: dict[str, int] | None = None
+    ) -> None:
+        super().__init__(budget)
+        self.parcel = parcel
+        self.log_levels = log_levels or {}
+        self._idle: list[WorkerProcess] = []
+        self._busy: set[WorkerProcess] = set()
+        self._lock = threading.Lock()
+
+    def warm(self, count: int) -> None:
+        with self._lock:
+            for _ in range(min(count, self.budget.size) - len(self._idle) - len(self._busy)):
+                self._idle.append(WorkerProcess(self.parcel, self.log_levels))
+
+    @contextmanager
+    def lease(self) -> Iterator[Worker]:
+        with self.budget.slot():
+            worker = self._take()
+            try:
+                yield worker
+            finally:
+                with self._lock:
+                    self._busy.remove(worker)
+                    if worker.alive and self.keeps_workers and not self.closed:
+                        self._idle.append(worker)
+                    else:
+                        worker.dismiss()
+                        worker.kill(GRACE_SECONDS)
+
+    def _take(self) -> WorkerProcess:
+        with self._lock:
+            self._check_open()
+            while self._idle and not self._idle[0].alive:
+                self._idle.pop(0).kill()
+            worker = (
+                self._idle.pop(0) if self._idle else WorkerProcess(self.parcel, self.log_levels)
+            )
+            self._busy.add(worker)
+            return worker
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            for worker in self._busy:
+                worker.cancel()
+            for worker in self._idle:
+                worker.dismiss()
+            while self._idle:
+                self._idle.pop().kill(GRACE_SECONDS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _VisitingPool, (self.parcel, self.log_levels)
+
+
+class _VisitingPool(ProcessPool):
+    """A pool sent to another machine with a task. No one there will close it, so it keeps none."""
+
+    keeps_workers = False
+
+    def __init__(self, parcel: Parcel, log_levels: dict[str, int]) -> None:
+        super().__init__(parcel, Budget(1), log_levels)

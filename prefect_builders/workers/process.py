@@ -1,0 +1,180 @@
+"""The supervisor's handle on one worker: call it, watch the clock, kill it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from prefect_builders.errors import Cancelled, WorkerLost
+from prefect_builders.workers import beacon
+from prefect_builders.workers.desk import Desk
+from prefect_builders.workers.shipping import Parcel
+
+T = TypeVar("T")
+POLL_SECONDS = 0.05
+GRACE_SECONDS = 2.0
+
+# Not `-m`, which would put the working folder, and any `random.py` in it, ahead of the library.
+_START = (
+    f"import runpy, sys; sys.path.append({str(Path(__file__).parents[2])!r});"
+    "runpy.run_module('prefect_builders.workers', run_name='__main__')"
+)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What to look out for during a call. Times are in seconds, and 0 or None is no limit."""
+
+    item_timeout: float | None = None
+    chunk_timeout: float | None = None
+    since: float = 0.0
+    on_note: Callable[[Any], None] = lambda note: None
+    wanted: Callable[[], bool] = lambda: False
+
+
+class Worker(Protocol):
+    """Runs `function(desk, *arguments)` and returns its result."""
+
+    prepared: object
+    """The caller's own record of what it has set up on this worker."""
+
+    def call(self, function: Callable[..., T], *arguments: Any, watch: Watch) -> T: ...
+
+
+class LocalWorker:
+    """A worker that is just the calling thread. Nothing is pickled, and nothing can be killed."""
+
+    def __init__(self, cargo: Any) -> None:
+        self.prepared: object = None
+        self._desk = Desk(lambda: cargo, lambda note: None, beacon.Beacon(), connected=True)
+
+    def call(self, function: Callable[..., T], *arguments: Any, watch: Watch) -> T:
+        self._desk.tell = watch.on_note
+        return function(self._desk, *arguments)
+
+
+class WorkerProcess:
+    """A new interpreter in a process group of its own, so that a kill takes its children too.
+
+    `subprocess` starts it because `multiprocessing` would import the user's script again, and
+    refuses to start anything from a daemonic process such as a Dask worker.
+    """
+
+    def __init__(self, parcel: Parcel, log_levels: dict[str, int]) -> None:
+        self.prepared: object = None
+        self._parcel = parcel
+        self._greeting: bytes | None = pickle.dumps((sys.path, log_levels, parcel.data))
+        self._cancelled = False
+        self._reaping = threading.Lock()
+        self._pipe, far_end = Pipe()
+        lifeline, self._lifeline = Pipe(duplex=False)
+        with far_end, lifeline, tempfile.TemporaryFile() as shared:
+            shared.truncate(beacon.SIZE)
+            self._beacon = beacon.Beacon(shared.fileno())
+            descriptors = [far_end.fileno(), lifeline.fileno(), shared.fileno()]
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _START, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+
+    @property
+    def alive(self) -> bool:
+        return not self._pipe.closed and self._process.poll() is None
+
+    def call(self, function: Callable[..., T], *arguments: Any, watch: Watch) -> T:
+        message = self._parcel.dumps((function, arguments))
+        try:
+            if self._greeting:
+                self._pipe.send_bytes(self._greeting)
+                self._greeting = None
+            self._pipe.send_bytes(message)
+            kind, payload = self._await_answer(watch)
+        except (EOFError, OSError):
+            raise self._lost() from None
+        except BaseException:
+            self.kill()  # its answer would otherwise be taken for that of the next call
+            raise
+        if kind == "error":
+            raise payload
+        result: T = payload
+        return result
+
+    def _await_answer(self, watch: Watch) -> tuple[str, Any]:
+        while True:
+            self._beacon.wanted = watch.wanted()
+            if self._pipe.poll(POLL_SECONDS):
+                kind, payload = pickle.loads(self._pipe.recv_bytes())
+                if kind == "note":
+                    watch.on_note(payload)
+                elif kind == "log":
+                    name, level, text = payload
+                    logging.getLogger(name).log(level, "%s", text)
+                elif kind == "request":
+                    self._pipe.send_bytes(self._parcel.lender.serve(*payload))
+                else:
+                    return kind, payload
+            elif not self.alive:  # a child that it forked can keep the pipe open
+                raise EOFError
+            self._check_deadlines(watch)
+
+    def _check_deadlines(self, watch: Watch) -> None:
+        now, item = time.monotonic(), self._beacon.read()
+        late = item and watch.item_timeout and now > item.started + watch.item_timeout
+        # Read twice, as the worker may have been writing the beacon the first time.
+        if item and late and item == self._beacon.read():
+            reason = f"timed out after {watch.item_timeout:g} s"
+            raise WorkerLost(reason, item.position, item.label)
+        if watch.chunk_timeout and now > watch.since + watch.chunk_timeout:
+            raise WorkerLost(f"the chunk timed out after {watch.chunk_timeout:g} s")
+
+    def _lost(self) -> Exception:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(GRACE_SECONDS)
+        self.kill()
+        if self._cancelled:
+            return Cancelled("the run was stopped")
+        status = self._process.returncode
+        how = f"exited with status {status}"
+        if status < 0:
+            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+            how += ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+        item = self._beacon.read()
+        return WorkerLost(f"the worker process {how}", *(item[1:] if item else ()))
+
+    def cancel(self) -> None:
+        """Kill the process from another thread. The call in progress raises `Cancelled`."""
+        self._cancelled = True
+        self._end_group()
+
+    def dismiss(self) -> None:
+        """Let an idle worker start to exit by itself, so that the user's files are flushed."""
+        self._pipe.close()
+
+    def kill(self, grace: float = 0) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0 if self._greeting else grace)
+        self._end_group()
+        self._pipe.close()
+
+    def _end_group(self) -> None:
+        with self._reaping:
+            if not self._lifeline.closed:  # only once, as the id is free for reuse afterwards
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()
+                self._lifeline.close()

@@ -1,0 +1,176 @@
+"""Pickling for the trip to a worker process and back."""
+
+from __future__ import annotations
+
+import functools
+import io
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from prefect_builders.errors import NotPortable
+from prefect_builders.stores import Store
+from prefect_builders.stores.foreign import as_store, is_store, portable
+from prefect_builders.workers.faults import headline
+from prefect_builders.workers.lending import BorrowedStore, Lender
+
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_CACHED_FUNCTION = type(functools.cache(len))
+_registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is global
+_open_stores: dict[int, Any] = {}
+
+
+def is_loose(module: ModuleType | None) -> bool:
+    """Whether this is a single file of the user's, not part of a package or an installation."""
+    file = getattr(module, "__file__", None)
+    return bool(module and file and not module.__package__ and not file.startswith(_INSTALLED))
+
+
+class Parcel:
+    """An object packed for workers, and the lender of the stores that cannot travel with it.
+
+    Code from a loose file travels by value, as code from a script or a notebook does. Importing
+    the file again in each worker would repeat its side effects and could import Prefect.
+    """
+
+    def __init__(self, cargo: Any) -> None:
+        self.lender = Lender(self.dumps)
+        self._by_value = True
+        try:
+            self.data = self.dumps(cargo)
+        except NotPortable:
+            # A global such as an open client cannot be copied, but importing the file remakes it.
+            self._by_value = False
+            self.data = self.dumps(cargo)
+
+    def dumps(self, value: Any) -> bytes:
+        with _registry_lock, ExitStack() as undo:
+            return _dump(value, lambda file: _Outbound(file, self.lender, self._by_value, undo))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"data": self.data, "_by_value": self._by_value}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lender=Lender(self.dumps))
+
+
+def dumps_home(value: Any) -> bytes:
+    """Pickle a worker's answer for its supervisor."""
+    return _dump(value, _Homebound)
+
+
+def _dump(value: Any, pickler: Callable[[io.BytesIO], Any]) -> bytes:
+    file = io.BytesIO()
+    try:
+        pickler(file).dump(value)
+    except Exception as error:  # noqa: BLE001 - `__reduce__` may raise anything
+        raise NotPortable(f"cannot be sent between processes ({headline(error)})") from None
+    return file.getvalue()
+
+
+class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, lender: Lender, by_value: bool, undo: ExitStack) -> None:
+        super().__init__(file)
+        self.lender, self.by_value, self.undo = lender, by_value, undo
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, type | FunctionType):
+            self._carry(sys.modules.get(value.__module__))
+        elif kind in _LOCKS:
+            return _new_lock, (_LOCKS[kind],)
+        elif kind is _CACHED_FUNCTION and self._carry(sys.modules.get(value.__module__)):
+            # Its function comes afterwards, as state, because it may call itself by name.
+            return _Recached, (), (value.__wrapped__, value.cache_parameters())
+        elif getattr(kind.__getstate__, "__module__", "") == "maggma.core.builder":
+            # maggma would rerun the constructor, which loses what was set since.
+            return object.__new__, (kind,), vars(value), None, None, _set_attributes
+        elif is_store(value):
+            return self._reduce_store(value)
+        return super().reducer_override(value)
+
+    def _carry(self, module: ModuleType | None) -> bool:
+        """Have the module's code pickled by value, if it should be."""
+        if module is None or module.__name__ == "__main__":
+            return True
+        if not (self.by_value and is_loose(module)):
+            return False
+        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            self.undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        return True
+
+    def _reduce_store(self, store: Any) -> Any:
+        fields = {"key": store.key, "last_updated_field": store.last_updated_field}
+        if not as_store(store).shared:
+            return BorrowedStore, (self.lender.lend(store), fields, store.validator)
+        recipe = store.__reduce_ex__(5) if isinstance(store, Store) else portable(store)
+        return _open_store, (self.lender.name(store), _Recipe(recipe), fields)
+
+
+class _Homebound(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # A class that came by value goes home by name: a copy would overwrite the original.
+        named = isinstance(value, type) and "<locals>" not in value.__qualname__
+        if named and (value.__module__ == "__main__" or value.__module__ not in sys.modules):
+            return _look_up, (value.__module__, value.__qualname__)
+        return super().reducer_override(value)
+
+
+class _Recipe:
+    """Pickles as whatever its reduce value describes."""
+
+    def __init__(self, reduced: Any) -> None:
+        self.reduced = reduced
+
+    def __reduce__(self) -> Any:
+        make, arguments, *rest = self.reduced
+        return (_call, (make, arguments), *rest)
+
+
+class _Recached:
+    """Stands in for a function under `functools.lru_cache`, with an empty cache."""
+
+    def __setstate__(self, state: tuple[Callable[..., Any], dict[str, Any]]) -> None:
+        function, parameters = state
+        self._cached = functools.lru_cache(**parameters)(function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._cached(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+
+def _call(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    return make(*arguments)
+
+
+def _new_lock(kind: str) -> Any:
+    return getattr(threading, kind)()
+
+
+def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)
+
+
+def _look_up(module: str, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), sys.modules[module])
+
+
+def _open_store(token: int, copy: Any, fields: dict[str, str]) -> Any:
+    """One connection for each store, however often it arrives."""
+    store = _open_stores.setdefault(token, copy)
+    for name, value in fields.items():
+        if getattr(store, name) != value:
+            setattr(store, name, value)
+    if not isinstance(store, Store):
+        store.connect()  # ours connect when first used
+    return store
