@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
+# Every worker process would compile this package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint bench chaos mongod
 

@@ -40,6 +40,11 @@ __all__ = [
 # These import Prefect, which takes over a second and which worker processes never need.
 _ON_DEMAND = {
     "builder_flow": "flows.builder",
+    "chain_flow": "flows.chain",
+    "dataflow_flow": "flows.dataflow",
+    "pipeline_flow": "flows.pipeline",
+    "deploy": "deployments.deploying",
+    "serve": "deployments.serving",
 }
 
 

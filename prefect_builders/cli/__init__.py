@@ -8,7 +8,6 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from prefect_builders.cli import inspect, run
 from prefect_builders.cli.terminal import complain
 from prefect_builders.errors import BuildersError, ConfigurationError, StoreUnavailable
 
@@ -19,9 +18,17 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-app.command(run.run)
-app.command(inspect.plan)
-app.command(inspect.failures)
+_COMMANDS = {
+    "run": ("run", "Build what is stale, as a Prefect flow."),
+    "plan": ("inspect", "Show what a run would do, and why."),
+    "failures": ("inspect", "List the failed keys, with their errors."),
+    "serve": ("deploy", "Make deployments, and run them from this process."),
+    "deploy": ("deploy", "Make deployments that a work pool runs."),
+    "graph": ("graph", "Draw a pipeline or a dataflow."),
+    "nodes": ("nodes", "List the dataflow nodes."),
+}
+for _name, (_module, _help) in _COMMANDS.items():
+    app.command(f"{__name__}.{_module}:{_name}", name=_name, help=_help)
 
 
 def main() -> None:

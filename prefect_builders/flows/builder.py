@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from prefect import Flow
@@ -14,7 +15,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect_builders.builders import Options, Report
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import check
-from prefect_builders.builders.engine import Setting, start
+from prefect_builders.builders.engine import Setting, in_stages, start
 from prefect_builders.errors import BuildFailed, Cancelled
 from prefect_builders.flows.form import Form
 from prefect_builders.flows.monitor import Monitor
@@ -27,6 +28,14 @@ from prefect_builders.workers import explained
 
 def build(builder: Any, options: Options, setting: Setting) -> Report:
     """One run of a builder, as tasks of the flow run in progress."""
+    report = in_stages(builder, options, partial(_build_stage, setting=setting))
+    publish(report)
+    if not report.ok:
+        raise BuildFailed(report)
+    return report
+
+
+def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
     tasks = Tasks(options)
     with start(builder, options, setting) as run, forwarding(run.logger.name):
         with explained():
@@ -35,11 +44,7 @@ def build(builder: Any, options: Options, setting: Setting) -> Report:
         with Monitor(run):
             for chunk, outcome in map_chunks(tasks.process_item, run):
                 run.record(chunk, outcome)
-        report = tasks.finalize(run)
-    publish(report)
-    if not report.ok:
-        raise BuildFailed(report)
-    return report
+        return tasks.finalize(run)
 
 
 def builder_flow(

@@ -5,7 +5,7 @@ templates, one for builders with a `prechunk`, and one for all others.
 """
 
 from prefect_builders.builders.engine.chunk import Chunk, Outcome
-from prefect_builders.builders.engine.entry import run_serially, start
+from prefect_builders.builders.engine.entry import in_stages, run_serially, start
 from prefect_builders.builders.engine.run import Run, Setting
 
-__all__ = ["Chunk", "Outcome", "Run", "Setting", "run_serially", "start"]
+__all__ = ["Chunk", "Outcome", "Run", "Setting", "in_stages", "run_serially", "start"]

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import logging
+from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from prefect_builders.builders import habits
+from prefect_builders.builders.base import Builder
 from prefect_builders.builders.checks import check
 from prefect_builders.builders.engine.hand_written_run import HandWrittenRun
 from prefect_builders.builders.engine.run import Run, Setting
@@ -16,20 +20,41 @@ from prefect_builders.builders.report import Report
 from prefect_builders.builders.templates.template import Template
 
 
+class Staged(Builder):
+    """A builder that is several templates in a row."""
+
+    @abstractmethod
+    def run_stages(self, options: Options, run: Callable[[Any, Options], Report]) -> Report:
+        """Call `run` for each stage, and report on the whole."""
+
+
 def keeps_books(builder: Any) -> bool:
-    """Whether it is a template that leaves the choice of items to us."""
+    """Whether it leaves the choice of items to us, and so has `plan` and `failures`."""
+    if isinstance(builder, Staged):
+        return True
     own_items = habits.overrides(builder, "get_items")
     extends_ours = "get_items" in habits.mentioned(builder, "get_items")
     return isinstance(builder, Template) and (extends_ours or not own_items)
 
 
 def start(builder: Any, options: Options, setting: Setting) -> Run:
-    check(builder)
     kind = TemplateRun if keeps_books(builder) else HandWrittenRun
     return kind(builder, options, setting)
 
 
+def in_stages(builder: Any, options: Options, run: Callable[[Any, Options], Report]) -> Report:
+    """Run a builder, which may be made of several that run one after another."""
+    check(builder)
+    if isinstance(builder, Staged):
+        return builder.run_stages(options, run)
+    return run(builder, options)
+
+
 def run_serially(builder: Any, options: Options, log_level: int | None = None) -> Report:
+    return in_stages(builder, options, partial(_run_stage, log_level=log_level))
+
+
+def _run_stage(builder: Any, options: Options, log_level: int | None) -> Report:
     with ExitStack() as stack:
         run = stack.enter_context(start(builder, options, Setting(serial=True)))
         if log_level is not None:
