@@ -17,6 +17,7 @@ from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import check
 from prefect_builders.builders.engine import Setting, in_stages, start
 from prefect_builders.errors import BuildFailed, Cancelled
+from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.form import Form
 from prefect_builders.flows.monitor import Monitor
 from prefect_builders.flows.publishing import publish
@@ -95,7 +96,7 @@ def builder_flow(
         "description": doc,
         "persist_result": False,
     }
-    flow = Flow(form.attach_to(run_builder), **ours | flow_settings)
+    flow = DeployableFlow(form.attach_to(run_builder), **ours | flow_settings)
     vars(flow.fn).update(builder=builder, options=defaults)
     return flow
 

@@ -1,0 +1,112 @@
+"""A flow made by a factory, which Prefect can deploy as if it had been made by `@flow`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast
+
+from prefect import Flow
+from prefect.context import FlowRunContext
+from prefect.types.entrypoint import EntrypointType
+
+from prefect_builders.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from prefect.deployments.runner import RunnerDeployment
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Variable(NamedTuple):
+    """A module-level variable, by which another process can find the same object."""
+
+    module: str
+    file: str
+    name: str
+
+
+def find_variable(holds: Callable[[Any], bool]) -> Variable | None:
+    """The variable whose value passes the test, in the module that was first to finish loading."""
+    # Python moves a module to the end when its import finishes, but the script stays in front.
+    for module in sorted(sys.modules.copy(), key=lambda name: name in ("__main__", "__mp_main__")):
+        names = dict(getattr(sys.modules.get(module), "__dict__", {}))
+        for name, value in names.items():
+            if holds(value) and names.get("__file__"):
+                return Variable(module, names["__file__"], name)
+    return None
+
+
+class DeployableFlow(Flow[P, R]):
+    """A `prefect.Flow` whose entrypoint is the module-level variable that holds it.
+
+    Prefect would name the flow's function, which is local to its factory, so the deployment
+    would register and every run would crash. Deployments made from this flow also run one at a
+    time, unless they are given another limit.
+    """
+
+    _served = False
+
+    def with_options(self, **options: Any) -> DeployableFlow[P, R]:  # type: ignore[override]
+        flow = super().with_options(**options)
+        flow.__class__ = type(self)
+        return cast(DeployableFlow[P, R], flow)
+
+    def serve(self, *args: Any, **kwargs: Any) -> None:
+        self._served = True  # Prefect hands the flow itself to each run, so it needs no name
+        try:
+            super().serve(*args, **kwargs)
+        finally:
+            self._served = False
+
+    def to_deployment(self, *args: Any, **kwargs: Any) -> Any:
+        made = super().to_deployment(*args, **kwargs)
+        return self._amend_later(made) if hasattr(made, "__await__") else self._amend(made)
+
+    async def ato_deployment(self, *args: Any, **kwargs: Any) -> RunnerDeployment:
+        return self._amend(await super().ato_deployment(*args, **kwargs))
+
+    async def _amend_later(self, made: Any) -> RunnerDeployment:
+        return self._amend(await made)
+
+    def _amend(self, deployment: Any) -> RunnerDeployment:
+        if deployment.concurrency_limit is None:
+            deployment.concurrency_limit = 1
+        if not (deployment.storage or self._served):  # `from_source` was given its entrypoint
+            deployment.entrypoint = self._name_as(deployment.entrypoint_type)
+        return cast("RunnerDeployment", deployment)
+
+    def _name_as(self, kind: EntrypointType) -> str:
+        # As with `@flow`, a nameless result of `with_options` deploys the flow that it came from.
+        found = find_variable(lambda value: value is self) or find_variable(
+            lambda value: type(value) is type(self) and value.fn is self.fn
+        )
+        if not found:
+            raise ConfigurationError(
+                f"a worker could not find the flow {self.name}. "
+                "Assign it to a variable at the top level of a Python file."
+            )
+        if kind is EntrypointType.FILE_PATH:
+            return f"{os.path.relpath(found.file)}:{found.name}"
+        if found.module == "__main__":
+            raise ConfigurationError(
+                f"the flow {self.name} is in a script, which has no module path. "
+                "Import it from a module, or deploy it by its file."
+            )
+        return f"{found.module}.{found.name}"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Prefect sends the running flow with each remote task, which needs only its name."""
+        context = FlowRunContext.get()
+        if context and context.flow is self:
+            return _stand_in, (self.name, self.version)
+        return super().__reduce_ex__(protocol)
+
+
+def _stand_in(name: str, version: str | None) -> Flow[[], None]:
+    def elsewhere() -> None:
+        raise ConfigurationError(f"the flow {name} cannot be called from one of its own tasks.")
+
+    return Flow(elsewhere, name=name, version=version, validate_parameters=False)
