@@ -32,7 +32,7 @@ from prefect_builders.stores.validation import check_validator
 from prefect_builders.stores.values import MISSING, Document, both, get_path, order_key, set_path
 
 # The engine's shortcuts past each public method.
-SHORTCUTS = {"query": ("scan", "_sized"), "update": ("put",), "remove_docs": ("delete",)}
+SHORTCUTS = {"query": ("scan", "tally", "_sized"), "update": ("put",), "remove_docs": ("delete",)}
 
 
 class Store(BulkAccess):

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import bson
@@ -75,6 +76,19 @@ class BulkAccess(ABC):
         """
         docs = self.query(criteria=criteria, properties=projectable([by, *fields]))
         return sort_on_disk(docs, key=lambda doc: order_key(get_path(doc, by)))
+
+    def tally(
+        self, fields: Sequence[str], criteria: Criteria = None
+    ) -> Iterator[tuple[list[Any], int]]:
+        """Each combination of the fields' values, in order, with its number of documents."""
+
+        def in_order(values: list[Any]) -> list[Any]:
+            return list(map(order_key, values))
+
+        docs = self.query(criteria=criteria, properties=projectable(fields))
+        rows = ([get_path(doc, field) for field in fields] for doc in docs)
+        for _, same in groupby(sort_on_disk(rows, in_order), in_order):
+            yield next(same), 1 + sum(1 for _ in same)  # noqa: B031
 
     def fetch(
         self,

@@ -68,9 +68,19 @@ def parse(text: str, path: Path) -> Iterator[tuple[int, Document]]:
                 raise json.JSONDecodeError("a document must be a JSON object", text, start)
             yield line, value
     except json.JSONDecodeError as error:
-        raise StoreConfigurationError(
-            f"{path}, line {error.lineno}, column {error.colno}: {error.msg.removesuffix(' at')}"
-        ) from None
+        place = f"{path}, line {error.lineno}, column {error.colno}"
+        raise StoreConfigurationError(f"{place}: {_explain(error)}") from None
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    ahead = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+    if not error.msg.startswith("Expecting"):
+        return error.msg.removesuffix(" at")
+    if ahead.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
+        return f"JSON allows no comma before {ahead[0]!r}"
+    if ahead.startswith(("#", "//", "/*")):
+        return "JSON allows no comments"
+    return f"{error.msg}, but found {repr(ahead) if ahead else 'the end'}"
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:

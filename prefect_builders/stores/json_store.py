@@ -163,6 +163,9 @@ class JSONStore(LocalStore):
             absent = not self.read_only and not path.exists()
             text = "" if absent else json_files.read_text(path, self.encoding)
             self._lines = json_files.is_lines(text, path)
+            if self.read_only and not self._lines and not text.strip():
+                # Read as no documents, a failed export could empty a target of its "orphans".
+                raise StoreConfigurationError(f"{path} is empty. For no documents, write [].")
             for line, doc in json_files.parse(text, path):
                 try:
                     yield self._encode(self._with_time(doc), (), validate=self.read_only)[0]

@@ -1,10 +1,10 @@
-"""The engine's reads and writes on MongoDB, in raw BSON batches."""
+"""The engine's reads and writes on MongoDB, in large batches."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -24,7 +24,7 @@ from prefect_builders.stores.mongo_indexes import SIMPLE, Indexes
 from prefect_builders.stores.values import Document, among, both, is_position
 from prefect_builders.stores.writing import BSONStore, Row
 
-SCAN_BATCH = 20_000
+SCAN_BATCH = 10_000
 FETCH_BATCH = 100_000  # In effect the server's 16 MB, in place of a first batch of 101 documents.
 
 
@@ -74,8 +74,10 @@ class MongoBulk(BSONStore):
         with self._using() as collection, self._connected().session() as session:
             options: Document = {"collation": SIMPLE, "session": session}
             cursor: Any
-            if index := Indexes(collection).ordering(by, paths):
-                cursor = collection.find_raw_batches(
+            index = Indexes(collection).ordering(by, paths)
+            lists = both(criteria, {"$or": [{path: {"$type": "array"}} for path in _prefixes(by)]})
+            if index or collection.find_one(lists, ["_id"], collation=SIMPLE) is None:
+                cursor = collection.find(
                     criteria,
                     projection,
                     sort=[(by, 1)],
@@ -93,12 +95,28 @@ class MongoBulk(BSONStore):
                     {"$sort": {"_sorted_by": 1}},
                     {"$project": {"_sorted_by": 0}},
                 ]
-                cursor = collection.aggregate_raw_batches(
+                cursor = collection.aggregate(
                     pipeline, allowDiskUse=True, batchSize=SCAN_BATCH, **options
                 )
-            with closing(read_ahead(cursor)) as batches:
-                for batch in batches:
-                    yield bson.decode_all(batch, CODEC)
+            # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
+            yield from read_ahead(cursor, SCAN_BATCH)
+
+    def tally(
+        self, fields: Sequence[str], criteria: Criteria = None
+    ) -> Iterator[tuple[list[Any], int]]:
+        values = {f"v{n}": f"${field}" for n, field in enumerate(fields)}
+        pipeline: list[Document] = [
+            {"$match": as_criteria(criteria)},
+            {"$group": {"_id": values, "count": {"$sum": 1}}},
+            {"$sort": {"_id": 1}},
+        ]
+        with self._using() as collection, self._connected().session() as session:
+            options: Document = {"collation": SIMPLE, "session": session, "allowDiskUse": True}
+            if index := Indexes(collection).ordering(fields[0], list(fields)):
+                options["hint"] = index[0]
+            with collection.aggregate(pipeline, **options) as cursor:
+                for row in cursor:
+                    yield [row["_id"].get(name) for name in values], row["count"]
 
     def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
         with self._using() as collection, self._connected().session() as session:
@@ -173,13 +191,8 @@ class MongoBulk(BSONStore):
         return []
 
     def delete(self, keys: Sequence[Any]) -> None:
-        parts = self.key.split(".")
         # A plain query also finds lists that hold a key, and takes a missing field for null.
-        no_lists = {
-            ".".join(parts[:depth]): {"$not": {"$type": "array"}}
-            for depth in range(1, len(parts) + 1)
-            if depth == len(parts) or not is_position(parts[depth])
-        }
+        no_lists = {path: {"$not": {"$type": "array"}} for path in _prefixes(self.key)}
         with self._using() as collection:
             for some in key_lists(keys):
                 plain = among(self.key, [key for key in some if not isinstance(key, list)])
@@ -211,6 +224,13 @@ class MongoBulk(BSONStore):
             except OperationFailure:  # A view has no natural order to look at.
                 return True
         return any(doc and top in doc for doc in ends)
+
+
+def _prefixes(path: str) -> list[str]:
+    """The places along a path where a list makes its whole value a list."""
+    parts = path.split(".")
+    inner = [depth for depth in range(1, len(parts)) if not is_position(parts[depth])]
+    return [*(".".join(parts[:depth]) for depth in inner), path]
 
 
 def _equal(value: Any) -> Any:

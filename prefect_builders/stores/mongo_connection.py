@@ -58,11 +58,11 @@ def _refresh(client: Client, sessions: dict[int, Any], closed: threading.Event) 
                 client.admin.command("refreshSessions", ids)
 
 
-def read_ahead(cursor: Any) -> Generator[bytes, None, None]:
-    """A raw cursor's batches, each fetched while the one before it is being used."""
+def read_ahead(cursor: Any, size: int) -> Generator[list[Document], None, None]:
+    """A cursor's documents in pages, each fetched while the one before it is being used."""
     with closing(cursor), ThreadPoolExecutor(1, "mongo-read-ahead") as thread:
-        batch = next(cursor, None)
-        while batch is not None:
-            coming = thread.submit(next, cursor, None) if cursor.alive else None
-            yield batch
-            batch = coming.result() if coming else None
+        page = cursor.to_list(size)
+        while page:
+            coming = thread.submit(cursor.to_list, size) if len(page) == size else None
+            yield page
+            page = coming.result() if coming else []

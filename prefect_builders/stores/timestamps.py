@@ -19,6 +19,12 @@ YEAR_FIRST = re.compile(
     r" ?(?:Z|(?:UTC|GMT)?(?:([-+])(\d\d?)(?::?(\d\d))?)?))?",
     re.IGNORECASE,
 )
+MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+NAMED_MONTH = re.compile(
+    rf"(?:[a-z]+,? )?(?:\d\d?[ -]{MONTH}|{MONTH} \d\d?),?[ -]\d{{4}}"
+    r"(?:,? \d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: [AP]M)?(?: GMT| UTC| [-+]\d{4})?)?",
+    re.IGNORECASE,
+)
 
 
 def to_datetime(value: Any) -> datetime:
@@ -73,7 +79,7 @@ def _read_text(text: str) -> datetime:
         except ValueError:
             pass
     if not (found := YEAR_FIRST.fullmatch(text)):
-        raise ValueError
+        return _read_named_month(text)
     *parts, fraction, sign, hours, minutes = found.groups("0")
     year, month, day, hour, minute, second = map(int, parts)
     moment = datetime(year, month, day, hour, minute, second, int(fraction[:6].ljust(6, "0")))
@@ -81,3 +87,12 @@ def _read_text(text: str) -> datetime:
         raise ValueError
     offset = timedelta(hours=int(hours), minutes=int(minutes))
     return moment + offset if sign == "-" else moment - offset
+
+
+def _read_named_month(text: str) -> datetime:
+    """Such as `3 Jan 2024 10:00`, where the order of day and month is not in doubt."""
+    if not NAMED_MONTH.fullmatch(text):
+        raise ValueError
+    from dateutil.parser import parse
+
+    return parse(text, default=EPOCH)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from prefect_builders.stores.arguments import (
@@ -16,6 +15,7 @@ from prefect_builders.stores.arguments import (
     as_projection,
 )
 from prefect_builders.stores.base import Store
+from prefect_builders.stores.json_store import JSONStore
 from prefect_builders.stores.maggma_stores import Portable, inherits, server_side
 from prefect_builders.stores.matching import matcher
 from prefect_builders.stores.mongo import MongoStore
@@ -91,6 +91,8 @@ class Foreign(Wrapper):
 
     @property
     def name(self) -> str:
+        if inherits(self.wrapped, "JSONStore"):
+            return JSONStore(self.wrapped.paths).name
         return self._server.name if self._server else str(conceal(self.wrapped.name))
 
     @property
@@ -98,7 +100,7 @@ class Foreign(Wrapper):
         if self._server:
             return self._server.identity
         if inherits(self.wrapped, "JSONStore"):
-            return "json://" + "|".join(sorted(str(Path(p).resolve()) for p in self.wrapped.paths))
+            return JSONStore(self.wrapped.paths).identity
         return super().identity
 
     @property

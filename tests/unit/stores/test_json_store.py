@@ -60,7 +60,9 @@ def test_several_files_of_one_object(tmp_path):
     ("text", "problem"),
     [
         ('{"k": 1}\n{"k": }', "line 2, column 7"),
-        ('[{"k": 1},\n]', "line 2"),
+        ('[{"k": 1},\n]', "line 2.*no comma before"),
+        ('# Export\n{"k": 1}', "line 1.*no comments"),
+        ('```json\n{"k": 1}', "line 1.*found '```json'"),
         ('[{"k": 1}\n', "line 2.*Expecting ','"),
         ('[{"k": 1}]\n[]', "line 2.*Extra data"),
         ('[{"k": 1},\n3]', "line 2.*must be a JSON object"),
@@ -88,6 +90,14 @@ def test_missing_damaged_and_oversized_files(tmp_path, monkeypatch):
     monkeypatch.setattr(json_files, "MAX_FILE_BYTES", 100)
     with pytest.raises(StoreConfigurationError, match="the limit for one file"):
         JSONStore(path).count()
+
+
+def test_an_empty_file_is_no_documents_only_as_json_lines(tmp_path):
+    for name in ("a.json", "a.jsonl"):
+        (tmp_path / name).touch()
+    assert JSONStore(tmp_path / "a.jsonl").count() == 0
+    with pytest.raises(StoreConfigurationError, match="is empty"):
+        JSONStore(tmp_path / "a.json").count()
 
 
 def test_a_read_only_store_refuses_writes(path):
