@@ -6,6 +6,7 @@ import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -36,6 +37,8 @@ class Setting:
         Chunks are sent to other machines.
     budget : Budget, optional
         The workers that this run shares with others.
+    on_start : callable
+        It is given each run as it starts, so that another thread can cancel it.
     """
 
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -43,6 +46,7 @@ class Setting:
     serial: bool = False
     remote: bool = False
     budget: Budget | None = None
+    on_start: Callable[[Run], None] = lambda run: None
 
 
 class Run(ABC):
@@ -63,6 +67,7 @@ class Run(ABC):
         self._connections, self._cleanup = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
+        self.setting.on_start(self)
         return self
 
     def __exit__(self, *_: object) -> None:
