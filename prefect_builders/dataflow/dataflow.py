@@ -1,0 +1,185 @@
+"""`DataFlow`: nodes, the edges between them, and all that is checked before they run."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from prefect_builders.builders.report import Report
+from prefect_builders.dataflow.graph import Graph
+from prefect_builders.dataflow.holding import Holds
+from prefect_builders.dataflow.kinds import describe, fits, is_optional
+from prefect_builders.dataflow.node import EDGE_EXAMPLE, Edge, Node, Port
+from prefect_builders.dataflow.nodes.builder import BuilderNode
+from prefect_builders.dataflow.report import GraphReport
+from prefect_builders.dataflow.store_order import store_links
+from prefect_builders.dataflow.walking import Walk
+from prefect_builders.errors import BuildFailed, ConfigurationError, NotPortable
+from prefect_builders.stores.foreign import is_store
+from prefect_builders.workers.shipping import dumps_home
+
+
+class DataFlow:
+    """A graph of nodes, in which outputs feed inputs.
+
+    A node also runs after those that write a store that it reads, with no edge between them.
+
+    Parameters
+    ----------
+    dataflow_id : str
+        Its name, and that of its flow.
+    """
+
+    def __init__(self, dataflow_id: str) -> None:
+        if not (isinstance(dataflow_id, str) and dataflow_id):
+            raise ConfigurationError("DataFlow takes a name, as text.")
+        self.id = dataflow_id
+        self.nodes: dict[str, Node] = {}
+        self.edges: list[Edge] = []
+        self._selected: set[str] | None = None
+
+    def add_node(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            what = f"class {node.__name__}" if isinstance(node, type) else type(node).__name__
+            raise ConfigurationError(f"add_node takes an instance of a node, not a {what}.")
+        if not hasattr(node, "node_id"):
+            raise ConfigurationError(
+                f"{type(node).__name__}.__init__ must call super().__init__(node_id)."
+            )
+        if self.nodes.setdefault(node.node_id, node) is not node:
+            raise ConfigurationError(f"two nodes have the id {node.node_id!r}. Rename one.")
+
+    def add_nodes(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.add_node(node)
+
+    def add_edge(self, edge: Edge) -> None:
+        """Add `a @ "output" > b @ "input"`, and its nodes if they are new."""
+        if not isinstance(edge, Edge):
+            raise ConfigurationError(f"an edge is {EDGE_EXAMPLE}, not a {type(edge).__name__}.")
+        source, target = edge.source, edge.target
+        self.add_nodes([source.node, target.node])
+        given = _type_of(source, source.node._output_vars, "output")
+        wanted = _type_of(target, target.node._input_vars, "input")
+        if not fits(given, wanted):
+            raise ConfigurationError(
+                f"{source} gives {describe(given)}, but {target} takes {describe(wanted)}."
+            )
+        if earlier := self._feeds(target.node).get(target.variable):
+            raise ConfigurationError(f"{target} is fed twice, by {earlier} and by {source}.")
+        self.edges.append(edge)
+
+    def add_edges(self, edges: Iterable[Edge]) -> None:
+        for edge in edges:
+            self.add_edge(edge)
+
+    def graph(self) -> Graph:
+        """The order of the nodes. A missing input and a cycle are refused."""
+        if not self.nodes:
+            raise ConfigurationError(f"dataflow {self.id!r} has no nodes.")
+        for node in self.nodes.values():
+            for name, kind in node._input_vars.items():
+                if name not in self._feeds(node) and not is_optional(kind):
+                    raise ConfigurationError(
+                        f"no edge feeds {node @ name}, which takes {describe(kind)}."
+                    )
+        graph, edges = self._edge_graph(), self._edge_graph()
+        for before, after, store in store_links(list(self.nodes.values())):
+            if after not in edges.upstream([before]):  # edges win: read, change and write back
+                graph.link(before, after, store)
+        graph.sorter()
+        return graph if self._selected is None else graph.only(self._selected)
+
+    def select(
+        self, names: str | Iterable[str], *, upstream: bool = False, downstream: bool = False
+    ) -> Self:
+        """The part with these nodes, and with those whose outputs they cannot do without."""
+        graph, named = self.graph(), {names} if isinstance(names, str) else set(names)
+        if unknown := sorted(named - graph.needs.keys()):
+            raise ConfigurationError(
+                f"there is no {unknown[0]!r} to select (there are: {', '.join(graph.order())})."
+            )
+        chosen = named | graph.upstream(named if upstream else ())
+        chosen |= graph.downstream(named if downstream else ())
+        part = copy.copy(self)
+        part._selected = self._edge_graph().upstream(chosen)
+        return part
+
+    def builders(self) -> dict[str, Any]:
+        """The builders that would run, in order, by the id of their node."""
+        nodes = (self.nodes[name] for name in self.graph().order())
+        return {node.node_id: node.builder for node in nodes if isinstance(node, BuilderNode)}
+
+    def execute(self) -> GraphReport:
+        """Run the nodes here and now, one at a time, without Prefect, retries or timeouts.
+
+        The outputs stay on the nodes. If a node fails, those that do not depend on it still run,
+        and then `BuildFailed` is raised with its error.
+        """
+        started, holds = time.monotonic(), Holds(self.nodes.values())
+
+        def visit(name: str) -> Report | None:
+            node = self.nodes[name]
+            with holds.holding(node):
+                self.feed(node)
+                node.execute()
+            self.check_outputs(node)
+            return node.report if isinstance(node, BuilderNode) else None
+
+        steps = Walk(self.graph(), visit).run()
+        report = GraphReport.of(self.id, steps, time.monotonic() - started)
+        if not report.ok:
+            raise BuildFailed(report)
+        return report
+
+    def feed(self, node: Node) -> None:
+        """Give a node its own copy of each input, so that it can change nobody else's."""
+        feeds = self._feeds(node)
+        for name in node._input_vars:
+            setattr(node, name, _copy_of(feeds[name]) if name in feeds else None)
+
+    def check_outputs(self, node: Node) -> None:
+        """Refuse a value that would reach another node, and is not of the declared type."""
+        for edge in (edge for edge in self.edges if edge.source.node is node):
+            source, target = edge.source, edge.target
+            found = type(getattr(node, source.variable))
+            declared = node._output_vars[source.variable], target.node._input_vars[target.variable]
+            for kind in (kind for kind in declared if not fits(found, kind)):
+                raise ConfigurationError(
+                    f"{source} must be {describe(kind)}, but execute() left {describe(found)}."
+                )
+
+    def _feeds(self, node: Node) -> dict[str, Port]:
+        return {e.target.variable: e.source for e in self.edges if e.target.node is node}
+
+    def _edge_graph(self) -> Graph:
+        graph = Graph(self.nodes)
+        for edge in self.edges:
+            graph.link(edge.source.node.node_id, edge.target.node.node_id, edge.source.variable)
+        return graph
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.id!r})"
+
+
+def _type_of(port: Port, variables: Mapping[str, Any], side: str) -> Any:
+    if not isinstance(port.variable, str) or port.variable not in variables:
+        raise ConfigurationError(
+            f"node {port.node.node_id!r} has no {side} {port.variable!r} "
+            f"(its {side}s: {', '.join(variables) or 'none'})."
+        )
+    return variables[port.variable]
+
+
+def _copy_of(port: Port) -> Any:
+    value = getattr(port.node, port.variable)
+    try:
+        # Not `deepcopy`, with which two DataFrames would share the lists in their cells.
+        return value if is_store(value) else pickle.loads(dumps_home(value))
+    except NotPortable as error:
+        raise ConfigurationError(
+            f"{port} must be a value that can be copied: it {error}."
+        ) from None

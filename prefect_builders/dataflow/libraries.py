@@ -1,0 +1,52 @@
+"""Libraries of nodes: ours, and those that other packages add through an entry point."""
+
+from __future__ import annotations
+
+import inspect
+from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from types import ModuleType
+
+from prefect_builders.dataflow.node import Node
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.workers.faults import headline
+
+ENTRY_POINTS = "prefect_builders.nodes"
+OURS = ("builder", "function", "pandas", "sklearn")
+
+
+class MissingLibrary(ConfigurationError, ImportError):
+    """A library of nodes needs a package that is not installed."""
+
+
+def require(extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if not find_spec(package)]:
+        raise MissingLibrary(
+            f"the {extra} nodes need {' and '.join(missing)}. "
+            f"Install them with: pip install 'prefect-builders[{extra}]'"
+        )
+
+
+def installed_nodes() -> tuple[list[type[Node]], list[str]]:
+    """Every node class by tag and name, and what is wrong with each library that does not load."""
+    modules = {name: f"{__package__}.nodes.{name}" for name in OURS}
+    libraries = [*modules.items(), *((e.name, e.module) for e in entry_points(group=ENTRY_POINTS))]
+    nodes, problems = set[type[Node]](), []
+    for name, module in libraries:
+        try:
+            nodes |= _nodes_in(import_module(module))
+        except MissingLibrary as error:
+            problems.append(str(error))
+        except ModuleNotFoundError as error:
+            problems.append(f"the {name} nodes need {error.name}. Install it.")
+        except Exception as error:  # noqa: BLE001 - one broken library must not hide the others
+            problems.append(f"the {name} nodes cannot be loaded: {headline(error)}")
+    return sorted(nodes, key=lambda node: (node._get_tags(), node.__name__)), problems
+
+
+def _nodes_in(module: ModuleType) -> set[type[Node]]:
+    public = [name for name in vars(module) if not name.startswith("_")]
+    values = (getattr(module, name) for name in getattr(module, "__all__", public))
+    classes = (value for value in values if isinstance(value, type) and issubclass(value, Node))
+    return {node for node in classes if not inspect.isabstract(node)}

@@ -1,0 +1,61 @@
+"""A builder as a node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from prefect_builders.builders import Options, Report
+from prefect_builders.builders.checks import check
+from prefect_builders.builders.engine import run_serially
+from prefect_builders.dataflow.node import ComputationalNode
+from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
+from prefect_builders.errors import BuildFailed
+
+
+class BuilderNode(ComputationalNode):
+    """Run a builder, after the nodes that write its sources and before those that read its targets.
+
+    In a flow it is a subflow, with the builder's own tasks and workers.
+
+    Parameters
+    ----------
+    node_id : str
+        The node's id.
+    builder : Builder
+        One of ours or of maggma's.
+
+    Input
+    -----
+    after : any, optional
+        Feed it any output, to wait for a node that writes a source without a `Store`.
+
+    Output
+    ------
+    report : Report
+        What the builder did.
+    """
+
+    _input_vars = {"after": object | None}  # noqa: RUF012
+    _output_vars = {"report": Report}  # noqa: RUF012
+    report: Report
+
+    def __init__(self, node_id: str, builder: Any) -> None:
+        super().__init__(node_id)
+        check(builder)
+        self.builder = builder
+
+    def execute(self) -> None:
+        self.report = run_serially(self.builder, Options(retries=0, workers=1))
+        if not self.report.ok:
+            raise BuildFailed(self.report)
+
+    def _reads(self) -> Iterable[Any]:
+        return list(self.builder.sources)
+
+    def _writes(self) -> Iterable[Any]:
+        return list(self.builder.targets)
+
+    @classmethod
+    def _get_tags(cls) -> Tags:
+        return Tags(LibTag.BASE, TypeTag.BUILDER)

@@ -1,0 +1,76 @@
+"""A list of builders as a dataflow whose order comes from their stores alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Self
+
+from prefect_builders.builders.base import name_of
+from prefect_builders.builders.checks import check
+from prefect_builders.dataflow.dataflow import DataFlow
+from prefect_builders.dataflow.nodes.builder import BuilderNode
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.stores.foreign import as_store
+
+NAMES_IN_TITLE = 3
+
+
+class Pipeline(DataFlow):
+    """Builders, each of which runs after those that write what it reads.
+
+    It is named after its first and last builders.
+
+    Parameters
+    ----------
+    builders : list of Builder
+        In any order, except that those with one target run in the order given.
+    """
+
+    def __init__(self, builders: Iterable[Any]) -> None:
+        super().__init__("pipeline")
+        if not isinstance(builders, Iterable) or not (listed := list(builders)):
+            raise ConfigurationError("a pipeline needs a list of one or more builders.")
+        for place, builder in enumerate(listed):
+            check(builder)
+            if any(builder is earlier for earlier in listed[:place]):
+                raise ConfigurationError(f"one {name_of(builder)} is listed twice.")
+        self.add_nodes(map(BuilderNode, _distinct_names(listed), listed))
+        self.id = self._title()
+
+    def select(
+        self, names: str | Iterable[str], *, upstream: bool = False, downstream: bool = False
+    ) -> Self:
+        part = super().select(names, upstream=upstream, downstream=downstream)
+        part.id = part._title()  # so that its deployment does not replace that of the whole
+        return part
+
+    def _title(self) -> str:
+        graph = self.graph()
+        ends = (
+            ", ".join(sorted(names)[:NAMES_IN_TITLE]) + "…" * (len(names) > NAMES_IN_TITLE)
+            for names in (graph.roots, graph.leaves)
+        )
+        return f"pipeline {' to '.join(dict.fromkeys(ends))}"
+
+
+def _distinct_names(builders: list[Any]) -> list[str]:
+    """Those with one name are told apart by their targets, and failing that by a number.
+
+    The builders keep their own names, which mark their documents in a target.
+    """
+    counts = Counter(map(name_of, builders))
+    names = [
+        f"{name_of(each)}.{_collection(each.targets[0])}"
+        if counts[name_of(each)] > 1 and each.targets
+        else name_of(each)
+        for each in builders
+    ]
+    return [
+        f"{name}.{names[: place + 1].count(name)}" if names.count(name) > 1 else name
+        for place, name in enumerate(names)
+    ]
+
+
+def _collection(store: Any) -> str:
+    return getattr(store, "collection_name", None) or as_store(store).name

@@ -1,0 +1,56 @@
+"""What came of a pipeline or a dataflow."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+from prefect_builders.builders.report import Counts, Report
+
+
+@dataclass(frozen=True)
+class Step:
+    """What came of one builder or node.
+
+    Attributes
+    ----------
+    state : {"done", "failed", "skipped"}
+    error : str
+        Why it failed, or was skipped.
+    report : Report or None
+        A builder's own report.
+    """
+
+    state: Literal["done", "failed", "skipped"]
+    error: str = ""
+    report: Report | None = None
+    seconds: float = 0.0
+
+    def summary(self, name: str) -> str:
+        if self.report:
+            return replace(self.report, builder=name).summary()
+        outcome = f"{self.state}: {self.error}" if self.error else f"done ({self.seconds:.1f} s)"
+        return f"{name}: {outcome}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphReport(Report):
+    """The `Report` of a pipeline or a dataflow: its builders' counts added up, and each `Step`."""
+
+    steps: Mapping[str, Step] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, name: str, steps: Mapping[str, Step], seconds: float) -> Self:
+        total = sum((step.report for step in steps.values() if step.report), Counts())
+        errors = tuple(step.summary(n) for n, step in steps.items() if step.state != "done")
+        report = cls(builder=name, ok=not errors, seconds=seconds, steps=steps)
+        return report + replace(total, errors=errors)
+
+    def summary(self) -> str:
+        """The verdict, and a line for each step."""
+        states = [step.state for step in self.steps.values()]
+        counts = (f"{states.count(s)} {s}" for s in ("done", "failed", "skipped") if s in states)
+        lines = (textwrap.indent(step.summary(name), "  ") for name, step in self.steps.items())
+        return "\n".join([f"{self.builder}: {', '.join(counts)} ({self.seconds:.1f} s)", *lines])

@@ -1,0 +1,54 @@
+"""The order that follows from which stores each node reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations
+from typing import Any
+
+from prefect_builders.dataflow.node import Node
+from prefect_builders.stores import Store
+from prefect_builders.stores.foreign import as_store, is_store
+
+JSON = "json://"
+
+
+def places(stores: Iterable[Any]) -> dict[str, str]:
+    """The collections behind these stores: for the identity of each, a name to show."""
+    found = {}
+    for given in stores:
+        store = as_store(given)
+        if store.identity.startswith(JSON):  # one store may read several files
+            paths = store.identity.removeprefix(JSON).split("|")
+            found |= {JSON + path: store.name for path in paths}
+        else:
+            found[store.identity] = store.name
+        if not isinstance(given, Store):
+            found |= places(_inner_stores(given))
+    return found
+
+
+def _inner_stores(store: Any) -> Iterator[Any]:
+    """maggma's aliasing, sandbox and concatenating stores are views of others."""
+    for name in ("store", "stores"):
+        value = vars(store).get(name)
+        yield from filter(is_store, value if isinstance(value, list | tuple) else [value])
+
+
+def store_links(nodes: Sequence[Node]) -> Iterator[tuple[str, str, str]]:
+    """Pairs of node ids in the order to run them, each with the store that is the reason.
+
+    A reader follows every writer. Those that write one store go in the order given, even if they
+    read it too.
+    """
+    reads = {node.node_id: places(node._reads()) for node in nodes}
+    writes = {node.node_id: places(node._writes()) for node in nodes}
+    for first, second in combinations(reads, 2):
+        for place, name in writes[first].items():
+            if place in writes[second]:
+                yield first, second, f"also writes {name}"
+            elif place in reads[second]:
+                yield first, second, name
+        for place, name in writes[second].items():
+            if place in reads[first] and place not in writes[first]:
+                yield second, first, name

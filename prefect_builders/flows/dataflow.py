@@ -1,0 +1,93 @@
+"""A dataflow as a Prefect flow. A pipeline is a dataflow that holds only builders."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from prefect import Flow
+from prefect.states import Cancelled as CancelledState
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from prefect_builders.builders import Options
+from prefect_builders.builders.options import check_number
+from prefect_builders.dataflow import DataFlow, GraphReport
+from prefect_builders.errors import BuildFailed, Cancelled, ConfigurationError
+from prefect_builders.flows.builder import flow_name
+from prefect_builders.flows.deployable import DeployableFlow
+from prefect_builders.flows.form import Form
+from prefect_builders.flows.graph_run import GraphRun
+from prefect_builders.flows.publishing import publish
+
+
+def dataflow_flow(
+    dataflow: DataFlow,
+    *,
+    workers: int | None = None,
+    chunks: int | None = None,
+    retries: int = Options.retries,
+    retry_delay: float = Options.retry_delay,
+    chunk_timeout: float | None = None,
+    max_failures: int = 0,
+    node_timeout: float | None = None,
+    **flow_settings: Any,
+) -> Flow[..., GraphReport]:
+    """Make a Prefect flow in which each node is a task, and each builder a subflow.
+
+    The flow returns a `GraphReport`, or raises `BuildFailed`, which has one. If the dataflow has
+    builders, it takes a pipeline's parameters, which apply to them.
+
+    Parameters
+    ----------
+    dataflow : DataFlow
+    workers : int, optional
+        How many nodes run at once, and how many worker processes the builders share.
+    retries, retry_delay
+        As in `Options`, for each node and each builder's tasks.
+    node_timeout : float, optional
+        Seconds after which an attempt at a node is killed. `Node.with_options` overrides it.
+    chunks, chunk_timeout, max_failures
+        As in `Options`, for each builder.
+    **flow_settings
+        Passed on to `prefect.Flow`: `name`, `description` and so on.
+    """
+    if not isinstance(dataflow, DataFlow):
+        raise ConfigurationError(f"dataflow_flow takes a DataFlow, not {type(dataflow).__name__}.")
+    check_number("node_timeout", node_timeout, least=0, whole=False)
+    defaults = Options(
+        workers=workers,
+        chunks=chunks,
+        retries=retries,
+        retry_delay=retry_delay,
+        chunk_timeout=chunk_timeout,
+        max_failures=max_failures,
+    )
+    form = Form(defaults)
+
+    def run_graph(**answers: Any) -> Any:
+        try:
+            report = GraphRun(dataflow, form.options(answers), node_timeout).run()
+        except Cancelled as error:
+            return CancelledState(message=str(error))
+        publish(report)
+        if not report.ok:
+            raise BuildFailed(report)
+        return report
+
+    def run_nodes() -> Any:
+        return run_graph()
+
+    if not (has_builders := bool(dataflow.builders())):
+        _refuse_builder_settings(dataflow, defaults, flow_settings.get("task_runner"))
+    ours: dict[str, Any] = {"name": flow_name(dataflow.id), "persist_result": False}
+    function = form.attach_to(run_graph) if has_builders else run_nodes
+    flow = DeployableFlow(function, **ours | flow_settings)
+    vars(flow.fn).update(dataflow=dataflow, options=defaults, node_timeout=node_timeout)
+    return flow
+
+
+def _refuse_builder_settings(dataflow: DataFlow, options: Options, task_runner: Any) -> None:
+    given = [name for name in ("chunks", "chunk_timeout", "max_failures") if getattr(options, name)]
+    if not isinstance(task_runner, ThreadPoolTaskRunner | None):
+        given.append(type(task_runner).__name__)
+    if given:
+        raise ConfigurationError(f"{given[0]} is for builders, and {dataflow.id} has none.")

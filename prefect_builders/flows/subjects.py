@@ -1,0 +1,57 @@
+"""What a loaded object runs. Nothing here imports Prefect, so commands can look before it loads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from prefect_builders.builders.checks import check, is_builder
+from prefect_builders.errors import ConfigurationError
+
+Selection = str | Sequence[str] | None
+
+
+def is_flow(obj: Any) -> bool:
+    return _derives_from(obj, "prefect", "Flow")
+
+
+def is_graph(obj: Any) -> bool:
+    """Whether it is a dataflow or a pipeline."""
+    return _derives_from(obj, "prefect_builders", "DataFlow")
+
+
+def is_chain(obj: Any) -> bool:
+    return _derives_from(obj, "prefect_builders", "ChainReducer")
+
+
+def _derives_from(obj: Any, package: str, name: str) -> bool:
+    """`isinstance` without the import, which a run of one builder should not pay for."""
+    bases = type(obj).__mro__
+    return any((b.__module__.partition(".")[0], b.__name__) == (package, name) for b in bases)
+
+
+def subject_of(
+    obj: Any, select: Selection = None, upstream: bool = False, downstream: bool = False
+) -> Any:
+    """The builder, pipeline, dataflow or chain behind `obj`, or a flow that is not one of ours."""
+    if (upstream or downstream) and not select:
+        raise ConfigurationError("upstream and downstream need a name: add --select NAME.")
+    if is_flow(obj):
+        made_of = vars(obj.fn)
+        obj = next((made_of[k] for k in ("builder", "dataflow", "chain") if k in made_of), obj)
+    elif isinstance(obj, list | tuple) and len(obj) == 1:
+        obj = obj[0]
+    if isinstance(obj, list | tuple) or (select and is_builder(obj)):
+        from prefect_builders.dataflow import Pipeline
+
+        whole = Pipeline([obj] if is_builder(obj) else obj)
+        part = whole.select(select, upstream=upstream, downstream=downstream) if select else whole
+        return obj if is_builder(obj) else part
+    if is_graph(obj):
+        obj.graph()
+        return obj.select(select, upstream=upstream, downstream=downstream) if select else obj
+    if not (is_flow(obj) or is_chain(obj)):
+        check(obj)
+    elif select:
+        raise ConfigurationError(f"a {type(obj).__name__} has no parts to select.")
+    return obj

@@ -1,0 +1,58 @@
+"""A dataflow's node as a task. It has no arguments and no result, so Prefect sees no data."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Any
+
+from prefect.client.schemas.objects import State
+
+from prefect_builders.builders import Options
+from prefect_builders.dataflow import DataFlow, Node
+from prefect_builders.dataflow.isolation import execute_in, pool_for
+from prefect_builders.errors import Cancelled, TerminalError
+from prefect_builders.tasks.logs import forwarding
+from prefect_builders.tasks.policy import as_task
+from prefect_builders.tasks.stopping import Stopper
+from prefect_builders.workers import explain
+
+
+def run_node(
+    dataflow: DataFlow,
+    node: Node,
+    options: Options,
+    timeout: float | None,
+    stopper: Stopper,
+    after: list[State[Any]],
+) -> State[Any]:
+    """Execute a node, with fresh inputs for each attempt. Raises the last attempt's error."""
+
+    def attempt() -> None:
+        if stopper.stopped:
+            raise Cancelled("the run was stopped")
+        dataflow.feed(node)
+        if timeout:
+            with closing(pool_for(node)) as pool:
+                stopper.add(pool.close)
+                execute_in(pool, node, timeout)
+        else:
+            node.execute()
+        dataflow.check_outputs(node)
+
+    def execute() -> None:
+        try:
+            with forwarding(node.logger.name):
+                return attempt()
+        except (Exception, SystemExit) as error:  # noqa: BLE001
+            failure = explain(error)
+        raise failure  # out here, it has no link to the original, which may hold a password
+
+    name = node.node_id
+    task: Any = as_task(execute, options, _may_heal, name=name, task_run_name=lambda: name)
+    state: State[Any] = task(return_state=True, wait_for=after)
+    state.result()
+    return state
+
+
+def _may_heal(error: BaseException) -> bool:
+    return not isinstance(error, TerminalError)

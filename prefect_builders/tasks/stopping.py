@@ -1,0 +1,28 @@
+"""Stopping work in other threads, which signals do not reach."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+
+class Stopper:
+    """Collects ways to stop work. One that is added after `stop` is called at once."""
+
+    def __init__(self) -> None:
+        self.stopped = False
+        self._actions: list[Callable[[], None]] = []
+        self._lock = threading.Lock()
+
+    def add(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            if not self.stopped:
+                self._actions.append(action)
+                return
+        action()
+
+    def stop(self) -> None:
+        with self._lock:
+            self.stopped = True
+        for action in self._actions:
+            action()
