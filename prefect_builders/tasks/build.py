@@ -7,6 +7,7 @@ from collections.abc import Callable
 from prefect_builders.builders import Options, Report
 from prefect_builders.builders.engine import Chunk, Outcome, Run
 from prefect_builders.errors import BuildersError, StoreUnavailable, TerminalError, WorkerLost
+from prefect_builders.tasks.abandonment import when_abandoned
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers import explained
@@ -35,7 +36,7 @@ def process_item(chunk: Chunk, logger_name: str) -> Outcome:
     name = f"update_targets {chunk.label}"
     writer = as_task(update_targets, chunk.options, retry_writes, task_run_name=name)
     try:
-        with forwarding(logger_name):
+        with forwarding(logger_name), when_abandoned(chunk.pool.close):
             outcome = chunk.attempt(writer)
     except Exception as error:  # noqa: BLE001
         outcome = chunk.outcome_of(error)

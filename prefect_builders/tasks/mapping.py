@@ -33,7 +33,9 @@ def map_chunks(task: Task[..., Outcome], run: Run) -> Iterator[tuple[Chunk, Outc
 
     while True:
         with explained():
-            chunk = run.next_chunk() if len(run.in_flight) < run.window else None
+            # A cancelled run raises here, as chunks on other machines would not end of themselves.
+            has_room = len(run.in_flight) < run.window
+            chunk = run.next_chunk() if has_room or run.cancelled else None
         if chunk and chunk.portable:
             submit(chunk)
         elif chunk:

@@ -1,0 +1,40 @@
+"""Stopping a chunk on a Dask worker once its run was cancelled or killed."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+POLL_SECONDS = 0.2
+
+
+@contextmanager
+def when_abandoned(stop: Callable[[], None]) -> Iterator[None]:
+    """Dask notes that no one waits for a task any more, but it cannot interrupt the thread."""
+    is_abandoned, finished = _dask_check(), threading.Event()
+
+    def watch(check: Callable[[], bool]) -> None:
+        while not check():
+            if finished.wait(POLL_SECONDS):
+                return
+        stop()
+
+    if is_abandoned:
+        threading.Thread(target=watch, args=[is_abandoned], daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
+def _dask_check() -> Callable[[], bool] | None:
+    if not (distributed := sys.modules.get("distributed")):
+        return None
+    try:
+        worker = distributed.get_worker()
+    except ValueError:  # this thread is not one of Dask's
+        return None
+    task = worker.state.tasks[worker.get_current_task()]
+    return lambda: bool(task.state == "cancelled")
