@@ -80,3 +80,36 @@ def prefect(prefect_server, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", prefect_server.api)
     with temporary_settings({PREFECT_API_URL: prefect_server.api}):
         yield prefect_server
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    """Makes SQLiteStores in one file of this test's own: `sqlite("items", key="k")`."""
+    from prefect_builders.stores import SQLiteStore
+
+    made = []
+
+    def make(collection, **options):
+        made.append(SQLiteStore(tmp_path / "test.db", collection, **options))
+        return made[-1]
+
+    yield make
+    for store in made:
+        store.close()
+
+
+@pytest.fixture(params=["memory", "json", "sqlite", "mongo"])
+def any_store(request, tmp_path):
+    """Makes stores of each kind in turn."""
+    from prefect_builders.stores import JSONStore, MemoryStore
+
+    if request.param == "json":
+        return lambda name, **kw: JSONStore(tmp_path / f"{name}.jsonl", read_only=False, **kw)
+    return MemoryStore if request.param == "memory" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def calls(tmp_path):
+    from tests.support.shop import Calls
+
+    return Calls(tmp_path / "calls.log")

@@ -93,6 +93,8 @@ def _contents(value: Any) -> Any:
         return "a connection"
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
+    if hasattr(kind, "update_targets"):  # a builder, one of whose methods is a parameter
+        return [kind, {n: v for n, v in parameters(value).items() if not is_operational(n, v)}]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, re.Pattern):

@@ -60,6 +60,8 @@ class Counts:
     ----------
     built, failed : int
         Items that were written, and items that failed.
+    mapped : int
+        Source documents that a `MapReduceBuilder` mapped. Its `built` counts the reduced keys.
     unchanged : int
         Items that needed no work.
     deleted, orphans : int
@@ -79,6 +81,7 @@ class Counts:
     """
 
     built: int = 0
+    mapped: int = 0
     unchanged: int = 0
     failed: int = 0
     deleted: int = 0
@@ -121,6 +124,7 @@ class Report(Counts):
         """The counts on one line, and the first errors below it."""
         always = {"built": self.built, "unchanged": self.unchanged, "failed": self.failed}
         if_any = {
+            "mapped": self.mapped,
             "deleted": self.deleted,
             "orphaned": self.orphans,
             "failed in earlier runs": self.failed_earlier,

@@ -113,7 +113,7 @@ class MongoBulk(BSONStore):
         with self._using() as collection, self._connected().session() as session:
             options: Document = {"collation": SIMPLE, "session": session, "allowDiskUse": True}
             if index := Indexes(collection).ordering(fields[0], list(fields)):
-                options["hint"] = index[0]
+                options["hint"] = index
             with collection.aggregate(pipeline, **options) as cursor:
                 for row in cursor:
                     yield [row["_id"].get(name) for name in values], row["count"]

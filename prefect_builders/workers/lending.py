@@ -14,12 +14,13 @@ from itertools import count
 from typing import Any, ClassVar
 
 from prefect_builders.stores import Store
+from prefect_builders.stores.bulk import BulkAccess
 from prefect_builders.stores.foreign import as_store, is_store
 
 PAGE_ROWS = 2_000
 PAGE_BYTES = 8 * 2**20
 _PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, datetime, Enum)
-_ENGINE = ("exists", "sibling", "scan", "fetch", "put", "delete", "prepare", "may_hold", "identity")
+_ENGINE = {name for name in vars(BulkAccess) if name not in BulkAccess.__abstractmethods__}
 
 
 class Lender:
@@ -160,6 +161,7 @@ class BorrowedStore(Borrowed, Store):
     exists = _forwarded("exists")
     sibling = _forwarded("sibling")
     scan = _forwarded("scan")
+    tally = _forwarded("tally")
     fetch = _forwarded("fetch")
     put = _forwarded("put")
     delete = _forwarded("delete")

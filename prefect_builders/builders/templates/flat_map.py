@@ -29,6 +29,13 @@ _as_text = group_key(["source", "n"], "")
 _GENERATED = re.compile(r'^\{"source":')
 
 
+def output_key(source_key: Any, number: int) -> str:
+    if type(source_key) is int:  # the same text, several times sooner
+        return f'{{"source":{source_key},"n":{number}}}'
+    text: str = _as_text([source_key, number])
+    return text
+
+
 class OneToMany(OneToOne):
     """The keys here are the source's. Each output names its source and how many it gave.
 
@@ -142,6 +149,6 @@ class FlatMapBuilder(MapBuilder):
             key = get_path(output if isinstance(output, dict) else fields, field)
             # An output that copies its source's fields has not chosen that key.
             if key is None or (field == self.source.key and key == envelope[field]):
-                key = _as_text([envelope[field], number])
+                key = output_key(envelope[field], number)
             outputs.append(Template.documents(self, fields, envelope | {field: key}, started))
         return outputs

@@ -20,6 +20,11 @@ def name_digest(name: str) -> str:
     return digest(name, NAME_LENGTH)
 
 
+def first_owner(name: str, lineage: Lineage) -> str:
+    scope = [(source.store.identity, source.query) for source in lineage.sources]
+    return name_digest(name) + digest(scope, NAME_LENGTH)
+
+
 def find_owner(name: str, fingerprint: str, lineage: Lineage) -> str:
     """The owner that this builder reads and writes as.
 
@@ -27,8 +32,7 @@ def find_owner(name: str, fingerprint: str, lineage: Lineage) -> str:
     the same builder if an owner of its name, or of its code, already built one of the very
     documents that it needs. It then goes on as that owner, and rebuilds nothing for the edit.
     """
-    named = name_digest(name)
-    own = named + digest([(source.store.identity, source.query) for source in lineage.sources], 8)
+    named, own = name_digest(name), first_owner(name, lineage)
     related = f"^{marks.FORMAT}:({named}|[0-9a-f]+:{fingerprint})"
     if lineage.has_tag(f"^{marks.FORMAT}:{own}:") or not lineage.has_tag(related):
         return own

@@ -14,7 +14,12 @@ from prefect_builders.builders.report import Failure, Plan, Reason
 from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.lineage import DUPLICATED, Built, Expected, Lineage
 from prefect_builders.builders.templates.marks import Tag
-from prefect_builders.builders.templates.ownership import find_owner, name_digest, side_by_side
+from prefect_builders.builders.templates.ownership import (
+    find_owner,
+    first_owner,
+    name_digest,
+    side_by_side,
+)
 from prefect_builders.builders.templates.spool import Spool
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.values import get_path, order_key
@@ -107,10 +112,11 @@ class Survey:
         """A mistyped source looks like one whose documents were all deleted."""
         lineage = self.lineage
         named = f"^{marks.FORMAT}:{name_digest(self.builder.name)}"
+        own = first_owner(self.builder.name, lineage)
         for store in (source.store for source in lineage.sources):
             if store.query_one(properties=[store.key]):
                 continue
-            emptied = store.exists() and lineage.has_tag(f"^{marks.FORMAT}:{self.tag.owner}:")
+            emptied = store.exists() and lineage.has_tag(f"^{marks.FORMAT}:{own}:")
             built_before = lineage.has_tag(named) or lineage.has_tag(f":{self.tag.fingerprint}:")
             at_risk = built_before or (not store.exists() and lineage.target.query_one())
             if (

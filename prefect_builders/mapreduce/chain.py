@@ -1,0 +1,151 @@
+"""A row of mappers and one reducer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Self
+
+from prefect_builders.errors import BuildersError, ConfigurationError
+from prefect_builders.workers.faults import headline
+
+
+class StageFailed(BuildersError):
+    """A stage raised. Its exception is the `__cause__`."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A class with `run()`, or a plain function."""
+
+    service: Callable[..., Any]
+    number: int
+
+    @property
+    def name(self) -> str:
+        names = (getattr(self.service, name, "") for name in ("__qualname__", "__name__"))
+        return next(filter(None, names), type(self.service).__name__).rpartition("<locals>.")[2]
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            output = self.service(*arguments)
+            if isinstance(self.service, type) and hasattr(output, "run"):
+                output = output.run()
+            return _kept(output)
+        except Exception as error:
+            where = ", ".join([headline(error), *getattr(error, "__notes__", [])])
+            raise StageFailed(f"stage {self.number} ({self.name}) failed: {where}") from error
+
+
+def _kept(value: Any) -> Any:
+    """An iterator could be read only once, and its errors would be charged to the next stage."""
+    return list(value) if isinstance(value, Iterator) else value
+
+
+class ChainReducer:
+    """Passes data through mappers, each taking the output of the last, and then a reducer.
+
+    Parameters
+    ----------
+    chain_map : iterable of stages, optional
+        A stage is a `MapperService` class or a function.
+    reducer : stage, optional
+    map_args : tuple, optional
+        The arguments of the first stage.
+    """
+
+    def __init__(
+        self,
+        chain_map: Iterable[Callable[..., Any]] | None = None,
+        reducer: Callable[..., Any] | None = None,
+        map_args: tuple[Any, ...] | None = None,
+    ) -> None:
+        self._mappers = [_checked(mapper) for mapper in chain_map or ()]
+        self._reducer = None if reducer is None else _checked(reducer)
+        self._data: tuple[Any, ...] | None = None
+        self._steps_taken = 0
+        self._state: Any = None
+        if map_args is not None:
+            self.add_data(map_args)
+
+    @classmethod
+    def build_with(
+        cls,
+        chain_map: Iterable[Callable[..., Any]],
+        reducer: Callable[..., Any],
+        map_args: tuple[Any, ...] | None = None,
+    ) -> Self:
+        return cls(chain_map, reducer, map_args)
+
+    def add_data(self, data_tuple: tuple[Any, ...]) -> Self:
+        """Set the first stage's arguments."""
+        if not isinstance(data_tuple, tuple):
+            raise ConfigurationError(
+                f"the data must be a tuple of arguments, not a {type(data_tuple).__name__}. "
+                "For one argument, write (data,)."
+            )
+        self._data = tuple(map(_kept, data_tuple))
+        return self.reset()
+
+    def add_mapper(self, map_function: Callable[..., Any]) -> Self:
+        self._mappers.append(_checked(map_function))
+        return self.reset()
+
+    def set_reducer(self, reducer: Callable[..., Any]) -> Self:
+        self._reducer = _checked(reducer)
+        return self.reset()
+
+    @property
+    def state(self) -> Any:
+        """The output of the last step taken, or None before the first."""
+        return self._state
+
+    def reset(self) -> Self:
+        """Go back to before the first step. The data and the stages stay."""
+        self._steps_taken, self._state = 0, None
+        return self
+
+    def stages(self) -> list[Stage]:
+        if self._reducer is None:
+            raise ConfigurationError("the chain has no reducer. Call set_reducer.")
+        return [Stage(service, n) for n, service in enumerate([*self._mappers, self._reducer], 1)]
+
+    def arguments(self) -> tuple[Any, ...]:
+        """A copy of the data, so that a stage which alters its input cannot spoil the next run."""
+        if self._data is None:
+            raise ConfigurationError("the chain has no data. Call add_data.")
+        return tuple(map(copied, self._data))
+
+    def run_step(self) -> Any:
+        """Run the next stage and return its output. After the reducer, return the result again."""
+        stages = self.stages()
+        if self._steps_taken < len(stages):
+            arguments = (self._state,) if self._steps_taken else self.arguments()
+            self._state = stages[self._steps_taken](*arguments)
+            self._steps_taken += 1
+        return self._state
+
+    def run(self) -> Any:
+        """Run all the stages from the start, and return the result."""
+        self.reset()
+        for _ in self.stages():
+            self.run_step()
+        return self._state
+
+
+def copied(value: Any) -> Any:
+    """A deep copy, or the value itself if it is a connection or the like, which has none."""
+    try:
+        return deepcopy(value)
+    except TypeError:
+        return value
+
+
+def _checked(stage: Any) -> Callable[..., Any]:
+    if not callable(stage):
+        raise ConfigurationError(
+            f"a stage must be a class or a function, not an instance of {type(stage).__name__}."
+        )
+    checked: Callable[..., Any] = stage
+    return checked

@@ -1,0 +1,105 @@
+"""What a chain's stages look like, and two that are ready to use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from copy import deepcopy
+from typing import Any, Protocol, runtime_checkable
+
+from prefect_builders.builders.options import MAX_WORKERS, check_number
+from prefect_builders.errors import WorkerLost
+from prefect_builders.workers import Budget, Desk, Parcel, ProcessPool, Watch, Worker, cores, spread
+
+
+@runtime_checkable
+class MapperService(Protocol):
+    """A stage. Its class is called with the previous stage's output."""
+
+    @property
+    def data(self) -> Any:
+        """The stage's input."""
+
+    def run(self) -> Any:
+        """Return the stage's output."""
+
+
+@runtime_checkable
+class ReducerService(MapperService, Protocol):
+    """The last stage, whose output is the chain's result."""
+
+
+class Consumer:
+    """A reducer that hands over what the mappers made.
+
+    Parameters
+    ----------
+    data : MapperService or any
+        A mapper to run, or its output.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self._given = data
+
+    @property
+    def data(self) -> Any:
+        return self._given.run() if isinstance(self._given, MapperService) else self._given
+
+    def run(self) -> Any:
+        return self.data
+
+
+class Each:
+    """A mapper that applies a function to each element, on worker processes, and keeps the order.
+
+    Parameters
+    ----------
+    function : callable
+        Takes one element. It may be a lambda, or come from a script or a notebook.
+    workers : int, optional
+        By default, one for each core.
+    timeout : float, optional
+        Seconds after which a call is killed.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        workers: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        check_number("workers", workers, least=1, most=MAX_WORKERS)
+        check_number("timeout", timeout, least=0, whole=False)
+        self.function, self.workers, self.timeout = function, workers, timeout
+        self.__name__ = f"Each({getattr(function, '__name__', type(function).__name__)})"
+
+    def __call__(self, elements: Iterable[Any]) -> list[Any]:
+        def process(worker: Worker, numbered: list[tuple[int, Any]]) -> list[Any]:
+            try:
+                results = worker.call(_apply, numbered, watch=Watch(self.timeout))
+            except WorkerLost as error:
+                if error.position is not None:
+                    error.add_note(f"at element {error.position}")
+                raise
+            if isinstance(results, Exception):
+                raise results
+            return results
+
+        with closing(ProcessPool(Parcel(self.function), Budget(self.workers or cores()))) as pool:
+            return spread(pool, list(elements), {}, process)
+
+
+def _apply(desk: Desk, numbered: list[tuple[int, Any]]) -> list[Any] | Exception:
+    """The results, or the function's own exception if that can make the trip back."""
+    function, results = desk.cargo, []
+    for position, element in numbered:
+        desk.beacon.begin(position)
+        try:
+            results.append(function(element))
+        except Exception as error:
+            error.add_note(f"at element {position}")
+            with suppress(Exception):
+                return deepcopy(error)
+            raise
+    desk.beacon.end()
+    return results

@@ -1,0 +1,88 @@
+import pytest
+
+from prefect_builders import ConfigurationError, CopyBuilder
+from tests.support.shop import Multiply, column, docs, edit
+
+
+@pytest.fixture
+def pair(any_store):
+    source, target = any_store("source", key="k"), any_store("target", key="k")
+    source.update(docs())
+    return source, target
+
+
+def keys(store):
+    return store.distinct("k")
+
+
+def test_orphans_are_counted_or_deleted(pair):
+    Multiply(*pair, query={"g": 0}).run()
+    pair[0].remove_docs({"k": 0})
+    edit(pair[0], 2, g=1)
+    assert Multiply(*pair, query={"g": 0}).run().orphans == 2
+    assert Multiply(*pair, query={"g": 0}, delete_orphans=True).run().deleted == 2
+    assert keys(pair[1]) == [4]
+
+
+def test_an_edited_query_rebuilds_nothing_and_removes_what_left(pair):
+    Multiply(*pair).run()
+    builder = Multiply(*pair, query={"k": {"$lt": 3}}, delete_orphans=True)
+    report = builder.run()
+    assert (report.built, report.deleted) == (0, 3)
+    pair[0].remove_docs({"k": 1})
+    assert builder.run().deleted == 1
+
+
+def test_other_builders_documents_are_never_touched(pair, any_store):
+    source, target = pair
+    elsewhere = any_store("elsewhere", key="k")
+    elsewhere.update({"k": 10, "a": 1})
+    target.update({"k": 20, "by": "hand"})
+    builders = [
+        Multiply(source, target, query={"g": 0}, delete_orphans=True),
+        Multiply(source, target, query={"k": {"$in": [1, 3]}}, delete_orphans=True),
+        Multiply(elsewhere, target, delete_orphans=True),
+        CopyBuilder(source, target, query={"k": 5}, delete_orphans=True),
+    ]
+    assert [builder.run().built for builder in builders * 2] == [3, 2, 1, 1, 0, 0, 0, 0]
+    source.remove_docs({"k": 1})
+    assert [builder.run().deleted for builder in builders] == [0, 1, 0, 0]
+    assert keys(target) == [0, 2, 3, 4, 5, 10, 20]
+
+
+def test_a_document_moves_between_two_builders_of_one_target(pair):
+    evens, odds = (Multiply(*pair, query={"g": g}, delete_orphans=True) for g in (0, 1))
+    evens.run()
+    odds.run()
+    edit(pair[0], 2, g=1)
+    assert (odds.run().built, evens.run().deleted) == (1, 0)
+    assert column(pair[1], "g")[2] == 1
+
+
+def test_a_mistyped_source_is_refused(pair, any_store):
+    Multiply(*pair).run()
+    with pytest.raises(ConfigurationError, match="Check its name"):
+        Multiply(any_store("suorce", key="k"), pair[1], delete_orphans=True).run()
+    assert pair[1].count() == 6
+
+
+def test_a_dropped_source_is_refused_but_an_emptied_one_is_not(mongo):
+    source, target = mongo("source", key="k"), mongo("target", key="k")
+    source.update(docs())
+    builder = Multiply(source, target, delete_orphans=True)
+    builder.run()
+    source._collection.drop()
+    with pytest.raises(ConfigurationError, match="does not exist"):
+        builder.run()
+    source.update(docs())
+    source.remove_docs({})
+    assert builder.run().deleted == 6
+
+
+def test_orphans_stay_after_a_failed_run(pair):
+    builder = Multiply(*pair, delete_orphans=True)
+    builder.run()
+    pair[0].remove_docs({"k": 0})
+    edit(pair[0], 1, a=None)
+    report = builder.run()
+    assert (report.failed, report.deleted, report.orphans) == (1, 0, 1)
