@@ -30,7 +30,11 @@ _open_stores: dict[int, Any] = {}
 def is_loose(module: ModuleType | None) -> bool:
     """Whether this is a single file of the user's, not part of a package or an installation."""
     file = getattr(module, "__file__", None)
-    return bool(module and file and not module.__package__ and not file.startswith(_INSTALLED))
+    if not (module and file) or file.startswith(_INSTALLED):
+        return False
+    # Prefect loads a deployment's script as a package of its own, under a name that may be made up.
+    is_script = module.__package__ == module.__name__ and not file.endswith("__init__.py")
+    return is_script or not module.__package__
 
 
 class Parcel:
