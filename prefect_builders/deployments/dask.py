@@ -16,8 +16,8 @@ def task_runner_for(address: str, *, connect: bool = True) -> TaskRunner[Any]:
     """A `DaskTaskRunner` for the scheduler at `address`, which must answer if `connect` is set."""
     try:
         from distributed import Client
-        from distributed.comm import get_address_host_port
-        from prefect_dask import DaskTaskRunner
+        from distributed.comm.addressing import get_address_host_port
+        from prefect_dask.task_runners import DaskTaskRunner
     except ImportError:
         raise ConfigurationError(
             "Dask is not installed. Install it with: pip install 'prefect-builders[dask]'"

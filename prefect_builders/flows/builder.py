@@ -17,6 +17,7 @@ from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import check
 from prefect_builders.builders.engine import Setting, in_stages, start
 from prefect_builders.errors import BuildFailed, Cancelled
+from prefect_builders.flows.cluster import fitted
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.form import Form
 from prefect_builders.flows.monitor import Monitor
@@ -37,7 +38,7 @@ def build(builder: Any, options: Options, setting: Setting) -> Report:
 
 
 def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
-    tasks = Tasks(options)
+    tasks, setting = Tasks(options), fitted(builder, options, setting)
     with start(builder, options, setting) as run, forwarding(run.logger.name):
         with explained():
             run.connect()

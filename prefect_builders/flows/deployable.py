@@ -49,7 +49,7 @@ class DeployableFlow(Flow[P, R]):
 
     _served = False
 
-    def with_options(self, **options: Any) -> DeployableFlow[P, R]:  # type: ignore[override]
+    def with_options(self, **options: Any) -> DeployableFlow[P, R]:
         flow = super().with_options(**options)
         flow.__class__ = type(self)
         return cast(DeployableFlow[P, R], flow)

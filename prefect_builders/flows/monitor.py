@@ -11,6 +11,7 @@ from contextvars import ContextVar, copy_context
 from httpx import HTTPError
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
 
 from prefect_builders.builders.engine import Run
 
@@ -34,8 +35,7 @@ class Monitor:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self._stop.set()
-        if not failure:
-            self._thread.join()
+        self._thread.join(SERVER_SECONDS if failure else None)  # Ctrl-C must not wait on a server
 
     def _watch(self) -> None:
         show, due, stopped = display.get(), 0.0, False
@@ -45,8 +45,8 @@ class Monitor:
             if show and total != 0:
                 show(self.run.name, done, total)
             if stopped or time.monotonic() > due:
-                # A server that is away for a moment must not fail a build.
-                with suppress(HTTPError):
+                # A server that is away, or a client closed by now, must not fail a build.
+                with suppress(HTTPError, ObjectNotFound, RuntimeError):
                     self._publish(done, total or (done if stopped else None))
                     if not stopped and _is_cancelled():
                         self.run.cancel()

@@ -1,0 +1,77 @@
+"""Deployments that a work pool runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from prefect.client.schemas.objects import WorkPool
+
+from prefect_builders.deployments.drafting import draft, file_of
+from prefect_builders.deployments.loading import split_name
+from prefect_builders.deployments.options import DeploymentOptions
+from prefect_builders.deployments.pools import job_variables_for, read_pool
+from prefect_builders.deployments.registering import Deployment, Placement, prefect_api, register
+from prefect_builders.deployments.schedules import schedule_of
+from prefect_builders.deployments.sources import Folder, Source, is_installed, source_at
+from prefect_builders.errors import ConfigurationError
+
+
+def deploy(
+    target: object,
+    *,
+    pool: str,
+    queue: str | None = None,
+    source: str | os.PathLike[str] | None = None,
+    branch: str | None = None,
+    git_credentials: str | None = None,
+    image: str | None = None,
+    job_variables: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[Deployment]:
+    """Make or update deployments on a work pool. If anything is wrong, nothing is changed.
+
+    Parameters
+    ----------
+    target : str, Path, or a builder, list or flow
+        ``FILE[:NAME]`` within the source, or an object that a module-level variable holds.
+    pool, queue : str
+        The work pool, which must exist, and the queue in it.
+    source : str or Path, optional
+        A folder that the workers can see, or a git URL. By default a process pool uses this
+        folder, and any other pool the working folder of its image.
+    branch, git_credentials : str, optional
+        The branch to clone, and the block to log in with, such as ``"secret/git-token"``.
+    image : str, optional
+        The container image, for a pool that has one.
+    job_variables : dict, optional
+        Values for the pool's job template.
+    **options
+        As in `DeploymentOptions`: `cron`, `interval`, `name`, `tags`, `after` and so on.
+    """
+    file, chosen = file_of(target), DeploymentOptions(**options)
+    schedule = schedule_of(chosen)
+    if queue is not None and (not queue.strip() or set(queue) & set("/%&><")):
+        raise ConfigurationError(f"the queue name {queue!r} must be text without / % & > or <.")
+    given = source_at(os.fspath(source or "."), branch, git_credentials)
+    with prefect_api() as client:
+        work_pool = read_pool(client, pool)
+        variables = {**(job_variables or {}), **({"image": image} if image else {})}
+        placement = Placement(pool, queue, job_variables_for(work_pool, variables))
+        drafts = draft(file, given if source else _default_source(file, work_pool, given), chosen)
+        return [register(client, each, chosen, schedule, placement) for each in drafts]
+
+
+def _default_source(file: str, pool: WorkPool, here: Source) -> Source:
+    if is_installed(file):
+        return Folder(".")
+    if pool.type == "process":
+        return here
+    if Path(place := split_name(file)[0]).is_absolute():
+        raise ConfigurationError(
+            f"a {pool.type} pool cannot see {place}. Give its path from the image's working "
+            "folder, or give a source."
+        )
+    return Folder(".")

@@ -1,0 +1,113 @@
+"""Loading a file as a worker will, to find its mistakes before Prefect is told anything."""
+
+from __future__ import annotations
+
+import os
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prefect import Flow
+
+from prefect_builders.builders.base import name_of
+from prefect_builders.builders.checks import is_builder
+from prefect_builders.deployments.entrypoint import Recipe, builders_of
+from prefect_builders.deployments.loading import load, split_name
+from prefect_builders.deployments.options import DeploymentOptions
+from prefect_builders.deployments.sources import Source
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.flows.builder import flow_name
+from prefect_builders.flows.cluster import check_networked
+from prefect_builders.flows.deployable import find_variable
+from prefect_builders.stores.foreign import as_store
+
+_loading = ContextVar("loading", default=False)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A deployment whose flow is known to load."""
+
+    name: str
+    flow: Flow[..., Any]
+    entrypoint: str
+    pull_step: dict[str, Any]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.flow.name}/{self.name}"
+
+
+def file_of(target: object) -> str:
+    """FILE[:NAME] for a path, or for an object that a module-level variable holds."""
+    if _loading.get():
+        raise ConfigurationError(
+            "the file serves or deploys whenever it is loaded, as every run would. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
+    if isinstance(target, str | os.PathLike):
+        return os.fspath(target)
+    if not (found := find_variable(lambda value: value is target)):
+        raise ConfigurationError(
+            f"a worker could not find this {type(target).__name__}. "
+            "Assign it to a variable at the top level of a Python file."
+        )
+    return f"{os.path.relpath(found.file)}:{found.name}"
+
+
+def draft(file: str, source: Source, options: DeploymentOptions) -> list[Draft]:
+    pull_step, drafts = source.pull_step, []
+    with source.visit(file) as passing_folder:
+        loaded = _load(file)
+        for select in _selections(loaded, options):
+            recipe = Recipe(file, select, options.dask, options.reach | options.settings)
+            flow = recipe.flow(loaded, connect=False)  # only workers may be able to reach Dask
+            for builder in builders_of(flow).values():
+                _check(builder, options, passing_folder)
+            name = _name(file, flow, select, options)
+            drafts.append(Draft(name, flow, recipe.entrypoint, pull_step))
+    return drafts
+
+
+def _load(file: str) -> Any:
+    token = _loading.set(True)
+    try:
+        return load(file)
+    finally:
+        _loading.reset(token)
+
+
+def _selections(loaded: Any, options: DeploymentOptions) -> list[str | None]:
+    if not options.each or is_builder(loaded):
+        return [options.select]
+    if not isinstance(loaded, list | tuple):
+        raise ConfigurationError(f"each needs a list of builders, not a {type(loaded).__name__}.")
+    return list(builders_of(loaded))
+
+
+def _check(builder: Any, options: DeploymentOptions, passing_folder: Path | None) -> None:
+    if name_of(builder) in options.after:
+        raise ConfigurationError(
+            f"{name_of(builder)} is part of this deployment, which would run after itself."
+        )
+    if options.dask:
+        check_networked(builder)
+    for store in map(as_store, builder.targets):
+        if passing_folder and not store.networked and f"{passing_folder}/" in store.identity:
+            raise ConfigurationError(
+                f"{store.name} is inside the clone, which is thrown away after each run. "
+                "Give it an absolute path on the worker, or use MongoDB."
+            )
+
+
+def _name(file: str, flow: Flow[..., Any], select: str | None, options: DeploymentOptions) -> str:
+    """By default it differs between files and selections, so that one does not replace another."""
+    place, variable = split_name(file)
+    stem = Path(place).stem if Path(place).is_file() else place
+    part = select if select and flow_name(select) != flow.name else None
+    if options.name:
+        parts = [options.name, part if options.each else None]
+    else:
+        parts = [stem, variable, part, *options.reach]
+    return flow_name("-".join(filter(None, parts)))

@@ -1,0 +1,75 @@
+"""The entrypoint of our deployments, which spells out the file to load and how to run it.
+
+    prefect_builders.deployments.entrypoint.file=shop%2Epy&retries=5
+
+Prefect imports this module and asks it for the part after the last dot. Whoever starts a run may
+set its parameters and its job variables, but not its entrypoint, so they cannot choose the code.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+from urllib.parse import parse_qsl, urlencode
+
+from prefect import Flow
+
+from prefect_builders.builders.base import name_of
+from prefect_builders.builders.checks import is_builder
+from prefect_builders.deployments.dask import task_runner_for
+from prefect_builders.deployments.loading import load
+from prefect_builders.flows.entry import as_flow
+from prefect_builders.flows.subjects import is_graph, subject_of
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a deployment's flow: `settings` are numbers and flags for `as_flow`."""
+
+    file: str
+    select: str | None = None
+    dask: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def entrypoint(self) -> str:
+        texts = {"file": self.file, "select": self.select, "dask": self.dask}
+        values = {name: json.dumps(value) for name, value in self.settings.items()}
+        pairs = {name: text for name, text in texts.items() if text} | values
+        return f"{__name__}.{urlencode(pairs).replace('.', '%2E')}"
+
+    @classmethod
+    def parse(cls, attribute: str) -> Self:
+        pairs = dict(parse_qsl(attribute))
+        texts = pairs.pop("file"), pairs.pop("select", None), pairs.pop("dask", None)
+        return cls(*texts, {name: json.loads(value) for name, value in pairs.items()})
+
+    def flow(self, loaded: Any, *, connect: bool) -> Flow[..., Any]:
+        settings, select = dict(self.settings), self.select
+        if self.dask:
+            settings["task_runner"] = task_runner_for(self.dask, connect=connect)
+        if isinstance(loaded, list | tuple) and len(loaded) > 1:
+            if select and not settings.keys() & {"upstream", "downstream"}:
+                # On its own it has its own form, which a pipeline of one would not show.
+                [loaded], select = builders_of(subject_of(loaded, select)).values(), None
+            else:
+                # Not its usual title, which changes with the list and would fork the deployment.
+                settings["name"] = "pipeline"
+        return as_flow(loaded, select=select, **settings)
+
+
+def builders_of(obj: Any) -> dict[str, Any]:
+    """The builders that a loaded object or its flow runs, by the names that select them."""
+    subject = subject_of(obj)
+    if is_graph(subject):
+        return dict(subject.builders())
+    return {name_of(subject): subject} if is_builder(subject) else {}
+
+
+def __getattr__(attribute: str) -> Flow[..., Any]:
+    if not attribute.startswith("file="):
+        raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")
+    recipe = Recipe.parse(attribute)
+    return recipe.flow(load(recipe.file), connect=True)

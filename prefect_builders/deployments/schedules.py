@@ -1,0 +1,77 @@
+"""From cron, interval or rrule to a schedule that Prefect accepts and that will fire."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
+from prefect._vendor.croniter.croniter import croniter  # as the server's scheduler does
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule, RRuleSchedule
+
+from prefect_builders.deployments.options import DeploymentOptions
+from prefect_builders.errors import ConfigurationError
+
+Schedule = CronSchedule | IntervalSchedule | RRuleSchedule
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
+_LONGEST = timedelta(days=3_660)
+
+
+def schedule_of(options: DeploymentOptions) -> Schedule | None:
+    given = [kind for kind in ("cron", "interval", "rrule") if getattr(options, kind) is not None]
+    if len(given) > 1:
+        raise ConfigurationError(f"give one schedule, not {' and '.join(given)}.")
+    if options.cron is not None:
+        return _cron(options.cron, _zone(options.timezone))
+    if options.interval is not None:
+        return _interval(options.interval, _zone(options.timezone))
+    if options.rrule is not None:
+        return _rrule(options.rrule, _zone(options.timezone))
+    if options.timezone is not None:
+        raise ConfigurationError("a timezone needs a schedule: cron, interval or rrule.")
+    return None
+
+
+def _zone(name: str | None) -> ZoneInfo:
+    try:
+        return ZoneInfo("UTC" if name is None else name)
+    except (KeyError, ValueError, OSError):
+        raise ConfigurationError(f"{name!r} is not a time zone, such as Europe/Paris.") from None
+
+
+def _cron(text: str, zone: ZoneInfo) -> CronSchedule:
+    try:
+        schedule = CronSchedule(cron=text, timezone=zone.key)
+    except ValueError:
+        raise ConfigurationError(
+            f"{text!r} is not a cron schedule. Give minute, hour, day, month and weekday, "
+            "as in '0 3 * * *'."
+        ) from None
+    try:
+        croniter(text).get_next()  # type: ignore[no-untyped-call]
+    except ValueError:
+        raise ConfigurationError(f"the cron schedule {text!r} would never fire.") from None
+    return schedule
+
+
+def _interval(given: object, zone: ZoneInfo) -> IntervalSchedule:
+    text = str(given.total_seconds() if isinstance(given, timedelta) else given)
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", text)
+    seconds = float(found[1]) * _UNITS[found[2]] if found else 0
+    if not 1 <= seconds <= _LONGEST.total_seconds():
+        raise ConfigurationError(
+            f"{text!r} is not an interval from a second to ten years, such as 90s, 15m, 6h or 1d."
+        )
+    # Counted from a fixed midnight. Counting from now would put the run off at every deploy.
+    anchor = datetime(2024, 1, 1, tzinfo=zone)
+    length = timedelta(seconds=seconds)
+    return IntervalSchedule(interval=length, anchor_date=anchor, timezone=zone.key)
+
+
+def _rrule(text: str, zone: ZoneInfo) -> RRuleSchedule:
+    try:
+        return RRuleSchedule(rrule=text, timezone=zone.key)
+    except (ValueError, TypeError):
+        raise ConfigurationError(
+            f"{text!r} is not a recurrence rule, such as 'FREQ=WEEKLY;BYDAY=MO;BYHOUR=3'."
+        ) from None

@@ -1,0 +1,71 @@
+"""Deployments that this process runs, with no work pool."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from prefect.deployments.runner import RunnerDeployment
+from prefect.runner import Runner
+
+from prefect_builders.deployments.drafting import draft, file_of
+from prefect_builders.deployments.options import HEARTBEAT_SECONDS, DeploymentOptions
+from prefect_builders.deployments.registering import (
+    Deployment,
+    Placement,
+    existing,
+    prefect_api,
+    register,
+)
+from prefect_builders.deployments.schedules import schedule_of
+from prefect_builders.deployments.sources import Folder
+from prefect_builders.errors import ConfigurationError
+
+
+def serve(
+    target: object, *, on_ready: Callable[[Deployment], object] | None = None, **options: Any
+) -> None:
+    """Make or update deployments, and run them until Ctrl-C or SIGTERM, which pauses them.
+
+    Each run is a new process, which loads the file again.
+
+    Parameters
+    ----------
+    target : str, Path, or a builder, list or flow
+        ``FILE[:NAME]``, or an object that a module-level variable holds.
+    on_ready : callable, optional
+        Called with each `Deployment` once Prefect knows it.
+    **options
+        As in `DeploymentOptions`: `cron`, `interval`, `name`, `tags`, `after` and so on.
+    """
+    file, chosen = file_of(target), DeploymentOptions(**options)
+    schedule = schedule_of(chosen)
+    with prefect_api() as client:
+        drafts = draft(file, Folder(str(Path.cwd())), chosen)
+        for each in drafts:
+            if (before := existing(client, each)) and before.work_pool_name:
+                raise ConfigurationError(
+                    f"{each.full_name} is deployed on the pool {before.work_pool_name}. "
+                    "Serve it under another name, or delete that deployment."
+                )
+        deployments = [register(client, each, chosen, schedule, Placement()) for each in drafts]
+    runner = Runner(heartbeat_seconds=HEARTBEAT_SECONDS)
+    for each, deployment in zip(drafts, deployments, strict=True):
+        runner.add_deployment(_Registered(name=each.name, flow_name=None, known_as=deployment.id))
+        if on_ready:
+            on_ready(deployment)
+    with suppress(KeyboardInterrupt):
+        asyncio.run(runner.start())
+
+
+class _Registered(RunnerDeployment):
+    """A runner applies the deployments that it is given, which would undo our registering."""
+
+    known_as: UUID
+
+    async def aapply(self, *args: Any, **kwargs: Any) -> UUID:
+        return self.known_as

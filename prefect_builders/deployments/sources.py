@@ -1,0 +1,119 @@
+"""How the code reaches a worker: from a folder, a git repository or its own installation."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from prefect.deployments.steps.core import run_step
+from prefect.utilities.asyncutils import run_coro_as_sync
+
+from prefect_builders.deployments.loading import split_name
+from prefect_builders.errors import ConfigurationError
+
+_STEPS = "prefect.deployments.steps"
+_GIT_URL = re.compile(r"\w[\w+]*://|[\w.-]+@[\w.-]+:")
+_LOGIN_IN_URL = re.compile(r"https?://[^/]*@|\w[\w+]*://[^/@]*:[^/]*@")
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder that the worker can see. "." is the one that it was started in."""
+
+    path: str
+
+    @property
+    def pull_step(self) -> dict[str, Any]:
+        return {f"{_STEPS}.set_working_directory": {"directory": _literal(self.path)}}
+
+    @contextmanager
+    def visit(self, file: str) -> Iterator[Path | None]:
+        """Be where a run will be. It gives the folder if that lasts for one run only."""
+        with chdir(self.path):
+            yield None
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A git repository, which is cloned afresh for each run."""
+
+    url: str
+    branch: str | None
+    credentials: str | None
+
+    @property
+    def pull_step(self) -> dict[str, Any]:
+        inputs = {"repository": _literal(self.url), "branch": self.branch and _literal(self.branch)}
+        if self.credentials:
+            argument = "access_token" if self.credentials.startswith("secret/") else "credentials"
+            inputs[argument] = f"{{{{ prefect.blocks.{self.credentials.replace('/', '.')} }}}}"
+        return {f"{_STEPS}.git_clone": inputs}
+
+    @contextmanager
+    def visit(self, file: str) -> Iterator[Path | None]:
+        place = os.path.normpath(split_name(file)[0])
+        if Path(place).is_absolute() or place.startswith(("..", "~")):
+            raise ConfigurationError(f"give {place} as a path inside the repository.")
+        with TemporaryDirectory() as scratch, chdir(scratch):
+            try:
+                output: Any = run_coro_as_sync(run_step(self.pull_step))
+            except Exception as error:  # noqa: BLE001 - git, the network or a missing block
+                raise ConfigurationError(f"cannot clone {self.url}: {error}") from None
+            clone = Path(output["directory"]).resolve()
+            with chdir(clone), _imports_undone(clone):
+                yield clone
+
+
+Source = Folder | Repository
+
+
+def source_at(place: str, branch: str | None, credentials: str | None) -> Source:
+    if not _GIT_URL.match(place):
+        if branch or credentials:
+            raise ConfigurationError("a branch or git credentials need a git URL as the source.")
+        if not (folder := Path(place).expanduser()).is_dir():
+            raise ConfigurationError(f"the source {place} is neither a folder nor a git URL.")
+        return Folder(str(folder.resolve()))
+    # Neither error shows the value, which may be a token.
+    if _LOGIN_IN_URL.match(place):
+        raise ConfigurationError(
+            "Prefect would show the login in that git URL to everyone. "
+            "Save the token in a block, and give secret/NAME as the git credentials."
+        )
+    if credentials and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", credentials):
+        raise ConfigurationError("git credentials are a block's type and name, as in secret/NAME.")
+    return Repository(place, branch, credentials)
+
+
+def is_installed(file: str) -> bool:
+    """Whether FILE names a module that is not in the working folder."""
+    place = split_name(file)[0]
+    top = place.partition(".")[0]
+    is_module = all(part.isidentifier() for part in place.split("."))
+    return is_module and not any(Path(name).exists() for name in (place, top, f"{top}.py"))
+
+
+def _literal(text: str) -> str:
+    if "{{" in text:
+        raise ConfigurationError(f"Prefect would take the braces in {text} for a template.")
+    return text
+
+
+@contextmanager
+def _imports_undone(folder: Path) -> Iterator[None]:
+    """Forget the code from a folder that is about to be removed."""
+    path, before = sys.path.copy(), set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in set(sys.modules) - before:
+            if Path(getattr(sys.modules[name], "__file__", None) or "/").is_relative_to(folder):
+                del sys.modules[name]
+        sys.path[:] = path
