@@ -43,6 +43,7 @@ _ON_DEMAND = {
     "chain_flow": "flows.chain",
     "dataflow_flow": "flows.dataflow",
     "pipeline_flow": "flows.pipeline",
+    "MongoDBCredentials": "deployments.credentials",
     "deploy": "deployments.deploying",
     "serve": "deployments.serving",
 }
@@ -52,3 +53,7 @@ def __getattr__(name: str) -> Any:
     if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), "MongoDBCredentials"]  # where `prefect block register -m` looks
