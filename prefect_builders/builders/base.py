@@ -12,6 +12,7 @@ from prefect_builders.builders import source_code
 from prefect_builders.builders.options import Options
 from prefect_builders.builders.parameters import arguments, is_secret, parameters
 from prefect_builders.stores.foreign import as_store
+from prefect_builders.stores.secrets import remember
 
 if TYPE_CHECKING:
     from prefect_builders.builders.report import Report
@@ -79,6 +80,13 @@ class Builder(ABC):
 
     def connect(self) -> None:
         """Connect the stores. It is called in each process that uses the builder."""
+        remember(
+            {
+                name: v
+                for name, v in parameters(self).items()
+                if isinstance(v, str) or is_secret(name)
+            }
+        )
         for store in self.sources + self.targets:
             store.connect()
 

@@ -143,7 +143,7 @@ class ByEmittedKey(Lineage):
                 identity = order_key(pair["key"])
                 emitted.setdefault(identity, pair.get("emitted", pair["key"]))
                 if date := pair.get("last_updated"):
-                    newest[identity] = max(date, newest.get(identity, date))
+                    newest[identity] = max(newest.get(identity, datetime.min), date)
                 yield identity, order_key(pair[marks.FIELD]["source"]), pair["values"]
 
         ordered = sort_on_disk(
@@ -157,7 +157,7 @@ class ByEmittedKey(Lineage):
 
     def leftovers(self, keys: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """A key that nothing emits always goes."""
-        present = set(map(order_key, self.selected(among("key", keys)))) if keys else set()
+        present = set(map(order_key, self.selected(among("key", list(keys))))) if keys else set()
         return [], [key for key in keys if order_key(key) not in present]
 
     def built_by_maggma(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None, bool]]:

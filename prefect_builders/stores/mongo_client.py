@@ -74,11 +74,14 @@ class MongoAccess(MongoBulk):
     @property
     def _collection(self) -> Collection[Document]:
         """The pymongo collection."""
-        client = self._connected().client
+        connection = self._connected()
         if self._given is not None:
             return self._given
         with translated(self.name):
-            return client[self._database_name()][self.collection_name]
+            database = connection.client[self._database_name()]
+            return database.get_collection(
+                self.collection_name, None, None, connection.write_concern
+            )
 
     def _connected(self) -> Connection:
         if self._parent:

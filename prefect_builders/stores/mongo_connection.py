@@ -27,6 +27,13 @@ class Connection:
 
     def __init__(self, client: Client, release: Callable[[], None]) -> None:
         self.client = client
+        # A lone server confirms a write before it is on disk, so a crash could lose work that a
+        # run has reported as done. Replica sets wait for the journal by default.
+        servers = client.topology_description.server_descriptions().values()
+        alone = any(server.server_type_name == "Standalone" for server in servers)
+        self.write_concern = (
+            pymongo.WriteConcern(j=True) if alone and not client.write_concern.document else None
+        )
         self._sessions: dict[int, Any] = {}
         closed = threading.Event()
         # Neither refers to `self`, so that a connection that nobody closed is still collected.

@@ -21,20 +21,25 @@ from prefect_builders.workers.faults import headline
 from prefect_builders.workers.lending import BorrowedStore, Lender
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_PREFECT = ("prefect.", "prefect_builders.flows.")
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _CACHED_FUNCTION = type(functools.cache(len))
 _registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is global
 _open_stores: dict[int, Any] = {}
 
 
-def is_loose(module: ModuleType | None) -> bool:
-    """Whether this is a single file of the user's, not part of a package or an installation."""
+@functools.lru_cache(maxsize=1024)
+def _travels_by_value(module: ModuleType) -> bool:
+    """Whether this is a loose file of the user's, or a module of theirs that uses Prefect."""
     file = getattr(module, "__file__", None)
-    if not (module and file) or file.startswith(_INSTALLED):
+    if not file or module.__name__.partition(".")[0] in ("prefect", "prefect_builders"):
         return False
     # Prefect loads a deployment's script as a package of its own, under a name that may be made up.
     is_script = module.__package__ == module.__name__ and not file.endswith("__init__.py")
-    return is_script or not module.__package__
+    if (is_script or not module.__package__) and not file.startswith(_INSTALLED):
+        return True
+    used = (v if isinstance(v, type | FunctionType) else type(v) for v in vars(module).values())
+    return any(str(each.__module__).startswith(_PREFECT) for each in used)
 
 
 class Parcel:
@@ -104,7 +109,7 @@ class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
         """Have the module's code pickled by value, if it should be."""
         if module is None or module.__name__ == "__main__":
             return True
-        if not (self.by_value and is_loose(module)):
+        if not (self.by_value and _travels_by_value(module)):
             return False
         if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)

@@ -66,5 +66,5 @@ def test_each_names_the_element_and_keeps_its_exception():
     with pytest.raises(StageFailed, match=r"Each\(<lambda>\).*at element 1") as caught:
         ChainReducer([Each(lambda n: 1 / n, workers=1)], sum, ([1, 0],)).run()
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    with pytest.raises(StageFailed, match="timed out.*at element 0"):
+    with pytest.raises(StageFailed, match=r"timed out.*at element 0"):
         ChainReducer([Each(time.sleep, timeout=0.1)], list, ([600],)).run()

@@ -219,7 +219,7 @@ def test_changes_flow_down_a_chain(any_store):
 
 
 def test_an_edit_during_a_run_is_caught_by_the_next(pair):
-    source, target = pair
+    _, target = pair
 
     class Meddling(Multiply):
         def unary_function(self, item):

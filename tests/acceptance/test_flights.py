@@ -1,0 +1,49 @@
+"""All 336,776 flights, in real MongoDB, through the command and a real Prefect server."""
+
+import json
+import sys
+from datetime import UTC, datetime
+
+import pandas as pd
+import pytest
+
+from examples.flights import ARCHIVE
+from tests.support.command import command
+from tests.support.servers import ROOT
+
+EXAMPLE = ROOT / "examples" / "flights.py"
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.usefixtures("prefect")
+def test_the_flights_match_pandas_and_edits_cost_only_themselves(mongod, database, mongo):
+    env = {"MONGODB_URI": f"mongodb://{mongod.host}:{mongod.port}/{database}"}
+
+    def build(name):
+        return json.loads(command("run", f"{EXAMPLE}:{name}", "--json", env=env).stdout)
+
+    def traffic():
+        ends = pd.concat([table.set_index(end)["distance"] for end in ("origin", "dest")])
+        expected = {at: (len(miles), miles.sum()) for at, miles in ends.groupby(level=0)}
+        found = mongo("traffic", key="airport").query()
+        assert {doc["airport"]: (doc["flights"], doc["distance"]) for doc in found} == expected
+
+    assert command(EXAMPLE, program=sys.executable, env=env).stdout == "336,776 flights\n"
+    table, flights = pd.read_csv(ARCHIVE), mongo("flights", key="id")._collection
+
+    assert build("speeds")["built"] == 336_776
+    speeds = pd.DataFrame(mongo("speeds", key="id").scan("id", ["route", "mph", "late"]))
+    assert speeds["route"].equals(table["origin"] + "-" + table["dest"])
+    assert speeds["mph"].equals(table["distance"] / table["air_time"] * 60)
+    assert speeds["late"].equals(table["arr_delay"] > 15)
+    assert build("traffic")["mapped"] == 336_776
+    traffic()
+
+    table.loc[7, "dest"] = "HNL"
+    flights.update_one({"id": 7}, {"$set": {"dest": "HNL", "last_updated": datetime.now(UTC)}})
+    report = build("traffic")
+    assert (report["mapped"], report["built"]) == (1, 3)
+    traffic()
+
+    flights.update_many({"id": {"$lt": 100}}, {"$set": {"last_updated": datetime.now(UTC)}})
+    assert build("speeds")["built"] == 100
