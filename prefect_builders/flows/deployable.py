@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
 from collections.abc import Callable
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_PICKLED_CODE = "<dynamic-code>"  # the file name that cloudpickle gives
 
 
 class Variable(NamedTuple):
@@ -47,7 +49,8 @@ class DeployableFlow(Flow[P, R]):
     time, unless they are given another limit.
     """
 
-    _served = False
+    _script: list[str] | None = None
+    """The lines of the script that is serving this flow."""
 
     def with_options(self, **options: Any) -> DeployableFlow[P, R]:
         flow = super().with_options(**options)
@@ -55,11 +58,11 @@ class DeployableFlow(Flow[P, R]):
         return cast(DeployableFlow[P, R], flow)
 
     def serve(self, *args: Any, **kwargs: Any) -> None:
-        self._served = True  # Prefect hands the flow itself to each run, so it needs no name
+        self._script = linecache.getlines(getattr(sys.modules["__main__"], "__file__", ""))
         try:
             super().serve(*args, **kwargs)
         finally:
-            self._served = False
+            self._script = None
 
     def to_deployment(self, *args: Any, **kwargs: Any) -> Any:
         made = super().to_deployment(*args, **kwargs)
@@ -74,7 +77,8 @@ class DeployableFlow(Flow[P, R]):
     def _amend(self, deployment: Any) -> RunnerDeployment:
         if deployment.concurrency_limit is None:
             deployment.concurrency_limit = 1
-        if not (deployment.storage or self._served):  # `from_source` was given its entrypoint
+        # `from_source` was given an entrypoint, and `serve` hands the flow itself to each run.
+        if not deployment.storage and self._script is None:
             deployment.entrypoint = self._name_as(deployment.entrypoint_type)
         return cast("RunnerDeployment", deployment)
 
@@ -103,6 +107,12 @@ class DeployableFlow(Flow[P, R]):
         if context and context.flow is self:
             return _stand_in, (self.name, self.version)
         return super().__reduce_ex__(protocol)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A script's code is pickled without its source, which a builder's fingerprint needs."""
+        vars(self).update(state)
+        if self._script:
+            linecache.cache[_PICKLED_CODE] = (0, None, self._script, _PICKLED_CODE)
 
 
 def _stand_in(name: str, version: str | None) -> Flow[[], None]:
