@@ -89,7 +89,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     env, shown = {**os.environ, "TERM": "xterm"}, b""
     with subprocess.Popen([COMMAND, "run", "job.py"], cwd=tmp_path, stderr=terminal, env=env):
         os.close(terminal)
-        with suppress(OSError), open(screen, "rb", buffering=0) as file:
+        with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as file:
             while data := file.read(4096):
                 shown += data
     assert "━" in shown.decode()

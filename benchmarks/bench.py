@@ -1,0 +1,127 @@
+"""The test bed: sample data, the contenders as whole processes, and a stopwatch."""
+
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from datetime import datetime, timedelta
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+import bson
+import psutil
+
+from prefect_builders import grouper
+from tests.support.servers import BIN, NO_ANALYTICS
+
+FOLDER = Path(__file__).with_name("contenders")
+THEN = datetime(2024, 1, 1)
+OURS = [BIN / "prefect-builders", "run", "ours.py"]
+SERIAL = [sys.executable, "ours.py"]
+BY_HAND = [sys.executable, "by_hand.py"]
+MAGGMA = [BIN / "mrun", "--no_bars", "with_maggma.py"]
+LONG_SECONDS = 60
+
+
+class Timing(NamedTuple):
+    seconds: float
+    megabytes: float
+    largest_megabytes: float
+    runs: int = 1
+
+    def __str__(self):
+        once = "" if self.runs > 1 else "*"
+        return f"{self.seconds:.1f} s{once}, {self.megabytes:,.0f} MB"
+
+
+def document(k, count):
+    """About 0.9 KB. A group's ten members lie far apart, as they do in real data."""
+    rows = [
+        {"n": n, "value": k * 0.5 + n, "label": f"sample {k:09d} row {n} of ten", "good": n > 2}
+        for n in range(10)
+    ]
+    scalars = {"a": k % 997, "g": k % max(1, count // 10), "name": f"document {k}"}
+    return {"k": k, **scalars, "last_updated": THEN + timedelta(seconds=k), "rows": rows}
+
+
+class Bench:
+    def __init__(self, mongod, prefect, repeats):
+        self.database, self.repeats = mongod.client().bench, repeats
+        self.env = {**os.environ, **NO_ANALYTICS, "BENCH_PORT": str(mongod.port)}
+        self.env |= {"PREFECT_API_URL": prefect.api, "PREFECT_HOME": str(prefect.home)}
+        self.env["PYTHONPATH"] = str(FOLDER)
+
+    def load(self, count, make=document):
+        """Start afresh with a source of `count` documents."""
+        self.database.client.drop_database("bench")
+        for keys in grouper(range(count), 10_000 if make is document else 5):
+            self.database.source.insert_many(make(k, count) for k in keys)
+        for fields in (["k"], ["last_updated"], ["k", "last_updated"]):
+            self.database.source.create_index(fields)
+
+    def once(self, command, target, job="map", limit=None):
+        """Time a command, and sample the resident memory of it and all that it starts."""
+        self.database.client.admin.command("fsync")  # so that no one pays for another's writes
+        env = self.env | {"BENCH_SOURCE": "source", "BENCH_TARGET": target, "BENCH_JOB": job}
+        samples, done = [[0]], threading.Event()
+
+        def sample():
+            while not done.wait(0.25):
+                with suppress(psutil.Error):
+                    family = [process, *process.children(recursive=True)]
+                    samples.append([each.memory_info().rss / 1e6 for each in family])
+
+        started = time.perf_counter()
+        process = psutil.Popen(
+            command, cwd=FOLDER, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        threading.Thread(target=sample, daemon=True).start()
+        try:
+            output, _ = process.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            for each in [*process.children(recursive=True), process]:
+                each.kill()
+            process.communicate()
+            return None
+        finally:
+            done.set()
+        if process.returncode:
+            raise RuntimeError(f"{command} failed:\n{output.decode()[-3000:]}")
+        return Timing(time.perf_counter() - started, max(map(sum, samples)), max(map(max, samples)))
+
+    def median(self, command, target, job="map", before=lambda target: None, first=None):
+        """The median of several runs, or a single one if it takes over a minute."""
+        timings = [first] if first else []
+        while len(timings) < self.repeats and not (timings and timings[0].seconds > LONG_SECONDS):
+            before(target)
+            timings.append(self.once(command, target, job))
+        columns = list(zip(*timings, strict=True))[:3]
+        return Timing(*map(statistics.median, columns), runs=len(timings))
+
+    def maggma(self, job="map", before=lambda target: None):
+        """maggma in the faster of its two modes. The second is stopped once it has lost."""
+        before("maggma")
+        serial = self.once(MAGGMA, "maggma", job)
+        self.agree("ours", "maggma", job)
+        before("maggma")
+        parallel = self.once([*MAGGMA, "-n", "2"], "maggma", job, limit=serial.seconds)
+        command = [*MAGGMA, "-n", "2"] if parallel else MAGGMA
+        return self.median(command, "maggma", job, before, first=parallel or serial)
+
+    def drop(self, target):
+        self.database.drop_collection(target)
+
+    def agree(self, one, other, job="map"):
+        order = "g" if job == "group" else "k"
+        fields = {"_id": 0, order: 1, "a": 1, "g": 1, "rows": 1}
+        cursors = (
+            self.database[name].find_raw_batches({}, fields, sort=[(order, 1)], batch_size=5000)
+            for name in (one, other)
+        )
+        for ours, theirs in zip_longest(*cursors, fillvalue=b""):
+            if ours != theirs and bson.decode_all(ours) != bson.decode_all(theirs):
+                raise AssertionError(f"{one} and {other} differ")

@@ -1,0 +1,21 @@
+"""For `prefect-builders run`, or as a script for the serial `run()`."""
+
+from work import JOB, PORT, SOURCE, TARGET, summarise, transform
+
+from prefect_builders import GroupBuilder, MapBuilder
+from prefect_builders.stores import MongoStore
+
+
+class Summarise(GroupBuilder):
+    def unary_function(self, items):
+        return summarise(items)
+
+
+source, target = (MongoStore("bench", n, "127.0.0.1", PORT, key="k") for n in (SOURCE, TARGET))
+if JOB == "group":
+    __builder__ = Summarise(source, target, ["g"])
+else:
+    __builder__ = MapBuilder.from_function(transform, source, target)
+
+if __name__ == "__main__":
+    __builder__.run()

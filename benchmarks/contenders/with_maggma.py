@@ -1,0 +1,19 @@
+"""For maggma's `mrun`."""
+
+from maggma.builders import GroupBuilder, MapBuilder
+from maggma.stores import MongoStore
+from work import JOB, PORT, SOURCE, TARGET, summarise, transform
+
+
+class Transform(MapBuilder):
+    def unary_function(self, item):
+        return transform(item)
+
+
+class Summarise(GroupBuilder):
+    def unary_function(self, items):
+        return summarise(items)
+
+
+source, target = (MongoStore("bench", n, "127.0.0.1", PORT, key="k") for n in (SOURCE, TARGET))
+__builder__ = Summarise(source, target, ["g"]) if JOB == "group" else Transform(source, target)

@@ -1,0 +1,19 @@
+"""What every contender computes, and where. The benchmark sets these variables."""
+
+import os
+import time
+
+PORT = int(os.environ["BENCH_PORT"])
+SOURCE, TARGET, JOB = (os.environ[f"BENCH_{name}"] for name in ("SOURCE", "TARGET", "JOB"))
+
+
+def transform(doc):
+    if JOB == "cpu":
+        end = time.thread_time() + 0.005
+        while time.thread_time() < end:
+            sum(range(200))
+    return {"a": doc["a"] * 2, "g": doc["g"], "rows": doc["rows"]}
+
+
+def summarise(docs):
+    return {"a": sum(doc["a"] for doc in docs), "g": docs[0]["g"]}
