@@ -16,6 +16,11 @@ Full = Annotated[bool, Parameter(help="Rebuild documents that are not stale too.
 RetryFailed = Annotated[bool, Parameter(help="Redo what failed in earlier runs.")]
 Query = Annotated[str | None, Parameter(help="Narrow the run to source documents matching JSON.")]
 Limit = Annotated[int | None, Parameter(help="Build at most this many items, as a trial.")]
+Select = Annotated[
+    list[str] | None, Parameter(help="Only the builder or node of this name. It may be repeated.")
+]
+Upstream = Annotated[bool, Parameter(help="Add what the selected ones depend on.")]
+Downstream = Annotated[bool, Parameter(help="Add what depends on the selected ones.")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print JSON, and nothing else.")]
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
-from prefect_builders.builders import Plan, Reason
+from prefect_builders.builders import Failure, Plan, Reason
 from prefect_builders.builders.base import name_of
-from prefect_builders.builders.checks import check, stores_of
+from prefect_builders.builders.checks import is_builder, stores_of
 from prefect_builders.builders.engine.entry import keeps_books
 from prefect_builders.builders.options import check_number
 from prefect_builders.builders.queries import read_query
@@ -17,16 +19,40 @@ from prefect_builders.builders.templates.template import Template
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.deployments.loading import load
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.flows.subjects import is_graph, subject_of
 from prefect_builders.stores.foreign import as_store
 from prefect_builders.workers import explained
 
 _RARE = (Reason.FORCED, Reason.SUPERSEDED)
+_NO_BOOKS = "finds its own items, so there are no books to look into"
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """One builder of a pipeline: what it waits for, and its plan as the stores are now."""
+
+    builder: str
+    after: list[str]
+    plan: Plan | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Failures:
+    """A builder's failed items: how many, and the first of them."""
+
+    builder: str
+    failed: int
+    failures: list[Failure]
 
 
 def plan(
     file: arguments.File,
     /,
     *,
+    select: arguments.Select = None,
+    upstream: arguments.Upstream = False,
+    downstream: arguments.Downstream = False,
     full: arguments.Full = False,
     retry_failed: arguments.RetryFailed = False,
     query: arguments.Query = None,
@@ -34,15 +60,38 @@ def plan(
     as_json: arguments.AsJson = False,
 ) -> None:
     """Show what a run would do, and why. Nothing is written."""
-    narrow = read_query(arguments.parse_query(query))
+    options: dict[str, Any] = {"full": full, "retry_failed": retry_failed, "limit": limit}
+    options["query"] = read_query(arguments.parse_query(query))
     with terminal.output_to_stderr(as_json), explained():
-        found = _template(file).plan(
-            full=full, retry_failed=retry_failed, query=narrow, limit=limit
-        )
+        subject = subject_of(load(file), select, upstream, downstream)
+        found: Plan | list[StepPlan]
+        if is_graph(subject):
+            found = [_step_plan(subject, name, options) for name in _builders(subject)]
+        else:
+            found = _template(subject).plan(**options)
     if as_json:
         terminal.say_json(found)
-    else:
+    elif isinstance(found, Plan):
         terminal.say("\n".join(_plan_lines(found)))
+    else:
+        for step in found:
+            lines = _plan_lines(step.plan) if step.plan else [f"{step.builder}: {step.note}"]
+            more = f"  and whatever {' and '.join(step.after)} will change"
+            terminal.say("\n".join([*lines, *[more] * bool(step.plan and step.after)]))
+
+
+def _step_plan(dataflow: Any, name: str, options: dict[str, Any]) -> StepPlan:
+    builder, after = dataflow.nodes[name].builder, list(dataflow.graph().needs[name])
+    if not keeps_books(builder):
+        return StepPlan(name, after, note=_NO_BOOKS)
+    if after and not _all_exist(builder.sources):
+        return StepPlan(name, after, note=f"to be planned after {' and '.join(after)}")
+    narrowed = options if dataflow.takes_query(name) else options | {"query": None}
+    return StepPlan(name, after, replace(_template(builder).plan(**narrowed), builder=name))
+
+
+def _all_exist(stores: list[Any]) -> bool:
+    return all(as_store(store).exists() for store in stores)
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:
@@ -56,37 +105,61 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
 
 
 def failures(
-    file: arguments.File, /, *, limit: int = 100, as_json: arguments.AsJson = False
+    file: arguments.File,
+    /,
+    *,
+    select: arguments.Select = None,
+    upstream: arguments.Upstream = False,
+    downstream: arguments.Downstream = False,
+    limit: int = 100,
+    as_json: arguments.AsJson = False,
 ) -> None:
     """List the failed keys, with their errors and tracebacks.
 
     Parameters
     ----------
     limit
-        List at most this many. 0 lists all.
+        List at most this many for each builder. 0 lists all.
     """
     check_number("limit", limit, least=0)
     with terminal.output_to_stderr(as_json), explained():
-        builder = _template(file)
-        records = builder.failures()
-        listed, more = list(islice(records, limit or None)), sum(1 for _ in records)
+        subject = subject_of(load(file), select, upstream, downstream)
+        if several := is_graph(subject):
+            builders = {n: b for n, b in _builders(subject).items() if keeps_books(b)}
+        else:
+            builders = {name_of(subject): _template(subject)}
+        found = [_failures_of(name, builder, limit) for name, builder in builders.items()]
     if as_json:
-        terminal.say_json(listed)
+        terminal.say_json(found if several else found[0].failures)
     else:
-        terminal.say(f"{builder.name}: {len(listed) + more:,} failed")
-        for failure in listed:
-            terminal.say(f"\n{show_key(failure.key)}: {failure.error}")
-            terminal.say(textwrap.indent(failure.traceback.rstrip(), "  "))
-    if more:
+        for each in found:
+            terminal.say(f"{each.builder}: {each.failed:,} failed")
+            for failure in each.failures:
+                terminal.say(f"\n{show_key(failure.key)}: {failure.error}")
+                terminal.say(textwrap.indent(failure.traceback.rstrip(), "  "))
+    if more := sum(each.failed - len(each.failures) for each in found):
         terminal.note(f"{more:,} more are not listed. Use --limit 0 for all.")
 
 
-def _template(file: str) -> Template:
-    builder = load(file)
-    check(builder)
+def _failures_of(name: str, builder: Template, limit: int) -> Failures:
+    records = builder.failures() if _all_exist(builder.targets) else iter(())
+    listed = list(islice(records, limit or None))
+    return Failures(name, len(listed) + sum(1 for _ in records), listed)
+
+
+def _builders(dataflow: Any) -> dict[str, Any]:
+    builders: dict[str, Any] = dataflow.builders()
+    if not builders:
+        raise ConfigurationError(f"{dataflow.id} has no builders, which this command is for.")
+    return builders
+
+
+def _template(builder: Any) -> Template:
+    if not is_builder(builder):
+        raise ConfigurationError(f"this command is for builders, not a {type(builder).__name__}.")
     if not keeps_books(builder):
         raise ConfigurationError(
-            f"{name_of(builder)} finds its own items, so there are no books to look into. "
+            f"{name_of(builder)} {_NO_BOOKS}. "
             "This command is for MapBuilder, GroupBuilder and the other templates."
         )
     for store in stores_of(builder):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from prefect_builders.builders.report import Report
@@ -15,7 +15,7 @@ from prefect_builders.dataflow.kinds import describe, fits, is_optional
 from prefect_builders.dataflow.node import EDGE_EXAMPLE, Edge, Node, Port
 from prefect_builders.dataflow.nodes.builder import BuilderNode
 from prefect_builders.dataflow.report import GraphReport
-from prefect_builders.dataflow.store_order import store_links
+from prefect_builders.dataflow.store_order import places, store_links
 from prefect_builders.dataflow.walking import Walk
 from prefect_builders.errors import BuildFailed, ConfigurationError, NotPortable
 from prefect_builders.stores.foreign import is_store
@@ -112,6 +112,19 @@ class DataFlow:
         """The builders that would run, in order, by the id of their node."""
         nodes = (self.nodes[name] for name in self.graph().order())
         return {node.node_id: node.builder for node in nodes if isinstance(node, BuilderNode)}
+
+    def outer_stores(self) -> Iterator[Any]:
+        """The stores that must be within reach at the start: all but those yet to be written."""
+        nodes = [self.nodes[name] for name in self.graph().order()]
+        written = [store for node in nodes for store in node._writes()]
+        yield from written
+        coming = places(written).keys()
+        yield from (s for node in nodes for s in node._reads() if coming.isdisjoint(places([s])))
+
+    def takes_query(self, name: str) -> bool:
+        """Whether a run's query applies to a builder. Later ones read other kinds of document."""
+        graph = self.graph()
+        return graph.upstream(graph.needs[name]).isdisjoint(self.builders())
 
     def execute(self) -> GraphReport:
         """Run the nodes here and now, one at a time, without Prefect, retries or timeouts.

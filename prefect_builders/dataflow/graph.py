@@ -32,7 +32,7 @@ class Graph:
 
     def sorter(self) -> TopologicalSorter[str]:
         """A prepared sorter. A cycle is refused, with its members and what links them."""
-        sorter = TopologicalSorter[str]({name: () for name in self.needs})  # ties go as listed
+        sorter = TopologicalSorter[str](dict.fromkeys(self.needs, ()))  # ties go as listed
         for name, needs in self.needs.items():
             sorter.add(name, *needs)
         try:

@@ -37,8 +37,8 @@ class Node(ABC):
     """
 
     # Not ClassVar: a node may declare variables of its own in `__init__`.
-    _input_vars: dict[str, Any] = {}  # noqa: RUF012
-    _output_vars: dict[str, Any] = {}  # noqa: RUF012
+    _input_vars: dict[str, Any] = {}
+    _output_vars: dict[str, Any] = {}
     _retries: int | None = None
     _timeout: float | None = None
 

@@ -15,7 +15,7 @@ JSON = "json://"
 
 def places(stores: Iterable[Any]) -> dict[str, str]:
     """The collections behind these stores: for the identity of each, a name to show."""
-    found = {}
+    found: dict[str, str] = {}
     for given in stores:
         store = as_store(given)
         if store.identity.startswith(JSON):  # one store may read several files

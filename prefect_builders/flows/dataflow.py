@@ -76,12 +76,14 @@ def dataflow_flow(
     def run_nodes() -> Any:
         return run_graph()
 
-    if not (has_builders := bool(dataflow.builders())):
+    if not (builders := list(dataflow.builders().values())):
         _refuse_builder_settings(dataflow, defaults, flow_settings.get("task_runner"))
     ours: dict[str, Any] = {"name": flow_name(dataflow.id), "persist_result": False}
-    function = form.attach_to(run_graph) if has_builders else run_nodes
+    function = form.attach_to(run_graph) if builders else run_nodes
     flow = DeployableFlow(function, **ours | flow_settings)
-    vars(flow.fn).update(dataflow=dataflow, options=defaults, node_timeout=node_timeout)
+    vars(flow.fn).update(
+        dataflow=dataflow, builders=builders, options=defaults, node_timeout=node_timeout
+    )
     return flow
 
 

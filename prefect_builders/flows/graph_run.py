@@ -58,16 +58,12 @@ class GraphRun:
                     self.dataflow, node, options, timeout, self._stopper, after
                 )
                 return None
-            if self._follows_a_builder(name):  # the query is about other documents than its own
+            if options.query and not self.dataflow.takes_query(name):
                 options = replace(options, query=None)
             # Two builders of one class must not take each other's ledger for their own.
             setting = replace(self.setting, run_id=f"{self.setting.run_id}:{name}")
             self._states[name] = run_subflow(node, options, setting, timeout, self._stopper, after)
             return node.report
-
-    def _follows_a_builder(self, name: str) -> bool:
-        earlier = self.graph.upstream(self.graph.needs[name])
-        return any(isinstance(self.dataflow.nodes[each], BuilderNode) for each in earlier)
 
     def _raise_if_cancelled(self) -> None:
         if time.monotonic() > self._next_look:

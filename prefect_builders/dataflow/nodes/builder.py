@@ -36,8 +36,8 @@ class BuilderNode(ComputationalNode):
         What the builder did.
     """
 
-    _input_vars = {"after": object | None}  # noqa: RUF012
-    _output_vars = {"report": Report}  # noqa: RUF012
+    _input_vars = {"after": object | None}
+    _output_vars = {"report": Report}
     report: Report
 
     def __init__(self, node_id: str, builder: Any) -> None:

@@ -1,0 +1,36 @@
+"""`prefect-builders graph`, which reads no store and needs no Prefect server."""
+
+from __future__ import annotations
+
+from prefect_builders.builders.checks import is_builder
+from prefect_builders.cli import arguments, terminal
+from prefect_builders.dataflow import DataFlow, Pipeline
+from prefect_builders.dataflow.drawing import as_mermaid, as_tree
+from prefect_builders.deployments.loading import load
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.flows.subjects import subject_of
+
+
+def graph(
+    file: arguments.File,
+    /,
+    *,
+    select: arguments.Select = None,
+    upstream: arguments.Upstream = False,
+    downstream: arguments.Downstream = False,
+    mermaid: bool = False,
+) -> None:
+    """Draw a pipeline or a dataflow, as a tree or for Mermaid.
+
+    Parameters
+    ----------
+    mermaid
+        Print a Mermaid flowchart.
+    """
+    with terminal.output_to_stderr(True):
+        subject = subject_of(load(file), select, upstream, downstream)
+    if is_builder(subject):
+        subject = Pipeline([subject])
+    if not isinstance(subject, DataFlow):
+        raise ConfigurationError(f"a {type(subject).__name__} has no graph to draw.")
+    terminal.say((as_mermaid if mermaid else as_tree)(subject.graph()))

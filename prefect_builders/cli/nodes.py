@@ -1,0 +1,36 @@
+"""`prefect-builders nodes`."""
+
+from __future__ import annotations
+
+from prefect_builders.cli import arguments, terminal
+from prefect_builders.dataflow.libraries import installed_nodes
+from prefect_builders.dataflow.reference import as_markdown, as_text, reference
+from prefect_builders.errors import ConfigurationError
+
+
+def nodes(
+    word: str | None = None, /, *, markdown: bool = False, as_json: arguments.AsJson = False
+) -> None:
+    """List the dataflow nodes by tag, with their parameters, inputs and outputs.
+
+    Parameters
+    ----------
+    word
+        List only the nodes with this tag, or the node with this name.
+    markdown
+        Print a reference page.
+    """
+    with terminal.output_to_stderr(True):
+        classes, problems = installed_nodes()
+    for problem in problems:
+        terminal.note(problem)
+    listed = list(map(reference, classes))
+    if word:
+        tags = sorted({tag for node in listed for tag in (node.library, node.type)})
+        listed = [n for n in listed if word.lower() in map(str.lower, (n.name, n.library, n.type))]
+        if not listed:
+            raise ConfigurationError(f"{word!r} is no node or tag (the tags: {', '.join(tags)}).")
+    if as_json:
+        terminal.say_json(listed)
+    else:
+        terminal.say((as_markdown if markdown else as_text)(listed))

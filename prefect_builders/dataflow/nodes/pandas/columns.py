@@ -1,0 +1,32 @@
+"""Naming a DataFrame's columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from prefect_builders.errors import ConfigurationError
+
+MAX_LISTED = 40
+
+
+def require_columns(present: Iterable[Any], wanted: Iterable[Any]) -> None:
+    present = list(present)
+    for name in (name for name in wanted if name not in present):
+        listed = ", ".join(map(str, present[:MAX_LISTED])) or "none"
+        raise ConfigurationError(f"there is no column {name!r} (the columns: {listed}).")
+
+
+def require_distinct(names: Iterable[Any]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ConfigurationError(f"two columns are called {name!r}. Rename one.")
+        seen.add(name)
+
+
+def with_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """A named index holds data, such as a group's key. One without a name only counts the rows."""
+    return table.reset_index(drop=not any(table.index.names))

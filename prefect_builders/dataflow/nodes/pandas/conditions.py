@@ -1,0 +1,150 @@
+"""Row conditions. They are parsed and compared here, and never run as Python code."""
+
+from __future__ import annotations
+
+import ast
+import operator
+import re
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from prefect_builders.dataflow.nodes.pandas.columns import require_columns
+from prefect_builders.errors import ConfigurationError
+
+MAX_LENGTH = 100_000
+Mask: TypeAlias = "pd.Series[Any]"
+Test = Callable[[pd.DataFrame], Any]
+
+_TOKEN = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`|&&?|\|\|?|~|[<>!=]?=|#""")
+_WORDS = {"&": " and ", "&&": " and ", "|": " or ", "||": " or ", "~": " not ", "=": "==", "#": "?"}
+_COMPARISONS = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_ALLOWED = "Compare columns with values, as in: delay > 15 and origin in ['JFK', 'LGA']"
+
+
+class Condition:
+    """Comparisons joined by `and`, `or` and `not`. As in SQL, a missing value satisfies none."""
+
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_LENGTH:
+            raise ConfigurationError(f"a condition may have at most {MAX_LENGTH:,} characters.")
+        self.text = text
+        self._columns: dict[str, str] = {}
+        try:
+            self._test = self._mask(ast.parse(_TOKEN.sub(self._respell, text).strip(), mode="eval"))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            raise self._refusal(f"is not a condition. {_ALLOWED}") from None
+
+    def rows(self, table: pd.DataFrame) -> Mask:
+        try:
+            mask: Mask = self._test(table).fillna(False).astype(bool)
+        except TypeError as error:
+            raise self._refusal(f"cannot be applied: {error}") from None
+        return mask
+
+    def _refusal(self, problem: str) -> ConfigurationError:
+        return ConfigurationError(f"{self.text[:200]!r} {problem}")
+
+    def _respell(self, token: re.Match[str]) -> str:
+        if token[2] is None:
+            return _WORDS.get(token[0], token[0])
+        self._columns[name := f"_column_{len(self._columns)}_"] = token[2]
+        return f" {name} "
+
+    def _mask(self, node: ast.AST) -> Test:
+        match node:
+            case ast.Expression(body):
+                return self._mask(body)
+            case ast.BoolOp(op, parts):
+                join = operator.and_ if isinstance(op, ast.And) else operator.or_
+                return _joined(join, [self._mask(part) for part in parts])
+            case ast.UnaryOp(ast.Not(), operand):
+                inner = self._mask(operand)
+                return lambda table: ~inner(table)
+            case ast.Compare(left, ops, rights):
+                links = zip([left, *rights], ops, rights, strict=False)
+                return _joined(operator.and_, [self._comparison(*link) for link in links])
+            case ast.Name():
+                return self._comparison(node, ast.Eq(), ast.Constant(True))
+        raise ValueError
+
+    def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Test:
+        one, other = self._operand(left), self._operand(right)
+        negated = isinstance(op, ast.NotEq | ast.IsNot | ast.NotIn)
+        match left, op, right:
+            case ast.Name(), ast.Eq() | ast.NotEq() | ast.Is() | ast.IsNot(), ast.Constant(None):
+                return lambda table: one(table).isna() ^ negated
+            case ast.Name(), ast.In() | ast.NotIn(), ast.List() | ast.Tuple() | ast.Set():
+                return lambda table: _among(one(table), other(table)) ^ negated
+        sides = (left, right)
+        simple = not any(isinstance(side, ast.List | ast.Tuple | ast.Set) for side in sides)
+        if type(op) not in _COMPARISONS or not simple or ast.Name not in map(type, sides):
+            raise ValueError
+        return lambda table: _compare(_COMPARISONS[type(op)], one(table), other(table))
+
+    def _operand(self, node: ast.expr) -> Test:
+        if not isinstance(node, ast.Name):
+            value = _literal(node)
+            return lambda table: value
+        name = self._columns.get(node.id, node.id)
+
+        def column(table: pd.DataFrame) -> Any:
+            require_columns(table.columns, [name])
+            return table[name]
+
+        return column
+
+
+def _literal(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(str() | int() | float() | None as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+            return -number
+        case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+            return list(map(_literal, items))
+    raise ValueError
+
+
+def _joined(join: Callable[[Any, Any], Any], tests: list[Test]) -> Test:
+    return lambda table: reduce(join, (test(table) for test in tests))
+
+
+def _compare(compare: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
+    _check_kinds(one, other)
+    return compare(one, other).astype("boolean").mask(pd.isna(one) | pd.isna(other))
+
+
+def _among(column: Any, values: list[Any]) -> Any:
+    present = [value for value in values if value is not None]
+    for value in {type(value): value for value in present}.values():
+        _check_kinds(column, value)
+    if column.dtype.kind == "M":
+        present = [pd.Timestamp(value, tz=column.dt.tz) for value in present]
+    missing = True if None in values else pd.NA
+    return column.isin(present).astype("boolean").mask(column.isna(), missing)
+
+
+def _check_kinds(one: Any, other: Any) -> None:
+    """pandas finds "5" unequal to 5, so the mistake would silently select no rows."""
+    if {_kind(one), _kind(other)} == {"text", "a number"}:
+        raise TypeError(f"it compares {_kind(one)} with {_kind(other)}.")
+
+
+def _kind(value: Any) -> str:
+    found = pd.api.types.infer_dtype(value if isinstance(value, pd.Series) else [value])
+    numeric = found in ("integer", "floating", "mixed-integer-float", "boolean")
+    return "text" if found == "string" else "a number" if numeric and _any(value) else ""
+
+
+def _any(value: Any) -> bool:
+    return not isinstance(value, pd.Series) or bool(value.notna().any())

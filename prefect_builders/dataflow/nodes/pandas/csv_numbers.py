@@ -1,0 +1,46 @@
+"""Numbers as spreadsheets write them, told apart from codes that only look like numbers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from functools import cache
+
+MARKS = {".": ",", ",": "."}
+"""Each decimal mark, and the thousands separator that goes with it."""
+_SPACES = " \u00a0\u202f'\u2019"
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)} | {0x2212: ord("-")}
+_ACCOUNTING = re.compile(r"\((\d.*)\)|(\d.*)-")
+
+
+@cache
+def _pattern(point: str, strict: bool) -> re.Pattern[str]:
+    """Strictly, 007, +4912 and 0E8 are codes: a spreadsheet writes 7, 4912 and 1E+08."""
+    grouped = "|".join(rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+" for mark in (MARKS[point], _SPACES))
+    whole = rf"(?:{grouped}|0|[1-9]\d*)" if strict else rf"(?:{grouped}|\d+)"
+    exponent = r"[eE][-+]?\d+"
+    fraction = rf"[-+]?{whole}?[{point}]\d+(?:{exponent})?"
+    sign, power = ("-?", r"[eE][-+]\d+") if strict else ("[-+]?", exponent)
+    return re.compile(rf"{fraction}|{sign}(?:{whole}(?:{power})?|inf)", re.ASCII)
+
+
+def as_numbers(texts: Collection[str], point: str, strict: bool) -> dict[str, int | float] | None:
+    """Each text's value with this decimal mark, or None if any of them is no number."""
+    if strict and all(_ACCOUNTING.fullmatch(text.strip()) for text in texts):
+        return None  # (12) is minus twelve only beside ordinary numbers
+    plain = str.maketrans({point: "."} | dict.fromkeys(MARKS[point] + _SPACES))
+    values: dict[str, int | float] = {}
+    for text in texts:
+        spelled = text.strip().translate(_FULL_WIDTH)
+        if negative := _ACCOUNTING.fullmatch(spelled):
+            spelled = f"-{negative[1] or negative[2]}"
+        if not _pattern(point, strict).fullmatch(spelled):
+            return None
+        digits = spelled.translate(plain)
+        if not digits.lstrip("+-").isdigit():
+            values[text] = float(digits)
+        elif len(digits) <= 20 and abs(int(digits)) < 2**63:
+            values[text] = int(digits)
+        else:
+            return None  # a long id, whose last digits a float would lose
+    return values

@@ -1,0 +1,95 @@
+"""Between a DataFrame's rows and a store's documents."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import pandas as pd
+
+from prefect_builders.builders import grouper
+from prefect_builders.dataflow.nodes.pandas.columns import require_columns, require_distinct
+from prefect_builders.errors import ConfigurationError, InvalidDocument
+from prefect_builders.stores import Store
+from prefect_builders.stores.encoding import from_bson, to_bson
+from prefect_builders.stores.values import Document, get_path, order_key
+
+PAGE = 5_000
+
+
+def as_documents(table: pd.DataFrame) -> Iterator[Document]:
+    """Each row, with None for each missing value."""
+    require_distinct(map(str, table.columns))
+    for start in range(0, len(table), PAGE):
+        page = table.iloc[start : start + PAGE].astype(object)
+        for row in page.where(page.notna(), None).to_numpy().tolist():
+            yield dict(zip(map(str, table.columns), row, strict=True))
+
+
+def as_table(documents: Iterable[Document], columns: list[str] | None) -> pd.DataFrame:
+    """The documents as rows. `columns` may be dotted, and by default are all their fields."""
+    rows = list(documents)
+    if columns:
+        values = {name: [get_path(row, name) for row in rows] for name in columns}
+    else:
+        fields = dict.fromkeys(name for row in rows for name in row)
+        values = {name: [row.get(name) for row in rows] for name in fields}
+    return pd.DataFrame({name: _column(cells) for name, cells in values.items()})
+
+
+def _column(cells: list[Any]) -> pd.Series[Any]:
+    """Integers with gaps stay integers: as floats, long ones would lose digits."""
+    gaps = None in cells and pd.api.types.infer_dtype(cells) == "integer"
+    return pd.Series(cells, dtype="Int64" if gaps else None)
+
+
+def check_keys(table: pd.DataFrame, key: str) -> None:
+    """A row with no key, or with another's, would be lost without a word."""
+    require_columns(table.columns, [key])
+    keys = table[key]
+    if missing := int(keys.isna().sum()):
+        raise ConfigurationError(f"{missing:,} rows have no {key!r}, which is the store's key.")
+    for repeated in keys[keys.duplicated()].head(1).tolist():
+        raise ConfigurationError(
+            f"several rows have {key} {repeated!r}, but the store's key must be unique."
+        )
+
+
+def synchronize(store: Store, documents: Iterable[Document], delete_missing: bool) -> int:
+    """Write the documents that differ from the stored ones, and return their number.
+
+    The others keep their `last_updated`, so the builders that read them have nothing to redo.
+    """
+    written, seen, stamp = 0, set(), store.last_updated_field
+    store.prepare([store.key])
+    for page in grouper(documents, PAGE):
+        keys = [document[store.key] for document in page]
+        stored = {order_key(doc[store.key]): doc for doc, _ in store.fetch(keys)}
+        now = datetime.now(UTC)
+        fresh = {stamp: now.isoformat() if store.last_updated_type == "isoformat" else now}
+        changed = []
+        for document in page:
+            try:
+                given = from_bson(to_bson(document))  # as the store will hold it
+                seen.add(key := order_key(given[store.key]))
+                old = stored.get(key, {})
+                if not _same(given, old, stamp):
+                    # A row that was read, changed and written back still carries its old time.
+                    is_dated = given.get(stamp) not in (None, old.get(stamp))
+                    changed.append(store.encode(given if is_dated else given | fresh))
+            except InvalidDocument as error:
+                row = f"{store.key} {document[store.key]!r}"
+                raise InvalidDocument(f"cannot write the row with {row}: {error}") from None
+        store.put(changed, new=not stored)
+        written += len(changed)
+    if delete_missing:
+        present = (get_path(doc, store.key) for doc in store.scan(store.key, []))
+        store.delete([key for key in present if order_key(key) not in seen])
+    return written
+
+
+def _same(given: Document, stored: Document, stamp: str) -> bool:
+    ours = [name for name in ("_id", stamp) if given.get(name) is None]
+    one, other = ({n: doc[n] for n in sorted(doc) if n not in ours} for doc in (given, stored))
+    return to_bson(one) == to_bson(other, fallback=repr)  # Python finds 1 equal to True

@@ -1,0 +1,158 @@
+import csv
+import gzip
+import re
+import zipfile
+
+import pandas as pd
+import pytest
+
+from prefect_builders import ConfigurationError
+from prefect_builders.dataflow import PandasCSVLoader, PandasCSVWriter
+from prefect_builders.dataflow.nodes.pandas import csv_table
+
+CLEAN = "faa,state,lat,seats\n0E8,NA,35.5,1250\nJFK,NY,-40.25,\n"
+EXPECTED = pd.DataFrame(
+    {
+        "faa": ["0E8", "JFK"],
+        "state": ["NA", "NY"],
+        "lat": [35.5, -40.25],
+        "seats": pd.array([1250, None], "Int64"),
+    }
+)
+
+
+@pytest.fixture
+def load(tmp_path, executed):
+    def load(content, name="table.csv", **options):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return executed(PandasCSVLoader("load", path, **options)).dataset
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace(",", ";").replace(".", ","),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "Airports,,,\n,,,\n" + CLEAN + ",,,\n\n",
+        "Airports of 2013\n\n" + CLEAN,
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("1250", '"1,250"'),
+        CLEAN.replace("-40.25,", "-40.25,NA"),
+        CLEAN.replace("35.5", "3.55E+01"),
+        CLEAN.replace("-40.25", "(40.25)"),
+        CLEAN.replace("-40.25", "40.25-"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_table(load, content):
+    pd.testing.assert_frame_equal(load(content), EXPECTED)
+
+
+def test_packed_files_and_other_encodings(load, tmp_path):
+    with zipfile.ZipFile(tmp_path / "made.zip", "w") as archive:
+        archive.writestr("table.csv", CLEAN)
+    assert load((tmp_path / "made.zip").read_bytes(), "t.zip").equals(EXPECTED)
+    assert load(gzip.compress(CLEAN.encode()), "t.csv.gz").equals(EXPECTED)
+    assert load(CLEAN.encode("utf-16"), encoding="utf-16").equals(EXPECTED)
+
+
+@pytest.mark.parametrize(
+    "code", ["NA", "0E8", "1E5", "007", "+4912", "12345678901234567890", "None", "01/02/2024"]
+)
+def test_a_code_stays_text_even_alone_in_its_column(load, code):
+    assert load(f"code,n\n{code},1\n")["code"].tolist() == [code]
+
+
+def test_types_and_missing_values_on_request(load):
+    table = load(
+        "zip,n,day,tail,ok\n10001,007,31/12/2013,NA,TRUE\n",
+        types={"zip": "text", "n": "number", "day": "date"},
+        date_format="%d/%m/%Y",
+        na_values=["NA"],
+    )
+    assert table.iloc[0].tolist()[:3] == ["10001", 7, pd.Timestamp("2013-12-31")]
+    assert table["tail"].isna().all()
+    assert table["ok"].tolist() == [True]
+    assert load("a;b\n1.234;x\n", decimal=",")["a"].tolist() == [1234]
+    assert load("a,b\n1.234,x\n")["a"].tolist() == [1.234]
+    assert load("name\nAnn; Bo\nCy\nDi\n")["name"].tolist() == ["Ann; Bo", "Cy", "Di"]
+    assert load("id,n\n9007199254740993,1\n,2\n")["id"][0] == 9007199254740993
+    assert list(load("a,b\n").columns) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", {}, "it is empty"),
+        ("a,b\nZürich,1\n".encode("cp1252"), {}, "not utf-8 text. Save it as CSV UTF-8"),
+        ("a,b\n1,2\n".encode("utf-16-le"), {}, "NUL character"),
+        ("a;b\n1.234;x\n", {}, "line 2, column 'a': '1.234' could be 1.234 or 1234"),
+        ("a,b\n1,2\n3,4,5\n", {}, "the header on line 1 has 2 cells, and line 3 has 3"),
+        ("a,b\n1,2\n3\n", {}, "line 3 has 1."),
+        ("a,b\nx,2\nTotal,2\n", {}, "line 3 looks like a row of totals"),
+        ("a,b\n1,2\n#DIV/0!,2\n", {}, "'#DIV/0!' is a spreadsheet's error"),
+        ('a,b\n1,"open\n2,3\n', {}, "line 2: unexpected end of data"),
+        ("a,a\n1,2\n", {}, "two columns are called 'a'"),
+        ("a,b\n1,2\na,b\n", {}, "line 3 repeats the header"),
+        ("a,b\n1,2\nx,3\n", {"types": {"a": "number"}}, "line 3, column 'a': 'x' is not a number"),
+        ("a,b\n01/02/2024,1\n", {"types": {"a": "date"}}, "Give date_format"),
+        ("a,b\n1,2\n", {"types": {"c": "text"}}, "no column 'c' (the columns: a, b)"),
+        ("a,b\n1,2\n", {"encoding": "klingon"}, "unknown encoding"),
+    ],
+)
+def test_what_cannot_be_read_says_why(load, content, options, message):
+    with pytest.raises(ConfigurationError, match=re.escape(message)):
+        load(content, **options)
+
+
+def test_a_footer_can_be_left_out_or_kept(load):
+    assert load(CLEAN + "Total,,,1250\nSource: FAA\n", skip_footer=2).equals(EXPECTED)
+    assert len(load(CLEAN + "Total,,,1250\n", skip_footer=0)) == 3
+
+
+def test_a_stray_cell_among_numbers_is_warned_of(load, caplog):
+    assert load("a,b\n1,x\nabout 2,y\n3,z\n")["a"].tolist() == ["1", "about 2", "3"]
+    [warning] = caplog.messages
+    assert "line 3, column 'a': 'about 2' makes the whole column text" in warning
+
+
+def test_a_missing_or_oversized_file_is_refused(load, executed, tmp_path, monkeypatch):
+    with pytest.raises(ConfigurationError, match=r"absent\.csv: No such file"):
+        executed(PandasCSVLoader("load", tmp_path / "absent.csv"))
+    with (tmp_path / "huge.csv").open("wb") as sparse:
+        sparse.truncate(csv_table.MAX_BYTES + 1)
+    with pytest.raises(ConfigurationError, match="over 1,024 MB"):
+        executed(PandasCSVLoader("load", tmp_path / "huge.csv"))
+    monkeypatch.setattr(csv_table, "MAX_BYTES", 1000)
+    with pytest.raises(ConfigurationError, match="the limit"):
+        load(gzip.compress(b"a,b\n" + b"1,2\n" * 1000), "small.csv.gz")
+
+
+def test_written_text_is_never_a_formula(tmp_path, executed):
+    texts = ["=1+1", "+A1", "-A1", "@SUM(1)", "\t=1", " =1", "a\r=1", "plain", "-5"]
+    table = pd.DataFrame({"=name": texts, "kind": pd.Categorical(texts), "n": -1.5})
+    executed(PandasCSVWriter("write", tmp_path / "out" / "t.csv"), dataset=table)
+    with (tmp_path / "out" / "t.csv").open(newline="") as file:
+        header, *rows = csv.reader(file)
+    safe = [f"'{text}" for text in texts[:6]] + texts[6:]
+    assert header == ["'=name", "kind", "n"]
+    assert rows == [[text, text, "-1.5"] for text in safe]
+
+
+def test_what_is_written_is_read_back(tmp_path, executed):
+    executed(PandasCSVWriter("write", tmp_path / "t.csv.gz"), dataset=EXPECTED.set_index("faa"))
+    assert executed(PandasCSVLoader("load", tmp_path / "t.csv.gz")).dataset.equals(EXPECTED)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, executed):
+    (path := tmp_path / "t.csv").write_text("old")
+    with pytest.raises(ConfigurationError, match="cannot write"):
+        executed(PandasCSVWriter("w", path, encoding="ascii"), dataset=pd.DataFrame({"a": ["é"]}))
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

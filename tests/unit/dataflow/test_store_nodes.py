@@ -1,0 +1,145 @@
+import pandas as pd
+import pytest
+from pydantic import SecretStr
+
+from prefect_builders import ConfigurationError, MapBuilder
+from prefect_builders.dataflow import (
+    BuilderNode,
+    DataFlow,
+    FunctionNode,
+    MongoCSVReader,
+    MongoCSVWriter,
+    StoreReader,
+    StoreWriter,
+)
+from prefect_builders.stores import JSONStore, MemoryStore, SQLiteStore
+
+TABLE = pd.DataFrame(
+    {
+        "k": [1, 2, 3],
+        "n": pd.array([2**53 + 1, None, 7], "Int64"),
+        "x": [0.5, None, 1.5],
+        "state": ["NA", "NY", None],
+        "day": pd.to_datetime(["2013-01-01", None, "2013-01-03"]).as_unit("us"),
+    }
+)
+
+
+@pytest.fixture(params=["memory", "json", "sqlite"])
+def store(request, tmp_path):
+    makers = {
+        "memory": lambda: MemoryStore(key="k"),
+        "json": lambda: JSONStore(tmp_path / "t.json", read_only=False, key="k"),
+        "sqlite": lambda: SQLiteStore(tmp_path / "t.db", "t", key="k"),
+    }
+    with makers[request.param]() as store:
+        yield store
+
+
+def stamps(store):
+    return {doc["k"]: doc["last_updated"] for doc in store.query()}
+
+
+def test_a_table_comes_back_as_it_went_in(store, executed):
+    executed(StoreWriter("w", store), dataset=TABLE)
+    assert store.query_one({"k": 2}, ["x", "day"]).items() >= {"x": None, "day": None}.items()
+    back = executed(StoreReader("r", store)).dataset
+    pd.testing.assert_frame_equal(back.drop(columns="last_updated"), TABLE, check_dtype=False)
+    assert back["n"][0] == 2**53 + 1
+    assert executed(StoreReader("r", store, {"k": 3}, ["n"])).dataset.to_dict("list") == {"n": [7]}
+
+
+def test_only_changed_rows_are_written_again(store, executed):
+    executed(StoreWriter("w", store), dataset=TABLE)
+    store.update([doc | {"last_updated": pd.Timestamp("2000")} for doc in store.query()])
+    changed = TABLE.assign(x=[0.5, None, 9.0]).iloc[1:]
+    executed(StoreWriter("w", store), dataset=changed)
+    assert {k: stamp.year == 2000 for k, stamp in stamps(store).items()} == {
+        1: True,
+        2: True,
+        3: False,
+    }
+    executed(StoreWriter("w", store, delete_missing=True), dataset=changed)
+    assert sorted(stamps(store)) == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (TABLE.drop(columns="k"), "no column 'k'"),
+        (TABLE.assign(k=[1, 2, 1]), "several rows have k 1"),
+        (TABLE.assign(k=[1, None, 3]), "1 rows have no 'k'"),
+        (TABLE.iloc[:0], "would be deleted"),
+    ],
+)
+def test_a_table_that_would_lose_data_is_refused(executed, table, message):
+    (store := MemoryStore(key="k")).update({"k": 9})
+    with pytest.raises(ConfigurationError, match=message):
+        executed(StoreWriter("w", store, delete_missing=True), dataset=table)
+    assert store.distinct("k") == [9]
+
+
+def test_a_mistyped_store_is_not_an_empty_table(tmp_path, executed):
+    with pytest.raises(ConfigurationError, match="does not exist"):
+        executed(StoreReader("r", SQLiteStore(tmp_path / "t.db", "absent")))
+
+
+def test_a_builder_runs_between_the_writer_and_the_reader_of_its_stores():
+    source, target = MemoryStore(key="k"), MemoryStore(key="k")
+    builder = MapBuilder.from_function(lambda doc: {"twice": 2 * doc["k"]}, source, target)
+    read, dataflow = StoreReader("read", target), DataFlow("test")
+    dataflow.add_nodes([read, BuilderNode("build", builder)])
+    dataflow.add_edge(
+        FunctionNode("make", lambda: TABLE) @ "result" > StoreWriter("write", source) @ "dataset"
+    )
+    report = dataflow.execute()
+    assert (list(report.steps), report.built) == (["make", "write", "build", "read"], 3)
+    assert read.dataset["twice"].tolist() == [2, 4, 6]
+    assert not any(name.startswith("_") for name in read.dataset)
+    assert dataflow.execute().built == 0
+
+
+def test_failure_records_are_not_rows(executed):
+    source, target = MemoryStore(key="k"), MemoryStore(key="k")
+    source.update([{"k": k, "last_updated": 1} for k in (0, 1)])
+    MapBuilder.from_function(lambda doc: {"n": 1 / doc["k"]}, source, target).run()
+    assert executed(StoreReader("r", target, columns=["k"])).dataset["k"].tolist() == [1]
+
+
+def test_a_changed_row_that_is_written_back_counts_as_changed():
+    (store := MemoryStore(key="k")).update(
+        [{"k": k, "n": 0, "last_updated": pd.Timestamp("2000")} for k in (0, 1)]
+    )
+    read, write = StoreReader("read", store), StoreWriter("write", store)
+    change = FunctionNode("change", lambda dataset: dataset.assign(n=dataset["k"]))
+    dataflow = DataFlow("test")
+    dataflow.add_edges(
+        [read @ "dataset" > change @ "dataset", change @ "result" > write @ "dataset"]
+    )
+    dataflow.execute()
+    assert store.distinct("n") == [0, 1]
+    assert {k: stamp.year == 2000 for k, stamp in stamps(store).items()} == {0: True, 1: False}
+
+
+@pytest.mark.parametrize(
+    ("connection", "tls", "options"),
+    [
+        ("db.invalid", None, {"tls": True}),
+        ("mongodb://localhost,db.invalid/", None, {"tls": True}),
+        ("mongodb://db.invalid/?tls=false", None, {}),
+        ("db.invalid", False, {"tls": False}),
+        ("127.0.0.1:27018", None, {}),
+        ("/tmp/mongodb.sock", None, {}),
+    ],
+)
+def test_another_machine_is_reached_over_tls_by_default(connection, tls, options):
+    for node in (MongoCSVReader, MongoCSVWriter):  # making one connects to nothing
+        assert node("n", connection, "db", "coll", tls=tls).store.mongoclient_kwargs == options
+
+
+def test_a_connections_password_is_never_shown():
+    uri = "mongodb://ann:csv-pass-1@localhost/"
+    shown = [repr(MongoCSVWriter("w", given, "db", "coll")) for given in (uri, SecretStr(uri))]
+    with pytest.raises(ConfigurationError, match="starts with mongodb://") as refused:
+        MongoCSVReader("r", "ann:csv-pass-2@localhost", "db", "coll")
+    assert "csv-pass" not in f"{shown} {refused.value}"
