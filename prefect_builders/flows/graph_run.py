@@ -16,7 +16,7 @@ from prefect_builders.dataflow.holding import Holds
 from prefect_builders.dataflow.walking import Walk
 from prefect_builders.errors import Cancelled
 from prefect_builders.flows.builder import current_setting
-from prefect_builders.flows.monitor import SERVER_SECONDS, _is_cancelled
+from prefect_builders.flows.monitor import SERVER_SECONDS, is_cancelled
 from prefect_builders.flows.subflow import run_subflow
 from prefect_builders.tasks.node import run_node
 from prefect_builders.tasks.stopping import Stopper
@@ -68,6 +68,6 @@ class GraphRun:
     def _raise_if_cancelled(self) -> None:
         if time.monotonic() > self._next_look:
             with suppress(HTTPError):  # a server that is away for a moment must not fail the run
-                if _is_cancelled():
+                if is_cancelled():
                     raise Cancelled("the run was cancelled")
             self._next_look = time.monotonic() + SERVER_SECONDS

@@ -48,7 +48,7 @@ class Monitor:
                 # A server that is away, or a client closed by now, must not fail a build.
                 with suppress(HTTPError, ObjectNotFound, RuntimeError):
                     self._publish(done, total or (done if stopped else None))
-                    if not stopped and _is_cancelled():
+                    if not stopped and is_cancelled():
                         self.run.cancel()
                 due = time.monotonic() + SERVER_SECONDS
 
@@ -63,7 +63,7 @@ class Monitor:
             self._artifact = create_progress_artifact(percent, description=words, _sync=True)  # type: ignore[call-arg]
 
 
-def _is_cancelled() -> bool:
+def is_cancelled() -> bool:
     """A deployment's runner signals its flow, but nothing tells a flow started by hand."""
     context = FlowRunContext.get()
     if not (context and context.flow_run):
