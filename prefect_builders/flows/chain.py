@@ -57,6 +57,7 @@ def chain_flow(
         return data.values[0]
 
     ours: dict[str, Any] = {"name": flow_name(f"{stages[-1].name} chain"), "persist_result": False}
+    vars(run_chain).update(chain=chain, options=options)
     return Flow(run_chain, **ours | flow_settings)
 
 
