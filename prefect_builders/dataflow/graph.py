@@ -26,10 +26,6 @@ class Graph:
     def roots(self) -> list[str]:
         return [name for name, needs in self.needs.items() if not needs]
 
-    @property
-    def leaves(self) -> list[str]:
-        return [name for name in self.needs if not self.followers(name)]
-
     def sorter(self) -> TopologicalSorter[str]:
         """A prepared sorter. A cycle is refused, with its members and what links them."""
         sorter = TopologicalSorter[str](dict.fromkeys(self.needs, ()))  # ties go as listed

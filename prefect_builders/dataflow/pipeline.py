@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import check
@@ -13,13 +13,9 @@ from prefect_builders.dataflow.nodes.builder import BuilderNode
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.foreign import as_store
 
-NAMES_IN_TITLE = 3
-
 
 class Pipeline(DataFlow):
     """Builders, each of which runs after those that write what it reads.
-
-    It is named after its first and last builders.
 
     Parameters
     ----------
@@ -36,22 +32,7 @@ class Pipeline(DataFlow):
             if any(builder is earlier for earlier in listed[:place]):
                 raise ConfigurationError(f"one {name_of(builder)} is listed twice.")
         self.add_nodes(map(BuilderNode, _distinct_names(listed), listed))
-        self.id = self._title()
-
-    def select(
-        self, names: str | Iterable[str], *, upstream: bool = False, downstream: bool = False
-    ) -> Self:
-        part = super().select(names, upstream=upstream, downstream=downstream)
-        part.id = part._title()  # so that its deployment does not replace that of the whole
-        return part
-
-    def _title(self) -> str:
-        graph = self.graph()
-        ends = (
-            ", ".join(sorted(names)[:NAMES_IN_TITLE]) + "…" * (len(names) > NAMES_IN_TITLE)
-            for names in (graph.roots, graph.leaves)
-        )
-        return f"pipeline {' to '.join(dict.fromkeys(ends))}"
+        self.graph()  # refuses a cycle
 
 
 def _distinct_names(builders: list[Any]) -> list[str]:

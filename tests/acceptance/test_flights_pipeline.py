@@ -46,7 +46,7 @@ def test_the_flights_pipeline(prefect, tmp_path, monkeypatch):
     assert report.steps["Legs"].report.built == len(flights)
     assert_exported(by_pandas(flights, airports))
     with example["destinations"] as destinations:
-        assert destinations.query_one({"faa": "0E8"})["name"] == "Crownpoint Airport"
+        assert destinations.query_one({"faa": "369"})["name"] == "Atmautluak Airport"
 
     with example["flights"] as store:
         edit = {"arr_delay": 600, "last_updated": datetime.now(UTC)}

@@ -189,29 +189,28 @@ def fill():
 
 __builders__ = [CopyBuilder(store("b"), store("c")), CopyBuilder(store("a"), store("b"))]
 
-source, build = FunctionNode("fill", fill), BuilderNode("copy", CopyBuilder(store("items"), store("a")))
+source = FunctionNode("fill", fill)
+build = BuilderNode("copy", CopyBuilder(store("items"), store("a")))
 dataflow = DataFlow("served dataflow")
 dataflow.add_edge(source @ "result" > build @ "after")
 """
 
 
+def serve_and_run(server, folder, target, flow):
+    """The state in which one run of a served deployment ends."""
+    ours = {"flows": {"name": {"any_": [flow]}}, "deployments": {"name": {"like_": "served"}}}
+    ended = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
+    command = [BIN / "prefect-builders", "serve", target]
+    with Service(command, folder / "log", {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}, folder):
+        [deployment] = wait_for(lambda: server.post("deployments/filter", **ours))
+        server.post(f"deployments/{deployment['id']}/create_flow_run")
+        [run] = wait_for(lambda: server.post("flow_runs/filter", flow_runs=ended, **ours), 180)
+    return run["state_type"]
+
+
 def test_a_dataflow_and_a_pipeline_can_be_served(prefect, tmp_path):
     (tmp_path / "served.py").write_text(SERVED)
-    quick = {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}
-    for target, name in [
-        ("served.py:dataflow", "served dataflow"),
-        ("served.py", "pipeline CopyBuilder.b to CopyBuilder.c"),
-    ]:
-        flows = {"name": {"any_": [name]}}
-        with Service(
-            [BIN / "prefect-builders", "serve", target], tmp_path / "log", quick, tmp_path
-        ):
-            [deployment] = wait_for(lambda f=flows: prefect.post("deployments/filter", flows=f))
-            prefect.post(f"deployments/{deployment['id']}/create_flow_run")
-            ended = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
-            [run] = wait_for(
-                lambda f=flows, e=ended: prefect.post("flow_runs/filter", flows=f, flow_runs=e), 180
-            )
-        assert run["state_type"] == "COMPLETED", (tmp_path / "log").read_text()
+    assert serve_and_run(prefect, tmp_path, "served.py:dataflow", "served dataflow") == "COMPLETED"
+    assert serve_and_run(prefect, tmp_path, "served.py", "pipeline") == "COMPLETED"
     with SQLiteStore(tmp_path / "shop.db", "c", key="k") as last:
         assert last.distinct("k") == [1]

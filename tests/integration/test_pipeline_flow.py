@@ -8,6 +8,7 @@ import threading
 import time
 import uuid
 from contextvars import copy_context
+from datetime import datetime
 
 import psutil
 import pytest
@@ -23,7 +24,9 @@ from prefect_builders import (
     pipeline_flow,
 )
 from prefect_builders.dataflow import DataFlow, FunctionNode
+from prefect_builders.deployments.loading import load
 from prefect_builders.flows.entry import as_flow
+from prefect_builders.mapreduce import ChainReducer, MapReduceBuilder
 from prefect_builders.stores import JSONStore, MemoryStore, SQLiteStore
 from tests.support.servers import BIN, Service, wait_for
 
@@ -125,8 +128,8 @@ def test_a_failure_skips_its_dependents_and_a_retry_resumes_there(prefect, sqlit
         return {"n": item["n"]}
 
     def mend(flow, run, state):
-        if run.run_count == 2:
-            attempts.append((c.count(), d.count()))
+        attempts.append((c.count(), d.count()))
+        if len(attempts) == 2:
             mended.touch()
 
     builders = [
@@ -138,7 +141,7 @@ def test_a_failure_skips_its_dependents_and_a_retry_resumes_there(prefect, sqlit
     # Prefect's own retry reruns the body under the same id, as Retry in the UI does.
     retrying = pipeline_flow(builders, retries=0).with_options(retries=1, on_running=[mend])
     state = retrying(return_state=True)
-    assert attempts == [(0, 3)]
+    assert attempts == [(0, 0), (0, 3)]
     built = {name: step.report.built for name, step in state.result().steps.items()}
     assert built == {"Noting": 0, "Fragile": 1, "Other": 0, "Last": 3}
     assert len(log.read_text().splitlines()) == 1
@@ -163,25 +166,21 @@ def test_maggma_and_map_reduce_builders(mongod, database, mongo):
     from maggma.builders import CopyBuilder as TheirCopy
     from maggma.stores import MongoStore as TheirStore
 
-    from prefect_builders.mapreduce import MapReduceBuilder
-
-    class Parity(MapReduceBuilder):
-        def mapper(self, item):
-            yield item["k"] % 2, item["k"]
-
-        def reducer(self, key, values):
-            return sum(values)
-
     def theirs(name):
         return TheirStore(database, name, host=mongod.host, port=mongod.port, key="k")
-
-    from datetime import datetime
 
     mongo("items", key="k").update(
         [{"k": k, "last_updated": datetime(2020, 1, 1)} for k in range(5)]
     )
     sums = mongo("sums", key="k")
-    builders = [Parity(mongo("copy", key="k"), sums), TheirCopy(theirs("items"), theirs("copy"))]
+    parity = MapReduceBuilder(
+        mongo("copy", key="k"),
+        sums,
+        [lambda item: [(item["k"] % 2, item["k"])]],
+        lambda key, values: {"value": sum(values)},
+        name="Parity",
+    )
+    builders = [parity, TheirCopy(theirs("items"), theirs("copy"))]
     assert list(pipeline_flow(builders)().steps) == ["CopyBuilder", "Parity"]
     assert {doc["k"]: doc["value"] for doc in sums.query()} == {0: 6, 1: 4}
 
@@ -230,8 +229,6 @@ def two_workers(shop):
 
 
 def test_cancel_stops_every_builders_workers(prefect, shop, monkeypatch):
-    from prefect_builders.deployments.loading import load
-
     monkeypatch.syspath_prepend(shop)
     (shop / "hold").touch()
     name, states = f"cancelled-{uuid.uuid4()}", []
@@ -284,16 +281,14 @@ def test_a_failed_pipeline_raises_with_its_report():
 
 
 def test_as_flow_takes_whatever_a_file_holds():
-    from prefect_builders.mapreduce import ChainReducer
-
     items, a, b = (MemoryStore(key="k") for _ in range(3))
     first, second = mapper("A", items, a), mapper("B", a, b)
     assert as_flow(first).name == as_flow([first]).name == "A"
-    assert as_flow([second, first]).name == "pipeline A to B"
-    assert as_flow([second, first], select="B").name == "pipeline B"
+    assert as_flow([second, first]).fn.builders == [first, second]
+    assert as_flow([second, first], select="B").fn.builders == [second]
 
-    for own in (builder_flow(first, retries=5, workers=3, name="mine", timeout_seconds=9),
-                pipeline_flow([first, second], retries=5, workers=3, name="mine", timeout_seconds=9)):  # fmt: skip
+    settings = {"retries": 5, "workers": 3, "name": "mine", "timeout_seconds": 9}
+    for own in (builder_flow(first, **settings), pipeline_flow([first, second], **settings)):
         assert as_flow(own) is own
         changed = as_flow(own, workers=1, version="2")
         assert (changed.name, changed.timeout_seconds, changed.version) == ("mine", 9, "2")
@@ -303,8 +298,8 @@ def test_as_flow_takes_whatever_a_file_holds():
     assert as_flow(own, select="A").fn.builders == [first]
 
     (nodes := DataFlow("nodes")).add_node(FunctionNode("f", lambda: 1))
-    chain = ChainReducer().add_data([1, 2]).set_reducer(sum)
-    assert as_flow(chain, retries=0)() == 3
+    chain = ChainReducer().add_data(([1, 2],)).set_reducer(sum)
+    assert as_flow(as_flow(chain), retries=0)() == 3
     for obj, settings, message in [
         (first, {"node_timeout": 1}, "node_timeout does not apply"),
         (first, {"select": "B"}, "no 'B' to select"),

@@ -37,9 +37,7 @@ def needs(pipeline):
 
 def test_the_order_does_not_depend_on_the_listing(diamond):
     for listed in permutations(diamond):
-        pipeline = Pipeline(listed)
-        assert needs(pipeline) == {"A": "", "B": "A", "C": "A", "D": "BC"}
-        assert pipeline.id == "pipeline A to D"
+        assert needs(Pipeline(listed)) == {"A": "", "B": "A", "C": "A", "D": "BC"}
 
 
 def test_objects_that_name_one_collection_are_one_store(tmp_path):
