@@ -1,0 +1,137 @@
+"""A colleague runs, watches and retries a deployment in the Prefect UI, in headless Chromium."""
+
+import os
+import re
+import shutil
+import sys
+from contextlib import closing, contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from prefect_builders import builder_flow, deploy
+from prefect_builders.deployments.loading import load
+from tests.support.operating import Api, Project, poll, pool_worker
+
+HOSTILE = [
+    "<img src=x onerror=alert(1)> <b>bold</b> &amp;",
+    "[link](http://127.0.0.1:9/x) ![image](/x.png) http://127.0.0.1:9/bare",
+    "a | b `c` ``d`` **e** # f",
+]
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def api(prefect):
+    with closing(Api(prefect)) as api:
+        yield api
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return Project(tmp_path, name="Multiply")
+
+
+@contextmanager
+def browse(server):
+    """A page that can reach nothing but the server."""
+    if not (chromium := shutil.which("chromium")):
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
+        page = browser.new_page(base_url=server.url, viewport={"width": 1280, "height": 860})
+        page.route(lambda url: not url.startswith(f"{server.url}/"), lambda route: route.abort())
+        page.add_locator_handler(page.get_by_role("button", name="Skip"), lambda skip: skip.click())
+        yield page
+        browser.close()
+
+
+def submit(page, deployment, multiplier, folder):
+    page.goto(f"/v2/deployments/deployment/{deployment}")
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_role("menuitem", name=re.compile("custom run", re.IGNORECASE)).click()
+    expect(page.get_by_text("What to multiply by.")).to_be_visible()
+    page.get_by_role("spinbutton", name="multiplier").fill(str(multiplier))
+    page.screenshot(path=folder / "form.png")
+    with page.expect_response("**/create_flow_run") as created:
+        page.get_by_role("button", name="Submit").click()
+    return created.value.json()["id"]
+
+
+def see_summary(page, run, built, failed):
+    page.goto(f"/v2/runs/flow-run/{run}?tab=Artifacts")
+    expect(page.get_by_role("link", name=re.compile("^PROGRESS")).first).to_be_visible()
+    page.get_by_role("link", name=re.compile("multiply-summary")).first.click()
+    counts = page.get_by_role("table").filter(has_text="items a second")
+    expect(counts).to_contain_text("built unchanged failed deleted", use_inner_text=True)
+    expect(counts.get_by_role("row", name=re.compile(f"^{built} 0 {failed} 0 "))).to_be_visible()
+
+
+def test_change_the_multiplier_see_the_summary_and_retry_one_chunk(api, project, tmp_path):
+    pool = api.pool()
+    settings = {"source": project.fill().code, "chunks": 4, "workers": 2, "retries": 0}
+    [made] = deploy("shop.py", pool=pool, **settings)
+    with pool_worker(api.server, pool, tmp_path), browse(api.server) as page:
+        api.completes(run := submit(page, made.id, 5, tmp_path))
+        assert project.built() == {k: 5 * k for k in range(12)}
+        see_summary(page, run, built=12, failed=0)
+
+        (tmp_path / "fail-7").touch()
+        run = submit(page, made.id, 3, tmp_path)
+        assert api.ending(run)["type"] == "FAILED"
+        see_summary(page, run, built=11, failed=1)
+        expect(page.get_by_role("row", name="7 ValueError: no price")).to_be_visible()
+        page.screenshot(path=tmp_path / "summary.png")
+
+        (tmp_path / "fail-7").unlink()
+        project.keys_seen()
+        page.goto(f"/v2/runs/flow-run/{run}")
+        retry(page)
+        poll(lambda: api.get(f"flow_runs/{run}")["run_count"] == 2)
+        api.completes(run)
+        page.goto(f"/v2/runs/flow-run/{run}?tab=Task+Runs")
+        expect(page.get_by_text("process_item 1/1")).to_be_visible()
+        page.screenshot(path=tmp_path / "retried.png")
+    assert project.keys_seen() == [7]
+    assert project.built() == {k: 3 * k for k in range(12)}
+
+
+def retry(page):
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name="Retry").click()
+    with page.expect_response("**/set_state"):
+        page.get_by_role("button", name="Retry").click()
+
+
+def test_keys_and_errors_stay_text_in_both_uis(api, project):
+    texts = [*HOSTILE, r"x \| <b>y</b> \\| **z** \ ".strip()]
+    project.fill([{"k": text, "n": 1, "error": text, "last_updated": 1} for text in texts])
+    flow = builder_flow(load(str(project.code / "shop.py")), workers=1, chunks=1, retries=0)
+    run = str(flow(return_state=True).state_details.flow_run_id)
+    [summary] = [each["id"] for each in api.artifacts(run) if each["type"] == "markdown"]
+    with browse(api.server) as page:
+        for ui in ("", "/v2"):
+            page.goto(f"{ui}/artifacts/artifact/{summary}")
+            failures = page.locator("table", has_text="ValueError")
+            expect(failures.locator("td > code")).to_have_count(2 * len(texts))
+            for text in [*map(repr, HOSTILE), *(f"ValueError: {text}" for text in HOSTILE)]:
+                expect(failures.get_by_text(text, exact=True)).to_be_visible()
+            assert page.locator("td :not(code)").count() == 0
+
+
+def test_logs_do_not_grow_with_the_documents(api, tmp_path):
+    def lines_logged(documents):
+        project = Project(tmp_path / str(documents))
+        project.fill([{"k": k, "n": k, "last_updated": 1} for k in range(documents)])
+        flow = builder_flow(load(str(project.code / "shop.py")), workers=1, chunks=2)
+        run = str(flow(return_state=True).state_details.flow_run_id)
+        # The flow's own ending comes after its summary, and after those of its six tasks.
+        poll(lambda: sum("Finished in state" in line for line in api.logs(run)) >= 7)
+        [event] = poll(lambda: api.events(project.name))
+        assert event["built"] == documents
+        return len(api.logs(run))
+
+    assert lines_logged(10) == lines_logged(2_000)

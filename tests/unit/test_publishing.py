@@ -1,0 +1,36 @@
+import pytest
+from markdown_it import MarkdownIt
+
+from prefect_builders.builders.report import MAX_FAILURES_LISTED, Counts, Failure, Report, Timing
+from prefect_builders.flows.publishing import summary_of
+
+
+def cells(report):
+    """The parsed content of each table cell and heading."""
+    tokens = MarkdownIt("commonmark").enable("table").parse(summary_of(report))
+    return [token.children for token in tokens if token.type == "inline"]
+
+
+def test_the_summary_has_counts_rate_and_slowest_items():
+    report = Report(builder="B", built=3_000, seconds=2, slowest=(Timing(0.25, "'tortoise'"),))
+    texts = [cell[0].content for cell in cells(report)]
+    assert texts[:6] == ["built", "unchanged", "failed", "deleted", "seconds", "items a second"]
+    assert texts[6:12] == ["3,000", "0", "0", "0", "2.0", "1,500"]
+    assert texts[-2:] == ["'tortoise'", "0.250"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    ["<b>x</b>", "[a](/b)", "`", "``` ` ``", "a | b", r"a \| *b*", r"\\| *b*", "a\n\n# b", "\\"],
+)
+def test_an_error_is_one_code_span(error):
+    [span] = cells(Report(builder="B", failed=1, failures=(Failure(1, error),)))[-1]
+    assert span.type == "code_inline"
+    assert span.content.replace("\\", "") == " ".join(error.split()).replace("\\", "")
+
+
+def test_the_table_of_failures_is_bounded():
+    failures = tuple(Failure("k" * 10_000, "e" * 10_000) for _ in range(500))
+    summary = summary_of(Report(builder="B") + Counts(failed=500, failures=failures))
+    assert f"Failures ({MAX_FAILURES_LISTED} of 500)" in summary
+    assert len(summary) < 25_000
