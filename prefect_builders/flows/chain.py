@@ -9,6 +9,7 @@ from prefect import Flow
 from prefect_builders.builders import Options
 from prefect_builders.errors import TerminalError
 from prefect_builders.flows.builder import flow_name
+from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.mapreduce.chain import ChainReducer, Stage, StageFailed, copied
 from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers.faults import user_traceback
@@ -58,7 +59,7 @@ def chain_flow(
 
     ours: dict[str, Any] = {"name": flow_name(f"{stages[-1].name} chain"), "persist_result": False}
     vars(run_chain).update(chain=chain, options=options)
-    return Flow(run_chain, **ours | flow_settings)
+    return DeployableFlow(run_chain, **ours | flow_settings)
 
 
 def _may_heal(error: BaseException) -> bool:

@@ -6,7 +6,6 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-from prefect import Flow
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled as CancelledState
@@ -17,6 +16,7 @@ from prefect_builders.builders.fingerprint import digest
 from prefect_builders.dataflow import BuilderNode
 from prefect_builders.errors import Cancelled, TerminalError
 from prefect_builders.flows.builder import build, flow_name
+from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.monitor import display
 from prefect_builders.tasks.stopping import Stopper
 from prefect_builders.workers import explained
@@ -56,7 +56,7 @@ def run_subflow(
     run_builder.__qualname__ = f"run_builder_{digest(node.node_id)}"
     parent = FlowRunContext.get()
     assert parent and parent.flow, "subflows are called from a flow"  # noqa: PT018
-    subflow: Any = Flow(
+    subflow: Any = DeployableFlow(
         run_builder,
         name=flow_name(node.node_id),
         task_runner=parent.flow.task_runner,
