@@ -35,15 +35,15 @@ def project(tmp_path, monkeypatch):
 
 @contextmanager
 def browse(server):
-    """A page that can reach nothing but the server."""
+    """A page that can reach nothing beyond this machine."""
     if not (chromium := shutil.which("chromium")):
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         stop("needs chromium on PATH")
     with sync_playwright() as playwright:
-        offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
+        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        flags += ["--disable-3d-apis"]  # without a GPU, a run's graph would take every core
+        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
         page = browser.new_page(base_url=server.url, viewport={"width": 1280, "height": 860})
-        page.route(lambda url: not url.startswith(f"{server.url}/"), lambda route: route.abort())
         page.add_locator_handler(page.get_by_role("button", name="Skip"), lambda skip: skip.click())
         yield page
         browser.close()
@@ -92,8 +92,8 @@ def test_change_the_multiplier_see_the_summary_and_retry_one_chunk(api, project,
         retry(page)
         poll(lambda: api.get(f"flow_runs/{run}")["run_count"] == 2)
         api.completes(run)
-        page.goto(f"/v2/runs/flow-run/{run}?tab=Task+Runs")
-        expect(page.get_by_text("process_item 1/1")).to_be_visible()
+        page.goto(f"/v2/runs/flow-run/{run}?tab=TaskRuns")
+        expect(page.get_by_text("process_item 1/1").first).to_be_visible()
         page.screenshot(path=tmp_path / "retried.png")
     assert project.keys_seen() == [7]
     assert project.built() == {k: 3 * k for k in range(12)}
@@ -104,6 +104,7 @@ def retry(page):
     page.get_by_role("menuitem", name="Retry").click()
     with page.expect_response("**/set_state"):
         page.get_by_role("button", name="Retry").click()
+    page.goto("about:blank")
 
 
 def test_keys_and_errors_stay_text_in_both_uis(api, project):
