@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 from prefect_builders.builders import source_code
 from prefect_builders.builders.options import Options
 from prefect_builders.builders.parameters import arguments, is_secret, parameters
+from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.foreign import as_store
-from prefect_builders.stores.secrets import remember
+from prefect_builders.stores.secrets import conceal, remember
 
 if TYPE_CHECKING:
     from prefect_builders.builders.report import Report
@@ -129,6 +130,8 @@ class Builder(ABC):
         """
         from prefect_builders.builders.engine import run_serially  # the engine imports this module
 
+        if flows_only := sorted({"workers", "retries", "retry_delay"} & set(options)):
+            raise ConfigurationError(f"run() is serial. For {flows_only[0]}, use builder_flow.")
         return run_serially(self, Options(**options, retries=0, workers=1), log_level)
 
     def as_dict(self) -> dict[str, Any]:
@@ -136,7 +139,7 @@ class Builder(ABC):
         from monty.json import jsanitize
 
         given = {k: v for k, v in parameters(self).items() if k in arguments(self)}
-        values = {name: value for name, value in given.items() if not is_secret(name)}
+        values = {name: conceal(value) for name, value in given.items() if not is_secret(name)}
         plain = jsanitize(values, strict=True, allow_bson=True, recursive_msonable=True)
         return {"@module": type(self).__module__, "@class": type(self).__name__, **plain}
 

@@ -36,19 +36,19 @@ def check(builder: Any) -> None:
         if not is_store(store):
             raise ConfigurationError(f"{name} was given a {type(store).__name__} for a store.")
     check_number(f"{name}.chunk_size", builder.chunk_size or 0, least=1)
-    if isinstance(builder, Builder):
+    if isinstance(builder, Builder) and not isinstance(builder.timeout, tuple):
         check_number(f"{name}.timeout", builder.timeout, least=0, whole=False)
-    for method in _METHODS:
-        if inspect.iscoroutinefunction(getattr(builder, method)):
+    for method in (*habits.WORKING, "function"):
+        if inspect.iscoroutinefunction(getattr(builder, method, None)):
             raise ConfigurationError(f"{name}.{method} is async. Make it a plain method.")
     _check_spelling(builder)
 
 
 def _check_spelling(builder: Any) -> None:
     """The inherited `process_item` copies its item, so a misspelt one must not go unnoticed."""
-    if habits.overrides(builder, "process_item") or hasattr(builder, "unary_function"):
+    if habits.overrides(builder, "process_item"):
         return
-    unused = set(dir(builder)) - habits.mentioned(builder, *_METHODS) - {"process_item"}
+    unused = set(dir(builder)) - habits.mentioned(builder, *habits.WORKING) - {"process_item"}
     for near in difflib.get_close_matches("process_item", unused, n=1, cutoff=0.9):
         raise ConfigurationError(
             f"{name_of(builder)} defines {near}, which is never called. Rename it to process_item."

@@ -10,11 +10,13 @@ import ast
 import dataclasses
 import functools
 import hashlib
+import inspect
 import logging
 import pickle
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -22,12 +24,12 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from prefect_builders.builders import source_code
+from prefect_builders.builders import source_code, syntax
 from prefect_builders.builders.parameters import is_operational, parameters
 from prefect_builders.stores.foreign import is_store
+from prefect_builders.stores.secrets import conceal
 
 _SCALARS = (type(None), int, float, complex, str, bytes, date, time, timedelta, Decimal, PurePath)
-_NOT_CODE = {"ctx", "annotation", "returns", "type_comment", "type_params", "kind", "simple"}
 _NOT_SETTINGS = {"version", "name", "idempotent", "_abc_impl", "_is_protocol"}
 
 
@@ -38,17 +40,39 @@ def digest(value: Any, length: int = 12) -> str:
 
 def fingerprint(builder: Any, settings: Mapping[str, Any]) -> str:
     """Digest the builder's parameters, its template's `settings`, and its version or its code."""
-    kind = type(builder)
-    scratch = _changed_by_methods(kind)
-    values = {name: v for name, v in parameters(builder).items() if not is_operational(name, v)}
-    # What the builder itself fills as it runs, such as a cache, counts as it was at first.
-    first_seen = vars(builder).setdefault("_first_digests", {})
-    for name in scratch & set(values):
-        values[name] = first_seen.setdefault((name, id(values[name])), digest(values[name]))
+    undone = vars(builder).get("_changed_by_runs", {})
+    values = {name: undone.get((name, now), now) for name, now in _digests(builder).items()}
     if builder.version is None:
-        return digest([values, settings, _class(kind, ())])
-    values = {name: v for name, v in values.items() if not _is_code(v)}
+        return digest([values, settings, _class(type(builder), ())])
     return digest([values, settings, builder.name, builder.version])
+
+
+@contextmanager
+def discounting_changes(builder: Any) -> Iterator[None]:
+    """What a run does to a parameter, such as filling a cache, is no change of the builder."""
+    before, undone = _digests(builder), vars(builder).setdefault("_changed_by_runs", {})
+    try:
+        yield
+    finally:
+        for name, after in _digests(builder).items():
+            if (old := before.get(name, after)) != after:
+                undone[name, after] = undone.get((name, old), old)
+
+
+def _digests(builder: Any) -> dict[str, str]:
+    """Of each parameter, and of each class attribute or the value that the instance gave it."""
+    kind, values = type(builder), parameters(builder)
+    scratch = _changed_by_methods(kind)
+    for name in {name for base in source_code.users_classes(kind) for name in vars(base)}:
+        default = inspect.getattr_static(kind, name)
+        if not (name.startswith("__") or name in scratch or hasattr(default, "__get__")):
+            values[name] = vars(builder).get(name, default)
+    return {
+        name: digest(value)
+        for name, value in values.items()
+        if not (is_operational(name, value) or name in _NOT_SETTINGS)
+        and (builder.version is None or not _is_code(value))
+    }
 
 
 def _is_code(value: Any) -> bool:
@@ -58,7 +82,9 @@ def _is_code(value: Any) -> bool:
 
 def _changed_by_methods(kind: type) -> set[str]:
     functions = (function for name, function in source_code.methods(kind) if name != "__init__")
-    return {name for f in functions for name in source_code.names_changed_in_place(f)}
+    return {
+        name for f in functions for name in source_code.names_changed_in_place(f, ast.Attribute)
+    }
 
 
 def _describe(value: Any, parents: tuple[int, ...]) -> Any:
@@ -66,6 +92,7 @@ def _describe(value: Any, parents: tuple[int, ...]) -> Any:
     if isinstance(value, Enum):
         return [value.name, _describe(value.value, parents)]
     if isinstance(value, _SCALARS):
+        value = conceal(value)  # the password in a URI
         return [isinstance(value, str), f"{value!r}" if isinstance(value, bytes) else f"{value}"]
     if id(value) in parents:
         return "itself"
@@ -115,7 +142,7 @@ def _contents(value: Any) -> Any:
     else:
         state = _state(value)
     if call := source_code.function_behind(kind.__call__ if callable(value) else None):
-        scratch = source_code.names_changed_in_place(call)
+        scratch = source_code.names_changed_in_place(call, ast.Attribute)
         return [kind, {name: v for name, v in state.items() if name not in scratch}]
     return [kind.__name__, state]
 
@@ -123,8 +150,10 @@ def _contents(value: Any) -> Any:
 def _state(value: Any) -> dict[str, Any]:
     try:
         pickle.dumps(getattr(value, "__dict__", value))
-    except TypeError:  # a client, a lock or an open file: how to reach data, not data
-        return {}
+    except TypeError:  # it has a client, a lock or an open file: how to reach data, not data
+        public = {n: v for n, v in getattr(value, "__dict__", {}).items() if n[0] != "_"}
+        plain = (*_SCALARS, list, tuple, dict, set)
+        return {n: v for n, v in public.items() if isinstance(v, plain) or hasattr(v, "tolist")}
     except (pickle.PicklingError, AttributeError):  # local code, which is described all the same
         pass
     if getattr(value, "__dict__", None):
@@ -137,6 +166,8 @@ def _state(value: Any) -> dict[str, Any]:
 
 
 def _class(kind: type, parents: tuple[int, ...]) -> Any:
+    if hasattr(kind, "model_fields"):  # pydantic keeps the fields out of the class's namespace
+        return [syntax.of_class(kind), list(kind.model_fields)]
     scratch = _changed_by_methods(kind) | _NOT_SETTINGS
     parts = []
     for base in source_code.users_classes(kind):
@@ -151,85 +182,18 @@ def _class(kind: type, parents: tuple[int, ...]) -> Any:
 def _function(function: FunctionType, parents: tuple[int, ...]) -> Any:
     """Its code, the values that it closes over, and what it uses from its own file."""
     function = source_code.function_behind(function) or function
-    code, nodes = function.__code__, source_code.definitions(function)
-    if not nodes:  # typed at a prompt, so there is only bytecode
+    code = function.__code__
+    bound = source_code.closed_over(function)
+    positional = reversed(code.co_varnames[: code.co_argcount])
+    defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+    for name, value in (defaults | (function.__kwdefaults__ or {})).items():
+        if not (function.__name__ == "__init__" and is_operational(name, value)):
+            bound[name] = value
+    if source_code.definitions(function):
+        body, elsewhere = syntax.of_function(function)
+    else:  # typed at a prompt, so there is only bytecode
         constants = [c for c in code.co_consts if c is None or c != function.__doc__]
-        body: Any = _describe([code.co_code, constants, code.co_names], parents)
-    else:
-        body = [_tree(node.body) for node in nodes]
-        body += [_tree(statement) for statement in _used_from_file(function, nodes)]
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    bound = {name: cell.cell_contents for name, cell in cells if name != "__class__"}
-    if function.__name__ != "__init__":  # whose defaults count as parameters
-        positional = reversed(code.co_varnames[: code.co_argcount])
-        bound |= dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
-        bound |= function.__kwdefaults__ or {}
-    scratch = source_code.names_changed_in_place(function)
-    return [body, _describe({k: v for k, v in bound.items() if k not in scratch}, parents)]
-
-
-def _used_from_file(function: FunctionType, nodes: Iterable[ast.AST]) -> list[ast.stmt]:
-    """The file's top-level statements that define what the function uses, directly or not."""
-    defining: dict[str, list[ast.stmt]] = {}
-    for statement in source_code.module_of(function).body:
-        for name in _defined_by(statement):
-            defining.setdefault(name, []).append(statement)
-    used: dict[str, list[ast.stmt]] = {}
-    waiting = list(nodes)
-    while waiting:
-        for name in _free_names(waiting.pop()) & set(defining) - set(used):
-            value = function.__globals__.get(name)
-            if not (is_operational(name.lower(), value) or hasattr(value, "update_targets")):
-                used[name] = defining[name]
-                waiting += used[name]
-    return [statement for name in sorted(used) for statement in used[name]]
-
-
-def _defined_by(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
-        return set()
-    changed = source_code.changed_in_place(statement)
-    return _names(statement, ast.Store) | {n.id for n in changed if isinstance(n, ast.Name)}
-
-
-def _free_names(tree: ast.AST) -> set[str]:
-    if not isinstance(tree, source_code.Definition):
-        return _names(tree, ast.Load)
-    arguments = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-    body = tree.body if isinstance(tree.body, list) else [tree.body]
-    loaded = {name for part in [*body, *tree.args.defaults] for name in _names(part, ast.Load)}
-    return loaded - arguments - _names(tree, ast.Store)
-
-
-def _names(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
-    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, use)}
-
-
-def _tree(node: Any) -> Any:
-    """The node without docstrings, annotations, layout, stores and operational settings."""
-    match node:
-        case list():
-            return [part for part in map(_tree, node) if part is not None]
-        case ast.Expr(ast.Constant()) | ast.Pass():
-            return None
-        case ast.keyword(str(name)) | ast.Assign([ast.Attribute(ast.Name("self"), name)]) if (
-            is_operational(name)
-        ):
-            return None
-        case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if name.endswith("Store"):
-            return "a store"
-        case ast.AnnAssign(target, _, value):
-            return _tree(ast.Assign([target], value)) if value else None
-        case ast.JoinedStr(parts):  # some versions put empty strings between the fields
-            return ["f", _tree([part for part in parts if getattr(part, "value", None) != ""])]
-        case ast.Constant(value):
-            return ascii(value)
-        case ast.AST():
-            fields = [(k, _tree(v)) for k, v in ast.iter_fields(node) if k not in _NOT_CODE]
-            return [
-                type(node).__name__,
-                sorted(pair for pair in fields if pair[1] not in (None, [])),
-            ]
-    return node
+        body, elsewhere = _describe([code.co_code, constants, code.co_names], parents), {}
+    scratch = source_code.names_changed_in_place(function, ast.Name)
+    values = {name: value for name, value in (bound | elsewhere).items() if name not in scratch}
+    return [body, _describe(values, parents)]

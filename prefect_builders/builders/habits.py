@@ -7,13 +7,17 @@ puts two such methods in different processes.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping, MutableSequence, MutableSet
 from functools import cached_property
 from types import CodeType, FunctionType
 from typing import Any
 
 from prefect_builders.builders import source_code
 from prefect_builders.stores.foreign import is_store
+
+PROCESSING = ("process_item", "unary_function")
+WORKING = ("get_items", *PROCESSING, "update_targets")
+_CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
 
 
 def owner_of(builder: Any, method: str) -> str:
@@ -46,15 +50,47 @@ def changed(builder: Any, *methods: str) -> set[str]:
 
 def state_for_finalize(builder: Any) -> str:
     """Words for the state that `finalize` needs from the other methods, if there is any."""
-    working = ("get_items", "process_item", "unary_function", "update_targets")
-    if shared := sorted(changed(builder, *working) & mentioned(builder, "finalize")):
-        return f"finalize uses self.{shared[0]}, which changes during the build"
+    written = changed(builder, *WORKING) | _changed_outside(builder, *WORKING)
+    if shared := written & mentioned(builder, "finalize"):
+        return f"finalize uses {min(shared)}, which changes during the build"
+    return ""
+
+
+def state_outside(builder: Any) -> str:
+    """Words for state on the class or in a module that `process_item` shares with the others."""
+    around = ("get_items", "update_targets", "finalize")
+    inward = _changed_outside(builder, *around) & mentioned(builder, *PROCESSING)
+    outward = _changed_outside(builder, *PROCESSING) & mentioned(builder, *around)
+    if shared := inward | outward:
+        return f"its methods share {min(shared)}, which belongs to its class or its module"
     return ""
 
 
 def is_stateful(builder: Any) -> bool:
     """Whether processing or writing one batch leaves something behind for the next."""
-    return bool(changed(builder, "process_item", "unary_function", "update_targets"))
+    return bool(changed(builder, *PROCESSING, "update_targets"))
+
+
+def _changed_outside(builder: Any, *methods: str) -> set[str]:
+    """The globals and class attributes that these methods change, stores aside."""
+    kind, found = type(builder), dict[str, Any]()
+    for _, function in _reachable(builder, methods):
+        own, local = function.__code__.co_varnames[:1], function.__code__.co_varnames
+        for tree in source_code.definitions(function):
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Global):
+                    found |= dict.fromkeys(node.names)
+                elif (
+                    source_code.is_attribute_store(node)
+                    and getattr(node.value, "id", "") not in own
+                ):
+                    found[node.attr] = None if hasattr(kind, node.attr) else False
+            for node in source_code.changed_in_place(tree):
+                if isinstance(node, ast.Name) and node.id not in local:
+                    found[node.id] = function.__globals__.get(node.id, False)
+                elif isinstance(node, ast.Attribute) and node.attr not in vars(builder):
+                    found[node.attr] = getattr(kind, node.attr, False)
+    return {n for n, value in found.items() if value is None or isinstance(value, _CONTAINERS)}
 
 
 def _attributes_changed(tree: ast.AST, selves: tuple[str, ...]) -> set[str]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.foreign import is_store
+from prefect_builders.stores.secrets import SECRET_NAME
 
 B = TypeVar("B")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -22,11 +23,16 @@ _OPERATIONAL = {
     "store_process_time",
     "timeout",
 }
-_SECRET_ENDINGS = ("password", "secret", "api_key", "api_token", "auth_token", "access_token")
 
 
 def is_secret(name: str) -> bool:
-    return name.endswith((*_SECRET_ENDINGS, "credentials"))
+    """`token` alone counts, but not `pad_token` and its kin, which decide results."""
+    text_token = name.endswith("_token") and not name.endswith(
+        ("api_token", "auth_token", "access_token")
+    )
+    return name.endswith(("api_key", "credentials")) or bool(
+        SECRET_NAME.search(name) and not text_token
+    )
 
 
 def is_operational(name: str, value: Any = None) -> bool:

@@ -6,9 +6,10 @@ import ast
 import inspect
 import linecache
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -44,6 +45,10 @@ def _parse(text: str) -> ast.Module:
 
 def module_of(function: FunctionType) -> ast.Module:
     return _parse(remember(function))
+
+
+def module_in(file: str) -> ast.Module:
+    return _parse("".join(linecache.getlines(file)))
 
 
 def definitions(function: FunctionType) -> list[Definition]:
@@ -88,6 +93,22 @@ def methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
         for name, member in vars(base).items():
             if function := function_behind(member):
                 yield name, function
+                # A decorator without `functools.wraps` has the method in its closure.
+                inner = closed_over(function).values()
+                yield from ((name, each) for each in inner if isinstance(each, FunctionType))
+
+
+def closed_over(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the cell is still empty
+            values[name] = cell.cell_contents
+    values.pop("__class__", None)
+    return values
+
+
+def is_attribute_store(node: ast.AST) -> TypeGuard[ast.Attribute]:
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
 
 
 def changed_in_place(tree: ast.AST) -> Iterator[ast.Name | ast.Attribute]:
@@ -106,9 +127,13 @@ def changed_in_place(tree: ast.AST) -> Iterator[ast.Name | ast.Attribute]:
             yield changed
 
 
-def names_changed_in_place(function: FunctionType) -> set[str]:
+def names_changed_in_place(
+    function: FunctionType, kind: type[ast.Name | ast.Attribute]
+) -> set[str]:
+    """The variables, or the attributes, that the function alters."""
     return {
         node.id if isinstance(node, ast.Name) else node.attr
         for definition in definitions(function)
         for node in changed_in_place(definition)
+        if isinstance(node, kind)
     }

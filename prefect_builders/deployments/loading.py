@@ -19,7 +19,9 @@ from prefect_builders.workers import explain
 
 CONVENTIONS = ("__builders__", "__builder__")
 SPEC_SUFFIXES = {".json", ".yaml", ".yml"}
-_MAGIC = re.compile(r"^([ \t]*)[%!](?!=)[A-Za-z%].*$", re.MULTILINE)
+_TIMED = re.compile(r"^([ \t]*)%time +", re.MULTILINE)
+_MAGIC = re.compile(r"^([ \t]*)(?:(?:\w+ *= *)?[%!](?!=)[A-Za-z%].*|[\w.]+\?+)$", re.MULTILINE)
+_FUTURE = re.compile(r"^from __future__ import .*$", re.MULTILINE)
 
 
 def split_name(target: str) -> tuple[str, str | None]:
@@ -105,7 +107,11 @@ def _notebook_code(path: Path) -> str:
     cells = json.loads(path.read_bytes())["cells"]
     sources = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     python = (text for text in sources if not re.match(r"\s*%%(?!time\b|capture\b)", text))
-    return "\n".join(text if _compiles(text) else _MAGIC.sub(r"\1pass", text) for text in python)
+    code = "\n".join(
+        text if _compiles(text) else _MAGIC.sub(r"\1pass", _TIMED.sub(r"\1", text))
+        for text in python
+    )
+    return "\n".join([*_FUTURE.findall(code), _FUTURE.sub("", code)])
 
 
 def _compiles(text: str) -> bool:

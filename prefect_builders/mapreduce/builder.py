@@ -82,13 +82,14 @@ class MapReduceBuilder(Staged):
         mapping = MapPhase(self.source, pairs, self.mappers, self.combiner, **shared, **reads)
         reducing = ReducePhase(pairs, self.target, self.reducer, self.combiner, **shared)
         for phase, word in ((mapping, "map"), (reducing, "reduce")):
+            phase.whole = self
             phase.name, phase.version, phase.logger = (
                 f"{self.name} {word}",
                 self.version,
                 self.logger,
             )
         # Another builder of this name may keep its pairs there too.
-        owner = find_owner(mapping.name, mapping.fingerprint(), mapping.lineage())
+        owner = find_owner(mapping.name, mapping.build_fingerprint(), mapping.build_lineage())
         reducing.query = {marks.TAG: {"$regex": f"^{marks.FORMAT}:{owner}:"}}
         pairs.close()
         return mapping, reducing

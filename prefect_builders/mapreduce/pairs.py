@@ -13,6 +13,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from prefect_builders.builders import Builder
 from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.flat_map import ORIGIN, FlatMapBuilder, output_key
 from prefect_builders.builders.templates.group_key import group_key
@@ -30,7 +31,16 @@ COMBINE_EVERY = 1_000
 _stored_key = group_key(["key"], "key")
 
 
-class MapPhase(FlatMapBuilder):
+class Phase(Template):
+    """It connects as the `MapReduceBuilder` that it is a part of."""
+
+    whole: Builder
+
+    def connect(self) -> None:
+        self.whole.connect()
+
+
+class MapPhase(Phase, FlatMapBuilder):
     def __init__(
         self,
         source: Store,
@@ -57,7 +67,7 @@ class MapPhase(FlatMapBuilder):
             _add(pair["values"], value, key, self.combiner)
         return iter(by_key.values())
 
-    def documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
+    def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
         """Nobody else reads the pairs, so they go without a state and timings."""
         source = envelope["pair"]
         return [
@@ -101,6 +111,8 @@ class ByEmittedKey(Lineage):
 
     Every write of a pair gives it a new tag, so a count for each tag is revision enough.
     """
+
+    revisions_last = False
 
     def __init__(self, source: Source, target: Store) -> None:
         super().__init__([source], target)
@@ -168,17 +180,17 @@ class ByEmittedKey(Lineage):
         self.pairs.prepare(["key", marks.TAG], unique=False)
 
 
-class ReducePhase(Template):
+class ReducePhase(Phase):
     def __init__(
         self, pairs: Store, target: Store, reducer: Reducer, combiner: Reducer | None, **kwargs: Any
     ) -> None:
         self.reducer, self.combiner = reducer, combiner
         super().__init__(pairs, target, **kwargs)
 
-    def lineage(self) -> Lineage:
+    def build_lineage(self) -> Lineage:
         return ByEmittedKey(Source(self.sources[0], self.query, None, False), self.target)
 
-    def envelope(self, item: Emitted) -> Document:
+    def build_envelope(self, item: Emitted) -> Document:
         dated = {self.target.last_updated_field: item.newest} if item.newest else {}
         return {self.target.key: item.stored_key, **dated}
 

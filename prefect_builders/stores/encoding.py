@@ -77,8 +77,8 @@ def check_limits(data: bytes) -> None:
         raise InvalidDocument(f"it takes {len(data):,} bytes, and MongoDB's limit is 16 MB")
     if has_id and data[4] in b"\x03\x04\x0b":
         _check_id(from_bson(data)["_id"])
-    # Each level of nesting has a type byte of 3 or 4, so few documents need to be walked.
-    if data.count(3) + data.count(4) >= MAX_DEPTH and _too_deep(data):
+    # Each level of nesting takes 7 bytes, one of them a 3 or 4, so few need to be walked.
+    if len(data) > 7 * MAX_DEPTH and data.count(3) + data.count(4) >= MAX_DEPTH and _too_deep(data):
         raise InvalidDocument(f"it is nested more than {MAX_DEPTH} levels deep")
 
 

@@ -22,8 +22,6 @@ class Desk:
         Announces each item, so that a timeout or a crash is charged to the right one.
     held : Any
         Work in progress that the next call picks up.
-    connected : bool
-        Whether `cargo` is ready for use. The original is, and a new copy is not.
     """
 
     def __init__(
@@ -37,9 +35,16 @@ class Desk:
         self.tell = tell
         self.beacon = beacon
         self.held: Any = None
-        self.connected = connected
+        self._connected = connected
 
     @cached_property
     def cargo(self) -> Any:
         """One copy of the pool's object, kept for the life of the worker."""
         return self.unpack()
+
+    def connected_cargo(self) -> Any:
+        """`cargo`, after its `connect()` if it is a new copy."""
+        if not self._connected:
+            self.cargo.connect()
+            self._connected = True
+        return self.cargo

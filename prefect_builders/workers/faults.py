@@ -23,7 +23,11 @@ def _clean(text: str, limit: int) -> str:
 def headline(error: BaseException) -> str:
     """The error's type and message, without passwords and of bounded length."""
     kind = "" if isinstance(error, BuildersError) else f"{type(error).__name__}: "
-    return _clean(f"{kind}{error}".removesuffix(": "), MAX_MESSAGE)
+    text = str(error)
+    if type(error).__module__.startswith("pydantic") and hasattr(error, "errors"):
+        # Its own text quotes the whole document, and this goes to Prefect.
+        text = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+    return _clean(f"{kind}{text}".removesuffix(": "), MAX_MESSAGE)
 
 
 def user_traceback(error: BaseException) -> str:

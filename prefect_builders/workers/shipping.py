@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import io
+import marshal
 import sys
 import sysconfig
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FunctionType, ModuleType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -93,6 +95,8 @@ class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if isinstance(value, type | FunctionType):
             self._carry(sys.modules.get(value.__module__))
+        elif kind is CodeType:  # cloudpickle would drop the file's name from tracebacks
+            return marshal.loads, (marshal.dumps(value),)
         elif kind in _LOCKS:
             return _new_lock, (_LOCKS[kind],)
         elif kind is _CACHED_FUNCTION and self._carry(sys.modules.get(value.__module__)):
@@ -109,7 +113,14 @@ class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
         """Have the module's code pickled by value, if it should be."""
         if module is None or module.__name__ == "__main__":
             return True
-        if not (self.by_value and _travels_by_value(module)):
+        if not _travels_by_value(module):
+            return False
+        if not self.by_value:
+            if Path(module.__file__ or "").name not in (
+                f"{module.__name__.rpartition('.')[2]}.py",
+                "__init__.py",
+            ):
+                raise ImportError(f"{module.__file__} has a global that cannot be pickled")
             return False
         if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
@@ -153,6 +164,11 @@ class _Recached:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._cached(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("cache_"):
+            return getattr(self._cached, name)
+        raise AttributeError(name)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)

@@ -73,7 +73,8 @@ __builder__ = MapBuilder.from_function(lambda doc: ratio(doc["k"]), source, targ
     assert (done.stderr.count("loading"), done.stderr.count("working False")) == (1, 4)
     listed = run(code, "failures", "job.py").stdout
     assert "2: ValueError: \\x1b[2J bad" in listed
-    assert "in ratio" in listed
+    assert 'job.py", line' in listed
+    assert "raise ValueError" in listed
     assert (
         json.loads(run(code, "plan", "job.py", "--retry-failed", "--json").stdout)["to_build"] == 1
     )

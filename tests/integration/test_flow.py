@@ -1,6 +1,9 @@
+import itertools
 import os
+import sqlite3
 import threading
 import time
+from contextlib import closing
 
 import pytest
 from prefect import Flow
@@ -87,6 +90,60 @@ def test_a_builder_that_cannot_be_pickled_runs_in_one_process(pair):
     assert builder_flow(builder)().built == 12
     with pytest.raises(ConfigurationError, match="needs worker processes for a timeout"):
         builder_flow(builder, chunk_timeout=5)()
+
+
+def test_a_connection_of_the_flows_thread_stays_in_it(pair):
+    builder = MapBuilder.from_function(lambda d: {"a": db.execute("SELECT 7").fetchone()[0]}, *pair)
+    with closing(sqlite3.connect(":memory:")) as db:
+        assert builder_flow(builder)().built == 12
+
+
+class OnTheClass(Double):
+    rates = {}
+
+    def get_items(self):
+        self.rates.update({0: 10, 1: 20})
+        return super().get_items()
+
+    def process_item(self, item):
+        return {"k": item["k"], "a": self.rates.get(item["g"])}
+
+
+class Numbers(Double):
+    def connect(self):
+        self.ids = itertools.count()
+
+    def process_item(self, item):
+        return {"k": next(self.ids), "a": item["a"]}
+
+
+class ClearsOnce(ChunkedDouble):
+    cleared = False
+
+    def update_targets(self, items):
+        if not self.cleared:
+            self.target.remove_docs({})
+            self.cleared = True
+        super().update_targets(items)
+
+
+@pytest.mark.parametrize("kind", [OnTheClass, Numbers, ClearsOnce])
+def test_hidden_state_gives_the_serial_result(pair, sqlite, kind):
+    builder_flow(kind(*pair, chunk_size=5), workers=2)()
+    kind(pair[0], serial := sqlite("serial", key="k"), chunk_size=5).run()
+    assert (column(pair[1], "a"), serial.count()) == (column(serial, "a"), 12)
+
+
+def test_a_retry_in_one_process_starts_from_unaltered_items(pair, calls):
+    class InPlace(Double):
+        def process_item(self, item):
+            item["a"] *= 2
+            return item if item["k"] != 4 or calls.add("tried") > 1 else 1 / 0
+
+    builder = InPlace(*pair)
+    builder.local = threading.local()
+    builder_flow(builder, retry_delay=0)()
+    assert column(pair[1], "a") == {k: 2 * k + 2 for k in range(12)}
 
 
 def test_a_slow_stretch_is_shared_out(pair, calls):

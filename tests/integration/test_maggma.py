@@ -79,11 +79,11 @@ def test_their_timeouts_and_failures_count_and_are_retried(mongo, theirs, calls)
 
     mongo("source", key="k").update(docs())
     given = theirs("source", key="k"), theirs("target", key="k")
-    flow = builder_flow(Fragile(*given, timeout=1, retry_failed=True), workers=1)
+    flow = builder_flow(Fragile(*given, timeout=1), workers=1)
     with pytest.raises(BuildFailed) as caught:
         flow()
     assert sorted(failure.key for failure in caught.value.report.failures) == [1, 2]
-    assert flow().built == 2
+    assert (flow().failed_earlier, flow(retry_failed=True).built) == (2, 2)
 
 
 @pytest.mark.usefixtures("prefect")

@@ -116,6 +116,9 @@ class Grouped(GroupBuilder):
     def __init__(self, source, lookup, target, query=None):
         super().__init__(source, target, ["g"], query=query, store_process_time=False)
 
+    def prechunk(self, number_splits):
+        return super().prechunk(number_splits)
+
     def unary_function(self, items):
         return {"sum": sum(item["a"] for item in items)}
 

@@ -2,6 +2,7 @@ import functools
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -15,15 +16,40 @@ FILE = '''
 from prefect_builders import MapBuilder
 from prefect_builders.stores import MemoryStore
 
+from math import floor as whole
+from pydantic import BaseModel
+
 RATE = 2
 UNUSED = 1
+STEPS = []
+
+def same(n):
+    return lambda function: function
+
+def step(function):
+    STEPS.append(function)
+
+@step
+def increment(n):
+    return n + 1
+
+class Rules:
+    pass
+
+class Out(BaseModel):
+    limit: int
+
+Rules.scale = 1
+if __name__ == "__main__":
+    TAIL = 1
 
 def helper(value):
-    return f"{value * RATE:>{RATE}}"
+    return f"{value * RATE:>{RATE}}", whole, STEPS, Rules, TAIL
 
 class Scale(MapBuilder):
     """Scales."""
     offset = 1
+    model = Out
 
     def __init__(self, source, target, tags=frozenset("abc"), **kwargs):
         self.hidden = 5
@@ -42,18 +68,18 @@ def fingerprint(tmp_path, monkeypatch):
 
     def of(text):
         (tmp_path / "scale.py").write_text(text)
-        return load(str(tmp_path / "scale.py")).fingerprint()
+        return load(str(tmp_path / "scale.py")).build_fingerprint()
 
     return of
 
 
 def test_it_is_pinned_for_every_process_and_python(fingerprint, tmp_path):
-    assert fingerprint(FILE) == "f01cbbd9989b"
-    code = "from scale import __builder__ as b; print(b.fingerprint())"
+    assert fingerprint(FILE) == "8f6e1aa3bfe5"
+    code = "from scale import __builder__ as b; print(b.build_fingerprint())"
     env = {**os.environ, "PYTHONHASHSEED": "7"}
     assert (
         subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env)
-        == b"f01cbbd9989b\n"
+        == b"8f6e1aa3bfe5\n"
     )
 
 
@@ -84,6 +110,13 @@ def test_what_does_not_count(fingerprint, old, new):
         ("offset = 1", "offset = 2"),
         ("hidden = 5", "hidden = 6"),
         ('"abc"', '"abd"'),
+        ("helper(item", "helper(chunk_size=2, value=item"),
+        ("    def unary_function", "    @same(2)\n    def unary_function"),
+        ("import floor as", "import ceil as"),
+        ("limit: int", "limit: float"),
+        ("return n + 1", "return n + 2"),
+        ("Rules.scale = 1", "Rules.scale = 2"),
+        ("TAIL = 1", "TAIL = 2"),
         ("timeout=10", 'projection=["a"]'),
         ("offset = 1", "offset = 1\n    version = 1"),
     ],
@@ -102,29 +135,32 @@ def test_a_file_edited_after_loading_does_not_count(fingerprint, tmp_path):
     before = fingerprint(FILE)
     builder = load(str(tmp_path / "scale.py"))
     (tmp_path / "scale.py").write_text(FILE.replace("RATE = 2", "RATE = 30"))
-    assert builder.fingerprint() == before
+    assert builder.build_fingerprint() == before
 
 
 def test_addresses_and_credentials_do_not_count():
     here, there = MemoryStore(), MongoStore("db", "c", "example.test", username="u", password="pw1")
-    assert Multiply(here, here).fingerprint() == Multiply(there, there, multiplier=2).fingerprint()
+    assert (
+        Multiply(here, here).build_fingerprint()
+        == Multiply(there, there, multiplier=2).build_fingerprint()
+    )
 
 
 def test_parameters_count_by_present_value():
     def of(value):
-        return Multiply(MemoryStore(), MemoryStore(), value).fingerprint()
+        return Multiply(MemoryStore(), MemoryStore(), value).build_fingerprint()
 
     values = [2, 2.5, "2", None, [2], {"a": 2}, np.arange(2000), np.arange(2000) % 1999, len, abs]
     assert len(set(map(of, values))) == len(values)
     assert of({"a": 1, "b": {1, 2}}) == of({"b": {2, 1}, "a": 1})
     builder = Multiply(MemoryStore(), MemoryStore())
     builder.multiplier = 2.5
-    assert builder.fingerprint() == of(2.5)
+    assert builder.build_fingerprint() == of(2.5)
 
 
 def test_functions_count_with_what_they_close_over_but_not_their_scratch():
     def of(function):
-        return MapBuilder.from_function(function, MemoryStore(), MemoryStore()).fingerprint()
+        return MapBuilder.from_function(function, MemoryStore(), MemoryStore()).build_fingerprint()
 
     def times(n):
         return lambda doc: {"a": doc["a"] * n}
@@ -137,3 +173,32 @@ def test_functions_count_with_what_they_close_over_but_not_their_scratch():
     before = of(recording := lambda doc: seen.append(doc))
     recording({})
     assert of(recording) == before
+
+
+def test_secrets_among_the_parameters_neither_count_nor_show():
+    class Remote(Multiply):
+        def __init__(self, source, target, token, address):
+            super().__init__(source, target)
+
+    old, new = (
+        Remote(MemoryStore(), MemoryStore(), word, f"https://user:{word}@example.test")
+        for word in ("first-secret", "second-secret")
+    )
+    assert old.build_fingerprint() == new.build_fingerprint()
+    assert "first-secret" not in str(old.as_dict())
+
+
+def test_an_instance_can_override_a_class_attribute_and_hold_a_lock():
+    class Model:
+        def __init__(self, weight):
+            self.weight, self.lock = weight, threading.Lock()
+
+    class Scored(Multiply):
+        model = None
+
+    def of(weight):
+        builder = Scored(MemoryStore(), MemoryStore())
+        builder.model = Model(weight)
+        return builder.build_fingerprint()
+
+    assert of(2) == of(2) != of(3)

@@ -63,3 +63,9 @@ def test_outputs_may_choose_keys_but_not_share_them(pair):
     assert "another document's output has the same k" in Named(*pair).run().failures[0].error
     source.update([{"k": 1, "names": ["q", "q"]}])
     assert "two of its outputs" in Named(*pair).run().failures[0].error
+
+
+def test_a_renamed_builder_keeps_its_outputs(pair):
+    Count(*pair).run()
+    edit(pair[0], 2, a=1)
+    assert (Count(*pair, name="Renamed").run().built, pair[1].count()) == (1, 4)

@@ -44,7 +44,11 @@ def notebook(*cells):
         ("my-jobs.py", CODE, "my-jobs.py"),
         ("random.py", "\ufeff" + CODE.replace("\n", "\r\n"), "random.py"),
         ("jobs_module.py", CODE, "jobs_module:__builders__"),
-        ("jobs.ipynb", notebook("%matplotlib inline\n!ls", "%%bash\nls -l", CODE), "jobs.ipynb"),
+        (
+            "jobs.ipynb",
+            notebook("%matplotlib inline\nfiles = !ls\nlen?", "%%bash\nls -l", CODE),
+            "jobs.ipynb",
+        ),
         ("spec.yaml", YAML, "spec.yaml"),
         ("spec.YML", "\ufeff" + YAML.replace("\n", "\r\n"), "spec.YML"),
     ],
@@ -60,7 +64,7 @@ def test_every_kind_of_file(tmp_path, name, text, target):
 def test_a_notebooks_code_has_the_fingerprint_of_the_same_code_in_a_file(tmp_path):
     (tmp_path / "one.py").write_text(CODE)
     (tmp_path / "two.ipynb").write_text(notebook("x = 1", CODE))
-    assert load("one.py:job").fingerprint() == load("two.ipynb:job").fingerprint()
+    assert load("one.py:job").build_fingerprint() == load("two.ipynb:job").build_fingerprint()
 
 
 @pytest.mark.parametrize(

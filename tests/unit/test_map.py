@@ -33,7 +33,7 @@ def test_builds_once_and_keeps_the_books(pair):
     assert (doc["a"], doc["state"], doc["last_updated"]) == (6, "successful", THEN)
     assert doc["_process_time"] >= 0
     assert doc["_bt"] > THEN
-    assert doc["_build"]["version"] == Multiply(*pair).fingerprint()
+    assert doc["_build"]["version"] == Multiply(*pair).build_fingerprint()
     again = Multiply(*pair).run()
     assert (again.built, again.unchanged) == (0, 6)
 
@@ -329,6 +329,52 @@ def test_the_three_methods_can_be_called_by_hand(quick):
     vars(builder).update(chunks[1])
     builder.update_targets([builder.process_item(item) for item in builder.get_items()])
     assert column(quick[1], "a") == {3: 8, 4: 10, 5: 12}
+
+
+def test_habits_of_ported_builders(quick):
+    class Ported(Multiply):
+        def get_items(self):
+            self.query = {"g": 0}
+            return super().get_items()
+
+        def ensure_indexes(self):
+            self.indexed = True
+
+        def fingerprint(self, structure):
+            return structure
+
+    builder = Ported(*quick)
+    builder.documents = builder.lineage = builder.source
+    assert [builder.run().built for _ in range(2)] == [3, 0]
+    assert builder.indexed
+    with pytest.raises(ConfigurationError, match="orphans cannot be known"):
+        Ported(*quick, delete_orphans=True).run()
+
+
+def test_process_item_may_not_change_the_key(quick):
+    class Rekeyed(Multiply):
+        def process_item(self, item):
+            return {"k": item["k"] + 100}
+
+    assert "use FlatMapBuilder" in Rekeyed(*quick).run().failures[0].error
+
+
+def test_a_validation_error_does_not_quote_the_document(quick):
+    class Person(BaseModel):
+        name: str
+
+    (failure, *_) = MapBuilder.from_function(lambda doc: Person(**doc), *quick).run().failures
+    assert failure.error == "ValidationError: name: Field required"
+
+
+def test_what_a_run_does_to_a_parameter_is_no_change(quick):
+    class Lazy(Multiply):
+        def unary_function(self, item):
+            self.multiplier = self.multiplier or 2
+            return super().unary_function(item)
+
+    builder = Lazy(*quick, multiplier=None)
+    assert [b.run().built for b in (builder, builder, Lazy(*quick, multiplier=None))] == [6, 0, 0]
 
 
 def test_a_newer_format_is_refused(quick):

@@ -97,3 +97,25 @@ def test_mistakes_are_named(pair):
         MapReduceBuilder(*pair, words, listed)
     report = MapReduceBuilder(*pair, [lambda doc: ("ab", 1)], listed).run()
     assert "must yield (key, value) pairs" in report.failures[0].error
+
+
+def test_a_renamed_builder_removes_what_it_no_longer_emits(pair):
+    index(pair).run()
+    pair[0].remove_docs({"k": 3})
+    MapReduceBuilder(*pair, [words, lower], listed, name="Renamed").run()
+    assert pair[1].distinct("word") == ["a", "b", "c"]
+
+
+def test_a_subclass_is_connected(pair):
+    class Stemmed(MapReduceBuilder):
+        def __init__(self, source, target):
+            super().__init__(source, target, [self.emit], listed)
+
+        def connect(self):
+            self.stem = str.upper
+            super().connect()
+
+        def emit(self, doc):
+            return [(self.stem(word), k) for word, k in words(doc)]
+
+    assert Stemmed(*pair).run().built == 4

@@ -1,7 +1,7 @@
 import pytest
 
 from prefect_builders import ConfigurationError, CopyBuilder
-from tests.support.shop import Multiply, column, docs, edit
+from tests.support.shop import Multiply, Sum, column, docs, edit
 
 
 @pytest.fixture
@@ -86,3 +86,19 @@ def test_orphans_stay_after_a_failed_run(pair):
     edit(pair[0], 1, a=None)
     report = builder.run()
     assert (report.failed, report.deleted, report.orphans) == (1, 0, 1)
+
+
+def test_a_little_overlap_does_not_make_two_builders_one(pair, any_store):
+    source, target = pair
+    other = any_store("other", key="k")
+    other.update(docs(12)[5:6] + docs(12)[10:])
+    CopyBuilder(source, target, query={"k": {"$lte": 3}}, delete_orphans=True).run()
+    CopyBuilder(source, target, query={"k": {"$gte": 3}}, delete_orphans=True).run()
+    CopyBuilder(other, target, delete_orphans=True).run()
+    assert keys(target) == [0, 1, 2, 3, 4, 5, 10, 11]
+
+
+def test_a_name_tells_two_builders_of_one_class_apart(pair):
+    Sum(*pair, by=["g"], name="by g").run()
+    assert Sum(*pair, by=["a"], name="by a").run().deleted == 0
+    assert pair[1].count() == 8

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import heapq
 import pickle
 import time
@@ -27,32 +26,28 @@ ITEM_NOTE = "while processing "
 
 @dataclass(frozen=True)
 class Batch:
-    """Items, the number of the first, and a digest of them all if they can be pickled."""
+    """Items, the number of the first, and their pickles if they all have one."""
 
     items: list[Any]
     first: int
-    digest: str
+    pickles: list[bytes]
     is_last: bool
 
 
 def batches(items: Iterator[Any], size: int) -> Iterator[Batch]:
     """Batches of `size` items, or fewer if they are large. No item is read ahead."""
-    first = 1
-    while True:
-        taken, weight, digest, is_last = [], 0, hashlib.sha256(), True
-        picklable = True
+    first, is_last = 1, False
+    while not is_last:
+        taken, pickles, weight, is_last = [], [], 0, True
         for item in items:
             taken.append(item)
-            data = _pickled(item)
-            digest.update(data)
-            weight, picklable = weight + len(data), picklable and bool(data)
+            pickles.append(_pickled(item))
+            weight += len(pickles[-1])
             if len(taken) >= size or weight >= BATCH_BYTES:
                 is_last = False
                 break
         if taken:
-            yield Batch(taken, first, digest.hexdigest() if picklable else "", is_last)
-        if is_last:
-            return
+            yield Batch(taken, first, pickles if all(pickles) else [], is_last)
         first += len(taken)
 
 

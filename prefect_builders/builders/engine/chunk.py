@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from prefect_builders.builders.options import Options
 from prefect_builders.builders.report import Counts
 from prefect_builders.errors import ConfigurationError, TerminalError, WorkerLost
-from prefect_builders.workers import Desk, Pool, Watch, Worker, explain
+from prefect_builders.workers import Desk, LocalPool, Pool, Watch, Worker, explain
 
 Writer = Callable[[Callable[[], None]], None]
 """Makes a write happen. The flow's is the `update_targets` task, which retries it."""
@@ -42,8 +42,6 @@ class Job(Protocol):
 class Chunk(ABC):
     """It remembers its progress from one attempt to the next, and can be pickled for Dask."""
 
-    portable = True
-
     def __init__(
         self, label: str, pool: Pool, options: Options, timeout: float | None, idempotent: bool
     ) -> None:
@@ -51,6 +49,8 @@ class Chunk(ABC):
         self.timeout, self.idempotent = timeout, idempotent
         self.counts = Counts(chunks=1)
         self.attempts = 0
+        self.portable = not isinstance(pool, LocalPool)
+        """Whether another thread or machine may attempt it."""
         self._may_retry = True
 
     def attempt(self, writer: Writer) -> Outcome:

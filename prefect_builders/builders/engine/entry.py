@@ -32,9 +32,11 @@ def keeps_books(builder: Any) -> bool:
     """Whether it leaves the choice of items to us, and so has `plan` and `failures`."""
     if isinstance(builder, Staged):
         return True
-    own_items = habits.overrides(builder, "get_items")
+    if not isinstance(builder, Template):
+        return False
     extends_ours = "get_items" in habits.mentioned(builder, "get_items")
-    return isinstance(builder, Template) and (extends_ours or not own_items)
+    steers_ours = habits.changed(builder, "get_items") & {"query", "projection"}
+    return not habits.overrides(builder, "get_items") or (extends_ours and not steers_ours)
 
 
 def start(builder: Any, options: Options, setting: Setting) -> Run:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -16,7 +18,7 @@ from prefect_builders.builders.engine.splitting import apply_chunk
 from prefect_builders.builders.options import Options
 from prefect_builders.builders.report import Counts
 from prefect_builders.errors import TerminalError, WorkerLost
-from prefect_builders.workers import Desk, Pool
+from prefect_builders.workers import Desk, LocalPool, Pool
 
 
 class LedgerChunk(Chunk):
@@ -132,16 +134,19 @@ class PlannedJob:
 class RelayedChunk(LedgerChunk):
     """One batch that this process has read and will write. All the workers process it."""
 
-    portable = False
-
     def __init__(self, number: int, batch: Batch, relay: Relay, *common: Any) -> None:
         super().__init__(*common)
-        self.entry, self.digest = f"batch/{number}", batch.digest
-        self.batch, self.relay = batch, relay
+        self.entry = f"batch/{number}"
+        self.digest = hashlib.sha256(b"".join(batch.pickles)).hexdigest() if batch.pickles else ""
+        self.batch, self.relay, self.portable = batch, relay, False
         self._timed: dict[int, Any] = {}
 
     def _build(self, writer: Writer) -> None:
-        timed = self.relay.process(self.batch, self._timed, self._watch())
+        batch = self.batch
+        if self.attempts > 1 and batch.pickles:  # the last attempt may have altered the items
+            batch = replace(batch, items=list(map(pickle.loads, batch.pickles)))
+        self._may_retry &= bool(batch.pickles) or not isinstance(self.relay.pool, LocalPool)
+        timed = self.relay.process(batch, self._timed, self._watch())
         spare = self.idempotent and self.options.retries > 0
         results = Results(self.relay.builder, self.batch, timed, spare)
         self._write(writer, results.write)

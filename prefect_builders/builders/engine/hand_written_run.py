@@ -20,6 +20,7 @@ from prefect_builders.builders.engine.splitting import Unsplittable, apply_chunk
 from prefect_builders.builders.fingerprint import digest
 from prefect_builders.builders.parameters import attribute_for, is_operational, parameters
 from prefect_builders.builders.report import Counts
+from prefect_builders.builders.templates.template import Template
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.stores import MemoryStore, Store
 from prefect_builders.stores.foreign import as_store
@@ -38,13 +39,23 @@ class HandWrittenRun(Run):
         builder = self.builder
         self._idempotent = getattr(builder, "idempotent", True)
         self._timeout = builder.timeout if isinstance(builder, Builder) else None
+        if isinstance(self._timeout, tuple):  # a ported builder's own, such as for `requests`
+            self._timeout = None
+        if isinstance(builder, Template) and builder.delete_orphans:
+            raise ConfigurationError(
+                f"{self.name} picks its own items in get_items, so its orphans cannot be known. "
+                "Give it a query instead, or turn delete_orphans off."
+            )
         if is_maggma_template(builder) and builder.timeout:  # its own alarm goes first, if it can
             self._timeout = builder.timeout + MAGGMA_GRACE_SECONDS
         self._done = 0
         self._total: int | None = None
         self._narrow()
-        self._open_pool(self._timeout)
+        self._include_failures()
+        self._open_pool(self._timeout, habits.state_outside(builder) or self._clears("connect"))
         builder.connect()
+        if isinstance(builder, Template):
+            builder.ensure_indexes()
         self._open_ledger()
         self._plan_of_chunks = None if self.ledger.complete else self._split()
         if self.ledger.complete:
@@ -65,6 +76,14 @@ class HandWrittenRun(Run):
             self._cleanup.callback(setattr, self.builder, attribute, whole)
             apply_chunk(self.builder, {"query": self.options.query})
 
+    def _include_failures(self) -> None:
+        """A template would take the failure records that it wrote for finished work."""
+        builder = self.builder
+        self._is_template = isinstance(builder, Template) or is_maggma_template(builder)
+        if self._is_template and (self.options.retry_failed or self.setting.retrying):
+            self._cleanup.callback(setattr, builder, "retry_failed", builder.retry_failed)
+            builder.retry_failed = True
+
     def _open_ledger(self) -> None:
         builder = self.builder
         settings = {k: v for k, v in parameters(builder).items() if not is_operational(k, v)}
@@ -76,7 +95,7 @@ class HandWrittenRun(Run):
         def opened(store: Store) -> ledger.Ledger:
             self._cleanup.callback(store.close)
             book = ledger.Ledger(store, name, self.setting.run_id)
-            book.open(resume_last=self.options.retry_failed)
+            book.open(resume_last=self.options.retry_failed and not self._is_template)
             return book
 
         if builder.targets and not self.setting.serial:
@@ -94,8 +113,10 @@ class HandWrittenRun(Run):
     def _split(self) -> list[Document] | None:
         """The chunks that workers can do alone, or None if this process must read and write."""
         builder, pool = self.builder, self.pool
-        # maggma's own templates have a `prechunk` that loses work.
         if self.setting.serial or self.options.limit or not habits.overrides(builder, "prechunk"):
+            return None
+        # maggma's own templates have a `prechunk` that loses work.
+        if is_maggma_template(builder) and "prechunk" in habits.mentioned(builder, "prechunk"):
             return None
         if not isinstance(pool, ProcessPool) or pool.parcel.lender.lends:
             return None
@@ -114,8 +135,15 @@ class HandWrittenRun(Run):
         return chunks
 
     def _clears_targets(self) -> str:
-        clears = _CLEARING & habits.mentioned(self.builder, "get_items")
-        return f"get_items calls {min(clears)}" if clears else ""
+        """A stateful `update_targets` that removes documents may do so only the first time."""
+        stateful = habits.changed(self.builder, "update_targets")
+        return self._clears("connect", "get_items", *(["update_targets"] if stateful else []))
+
+    def _clears(self, *methods: str) -> str:
+        for method in methods:
+            if clears := _CLEARING & habits.mentioned(self.builder, method):
+                return f"{method} calls {min(clears)}"
+        return ""
 
     def _common(self, label: str) -> tuple[Any, ...]:
         return label, self.pool, self.options, self._timeout, self._idempotent, self.ledger
@@ -141,8 +169,8 @@ class HandWrittenRun(Run):
             chunk = RelayedChunk(number, batch, relay, *self._common(label))
             if (
                 resumes
-                and batch.digest
-                and self.ledger.state_of(chunk.entry) == ("done", batch.digest)
+                and chunk.digest
+                and self.ledger.state_of(chunk.entry) == ("done", chunk.digest)
             ):
                 self._done += 1
                 self.counts += Counts(unchanged=len(batch.items))
@@ -169,6 +197,13 @@ class HandWrittenRun(Run):
     def record(self, chunk: Chunk, outcome: Outcome) -> None:
         super().record(chunk, outcome)
         self._done += 1
+
+    def _settle(self) -> None:
+        if self._is_template:
+            recorded = as_store(self.builder.target).count(
+                {"state": "failed", "error": {"$exists": True}}
+            )
+            self.counts += Counts(failed_earlier=max(0, recorded - self.counts.failed))
 
     def _call_finalize(self) -> None:
         if not self.ledger.complete:

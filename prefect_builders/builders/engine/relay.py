@@ -5,24 +5,30 @@ The workers' copies are kept in step with the original, so the result is that of
 
 from __future__ import annotations
 
+import io
 import logging
 import pickle
-from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
+
+import cloudpickle
 
 from prefect_builders.builders import habits
 from prefect_builders.builders.engine.batches import Batch, process
 from prefect_builders.errors import ConfigurationError, NotPortable
+from prefect_builders.stores.foreign import is_store
 from prefect_builders.workers import Desk, LocalPool, Pool, ProcessPool, Watch, Worker, spread
 
-PROCESSING = ("process_item", "unary_function")
+
+class _Stateful(Exception):
+    """`process_item` changed attributes in a way that its code does not show."""
 
 
 class Relay:
     def __init__(self, builder: Any, pool: Pool, logger: logging.Logger) -> None:
         self.builder, self.pool, self.logger = builder, pool, logger
-        self._needed = habits.mentioned(builder, *PROCESSING)
-        self._carried_back = habits.changed(builder, *PROCESSING)
+        self._needed = habits.mentioned(builder, *habits.PROCESSING)
+        self._carried_back = habits.changed(builder, *habits.PROCESSING)
         self._as_connected = dict(vars(builder))
         self._state: dict[str, bytes] = {}
         if self._carried_back and isinstance(pool, ProcessPool):
@@ -37,7 +43,12 @@ class Relay:
             known = worker.prepared if isinstance(worker.prepared, dict) else {}
             news = {name: data for name, data in state.items() if known.get(name) is not data}
             worker.prepared = None  # in doubt until the call has returned
-            timed, changed = worker.call(_process, news, numbered, self._carried_back, watch=watch)
+            # A worker's first slice is watched. Pickling large state for each would cost too much.
+            watched = set() if known else (self._needed & set(state)) - self._carried_back
+            arguments = (news, numbered, self._carried_back, watched)
+            timed, changed = worker.call(_process, *arguments, watch=watch)
+            if unforeseen := set(changed) - arguments[2]:
+                raise _Stateful(unforeseen)
             vars(self.builder).update(changed)
             worker.prepared = {n: data for n, data in state.items() if n not in self._carried_back}
             return timed
@@ -48,7 +59,11 @@ class Relay:
             return spread(self.pool, batch.items, done, process_slice, workers)
         except NotPortable as error:
             self._come_home(error, watch)
-            return self.process(batch, done, watch)
+        except _Stateful as found:
+            self._carried_back = self._carried_back | found.args[0]
+            self._state.clear()
+            done.clear()
+        return self.process(batch, done, watch)
 
     def _refreshed_state(self) -> dict[str, bytes]:
         """Every attribute at first, and later those that `process_item` names."""
@@ -76,12 +91,27 @@ class Relay:
 
 
 def _process(
-    desk: Desk, state: dict[str, bytes], numbered: list[tuple[int, Any]], wanted: Iterable[str]
+    desk: Desk,
+    state: dict[str, bytes],
+    numbered: list[tuple[int, Any]],
+    wanted: set[str],
+    watched: set[str],
 ) -> tuple[list[tuple[Any, float]], dict[str, Any]]:
-    builder = desk.cargo
-    if not desk.connected:
-        builder.connect()
-        desk.connected = True
-    vars(builder).update({name: pickle.loads(data) for name, data in state.items() if data})
+    """The timed results, and the attributes that are `wanted`, or `watched` and changed."""
+    builder = desk.connected_cargo()
+    attributes = vars(builder)
+    attributes.update({name: pickle.loads(data) for name, data in state.items() if data})
+    watched = {name for name in watched if state.get(name) and not is_store(attributes[name])}
+    before = {name: _snapshot(attributes[name]) for name in watched}
     timed = process(builder, desk.beacon, numbered)
-    return timed, {name: vars(builder)[name] for name in wanted if name in vars(builder)}
+    changed = {name for name in watched if _snapshot(attributes.get(name)) != before[name]}
+    return timed, {name: attributes[name] for name in wanted | changed if name in attributes}
+
+
+def _snapshot(value: Any) -> bytes:
+    """Equal for equal contents: without the memo, which depends on reference counts."""
+    pickler = cloudpickle.Pickler(file := io.BytesIO())
+    pickler.fast = True
+    with suppress(Exception):  # a cycle or a connection, of which the start is still compared
+        pickler.dump(value)
+    return file.getvalue()

@@ -12,8 +12,6 @@ from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores.encoding import to_bson
 from prefect_builders.stores.values import Document, both
 
-WORKING = ("connect", "get_items", "process_item", "unary_function", "update_targets")
-
 
 class Unsplittable(Exception):
     """The builder's chunks would not add up to a serial run. The message says why."""
@@ -44,7 +42,7 @@ def split(builder: Any, count: int) -> list[Document]:
 
 def _check_key(builder: Any, key: str) -> None:
     attribute = attribute_for(builder, key)
-    used = habits.mentioned(builder, *WORKING)
+    used = habits.mentioned(builder, "connect", *habits.WORKING)
     if not attribute and isinstance(builder, Builder):
         name = name_of(builder)
         raise ConfigurationError(

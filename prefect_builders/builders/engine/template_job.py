@@ -30,11 +30,9 @@ WORTH_SHARING_SECONDS = 1.0
 class TemplateJob:
     def __init__(self, desk: Desk, brief: Brief) -> None:
         self.desk, self.brief = desk, brief
-        self.builder: Template = desk.cargo
-        if not desk.connected:
-            self.builder.connect()
-            desk.connected = True
-        self.lineage = self.builder.lineage()
+        self.builder: Template = desk.connected_cargo()
+        self.lineage = self.builder.build_lineage()
+        self.lineage.owner = brief.tag.owner
         writer = self._writer = TemplateWriter(
             self.builder, self.lineage, desk.tell, brief.last_attempt
         )
@@ -111,10 +109,10 @@ class TemplateJob:
                 offered[order_key(key)] = key, revision, problem
                 yield item
 
-        builder.assigned = offer()
+        builder.build_items = offer()
         try:
             for item in items_of(builder):
-                identity = order_key(builder.envelope(item)[builder.target.key])
+                identity = order_key(builder.build_envelope(item)[builder.target.key])
                 if identity not in offered:
                     raise ConfigurationError(
                         f"{builder.name}.get_items gave an item that super().get_items() did not. "
@@ -123,7 +121,7 @@ class TemplateJob:
                 key, revision, problem = offered.pop(identity)
                 yield key, revision, item, problem
         finally:
-            builder.assigned = None
+            builder.build_items = None
         for key, revision, _ in offered.values():  # filtered out, so a clean build lacks them
             yield key, revision, None, ""
 
@@ -132,8 +130,8 @@ class TemplateJob:
         if item is None:
             return Result(position, key, new, ())
         if verdict := (Verdict(problem) if problem else self.brief.verdicts.get(position)):
-            envelope = self.builder.envelope(item)
-            record = self.builder.failure_record(envelope, verdict.error, verdict.traceback)
+            envelope = self.builder.build_envelope(item)
+            record = self.builder.build_failure(envelope, verdict.error, verdict.traceback)
             return self._failed(position, revision, record, verdict.retryable)
         # After an error here the item may have been altered, so another pass reads it afresh.
         try:

@@ -12,13 +12,16 @@ from prefect_builders.builders.base import grouper
 from prefect_builders.builders.engine.chunk import Chunk, Outcome
 from prefect_builders.builders.engine.run import Run
 from prefect_builders.builders.engine.template_chunk import TemplateChunk
+from prefect_builders.builders.fingerprint import discounting_changes
 from prefect_builders.builders.report import Counts, Reason
 from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.adoption import adopt
 from prefect_builders.builders.templates.planning import PAGE, Survey, Work
+from prefect_builders.builders.templates.template import Template
+from prefect_builders.workers import LocalPool
 
 CHUNKS_PER_WORKER = 2
-CHUNK_DOCUMENTS = 40_000
+CHUNK_DOCUMENTS = 50_000
 ITEMS_PER_WARM_WORKER = 1_000
 PROBES, LEAST_PROBES = 24, 3
 GUARD_REPLACING, GUARD_ITEMS = 10, 1_000
@@ -30,6 +33,8 @@ class TemplateRun(Run):
         builder = self.builder
         self._open_pool(builder.timeout, habits.state_for_finalize(builder))
         builder.connect()
+        if isinstance(self.pool, LocalPool):
+            self._cleanup.enter_context(discounting_changes(builder))
         survey = Survey(builder, self.options, self.setting.run_id, self._warm)
         self.survey = self._cleanup.enter_context(survey)
         self.lineage = survey.lineage
@@ -63,10 +68,9 @@ class TemplateRun(Run):
             return
         for keys in grouper(survey.duplicated, PAGE):
             lineage.delete(keys)
-        lineage.prepare()
-        for store in (source.store for source in lineage.sources):
-            if store.exists():  # or an index would make a mistyped name look real
-                store.prepare([store.key], unique=False)
+        Template.ensure_indexes(self.builder)
+        if habits.overrides(self.builder, "ensure_indexes"):
+            self.builder.ensure_indexes()
         adopt(survey)
 
     def _needs_guard(self) -> bool:

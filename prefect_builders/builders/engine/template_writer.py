@@ -22,6 +22,7 @@ class TemplateWriter:
     ) -> None:
         self.builder, self.lineage, self.tell, self.last_attempt = builder, lineage, tell, last
         self.by_builder = habits.overrides(builder, "update_targets")
+        self._checked = False
         self.encode = self._weigh if self.by_builder else lineage.target.encode
 
     def _weigh(self, document: Document) -> Encoded:
@@ -69,4 +70,14 @@ class TemplateWriter:
                 return {results[0].position: Verdict.unstorable(headline(error))}
             half = len(results) // 2
             return self._put(results[:half]) | self._put(results[half:])
+        else:
+            self._check_marks(results)
         return {}
+
+    def _check_marks(self, results: Sequence[Result]) -> None:
+        if not self._checked and not any(
+            tag for _, tag in self.lineage.tags([r.key for r in results])
+        ):
+            message = "update_targets does not keep the field _build, so every run rebuilds all."
+            self.builder.logger.warning(message)
+        self._checked = True

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 from prefect_builders.builders.base import grouper
@@ -16,11 +15,12 @@ from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.group_key import group_key
 from prefect_builders.builders.templates.lineage import Built, Expected, Result
 from prefect_builders.builders.templates.map import MapBuilder, OneToOne
-from prefect_builders.builders.templates.ownership import name_digest, side_by_side
+from prefect_builders.builders.templates.ownership import side_by_side
 from prefect_builders.builders.templates.source import Source
-from prefect_builders.builders.templates.template import Template, as_fields
+from prefect_builders.builders.templates.template import Template, as_fields, enclose
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores import Store
+from prefect_builders.stores.encoding import Encoded
 from prefect_builders.stores.values import Document, get_path, order_key
 
 ORIGIN = "_build.source"
@@ -45,36 +45,42 @@ class OneToMany(OneToOne):
 
     outputs_can_collide = True
 
-    def __init__(self, source: Source, target: Any, name: str) -> None:
+    def __init__(self, source: Source, target: Any) -> None:
         super().__init__(source, target)
-        self.records = self.target.sibling(f"_sources_{name_digest(name)}", target.key)
-        self._ours = f"{marks.FORMAT}:{name_digest(name)}"
+        self.records = self.target.sibling("_sources", target.key)
+
+    def _is_ours(self, tag: str) -> bool:
+        return tag.startswith(f"{marks.FORMAT}:{self.owner}")
 
     def built(self) -> Iterator[Built]:
-        def marks_in(store: Store) -> Iterator[tuple[Any, Document]]:
+        def marks_in(store: Store) -> Iterator[Document]:
+            ours = f"{marks.FORMAT}:{self.owner}"
             for document in store.scan(ORIGIN, [ORIGIN, marks.REVISION, marks.TAG, COUNT]):
                 mark = document.get(marks.FIELD)
-                if mark and mark.get("source") is not None and mark["tag"].startswith(self._ours):
-                    yield order_key(mark["source"]), mark
+                if mark and mark.get("source") is not None and mark["tag"].startswith(ours):
+                    yield mark
 
-        both = heapq.merge(marks_in(self.target), marks_in(self.records), key=itemgetter(0))
-        for _, group in groupby(both, itemgetter(0)):
-            first, *others = (mark for _, mark in group)
+        def source_of(mark: Document) -> Any:
+            return order_key(mark["source"])
+
+        found = marks_in(self.target)
+        if self.records.query_one(properties=[marks.TAG]):
+            found = heapq.merge(found, marks_in(self.records), key=source_of)
+        for _, group in groupby(found, source_of):
+            first, *others = group
             whole = others == [first] * ((first.get("of") or 1) - 1)
             yield first["source"], first["rev"] if whole else None, first["tag"]
 
-    def _outputs_of(self, keys: Sequence[Any]) -> Iterator[Document]:
+    def _made_from(self, keys: Sequence[Any], store: Store) -> Iterator[Document]:
         for page in grouper(keys, 5_000):
             wanted = set(map(order_key, page))
-            fields = [self.target.key, ORIGIN, marks.TAG]
-            for output in self.target.query({ORIGIN: {"$in": page}}, fields):
-                ours = marks.tag_of(output).startswith(self._ours)
+            for output in store.query({ORIGIN: {"$in": page}}, [store.key, ORIGIN, marks.TAG]):
+                ours = self._is_ours(marks.tag_of(output))
                 if ours and order_key(get_path(output, ORIGIN)) in wanted:
                     yield output
 
     def tags(self, keys: Sequence[Any]) -> Iterator[tuple[Any, str]]:
-        records = (record for record, _ in self.records.fetch(keys, None, [ORIGIN, marks.TAG]))
-        found = [*self._outputs_of(keys), *records]
+        found = [*self._made_from(keys, self.target), *self._made_from(keys, self.records)]
         tags = {order_key(get_path(each, ORIGIN)): each[marks.FIELD] for each in found}
         return ((mark["source"], mark["tag"]) for mark in tags.values())
 
@@ -97,19 +103,26 @@ class OneToMany(OneToOne):
     def is_record(self, document: Document) -> bool:
         return not document[marks.FIELD].get("of")
 
+    def record_row(self, key: Any, record: Document) -> Encoded:
+        """Builders that share the target share its records too, so the key names the owner."""
+        shared_key = output_key(key, 0) + self.owner
+        return super().record_row(shared_key, enclose(record, {self.records.key: shared_key}))
+
     def write(self, results: Sequence[Result], put: Callable[[Sequence[Result]], None]) -> None:
         if any(result.record for result in results):
-            self.records.prepare([])
+            self.records.prepare([ORIGIN])
         super().write(results, put)
         again = [result for result in results if not result.new]
-        kept = {order_key(row.key) for r in again if not r.record for row in r.rows}
-        old = map(self._key_of, self._outputs_of([result.key for result in again]))
-        self.target.delete([key for key in old if order_key(key) not in kept])
-        self.records.delete([result.key for result in again if not result.record])
+        kept = {order_key(row.key) for result in again for row in result.rows}
+        self._remove([result.key for result in again], kept)
 
     def delete(self, keys: Sequence[Any]) -> None:
-        self.target.delete([self._key_of(output) for output in self._outputs_of(keys)])
-        self.records.delete(keys)
+        self._remove(keys, set())
+
+    def _remove(self, sources: Sequence[Any], kept: set[Any]) -> None:
+        for store in (self.target, self.records):
+            old = map(self._key_of, self._made_from(sources, store))
+            store.delete([key for key in old if order_key(key) not in kept])
 
     def overwritten(self, planned: Iterable[Expected]) -> Iterator[Failure]:
         """Two sources that give an output the same key overwrite each other."""
@@ -134,11 +147,11 @@ class FlatMapBuilder(MapBuilder):
     The parameters are those of `MapBuilder`.
     """
 
-    def lineage(self) -> OneToMany:
+    def build_lineage(self) -> OneToMany:
         source = Source(self.source, self.query, self.projection, self.compare_content)
-        return OneToMany(source, self.target, self.name)
+        return OneToMany(source, self.target)
 
-    def documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
+    def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
         if isinstance(result, Mapping):
             raise TypeError(
                 "the function must yield dicts or return a list, and it returned a dict"
@@ -150,5 +163,5 @@ class FlatMapBuilder(MapBuilder):
             # An output that copies its source's fields has not chosen that key.
             if key is None or (field == self.source.key and key == envelope[field]):
                 key = output_key(envelope[field], number)
-            outputs.append(Template.documents(self, fields, envelope | {field: key}, started))
+            outputs.append(Template.build_documents(self, fields, envelope | {field: key}, started))
         return outputs

@@ -156,16 +156,16 @@ class GroupBuilder(Template):
         settings = (query, projection, delete_orphans, timeout, store_process_time, retry_failed)
         super().__init__([source], target, *settings, **kwargs)
 
-    def fingerprint(self) -> str:
+    def build_fingerprint(self) -> str:
         projection = sorted(self.projection or ())
         return fingerprint(self, {"projection": projection, "by": self.grouping_properties})
 
-    def lineage(self) -> Lineage:
+    def build_lineage(self) -> Lineage:
         projection = self.projection and [*self.projection, *self.grouping_properties]
         source = Source(self.source, self.query, projection, self.compare_content)
         return ManyToOne(source, self.target, self.grouping_properties)
 
-    def envelope(self, item: list[Document]) -> Document:
+    def build_envelope(self, item: list[Document]) -> Document:
         source, target, properties = self.source, self.target, self.grouping_properties
         keys = [get_path(member, source.key) for member in item]
         if unlisted := getattr(item, "unlisted", None):

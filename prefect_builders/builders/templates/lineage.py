@@ -16,6 +16,7 @@ from prefect_builders.builders.report import Failure
 from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.marks import Revision
 from prefect_builders.builders.templates.source import Source, date_of, getter, same_key
+from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.encoding import Encoded, Refused, to_bson
 from prefect_builders.stores.foreign import as_store
 from prefect_builders.stores.values import Document
@@ -53,6 +54,10 @@ class Lineage(ABC):
     """The relation between a target and its sources."""
 
     outputs_can_collide = False
+    revisions_last = True
+    """Whether the same data has the same revision after the builder is renamed."""
+    owner = ""
+    """Whose documents these are, once that is known."""
 
     def __init__(self, sources: Sequence[Source], target: Any) -> None:
         self.sources = sources
@@ -124,7 +129,14 @@ class Lineage(ABC):
 
     def outputs(self, key: Any, processed: Any, mark: Document) -> list[Document]:
         """The documents to write for what `process_item` returned."""
-        return [] if processed is None else [{**processed, marks.FIELD: mark}]
+        if processed is None:
+            return []
+        if not (isinstance(processed, dict) and same_key(self._key_of(processed), key)):
+            raise InvalidDocument(
+                f"process_item must return a dict with the item's own {self.target.key}. "
+                "For other keys, or several documents, use FlatMapBuilder."
+            )
+        return [{**processed, marks.FIELD: mark}]
 
     def is_record(self, document: Document) -> bool:
         """Whether an output is only bookkeeping, for `records`."""

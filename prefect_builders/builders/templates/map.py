@@ -90,26 +90,26 @@ class MapBuilder(Template):
     def from_function(
         cls, function: Callable[[Document], Any], source: Store, target: Store, **kwargs: Any
     ) -> MapBuilder:
-        """A builder that applies `function`. It takes `name` and `version` as keywords too."""
+        """A builder that applies `function`. The keywords are those of the class."""
         return FunctionBuilder(function, source, target, **kwargs)
 
-    def lineage(self) -> Lineage:
+    def build_lineage(self) -> Lineage:
         source = Source(self.source, self.query, self.projection, self.compare_content)
         return OneToOne(source, self.target)
 
-    def envelope(self, item: Document) -> Document:
+    def build_envelope(self, item: Document) -> Document:
         envelope = {self.target.key: get_path(item, self.source.key)}
         if date := date_of(self.source, item):
             envelope[self.target.last_updated_field] = date
         return envelope
 
-    def documents(self, result: Any, envelope: Document, started: float) -> Any:
+    def build_documents(self, result: Any, envelope: Document, started: float) -> Any:
         source, target = self.source, self.target
         if source.key != target.key or source.last_updated_field != target.last_updated_field:
             result = as_fields(result)  # the two are renamed, not repeated
             result.pop(source.key, None)
             result.pop(source.last_updated_field, None)
-        return super().documents(result, envelope, started)
+        return super().build_documents(result, envelope, started)
 
 
 class FunctionBuilder(MapBuilder):
@@ -120,16 +120,13 @@ class FunctionBuilder(MapBuilder):
         function: Callable[[Document], Any],
         source: Store,
         target: Store,
-        name: str | None = None,
-        version: Any = None,
         **kwargs: Any,
     ) -> None:
         if not callable(function):
             raise ConfigurationError("from_function takes the function, the source, the target.")
         source_code.remember_behind(function)
         self.function = function
-        self.name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
-        self.version = version
+        self.name = getattr(function, "__name__", type(function).__name__).strip("<>")
         super().__init__(source, target, **kwargs)
 
     def unary_function(self, item: Document) -> Any:

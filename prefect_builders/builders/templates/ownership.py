@@ -6,11 +6,12 @@ can so share a target even if they differ in their query alone.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from prefect_builders.builders.fingerprint import digest
 from prefect_builders.builders.templates import marks
-from prefect_builders.builders.templates.lineage import Built, Expected, Lineage
+from prefect_builders.builders.templates.lineage import DUPLICATED, Built, Expected, Lineage
 from prefect_builders.stores.values import order_key
 
 NAME_LENGTH = 8
@@ -28,19 +29,28 @@ def first_owner(name: str, lineage: Lineage) -> str:
 def find_owner(name: str, fingerprint: str, lineage: Lineage) -> str:
     """The owner that this builder reads and writes as.
 
-    A builder whose query, address or name was edited has no document under its new owner. It is
-    the same builder if an owner of its name, or of its code, already built one of the very
-    documents that it needs. It then goes on as that owner, and rebuilds nothing for the edit.
+    A builder whose query, address or name was edited has no document under its new owner. An
+    owner of its name, or of its code, is its former self if the two share most of the keys of the
+    smaller one, and a document is up to date. It goes on as that owner, and rebuilds nothing.
     """
     named, own = name_digest(name), first_owner(name, lineage)
     related = f"^{marks.FORMAT}:({named}|[0-9a-f]+:{fingerprint})"
     if lineage.has_tag(f"^{marks.FORMAT}:{own}:") or not lineage.has_tag(related):
         return own
+    needed, theirs, shared, current = 0, Counter[str](), Counter[str](), set()
     for expected, built in side_by_side(lineage.expected(), lineage.built()):
-        if expected and built and marks.same_revision(expected[1], built[1]):
-            tag = marks.parse_tag(built[2])
-            if tag.owner.startswith(named) or tag.fingerprint == fingerprint:
-                return tag.owner
+        needed += expected is not None
+        if not built or built[2] in ("", DUPLICATED):
+            continue
+        tag = marks.parse_tag(built[2])
+        theirs[tag.owner] += 1
+        if expected and (tag.owner.startswith(named) or tag.fingerprint == fingerprint):
+            shared[tag.owner] += 1
+            if not lineage.revisions_last or marks.same_revision(expected[1], built[1]):
+                current.add(tag.owner)
+    for owner, count in shared.most_common():
+        if owner in current and 2 * count > min(needed, theirs[owner]):
+            return owner
     return own
 
 

@@ -61,7 +61,7 @@ class Survey:
         on_work: Callable[[int], None] = lambda count: None,
     ) -> None:
         self.builder, self.options, self._on_work = builder, options, on_work
-        self.lineage = builder.lineage()
+        self.lineage = builder.build_lineage()
         self._run = digest(run_id or secrets.token_hex(), 8)
         self._retry_failed = options.retry_failed or builder.retry_failed
         self.counts = Counter[Reason]()
@@ -76,8 +76,9 @@ class Survey:
     def __enter__(self) -> Self:
         try:
             self._check_stores()
-            fingerprint = self.builder.fingerprint()
+            fingerprint = self.builder.build_fingerprint()
             owner = find_owner(self.builder.name, fingerprint, self.lineage)
+            self.lineage.owner = owner
             self.tag = Tag(owner, fingerprint, self._run, attempt=secrets.token_hex(4))
             self._check_sources_exist()
             self._compare()
@@ -250,10 +251,14 @@ def _restricted(expected: Iterator[Expected], keys: Iterator[Any]) -> Iterator[E
 
 
 def failures(builder: Template) -> Iterator[Failure]:
-    lineage: Lineage = builder.lineage()
-    owner = find_owner(builder.name, builder.fingerprint(), lineage)
+    lineage: Lineage = builder.build_lineage()
+    owner = find_owner(builder.name, builder.build_fingerprint(), lineage)
     store = lineage.records
     query = {marks.TAG: {"$regex": f"^{marks.FORMAT}:{owner}:.*{marks.FAILED}$"}}
     for record in store.scan(store.key, [store.key, marks.FIELD], query):
         mark = record[marks.FIELD]
-        yield Failure(get_path(record, store.key), mark["error"], mark.get("traceback", ""))
+        yield Failure(
+            mark.get("source", get_path(record, store.key)),
+            mark["error"],
+            mark.get("traceback", ""),
+        )

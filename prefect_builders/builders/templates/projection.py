@@ -100,14 +100,14 @@ class ProjectionBuilder(Template):
         self.query_by_key = query_by_key
         super().__init__(source_stores, target_store, None, None, **kwargs)
 
-    def lineage(self) -> Lineage:
+    def build_lineage(self) -> Lineage:
         def view(store: Store, mapping: dict[str, str]) -> Source:
             query = {store.key: {"$in": list(self.query_by_key)}} if self.query_by_key else None
             return Source(store, query, list(mapping.values()), self.compare_content)
 
         return Join(list(map(view, self.sources, self.mappings)), self.target)
 
-    def envelope(self, item: list[Document | None]) -> Document:
+    def build_envelope(self, item: list[Document | None]) -> Document:
         found = [(store, doc) for store, doc in zip(self.sources, item, strict=True) if doc]
         envelope = {self.target.key: get_path(found[0][1], found[0][0].key)}
         if dates := [date for store, document in found if (date := date_of(store, document))]:

@@ -40,20 +40,20 @@ class Template(Builder):
         Try failed items again in every run, even if nothing changed.
     compare_content : bool
         Notice edits that leave `last_updated` alone. Planning then reads the whole source.
-
-    Attributes
-    ----------
+    name : str, optional
+        Names the flow, and tells this builder's documents from others' in a shared target.
     version : optional
         Change it to rebuild everything. While it is None, any change to the code does.
-    name : str
-        Names the flow, and tells this builder's documents from others' in a shared target.
+
+    `name` and `version` can be class attributes too. The members that start with `build_` are the
+    engine's; the prefix keeps them clear of the names in users' subclasses.
     """
 
     version: Any = None
     name: str = "Template"
-    wanted: list[tuple[Any, Any]] | None = None
+    build_keys: list[tuple[Any, Any]] | None = None
     """The keys, each with its hint, that one of `prechunk`'s chunks restricts `get_items` to."""
-    assigned: Iterator[Any] | None = None
+    build_items: Iterator[Any] | None = None
     """The items that the engine has read, on their way through an overridden `get_items`."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -72,6 +72,8 @@ class Template(Builder):
         store_process_time: bool = True,
         retry_failed: bool = False,
         compare_content: bool = False,
+        name: str | None = None,
+        version: Any = None,
         **kwargs: Any,
     ) -> None:
         if isinstance(projection, str) or (
@@ -89,6 +91,11 @@ class Template(Builder):
         self.store_process_time = store_process_time
         self.retry_failed = retry_failed
         self.compare_content = compare_content
+        self.kwargs = getattr(self, "kwargs", kwargs)
+        if name:
+            self.name = name
+        if version is not None:
+            self.version = version
         super().__init__(sources, [target], timeout=timeout or None, **kwargs)
 
     @abstractmethod
@@ -96,16 +103,24 @@ class Template(Builder):
         """Return the fields of the item's target document."""
 
     @abstractmethod
-    def lineage(self) -> Lineage:
+    def build_lineage(self) -> Lineage:
         """How the target derives from the sources."""
 
     @abstractmethod
-    def envelope(self, item: Any) -> Document:
+    def build_envelope(self, item: Any) -> Document:
         """The fields that the target document has whatever the function does, by dotted path."""
 
-    def fingerprint(self) -> str:
+    def build_fingerprint(self) -> str:
         """A digest of the parameters, the projection, and `version` or else the code."""
         return fingerprint(self, {"projection": sorted(self.projection or ())})
+
+    def ensure_indexes(self) -> None:
+        """Make the indexes that reading, writing and planning need. An override may add more."""
+        lineage = self.build_lineage()
+        lineage.prepare()
+        for store in (source.store for source in lineage.sources):
+            if store.exists():  # or an index would make a mistyped name look real
+                store.prepare([store.key], unique=False)
 
     def plan(self, **options: Any) -> Plan:
         """What `run` would do with these options, and why. Nothing is written."""
@@ -120,15 +135,15 @@ class Template(Builder):
         """Split the stale items. Flows use the same plan directly, without listing every key."""
         with Survey(self, Options()) as survey:
             for work in survey.work.split(number_splits):
-                yield {"wanted": [(key, hint) for key, _, hint in work]}
+                yield {"build_keys": [(key, hint) for key, _, hint in work]}
 
     def get_items(self) -> Iterator[Any]:
         """The stale items. An override may alter or filter what `super().get_items()` gives."""
-        if self.wanted is not None:
-            yield from (item for _, _, item, _ in self.lineage().read(self.wanted))
+        if self.build_keys is not None:
+            yield from (item for _, _, item, _ in self.build_lineage().read(self.build_keys))
             return
-        if self.assigned is not None:
-            yield from self.assigned
+        if self.build_items is not None:
+            yield from self.build_items
             return
         with Survey(self, Options()) as survey:
             self.total = len(survey.work)
@@ -138,20 +153,20 @@ class Template(Builder):
 
     def process_item(self, item: Any) -> Any:
         """The item's target document, or its failure record."""
-        envelope, started = self.envelope(item), time.perf_counter()
+        envelope, started = self.build_envelope(item), time.perf_counter()
         try:
-            return self.documents(self.unary_function(item), envelope, started)
+            return self.build_documents(self.unary_function(item), envelope, started)
         except (Exception, SystemExit) as error:  # noqa: BLE001
-            record = self.failure_record(envelope, headline(error), user_traceback(error))
+            record = self.build_failure(envelope, headline(error), user_traceback(error))
             return self._timed(record, started)
 
-    def documents(self, result: Any, envelope: Document, started: float) -> Any:
+    def build_documents(self, result: Any, envelope: Document, started: float) -> Any:
         """Put the function's result into its envelope."""
         fields = as_fields(result)
         fields.setdefault("state", "successful")
         return self._timed(enclose(fields, envelope), started)
 
-    def failure_record(self, envelope: Document, error: str, traceback: str = "") -> Document:
+    def build_failure(self, envelope: Document, error: str, traceback: str = "") -> Document:
         fields = {"state": "failed", "error": error, "_bt": datetime.now(UTC)}
         return enclose({**fields, marks.FIELD: {"error": error, "traceback": traceback}}, envelope)
 
@@ -167,7 +182,7 @@ class Template(Builder):
 
 def as_fields(result: Any) -> Document:
     """A copy of the function's result, without the fields that belong to one stored document."""
-    if not isinstance(result, Mapping):
+    if type(result) is not dict and not isinstance(result, Mapping):
         exports = (getattr(result, name, None) for name in ("model_dump", "as_dict", "_asdict"))
         export = next(filter(None, exports), None)
         if not (export or hasattr(result, "__dataclass_fields__")):
@@ -184,7 +199,7 @@ def as_fields(result: Any) -> Document:
 
 def enclose(fields: Document, envelope: Document) -> Document:
     """The fields with the envelope's values set over them. Neither is altered."""
-    if not any("." in path for path in envelope):
+    if "." not in "".join(envelope):
         return {**envelope, **fields, **envelope}
     document = dict(fields)
     for path, value in envelope.items():
