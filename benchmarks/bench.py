@@ -24,7 +24,7 @@ OURS = [BIN / "prefect-builders", "run", "ours.py"]
 SERIAL = [sys.executable, "ours.py"]
 BY_HAND = [sys.executable, "by_hand.py"]
 MAGGMA = [BIN / "mrun", "--no_bars", "with_maggma.py"]
-LONG_SECONDS = 60
+LONG_SECONDS = 45
 
 
 class Timing(NamedTuple):
@@ -94,7 +94,7 @@ class Bench:
         return Timing(time.perf_counter() - started, max(map(sum, samples)), max(map(max, samples)))
 
     def median(self, command, target, job="map", before=lambda target: None, first=None):
-        """The median of several runs, or a single one if it takes over a minute."""
+        """The median of several runs, or a single one if it takes over `LONG_SECONDS`."""
         timings = [first] if first else []
         while len(timings) < self.repeats and not (timings and timings[0].seconds > LONG_SECONDS):
             before(target)

@@ -16,7 +16,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect_builders.builders.engine import Run
 
 DISPLAY_SECONDS = 0.2
-SERVER_SECONDS = 2.0
+SERVER_SECONDS = 3.0
 
 Display = Callable[[str, int, int | None], None]
 display: ContextVar[Display | None] = ContextVar("display", default=None)

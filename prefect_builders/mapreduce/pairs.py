@@ -15,7 +15,12 @@ from typing import Any
 
 from prefect_builders.builders import Builder
 from prefect_builders.builders.templates import marks
-from prefect_builders.builders.templates.flat_map import ORIGIN, FlatMapBuilder, output_key
+from prefect_builders.builders.templates.flat_map import (
+    ORIGIN,
+    FlatMapBuilder,
+    OneToMany,
+    output_key,
+)
 from prefect_builders.builders.templates.group_key import group_key
 from prefect_builders.builders.templates.lineage import BUNDLE_DOCUMENTS, Expected, Item, Lineage
 from prefect_builders.builders.templates.source import Source
@@ -51,6 +56,11 @@ class MapPhase(Phase, FlatMapBuilder):
     ) -> None:
         self.mappers, self.combiner = mappers, combiner
         super().__init__(source, pairs, delete_orphans=True, **kwargs)
+
+    def build_lineage(self) -> OneToMany:
+        lineage = super().build_lineage()
+        lineage.outputs_can_collide = False  # their keys are ours
+        return lineage
 
     def unary_function(self, item: Document) -> Iterator[Document]:
         emitted: Iterable[Any] = [item]
