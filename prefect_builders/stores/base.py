@@ -32,7 +32,11 @@ from prefect_builders.stores.validation import check_validator
 from prefect_builders.stores.values import MISSING, Document, both, get_path, order_key, set_path
 
 # The engine's shortcuts past each public method.
-SHORTCUTS = {"query": ("scan", "tally", "_sized"), "update": ("put",), "remove_docs": ("delete",)}
+SHORTCUTS = {
+    "query": ("scan", "columns", "tally", "_sized"),
+    "update": ("put",),
+    "remove_docs": ("delete",),
+}
 
 
 class Store(BulkAccess):

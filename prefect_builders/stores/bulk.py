@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import groupby
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
 import bson
@@ -16,10 +16,20 @@ from prefect_builders.stores import validation
 from prefect_builders.stores.arguments import Criteria, key_lists, projectable
 from prefect_builders.stores.encoding import Encoded, check_limits, from_bson, to_bson
 from prefect_builders.stores.sorting import sort_on_disk
-from prefect_builders.stores.values import MISSING, Document, among, both, get_path, order_key
+from prefect_builders.stores.values import (
+    MISSING,
+    Document,
+    among,
+    both,
+    column,
+    get_path,
+    order_key,
+)
 
 if TYPE_CHECKING:
     from prefect_builders.stores.base import Store
+
+COLUMN_ROWS = 5_000
 
 
 class BulkAccess(ABC):
@@ -76,6 +86,12 @@ class BulkAccess(ABC):
         """
         docs = self.query(criteria=criteria, properties=projectable([by, *fields]))
         return sort_on_disk(docs, key=lambda doc: order_key(get_path(doc, by)))
+
+    def columns(self, fields: Sequence[str]) -> Iterator[list[list[Any]]]:
+        """What `scan` gives in order of the first field, in pages of one list for each field."""
+        docs = self.scan(fields[0], fields)
+        while page := list(islice(docs, COLUMN_ROWS)):
+            yield [column(page, field) for field in fields]
 
     def tally(
         self, fields: Sequence[str], criteria: Criteria = None

@@ -6,11 +6,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import bson
 from bson.raw_bson import RawBSONDocument
-from pymongo import ReplaceOne
+from pymongo import CursorType, ReplaceOne
 from pymongo.collection import Collection
 from pymongo.errors import BulkWriteError, OperationFailure
 
@@ -84,6 +85,7 @@ class MongoBulk(BSONStore):
                     hint=None if criteria else index,
                     batch_size=SCAN_BATCH,
                     allow_disk_use=True,
+                    cursor_type=_streaming(collection),
                     **options,
                 )
             else:
@@ -100,6 +102,22 @@ class MongoBulk(BSONStore):
                 )
             # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
             yield from read_ahead(cursor, SCAN_BATCH)
+
+    def columns(self, fields: Sequence[str]) -> Iterator[list[list[Any]]]:
+        with self._using() as collection, self._connected().session() as session:
+            indexes = Indexes(collection)
+            name = indexes.ordering(fields[0], fields)
+            if not any(i["name"] == name and list(i["key"]) == list(fields) for i in indexes.all):
+                yield from super().columns(fields)
+                return
+            # The index's own entries, which spares the server building nested documents.
+            options: Document = {"hint": name, "return_key": True, "batch_size": SCAN_BATCH}
+            options["cursor_type"] = _streaming(collection)
+            cursor = collection.find(
+                sort=[(fields[0], 1)], collation=SIMPLE, session=session, **options
+            )
+            for page in read_ahead(cursor, SCAN_BATCH):
+                yield [list(map(itemgetter(field), page)) for field in fields]
 
     def tally(
         self, fields: Sequence[str], criteria: Criteria = None
@@ -231,6 +249,12 @@ def _prefixes(path: str) -> list[str]:
     parts = path.split(".")
     inner = [depth for depth in range(1, len(parts)) if not is_position(parts[depth])]
     return [*(".".join(parts[:depth]) for depth in inner), path]
+
+
+def _streaming(collection: Collection[Document]) -> int:
+    """Have the server prepare each batch while the last is decoded. Older routers refuse to."""
+    routed = collection.database.client.is_mongos
+    return CursorType.NON_TAILABLE if routed else CursorType.EXHAUST
 
 
 def _equal(value: Any) -> Any:

@@ -147,3 +147,10 @@ def _reads_as_operator(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(str(name).startswith("$") for name in value)
     return isinstance(value, re.Pattern | bson.Regex)
+
+
+def column(docs: list[Document], path: str) -> list[Any]:
+    """Each document's value at a path."""
+    if "." in path:
+        return [get_path(doc, path) for doc in docs]
+    return [doc.get(path) for doc in docs]

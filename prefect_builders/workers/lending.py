@@ -161,6 +161,7 @@ class BorrowedStore(Borrowed, Store):
     exists = _forwarded("exists")
     sibling = _forwarded("sibling")
     scan = _forwarded("scan")
+    columns = _forwarded("columns")
     tally = _forwarded("tally")
     fetch = _forwarded("fetch")
     put = _forwarded("put")

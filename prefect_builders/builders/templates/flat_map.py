@@ -15,8 +15,8 @@ from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.group_key import group_key
 from prefect_builders.builders.templates.lineage import Built, Expected, Result
 from prefect_builders.builders.templates.map import MapBuilder, OneToOne
-from prefect_builders.builders.templates.ownership import side_by_side
 from prefect_builders.builders.templates.source import Source
+from prefect_builders.builders.templates.streams import side_by_side
 from prefect_builders.builders.templates.template import Template, as_fields, enclose
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores import Store
@@ -53,23 +53,20 @@ class OneToMany(OneToOne):
         return tag.startswith(f"{marks.FORMAT}:{self.owner}")
 
     def built(self) -> Iterator[Built]:
-        def marks_in(store: Store) -> Iterator[Document]:
+        def rows_in(store: Store) -> Iterator[tuple[Any, ...]]:
             ours = f"{marks.FORMAT}:{self.owner}"
-            for document in store.scan(ORIGIN, [ORIGIN, marks.REVISION, marks.TAG, COUNT]):
-                mark = document.get(marks.FIELD)
-                if mark and mark.get("source") is not None and mark["tag"].startswith(ours):
-                    yield mark
+            for columns in store.columns([ORIGIN, marks.REVISION, marks.TAG, COUNT]):
+                for row in zip(*columns, strict=True):
+                    if row[0] is not None and row[2].startswith(ours):
+                        yield row
 
-        def source_of(mark: Document) -> Any:
-            return order_key(mark["source"])
-
-        found = marks_in(self.target)
+        found = rows_in(self.target)
         if self.records.query_one(properties=[marks.TAG]):
-            found = heapq.merge(found, marks_in(self.records), key=source_of)
-        for _, group in groupby(found, source_of):
-            first, *others = group
-            whole = others == [first] * ((first.get("of") or 1) - 1)
-            yield first["source"], first["rev"] if whole else None, first["tag"]
+            found = heapq.merge(found, rows_in(self.records), key=lambda row: order_key(row[0]))
+        for _, group in groupby(found, lambda row: order_key(row[0])):
+            rows = list(group)
+            source, revision, tag, count = rows[0]
+            yield source, revision if rows == rows[:1] * (count or 1) else None, tag
 
     def _made_from(self, keys: Sequence[Any], store: Store) -> Iterator[Document]:
         for page in grouper(keys, 5_000):

@@ -10,12 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from prefect_builders.builders.report import Failure
 from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.marks import Revision
-from prefect_builders.builders.templates.source import Source, date_of, getter, same_key
+from prefect_builders.builders.templates.source import Source, date_of, getter
+from prefect_builders.builders.templates.streams import same_key, with_twins
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.encoding import Encoded, Refused, to_bson
 from prefect_builders.stores.foreign import as_store
@@ -88,19 +90,12 @@ class Lineage(ABC):
 
     def built(self) -> Iterator[Built]:
         """What the target holds, in key order."""
-        fields = [self.target.key, marks.REVISION, marks.TAG]
-        key_of, unmarked = self._key_of, dict[str, Any]()
-        last: Built | None = None
-        for document in self.target.scan(self.target.key, fields):
-            key, mark = key_of(document), document.get(marks.FIELD) or unmarked
-            if last and last[0] == key and same_key(last[0], key):
-                last = (key, None, DUPLICATED)
-            elif key is not None:
-                if last:
-                    yield last
-                last = (key, mark.get("rev"), mark.get("tag") or "")
-        if last:
-            yield last
+        pages = self.target.columns([self.target.key, marks.REVISION, marks.TAG])
+        rows = (
+            zip(keys, revs, [tag or "" for tag in tags], strict=True) for keys, revs, tags in pages
+        )
+        keyed = (dropwhile(lambda row: row[0] is None, page) for page in rows)  # they come first
+        return with_twins(keyed, lambda twins: [(twins[0][0], None, DUPLICATED)])
 
     def tags(self, keys: Sequence[Any]) -> Iterator[tuple[Any, str]]:
         """The tag of each of these keys that the target has."""

@@ -9,7 +9,8 @@ from typing import Any
 from prefect_builders.builders import source_code
 from prefect_builders.builders.base import grouper
 from prefect_builders.builders.templates.lineage import Expected, Item, Lineage
-from prefect_builders.builders.templates.source import SHARED_KEY, Source, date_of, same_key
+from prefect_builders.builders.templates.source import SHARED_KEY, Source, date_of
+from prefect_builders.builders.templates.streams import same_key
 from prefect_builders.builders.templates.template import Template, as_fields
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import Store

@@ -7,12 +7,11 @@ can so share a target even if they differ in their query alone.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 
 from prefect_builders.builders.fingerprint import digest
 from prefect_builders.builders.templates import marks
-from prefect_builders.builders.templates.lineage import DUPLICATED, Built, Expected, Lineage
-from prefect_builders.stores.values import order_key
+from prefect_builders.builders.templates.lineage import DUPLICATED, Lineage
+from prefect_builders.builders.templates.streams import side_by_side
 
 NAME_LENGTH = 8
 
@@ -52,28 +51,3 @@ def find_owner(name: str, fingerprint: str, lineage: Lineage) -> str:
         if owner in current and 2 * count > min(needed, theirs[owner]):
             return owner
     return own
-
-
-def side_by_side(
-    expected: Iterator[Expected], built: Iterator[Built]
-) -> Iterator[tuple[Expected | None, Built | None]]:
-    """Pair two streams in key order. A key that only one has is paired with None."""
-    has = next(built, None)
-    for wants in expected:
-        key = wants[0]
-        if has and key == has[0] and type(key) is type(has[0]) is not dict:  # nearly always
-            yield wants, has
-            has = next(built, None)
-            continue
-        place = order_key(key) if has else None
-        while has and order_key(has[0]) < place:
-            yield None, has
-            has = next(built, None)
-        if has and order_key(has[0]) == place:
-            yield wants, has
-            has = next(built, None)
-        else:
-            yield wants, None
-    while has:
-        yield None, has
-        has = next(built, None)

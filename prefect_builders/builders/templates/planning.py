@@ -18,9 +18,9 @@ from prefect_builders.builders.templates.ownership import (
     find_owner,
     first_owner,
     name_digest,
-    side_by_side,
 )
 from prefect_builders.builders.templates.spool import Spool
+from prefect_builders.builders.templates.streams import side_by_side
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.values import get_path, order_key
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from prefect_builders.builders.base import grouper
 from prefect_builders.builders.report import show_key
 from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.marks import Revision
+from prefect_builders.builders.templates.streams import with_twins
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.foreign import as_store
 from prefect_builders.stores.timestamps import to_datetime
-from prefect_builders.stores.values import Document, both, get_path, order_key
+from prefect_builders.stores.values import Document, both, column, get_path, order_key
 
 PAGE = 20_000
 SHARED_KEY = "#shared"
@@ -29,11 +30,11 @@ def getter(path: str) -> Callable[[Document], Any]:
     return (lambda document: get_path(document, path)) if "." in path else methodcaller("get", path)
 
 
-def same_key(one: Any, other: Any) -> bool:
-    """Equality as MongoDB sees it: 1 is 1.0, and is not True."""
-    if type(one) is type(other) and type(one) is not dict:
-        return bool(one == other)
-    return bool(order_key(one) == order_key(other))
+def _as_stored(dates: list[Any]) -> bool:
+    """Whether all are naive datetimes in whole milliseconds, as MongoDB gives them."""
+    if set(map(type, dates)) != {datetime} or any(map(attrgetter("tzinfo"), dates)):
+        return False
+    return not any(micro % 1000 for micro in set(map(attrgetter("microsecond"), dates)))
 
 
 class Source:
@@ -66,29 +67,22 @@ class Source:
         if self.store.may_hold("_bt") and not self._only_ours():
             fields += ["_bt", "state", "error"]
         self.left_out = 0
-        last: Row | None = None
-        for page in grouper(self.store.scan(self.store.key, fields, self.query), PAGE):
-            for row in self._revise(page):
-                if last and last[0] == row[0] and same_key(last[0], row[0]):
-                    last, row = (last[0], SHARED_KEY, last[2]), (row[0], SHARED_KEY, row[2])
-                if last:
-                    yield last
-                last = row
-        if last:
-            yield last
+        pages = grouper(self.store.scan(self.store.key, fields, self.query), PAGE)
+        built = marks.TAG in fields or "_bt" in fields
+        revised = (self._revise(page, built) for page in pages)
+        return with_twins(revised, lambda twins: [(key, SHARED_KEY, doc) for key, _, doc in twins])
 
     def _only_ours(self) -> bool:
         """Whether we built the store, in which case maggma's failure records carry a tag too."""
         first = self.store.query_one(properties=[marks.TAG])
         return first is None or bool(marks.tag_of(first))
 
-    def _revise(self, page: list[Document]) -> Iterable[Row]:
-        keys, dates = list(map(self.key_of, page)), list(map(self._date_of, page))
+    def _revise(self, page: list[Document], built: bool) -> Iterable[Row]:
+        keys, dates = (column(page, field) for field in self._needed)
         if set(map(type, keys)) & {type(None), list}:
             self._refuse_key(next(key for key in keys if key is None or isinstance(key, list)))
-        built = any(marks.FIELD in document or "_bt" in document for document in page)
-        plain = all(type(d) is datetime and not (d.tzinfo or d.microsecond % 1000) for d in dates)
-        if plain and not (built or self.compare_content):
+        built = built and any(marks.FIELD in doc or "_bt" in doc for doc in page)
+        if not (built or self.compare_content) and _as_stored(dates):
             return zip(keys, dates, page, strict=True)
         rows = [row for row in zip(keys, dates, page, strict=True) if not marks.is_failure(row[2])]
         self.left_out += len(page) - len(rows)
