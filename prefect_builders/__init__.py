@@ -17,7 +17,13 @@ from prefect_builders.errors import BuildersError, BuildFailed, ConfigurationErr
 from prefect_builders.stores import Sort, Store, StoreError
 
 if TYPE_CHECKING:
+    from prefect_builders.deployments.credentials import MongoDBCredentials as MongoDBCredentials
+    from prefect_builders.deployments.deploying import deploy as deploy
+    from prefect_builders.deployments.serving import serve as serve
     from prefect_builders.flows.builder import builder_flow
+    from prefect_builders.flows.chain import chain_flow as chain_flow
+    from prefect_builders.flows.dataflow import dataflow_flow as dataflow_flow
+    from prefect_builders.flows.pipeline import pipeline_flow as pipeline_flow
 
 __all__ = [
     "BuildFailed",

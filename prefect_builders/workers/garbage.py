@@ -6,9 +6,6 @@ ALLOCATIONS = 200_000
 
 
 def collect_less() -> None:
-    """Documents are many small containers without cycles, and looking among them is in vain.
-
-    At Python's default of 700 allocations, that took a fifth of a build's time.
-    """
+    """Documents are many small containers without cycles, and looking among them is in vain."""
     gc.freeze()
     gc.set_threshold(ALLOCATIONS)

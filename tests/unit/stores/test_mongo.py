@@ -189,14 +189,21 @@ def test_a_view_is_read_like_a_collection(store, mongo):
     assert len(list(view.fetch([1]))) == 1
 
 
-def test_an_abandoned_scan_frees_its_cursor_and_thread(store, commands, monkeypatch):
+def test_an_abandoned_scan_frees_its_cursor_and_thread(store, monkeypatch):
+    def open_cursors():
+        collection = store._collection
+        busy = {"$match": {"ns": collection.full_name, "cursor": {"$exists": True}}}
+        admin = collection.database.client.admin
+        return list(admin.aggregate([{"$currentOp": {"idleCursors": True}}, busy]))
+
     monkeypatch.setattr(mongo_bulk, "SCAN_BATCH", 7)
-    store.update([{"k": k} for k in range(100)])
+    store.update([{"k": k, "text": "x" * 400_000} for k in range(100)])  # more than a socket holds
     assert [doc["k"] for doc in store.scan("k", [])] == list(range(100))
-    rows = store.scan("k", [])
+    rows = store.scan("k", ["text"])
     next(rows)
+    assert open_cursors()
     del rows
-    assert "killCursors" in commands.sent[-1]
+    assert wait_for(lambda: not open_cursors())
     assert not [thread for thread in threading.enumerate() if "read-ahead" in thread.name]
 
 
