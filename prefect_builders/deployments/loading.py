@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import importlib
-import json
 import linecache
 import re
 import sys
+import traceback
 from pathlib import Path
 from tokenize import open as open_source
 from types import ModuleType
 from typing import Any
 
 from prefect_builders.builders.checks import is_builder
+from prefect_builders.deployments.notebooks import notebook_code
 from prefect_builders.deployments.specs import read_spec
 from prefect_builders.errors import BuildersError, ConfigurationError
-from prefect_builders.workers import explain
+from prefect_builders.workers.faults import MAX_FRAMES, headline
 
 CONVENTIONS = ("__builders__", "__builder__")
-SPEC_SUFFIXES = {".json", ".yaml", ".yml"}
-_TIMED = re.compile(r"^([ \t]*)%time +", re.MULTILINE)
-_MAGIC = re.compile(r"^([ \t]*)(?:(?:\w+ *= *)?[%!](?!=)[A-Za-z%].*|[\w.]+\?+)$", re.MULTILINE)
-_FUTURE = re.compile(r"^from __future__ import .*$", re.MULTILINE)
+CODE_SUFFIXES = (".py", ".ipynb")
+_FILE_SUFFIXES = (*CODE_SUFFIXES, ".json", ".yaml", ".yml")
+_PLUMBING = {*sys.stdlib_module_names, "monty", "prefect_builders"}
 
 
 def split_name(target: str) -> tuple[str, str | None]:
@@ -34,19 +34,29 @@ def load(target: str) -> Any:
     place, name = split_name(target)
     path = Path(place).expanduser()
     try:
-        if path.is_file() and SPEC_SUFFIXES & {suffix.lower() for suffix in path.suffixes[-2:]}:
+        if path.is_file() and path.suffix.lower() not in CODE_SUFFIXES:  # mrun's rule
             return _from_spec(path, name)
         module = _run_file(path) if path.is_file() else _import(place)
     except BuildersError as error:
         raise ConfigurationError(str(error)) from None
     except (Exception, SystemExit) as error:  # noqa: BLE001
-        raise ConfigurationError(f"{place} cannot be loaded: {explain(error)}") from None
+        lines = [f"{place} cannot be loaded: {headline(error)}", *_places(error)]
+        raise ConfigurationError("\n".join(lines)) from None
     for candidate in [name] if name else CONVENTIONS:
         if hasattr(module, candidate):
             return getattr(module, candidate)
     found = [f"{place}:{name}" for name, value in vars(module).items() if is_builder(value)]
     lacks = f"{place} has no {name or ' or '.join(reversed(CONVENTIONS))}."
     raise ConfigurationError(f"{lacks} Try {' or '.join(found)}." if found else lacks)
+
+
+def _places(error: BaseException) -> list[str]:
+    """Where it was raised, without the lines' text, which may hold a password not yet known."""
+    return [
+        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING
+    ][-MAX_FRAMES:]
 
 
 def _from_spec(path: Path, name: str | None) -> Any:
@@ -63,8 +73,7 @@ def _look_in(folder: Path) -> None:
 
 
 def _import(name: str) -> ModuleType:
-    looks_like_file = name.endswith((".py", ".ipynb", *SPEC_SUFFIXES))
-    if looks_like_file or not all(part.isidentifier() for part in name.split(".")):
+    if name.endswith(_FILE_SUFFIXES) or not all(part.isidentifier() for part in name.split(".")):
         raise ConfigurationError(f"there is no file {name}.")
     _look_in(Path.cwd())
     try:
@@ -90,33 +99,14 @@ def _run_file(path: Path) -> ModuleType:
         or getattr(sys.modules.get(name), "__file__", filename) != filename
     ):
         name = f"_builders_{name}"
-    if path.suffix == ".ipynb":
-        source, filename = _notebook_code(path), f"{path} (code cells)"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    if path.suffix.lower() == ".ipynb":
+        vars(module)["display"] = lambda *_, **__: None  # IPython has it without an import
+        source, filename = notebook_code(path), f"{path} (code cells)"
         linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
     else:
         with open_source(path) as file:
             source = file.read()
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
     exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
     return module
-
-
-def _notebook_code(path: Path) -> str:
-    """The code cells as one program, without IPython's magics and shell lines."""
-    cells = json.loads(path.read_bytes())["cells"]
-    sources = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    python = (text for text in sources if not re.match(r"\s*%%(?!time\b|capture\b)", text))
-    code = "\n".join(
-        text if _compiles(text) else _MAGIC.sub(r"\1pass", _TIMED.sub(r"\1", text))
-        for text in python
-    )
-    return "\n".join([*_FUTURE.findall(code), _FUTURE.sub("", code)])
-
-
-def _compiles(text: str) -> bool:
-    try:
-        compile(text, "cell", "exec", dont_inherit=True)
-    except SyntaxError:
-        return False
-    return True

@@ -2,6 +2,7 @@ import json
 import sys
 
 import pytest
+from monty.serialization import dumpfn
 
 from prefect_builders import ConfigurationError
 from prefect_builders.deployments.loading import load
@@ -61,6 +62,30 @@ def test_every_kind_of_file(tmp_path, name, text, target):
     assert hasattr(sys.modules["random"], "shuffle")
 
 
+@pytest.mark.parametrize("name", ["spec.json", "spec.json.gz", "spec.json.bz2", "spec.json.xz"])
+def test_what_monty_dumps(name):
+    from maggma.builders import CopyBuilder
+    from maggma.stores import MemoryStore
+
+    dumpfn([CopyBuilder(MemoryStore(each), MemoryStore("copy")) for each in "ab"], name)
+    assert [builder.source.collection_name for builder in load(name)] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("! pip list\n!./fetch.sh \\\n  --all\n?len\na, b = !ls\nvalue = 1", 1),
+        ("%%time\nif True:\n    !echo it's\n    value = %time 2", 2),
+        ("%pip list\nvalue = (7\n  %len('abcd'))", 3),
+        ("%pip list\nvalue = '''\n%d'''", "\n%d"),
+        ("  value = 4\n  display(value)", 4),
+    ],
+)
+def test_only_ipythons_own_lines_are_skipped(tmp_path, cell, value):
+    (tmp_path / "cells.ipynb").write_text(notebook(cell))
+    assert load("cells.ipynb:value") == value
+
+
 def test_a_notebooks_code_has_the_fingerprint_of_the_same_code_in_a_file(tmp_path):
     (tmp_path / "one.py").write_text(CODE)
     (tmp_path / "two.ipynb").write_text(notebook("x = 1", CODE))
@@ -73,7 +98,16 @@ def test_a_notebooks_code_has_the_fingerprint_of_the_same_code_in_a_file(tmp_pat
         ("spec.json", '{\n"a": 1,\n}', r"spec.json, line \d"),
         ("spec.yaml", "a: 1\npassword: [hunter22\n", r"spec.yaml, line 3"),
         ("spec.yaml", "", 'needs "@module"'),
-        ("spec.yaml", YAML.replace("CopyBuilder", "Nope"), "names Nope, which is not a builder"),
+        ("spec.yaml", "password: !hunter22", "line 1.*Put quotes"),
+        ("spec.yaml", "password: *hunter22", "line 1.*Put quotes"),
+        ("spec.yaml", "since: 2020-13-01", r"spec.yaml: month must be in 1..12.*\.$"),
+        ("spec.txt", '{"password": "hunter22", "uri": null}', 'needs "@module"'),
+        ("spec.yaml", YAML.replace("MemoryStore", "Nope"), "names Nope, which is not in"),
+        ("spec.yaml", YAML.replace("maggma.stores", "absent"), "No module named 'absent'"),
+        ("spec.yaml", YAML.replace("maggma.stores", "__main__"), "the script that wrote it"),
+        ("spec.yaml", YAML + "  delete_orphans: no", "delete_orphans of CopyBuilder is the text"),
+        ("job.ipynb", "{}", "is not a notebook"),
+        ("job.py", "dict(password='hunter22', host=HOST)", r'HOST.*\n.*job.py", line 1'),
         ("spec.yaml", YAML.replace("chunk_size", "chunksize"), "chunksize"),
         ("job.py", "def broken(:", r"SyntaxError.*line 1"),
     ],
