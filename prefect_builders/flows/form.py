@@ -116,6 +116,8 @@ def _simple_parameters(builder: Any) -> dict[str, tuple[Any, Any]]:
     """The type and present value of each parameter that is safe to show and to change."""
     if not habits.overrides(builder, "__init__"):
         return {}
+    for store in _stores(builder):
+        as_store(store)  # which notes the password of a maggma store, so that no field shows it
     values, fields = parameters(builder), {}
     for name, parameter in declared(builder).items():
         value = values.get(name)

@@ -50,7 +50,7 @@ class Login:
         settings |= {name: value for name, value in block.items() if value}
         settings["mongoclient_kwargs"] = options
         remember(settings)
-        return cls(**settings)
+        return cls(**{name: value for name, value in settings.items() if value is not None})
 
     @property
     def _address(self) -> str | None:

@@ -11,9 +11,12 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus
 from prefect_builders.errors import StoreConfigurationError
 
 MASK = "********"
-SECRET_NAME = re.compile(r"(password|passwd|passphrase|secret|secret_\w*key|token)$", re.IGNORECASE)
+SECRET_NAME = re.compile(
+    r"(password|passwd|passphrase|secret|secret_\w*key|api_?key|token)$", re.IGNORECASE
+)
 URI_LOGIN = re.compile(r"(://[^\s:/@]*:)[^\s/]+@")
 URI_OPTION = re.compile(r"((?:password|secret|token)(?:=|:|%3A))([^&,;\s]+)", re.IGNORECASE)
+_OPEN_LOGIN = re.compile(r"://[^/@:\[]*:(?!\d+\b)[^@]*$")  # A colon with no port or @ after it.
 
 _seen: set[str] = set()
 
@@ -143,6 +146,8 @@ def redact(text: str) -> str:
 def split_password(uri: str) -> tuple[str, str, str]:
     """What comes before a URI's password, the password (even if badly quoted), and the rest."""
     address = re.split(r"\?(?=\w+=)", uri)[0]
+    if _OPEN_LOGIN.search(address):  # Then that question mark is in the password.
+        address = uri
     colon, at = address.find(":", address.find("://") + 3), address.rfind("@")
     if not 0 <= colon < at:
         return uri, "", ""

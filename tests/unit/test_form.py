@@ -32,6 +32,7 @@ class Priced(MapBuilder):
         ceiling=math.inf,
         rates=(1, 2),
         token: str | None = None,
+        API_KEY="form-key",
         service="https://ann:form-password@localhost",
         model_class="Forest",
         scorer="math.sqrt",
@@ -64,6 +65,18 @@ def test_fields_are_typed_and_described(builder):
 def test_no_field_is_a_secret_a_place_or_code(builder):
     own = set(builder_flow(builder).parameters.properties) - set(RUN_FIELDS)
     assert own == {"multiplier", "rounding", "label", "exact", "field", "region"}
+
+
+def test_no_field_is_the_password_of_a_maggma_store():
+    from maggma import builders, stores
+
+    class Copy(builders.CopyBuilder):
+        def __init__(self, user="ann", pw="maggma-form-password"):
+            self.user, self.pw = user, pw
+            source = stores.MongoStore("shop", "items", username=user, password=pw)
+            super().__init__(source, stores.MemoryStore())
+
+    assert set(builder_flow(Copy()).parameters.properties) - set(RUN_FIELDS) == {"user"}
 
 
 @pytest.mark.parametrize(

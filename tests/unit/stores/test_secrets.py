@@ -37,13 +37,25 @@ def test_redact_knows_each_spelling():
     assert redact("see amqp://bo:unseen@host/x") == f"see amqp://bo:{MASK}@host/x"
 
 
-@pytest.mark.parametrize("password", ["sesame/8", "sesame@9", "sesame?x", "a:sesame/b"])
+@pytest.mark.parametrize(
+    "password", ["sesame/8", "sesame@9", "sesame?x", "sesame?x=1", "a:sesame/b"]
+)
 def test_a_broken_uri_is_not_quoted(password, dead_port):
     store = MongoURIStore(f"mongodb://ann:{password}@127.0.0.1:{dead_port}/shop", "items")
     with pytest.raises(StoreConfigurationError, match="bad MongoDB address") as failure:
         store.connect()
     assert failure.value.__context__ is None
     assert "sesame" not in "".join(traceback.format_exception(failure.value)) + store.identity
+
+
+def test_an_at_sign_in_an_option_is_no_login():
+    uri = "mongodb://localhost:27018/shop?appName=ann@work"
+    assert MongoURIStore(uri, "items").as_dict()["uri"] == uri
+
+
+def test_a_blank_host_or_port_in_a_spec_is_the_default():
+    blank = MongoStore("shop", "items", host=None, port=None)
+    assert blank.identity == MongoStore("shop", "items").identity
 
 
 def test_references_stay_references():
