@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from datetime import datetime, timedelta
+from typing import cast
 from zoneinfo import ZoneInfo
 
 from prefect._vendor.croniter.croniter import croniter  # as the server's scheduler does
+from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule, RRuleSchedule
 
 from prefect_builders.deployments.options import DeploymentOptions
@@ -70,8 +72,18 @@ def _interval(given: object, zone: ZoneInfo) -> IntervalSchedule:
 
 def _rrule(text: str, zone: ZoneInfo) -> RRuleSchedule:
     try:
-        return RRuleSchedule(rrule=text, timezone=zone.key)
+        schedule = RRuleSchedule(rrule=text, timezone=zone.key)
     except (ValueError, TypeError):
         raise ConfigurationError(
             f"{text!r} is not a recurrence rule, such as 'FREQ=WEEKLY;BYDAY=MO;BYHOUR=3'."
         ) from None
+    # Prefect gives a rule without DTSTART a start of its own.
+    started = cast(RRuleSchedule, DeploymentScheduleCreate(schedule=schedule).schedule)
+    # With an interval of 0, the search for the next time would never end.
+    if re.search(r"INTERVAL=(-|0+\b)", text.upper()) or not started.to_rrule().after(
+        datetime.now(zone)
+    ):
+        raise ConfigurationError(
+            f"the rule {text!r} would never fire. Without DTSTART, COUNT counts from 2020."
+        )
+    return schedule

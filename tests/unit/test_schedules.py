@@ -47,6 +47,8 @@ def test_cron_rrule_and_none():
         ({"cron": "0 0 30 2 *"}, "would never fire"),
         ({"rrule": "weekly"}, "not a recurrence rule"),
         ({"rrule": "BYDAY=MO"}, "not a recurrence rule"),
+        ({"rrule": "FREQ=DAILY;COUNT=3"}, "would never fire"),
+        ({"rrule": "FREQ=DAILY;INTERVAL=0"}, "would never fire"),
         ({"interval": "0"}, "not an interval"),
         ({"interval": "-5m"}, "not an interval"),
         ({"interval": "9" * 400}, "not an interval"),
