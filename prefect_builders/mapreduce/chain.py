@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from prefect_builders.errors import BuildersError, ConfigurationError
+from prefect_builders.mapreduce.services import has_run, is_service, kept
+from prefect_builders.stores.foreign import is_store
 from prefect_builders.workers.faults import headline
 
 
@@ -24,23 +27,19 @@ class Stage:
 
     @property
     def name(self) -> str:
-        names = (getattr(self.service, name, "") for name in ("__qualname__", "__name__"))
-        return next(filter(None, names), type(self.service).__name__).rpartition("<locals>.")[2]
+        service = self.service.func if isinstance(self.service, partial) else self.service
+        names = (getattr(service, name, "") for name in ("__qualname__", "__name__"))
+        return next(filter(None, names), type(service).__name__).rpartition("<locals>.")[2]
 
     def __call__(self, *arguments: Any) -> Any:
         try:
             output = self.service(*arguments)
-            if isinstance(self.service, type) and hasattr(output, "run"):
+            if is_service(output) or (isinstance(self.service, type) and has_run(output)):
                 output = output.run()
-            return _kept(output)
+            return kept(output)
         except Exception as error:
             where = ", ".join([headline(error), *getattr(error, "__notes__", [])])
             raise StageFailed(f"stage {self.number} ({self.name}) failed: {where}") from error
-
-
-def _kept(value: Any) -> Any:
-    """An iterator could be read only once, and its errors would be charged to the next stage."""
-    return list(value) if isinstance(value, Iterator) else value
 
 
 class ChainReducer:
@@ -85,7 +84,7 @@ class ChainReducer:
                 f"the data must be a tuple of arguments, not a {type(data_tuple).__name__}. "
                 "For one argument, write (data,)."
             )
-        self._data = tuple(map(_kept, data_tuple))
+        self._data = tuple(map(kept, data_tuple))
         return self.reset()
 
     def add_mapper(self, map_function: Callable[..., Any]) -> Self:
@@ -121,24 +120,26 @@ class ChainReducer:
         """Run the next stage and return its output. After the reducer, return the result again."""
         stages = self.stages()
         if self._steps_taken < len(stages):
-            arguments = (self._state,) if self._steps_taken else self.arguments()
+            # A copy, because the caller holds the last output, and may try a failed step again.
+            arguments = (copied(self._state),) if self._steps_taken else self.arguments()
             self._state = stages[self._steps_taken](*arguments)
             self._steps_taken += 1
         return self._state
 
     def run(self) -> Any:
         """Run all the stages from the start, and return the result."""
-        self.reset()
-        for _ in self.stages():
-            self.run_step()
+        stages, arguments = self.reset().stages(), self.arguments()
+        for stage in stages:
+            arguments = (stage(*arguments),)
+        self._steps_taken, self._state = len(stages), arguments[0]
         return self._state
 
 
 def copied(value: Any) -> Any:
-    """A deep copy, or the value itself if it is a connection or the like, which has none."""
+    """A deep copy, or the value itself if it is a store, a connection or the like."""
     try:
-        return deepcopy(value)
-    except TypeError:
+        return value if is_store(value) else deepcopy(value)
+    except Exception:  # noqa: BLE001 - each class refuses in its own way
         return value
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from copy import deepcopy
 from typing import Any, Protocol, runtime_checkable
@@ -29,6 +29,26 @@ class ReducerService(MapperService, Protocol):
     """The last stage, whose output is the chain's result."""
 
 
+def has_run(value: Any) -> bool:
+    # On the class, because a DataFrame has an attribute for each of its columns.
+    return callable(getattr(type(value), "run", None))
+
+
+def is_service(value: Any) -> bool:
+    """`isinstance` with the protocol would evaluate `data`, which may do the stage's work."""
+    return has_run(value) and "data" in dir(value)
+
+
+def kept(value: Any) -> Any:
+    """An iterator as a list, which can be read again and has no errors left to raise.
+
+    The iterators that it yields are read as they come, or `groupby` would leave empty groups.
+    """
+    if not isinstance(value, Iterator):
+        return value
+    return [tuple(map(kept, item)) if type(item) is tuple else kept(item) for item in value]
+
+
 class Consumer:
     """A reducer that hands over what the mappers made.
 
@@ -43,7 +63,7 @@ class Consumer:
 
     @property
     def data(self) -> Any:
-        return self._given.run() if isinstance(self._given, MapperService) else self._given
+        return self._given.run() if is_service(self._given) else self._given
 
     def run(self) -> Any:
         return self.data
@@ -95,7 +115,7 @@ def _apply(desk: Desk, numbered: list[tuple[int, Any]]) -> list[Any] | Exception
     for position, element in numbered:
         desk.beacon.begin(position)
         try:
-            results.append(function(element))
+            results.append(kept(function(element)))
         except Exception as error:
             error.add_note(f"at element {position}")
             with suppress(Exception):

@@ -1,10 +1,14 @@
 import os
 import time
+from functools import partial
+from itertools import groupby
 
+import pandas as pd
 import pytest
 
 from examples.integers import Integer, squares, total
 from prefect_builders.mapreduce import ChainReducer, Consumer, Each, MapperService, StageFailed
+from prefect_builders.stores import MemoryStore
 
 
 def test_the_integer_example():
@@ -22,6 +26,28 @@ def test_steps_give_each_output_and_then_the_result():
 def test_a_stage_that_alters_the_data_does_not_spoil_the_next_run():
     chain = ChainReducer.build_with([], list.pop, ([1, 2],))
     assert (chain.run(), chain.run()) == (2, 2)
+
+
+def test_a_step_that_alters_its_input_does_not_change_the_last_output():
+    chain = ChainReducer([list], list.pop, ([1, 2],))
+    assert [chain.run_step(), chain.run_step()] == [[1, 2], 2]
+
+
+def test_a_store_among_the_data_is_not_a_copy():
+    store = MemoryStore(key="k")
+    ChainReducer([], MemoryStore.update, (store, {"k": 1})).run()
+    assert store.distinct("k") == [1]
+
+
+def test_lazy_groups_keep_their_members():
+    assert ChainReducer([sorted, groupby], dict, ("aba",)).run() == {"a": ["a", "a"], "b": ["b"]}
+    assert ChainReducer([Each(reversed, workers=1)], list, (["ab"],)).run() == [["b", "a"]]
+
+
+def test_a_service_is_run_however_it_is_made_and_nothing_else_is():
+    chain = ChainReducer([lambda data: Integer.FromInt(data)], partial(Integer.Sum), ([1, 2],))
+    assert (chain.run(), chain.stages()[1].name) == (3, "Integer.Sum")
+    assert ChainReducer([pd.DataFrame, Consumer], len, ([{"run": 1, "data": 2}],)).run() == 1
 
 
 def test_consumer_takes_a_mapper_or_its_output():
