@@ -75,6 +75,8 @@ def test_several_conditions_and_missing_values(selected):
         "seats > 9**9**9",
         "seats > 1 # and late",
         "1 == 1",
+        "origin in ['JFK' 'LGA']",
+        "seats > None",
         "(" * 1000,
         "",
     ],
@@ -91,12 +93,30 @@ def test_a_condition_is_never_run_as_code(tmp_path, code):
         ("origin == JFK", "there is no column 'JFK' (the columns: origin,"),
         ("seats == '50'", "compares a number with text"),
         ("origin in [5]", "compares text with a number"),
-        ("day > 5", "cannot be applied"),
+        ("day == 5", "compares a date with a number"),
+        ("day == 'soon'", "'soon' is not a date"),
+        ("day in ['01/06/2013']", "'01/06/2013' is not a date"),
+        ("day == '2013-06-01T00:00Z'", "compares a date with a date with a time zone"),
+        ("seats", "seats is not True or False"),
     ],
 )
 def test_a_condition_that_would_silently_select_nothing_is_refused(selected, condition, message):
     with pytest.raises(ConfigurationError, match=re.escape(message)):
         selected(condition)
+
+
+def test_conditions_on_categories_and_on_other_kinds_of_date(executed):
+    def marks(condition, column):
+        node = PandasSelectRows("s", conditions=[condition])
+        return executed(node, dataset=pd.DataFrame({"c": column})).selection.tolist()
+
+    for days in (TABLE["day"].dt.date, TABLE["day"].dt.tz_localize("Asia/Tokyo")):
+        assert marks("c == '2013-06-01'", days) == [False, True, False, False]
+    assert marks("c >= '2013-06-01'", ["2013-01-31", "2013-12-01", None]) == [False, True, False]
+    with pytest.raises(ConfigurationError, match="c is text with no such dates"):
+        marks("c >= '2013-06-01'", ["31/01/2013", None])
+    with pytest.raises(ConfigurationError, match="compares text with a number"):
+        marks("c == 5", pd.Categorical(["5"]))
 
 
 def test_a_selection_for_other_rows_is_refused(executed):
@@ -110,6 +130,7 @@ def test_dropping_selecting_and_renaming(executed):
 
     assert list(result(PandasDropNan("d")).index) == [0]
     assert list(result(PandasDropNan("d", subset=["seats"])).index) == [0, 2, 3]
+    assert len(result(PandasDropNan("d", how="all", subset=[]))) == 4
     assert list(result(PandasDropNan("d", axis="columns"))) == ["late"]
     assert list(result(PandasSelectColumns("c", ["late", "origin"]))) == ["late", "origin"]
     assert list(result(PandasRenameColumns("r", {"arr delay": "delay"})))[1] == "delay"

@@ -6,6 +6,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable
+from datetime import datetime
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -18,7 +19,8 @@ MAX_LENGTH = 100_000
 Mask: TypeAlias = "pd.Series[Any]"
 Test = Callable[[pd.DataFrame], Any]
 
-_TOKEN = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`|&&?|\|\|?|~|[<>!=]?=|#""")
+_TEXT = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_TOKEN = re.compile(rf"""(?:{_TEXT})(\s*["'])?|`([^`]*)`|&&?|\|\|?|~|[<>!=]?=|#""")
 _WORDS = {"&": " and ", "&&": " and ", "|": " or ", "||": " or ", "~": " not ", "=": "==", "#": "?"}
 _COMPARISONS = {
     ast.Eq: operator.eq,
@@ -28,6 +30,9 @@ _COMPARISONS = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_ISO_DATE = r"\s*\d{4}-\d\d-\d\d"
+_NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean")
+_KINDS = {"string": "text", **dict.fromkeys(_NUMBERS, "a number")}
 _ALLOWED = "Compare columns with values, as in: delay > 15 and origin in ['JFK', 'LGA']"
 
 
@@ -55,6 +60,8 @@ class Condition:
         return ConfigurationError(f"{self.text[:200]!r} {problem}")
 
     def _respell(self, token: re.Match[str]) -> str:
+        if token[1]:  # Python would join two texts, as in ['JFK' 'LGA'] and SQL's 'O''Hare'
+            raise ValueError
         if token[2] is None:
             return _WORDS.get(token[0], token[0])
         self._columns[name := f"_column_{len(self._columns)}_"] = token[2]
@@ -74,7 +81,8 @@ class Condition:
                 links = zip([left, *rights], ops, rights, strict=False)
                 return _joined(operator.and_, [self._comparison(*link) for link in links])
             case ast.Name():
-                return self._comparison(node, ast.Eq(), ast.Constant(True))
+                column = self._operand(node)
+                return lambda table: _truth(column(table))
         raise ValueError
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Test:
@@ -85,6 +93,8 @@ class Condition:
                 return lambda table: one(table).isna() ^ negated
             case ast.Name(), ast.In() | ast.NotIn(), ast.List() | ast.Tuple() | ast.Set():
                 return lambda table: _among(one(table), other(table)) ^ negated
+            case (ast.Constant(None), _, _) | (_, _, ast.Constant(None)):
+                raise ValueError
         sides = (left, right)
         simple = not any(isinstance(side, ast.List | ast.Tuple | ast.Set) for side in sides)
         if type(op) not in _COMPARISONS or not simple or ast.Name not in map(type, sides):
@@ -99,7 +109,8 @@ class Condition:
 
         def column(table: pd.DataFrame) -> Any:
             require_columns(table.columns, [name])
-            return table[name]
+            cells = table[name]
+            return pd.to_datetime(cells) if pd.api.types.infer_dtype(cells) == "date" else cells
 
         return column
 
@@ -119,32 +130,54 @@ def _joined(join: Callable[[Any, Any], Any], tests: list[Test]) -> Test:
     return lambda table: reduce(join, (test(table) for test in tests))
 
 
+def _truth(column: Any) -> Any:
+    if column.notna().any() and pd.api.types.infer_dtype(column) != "boolean":
+        raise TypeError(f"{column.name} is not True or False, so it needs a comparison.")
+    return column.astype("boolean")
+
+
 def _compare(compare: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
+    one, other = _dated(one, other), _dated(other, one)
     _check_kinds(one, other)
     return compare(one, other).astype("boolean").mask(pd.isna(one) | pd.isna(other))
 
 
 def _among(column: Any, values: list[Any]) -> Any:
-    present = [value for value in values if value is not None]
-    for value in {type(value): value for value in present}.values():
+    present = [_dated(value, column) for value in values if value is not None]
+    for value in {(type(v), getattr(v, "tz", None)): v for v in present}.values():
         _check_kinds(column, value)
-    if column.dtype.kind == "M":
-        present = [pd.Timestamp(value, tz=column.dt.tz) for value in present]
     missing = True if None in values else pd.NA
     return column.isin(present).astype("boolean").mask(column.isna(), missing)
 
 
+def _dated(value: Any, other: Any) -> Any:
+    """Text that is compared with dates, as a date. pandas would guess at 01/02/2013."""
+    if not isinstance(value, str):
+        return value
+    if other.dtype.kind != "M":
+        # The CSV loader leaves dates as text, which is in their order only if it is ISO 8601.
+        is_text_date = re.match(_ISO_DATE, value) and _kind(other) == "text"
+        if is_text_date and not other.str.match(_ISO_DATE).any():
+            raise TypeError(f'{other.name} is text with no such dates. Load it as type "date".')
+        return value
+    try:
+        date = pd.Timestamp(datetime.fromisoformat(value))
+    except ValueError:
+        raise TypeError(f"{value!r} is not a date like 2013-12-31.") from None
+    return date if date.tz else date.tz_localize(other.dt.tz)
+
+
 def _check_kinds(one: Any, other: Any) -> None:
     """pandas finds "5" unequal to 5, so the mistake would silently select no rows."""
-    if {_kind(one), _kind(other)} == {"text", "a number"}:
-        raise TypeError(f"it compares {_kind(one)} with {_kind(other)}.")
+    kinds = _kind(one), _kind(other)
+    if all(kinds) and kinds[0] != kinds[1]:
+        raise TypeError(f"it compares {kinds[0]} with {kinds[1]}.")
 
 
 def _kind(value: Any) -> str:
-    found = pd.api.types.infer_dtype(value if isinstance(value, pd.Series) else [value])
-    numeric = found in ("integer", "floating", "mixed-integer-float", "boolean")
-    return "text" if found == "string" else "a number" if numeric and _any(value) else ""
-
-
-def _any(value: Any) -> bool:
-    return not isinstance(value, pd.Series) or bool(value.notna().any())
+    """What a column or a value holds, or nothing if it is empty or mixed."""
+    column = value if isinstance(value, pd.Series) else pd.Series([value])
+    if column.dtype.kind == "M":
+        return "a date with a time zone" if column.dt.tz else "a date"
+    values = column.cat.categories if column.dtype == "category" else column
+    return _KINDS.get(pd.api.types.infer_dtype(values), "") if column.notna().any() else ""

@@ -137,7 +137,7 @@ class PandasDropNan(PandasNode):
         self.parameters = Parameters(
             axis=KeyValueParameter("axis", Literal["rows", "columns"], axis, is_mandatory=True),
             how=KeyValueParameter("how", Literal["any", "all"], how, is_mandatory=True),
-            subset=KeyValueParameter("subset", list[str], subset),
+            subset=KeyValueParameter("subset", list[str], subset or None),
         )
         if subset and axis == "columns":
             raise ConfigurationError(f"node {node_id!r}: subset is for dropping rows.")
