@@ -43,6 +43,7 @@ def load(tmp_path, executed):
         "sep=;\n" + CLEAN.replace(",", ";"),
         "Airports,,,\n,,,\n" + CLEAN + ",,,\n\n",
         "Airports of 2013\n\n" + CLEAN,
+        "Airports of 2013\n" + CLEAN,
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("1250", '"1,250"'),
         CLEAN.replace("-40.25,", "-40.25,NA"),
@@ -84,6 +85,7 @@ def test_types_and_missing_values_on_request(load):
     assert load("a,b\n1.234,x\n")["a"].tolist() == [1.234]
     assert load("name\nAnn; Bo\nCy\nDi\n")["name"].tolist() == ["Ann; Bo", "Cy", "Di"]
     assert load("id,n\n9007199254740993,1\n,2\n")["id"][0] == 9007199254740993
+    assert load("price\n1,5\n2,5\n", delimiter=";")["price"].tolist() == [1.5, 2.5]
     assert list(load("a,b\n").columns) == ["a", "b"]
 
 
@@ -97,6 +99,10 @@ def test_types_and_missing_values_on_request(load):
         ("a,b\n1,2\n3,4,5\n", {}, "the header on line 1 has 2 cells, and line 3 has 3"),
         ("a,b\n1,2\n3\n", {}, "line 3 has 1."),
         ("a,b\nx,2\nTotal,2\n", {}, "line 3 looks like a row of totals"),
+        ("a,b\nx,2\nTotal,2\nSource: FAA,\n", {}, "totals. Give skip_footer=2"),
+        ("price\n1,5\n2,5\n3,25\n", {}, "line 1 could be a title or the header"),
+        ("tags\na|b\nc|d\n", {}, "line 1 could be a title or the header"),
+        ("a,\n1,2\n3,4\n", {}, "line 1 could be a title or the header"),
         ("a,b\n1,2\n#DIV/0!,2\n", {}, "'#DIV/0!' is a spreadsheet's error"),
         ('a,b\n1,"open\n2,3\n', {}, "line 2: unexpected end of data"),
         ("a,a\n1,2\n", {}, "two columns are called 'a'"),
@@ -149,6 +155,20 @@ def test_written_text_is_never_a_formula(tmp_path, executed):
 def test_what_is_written_is_read_back(tmp_path, executed):
     executed(PandasCSVWriter("write", tmp_path / "t.csv.gz"), dataset=EXPECTED.set_index("faa"))
     assert executed(PandasCSVLoader("load", tmp_path / "t.csv.gz")).dataset.equals(EXPECTED)
+
+
+def test_labels_of_rows_are_written_or_refused_but_never_lost(tmp_path, executed):
+    def written(table):
+        executed(PandasCSVWriter("write", tmp_path / "t.csv"), dataset=table)
+        return (tmp_path / "t.csv").read_text().split()
+
+    table = pd.DataFrame({"n": [1, 3]})
+    assert written(table.iloc[[1]]) == ["n", "3"]
+    assert written(table.agg(["min", "max"])) == ["index,n", "min,1", "max,3"]
+    with pytest.raises(ConfigurationError, match="index and a column are both called 'n'"):
+        written(table.set_index("n", drop=False))
+    with pytest.raises(ConfigurationError, match="names in several levels"):
+        written(table.groupby([0, 0]).agg(["min", "max"]))
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, executed):

@@ -28,5 +28,10 @@ def require_distinct(names: Iterable[Any]) -> None:
 
 
 def with_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
-    """A named index holds data, such as a group's key. One without a name only counts the rows."""
-    return table.reset_index(drop=not any(table.index.names))
+    """An index holds data, such as a group's key, unless it is of integers and has no name."""
+    if table.columns.nlevels > 1:
+        raise ConfigurationError("the columns have names in several levels. Give each one name.")
+    for name in (name for name in table.index.names if name in list(table.columns)):
+        raise ConfigurationError(f"the index and a column are both called {name!r}. Drop one.")
+    counts_rows = table.index.inferred_type in ("integer", "empty") and table.index.name is None
+    return table.reset_index(drop=counts_rows)

@@ -134,7 +134,7 @@ class PandasCSVWriter(OutputNode):
     Input
     -----
     dataset : pandas.DataFrame
-        The table. Its index is written only if it has a name.
+        The table. Its index is written too, unless it is of integers and has no name.
     """
 
     _input_vars = {"dataset": pd.DataFrame}

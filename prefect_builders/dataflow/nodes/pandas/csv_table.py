@@ -24,7 +24,9 @@ from prefect_builders.errors import ConfigurationError
 MAX_BYTES = 2**30
 DELIMITERS = ",;\t|"
 SAMPLE_LINES = 100
+FOOTER_LINES = 5
 PAGE = 5_000
+_DIGIT = re.compile(r"\d")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
@@ -53,7 +55,8 @@ def read_table(
             delimiter = delimiter or _find_delimiter(head)
             padded = _pads_cells(head, delimiter)
             rows = _rows(chain(head, lines), delimiter, padded, skip_rows)
-            return _table(_without_footer(rows, skip_footer), delimiter)
+            body = _without_totals(rows) if skip_footer is None else _but_last(rows, skip_footer)
+            return _table(body, delimiter)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise ConfigurationError(f"{error.strerror}.") from None
     except UnicodeError:
@@ -136,31 +139,53 @@ def _rows(lines: Iterable[str], delimiter: str, padded: bool, skipped: int) -> I
         ) from None
 
 
-def _without_footer(rows: Iterator[Row], count: int | None) -> Iterator[Row]:
-    held = deque(islice(rows, 1 if count is None else count))
-    is_header = True
+def _but_last(rows: Iterator[Row], count: int) -> Iterator[Row]:
+    held = deque(islice(rows, count))
     for row in rows:
         held.append(row)
-        is_header = False
         yield held.popleft()
-    if count is None and held:
-        line, cells = held[0]
-        if not is_header and _TOTAL.fullmatch(next(filter(str.strip, cells))):
+
+
+def _without_totals(rows: Iterator[Row]) -> Iterator[Row]:
+    """Refuse a row of totals that is the last, or has only notes below it."""
+    yield from islice(rows, 1)  # a header may start with "total"
+    last = deque[Row](maxlen=FOOTER_LINES)
+    for row in rows:
+        last.append(row)
+        yield row
+    for count, (line, cells) in enumerate(reversed(last), 1):
+        if _TOTAL.fullmatch(next(filter(str.strip, cells))):
             raise ConfigurationError(
                 f"line {line} looks like a row of totals. "
-                "Give skip_footer=1 to leave it out, or skip_footer=0 to keep it."
+                f"Give skip_footer={count} to leave it out, or skip_footer=0 to keep it."
             )
-        yield held[0]
+        if any(map(str.strip, cells[1:])):
+            return
+
+
+def _header_place(first: list[Row]) -> int:
+    """A title has only its first cell filled. So has the header of a table with one column."""
+    start = next((at for at, (_, row) in enumerate(first) if any(map(str.strip, row[1:]))), 0)
+    (top_line, top), (line, header) = first[0], first[start]
+    if len(top) == 1 and 2 * sum(len(row) > 1 for _, row in first) < len(first) - start:
+        return 0
+    # A spreadsheet pads a title to the table's width, and people leave a line free below one.
+    set_apart = line - top_line > start or (len(top) > 1 and not _DIGIT.match(header[0]))
+    below = (pair for _, row in first[start + 1 :] for pair in zip(header, row, strict=False))
+    heads_numbers = any(_DIGIT.search(cell) and not _DIGIT.search(name) for name, cell in below)
+    if start and not (set_apart or heads_numbers):
+        raise ConfigurationError(
+            f"line {top_line} could be a title or the header. Give skip_rows={line - 1} if it is a "
+            "title, or a delimiter that no cell holds if the table has one column."
+        )
+    return start
 
 
 def _table(rows: Iterator[Row], delimiter: str) -> Table:
     first = list(islice(rows, SAMPLE_LINES))
     if not first:
         raise ConfigurationError("it is empty.")
-    # A title has only its first cell filled. So has the header of a table with one column.
-    start = next((at for at, (_, row) in enumerate(first) if any(map(str.strip, row[1:]))), 0)
-    if len(first[0][1]) == 1 and 2 * sum(len(row) > 1 for _, row in first) < len(first) - start:
-        start = 0
+    start = _header_place(first)
     header_line, header = first[start]
     names = [name.strip() for name in header]
     width = max(at for at, name in enumerate(names, 1) if name)
