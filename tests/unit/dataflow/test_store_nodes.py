@@ -121,6 +121,24 @@ def test_a_changed_row_that_is_written_back_counts_as_changed():
     assert {k: stamp.year == 2000 for k, stamp in stamps(store).items()} == {0: True, 1: False}
 
 
+def test_a_changed_row_with_its_old_time_is_rebuilt_however_often_it_is_written(executed):
+    source, target = MemoryStore(key="k"), MemoryStore(key="k")
+    builder = MapBuilder.from_function(lambda doc: {"n": doc["n"]}, source, target)
+    for values in ([1], [2, 2]):
+        for n in values:
+            table = pd.DataFrame({"k": [1], "n": [n], "last_updated": [pd.Timestamp("2000")]})
+            executed(StoreWriter("w", source), dataset=table)
+        builder.run()
+    assert target.distinct("n") == [2]
+
+
+def test_a_mistyped_column_is_warned_of(executed, caplog):
+    (store := MemoryStore(key="k")).update({"k": 1, "n": None})
+    executed(StoreReader("r", store, columns=["n", "m"]))
+    [warning] = caplog.messages
+    assert "no document has the field 'm'" in warning
+
+
 @pytest.mark.parametrize(
     ("connection", "tls", "options"),
     [
@@ -130,6 +148,9 @@ def test_a_changed_row_that_is_written_back_counts_as_changed():
         ("db.invalid", False, {"tls": False}),
         ("127.0.0.1:27018", None, {}),
         ("/tmp/mongodb.sock", None, {}),
+        ({"host": "db.invalid", "uri": None}, None, {"tls": True}),  # as a block gives it
+        ({"host": "localhost"}, True, {"tls": True}),
+        ({"host": "db.invalid", "mongoclient_kwargs": {"tls": False}}, None, {}),
     ],
 )
 def test_another_machine_is_reached_over_tls_by_default(connection, tls, options):

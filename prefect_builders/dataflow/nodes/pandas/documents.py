@@ -74,10 +74,12 @@ def synchronize(store: Store, documents: Iterable[Document], delete_missing: boo
                 given = from_bson(to_bson(document))  # as the store will hold it
                 seen.add(key := order_key(given[store.key]))
                 old = stored.get(key, {})
-                if not _same(given, old, stamp):
-                    # A row that was read, changed and written back still carries its old time.
-                    is_dated = given.get(stamp) not in (None, old.get(stamp))
-                    changed.append(store.encode(given if is_dated else given | fresh))
+                # A row's own time counts only if it is later. With one that the document has had
+                # before, a builder would take the changed row for the one that it has built.
+                if order_key(given.get(stamp)) > order_key(old.get(stamp)):
+                    changed.append(store.encode(given))
+                elif not _same(given, old, stamp):
+                    changed.append(store.encode(given | fresh))
             except InvalidDocument as error:
                 row = f"{store.key} {document[store.key]!r}"
                 raise InvalidDocument(f"cannot write the row with {row}: {error}") from None
@@ -90,6 +92,6 @@ def synchronize(store: Store, documents: Iterable[Document], delete_missing: boo
 
 
 def _same(given: Document, stored: Document, stamp: str) -> bool:
-    ours = [name for name in ("_id", stamp) if given.get(name) is None]
+    ours = [stamp, "_id"] if given.get("_id") is None else [stamp]
     one, other = ({n: doc[n] for n in sorted(doc) if n not in ours} for doc in (given, stored))
     return to_bson(one) == to_bson(other, fallback=repr)  # Python finds 1 equal to True

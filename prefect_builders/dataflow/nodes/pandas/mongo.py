@@ -118,16 +118,20 @@ def _add_address(parameters: Parameters, connection: Secret, db: str, coll: str)
 
 def _store(connection: Secret, db: str, coll: str, key: str, tls: bool | None) -> MongoStore:
     address = reveal(connection)
-    if isinstance(address, dict):  # a block with a whole login, which has its own TLS settings
-        return MongoStore(db, coll, credentials=connection, key=key)  # type: ignore[arg-type]
-    if not isinstance(address, str) or not address or ("@" in address and "://" not in address):
+    place: dict[str, Any]
+    if isinstance(address, dict):  # a block with a whole login
+        given = {name: address.get(name) for name in ("uri", "host", "mongoclient_kwargs")}
+        login = Login(**{name: value for name, value in given.items() if value})
+        place = {"credentials": connection}
+    elif not isinstance(address, str) or not address or ("@" in address and "://" not in address):
         # It is not shown, as it may hold a password in a form that would not be masked.
         raise ConfigurationError("connection must be a host, or a URI that starts with mongodb://.")
-    login = Login(host=address)
+    else:
+        login = Login(host=address)
+        place = {"uri": connection} if "://" in address else {"host": address}
     hosts = [server.rpartition(":")[0] for server in login.servers.split(",")]
     local = all(host == "localhost" or host.endswith(".sock") for host in hosts)
     if tls is None and not (local or login.sets("tls") or login.sets("ssl")):
         tls = True
     options = {} if tls is None else {"tls": tls}
-    place: Any = {"uri": connection} if "://" in address else {"host": address}
     return MongoStore(db, coll, key=key, mongoclient_kwargs=options, **place)

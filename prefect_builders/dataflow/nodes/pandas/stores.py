@@ -21,7 +21,7 @@ from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import Store
 from prefect_builders.stores.foreign import as_store
-from prefect_builders.stores.values import Document, get_path, order_key
+from prefect_builders.stores.values import MISSING, Document, get_path, order_key
 
 
 class StoreReader(InputNode):
@@ -76,6 +76,9 @@ class StoreReader(InputNode):
                 "%s: %d failure records left out.", store.name, len(found) - len(rows)
             )
         rows.sort(key=lambda document: order_key(get_path(document, store.key)))
+        for name in columns or ():
+            if rows and all(get_path(row, name, MISSING) is MISSING for row in rows):
+                self.logger.warning("%s: no document has the field %r.", store.name, name)
         hidden = [*marks.BOOKKEEPING, *([] if self._keeps_id and store.key == "_id" else ["_id"])]
         table = as_table(rows, columns)
         self.dataset = table if columns else table.drop(columns=hidden, errors="ignore")
