@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
@@ -25,8 +26,11 @@ def fits(given: Any, wanted: Any) -> bool:
 
 
 def _fits(given: Any, wanted: Any) -> bool:
-    if Any in (given, wanted) or given == wanted or (given, wanted) == (int, float):
+    if Any in (given, wanted) or given == wanted:
         return True
+    if get_origin(given) is Literal:
+        return all(_fits(type(value), wanted) for value in get_args(given))
+    wanted = Integral if wanted is int else Real if wanted is float else wanted  # numpy's too
     try:
         related = issubclass(get_origin(given) or given, get_origin(wanted) or wanted)
     except TypeError:  # a Literal, a TypeVar or a Protocol, of which classes say nothing

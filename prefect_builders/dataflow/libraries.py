@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from types import ModuleType
 
 from prefect_builders.dataflow.node import Node
+from prefect_builders.dataflow.tags import Tags
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.workers.faults import headline
 
@@ -32,17 +33,23 @@ def installed_nodes() -> tuple[list[type[Node]], list[str]]:
     """Every node class by tag and name, and what is wrong with each library that does not load."""
     modules = {name: f"{__package__}.nodes.{name}" for name in OURS}
     libraries = [*modules.items(), *((e.name, e.module) for e in entry_points(group=ENTRY_POINTS))]
-    nodes, problems = set[type[Node]](), []
+    tagged, problems = dict[type[Node], Tags](), []
     for name, module in libraries:
         try:
-            nodes |= _nodes_in(import_module(module))
+            tagged |= {node: _tags_of(node) for node in _nodes_in(import_module(module))}
         except MissingLibrary as error:
             problems.append(str(error))
         except ModuleNotFoundError as error:
             problems.append(f"the {name} nodes need {error.name}. Install it.")
         except Exception as error:  # noqa: BLE001 - one broken library must not hide the others
             problems.append(f"the {name} nodes cannot be loaded: {headline(error)}")
-    return sorted(nodes, key=lambda node: (node._get_tags(), node.__name__)), problems
+    return sorted(tagged, key=lambda node: (tagged[node], node.__name__)), problems
+
+
+def _tags_of(node: type[Node]) -> Tags:
+    if not isinstance(tags := node._get_tags(), Tags):
+        raise ConfigurationError(f"{node.__name__}._get_tags must return Tags(library, type).")
+    return tags
 
 
 def _nodes_in(module: ModuleType) -> set[type[Node]]:

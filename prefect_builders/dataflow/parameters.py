@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import SchemaError
 
 from prefect_builders.dataflow.kinds import describe
 from prefect_builders.errors import ConfigurationError
@@ -38,7 +39,7 @@ class KeyValueParameter(SimpleParameter):
     name : str
         Its key in `Parameters.get_dict`, and so the keyword that a library function gets.
     p_type : type
-        Any type that pydantic can check, or any class.
+        Any type or class. One that pydantic cannot check, such as a Protocol, takes any value.
     value : optional
         It is converted as pydantic would, so a tuple will do for a list.
     is_mandatory : bool
@@ -66,9 +67,15 @@ class KeyValueParameter(SimpleParameter):
     def _checked(self, value: Any) -> Any:
         # In a tuple, because pydantic takes no configuration for a bare model or dataclass.
         kind: Any = tuple[self.type]  # type: ignore[name-defined]
-        adapter = TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
         try:
-            return adapter.validate_python((value,))[0]
+            adapter = TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
+        except (PydanticUserError, SchemaError):  # such as a Protocol, which it cannot check
+            return value
+        try:
+            checked = adapter.validate_python((value,))[0]
+            # For an `Iterable` it makes an iterator, which a retry would find empty.
+            is_lazy = isinstance(checked, Iterator) and checked is not value
+            return list(checked) if is_lazy else checked
         except ValidationError as error:
             problem = redact(error.errors()[0]["msg"])
         raise ConfigurationError(

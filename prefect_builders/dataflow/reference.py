@@ -47,7 +47,7 @@ def reference(node: type[Node]) -> NodeReference:
     written: dict[tuple[str, str], tuple[str, str]] = {}
     for base in reversed(node.__mro__):
         written |= _entries(base)
-    _, _, *arguments = inspect.signature(node.__init__).parameters.values()
+    arguments = list(inspect.signature(node.__init__).parameters.values())[2:]  # after the id
     entries = []
     for argument in arguments:
         hinted = "" if argument.annotation is argument.empty else describe(argument.annotation)

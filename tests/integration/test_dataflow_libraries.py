@@ -79,10 +79,11 @@ def test_a_missing_library_says_what_to_install():
 def test_another_package_adds_nodes_and_tags(tmp_path, monkeypatch, capsys):
     (tmp_path / "sonar_nodes.py").write_text(PLUGIN)
     (tmp_path / "radar_nodes.py").write_text("import radar_driver")
+    (tmp_path / "lead_nodes.py").write_text(PLUGIN.replace("return Tags", "return "))
     (info := tmp_path / "sonar-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: sonar\nVersion: 1.0\n")
     entries = ["[prefect_builders.nodes]", "sonar = sonar_nodes", "radar = radar_nodes"]
-    (info / "entry_points.txt").write_text(os.linesep.join(entries))
+    (info / "entry_points.txt").write_text(os.linesep.join([*entries, "lead = lead_nodes"]))
     monkeypatch.syspath_prepend(tmp_path)
     app(["nodes", "sonar", "--json"])
     printed = capsys.readouterr()
@@ -94,6 +95,7 @@ def test_another_package_adds_nodes_and_tags(tmp_path, monkeypatch, capsys):
         ["output", "noise", "list[float]", ""],
     ]
     assert "the radar nodes need radar_driver" in printed.err
+    assert "Sounding._get_tags must return Tags" in printed.err
     with pytest.raises(ConfigurationError, match="'lidar' is no node or tag"):
         app(["nodes", "lidar"])
 

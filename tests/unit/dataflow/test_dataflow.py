@@ -1,8 +1,9 @@
 import re
 import threading
-from collections.abc import Sequence
-from typing import Any, List  # noqa: UP035 - nodes in the wild use it
+from collections.abc import Iterable, Sequence
+from typing import Any, List, Literal, Protocol  # noqa: UP035 - nodes in the wild use it
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -127,6 +128,9 @@ def test_mistakes_are_refused_before_anything_runs(mistake, message):
         (bool, int, True),
         (int, float, True),
         (float, int, False),
+        (np.int64, int, True),
+        (Literal["a"], str, True),
+        (Literal["a"], int, False),
         (list[int], Sequence[int], True),
         (list[str], list[int], False),
         (int, int | None, True),
@@ -226,6 +230,16 @@ def test_parameters_are_checked_named_and_grouped():
         parameters.add_group("other", ["rows"])
     with pytest.raises(ConfigurationError, match="no group 'other'"):
         parameters.get_dict_from_group("other")
+
+
+def test_a_parameter_may_be_an_iterable_or_a_protocol():
+    class Named(Protocol):
+        name: str
+
+    assert KeyValueParameter("columns", Iterable[str], ("a",)).value == ["a"]
+    assert KeyValueParameter("who", Named, A).value is A
+    with pytest.raises(ConfigurationError, match="parameter columns must be"):
+        KeyValueParameter("columns", Iterable[str], [1])
 
 
 def test_a_password_in_a_parameter_is_in_no_repr_or_error():
