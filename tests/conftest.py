@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 import uuid
 
@@ -12,6 +13,9 @@ HOME = tempfile.TemporaryDirectory(prefix="prefect-home-")
 for name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[name]
 os.environ.update(NO_ANALYTICS, PREFECT_HOME=HOME.name)
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck

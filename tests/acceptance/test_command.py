@@ -177,12 +177,8 @@ def hang(doc):
 __builder__ = MapBuilder.from_function(hang, source, target, name="{tmp_path.name}")
 """
     (tmp_path / "job.py").write_text(HEAD + code)
-    with subprocess.Popen(
-        [COMMAND, "run", "job.py", "-n", "2"],
-        cwd=tmp_path,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    ) as process:
+    words = [COMMAND, "run", "job.py", "-n", "2"]
+    with subprocess.Popen(words, cwd=tmp_path, stderr=subprocess.PIPE) as process:
         wait_for(lambda: len(list(tmp_path.glob("started-*"))) == 2)
         children = psutil.Process(process.pid).children(recursive=True)
         if how == "cancel":
