@@ -66,7 +66,9 @@ class StoreReader(InputNode):
         store, columns = as_store(self.store), self.parameters.columns.value
         store.connect()
         if not store.exists():
-            raise ConfigurationError(f"{store.name} does not exist. Check its name.")
+            raise ConfigurationError(
+                f"{store.name} does not exist. Check its name, and that it has been written to."
+            )
         needed = [store.key, marks.FIELD, "_bt", "state", "error", *(columns or ())]
         fields = sorted({name.partition(".")[0] for name in needed}) if columns else None
         found = list(store.query(criteria=self.parameters.query.value, properties=fields))
