@@ -20,6 +20,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.cluster import check_networked
 from prefect_builders.flows.deployable import find_variable
+from prefect_builders.flows.subjects import is_graph, subject_of
 from prefect_builders.stores.foreign import as_store
 
 _loading = ContextVar("loading", default=False)
@@ -63,8 +64,11 @@ def draft(file: str, source: Source, options: DeploymentOptions) -> list[Draft]:
         for select in _selections(loaded, options):
             recipe = Recipe(file, select, options.dask, options.reach | options.settings)
             flow = recipe.flow(loaded, connect=False)  # only workers may be able to reach Dask
-            for builder in builders_of(flow).values():
-                _check(builder, options, passing_folder)
+            _check_after(options.after, subject_of(flow), loaded)
+            for builder in builders_of(flow).values() if options.dask else ():
+                check_networked(builder)
+            if passing_folder:
+                _check_lasting(subject_of(flow), passing_folder)
             name = _name(file, flow, select, options)
             drafts.append(Draft(name, flow, recipe.entrypoint, pull_step))
     return drafts
@@ -86,15 +90,31 @@ def _selections(loaded: Any, options: DeploymentOptions) -> list[str | None]:
     return list(builders_of(loaded))
 
 
-def _check(builder: Any, options: DeploymentOptions, passing_folder: Path | None) -> None:
-    if name_of(builder) in options.after:
-        raise ConfigurationError(
-            f"{name_of(builder)} is part of this deployment, which would run after itself."
-        )
-    if options.dask:
-        check_networked(builder)
-    for store in map(as_store, builder.targets):
-        if passing_folder and not store.networked and f"{passing_folder}/" in store.identity:
+def _check_after(after: list[str], subject: Any, loaded: Any) -> None:
+    """Events carry a builder's own name, and not the one that selects it in a pipeline."""
+    own = [name_of(builder) for builder in builders_of(subject).values()]
+    own += [subject.id] if is_graph(subject) else []
+    for name in after:
+        if name in own:
+            raise ConfigurationError(
+                f"{name} is part of this deployment, which would run after itself. "
+                "To follow another builder of that name, set a different `name` on it."
+            )
+        if (builder := builders_of(loaded).get(name)) and name_of(builder) != name:
+            raise ConfigurationError(
+                f"the runs of {name} go by {name_of(builder)}, so nothing would follow them. "
+                "Set `name` on that builder, and give that name."
+            )
+
+
+def _check_lasting(subject: Any, clone: Path) -> None:
+    if is_graph(subject):
+        nodes = (subject.nodes[name] for name in subject.graph().order())
+        targets = [store for node in nodes for store in node._writes()]
+    else:
+        targets = subject.targets if is_builder(subject) else []
+    for store in map(as_store, targets):
+        if not store.networked and f"{clone}/" in store.identity:
             raise ConfigurationError(
                 f"{store.name} is inside the clone, which is thrown away after each run. "
                 "Give it an absolute path on the worker, or use MongoDB."
@@ -102,7 +122,7 @@ def _check(builder: Any, options: DeploymentOptions, passing_folder: Path | None
 
 
 def _name(file: str, flow: Flow[..., Any], select: str | None, options: DeploymentOptions) -> str:
-    """By default it differs between files and selections, so that one does not replace another."""
+    """By default it follows the file's name and the selection, to keep deployments apart."""
     place, variable = split_name(file)
     stem = Path(place).stem if Path(place).is_file() else place
     part = select if select and flow_name(select) != flow.name else None

@@ -38,6 +38,14 @@ dataflow = DataFlow("prices")
 dataflow.add_nodes([BuilderNode("multiply", __builder__)])
 flow = builder_flow(__builder__, name="own name")
 """
+SAVING = """
+from prefect_builders.dataflow import DataFlow
+from prefect_builders.dataflow.nodes.pandas import StoreReader, StoreWriter
+
+read, save = StoreReader("read", store("items")), StoreWriter("save", __builder__.target)
+saving = DataFlow("saving")
+saving.add_edge(read @ "dataset" > save @ "dataset")
+"""
 CONTAINER = {
     "job_configuration": {"image": "{{ image }}", "env": "{{ env }}", "cpu": "{{ cpu }}"},
     "variables": {
@@ -124,8 +132,12 @@ def test_a_list_is_one_pipeline_or_one_deployment_each(api, project):
     assert second == each[1]
     assert (whole.name, part.name) == ("pipeline/shop", "pipeline/shop-Second-upstream")
     assert "multiplier" in api.deployment(second.name)["parameter_openapi_schema"]["properties"]
-    with pytest.raises(ConfigurationError, match="would run after itself"):
-        deploy("shop.py", pool=pool, after="Second")
+    for itself in ("Second", "pipeline"):
+        with pytest.raises(ConfigurationError, match="would run after itself"):
+            deploy("shop.py", pool=pool, after=itself)
+    add(project, "second.name = __builder__.name")
+    with pytest.raises(ConfigurationError, match="nothing would follow"):
+        deploy("shop.py", pool=pool, after=f"{project.name}.doubled")
 
 
 @pytest.mark.parametrize("variable", ["chain", "dataflow", "flow"])
@@ -203,6 +215,9 @@ def test_the_code_in_git_is_checked_and_not_the_working_copy(api, project):
     add(project, "\n__builder__ = Multiply(store('items'), SQLiteStore('here.db', 't', key='k'))")
     with pytest.raises(ConfigurationError, match="thrown away after each run"):
         deploy("shop.py", pool=pool, source=project.commit())
+    add(project, SAVING)
+    with pytest.raises(ConfigurationError, match="thrown away after each run"):
+        deploy("shop.py:saving", pool=pool, source=project.commit())
     assert project.code.samefile(".")
 
 
