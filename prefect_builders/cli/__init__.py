@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from importlib.metadata import version
@@ -10,7 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from prefect_builders.cli.terminal import complain
 from prefect_builders.errors import BuildersError, ConfigurationError, StoreUnavailable
-from prefect_builders.workers.garbage import collect_less
+from prefect_builders.workers.tuning import tune_process
 
 app = App(
     name="prefect-builders",
@@ -36,12 +37,12 @@ def main() -> None:
     """Exit with 0 if all was built, 1 if something failed, and 2 for bad usage or configuration."""
     if os.environ.get("PREFECT_SERVER_ANALYTICS_ENABLED", "").lower() not in ("1", "true"):
         os.environ.setdefault("DO_NOT_TRACK", "1")
-    collect_less()
+    tune_process()
     try:
         status = app(exit_on_error=False, print_error=False) or 0
     except (CycloptsError, ConfigurationError, StoreUnavailable) as error:
         status = complain(error, 2)
     except BuildersError as error:
         status = complain(error, 1)
-    collect_less()  # or the interpreter's last collection walks all of Prefect
+    gc.freeze()  # or the interpreter's last collection walks all of Prefect
     sys.exit(status)

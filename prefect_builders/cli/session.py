@@ -49,7 +49,8 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         engine = record.module.endswith("_engine")
-        if self.level < logging.WARNING or not engine:
+        draining = str(record.msg).startswith("Still processing items")  # its events, at exit
+        if self.level < logging.WARNING or not (engine or draining):
             note(self.format(record))
 
 

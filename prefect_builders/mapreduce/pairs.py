@@ -6,10 +6,12 @@ A pair document holds what one source document emitted for one key:
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
@@ -33,6 +35,8 @@ from prefect_builders.stores.values import Document, among, both, order_key
 Mapper = Callable[[Any], Iterable[tuple[Any, Any]] | None]
 Reducer = Callable[[Any, list[Any]], Any]
 COMBINE_EVERY = 1_000
+BY_KEY = ["key", marks.TAG]
+REDUCED = {"_id": 0, **dict.fromkeys(["key", "emitted", "values", "last_updated", ORIGIN], 1)}
 _stored_key = group_key(["key"], "key")
 
 
@@ -43,6 +47,14 @@ class Phase(Template):
 
     def connect(self) -> None:
         self.whole.connect()
+
+
+class ToPairs(OneToMany):
+    outputs_can_collide = False  # their keys are ours
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.target.prepare(BY_KEY, unique=False)
 
 
 class MapPhase(Phase, FlatMapBuilder):
@@ -58,9 +70,8 @@ class MapPhase(Phase, FlatMapBuilder):
         super().__init__(source, pairs, delete_orphans=True, **kwargs)
 
     def build_lineage(self) -> OneToMany:
-        lineage = super().build_lineage()
-        lineage.outputs_can_collide = False  # their keys are ours
-        return lineage
+        source = Source(self.source, self.query, self.projection, self.compare_content)
+        return ToPairs(source, self.target)
 
     def unary_function(self, item: Document) -> Iterator[Document]:
         emitted: Iterable[Any] = [item]
@@ -126,17 +137,22 @@ class ByEmittedKey(Lineage):
 
     def __init__(self, source: Source, target: Store) -> None:
         super().__init__([source], target)
-        self.pairs, self.ours = source.store, source.query
+        self.pairs, self.ours = source.store, source.query or {}
 
     def expected(self) -> Iterator[Expected]:
-        tallies = self.pairs.tally(["key", marks.TAG], self.ours)
-        for _, group in groupby(tallies, lambda tally: order_key(tally[0][0])):
-            rows = list(group)
-            revision = marks.combined([(tag, count) for (_, tag), count in rows])
-            yield rows[0][0][0], revision, (sum(count for _, count in rows), revision)
+        # Counted here, because MongoDB's `$group` takes six times as long as reading the index.
+        pages = self.pairs.columns(BY_KEY)
+        rows = chain.from_iterable(zip(map(order_key, k), k, t, strict=True) for k, t in pages)
+        is_ours = re.compile(self.ours[marks.TAG]["$regex"]).match
+        for _, group in groupby(rows, itemgetter(0)):
+            _, key, first = next(group)
+            counts = Counter(chain([first], map(itemgetter(2), group)))  # noqa: B031
+            if ours := sorted(each for each in counts.items() if is_ours(each[0])):
+                revision = marks.combined(ours)
+                yield key, revision, (sum(count for _, count in ours), revision)
 
     def selected(self, query: Document) -> Iterator[Any]:
-        return (key for (key,), _ in self.pairs.tally(["key"], both(self.ours, query)))
+        return (pair["key"] for pair in self.pairs.scan("key", [], both(self.ours, query)))
 
     def weight(self, hint: Any) -> int:
         count: int = hint[0]
@@ -159,9 +175,7 @@ class ByEmittedKey(Lineage):
 
         def rows() -> Iterator[tuple[Any, ...]]:
             criteria = both(self.ours, among("key", [key for key, _ in bundle.values()]))
-            for pair in self.pairs.query(
-                criteria, ["key", "emitted", "values", "last_updated", ORIGIN]
-            ):
+            for pair in self.pairs.query(criteria, REDUCED):
                 identity = order_key(pair["key"])
                 emitted.setdefault(identity, pair.get("emitted", pair["key"]))
                 if date := pair.get("last_updated"):
@@ -185,9 +199,8 @@ class ByEmittedKey(Lineage):
     def built_by_maggma(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None, bool]]:
         return iter(())
 
-    def prepare(self) -> None:
-        super().prepare()
-        self.pairs.prepare(["key", marks.TAG], unique=False)
+    def prepare_sources(self) -> None:
+        self.pairs.prepare(BY_KEY, unique=False)
 
 
 class ReducePhase(Phase):

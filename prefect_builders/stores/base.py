@@ -33,7 +33,7 @@ from prefect_builders.stores.values import MISSING, Document, both, get_path, or
 
 # The engine's shortcuts past each public method.
 SHORTCUTS = {
-    "query": ("scan", "columns", "tally", "_sized"),
+    "query": ("scan", "columns", "_sized"),
     "update": ("put",),
     "remove_docs": ("delete",),
 }

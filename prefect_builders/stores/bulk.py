@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import groupby, islice
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import bson
@@ -92,19 +92,6 @@ class BulkAccess(ABC):
         docs = self.scan(fields[0], fields)
         while page := list(islice(docs, COLUMN_ROWS)):
             yield [column(page, field) for field in fields]
-
-    def tally(
-        self, fields: Sequence[str], criteria: Criteria = None
-    ) -> Iterator[tuple[list[Any], int]]:
-        """Each combination of the fields' values, in order, with its number of documents."""
-
-        def in_order(values: list[Any]) -> list[Any]:
-            return list(map(order_key, values))
-
-        docs = self.query(criteria=criteria, properties=projectable(fields))
-        rows = ([get_path(doc, field) for field in fields] for doc in docs)
-        for _, same in groupby(sort_on_disk(rows, in_order), in_order):
-            yield next(same), 1 + sum(1 for _ in same)  # noqa: B031
 
     def fetch(
         self,

@@ -99,6 +99,12 @@ class JSONStore(LocalStore):
     def sibling(self, suffix: str, key: str) -> SQLiteStore:
         return SQLiteStore(f"{self.paths[0]}.builders.db", suffix, key=key)
 
+    def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
+        if not self.exists():
+            with self._changing():
+                self._unsaved = True
+        super().prepare(covering, unique=unique)
+
     @contextmanager
     def deferred(self) -> Iterator[None]:
         with self._lock:

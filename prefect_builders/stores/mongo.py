@@ -80,6 +80,8 @@ class MongoStore(MongoAccess):
         **kwargs: Any,
     ) -> None:
         remember({"password": password, "others": [uri, host, mongoclient_kwargs, credentials]})
+        if not (collection_name and isinstance(collection_name, str)):
+            raise StoreConfigurationError(f"collection_name is {collection_name!r}, not a name")
         if uri is not None and (ssh_tunnel or (host, port) != ("localhost", 27017)):
             raise StoreConfigurationError("give a uri, or host, port and ssh_tunnel, but not both")
         if password and not (username or uri or credentials or mongoclient_kwargs):

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 import bson
@@ -19,14 +18,14 @@ from prefect_builders.errors import StoreUnavailable
 from prefect_builders.stores.arguments import Criteria, as_criteria, key_lists, projectable
 from prefect_builders.stores.conversion import CODEC
 from prefect_builders.stores.encoding import Encoded, Refused, to_json
-from prefect_builders.stores.mongo_connection import Connection, read_ahead
+from prefect_builders.stores.mongo_connection import Connection
 from prefect_builders.stores.mongo_errors import DUPLICATE_KEY, TRANSIENT_CODES, translated
 from prefect_builders.stores.mongo_indexes import SIMPLE, Indexes
 from prefect_builders.stores.values import Document, among, both, is_position
 from prefect_builders.stores.writing import BSONStore, Row
 
-SCAN_BATCH = 10_000
-FETCH_BATCH = 100_000  # In effect the server's 16 MB, in place of a first batch of 101 documents.
+SCAN_BATCH = 5_000
+FETCH_BATCH = 1_000  # Replies of the full 16 MB are slower, as they outgrow the processor's cache.
 
 
 class Raw(RawBSONDocument):
@@ -101,7 +100,7 @@ class MongoBulk(BSONStore):
                     pipeline, allowDiskUse=True, batchSize=SCAN_BATCH, **options
                 )
             # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
-            yield from read_ahead(cursor, SCAN_BATCH)
+            yield from _pages(cursor)
 
     def columns(self, fields: Sequence[str]) -> Iterator[list[list[Any]]]:
         with self._using() as collection, self._connected().session() as session:
@@ -116,25 +115,9 @@ class MongoBulk(BSONStore):
             cursor = collection.find(
                 sort=[(fields[0], 1)], collation=SIMPLE, session=session, **options
             )
-            for page in read_ahead(cursor, SCAN_BATCH):
-                yield [list(map(itemgetter(field), page)) for field in fields]
-
-    def tally(
-        self, fields: Sequence[str], criteria: Criteria = None
-    ) -> Iterator[tuple[list[Any], int]]:
-        values = {f"v{n}": f"${field}" for n, field in enumerate(fields)}
-        pipeline: list[Document] = [
-            {"$match": as_criteria(criteria)},
-            {"$group": {"_id": values, "count": {"$sum": 1}}},
-            {"$sort": {"_id": 1}},
-        ]
-        with self._using() as collection, self._connected().session() as session:
-            options: Document = {"collation": SIMPLE, "session": session, "allowDiskUse": True}
-            if index := Indexes(collection).ordering(fields[0], list(fields)):
-                options["hint"] = index
-            with collection.aggregate(pipeline, **options) as cursor:
-                for row in cursor:
-                    yield [row["_id"].get(name) for name in values], row["count"]
+            for page in _pages(cursor):
+                values = list(chain.from_iterable(map(dict.values, page)))
+                yield [values[at :: len(fields)] for at in range(len(fields))]
 
     def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
         with self._using() as collection, self._connected().session() as session:
@@ -242,6 +225,12 @@ class MongoBulk(BSONStore):
             except OperationFailure:  # A view has no natural order to look at.
                 return True
         return any(doc and top in doc for doc in ends)
+
+
+def _pages(cursor: Any) -> Iterator[list[Document]]:
+    with cursor:
+        while page := cursor.to_list(SCAN_BATCH):
+            yield page
 
 
 def _prefixes(path: str) -> list[str]:

@@ -1,15 +1,16 @@
 """A live client, and cursors on it that outlast a slow reader."""
 
+import atexit
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pymongo
 from pymongo.client_session import ClientSession
 from pymongo.errors import PyMongoError
+from pymongo.synchronous import monitor
 
 from prefect_builders.stores.values import Document
 
@@ -65,11 +66,7 @@ def _refresh(client: Client, sessions: dict[int, Any], closed: threading.Event) 
                 client.admin.command("refreshSessions", ids)
 
 
-def read_ahead(cursor: Any, size: int) -> Generator[list[Document], None, None]:
-    """A cursor's documents in pages, each fetched while the one before it is being used."""
-    with closing(cursor), ThreadPoolExecutor(1, "mongo-read-ahead") as thread:
-        page = cursor.to_list(size)
-        while page:
-            coming = thread.submit(cursor.to_list, size) if len(page) == size else None
-            yield page
-            page = coming.result() if coming else []
+def skip_wait_at_exit() -> None:
+    """Spare a process of ours the half second for which pymongo awaits its sleeping threads."""
+    if wait := getattr(monitor, "_shutdown_resources", None):
+        atexit.unregister(wait)

@@ -62,8 +62,9 @@ def forwarding(name: str) -> Iterator[None]:
 def _without_our_traceback(record: logging.LogRecord) -> bool:
     """Our errors say all there is to say, and Prefect would print their `repr` and traceback."""
     if record.exc_info and isinstance(error := record.exc_info[1], BuildersError):
-        record.msg, record.args = record.getMessage().replace(repr(error), str(error)), None
-        record.exc_info = None
+        message = record.getMessage().replace(repr(error), str(error))
+        record.msg = message if str(error) in message else f"{message}: {error}"
+        record.args = record.exc_info = None
     return True
 
 

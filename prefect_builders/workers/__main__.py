@@ -16,9 +16,9 @@ from prefect_builders.stores.secrets import redact
 from prefect_builders.workers.beacon import Beacon
 from prefect_builders.workers.desk import Desk
 from prefect_builders.workers.faults import explain
-from prefect_builders.workers.garbage import collect_less
 from prefect_builders.workers.lending import Borrowed
 from prefect_builders.workers.shipping import dumps_home
+from prefect_builders.workers.tuning import tune_process
 
 
 class Line(logging.Handler):
@@ -65,7 +65,7 @@ def main(pipe: int, lifeline: int, beacon: int) -> None:
     for descriptor in (pipe, lifeline, beacon):
         os.set_inheritable(descriptor, False)
     die_with_supervisor(lifeline)
-    collect_less()
+    tune_process()
     line = Line(pipe)
     sys.path[:], levels, cargo = line.pipe.recv()
     logging.getLogger().addHandler(line)

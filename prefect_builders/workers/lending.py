@@ -162,7 +162,6 @@ class BorrowedStore(Borrowed, Store):
     sibling = _forwarded("sibling")
     scan = _forwarded("scan")
     columns = _forwarded("columns")
-    tally = _forwarded("tally")
     fetch = _forwarded("fetch")
     put = _forwarded("put")
     delete = _forwarded("delete")

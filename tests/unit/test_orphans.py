@@ -24,6 +24,11 @@ def test_orphans_are_counted_or_deleted(pair):
     assert keys(pair[1]) == [4]
 
 
+def test_a_build_with_no_results_leaves_an_empty_target(pair):
+    assert Multiply(*pair, query={"g": 7}).run().built == 0
+    assert (pair[1].exists(), pair[1].count()) == (True, 0)
+
+
 def test_an_edited_query_rebuilds_nothing_and_removes_what_left(pair):
     Multiply(*pair).run()
     builder = Multiply(*pair, query={"k": {"$lt": 3}}, delete_orphans=True)

@@ -16,10 +16,9 @@ def test_true_is_no_twin_of_one():
     assert len(list(with_twins([[(1,), (1.0,), (True,)]], lambda twins: twins[:1]))) == 2
 
 
-def test_columns_and_tallies_are_the_same_with_and_without_an_index(any_store):
+def test_columns_are_the_same_with_and_without_an_index(any_store):
     store = any_store("rows", key="k")
     store.update([{"k": 2, "m": {"a": "x"}}, {"k": "1", "m": {"a": "x"}}, {"k": 1}])
     for _ in range(2):
         assert list(store.columns(["k", "m.a"])) == [[[1, 2, "1"], [None, "x", "x"]]]
-        assert list(store.tally(["m.a"])) == [([None], 1), (["x"], 2)]
         store.prepare(["k", "m.a"])

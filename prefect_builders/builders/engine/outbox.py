@@ -29,7 +29,8 @@ class Outbox:
         self._bytes = 0
         self._due = 0.0
         self._error: Exception | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._open = False
 
     def __enter__(self) -> None:
@@ -46,7 +47,7 @@ class Outbox:
             self._thread.join()
 
     def add(self, result: Result, urgent: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             if not self._filling:
                 self._due = time.monotonic() + BATCH_SECONDS
             self._filling.append(result)

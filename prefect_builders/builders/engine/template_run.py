@@ -22,7 +22,6 @@ from prefect_builders.workers import LocalPool
 
 CHUNKS_PER_WORKER = 2
 CHUNK_DOCUMENTS = 50_000
-ITEMS_PER_WARM_WORKER = 1_000
 PROBES, LEAST_PROBES = 24, 3
 GUARD_REPLACING, GUARD_ITEMS = 10, 1_000
 SUSPENDED_TO_STOP = 8
@@ -60,11 +59,13 @@ class TemplateRun(Run):
 
     def _warm(self, items: int) -> None:
         if not self.setting.remote:
-            self.pool.warm(math.ceil(items / ITEMS_PER_WARM_WORKER))
+            self.pool.warm(items)
 
     def _prepare_stores(self) -> None:
         survey, lineage = self.survey, self.lineage
-        if not (len(survey.work) or len(survey.adoptions)):
+        # A build with no results leaves an empty target, which the next step then finds.
+        first = not lineage.target.exists() and all(s.store.exists() for s in lineage.sources)
+        if not (len(survey.work) or len(survey.adoptions) or first):
             return
         for keys in grouper(survey.duplicated, PAGE):
             lineage.delete(keys)

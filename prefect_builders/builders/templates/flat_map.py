@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from prefect_builders.builders.base import grouper
@@ -24,7 +25,7 @@ from prefect_builders.stores.encoding import Encoded
 from prefect_builders.stores.values import Document, get_path, order_key
 
 ORIGIN = "_build.source"
-COUNT = "_build.of"
+PLANNED = [ORIGIN, marks.REVISION, marks.TAG, "_build.of"]
 _as_text = group_key(["source", "n"], "")
 _GENERATED = re.compile(r'^\{"source":')
 
@@ -54,18 +55,17 @@ class OneToMany(OneToOne):
 
     def built(self) -> Iterator[Built]:
         def rows_in(store: Store) -> Iterator[tuple[Any, ...]]:
-            ours = f"{marks.FORMAT}:{self.owner}"
-            for columns in store.columns([ORIGIN, marks.REVISION, marks.TAG, COUNT]):
-                for row in zip(*columns, strict=True):
-                    if row[0] is not None and row[2].startswith(ours):
-                        yield row
+            for sources, revisions, tags, counts in store.columns(PLANNED):
+                ours = {tag for tag in set(tags) if tag and self._is_ours(tag)}
+                rows = zip(map(order_key, sources), sources, revisions, tags, counts, strict=True)
+                yield from (row for row in rows if row[3] in ours and row[1] is not None)
 
         found = rows_in(self.target)
         if self.records.query_one(properties=[marks.TAG]):
-            found = heapq.merge(found, rows_in(self.records), key=lambda row: order_key(row[0]))
-        for _, group in groupby(found, lambda row: order_key(row[0])):
+            found = heapq.merge(found, rows_in(self.records), key=itemgetter(0))
+        for _, group in groupby(found, itemgetter(0)):
             rows = list(group)
-            source, revision, tag, count = rows[0]
+            _, source, revision, tag, count = rows[0]
             yield source, revision if rows == rows[:1] * (count or 1) else None, tag
 
     def _made_from(self, keys: Sequence[Any], store: Store) -> Iterator[Document]:
@@ -85,7 +85,7 @@ class OneToMany(OneToOne):
         return iter(())
 
     def prepare(self) -> None:
-        self.target.prepare([ORIGIN, marks.REVISION, marks.TAG, COUNT])
+        self.target.prepare(PLANNED)
 
     def outputs(self, key: Any, processed: Any, mark: Document) -> list[Document]:
         if isinstance(processed, dict):  # a failure record
@@ -124,7 +124,7 @@ class OneToMany(OneToOne):
     def overwritten(self, planned: Iterable[Expected]) -> Iterator[Failure]:
         """Two sources that give an output the same key overwrite each other."""
         chosen = {ORIGIN: {"$exists": True}, self.target.key: {"$not": _GENERATED}}
-        if not self.target.query_one(chosen, [self.target.key]):
+        if not (self.outputs_can_collide and self.target.query_one(chosen, [self.target.key])):
             return
         whole = (built for built in self.built() if built[1] is not None)
         broken = (

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from operator import add
 from typing import Any
 
 from bson import Decimal128
@@ -23,9 +24,10 @@ def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[A
     The key is text such as `{"type":"fruit"}`. If the target's key field is the grouping
     property, the key is its value, unless that is null or a list, which cannot be keys.
     """
+    labels = [f"{_encode(name)}:" for name in properties]
 
     def as_text(values: Sequence[Any]) -> str:
-        return _encode(dict(zip(properties, map(_canonical, values), strict=True)))
+        return "{" + ",".join(map(add, labels, map(_as_json, values))) + "}"
 
     def as_value(values: Sequence[Any]) -> Any:
         (value,) = values
@@ -41,8 +43,12 @@ def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[A
             f"the target's key {key_field!r} is one of several grouping properties, so it cannot "
             'tell the groups apart. Give the target another key, such as key="group".'
         )
-    prefix = f"{{{_encode(key_field)}:"
+    prefix = "{" + labels[0]
     return as_value
+
+
+def _as_json(value: Any) -> str:
+    return str(value) if type(value) is int else _encode(_canonical(value))
 
 
 def _canonical(value: Any) -> Any:

@@ -122,6 +122,12 @@ class Lineage(ABC):
         """Make the indexes that writing and planning need."""
         self.target.prepare([self.target.key, marks.REVISION, marks.TAG])
 
+    def prepare_sources(self) -> None:
+        """Make the indexes that `read` needs."""
+        for store in (source.store for source in self.sources):
+            if store.exists():  # or an index would make a mistyped name look real
+                store.prepare([store.key], unique=False)
+
     def outputs(self, key: Any, processed: Any, mark: Document) -> list[Document]:
         """The documents to write for what `process_item` returned."""
         if processed is None:

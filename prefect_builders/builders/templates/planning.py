@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 PAGE = 5_000
 SAMPLES = 5
+ANNOUNCED = 1_000  # `on_work` is told of the first items, so that workers start during planning
 
 Work = tuple[Any, bool, Any]
 """A key to build, whether the target lacks it, and its hint."""
@@ -64,7 +65,7 @@ class Survey:
         self.lineage = builder.build_lineage()
         self._run = digest(run_id or secrets.token_hex(), 8)
         self._retry_failed = options.retry_failed or builder.retry_failed
-        self.counts = Counter[Reason]()
+        self.counts = dict.fromkeys(Reason, 0)
         self.samples = defaultdict[Reason, list[Any]](list)
         self.unchanged = self.failed_earlier = self.replacing = self.beyond_limit = 0
         self.work = Spool[Work]()
@@ -97,9 +98,8 @@ class Survey:
     def plan(self) -> Plan:
         deleted = self.counts[Reason.ORPHAN] if self.builder.delete_orphans else 0
         deleted += self.counts[Reason.SUPERSEDED]
-        counts = {reason: self.counts[reason] for reason in Reason}
         name, work = self.builder.name, len(self.work)
-        return Plan(name, work, deleted, self.unchanged, counts, dict(self.samples))
+        return Plan(name, work, deleted, self.unchanged, self.counts, dict(self.samples))
 
     def _check_stores(self) -> None:
         target = self.lineage.target
@@ -184,20 +184,21 @@ class Survey:
 
     def _add(self, wants: Expected, reason: Reason, good: bool = False) -> bool:
         key, _, hint = wants
-        self._count(reason, key)
+        count = self._count(reason, key)
         if self.options.limit and len(self.work) >= self.options.limit:
             self.beyond_limit += 1
             return False
         self.work.add((key, reason is Reason.NEW, hint), self.lineage.weight(hint))
         self.replacing += good
-        if self.counts[reason] % 1000 == 1:
+        if count <= ANNOUNCED:
             self._on_work(len(self.work))
         return True
 
-    def _count(self, reason: Reason, key: Any) -> None:
-        self.counts[reason] += 1
-        if self.counts[reason] <= SAMPLES:
+    def _count(self, reason: Reason, key: Any) -> int:
+        count = self.counts[reason] = self.counts[reason] + 1
+        if count <= SAMPLES:
             self.samples[reason].append(key)
+        return count
 
     def _unexpected(self, has: Built) -> None:
         key, _, text = has

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import tempfile
 from collections.abc import Iterator
+from itertools import chain, starmap
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -18,16 +19,19 @@ class Spool(Generic[T]):
         self.weight = 0
         self._file = tempfile.SpooledTemporaryFile(max_size=2**20)  # noqa: SIM115
         self._offsets: list[int] = []
-        self._page: list[tuple[T, int]] = []
-        self._saved_entries = self._saved_weight = 0
+        self._entries: list[T] = []
+        self._weights: list[int] = []
+        self._saved_entries, self._full_at = 0, PAGE_WEIGHT
 
     def add(self, entry: T, weight: int = 1) -> None:
-        self._page.append((entry, weight))
+        self._entries.append(entry)
+        self._weights.append(weight)
         self.weight += weight
-        if self.weight - self._saved_weight >= PAGE_WEIGHT:
+        if self.weight >= self._full_at:
             self._offsets.append(self._file.seek(0, 2))
-            pickle.dump(self._page, self._file)
-            self._saved_entries, self._saved_weight, self._page = len(self), self.weight, []
+            pickle.dump((self._entries, self._weights), self._file)
+            self._saved_entries, self._full_at = len(self), self.weight + PAGE_WEIGHT
+            self._entries, self._weights = [], []
 
     def keeping(self, entries: Iterator[T]) -> Iterator[T]:
         """Pass the entries on, and add each."""
@@ -36,23 +40,23 @@ class Spool(Generic[T]):
             yield entry
 
     def __len__(self) -> int:
-        return self._saved_entries + len(self._page)
+        return self._saved_entries + len(self._entries)
 
-    def _weighed(self) -> Iterator[tuple[T, int]]:
+    def _pages(self) -> Iterator[tuple[list[T], list[int]]]:
         for offset in self._offsets:
             self._file.seek(offset)
-            yield from pickle.load(self._file)
-        yield from self._page
+            yield pickle.load(self._file)
+        yield self._entries, self._weights
 
     def __iter__(self) -> Iterator[T]:
-        return (entry for entry, _ in self._weighed())
+        return chain.from_iterable(entries for entries, _ in self._pages())
 
     def split(self, count: int) -> Iterator[list[T]]:
         """Exactly `count` runs of about equal weight, or one for each entry if they are fewer."""
         entries, weight, count = len(self), self.weight, min(count, len(self))
         run: list[T] = []
         taken = 0
-        for entry, its_weight in self._weighed():
+        for entry, its_weight in chain.from_iterable(starmap(zip, self._pages())):
             run.append(entry)
             taken, entries = taken + its_weight, entries - 1
             if taken * count >= weight or entries < count:

@@ -118,9 +118,7 @@ class Template(Builder):
         """Make the indexes that reading, writing and planning need. An override may add more."""
         lineage = self.build_lineage()
         lineage.prepare()
-        for store in (source.store for source in lineage.sources):
-            if store.exists():  # or an index would make a mistyped name look real
-                store.prepare([store.key], unique=False)
+        lineage.prepare_sources()
 
     def plan(self, **options: Any) -> Plan:
         """What `run` would do with these options, and why. Nothing is written."""

@@ -64,6 +64,7 @@ def test_bad_addresses_and_options(dead_port):
     uri = f"mongodb://127.0.0.1:{dead_port}"
     for arguments, problem in [
         ({"database": None, "uri": uri}, "no database"),
+        ({"collection_name": None}, "not a name"),
         ({"uri": uri, "port": 1}, "not both"),
         ({"uri": f"{uri}/?tsl=true"}, "Unknown option"),
         ({"uri": uri, "mongoclient_kwargs": {"colour": 1}}, "colour"),
@@ -189,7 +190,7 @@ def test_a_view_is_read_like_a_collection(store, mongo):
     assert len(list(view.fetch([1]))) == 1
 
 
-def test_an_abandoned_scan_frees_its_cursor_and_thread(store, monkeypatch):
+def test_an_abandoned_scan_frees_its_cursor(store, monkeypatch):
     def open_cursors():
         collection = store._collection
         busy = {"$match": {"ns": collection.full_name, "cursor": {"$exists": True}}}
@@ -204,7 +205,6 @@ def test_an_abandoned_scan_frees_its_cursor_and_thread(store, monkeypatch):
     assert open_cursors()
     del rows
     assert wait_for(lambda: not open_cursors())
-    assert not [thread for thread in threading.enumerate() if "read-ahead" in thread.name]
 
 
 def test_a_store_that_nobody_closed_lets_go(mongod, database):
