@@ -131,3 +131,12 @@ def test_both_names_for_the_properties_and_the_errors():
         Count(source, target)
     with pytest.raises(ConfigurationError, match="cannot tell the groups apart"):
         Count(source, target, ["g", "a"]).run()
+
+
+def test_a_property_that_no_document_has_draws_a_warning(pair, caplog):
+    class Count(GroupBuilder):
+        def unary_function(self, items):
+            return {"n": len(items)}
+
+    assert Count(*pair, ["g", "colour"]).run().built == 2
+    assert [message.rpartition(" ")[2] for message in caplog.messages] == ["'colour'"]

@@ -232,6 +232,26 @@ def test_an_edit_during_a_run_is_caught_by_the_next(pair):
     assert column(target, "a")[0] == 80
 
 
+def test_retry_failed_finishes_a_full_run_that_was_cut_short(pair):
+    stop_at = []
+
+    def copy(doc):
+        if doc["k"] in stop_at:
+            raise KeyboardInterrupt
+        return doc
+
+    builder = MapBuilder.from_function(copy, *pair, version=1)
+    builder.run()
+    stop_at.append(4)
+    with pytest.raises(KeyboardInterrupt):
+        builder.run(full=True, chunks=3)
+    stop_at.clear()
+    assert (builder.plan().to_build, builder.plan(retry_failed=True).to_build) == (0, 2)
+    assert [builder.run(retry_failed=True).built for _ in range(2)] == [2, 0]
+    builder.run(full=True, limit=1)
+    assert builder.run(retry_failed=True).built == 0
+
+
 def test_narrowed_limited_and_full_runs(pair):
     builder = Multiply(*pair, delete_orphans=True)
     trial = builder.run(limit=2)

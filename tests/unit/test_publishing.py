@@ -3,6 +3,7 @@ import logging
 import pytest
 from markdown_it import MarkdownIt
 
+import prefect_builders.tasks.logs  # noqa: F401 - it installs the filter
 from prefect_builders import ConfigurationError
 from prefect_builders.builders.report import MAX_FAILURES_LISTED, Counts, Failure, Report, Timing
 from prefect_builders.flows.publishing import summary_of
@@ -39,10 +40,8 @@ def test_the_table_of_failures_is_bounded():
     assert len(summary) < 25_000
 
 
-def test_prefects_log_of_our_error_has_its_cause_and_no_traceback(caplog):
-    import prefect_builders.tasks.logs  # noqa: F401 - it installs the filter
-
+def test_prefects_log_of_our_error_has_its_cause_and_no_traceback():
     error = ConfigurationError("shop.py has no __builder__")
-    logging.getLogger("prefect.flow_runs").error("Cannot load the flow", exc_info=error)
-    (record,) = caplog.records
+    record = logging.makeLogRecord({"msg": "Cannot load the flow", "exc_info": (None, error, None)})
+    assert logging.getLogger("prefect.flow_runs").filter(record)
     assert (record.getMessage(), record.exc_info) == (f"Cannot load the flow: {error}", None)

@@ -1,7 +1,7 @@
 """Planning, processing and writing, for `run()`, the flow and Dask alike.
 
 A `Run` hands out `Chunk`s, records their outcomes and finalizes. There is one kind of run for
-templates, one for builders with a `prechunk`, and one for all others.
+templates, and one for hand-written builders.
 """
 
 from prefect_builders.builders.engine.chunk import Chunk, Outcome

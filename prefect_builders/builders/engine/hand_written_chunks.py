@@ -12,9 +12,9 @@ from typing import Any
 from prefect_builders.builders.checks import items_of
 from prefect_builders.builders.engine.batches import ITEM_NOTE, Batch, Results, batches, process
 from prefect_builders.builders.engine.chunk import Chunk, Outcome, Writer
-from prefect_builders.builders.engine.ledger import Ledger
 from prefect_builders.builders.engine.relay import Relay
 from prefect_builders.builders.engine.splitting import apply_chunk
+from prefect_builders.builders.ledger import Ledger
 from prefect_builders.builders.options import Options
 from prefect_builders.builders.report import Counts
 from prefect_builders.errors import TerminalError, WorkerLost

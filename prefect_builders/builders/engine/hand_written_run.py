@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sized
 from itertools import islice
 from typing import Any
 
-from prefect_builders.builders import habits
+from prefect_builders.builders import habits, ledger
 from prefect_builders.builders.base import Builder
 from prefect_builders.builders.checks import items_of, stores_of
-from prefect_builders.builders.engine import ledger
 from prefect_builders.builders.engine.batches import batches, is_maggma_template
 from prefect_builders.builders.engine.chunk import Chunk, Outcome
 from prefect_builders.builders.engine.hand_written_chunks import PlannedChunk, RelayedChunk

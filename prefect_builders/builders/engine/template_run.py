@@ -40,6 +40,8 @@ class TemplateRun(Run):
         self._writing = self._cleanup.enter_context(ExitStack())
         self._writing.enter_context(self.lineage.target.deferred())
         self._prepare_stores()
+        if self.options.full and not self.options.limit:
+            survey.full_run.begin(survey.tag.run)
 
         builder.total = len(survey.work)
         self.counts += Counts(
@@ -133,6 +135,12 @@ class TemplateRun(Run):
                 self.counts += Counts(failed=1, failures=(failure,))
         self._remove_leftovers()
         self._writing.close()
+        if self.survey.options.full and not self._cut_short:
+            self.survey.full_run.end()
+
+    @property
+    def _cut_short(self) -> bool:
+        return bool(self.counts.unfinished or self.counts.errors or self.options.limit)
 
     def _stop_early(self) -> None:
         tried = sum((outcome.counts for _, outcome in self._suspended), Counts())
@@ -147,7 +155,7 @@ class TemplateRun(Run):
 
     def _remove_leftovers(self) -> None:
         """Each is checked again first: its source may have come back during the run."""
-        if self.counts.unfinished or self.counts.errors or self.options.limit:
+        if self._cut_short:
             self.counts += Counts(orphans=self.survey.counts[Reason.ORPHAN])
             return
         owner, deleting = self.survey.tag.owner, self.builder.delete_orphans and self.ok

@@ -60,6 +60,12 @@ class ManyToOne(Lineage):
         matching = self.source.matching(query, self.properties)
         return sort_on_disk(map(self.group_of, matching), order_key)
 
+    def doubts(self) -> Iterator[str]:
+        store = self.source.store
+        for path in self.properties if store.query_one(properties=[store.key]) else ():
+            if not store.query_one({path: {"$exists": True}}, [store.key]):
+                yield f"no document in {store.name} has the grouping property {path!r}"
+
     def weight(self, hint: Any) -> int:
         return len(hint)
 

@@ -88,6 +88,10 @@ class Lineage(ABC):
         """How many source documents the item has."""
         return 1
 
+    def doubts(self) -> Iterator[str]:
+        """What looks like a mistake in the builder, but may be meant."""
+        return iter(())
+
     def built(self) -> Iterator[Built]:
         """What the target holds, in key order."""
         pages = self.target.columns([self.target.key, marks.REVISION, marks.TAG])

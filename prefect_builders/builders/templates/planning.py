@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from prefect_builders.builders.base import grouper
@@ -12,6 +13,7 @@ from prefect_builders.builders.fingerprint import digest
 from prefect_builders.builders.options import Options
 from prefect_builders.builders.report import Failure, Plan, Reason
 from prefect_builders.builders.templates import marks
+from prefect_builders.builders.templates.full_run import FullRun
 from prefect_builders.builders.templates.lineage import DUPLICATED, Built, Expected, Lineage
 from prefect_builders.builders.templates.marks import Tag
 from prefect_builders.builders.templates.ownership import (
@@ -80,8 +82,12 @@ class Survey:
             fingerprint = self.builder.build_fingerprint()
             owner = find_owner(self.builder.name, fingerprint, self.lineage)
             self.lineage.owner = owner
+            self.full_run = FullRun(self.lineage, self.options.query, self.builder.logger)
+            self._resume_full_run()
             self.tag = Tag(owner, fingerprint, self._run, attempt=secrets.token_hex(4))
             self._check_sources_exist()
+            for doubt in self.lineage.doubts():
+                self.builder.logger.warning("%s", doubt)
             self._compare()
             self._consider_unmarked()
             self._consider_leftovers()
@@ -100,6 +106,11 @@ class Survey:
         deleted += self.counts[Reason.SUPERSEDED]
         name, work = self.builder.name, len(self.work)
         return Plan(name, work, deleted, self.unchanged, self.counts, dict(self.samples))
+
+    def _resume_full_run(self) -> None:
+        retrying = self.options.retry_failed and not self.options.full
+        if retrying and (run := self.full_run.unfinished()):
+            self._run, self.options = run, replace(self.options, full=True)
 
     def _check_stores(self) -> None:
         target = self.lineage.target

@@ -5,6 +5,7 @@ Format 1 has one document for each of these, with `format`, `run` and `at` in al
     <builder>/<run>           the run: `builder`, `complete`, and `parts` once the plan is saved
     <builder>/<run>/plan/<n>  a part of the plan: `data`, the chunks' BSON one after another
     <builder>/<run>/<chunk>   a chunk: `state` is "writing" or "done", and `digest` names its items
+    full/<owner>/<query>      a template's full rebuild, for as long as it is unfinished
 """
 
 from __future__ import annotations
@@ -32,11 +33,11 @@ class Ledger:
 
     def _runs(self) -> list[Document]:
         return [
-            _checked(run) for run in self.store.query({"builder": self.builder}, sort={"at": -1})
+            checked(run) for run in self.store.query({"builder": self.builder}, sort={"at": -1})
         ]
 
     def _read(self, entry: str) -> Document:
-        return _checked(self.store.query_one({KEY: entry}) or {"format": FORMAT})
+        return checked(self.store.query_one({KEY: entry}) or {"format": FORMAT})
 
     def _save(self, entry: str, **fields: Any) -> None:
         stamp = {"format": FORMAT, "run": self.run, "at": datetime.now(UTC)}
@@ -95,7 +96,8 @@ class Ledger:
         self.store.remove_docs({"run": self.run, KEY: {"$ne": self.run}})
 
 
-def _checked(entry: Document) -> Document:
+def checked(entry: Document) -> Document:
+    """The entry, if this release knows its format."""
     if entry["format"] != FORMAT:
         raise ConfigurationError(
             f"the run ledger has format {entry['format']}, but this release reads format {FORMAT}. "
