@@ -12,7 +12,6 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-import bson
 import psutil
 
 from prefect_builders import grouper
@@ -24,7 +23,10 @@ OURS = [BIN / "prefect-builders", "run", "ours.py"]
 SERIAL = [sys.executable, "ours.py"]
 BY_HAND = [sys.executable, "by_hand.py"]
 MAGGMA = [BIN / "mrun", "--no_bars", "with_maggma.py"]
-LONG_SECONDS = 45
+LONG_SECONDS = 60
+DOUBLED = [{"$set": {"a": {"$multiply": ["$a", 2]}}}]
+SUMMED = [{"$group": {"_id": "$g", "a": {"$sum": "$a"}}}, {"$set": {"g": "$_id"}}]
+EXPECTED = {"map": DOUBLED, "cpu": DOUBLED, "group": SUMMED}
 
 
 class Timing(NamedTuple):
@@ -93,35 +95,49 @@ class Bench:
             raise RuntimeError(f"{command} failed:\n{output.decode()[-3000:]}")
         return Timing(time.perf_counter() - started, max(map(sum, samples)), max(map(max, samples)))
 
-    def median(self, command, target, job="map", before=lambda target: None, first=None):
-        """The median of several runs, or a single one if it takes over `LONG_SECONDS`."""
-        timings = [first] if first else []
-        while len(timings) < self.repeats and not (timings and timings[0].seconds > LONG_SECONDS):
-            before(target)
-            timings.append(self.once(command, target, job))
-        columns = list(zip(*timings, strict=True))[:3]
-        return Timing(*map(statistics.median, columns), runs=len(timings))
+    def race(self, job="map", before=lambda target: None, **commands):
+        """The median for each command, whose keyword names its target.
 
-    def maggma(self, job="map", before=lambda target: None):
-        """maggma in the faster of its two modes. The second is stopped once it has lost."""
+        They take turns, so that a change in the machine's speed meets them all. One that takes
+        over `LONG_SECONDS` runs once.
+        """
+        timings = {target: [] for target in commands}
+        for _ in range(self.repeats):
+            for target, runs in timings.items():
+                if not (runs and runs[0].seconds > LONG_SECONDS):
+                    before(target)
+                    runs.append(self.once(commands[target], target, job))
+                    if len(runs) == 1:
+                        self.check(target, job)
+                    if len(runs) == 1 and target == "maggma":
+                        commands[target], runs[0] = self._faster_maggma(runs[0], job, before)
+        return [_median(runs) for runs in timings.values()]
+
+    def _faster_maggma(self, serial, job, before):
+        """The command for the faster of its modes, and that time. The loser is not waited for."""
         before("maggma")
-        serial = self.once(MAGGMA, "maggma", job)
-        self.agree("ours", "maggma", job)
-        before("maggma")
-        parallel = self.once([*MAGGMA, "-n", "2"], "maggma", job, limit=serial.seconds)
-        command = [*MAGGMA, "-n", "2"] if parallel else MAGGMA
-        return self.median(command, "maggma", job, before, first=parallel or serial)
+        command = [*MAGGMA, "-n", "2"]
+        if parallel := self.once(command, "maggma", job, limit=serial.seconds):
+            self.check("maggma", job)
+        return (command, parallel) if parallel else (MAGGMA, serial)
 
     def drop(self, target):
         self.database.drop_collection(target)
 
-    def agree(self, one, other, job="map"):
-        order = "g" if job == "group" else "k"
-        fields = {"_id": 0, order: 1, "a": 1, "g": 1, "rows": 1}
+    def check(self, target, job):
+        """Compare a contender's output with what the server works out from the source."""
+        if job not in EXPECTED:
+            return
+        key, *fields = ["g", "a"] if job == "group" else ["k", "a", "g", "rows"]
+        shaped = [{"$sort": {key: 1}}, {"$replaceWith": {f: f"${f}" for f in (key, *fields)}}]
         cursors = (
-            self.database[name].find_raw_batches({}, fields, sort=[(order, 1)], batch_size=5000)
-            for name in (one, other)
+            self.database[name].aggregate_raw_batches(pipeline, batchSize=5000)
+            for name, pipeline in (("source", EXPECTED[job] + shaped), (target, shaped))
         )
-        for ours, theirs in zip_longest(*cursors, fillvalue=b""):
-            if ours != theirs and bson.decode_all(ours) != bson.decode_all(theirs):
-                raise AssertionError(f"{one} and {other} differ")
+        if any(right != found for right, found in zip_longest(*cursors)):
+            raise AssertionError(f"{target} does not hold the right results")
+
+
+def _median(runs):
+    columns = list(zip(*runs, strict=True))[:3]
+    return Timing(*map(statistics.median, columns), runs=len(runs))

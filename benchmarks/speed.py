@@ -7,13 +7,14 @@ import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchmarks.bench import BY_HAND, OURS, SERIAL, Bench, document
+from benchmarks.bench import BY_HAND, MAGGMA, OURS, SERIAL, Bench, document
 from benchmarks.chart import draw
 from prefect_builders import CopyBuilder, grouper
 from prefect_builders.stores import MemoryStore, SQLiteStore
 from tests.support.servers import ROOT, Mongod, PrefectServer
 
 EMPTY_FLOW = [sys.executable, "-c", "from prefect import flow; flow(lambda: None)()"]
+ALL = {"ours": OURS, "maggma": MAGGMA, "by_hand": BY_HAND}
 compared = []
 
 
@@ -28,73 +29,59 @@ def row(workload, ours, maggma=None, by_hand=None, note=""):
 
 def build(bench, size):
     bench.load(count := int(500_000 * size))
-    ours = bench.median(OURS, "ours", before=bench.drop)
-    by_hand = bench.median(BY_HAND, "by_hand", before=bench.drop)
-    bench.agree("ours", "by_hand")
-    row(f"first build, {count:,}", ours, bench.maggma(before=bench.drop), by_hand)
+    row(f"first build, {count:,}", *bench.race(before=bench.drop, **ALL))
     bench.drop("maggma")
-    ours, by_hand = (
-        bench.median([*OURS, "--full"], "ours"),
-        bench.median([*BY_HAND, "--full"], "by_hand"),
-    )
+
+    def edit(target):  # or MongoDB would skip the script's writes, as they would change nothing
+        bench.database.source.update_many({}, {"$inc": {"a": 1}})
+
+    ours, by_hand = bench.race(before=edit, ours=[*OURS, "--full"], by_hand=[*BY_HAND, "--full"])
     row(f"rebuild over an existing target, {count:,}", ours, None, by_hand)
 
 
 def update(bench, size):
-    bench.load(small := int(100_000 * size))
-    smaller = bench.median(OURS, "ours", before=bench.drop)
-    bench.load(count := int(1_000_000 * size))
-    growth("map", small, smaller, count, bench.once(OURS, "ours"))
+    count = growth(bench, size, "map")
     bench.once(BY_HAND, "by_hand")
     # What maggma would have built, without the wait.
     copy = [{"$addFields": {"state": "successful"}}, {"$out": "maggma"}]
     bench.database.by_hand.aggregate(copy)
     for field in ("k", "last_updated", "state"):
         bench.database.maggma.create_index(field)
-    ours, by_hand = bench.median(OURS, "ours"), bench.median(BY_HAND, "by_hand")
-    row(f"nothing changed, {count:,}", ours, bench.maggma(), by_hand)
+    row(f"nothing changed, {count:,}", *bench.race(**ALL))
 
     def edit(target):
-        change = {"$set": {"last_updated": datetime.now(UTC), "a": -1}}
+        change = {"$set": {"last_updated": datetime.now(UTC)}, "$inc": {"a": 1}}
         bench.database.source.update_many({"k": {"$in": list(range(0, count, 100))}}, change)
 
-    ours, by_hand = (
-        bench.median(OURS, "ours", before=edit),
-        bench.median(BY_HAND, "by_hand", before=edit),
-    )
-    bench.agree("ours", "by_hand")
-    row(f"1% changed, {count:,}", ours, bench.maggma(before=edit), by_hand)
+    row(f"1% changed, {count:,}", *bench.race(before=edit, **ALL))
 
 
-def growth(job, small, smaller, large, larger):
+def growth(bench, size, job):
+    timings = []
+    for count in (small := int(100_000 * size), int(1_000_000 * size)):
+        bench.load(count)
+        timings += bench.race(job, bench.drop, ours=OURS)
+    smaller, larger = timings
     times = f"{larger.seconds / smaller.seconds:.1f}× the time"
     memory = f"{larger.megabytes / smaller.megabytes:.2f}× the memory"
-    row(f"{job}, first build, {large:,}", larger, note=f"{times} and {memory} of {small:,}")
+    row(f"{job}, first build, {count:,}", larger, note=f"{times} and {memory} of {small:,}")
+    return count
 
 
 def group(bench, size):
     bench.load(count := int(500_000 * size))
-    unindexed = bench.median(OURS, "ours", "group", bench.drop)
+    (unindexed,) = bench.race("group", bench.drop, ours=OURS)
     bench.database.source.create_index("g")
-    ours = bench.median(OURS, "ours", "group", bench.drop)
-    by_hand = bench.median(BY_HAND, "by_hand", "group", bench.drop)
-    bench.agree("ours", "by_hand", "group")
-    row(f"groups of 10, indexed, {count:,}", ours, bench.maggma("group", bench.drop), by_hand)
+    ours, *others = bench.race("group", bench.drop, **ALL)
+    row(f"groups of 10, indexed, {count:,}", ours, *others)
     note = f"{unindexed.seconds / ours.seconds:.2f}× our indexed time"
     row(f"groups of 10, no index, {count:,}", unindexed, note=note)
-    bench.load(small := int(100_000 * size))
-    smaller = bench.median(OURS, "ours", "group", bench.drop)
-    bench.load(large := int(1_000_000 * size))
-    growth("groups", small, smaller, large, bench.once(OURS, "ours", "group"))
+    growth(bench, size, "group")
 
 
 def cpu(bench, size):
     bench.load(count := int(20_000 * size))
-    ours, serial = (
-        bench.median(OURS, "ours", "cpu", bench.drop),
-        bench.median(SERIAL, "serial", "cpu", bench.drop),
-    )
-    bench.agree("ours", "serial")
+    ours, serial = bench.race("cpu", bench.drop, ours=OURS, serial=SERIAL)
     note = f"{serial.seconds / ours.seconds:.2f}× the speed of `run()` ({serial})"
     row(f"5 ms of CPU for each, {count:,}", ours, note=note)
 
@@ -102,7 +89,7 @@ def cpu(bench, size):
 def idle(bench, size):
     bench.load(1_000)
     bench.once(OURS, "ours")
-    ours, empty = bench.median(OURS, "ours"), bench.median(EMPTY_FLOW, "none")
+    ours, empty = bench.race("idle", ours=OURS, empty=EMPTY_FLOW)
     note = f"{ours.seconds / empty.seconds:.2f}× the time of an empty flow ({empty})"
     row("nothing changed, 1,000", ours, note=note)
 
@@ -146,12 +133,17 @@ def mapreduce(bench, size):
     bench.once([sys.executable, example], "flights")
     flights, command = bench.database.flights, [*OURS[:2], f"{example}:traffic"]
     flights.delete_many({"id": {"$gte": flights.estimated_document_count() * size}})
+    flights.create_index(["id", "last_updated"])
 
     def edit(target):
         moved = "SFO" if flights.find_one({"id": 7})["dest"] == "LAX" else "LAX"
         flights.update_one({"id": 7}, {"$set": {"dest": moved, "last_updated": datetime.now(UTC)}})
 
-    first, again = bench.once(command, "traffic"), bench.median(command, "traffic", before=edit)
+    def forget(target):
+        for name in bench.database.list_collection_names(filter={"name": {"$regex": "^traffic"}}):
+            bench.drop(name)
+
+    (first,), (again,) = (bench.race("flights", before, ours=command) for before in (forget, edit))
     row(f"map-reduce, first build, {flights.estimated_document_count():,} flights", first)
     row(
         "map-reduce, one edit",
