@@ -6,9 +6,9 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from datetime import datetime, timedelta
-from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,9 +24,6 @@ SERIAL = [sys.executable, "ours.py"]
 BY_HAND = [sys.executable, "by_hand.py"]
 MAGGMA = [BIN / "mrun", "--no_bars", "with_maggma.py"]
 LONG_SECONDS = 60
-DOUBLED = [{"$set": {"a": {"$multiply": ["$a", 2]}}}]
-SUMMED = [{"$group": {"_id": "$g", "a": {"$sum": "$a"}}}, {"$set": {"g": "$_id"}}]
-EXPECTED = {"map": DOUBLED, "cpu": DOUBLED, "group": SUMMED}
 
 
 class Timing(NamedTuple):
@@ -125,17 +122,20 @@ class Bench:
         self.database.drop_collection(target)
 
     def check(self, target, job):
-        """Compare a contender's output with what the server works out from the source."""
-        if job not in EXPECTED:
-            return
-        key, *fields = ["g", "a"] if job == "group" else ["k", "a", "g", "rows"]
-        shaped = [{"$sort": {key: 1}}, {"$replaceWith": {f: f"${f}" for f in (key, *fields)}}]
-        cursors = (
-            self.database[name].aggregate_raw_batches(pipeline, batchSize=5000)
-            for name, pipeline in (("source", EXPECTED[job] + shaped), (target, shaped))
-        )
-        if any(right != found for right, found in zip_longest(*cursors)):
-            raise AssertionError(f"{target} does not hold the right results")
+        """Compare a contender's output with what the source should give."""
+        if job == "group":
+            sums = Counter()
+            for doc in self.database.source.find({}, ["g", "a"]):
+                sums[doc["g"]] += doc["a"]
+            found = sorted((doc["g"], doc["a"]) for doc in self.database[target].find())
+            assert found == sorted(sums.items()), f"{target} has wrong sums"
+        elif job in ("map", "cpu"):
+            cursors = (
+                self.database[n].find(sort=["k"], batch_size=1000) for n in ("source", target)
+            )
+            for given, made in zip(*cursors, strict=True):
+                right = (given["k"], 2 * given["a"], given["g"], given["rows"])
+                assert (made["k"], made["a"], made["g"], made["rows"]) == right, f"{target} differs"
 
 
 def _median(runs):

@@ -47,7 +47,7 @@ def update(bench, size):
     bench.database.by_hand.aggregate(copy)
     for field in ("k", "last_updated", "state"):
         bench.database.maggma.create_index(field)
-    row(f"nothing changed, {count:,}", *bench.race(**ALL))
+    row(f"nothing changed, {count:,}", *bench.race("idle", **ALL))
 
     def edit(target):
         change = {"$set": {"last_updated": datetime.now(UTC)}, "$inc": {"a": 1}}
