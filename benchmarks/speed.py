@@ -6,6 +6,7 @@ import sys
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
+from uuid import uuid4
 
 from benchmarks.bench import BY_HAND, MAGGMA, OURS, SERIAL, Bench, document
 from benchmarks.chart import draw
@@ -19,7 +20,7 @@ compared = []
 
 
 def row(workload, ours, maggma=None, by_hand=None, note=""):
-    notes = [f"{maggma.seconds / ours.seconds:.1f}× maggma's speed"] if maggma else []
+    notes = [f"{maggma.seconds / ours.seconds:.2f}× maggma's speed"] if maggma else []
     notes += [f"{ours.seconds / by_hand.seconds:.2f}× hand-written time"] if by_hand else []
     cells = [workload, ours, maggma or "", by_hand or "", "; ".join(filter(None, [*notes, note]))]
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
@@ -107,18 +108,18 @@ def large(bench, size):
 
 def local(bench, size):
     def seconds(make, count):
-        source = make(f"source{count}")
+        source, target = make(), make()
         for keys in grouper(range(count), 5_000):
             source.update([document(k, count) for k in keys])
-        targets = (make(f"target{count}-{n}") for n in range(bench.repeats))
-        return statistics.median(CopyBuilder(source, each).run().seconds for each in targets)
+        return CopyBuilder(source, target).run().seconds
 
     with tempfile.TemporaryDirectory() as folder:
-        kinds = {"SQLiteStore": lambda name: SQLiteStore(f"{folder}/bench.db", name, key="k")}
-        kinds["MemoryStore"] = lambda name: MemoryStore(name, key="k")
+        kinds = {"SQLiteStore": lambda: SQLiteStore(f"{folder}/{uuid4()}.db", "docs", key="k")}
+        kinds["MemoryStore"] = lambda: MemoryStore(key="k")
         for kind, make in kinds.items():
             small, count = int(10_000 * size), int(100_000 * size)
-            smaller, larger = seconds(make, small), seconds(make, count)
+            turns = [(seconds(make, small), seconds(make, count)) for _ in range(bench.repeats)]
+            smaller, larger = map(statistics.median, zip(*turns, strict=True))
             row(
                 f"`{kind}`, `run()`, {count:,}",
                 f"{larger:.1f} s",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -21,7 +21,7 @@ from prefect_builders.stores.encoding import Encoded, Refused, to_json
 from prefect_builders.stores.mongo_connection import Connection
 from prefect_builders.stores.mongo_errors import DUPLICATE_KEY, TRANSIENT_CODES, translated
 from prefect_builders.stores.mongo_indexes import SIMPLE, Indexes
-from prefect_builders.stores.values import Document, among, both, is_position
+from prefect_builders.stores.values import Document, among, both, get_path, is_position, order_key
 from prefect_builders.stores.writing import BSONStore, Row
 
 SCAN_BATCH = 5_000
@@ -150,10 +150,26 @@ class MongoBulk(BSONStore):
                 documents = [Raw(row.data) for row in rows]
                 errors = self._errors(collection.insert_many, documents)
                 pending, reasons = _split_duplicates(errors)
+            elif not new and self.key != "_id" and self._replaced_by_id(collection, rows):
+                return
             again = [((rows[at].key,), rows[at].data) for at in pending]
             refused = self._upsert(indexes, [self.key], again)
         if reasons := reasons | {pending[at]: reason for at, reason in refused.items()}:
             raise Refused(reasons)
+
+    def _replaced_by_id(self, collection: Collection[Document], rows: Sequence[Encoded]) -> bool:
+        """Try the server's short cut for `_id`, which more than pays for looking those up."""
+        found = self.fetch([row.key for row in rows], None, ["_id"])
+        ids = {order_key(get_path(doc, self.key)): doc["_id"] for doc, _ in found}
+        if len(ids) < len(rows) or set(map(type, ids.values())) != {bson.ObjectId}:
+            return False
+        requests: list[ReplaceOne[Raw]] = [
+            ReplaceOne({"_id": ids[order_key(key)]}, Raw(data)) for key, data in rows
+        ]
+        with suppress(BulkWriteError):  # Writing by key meets it again, and explains it.
+            result = collection.bulk_write(requests, ordered=False)
+            return result.acknowledged and result.matched_count == len(rows)
+        return False
 
     def _replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
         with self._using() as collection:

@@ -17,13 +17,14 @@ class Outbox:
     """While it is entered, full or old batches are written, by a thread if `threaded`.
 
     A batch whose write fails is kept, and the outbox is `blocked` until `flush` gets it through.
+    With `in_turn`, the thread has a full batch to itself: no result is added until it is written.
     """
 
     def __init__(
-        self, write: Callable[[Sequence[Result]], None], size: int, threaded: bool
+        self, write: Callable[[Sequence[Result]], None], size: int, *, threaded: bool, in_turn: bool
     ) -> None:
         self.blocked = False
-        self._write, self._size, self._threaded = write, size, threaded
+        self._write, self._size, self._threaded, self._in_turn = write, size, threaded, in_turn
         self._filling: list[Result] = []
         self._sending: list[Result] = []
         self._bytes = 0
@@ -58,8 +59,8 @@ class Outbox:
                 self._due = 0
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self.blocked or not self._filling)
-            if urgent and self._threaded:
-                self._changed.wait_for(lambda: self.blocked or not self._sending)
+                if urgent or self._in_turn:
+                    self._changed.wait_for(lambda: self.blocked or not self._sending)
         if not (self._threaded or self.blocked) and (full or time.monotonic() >= self._due):
             self._take()
             self._send()

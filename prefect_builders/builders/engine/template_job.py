@@ -19,6 +19,7 @@ from prefect_builders.builders.templates.lineage import Item, Result
 from prefect_builders.builders.templates.marks import Revision
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.errors import ConfigurationError, InvalidDocument
+from prefect_builders.stores.local import LocalStore
 from prefect_builders.stores.values import Document, order_key
 from prefect_builders.workers import Desk
 from prefect_builders.workers.faults import headline, user_traceback
@@ -36,8 +37,14 @@ class TemplateJob:
         writer = self._writer = TemplateWriter(
             self.builder, self.lineage, desk.tell, brief.last_attempt
         )
-        # The user's own `update_targets` must not run beside their `process_item`.
-        self._outbox = Outbox(writer.store, self.builder.chunk_size, threaded=not writer.by_builder)
+        self._outbox = Outbox(
+            writer.store,
+            self.builder.chunk_size,
+            # The user's own `update_targets` must not run beside their `process_item`.
+            threaded=not writer.by_builder,
+            # SQLite gives up the GIL at every row, so a write beside other work slows both.
+            in_turn=isinstance(self.lineage.target, LocalStore),
+        )
         self._waiting = {order_key(work[0]): position for position, work in brief.work.items()}
         self._ok_mark = marks.new_mark(brief.tag, None, self.builder.version)
         self._failed_mark = self._ok_mark | {"tag": str(brief.tag._replace(failed=True))}

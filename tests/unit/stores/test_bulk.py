@@ -141,6 +141,18 @@ def test_put_writes_the_rows_that_are_not_refused(store, new):
     assert sorted(store.distinct("email")) == ["a", "c", "d"]
 
 
+def test_rewriting_keeps_each_id_and_reports_a_refusal(store):
+    store.ensure_index("email", unique=True)
+    put(store, [{"k": 0, "email": "a"}, {"k": 1, "email": "b"}])
+    ids = {doc["k"]: doc.get("_id") for doc in store.query()}
+    put(store, [{"k": 1, "email": "c"}, {"k": 0, "email": "d"}])
+    with pytest.raises(Refused) as refusal:
+        put(store, [{"k": 0, "email": "e"}, {"k": 1, "email": "e"}])
+    assert list(refusal.value.reasons) == [1]
+    found = {doc["k"]: (doc.get("_id"), doc["email"]) for doc in store.query()}
+    assert found == {0: (ids[0], "e"), 1: (ids[1], "c")}
+
+
 def test_the_deepest_document_is_stored(store):
     for new in (True, False):
         store.prepare([])
