@@ -163,7 +163,7 @@ class MongoBulk(BSONStore):
         ids = {order_key(get_path(doc, self.key)): doc["_id"] for doc, _ in found}
         if len(ids) < len(rows) or set(map(type, ids.values())) != {bson.ObjectId}:
             return False
-        requests: list[ReplaceOne[Raw]] = [
+        requests: list[Any] = [
             ReplaceOne({"_id": ids[order_key(key)]}, Raw(data)) for key, data in rows
         ]
         with suppress(BulkWriteError):  # Writing by key meets it again, and explains it.
