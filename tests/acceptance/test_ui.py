@@ -56,8 +56,12 @@ def submit(page, deployment, multiplier, folder):
     expect(page.get_by_text("What to multiply by.")).to_be_visible()
     page.get_by_role("spinbutton", name="multiplier").fill(str(multiplier))
     page.screenshot(path=folder / "form.png")
-    with page.expect_response("**/create_flow_run") as created:
-        page.get_by_role("button", name="Submit").click()
+    for _ in range(5):  # the server answers 503 while its SQLite file is busy
+        with page.expect_response("**/create_flow_run") as created:
+            page.get_by_role("button", name="Submit").click()
+        if created.value.status != 503:
+            break
+    assert created.value.ok, created.value.text()
     return created.value.json()["id"]
 
 
