@@ -40,8 +40,7 @@ class Ledger:
         return checked(self.store.query_one({KEY: entry}) or {"format": FORMAT})
 
     def _save(self, entry: str, **fields: Any) -> None:
-        stamp = {"format": FORMAT, "run": self.run, "at": datetime.now(UTC)}
-        self.store.update([{KEY: entry, **stamp, **fields}])
+        self.store.update([{KEY: entry, **stamp(self.run), **fields}])
 
     def open(self, resume_last: bool) -> None:
         """Start the run, or go on with it, or with the builder's last one. Old runs are pruned."""
@@ -94,6 +93,11 @@ class Ledger:
         self.complete, self._parts = True, None
         self._save_header()
         self.store.remove_docs({"run": self.run, KEY: {"$ne": self.run}})
+
+
+def stamp(run: str) -> Document:
+    """The fields that every entry has."""
+    return {"format": FORMAT, "run": run, "at": datetime.now(UTC)}
 
 
 def checked(entry: Document) -> Document:

@@ -143,6 +143,8 @@ class MongoBulk(BSONStore):
         if not rows:
             return
         with self._using() as collection:
+            if not new and self.key != "_id" and self._replaced_by_id(collection, rows):
+                return
             indexes = Indexes(collection)
             pending = list(range(len(rows)))
             reasons: dict[int, str] = {}
@@ -150,8 +152,6 @@ class MongoBulk(BSONStore):
                 documents = [Raw(row.data) for row in rows]
                 errors = self._errors(collection.insert_many, documents)
                 pending, reasons = _split_duplicates(errors)
-            elif not new and self.key != "_id" and self._replaced_by_id(collection, rows):
-                return
             again = [((rows[at].key,), rows[at].data) for at in pending]
             refused = self._upsert(indexes, [self.key], again)
         if reasons := reasons | {pending[at]: reason for at, reason in refused.items()}:

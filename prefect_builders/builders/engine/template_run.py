@@ -65,9 +65,7 @@ class TemplateRun(Run):
 
     def _prepare_stores(self) -> None:
         survey, lineage = self.survey, self.lineage
-        # A build with no results leaves an empty target, which the next step then finds.
-        first = not lineage.target.exists() and all(s.store.exists() for s in lineage.sources)
-        if not (len(survey.work) or len(survey.adoptions) or first):
+        if not (len(survey.work) or len(survey.adoptions) or self._lacks_target()):
             return
         for keys in grouper(survey.duplicated, PAGE):
             lineage.delete(keys)
@@ -75,6 +73,11 @@ class TemplateRun(Run):
         if habits.overrides(self.builder, "ensure_indexes"):
             self.builder.ensure_indexes()
         adopt(survey)
+
+    def _lacks_target(self) -> bool:
+        """A build with no results leaves an empty target, which the next step then finds."""
+        lineage = self.lineage
+        return not lineage.target.exists() and all(s.store.exists() for s in lineage.sources)
 
     def _needs_guard(self) -> bool:
         """Whether a broken builder could fill most of the target with failure records."""

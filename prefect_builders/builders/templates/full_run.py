@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime
 
 from prefect_builders.builders import ledger
 from prefect_builders.builders.fingerprint import digest
@@ -33,9 +32,8 @@ class FullRun:
         return ""
 
     def begin(self, run: str) -> None:
-        stamp = {"format": ledger.FORMAT, "run": run, "at": datetime.now(UTC)}
         with self._ledger() as store:
-            store.update([self._entry | stamp])
+            store.update([self._entry | ledger.stamp(run)])
 
     def end(self) -> None:
         with self._ledger() as store:
