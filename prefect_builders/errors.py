@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from prefect_builders.builders.report import Report
+    from prefect_builders.engine.report import Report
 
 
 class BuildersError(Exception):

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-from prefect_builders.builders import source_code
-from prefect_builders.builders.options import Options
-from prefect_builders.builders.parameters import arguments, is_secret, parameters
+from prefect_builders.engine.options import Options
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.foreign import as_store
+from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.incremental.fingerprint.parameters import arguments, is_secret, parameters
+from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.stores.secrets import conceal, remember
 
 if TYPE_CHECKING:
-    from prefect_builders.builders.report import Report
+    from prefect_builders.engine.report import Report
     from prefect_builders.stores import Store
 
 T = TypeVar("T")
@@ -128,7 +128,7 @@ class Builder(ABC):
             `full`, `retry_failed`, `query`, `limit`, `chunks`, `chunk_timeout` and
             `max_failures`, as in `Options`.
         """
-        from prefect_builders.builders.engine import run_serially  # the engine imports this module
+        from prefect_builders.engine.start import run_serially
 
         if flows_only := sorted({"workers", "retries", "retry_delay"} & set(options)):
             raise ConfigurationError(f"run() is serial. For {flows_only[0]}, use builder_flow.")

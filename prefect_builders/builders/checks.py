@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
-from prefect_builders.builders import habits
 from prefect_builders.builders.base import Builder, name_of
-from prefect_builders.builders.options import check_number
+from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.options import check_number
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.foreign import is_store
+from prefect_builders.stores.maggma.adapter import is_store
 
 _METHODS = ("get_items", "process_item", "update_targets")
 
@@ -38,7 +38,7 @@ def check(builder: Any) -> None:
     check_number(f"{name}.chunk_size", builder.chunk_size or 0, least=1)
     if isinstance(builder, Builder) and not isinstance(builder.timeout, tuple):
         check_number(f"{name}.timeout", builder.timeout, least=0, whole=False)
-    for method in (*habits.WORKING, "function"):
+    for method in (*attribute_use.WORKING, "function"):
         if inspect.iscoroutinefunction(getattr(builder, method, None)):
             raise ConfigurationError(f"{name}.{method} is async. Make it a plain method.")
     _check_spelling(builder)
@@ -46,9 +46,13 @@ def check(builder: Any) -> None:
 
 def _check_spelling(builder: Any) -> None:
     """The inherited `process_item` copies its item, so a misspelt one must not go unnoticed."""
-    if habits.overrides(builder, "process_item"):
+    if attribute_use.overrides(builder, "process_item"):
         return
-    unused = set(dir(builder)) - habits.mentioned(builder, *habits.WORKING) - {"process_item"}
+    unused = (
+        set(dir(builder))
+        - attribute_use.mentioned(builder, *attribute_use.WORKING)
+        - {"process_item"}
+    )
     for near in difflib.get_close_matches("process_item", unused, n=1, cutoff=0.9):
         raise ConfigurationError(
             f"{name_of(builder)} defines {near}, which is never called. Rename it to process_item."

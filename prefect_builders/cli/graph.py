@@ -6,9 +6,9 @@ from prefect_builders.builders.checks import is_builder
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.dataflow import DataFlow, Pipeline
 from prefect_builders.dataflow.drawing import as_mermaid, as_tree
-from prefect_builders.deployments.loading import load
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.flows.subjects import subject_of
+from prefect_builders.loading.files import load
+from prefect_builders.loading.subjects import subject_of
 
 
 def graph(

@@ -11,16 +11,16 @@ from typing import Any
 from prefect_builders.builders import Failure, Plan, Reason
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import is_builder, stores_of
-from prefect_builders.builders.engine.entry import keeps_books
-from prefect_builders.builders.options import check_number
-from prefect_builders.builders.queries import read_query
-from prefect_builders.builders.report import show_key
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.cli import arguments, terminal
-from prefect_builders.deployments.loading import load
+from prefect_builders.engine.options import check_number
+from prefect_builders.engine.queries import read_query
+from prefect_builders.engine.report import show_key
+from prefect_builders.engine.start import keeps_books
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.flows.subjects import is_graph, subject_of
-from prefect_builders.stores.foreign import as_store
+from prefect_builders.loading.files import load
+from prefect_builders.loading.subjects import is_graph, subject_of
+from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.workers import explained
 
 _RARE = (Reason.FORCED, Reason.SUPERSEDED)

@@ -9,15 +9,15 @@ from cyclopts import Parameter
 
 from prefect_builders.builders import Options, Report
 from prefect_builders.builders.checks import is_builder, stores_of
-from prefect_builders.builders.options import check_number
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.deployments.dask import task_runner_for
-from prefect_builders.deployments.loading import load
+from prefect_builders.engine.options import check_number
 from prefect_builders.errors import BuildFailed, Cancelled, ConfigurationError
-from prefect_builders.flows.subjects import is_graph, subject_of
-from prefect_builders.stores.conversion import storable
-from prefect_builders.stores.encoding import jsonable
-from prefect_builders.stores.foreign import as_store
+from prefect_builders.loading.files import load
+from prefect_builders.loading.subjects import is_graph, subject_of
+from prefect_builders.stores.documents.conversion import storable
+from prefect_builders.stores.documents.encoding import jsonable
+from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.workers import explained
 
 

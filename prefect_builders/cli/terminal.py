@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from prefect_builders.stores.encoding import to_json
+from prefect_builders.stores.documents.encoding import to_json
 from prefect_builders.stores.secrets import redact
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

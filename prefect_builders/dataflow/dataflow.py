@@ -8,17 +8,17 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from prefect_builders.builders.report import Report
 from prefect_builders.dataflow.graph import Graph
-from prefect_builders.dataflow.holding import Holds
 from prefect_builders.dataflow.kinds import describe, fits, is_optional
 from prefect_builders.dataflow.node import EDGE_EXAMPLE, Edge, Node, Port
 from prefect_builders.dataflow.nodes.builder import BuilderNode
+from prefect_builders.dataflow.open_stores import Holds
 from prefect_builders.dataflow.report import GraphReport
 from prefect_builders.dataflow.store_order import places, store_links
-from prefect_builders.dataflow.walking import Walk
+from prefect_builders.dataflow.traversal import Walk
+from prefect_builders.engine.report import Report
 from prefect_builders.errors import BuildFailed, ConfigurationError, NotPortable
-from prefect_builders.stores.foreign import is_store
+from prefect_builders.stores.maggma.adapter import is_store
 from prefect_builders.workers.shipping import dumps_home
 
 

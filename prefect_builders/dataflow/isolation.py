@@ -6,18 +6,18 @@ from typing import Any
 
 from prefect_builders.dataflow.node import Node
 from prefect_builders.errors import ConfigurationError, NotPortable
-from prefect_builders.workers import Budget, Desk, Parcel, Pool, ProcessPool, Watch
+from prefect_builders.workers import Budget, PickledPayload, Pool, ProcessPool, Watch, WorkerContext
 
 
 def pool_for(node: Node) -> Pool:
     """One worker, which will hold a copy of the node and its inputs."""
     try:
-        parcel = Parcel(node)
+        pickled = PickledPayload(node)
     except NotPortable as error:
         raise ConfigurationError(
             f"a timeout needs a worker process, but the node {error}"
         ) from None
-    return ProcessPool(parcel, Budget(1), {node.logger.name: node.logger.getEffectiveLevel()})
+    return ProcessPool(pickled, Budget(1), {node.logger.name: node.logger.getEffectiveLevel()})
 
 
 def execute_in(pool: Pool, node: Node, timeout: float) -> None:
@@ -26,9 +26,9 @@ def execute_in(pool: Pool, node: Node, timeout: float) -> None:
         vars(node).update(worker.call(_execute, watch=Watch(item_timeout=timeout)))
 
 
-def _execute(desk: Desk) -> dict[str, Any]:
-    node = desk.cargo
-    desk.beacon.begin(0)  # the clock starts now, after the imports
+def _execute(context: WorkerContext) -> dict[str, Any]:
+    node = context.payload
+    context.current_item.begin(0)  # the clock starts now, after the imports
     node.execute()
-    desk.beacon.end()
+    context.current_item.end()
     return {name: getattr(node, name) for name in node._output_vars}

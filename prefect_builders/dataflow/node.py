@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn, Self
 
-from prefect_builders.builders.options import Options, check_number
 from prefect_builders.dataflow.parameters import Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
+from prefect_builders.engine.options import Options, check_number
 from prefect_builders.errors import ConfigurationError
 
 EDGE_EXAMPLE = 'a @ "dataset" > b @ "dataset"'

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from prefect_builders.builders.report import Counts, Report
+from prefect_builders.engine.report import Counts, Report
 
 
 @dataclass(frozen=True)

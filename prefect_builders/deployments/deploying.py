@@ -10,13 +10,13 @@ from typing import Any
 from prefect.client.schemas.objects import WorkPool
 
 from prefect_builders.deployments.drafting import draft, file_of
-from prefect_builders.deployments.loading import split_name
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.deployments.pools import job_variables_for, read_pool
 from prefect_builders.deployments.registering import Deployment, Placement, prefect_api, register
 from prefect_builders.deployments.schedules import schedule_of
 from prefect_builders.deployments.sources import Folder, Source, is_installed, source_at
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.loading.files import split_name
 
 
 def deploy(

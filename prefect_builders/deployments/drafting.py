@@ -13,15 +13,15 @@ from prefect import Flow
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import is_builder
 from prefect_builders.deployments.entrypoint import Recipe, builders_of
-from prefect_builders.deployments.loading import load, split_name
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.deployments.sources import Source
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.cluster import check_networked
 from prefect_builders.flows.deployable import find_variable
-from prefect_builders.flows.subjects import is_graph, subject_of
-from prefect_builders.stores.foreign import as_store
+from prefect_builders.loading.files import load, split_name
+from prefect_builders.loading.subjects import is_graph, subject_of
+from prefect_builders.stores.maggma.adapter import as_store
 
 _loading = ContextVar("loading", default=False)
 

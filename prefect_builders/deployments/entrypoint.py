@@ -19,9 +19,9 @@ from prefect import Flow
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import is_builder
 from prefect_builders.deployments.dask import task_runner_for
-from prefect_builders.deployments.loading import load
 from prefect_builders.flows.entry import as_flow
-from prefect_builders.flows.subjects import is_graph, subject_of
+from prefect_builders.loading.files import load
+from prefect_builders.loading.subjects import is_graph, subject_of
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from prefect_builders.builders.options import Options, check_number
+from prefect_builders.engine.options import Options, check_number
 from prefect_builders.errors import ConfigurationError
 
 HEARTBEAT_SECONDS = 30

@@ -16,8 +16,8 @@ from prefect.deployments.steps.core import run_step
 from prefect.logging.loggers import disable_logger
 from prefect.utilities.asyncutils import run_coro_as_sync
 
-from prefect_builders.deployments.loading import split_name
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.loading.files import split_name
 
 _STEPS = "prefect.deployments.steps"
 _GIT_URL = re.compile(r"\w[\w+]*://|[\w.-]+@[\w.-]+:")

@@ -15,7 +15,8 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect_builders.builders import Options, Report
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import check
-from prefect_builders.builders.engine import Setting, in_stages, start
+from prefect_builders.engine.run import Setting
+from prefect_builders.engine.start import in_stages, start
 from prefect_builders.errors import BuildFailed, Cancelled
 from prefect_builders.flows.cluster import fitted
 from prefect_builders.flows.deployable import DeployableFlow

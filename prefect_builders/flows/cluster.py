@@ -8,14 +8,15 @@ from typing import Any
 from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
 
-from prefect_builders.builders import Options, habits
+from prefect_builders.builders import Options
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import stores_of
-from prefect_builders.builders.engine import Setting
-from prefect_builders.builders.engine.entry import keeps_books
-from prefect_builders.builders.options import MAX_WORKERS
+from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.options import MAX_WORKERS
+from prefect_builders.engine.run import Setting
+from prefect_builders.engine.start import keeps_books
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.foreign import as_store
+from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.workers import Budget
 
 
@@ -32,7 +33,9 @@ def fitted(builder: Any, options: Options, setting: Setting) -> Setting:
     """The setting with one worker for each of the cluster's threads, unless `workers` is given."""
     if not setting.remote:
         return setting
-    if not keeps_books(builder) and (options.limit or not habits.overrides(builder, "prechunk")):
+    if not keeps_books(builder) and (
+        options.limit or not attribute_use.overrides(builder, "prechunk")
+    ):
         message = "%s runs on this machine: only the chunks from a prechunk go to the cluster."
         get_run_logger().warning(message, name_of(builder))
         return setting

@@ -9,8 +9,8 @@ from prefect.states import Cancelled as CancelledState
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from prefect_builders.builders import Options
-from prefect_builders.builders.options import check_number
 from prefect_builders.dataflow import DataFlow, GraphReport
+from prefect_builders.engine.options import check_number
 from prefect_builders.errors import BuildFailed, Cancelled, ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.deployable import DeployableFlow

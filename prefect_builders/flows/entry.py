@@ -11,7 +11,7 @@ from prefect import Flow
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import builder_flow
-from prefect_builders.flows.subjects import Selection, is_chain, is_graph, subject_of
+from prefect_builders.loading.subjects import Selection, is_chain, is_graph, subject_of
 
 _OURS = inspect.signature(builder_flow).parameters.keys() - {"builder", "flow_settings"}
 _PREFECTS = inspect.signature(Flow).parameters.keys() - {"fn", *_OURS}

@@ -15,19 +15,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from prefect_builders.builders import Options, habits
+from prefect_builders.builders import Options
 from prefect_builders.builders.checks import stores_of
-from prefect_builders.builders.options import MAX_CHUNKS, MAX_WORKERS
-from prefect_builders.builders.parameters import (
+from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.options import MAX_CHUNKS, MAX_WORKERS
+from prefect_builders.engine.queries import read_query
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint.parameters import (
     declared,
     is_operational,
     parameters,
     with_parameters,
 )
-from prefect_builders.builders.queries import read_query
-from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import MemoryStore
-from prefect_builders.stores.foreign import as_store, is_store
+from prefect_builders.stores.maggma.adapter import as_store, is_store
 from prefect_builders.stores.secrets import SECRET_NAME, conceal, redact
 
 _SIMPLE = (bool, int, float, str)
@@ -114,7 +115,7 @@ def _place(given: Any) -> tuple[str, str, str]:
 
 def _simple_parameters(builder: Any) -> dict[str, tuple[Any, Any]]:
     """The type and present value of each parameter that is safe to show and to change."""
-    if not habits.overrides(builder, "__init__"):
+    if not attribute_use.overrides(builder, "__init__"):
         return {}
     for store in _stores(builder):
         as_store(store)  # which notes the password of a maggma store, so that no field shows it

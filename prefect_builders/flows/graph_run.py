@@ -12,8 +12,8 @@ from prefect.client.schemas.objects import State
 
 from prefect_builders.builders import Options, Report
 from prefect_builders.dataflow import BuilderNode, DataFlow, GraphReport
-from prefect_builders.dataflow.holding import Holds
-from prefect_builders.dataflow.walking import Walk
+from prefect_builders.dataflow.open_stores import Holds
+from prefect_builders.dataflow.traversal import Walk
 from prefect_builders.errors import Cancelled
 from prefect_builders.flows.builder import current_setting
 from prefect_builders.flows.monitor import SERVER_SECONDS, is_cancelled

@@ -13,7 +13,7 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 
-from prefect_builders.builders.engine import Run
+from prefect_builders.engine.run import Run
 
 DISPLAY_SECONDS = 0.2
 SERVER_SECONDS = 3.0

@@ -9,7 +9,7 @@ from prefect import Flow
 
 from prefect_builders.dataflow import GraphReport, Pipeline
 from prefect_builders.flows.dataflow import dataflow_flow
-from prefect_builders.flows.subjects import Selection, subject_of
+from prefect_builders.loading.subjects import Selection, subject_of
 
 
 def pipeline_flow(

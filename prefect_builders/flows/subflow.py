@@ -11,13 +11,13 @@ from prefect.context import FlowRunContext
 from prefect.states import Cancelled as CancelledState
 
 from prefect_builders.builders import Options
-from prefect_builders.builders.engine import Setting
-from prefect_builders.builders.fingerprint import digest
 from prefect_builders.dataflow import BuilderNode
+from prefect_builders.engine.run import Setting
 from prefect_builders.errors import Cancelled, TerminalError
 from prefect_builders.flows.builder import build, flow_name
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.monitor import display
+from prefect_builders.incremental.fingerprint.parts import digest
 from prefect_builders.tasks.stopping import Stopper
 from prefect_builders.workers import explained
 

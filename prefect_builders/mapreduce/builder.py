@@ -7,16 +7,17 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from prefect_builders.builders import Failure, Options, Plan, Report, source_code
-from prefect_builders.builders.engine.entry import Staged
-from prefect_builders.builders.templates import marks
-from prefect_builders.builders.templates.ownership import find_owner, name_digest
+from prefect_builders.builders import Failure, Options, Plan, Report
 from prefect_builders.builders.templates.template import Template
+from prefect_builders.engine.start import Staged
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.incremental.ownership import find_owner, name_digest
 from prefect_builders.mapreduce.pairs import Mapper, MapPhase, ReducePhase, Reducer
 from prefect_builders.stores import Store
-from prefect_builders.stores.foreign import as_store
-from prefect_builders.stores.values import Document
+from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.maggma.adapter import as_store
 
 
 class MapReduceBuilder(Staged):

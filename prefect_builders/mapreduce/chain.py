@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.mapreduce.services import has_run, is_service, kept
-from prefect_builders.stores.foreign import is_store
+from prefect_builders.stores.maggma.adapter import is_store
 from prefect_builders.workers.faults import headline
 
 

@@ -16,7 +16,6 @@ from operator import itemgetter
 from typing import Any
 
 from prefect_builders.builders import Builder
-from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.flat_map import (
     ORIGIN,
     FlatMapBuilder,
@@ -24,13 +23,14 @@ from prefect_builders.builders.templates.flat_map import (
     output_key,
 )
 from prefect_builders.builders.templates.group_key import group_key
-from prefect_builders.builders.templates.lineage import BUNDLE_DOCUMENTS, Expected, Item, Lineage
-from prefect_builders.builders.templates.source import Source
 from prefect_builders.builders.templates.template import Template
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.lineage import BUNDLE_DOCUMENTS, Expected, Item, Lineage
+from prefect_builders.incremental.source import Source
 from prefect_builders.stores import Store
-from prefect_builders.stores.encoding import from_bson, to_bson
-from prefect_builders.stores.sorting import sort_on_disk
-from prefect_builders.stores.values import Document, among, both, order_key
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
+from prefect_builders.stores.documents.values import Document, among, both, order_key
 
 Mapper = Callable[[Any], Iterable[tuple[Any, Any]] | None]
 Reducer = Callable[[Any, list[Any]], Any]

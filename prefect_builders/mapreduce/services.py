@@ -7,9 +7,18 @@ from contextlib import closing, suppress
 from copy import deepcopy
 from typing import Any, Protocol, runtime_checkable
 
-from prefect_builders.builders.options import MAX_WORKERS, check_number
+from prefect_builders.engine.options import MAX_WORKERS, check_number
 from prefect_builders.errors import WorkerLost
-from prefect_builders.workers import Budget, Desk, Parcel, ProcessPool, Watch, Worker, cores, spread
+from prefect_builders.workers import (
+    Budget,
+    PickledPayload,
+    ProcessPool,
+    Watch,
+    Worker,
+    WorkerContext,
+    cores,
+    spread,
+)
 
 
 @runtime_checkable
@@ -105,15 +114,17 @@ class Each:
                 raise results
             return results
 
-        with closing(ProcessPool(Parcel(self.function), Budget(self.workers or cores()))) as pool:
+        with closing(
+            ProcessPool(PickledPayload(self.function), Budget(self.workers or cores()))
+        ) as pool:
             return spread(pool, list(elements), {}, process)
 
 
-def _apply(desk: Desk, numbered: list[tuple[int, Any]]) -> list[Any] | Exception:
+def _apply(context: WorkerContext, numbered: list[tuple[int, Any]]) -> list[Any] | Exception:
     """The results, or the function's own exception if that can make the trip back."""
-    function, results = desk.cargo, []
+    function, results = context.payload, []
     for position, element in numbered:
-        desk.beacon.begin(position)
+        context.current_item.begin(position)
         try:
             results.append(kept(function(element)))
         except Exception as error:
@@ -121,5 +132,5 @@ def _apply(desk: Desk, numbered: list[tuple[int, Any]]) -> list[Any] | Exception
             with suppress(Exception):
                 return deepcopy(error)
             raise
-    desk.beacon.end()
+    context.current_item.end()
     return results

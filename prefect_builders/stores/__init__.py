@@ -1,11 +1,11 @@
 """`Store` and its back ends: the only place that talks to pymongo, mongomock or SQLite."""
 
 from prefect_builders.errors import StoreError
-from prefect_builders.stores.arguments import Sort
 from prefect_builders.stores.base import Store
-from prefect_builders.stores.json_store import JSONStore
-from prefect_builders.stores.local import MemoryStore, SQLiteStore
-from prefect_builders.stores.mongo import MongoStore, MongoURIStore
+from prefect_builders.stores.documents.arguments import Sort
+from prefect_builders.stores.local.json_store import JSONStore
+from prefect_builders.stores.local.store import MemoryStore, SQLiteStore
+from prefect_builders.stores.mongo.store import MongoStore, MongoURIStore
 from prefect_builders.stores.secrets import BlockSecret, EnvSecret
 
 __all__ = [

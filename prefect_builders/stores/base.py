@@ -13,7 +13,8 @@ from itertools import groupby
 from typing import Any, Self
 
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores.arguments import (
+from prefect_builders.stores.bulk import BulkAccess
+from prefect_builders.stores.documents.arguments import (
     Criteria,
     Order,
     Properties,
@@ -21,15 +22,21 @@ from prefect_builders.stores.arguments import (
     keeping,
     projectable,
 )
-from prefect_builders.stores.bulk import BulkAccess
-from prefect_builders.stores.encoding import to_bson
-from prefect_builders.stores.matching import reach
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
+from prefect_builders.stores.documents.encoding import to_bson
+from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.validation import check_validator
+from prefect_builders.stores.documents.values import (
+    MISSING,
+    Document,
+    both,
+    get_path,
+    order_key,
+    set_path,
+)
+from prefect_builders.stores.local.matching import reach
 from prefect_builders.stores.secrets import remember
-from prefect_builders.stores.sorting import sort_on_disk
 from prefect_builders.stores.specs import from_spec, to_spec
-from prefect_builders.stores.timestamps import to_datetime
-from prefect_builders.stores.validation import check_validator
-from prefect_builders.stores.values import MISSING, Document, both, get_path, order_key, set_path
 
 # The engine's shortcuts past each public method.
 SHORTCUTS = {

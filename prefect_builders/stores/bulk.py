@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import bson
 
 from prefect_builders.errors import InvalidDocument
-from prefect_builders.stores import validation
-from prefect_builders.stores.arguments import Criteria, key_lists, projectable
-from prefect_builders.stores.encoding import Encoded, check_limits, from_bson, to_bson
-from prefect_builders.stores.sorting import sort_on_disk
-from prefect_builders.stores.values import (
+from prefect_builders.stores.documents import validation
+from prefect_builders.stores.documents.arguments import Criteria, key_lists, projectable
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
+from prefect_builders.stores.documents.encoding import Encoded, check_limits, from_bson, to_bson
+from prefect_builders.stores.documents.values import (
     MISSING,
     Document,
     among,
@@ -73,7 +73,7 @@ class BulkAccess(ABC):
 
     def sibling(self, suffix: str, key: str) -> Store:
         """A store beside this one, for bookkeeping."""
-        from prefect_builders.stores.local import MemoryStore  # It is built on this class.
+        from prefect_builders.stores.local.store import MemoryStore  # It is built on this class.
 
         sibling = self._siblings.setdefault(suffix, MemoryStore(suffix))
         sibling.key = key

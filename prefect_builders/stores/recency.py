@@ -5,10 +5,10 @@ from datetime import datetime
 from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores.arguments import Criteria, projectable
 from prefect_builders.stores.base import Store
-from prefect_builders.stores.timestamps import to_datetime
-from prefect_builders.stores.values import MISSING, both, get_path, order_key
+from prefect_builders.stores.documents.arguments import Criteria, projectable
+from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.values import MISSING, both, get_path, order_key
 
 
 def latest(store: Store) -> datetime:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from prefect_builders.errors import InvalidDocument
-from prefect_builders.stores.arguments import as_fields
 from prefect_builders.stores.base import Store
-from prefect_builders.stores.encoding import Encoded, Refused
-from prefect_builders.stores.validation import Invalid
+from prefect_builders.stores.documents.arguments import as_fields
+from prefect_builders.stores.documents.encoding import Encoded, Refused
+from prefect_builders.stores.documents.validation import Invalid
 
 Row = tuple[Sequence[Any], bytes]
 """A document's values for the fields that it is matched on, and its BSON."""

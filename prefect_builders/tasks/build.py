@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from prefect_builders.builders import Options, Report
-from prefect_builders.builders.engine import Chunk, Outcome, Run
+from prefect_builders.engine.chunk import Chunk, Outcome
+from prefect_builders.engine.run import Run
 from prefect_builders.errors import BuildersError, StoreUnavailable, TerminalError, WorkerLost
 from prefect_builders.tasks.abandonment import when_abandoned
 from prefect_builders.tasks.logs import forwarding

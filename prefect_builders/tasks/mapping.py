@@ -11,7 +11,8 @@ from prefect import Task
 from prefect.client.schemas.objects import State
 from prefect.futures import PrefectFuture
 
-from prefect_builders.builders.engine import Chunk, Outcome, Run
+from prefect_builders.engine.chunk import Chunk, Outcome
+from prefect_builders.engine.run import Run
 from prefect_builders.errors import WorkerLost
 from prefect_builders.tasks.build import ChunkFailed
 from prefect_builders.workers import explained

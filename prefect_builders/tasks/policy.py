@@ -9,7 +9,7 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
-from prefect_builders.builders.options import Options
+from prefect_builders.engine.options import Options
 
 P = ParamSpec("P")
 R = TypeVar("R")

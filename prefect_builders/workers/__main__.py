@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from prefect_builders.stores.secrets import redact
-from prefect_builders.workers.beacon import Beacon
-from prefect_builders.workers.desk import Desk
+from prefect_builders.workers.context import WorkerContext
+from prefect_builders.workers.current_item import CurrentItem
 from prefect_builders.workers.faults import explain
 from prefect_builders.workers.lending import Borrowed
 from prefect_builders.workers.shipping import dumps_home
@@ -61,26 +61,30 @@ def die_with_supervisor(lifeline: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def main(pipe: int, lifeline: int, beacon: int) -> None:
-    for descriptor in (pipe, lifeline, beacon):
+def main(pipe: int, lifeline: int, current_item: int) -> None:
+    for descriptor in (pipe, lifeline, current_item):
         os.set_inheritable(descriptor, False)
     die_with_supervisor(lifeline)
     tune_process()
     line = Line(pipe)
-    sys.path[:], levels, cargo = line.pipe.recv()
+    sys.path[:], levels, payload = line.pipe.recv()
     logging.getLogger().addHandler(line)
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
     Borrowed.request = line.request
-    desk = Desk(lambda: pickle.loads(cargo), lambda note: line.send("note", note), Beacon(beacon))
+    context = WorkerContext(
+        lambda: pickle.loads(payload),
+        lambda note: line.send("note", note),
+        CurrentItem(current_item),
+    )
     while True:
         message = line.pipe.recv_bytes()
         try:
             function, arguments = pickle.loads(message)
-            line.send("result", function(desk, *arguments))
+            line.send("result", function(context, *arguments))
         except (Exception, SystemExit) as error:  # noqa: BLE001
             line.send("error", explain(error))
-        desk.beacon.end()
+        context.current_item.end()
 
 
 if __name__ == "__main__":

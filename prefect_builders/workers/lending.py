@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 from prefect_builders.stores import Store
 from prefect_builders.stores.bulk import BulkAccess
-from prefect_builders.stores.foreign import as_store, is_store
+from prefect_builders.stores.maggma.adapter import as_store, is_store
 
 PAGE_ROWS = 2_000
 PAGE_BYTES = 8 * 2**20
@@ -23,7 +23,7 @@ _PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, date
 _ENGINE = {name for name in vars(BulkAccess) if name not in BulkAccess.__abstractmethods__}
 
 
-class Lender:
+class StoreServer:
     """The supervisor's side: makes a worker's calls on the objects that it lent."""
 
     def __init__(self, dumps: Callable[[Any], bytes]) -> None:

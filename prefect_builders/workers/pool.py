@@ -13,7 +13,7 @@ from typing import Any
 
 from prefect_builders.errors import Cancelled
 from prefect_builders.workers.process import GRACE_SECONDS, LocalWorker, Worker, WorkerProcess
-from prefect_builders.workers.shipping import Parcel
+from prefect_builders.workers.shipping import PickledPayload
 
 
 def cores() -> int:
@@ -73,9 +73,9 @@ class Pool(ABC):
 class LocalPool(Pool):
     """One worker, which is the calling thread."""
 
-    def __init__(self, cargo: Any) -> None:
+    def __init__(self, payload: Any) -> None:
         super().__init__(Budget(1))
-        self._worker = LocalWorker(cargo)
+        self._worker = LocalWorker(payload)
 
     @contextmanager
     def lease(self) -> Iterator[Worker]:
@@ -90,10 +90,10 @@ class ProcessPool(Pool):
     keeps_workers = True
 
     def __init__(
-        self, parcel: Parcel, budget: Budget, log_levels: dict[str, int] | None = None
+        self, pickled: PickledPayload, budget: Budget, log_levels: dict[str, int] | None = None
     ) -> None:
         super().__init__(budget)
-        self.parcel = parcel
+        self.pickled = pickled
         self.log_levels = log_levels or {}
         self._idle: list[WorkerProcess] = []
         self._busy: set[WorkerProcess] = set()
@@ -102,7 +102,7 @@ class ProcessPool(Pool):
     def warm(self, count: int) -> None:
         with self._lock:
             for _ in range(min(count, self.budget.size) - len(self._idle) - len(self._busy)):
-                self._idle.append(WorkerProcess(self.parcel, self.log_levels))
+                self._idle.append(WorkerProcess(self.pickled, self.log_levels))
 
     @contextmanager
     def lease(self) -> Iterator[Worker]:
@@ -125,7 +125,7 @@ class ProcessPool(Pool):
             while self._idle and not self._idle[0].alive:
                 self._idle.pop(0).kill()
             worker = (
-                self._idle.pop(0) if self._idle else WorkerProcess(self.parcel, self.log_levels)
+                self._idle.pop(0) if self._idle else WorkerProcess(self.pickled, self.log_levels)
             )
             self._busy.add(worker)
             return worker
@@ -141,7 +141,7 @@ class ProcessPool(Pool):
                 self._idle.pop().kill(GRACE_SECONDS)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _VisitingPool, (self.parcel, self.log_levels)
+        return _VisitingPool, (self.pickled, self.log_levels)
 
 
 class _VisitingPool(ProcessPool):
@@ -149,5 +149,5 @@ class _VisitingPool(ProcessPool):
 
     keeps_workers = False
 
-    def __init__(self, parcel: Parcel, log_levels: dict[str, int]) -> None:
-        super().__init__(parcel, Budget(1), log_levels)
+    def __init__(self, pickled: PickledPayload, log_levels: dict[str, int]) -> None:
+        super().__init__(pickled, Budget(1), log_levels)

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from prefect_builders.errors import Cancelled, WorkerLost
-from prefect_builders.workers import beacon
-from prefect_builders.workers.desk import Desk
-from prefect_builders.workers.shipping import Parcel
+from prefect_builders.workers import current_item
+from prefect_builders.workers.context import WorkerContext
+from prefect_builders.workers.shipping import PickledPayload
 
 T = TypeVar("T")
 POLL_SECONDS = 0.05
@@ -46,7 +46,7 @@ class Watch:
 
 
 class Worker(Protocol):
-    """Runs `function(desk, *arguments)` and returns its result."""
+    """Runs `function(context, *arguments)` and returns its result."""
 
     prepared: object
     """The caller's own record of what it has set up on this worker."""
@@ -57,13 +57,15 @@ class Worker(Protocol):
 class LocalWorker:
     """A worker that is just the calling thread. Nothing is pickled, and nothing can be killed."""
 
-    def __init__(self, cargo: Any) -> None:
+    def __init__(self, payload: Any) -> None:
         self.prepared: object = None
-        self._desk = Desk(lambda: cargo, lambda note: None, beacon.Beacon(), connected=True)
+        self._context = WorkerContext(
+            lambda: payload, lambda note: None, current_item.CurrentItem(), connected=True
+        )
 
     def call(self, function: Callable[..., T], *arguments: Any, watch: Watch) -> T:
-        self._desk.tell = watch.on_note
-        return function(self._desk, *arguments)
+        self._context.tell = watch.on_note
+        return function(self._context, *arguments)
 
 
 class WorkerProcess:
@@ -73,17 +75,17 @@ class WorkerProcess:
     refuses to start anything from a daemonic process such as a Dask worker.
     """
 
-    def __init__(self, parcel: Parcel, log_levels: dict[str, int]) -> None:
+    def __init__(self, pickled: PickledPayload, log_levels: dict[str, int]) -> None:
         self.prepared: object = None
-        self._parcel = parcel
-        self._greeting: bytes | None = pickle.dumps((sys.path, log_levels, parcel.data))
+        self._pickled = pickled
+        self._greeting: bytes | None = pickle.dumps((sys.path, log_levels, pickled.data))
         self._cancelled = False
         self._reaping = threading.Lock()
         self._pipe, far_end = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)
         with far_end, lifeline, tempfile.TemporaryFile() as shared:
-            shared.truncate(beacon.SIZE)
-            self._beacon = beacon.Beacon(shared.fileno())
+            shared.truncate(current_item.SIZE)
+            self._current_item = current_item.CurrentItem(shared.fileno())
             descriptors = [far_end.fileno(), lifeline.fileno(), shared.fileno()]
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _START, *map(str, descriptors)],
@@ -97,7 +99,7 @@ class WorkerProcess:
         return not self._pipe.closed and self._process.poll() is None
 
     def call(self, function: Callable[..., T], *arguments: Any, watch: Watch) -> T:
-        message = self._parcel.dumps((function, arguments))
+        message = self._pickled.dumps((function, arguments))
         try:
             if self._greeting:
                 self._pipe.send_bytes(self._greeting)
@@ -116,7 +118,7 @@ class WorkerProcess:
 
     def _await_answer(self, watch: Watch) -> tuple[str, Any]:
         while True:
-            self._beacon.wanted = watch.wanted()
+            self._current_item.wanted = watch.wanted()
             if self._pipe.poll(POLL_SECONDS):
                 kind, payload = pickle.loads(self._pipe.recv_bytes())
                 if kind == "note":
@@ -125,7 +127,7 @@ class WorkerProcess:
                     name, level, text = payload
                     logging.getLogger(name).log(level, "%s", text)
                 elif kind == "request":
-                    self._pipe.send_bytes(self._parcel.lender.serve(*payload))
+                    self._pipe.send_bytes(self._pickled.store_server.serve(*payload))
                 else:
                     return kind, payload
             elif not self.alive:  # a child that it forked can keep the pipe open
@@ -133,10 +135,10 @@ class WorkerProcess:
             self._check_deadlines(watch)
 
     def _check_deadlines(self, watch: Watch) -> None:
-        now, item = time.monotonic(), self._beacon.read()
+        now, item = time.monotonic(), self._current_item.read()
         late = item and watch.item_timeout and now > item.started + watch.item_timeout
-        # Read twice, as the worker may have been writing the beacon the first time.
-        if item and late and item == self._beacon.read():
+        # Read twice, as the worker may have been writing it the first time.
+        if item and late and item == self._current_item.read():
             reason = f"timed out after {watch.item_timeout:g} s"
             raise WorkerLost(reason, item.position, item.label)
         if watch.chunk_timeout and now > watch.since + watch.chunk_timeout:
@@ -153,7 +155,7 @@ class WorkerProcess:
         if status < 0:
             how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
             how += ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-        item = self._beacon.read()
+        item = self._current_item.read()
         return WorkerLost(f"the worker process {how}", *(item[1:] if item else ()))
 
     def cancel(self) -> None:

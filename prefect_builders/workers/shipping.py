@@ -18,9 +18,9 @@ import cloudpickle
 
 from prefect_builders.errors import NotPortable
 from prefect_builders.stores import Store
-from prefect_builders.stores.foreign import as_store, is_store, portable
+from prefect_builders.stores.maggma.adapter import as_store, is_store, portable
 from prefect_builders.workers.faults import headline
-from prefect_builders.workers.lending import BorrowedStore, Lender
+from prefect_builders.workers.lending import BorrowedStore, StoreServer
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PREFECT = ("prefect.", "prefect_builders.flows.")
@@ -44,32 +44,34 @@ def _travels_by_value(module: ModuleType) -> bool:
     return any(str(each.__module__).startswith(_PREFECT) for each in used)
 
 
-class Parcel:
-    """An object packed for workers, and the lender of the stores that cannot travel with it.
+class PickledPayload:
+    """An object packed for workers, and the server of the stores that cannot travel with it.
 
     Code from a loose file travels by value, as code from a script or a notebook does. Importing
     the file again in each worker would repeat its side effects and could import Prefect.
     """
 
-    def __init__(self, cargo: Any) -> None:
-        self.lender = Lender(self.dumps)
+    def __init__(self, payload: Any) -> None:
+        self.store_server = StoreServer(self.dumps)
         self._by_value = True
         try:
-            self.data = self.dumps(cargo)
+            self.data = self.dumps(payload)
         except NotPortable:
             # A global such as an open client cannot be copied, but importing the file remakes it.
             self._by_value = False
-            self.data = self.dumps(cargo)
+            self.data = self.dumps(payload)
 
     def dumps(self, value: Any) -> bytes:
         with _registry_lock, ExitStack() as undo:
-            return _dump(value, lambda file: _Outbound(file, self.lender, self._by_value, undo))
+            return _dump(
+                value, lambda file: _Outbound(file, self.store_server, self._by_value, undo)
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {"data": self.data, "_by_value": self._by_value}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, lender=Lender(self.dumps))
+        vars(self).update(state, store_server=StoreServer(self.dumps))
 
 
 def dumps_home(value: Any) -> bytes:
@@ -87,9 +89,11 @@ def _dump(value: Any, pickler: Callable[[io.BytesIO], Any]) -> bytes:
 
 
 class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, lender: Lender, by_value: bool, undo: ExitStack) -> None:
+    def __init__(
+        self, file: io.BytesIO, store_server: StoreServer, by_value: bool, undo: ExitStack
+    ) -> None:
         super().__init__(file)
-        self.lender, self.by_value, self.undo = lender, by_value, undo
+        self.store_server, self.by_value, self.undo = store_server, by_value, undo
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -130,9 +134,9 @@ class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_store(self, store: Any) -> Any:
         fields = {"key": store.key, "last_updated_field": store.last_updated_field}
         if not as_store(store).shared:
-            return BorrowedStore, (self.lender.lend(store), fields, store.validator)
+            return BorrowedStore, (self.store_server.lend(store), fields, store.validator)
         recipe = store.__reduce_ex__(5) if isinstance(store, Store) else portable(store)
-        return _open_store, (self.lender.name(store), _Recipe(recipe), fields)
+        return _open_store, (self.store_server.name(store), _Recipe(recipe), fields)
 
 
 class _Homebound(cloudpickle.Pickler):  # type: ignore[misc]

@@ -15,7 +15,7 @@ from prefect.flows import load_flow_from_entrypoint
 from prefect_builders import BuildFailed, ConfigurationError, builder_flow
 from prefect_builders.deployments.dask import task_runner_for
 from prefect_builders.deployments.entrypoint import Recipe
-from prefect_builders.deployments.loading import load
+from prefect_builders.loading.files import load
 from tests.support.operating import Api, Project, is_alive
 from tests.support.servers import BIN, Service, free_port, wait_for
 
@@ -106,7 +106,7 @@ def test_cancel_stops_the_work_on_the_cluster(cluster, project, prefect):
 
 
 def test_a_worker_killed_mid_run_costs_only_its_work(cluster, project, mongo, monkeypatch):
-    monkeypatch.setattr("prefect_builders.builders.engine.run.cores", lambda: 1)
+    monkeypatch.setattr("prefect_builders.engine.run.cores", lambda: 1)
     (project.folder / "hold").touch()
     with ThreadPoolExecutor(1) as thread:
         try:

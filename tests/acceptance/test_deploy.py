@@ -8,8 +8,8 @@ from prefect.flows import load_flow_from_entrypoint
 
 from prefect_builders import ConfigurationError, deploy
 from prefect_builders.deployments.entrypoint import Recipe
-from prefect_builders.deployments.loading import load
 from prefect_builders.deployments.sources import source_at
+from prefect_builders.loading.files import load
 from tests.support.operating import Api, Project
 
 PIPELINE = """

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pandas as pd
 
 from prefect_builders import dataflow_flow, pipeline_flow
-from prefect_builders.deployments.loading import load
+from prefect_builders.loading.files import load
 from tests.support.servers import ROOT
 
 # January has 27,004 of the 336,776 flights. Set FLIGHTS_MONTHS=12 for them all.

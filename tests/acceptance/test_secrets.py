@@ -17,7 +17,7 @@ from prefect_builders import (
     builder_flow,
     deploy,
 )
-from prefect_builders.deployments.loading import load
+from prefect_builders.loading.files import load
 from prefect_builders.stores import BlockSecret, MongoStore
 from tests.support.operating import Api, Project, poll, pool_worker, unique
 from tests.support.servers import Mongod
@@ -156,7 +156,7 @@ def test_prefect_block_register_finds_the_block(api, tmp_path):
 
 
 def test_importing_the_package_does_not_import_prefect():
-    code = "import sys, prefect_builders.deployments.loading; sys.exit('prefect' in sys.modules)"
+    code = "import sys, prefect_builders.loading.files; sys.exit('prefect' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

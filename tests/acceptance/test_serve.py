@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from prefect_builders import ConfigurationError, builder_flow, deploy, serve
-from prefect_builders.deployments.loading import load
+from prefect_builders.loading.files import load
 from prefect_builders.stores import SQLiteStore
 from tests.support.operating import Api, Project, poll, pool_worker
 from tests.support.servers import ROOT
@@ -117,9 +117,9 @@ def test_a_running_flow_is_pickled_without_its_builder(api):
 
     from prefect_builders.flows.deployable import DeployableFlow
 
-    cargo = "the builder and its password"
-    flow = DeployableFlow(lambda: cargo and cloudpickle.dumps(flow), name="carrier")
-    assert cargo.encode() in cloudpickle.dumps(flow)
+    payload = "the builder and its password"
+    flow = DeployableFlow(lambda: payload and cloudpickle.dumps(flow), name="carrier")
+    assert payload.encode() in cloudpickle.dumps(flow)
     sent = flow()
-    assert cargo.encode() not in sent
+    assert payload.encode() not in sent
     assert pickle.loads(sent).name == "carrier"

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from prefect_builders import builder_flow, deploy
-from prefect_builders.deployments.loading import load
+from prefect_builders.loading.files import load
 from tests.support.operating import Api, Project, poll, pool_worker
 
 HOSTILE = [

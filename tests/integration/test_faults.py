@@ -14,7 +14,7 @@ import pytest
 from bson import ObjectId
 
 from prefect_builders import BuildFailed, MapBuilder, builder_flow, grouper
-from prefect_builders.builders import ledger
+from prefect_builders.incremental import ledger
 from prefect_builders.stores import MemoryStore, MongoStore
 from tests.support.runs import task_runs
 from tests.support.servers import Mongod, wait_for

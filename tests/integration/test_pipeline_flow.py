@@ -24,8 +24,8 @@ from prefect_builders import (
     pipeline_flow,
 )
 from prefect_builders.dataflow import DataFlow, FunctionNode
-from prefect_builders.deployments.loading import load
 from prefect_builders.flows.entry import as_flow
+from prefect_builders.loading.files import load
 from prefect_builders.mapreduce import ChainReducer, MapReduceBuilder
 from prefect_builders.stores import JSONStore, MemoryStore, SQLiteStore
 from tests.support.servers import BIN, Service, wait_for

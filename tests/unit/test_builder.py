@@ -6,7 +6,7 @@ import pytest
 from monty.serialization import dumpfn
 
 from prefect_builders import Builder, ConfigurationError
-from prefect_builders.deployments.loading import load
+from prefect_builders.loading.files import load
 from prefect_builders.stores import MemoryStore
 from tests.support.shop import Double, Multiply, column, docs
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from prefect_builders import MapBuilder
-from prefect_builders.deployments.loading import load
+from prefect_builders.loading.files import load
 from prefect_builders.stores import MemoryStore, MongoStore
 from tests.support.shop import Multiply
 

@@ -5,7 +5,7 @@ import pytest
 from monty.serialization import dumpfn
 
 from prefect_builders import ConfigurationError
-from prefect_builders.deployments.loading import load
+from prefect_builders.loading.files import load
 
 CODE = """\
 from prefect_builders import MapBuilder

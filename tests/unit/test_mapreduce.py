@@ -1,8 +1,8 @@
 import pytest
 
 from prefect_builders import ConfigurationError
-from prefect_builders.builders.engine import run_serially
-from prefect_builders.builders.options import Options
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.start import run_serially
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import MemoryStore
 from tests.support.shop import THEN, column

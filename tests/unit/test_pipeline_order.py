@@ -137,7 +137,7 @@ __builders__ = [
 
 
 def test_plan_failures_and_graph_take_a_pipeline(tmp_path, capsys, monkeypatch):
-    from prefect_builders.deployments.loading import load
+    from prefect_builders.loading.files import load
 
     def command(name, *options):
         app([name, str(file), *options], exit_on_error=False)

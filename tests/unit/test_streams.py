@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_builders import grouper
-from prefect_builders.builders.templates.streams import with_twins
+from prefect_builders.incremental.streams import with_twins
 
 
 @given(st.lists(st.integers(0, 8)).map(sorted), st.integers(1, 5))

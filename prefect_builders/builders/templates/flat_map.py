@@ -11,18 +11,18 @@ from operator import itemgetter
 from typing import Any
 
 from prefect_builders.builders.base import grouper
-from prefect_builders.builders.report import Failure
-from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.group_key import group_key
-from prefect_builders.builders.templates.lineage import Built, Expected, Result
 from prefect_builders.builders.templates.map import MapBuilder, OneToOne
-from prefect_builders.builders.templates.source import Source
-from prefect_builders.builders.templates.streams import side_by_side
 from prefect_builders.builders.templates.template import Template, as_fields, enclose
+from prefect_builders.engine.report import Failure
 from prefect_builders.errors import InvalidDocument
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.lineage import Built, Expected, Result
+from prefect_builders.incremental.source import Source
+from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.stores import Store
-from prefect_builders.stores.encoding import Encoded
-from prefect_builders.stores.values import Document, get_path, order_key
+from prefect_builders.stores.documents.encoding import Encoded
+from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 ORIGIN = "_build.source"
 PLANNED = [ORIGIN, marks.REVISION, marks.TAG, "_build.of"]

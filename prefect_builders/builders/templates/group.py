@@ -7,17 +7,17 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from prefect_builders.builders.fingerprint import fingerprint
-from prefect_builders.builders.templates import marks
 from prefect_builders.builders.templates.group_key import group_key
-from prefect_builders.builders.templates.lineage import Expected, Item, Lineage, in_bundles
-from prefect_builders.builders.templates.source import SHARED_KEY, Source, date_of, getter
 from prefect_builders.builders.templates.template import Template, enclose
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.fingerprint.parts import fingerprint
+from prefect_builders.incremental.lineage import Expected, Item, Lineage, in_bundles
+from prefect_builders.incremental.source import SHARED_KEY, Source, date_of, getter
 from prefect_builders.stores import Store
-from prefect_builders.stores.encoding import MAX_BYTES, Encoded
-from prefect_builders.stores.sorting import sort_on_disk
-from prefect_builders.stores.values import Document, get_path, order_key
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
+from prefect_builders.stores.documents.encoding import MAX_BYTES, Encoded
+from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 
 class Members(list[Document]):

@@ -12,8 +12,8 @@ from typing import Any
 from bson import Decimal128
 
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.encoding import to_json
-from prefect_builders.stores.timestamps import to_datetime
+from prefect_builders.stores.documents.encoding import to_json
+from prefect_builders.stores.documents.timestamps import to_datetime
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 

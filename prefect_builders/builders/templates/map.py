@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from prefect_builders.builders import source_code
 from prefect_builders.builders.base import grouper
-from prefect_builders.builders.templates.lineage import Expected, Item, Lineage
-from prefect_builders.builders.templates.source import SHARED_KEY, Source, date_of
-from prefect_builders.builders.templates.streams import same_key
 from prefect_builders.builders.templates.template import Template, as_fields
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.incremental.lineage import Expected, Item, Lineage
+from prefect_builders.incremental.source import SHARED_KEY, Source, date_of
+from prefect_builders.incremental.streams import same_key
 from prefect_builders.stores import Store
-from prefect_builders.stores.values import Document, get_path, order_key
+from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 
 class OneToOne(Lineage):

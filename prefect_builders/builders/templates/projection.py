@@ -8,13 +8,13 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from prefect_builders.builders.templates import marks
-from prefect_builders.builders.templates.lineage import Expected, Item, Lineage, in_bundles
-from prefect_builders.builders.templates.source import SHARED_KEY, Source, date_of
 from prefect_builders.builders.templates.template import Template, enclose
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.lineage import Expected, Item, Lineage, in_bundles
+from prefect_builders.incremental.source import SHARED_KEY, Source, date_of
 from prefect_builders.stores import Store
-from prefect_builders.stores.values import Document, get_path, order_key
+from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 
 class Join(Lineage):

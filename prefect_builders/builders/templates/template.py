@@ -9,15 +9,15 @@ from datetime import UTC, datetime
 from typing import Any
 
 from prefect_builders.builders.base import Builder, grouper
-from prefect_builders.builders.fingerprint import fingerprint
-from prefect_builders.builders.options import Options
-from prefect_builders.builders.report import Failure, Plan
-from prefect_builders.builders.templates import marks
-from prefect_builders.builders.templates.lineage import Lineage
-from prefect_builders.builders.templates.planning import Survey, failures
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.report import Failure, Plan
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.fingerprint.parts import fingerprint
+from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.planner import Survey, failures
 from prefect_builders.stores import Store
-from prefect_builders.stores.values import Document
+from prefect_builders.stores.documents.values import Document
 from prefect_builders.workers.faults import headline, user_traceback
 
 

@@ -8,7 +8,7 @@ from maggma import stores as maggma
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores import MemoryStore
-from prefect_builders.stores.foreign import as_store, is_store, portable
+from prefect_builders.stores.maggma.adapter import as_store, is_store, portable
 from prefect_builders.stores.secrets import redact
 
 DAY = datetime(2024, 1, 1)

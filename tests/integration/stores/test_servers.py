@@ -21,8 +21,8 @@ from prefect_builders.stores import (
     EnvSecret,
     MongoStore,
     MongoURIStore,
-    mongo_connection,
 )
+from prefect_builders.stores.mongo import connection as mongo_connection
 from tests.support.servers import Mongod, wait_for
 
 PASSWORD = "s3cret/p@ss"

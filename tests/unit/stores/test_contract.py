@@ -15,7 +15,7 @@ from monty.serialization import dumpfn, loadfn
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores import Sort
-from prefect_builders.stores.encoding import Refused
+from prefect_builders.stores.documents.encoding import Refused
 
 DAY = datetime(2024, 1, 1)
 NO_ID = {"_id": 0}

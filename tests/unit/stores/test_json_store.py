@@ -9,7 +9,8 @@ from bson import json_util
 from monty.json import MontyEncoder
 
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores import JSONStore, json_files
+from prefect_builders.stores import JSONStore
+from prefect_builders.stores.local import json_files
 
 DOCS = [
     {

@@ -6,8 +6,9 @@ import bson
 import pytest
 
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
-from prefect_builders.stores import MemoryStore, SQLiteStore, sqlite_collection, sqlite_database
-from prefect_builders.stores.sqlite_indexes import token
+from prefect_builders.stores import MemoryStore, SQLiteStore
+from prefect_builders.stores.local import sqlite_collection, sqlite_database
+from prefect_builders.stores.local.sqlite_indexes import token
 
 
 @pytest.fixture

@@ -9,8 +9,10 @@ import pytest
 from pymongo.monitoring import CommandListener
 
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
-from prefect_builders.stores import MongoStore, MongoURIStore, mongo_bulk, mongo_client
-from prefect_builders.stores.encoding import MAX_BYTES, Refused
+from prefect_builders.stores import MongoStore, MongoURIStore
+from prefect_builders.stores.documents.encoding import MAX_BYTES, Refused
+from prefect_builders.stores.mongo import bulk as mongo_bulk
+from prefect_builders.stores.mongo import client as mongo_client
 from tests.support.servers import wait_for
 
 CASELESS = {"locale": "en", "strength": 2}

@@ -17,10 +17,10 @@ import pytest
 from monty.json import MSONable
 
 from prefect_builders.errors import InvalidDocument
-from prefect_builders.stores import sorting
-from prefect_builders.stores.encoding import from_bson, parse_json, to_bson, to_json
-from prefect_builders.stores.timestamps import to_datetime
-from prefect_builders.stores.values import both, get_path, order_key, set_path
+from prefect_builders.stores.documents import disk_sort as sorting
+from prefect_builders.stores.documents.encoding import from_bson, parse_json, to_bson, to_json
+from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.values import both, get_path, order_key, set_path
 
 MOMENT = datetime(2019, 11, 3, 19, 9, 45)
 SECONDS = 1572808185
@@ -195,6 +195,6 @@ def test_a_small_sort_needs_no_disk(monkeypatch, tmp_path):
 
 
 def test_importing_the_stores_is_light():
-    code = "import sys, prefect_builders.stores.foreign; print(*sys.modules)"
+    code = "import sys, prefect_builders.stores.maggma.adapter; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"prefect", "maggma", "mongomock", "monty", "numpy", "dateutil"} & set(modules)

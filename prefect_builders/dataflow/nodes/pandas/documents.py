@@ -12,8 +12,8 @@ from prefect_builders.builders import grouper
 from prefect_builders.dataflow.nodes.pandas.columns import require_columns, require_distinct
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores import Store
-from prefect_builders.stores.encoding import from_bson, to_bson
-from prefect_builders.stores.values import Document, get_path, order_key
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
+from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 PAGE = 5_000
 

@@ -13,10 +13,10 @@ from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import MongoStore
-from prefect_builders.stores.encoding import to_bson
-from prefect_builders.stores.mongo_login import Login
+from prefect_builders.stores.documents.encoding import to_bson
+from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo.login import Login
 from prefect_builders.stores.secrets import Secret, reveal
-from prefect_builders.stores.values import Document
 
 
 class MongoCSVReader(StoreReader):

@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from prefect_builders.builders.templates import marks
 from prefect_builders.dataflow.node import InputNode, OutputNode
 from prefect_builders.dataflow.nodes.pandas.columns import with_index_as_columns
 from prefect_builders.dataflow.nodes.pandas.documents import (
@@ -19,9 +18,10 @@ from prefect_builders.dataflow.nodes.pandas.documents import (
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
-from prefect_builders.stores.foreign import as_store
-from prefect_builders.stores.values import MISSING, Document, get_path, order_key
+from prefect_builders.stores.documents.values import MISSING, Document, get_path, order_key
+from prefect_builders.stores.maggma.adapter import as_store
 
 
 class StoreReader(InputNode):

@@ -1,0 +1,79 @@
+"""Visiting a graph in order: side by side where it can, and never past a failure."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from queue import Empty, SimpleQueue
+
+from prefect_builders.dataflow.graph import Graph
+from prefect_builders.dataflow.report import Step
+from prefect_builders.engine.report import Report
+from prefect_builders.errors import BuildFailed
+from prefect_builders.workers import explain
+
+POLL_SECONDS = 0.2
+STOP_SECONDS = 5.0
+
+
+class Walk:
+    """One pass over a graph, in the calling thread, or in as many as `threads` at once."""
+
+    def __init__(self, graph: Graph, visit: Callable[[str], Report | None], threads: int = 0):
+        self.graph, self.visit, self.threads = graph, visit, threads
+        self._steps: dict[str, Step] = {}
+        self._running: dict[str, threading.Thread] = {}
+        self._finished = SimpleQueue[tuple[str, Step]]()
+
+    def run(self, while_waiting: Callable[[], None] = lambda: None) -> dict[str, Step]:
+        """What came of each name. `while_waiting` is called often, and may raise to stop it all."""
+        sorter, ready = self.graph.sorter(), deque[str]()
+        while sorter.is_active():
+            ready += sorter.get_ready()
+            while_waiting()
+            if ready and len(self._running) < max(self.threads, 1):
+                self._start(ready.popleft())
+                continue
+            with suppress(Empty):
+                name, step = self._finished.get(timeout=POLL_SECONDS)
+                self._steps[name] = step
+                self._running.pop(name, None)
+                sorter.done(name)
+        return {name: self._steps[name] for name in self.graph.order()}
+
+    def wait(self) -> None:
+        """Give the steps in progress a moment to end, once they have been told to stop."""
+        deadline = time.monotonic() + STOP_SECONDS
+        for thread in self._running.values():
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _start(self, name: str) -> None:
+        failed = [n for n in self.graph.upstream(self.graph.needs[name]) if self._failed(n)]
+        if failed:
+            self._finished.put((name, Step("skipped", f"{' and '.join(sorted(failed))} failed")))
+        elif self.threads:
+            # A daemon, so that code that cannot be interrupted does not outlive a Ctrl-C.
+            thread = threading.Thread(target=copy_context().run, args=(self._do, name), daemon=True)
+            thread.start()
+            self._running[name] = thread
+        else:
+            self._do(name)
+
+    def _failed(self, name: str) -> bool:
+        return self._steps[name].state == "failed"
+
+    def _do(self, name: str) -> None:
+        started, error = time.monotonic(), ""
+        try:
+            report = self.visit(name)
+        except BaseException as raised:
+            if isinstance(raised, KeyboardInterrupt) and not self.threads:
+                raise
+            report = raised.report if isinstance(raised, BuildFailed) else None
+            error = str(explain(raised)) or type(raised).__name__
+        step = Step("failed" if error else "done", error, report, time.monotonic() - started)
+        self._finished.put((name, step))

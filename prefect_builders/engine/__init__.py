@@ -1,0 +1,1 @@
+"""Runs and their chunks: planning, processing and writing, wherever they take place."""

@@ -1,0 +1,136 @@
+"""A hand-written builder's items and results, one batch at a time."""
+
+from __future__ import annotations
+
+import heapq
+import pickle
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import GeneratorType
+from typing import Any
+
+from bson import ObjectId
+
+from prefect_builders.builders.checks import stores_of
+from prefect_builders.builders.templates.template import Template
+from prefect_builders.engine.report import MAX_SLOWEST, Counts, Failure, Timing, show_key
+from prefect_builders.incremental import marks
+from prefect_builders.stores.documents.values import get_path
+from prefect_builders.workers.current_item import CurrentItem
+from prefect_builders.workers.faults import headline
+
+BATCH_BYTES = 64 * 2**20
+ITEM_NOTE = "while processing "
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Items, the number of the first, and their pickles if they all have one."""
+
+    items: list[Any]
+    first: int
+    pickles: list[bytes]
+    is_last: bool
+
+
+def batches(items: Iterator[Any], size: int) -> Iterator[Batch]:
+    """Batches of `size` items, or fewer if they are large. No item is read ahead."""
+    first, is_last = 1, False
+    while not is_last:
+        taken, pickles, weight, is_last = [], [], 0, True
+        for item in items:
+            taken.append(item)
+            pickles.append(_pickled(item))
+            weight += len(pickles[-1])
+            if len(taken) >= size or weight >= BATCH_BYTES:
+                is_last = False
+                break
+        if taken:
+            yield Batch(taken, first, pickles if all(pickles) else [], is_last)
+        first += len(taken)
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return pickle.dumps(value)
+    except Exception:  # noqa: BLE001 - `__reduce__` may raise anything
+        return b""
+
+
+def describe(builder: Any, item: Any, number: int) -> str:
+    """Name an item by its key if it has one. Its content stays out of messages."""
+    sample = item[0] if isinstance(item, list | tuple) and item else item
+    if isinstance(sample, dict):
+        for store in stores_of(builder):
+            if (key := get_path(sample, store.key)) is not None:
+                return f"the item with {store.key} {show_key(key)}"
+    elif isinstance(sample, int | ObjectId) or (isinstance(sample, str) and len(sample) < 80):
+        return f"item {show_key(sample)}"
+    return f"item number {number}"
+
+
+def process(
+    builder: Any, current_item: CurrentItem, numbered: Sequence[tuple[int, Any]]
+) -> list[tuple[Any, float]]:
+    """Each item's result, and the seconds that it took. An error gets a note naming its item."""
+    results = []
+    for number, item in numbered:
+        label = describe(builder, item, number)
+        started = current_item.begin(number, label)
+        try:
+            result = builder.process_item(item)
+            if isinstance(result, GeneratorType):
+                result = list(result)  # its work is done here, and a write can be tried twice
+        except (Exception, SystemExit) as error:
+            error.add_note(ITEM_NOTE + label)
+            raise
+        finally:
+            current_item.end()
+        results.append((result, time.monotonic() - started))
+    return results
+
+
+class Results:
+    """A processed batch, ready for `update_targets`."""
+
+    def __init__(
+        self, builder: Any, batch: Batch, timed: Sequence[tuple[Any, float]], spare: bool
+    ) -> None:
+        self.builder = builder
+        self.results = [result for result, _ in timed if result is not None]
+        # A write that fails may have altered its results first, so a retry takes a copy.
+        self._spare = _pickled(self.results) if spare else b""
+        self._tried = False
+        failures = tuple(self._failures())
+        slow = heapq.nlargest(MAX_SLOWEST, range(len(timed)), lambda at: timed[at][1])
+        self.counts = Counts() + Counts(
+            built=len(self.results) - len(failures),
+            failed=len(failures),
+            failures=failures,
+            slowest=tuple(
+                Timing(timed[at][1], describe(builder, batch.items[at], batch.first + at))
+                for at in slow
+            ),
+        )
+
+    def _failures(self) -> Iterator[Failure]:
+        """Templates, ours and maggma's, turn an item's error into a result."""
+        ours = isinstance(self.builder, Template)
+        if not (ours or is_maggma_template(self.builder)):
+            return
+        for result in (result for result in self.results if isinstance(result, dict)):
+            if marks.FIELD in result if ours else result.get("state") == "failed":
+                error = headline(Exception(result.get("error") or "it failed or timed out"))
+                key = get_path(result, self.builder.target.key)
+                yield Failure(key, error.removeprefix("Exception: "))
+
+    def write(self) -> None:
+        results = pickle.loads(self._spare) if self._tried and self._spare else list(self.results)
+        self._tried = True
+        self.builder.update_targets(results)
+
+
+def is_maggma_template(builder: Any) -> bool:
+    bases = (base for base in type(builder).__mro__ if base.__module__.startswith("maggma."))
+    return any("unary_function" in vars(base) for base in bases)

@@ -1,0 +1,63 @@
+"""A hand-written builder's `prechunk`: whether to use it, and what its chunks mean."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from prefect_builders.builders.base import Builder, name_of
+from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.errors import ConfigurationError, InvalidDocument
+from prefect_builders.incremental.fingerprint.parameters import attribute_for
+from prefect_builders.stores.documents.encoding import to_bson
+from prefect_builders.stores.documents.values import Document, both
+
+
+class Unsplittable(Exception):
+    """The builder's chunks would not add up to a serial run. The message says why."""
+
+
+def split(builder: Any, count: int) -> list[Document]:
+    """Call `prechunk`, and check each chunk."""
+    name = name_of(builder)
+    try:
+        chunks = builder.prechunk(count)
+        if chunks is None or isinstance(chunks, Mapping):
+            raise ConfigurationError(f"{name}.prechunk must yield dicts, or return a list of them.")
+        # Copied as they come, since a generator may yield one dict again and again.
+        chunks = [dict(chunk) if isinstance(chunk, Mapping) else chunk for chunk in chunks]
+    except NotImplementedError:
+        raise Unsplittable("its prechunk is not implemented") from None
+    for chunk in chunks:
+        if not isinstance(chunk, dict):
+            raise ConfigurationError(f"{name}.prechunk gave a {type(chunk).__name__}, not a dict.")
+        try:
+            to_bson(chunk)
+        except InvalidDocument as error:
+            raise Unsplittable(f"a chunk cannot be saved for a retry: {error}") from None
+    for key in {key for chunk in chunks for key in chunk}:
+        _check_key(builder, key)
+    return chunks
+
+
+def _check_key(builder: Any, key: str) -> None:
+    attribute = attribute_for(builder, key)
+    used = attribute_use.mentioned(builder, "connect", *attribute_use.WORKING)
+    if not attribute and isinstance(builder, Builder):
+        name = name_of(builder)
+        raise ConfigurationError(
+            f"{name}.prechunk gave the key {key!r}, but {name} has no such attribute. "
+            f"Set self.{key} in __init__, and use it in get_items."
+        )
+    inherits_its_items = not attribute_use.overrides(builder, "get_items")
+    if not attribute or not ({key, attribute} & used or inherits_its_items):
+        raise Unsplittable(f"prechunk sets {key!r}, which get_items does not read")
+
+
+def apply_chunk(builder: Any, changes: Mapping[str, Any]) -> None:
+    """Set a chunk's attributes. Its `query` narrows the builder's own, and never widens it."""
+    for key, value in changes.items():
+        attribute = attribute_for(builder, key) or key
+        if key == "query" and isinstance(value, dict | None):
+            value = both(getattr(builder, attribute), value)
+        setattr(builder, attribute, value)

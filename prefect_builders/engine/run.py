@@ -1,0 +1,180 @@
+"""One build, from connecting to the report."""
+
+from __future__ import annotations
+
+import logging
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from prefect_builders.builders.base import name_of
+from prefect_builders.builders.checks import stores_of
+from prefect_builders.engine.chunk import Chunk, Outcome
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.report import Counts, Report
+from prefect_builders.errors import Cancelled, ConfigurationError, NotPortable
+from prefect_builders.stores.maggma.adapter import as_store
+from prefect_builders.workers import Budget, LocalPool, PickledPayload, Pool, ProcessPool, cores
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """Where a run takes place.
+
+    Attributes
+    ----------
+    run_id : str
+        The same for every attempt at one flow run, which lets a retry resume.
+    retrying : bool
+        Whether an earlier attempt was made.
+    serial : bool
+        Work in the calling thread, unless a timeout needs a process to kill.
+    remote : bool
+        Chunks are sent to other machines.
+    budget : Budget, optional
+        The workers that this run shares with others.
+    on_start : callable
+        It is given each run as it starts, so that another thread can cancel it.
+    """
+
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    retrying: bool = False
+    serial: bool = False
+    remote: bool = False
+    budget: Budget | None = None
+    on_start: Callable[[Run], None] = lambda run: None
+
+
+class Run(ABC):
+    """Use as a context manager: `connect`, `prechunk`, `record` each chunk, `finalize`."""
+
+    pool: Pool
+
+    def __init__(self, builder: Any, options: Options, setting: Setting) -> None:
+        self.builder, self.options, self.setting = builder, options, setting
+        self.name = name_of(builder)
+        self.logger: logging.Logger = getattr(builder, "logger", logging.getLogger(self.name))
+        self.budget = setting.budget or Budget(options.workers or cores())
+        self.counts = Counts()
+        self.in_flight: set[Chunk] = set()
+        self._started = time.monotonic()
+        self.cancelled = False
+        self._misconfigured: list[str] = []
+        self._connections, self._cleanup = ExitStack(), ExitStack()
+
+    def __enter__(self) -> Self:
+        self.setting.on_start(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._connections:
+            self._cleanup.close()
+
+    def connect(self) -> None:
+        for store in map(as_store, stores_of(self.builder)):
+            if self.setting.remote and not store.networked:
+                raise ConfigurationError(
+                    f"{store.name} cannot be reached from other machines. "
+                    "Use MongoDB stores, or run without Dask."
+                )
+            self._connections.callback(store.close)
+            store.connect()
+
+    def prechunk(self) -> None:
+        """Work out what there is to do. If it fails, it can be called again."""
+        self._cleanup.close()
+        self.counts = Counts()
+        self._plan()
+
+    def cancel(self) -> None:
+        """Kill the work in progress, and hand out no more. Any thread may call it."""
+        self.cancelled = True
+        if hasattr(self, "pool"):
+            self.pool.close()
+
+    @abstractmethod
+    def _plan(self) -> None: ...
+
+    @abstractmethod
+    def _next(self) -> Chunk | None: ...
+
+    @property
+    @abstractmethod
+    def window(self) -> int:
+        """How many chunks may be in flight at once."""
+
+    @abstractmethod
+    def progress(self) -> tuple[int, int | None]:
+        """The work done, and the work in all if that is known. Any thread may ask."""
+
+    def next_chunk(self) -> Chunk | None:
+        """A chunk to attempt, if one is ready. More may come while others are in flight."""
+        if self.cancelled:
+            raise Cancelled("the run was cancelled")
+        if chunk := self._next():
+            self.in_flight.add(chunk)
+        return chunk
+
+    def record(self, chunk: Chunk, outcome: Outcome) -> None:
+        """Take in the outcome of a chunk's last attempt."""
+        self.in_flight.remove(chunk)
+        self.counts += outcome.counts
+        self._misconfigured += [outcome.problem] * outcome.misconfigured
+
+    @property
+    def ok(self) -> bool:
+        return not self.counts.errors and self.counts.failed <= self.options.max_failures
+
+    @property
+    def complete(self) -> bool:
+        """Whether the target is now as the builder means it to be."""
+        return self.ok and not self.counts.unfinished and not self.options.limit
+
+    def finalize(self) -> Report:
+        self.pool.close()
+        if 0 < len(self._misconfigured) == self.counts.chunks and not self.counts.built:
+            raise ConfigurationError(self._misconfigured[0])
+        self._settle()
+        if self.complete and hasattr(self.builder, "finalize"):
+            self._call_finalize()
+        return self.report()
+
+    def _settle(self) -> None:  # noqa: B027
+        """Do what has to wait for all chunks."""
+
+    def _call_finalize(self) -> None:
+        self.builder.finalize()
+
+    def report(self) -> Report:
+        seconds = time.monotonic() - self._started
+        return Report(builder=self.name, ok=self.ok, seconds=seconds) + self.counts
+
+    def _open_pool(self, timeout: float | None, stay_because: str = "") -> None:
+        """Pack the builder for worker processes, or keep it in this one if it must stay."""
+        must_leave = timeout or self.options.chunk_timeout or self.setting.remote
+        if must_leave or not (self.setting.serial or stay_because):
+            try:
+                pickled = PickledPayload(self.builder)
+            except NotPortable as error:
+                stay_because = f"it {error}"
+            if must_leave and stay_because:
+                raise ConfigurationError(
+                    f"{self.name} needs worker processes for a timeout or Dask, but {stay_because}."
+                )
+            if self.setting.remote and pickled.store_server.lends:
+                raise ConfigurationError(f"{self.name} uses a store that lives in one process.")
+            if not stay_because:
+                levels = {self.logger.name: self.logger.getEffectiveLevel()}
+                self._use(ProcessPool(pickled, self.budget, levels))
+                return
+        if stay_because and not self.setting.serial:
+            self.logger.warning("%s runs in one process, because %s.", self.name, stay_because)
+        self._use(LocalPool(self.builder))
+
+    def _use(self, pool: Pool) -> None:
+        self.pool = pool
+        self._cleanup.callback(pool.close)

@@ -1,0 +1,1 @@
+"""Runs of a template, whose stale items are planned and split into chunks."""

@@ -1,0 +1,1 @@
+"""A digest of everything in a builder that decides its results."""

@@ -1,0 +1,110 @@
+"""A builder's constructor parameters: what they are, and the same builder with other values."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores.secrets import SECRET_NAME
+
+B = TypeVar("B")
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_OPERATIONAL = {
+    "chunk_size",
+    "compare_content",
+    "delete_orphans",
+    "query",
+    "query_by_key",
+    "retry_failed",
+    "store_process_time",
+    "timeout",
+}
+
+
+def is_secret(name: str) -> bool:
+    """`token` alone counts, but not `pad_token` and its kin, which decide results."""
+    text_token = name.endswith("_token") and not name.endswith(
+        ("api_token", "auth_token", "access_token")
+    )
+    return name.endswith(("api_key", "credentials")) or bool(
+        SECRET_NAME.search(name) and not text_token
+    )
+
+
+def is_operational(name: str, value: Any = None) -> bool:
+    """Whether a setting decides where and how a build runs, and not what it gives."""
+    stores = value if isinstance(value, list | tuple) and value else [value]
+    connection = isinstance(value, logging.Logger) or all(map(is_store, stores))
+    return name in _OPERATIONAL or is_secret(name) or connection
+
+
+def declared(builder: Any) -> dict[str, inspect.Parameter]:
+    """The named parameters of the builder's own constructor."""
+    _, *named = inspect.signature(type(builder).__init__).parameters.values()
+    return {parameter.name: parameter for parameter in named if parameter.kind not in _VARIADIC}
+
+
+def arguments(builder: Any) -> dict[str, Any]:
+    """What the constructor was called with, by name.
+
+    Our builders record it. maggma's keep each argument in an attribute, as monty asks.
+    """
+    if recorded := vars(builder).get("_arguments"):
+        positional, named = recorded
+        names = list(declared(builder))
+        extra = {"*": positional[len(names) :]} if positional[len(names) :] else {}
+        return {**dict(zip(names, positional, strict=False)), **named, **extra}
+    kept = {name: attribute_for(builder, name) for name in declared(builder)}
+    found = {name: getattr(builder, attribute) for name, attribute in kept.items() if attribute}
+    return {**(getattr(builder, "kwargs", None) or {}), **found}
+
+
+def attribute_for(builder: Any, name: str) -> str | None:
+    """The attribute that holds a parameter, by monty's convention."""
+    return next((kept for kept in (name, f"_{name}") if hasattr(builder, kept)), None)
+
+
+def parameters(builder: Any) -> dict[str, Any]:
+    """Each parameter's present value: its attribute if it has one, else its argument."""
+    defaults = {n: p.default for n, p in declared(builder).items() if p.default is not p.empty}
+    values = defaults | arguments(builder)
+    return {name: vars(builder).get(name, value) for name, value in values.items()}
+
+
+def clone(builder: B) -> B:
+    """A shallow copy. `copy.copy` would rerun the constructor of a maggma builder."""
+    twin = object.__new__(type(builder))
+    vars(twin).update(vars(builder))
+    return twin
+
+
+def with_parameters(builder: B, changes: Mapping[str, Any]) -> B:
+    """The builder as its constructor would have made it with these other arguments.
+
+    Attributes that the changes do not affect keep their values, even if assigned afterwards.
+    """
+    given = arguments(builder)
+    current = parameters(builder)
+    changes = {name: value for name, value in changes.items() if value != current.get(name)}
+    if not changes:
+        return builder
+    try:
+        before, after = vars(type(builder)(**given)), vars(type(builder)(**given | changes))
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(f"{type(builder).__name__} refuses {changes}: {error}") from None
+    twin = clone(builder)
+    for name, value in after.items():
+        if name in changes or name not in before or not _same(value, before[name]):
+            vars(twin)[name] = value
+    return twin
+
+
+def _same(one: Any, other: Any) -> bool:
+    try:
+        return one is other or bool(one == other)
+    except ValueError:  # arrays compare by element
+        return False

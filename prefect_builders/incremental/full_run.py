@@ -1,0 +1,48 @@
+"""A note in the run ledger that a full rebuild is under way, so that a later run can finish it.
+
+The documents that it has not reached look up to date, so nothing in the target would tell.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.incremental import ledger
+from prefect_builders.incremental.fingerprint.parts import digest
+from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.values import Document
+
+
+class FullRun:
+    """The full rebuild of one owner's documents, under one narrowing query."""
+
+    def __init__(self, lineage: Lineage, query: Document | None, logger: logging.Logger) -> None:
+        self._target, self._logger = lineage.target, logger
+        self._entry = {ledger.KEY: f"full/{lineage.owner}/{digest(query)}"}
+
+    def unfinished(self) -> str:
+        """The run that began one and did not end it, if any did."""
+        with self._ledger() as store:
+            if found := store.query_one(self._entry):
+                return str(ledger.checked(found)["run"])
+        return ""
+
+    def begin(self, run: str) -> None:
+        with self._ledger() as store:
+            store.update([self._entry | ledger.stamp(run)])
+
+    def end(self) -> None:
+        with self._ledger() as store:
+            store.remove_docs(self._entry)
+
+    @contextmanager
+    def _ledger(self) -> Iterator[Store]:
+        try:
+            with closing(self._target.sibling(ledger.SUFFIX, ledger.KEY)) as store:
+                yield store
+        except StoreConfigurationError as error:  # a login may be limited to the target
+            self._logger.warning("A full rebuild cannot be resumed. No ledger: %s", error)

@@ -1,0 +1,110 @@
+"""The record, beside the target, of a hand-written builder's runs: the plan, and what is done.
+
+Format 1 has one document for each of these, with `format`, `run` and `at` in all:
+
+    <builder>/<run>           the run: `builder`, `complete`, and `parts` once the plan is saved
+    <builder>/<run>/plan/<n>  a part of the plan: `data`, the chunks' BSON one after another
+    <builder>/<run>/<chunk>   a chunk: `state` is "writing" or "done", and `digest` names its items
+    full/<owner>/<query>      a template's full rebuild, for as long as it is unfinished
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from prefect_builders.builders.base import grouper
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
+from prefect_builders.stores.documents.values import Document
+
+FORMAT = 1
+SUFFIX, KEY = "_runs", "entry"
+PART_BYTES = 8 * 2**20
+KEEP_RUNS = 20
+KEEP_FOR = timedelta(days=30)
+
+
+class Ledger:
+    def __init__(self, store: Store, builder: str, run: str) -> None:
+        self.store, self.builder, self.run = store, builder, f"{builder}/{run}"
+
+    def _runs(self) -> list[Document]:
+        return [
+            checked(run) for run in self.store.query({"builder": self.builder}, sort={"at": -1})
+        ]
+
+    def _read(self, entry: str) -> Document:
+        return checked(self.store.query_one({KEY: entry}) or {"format": FORMAT})
+
+    def _save(self, entry: str, **fields: Any) -> None:
+        self.store.update([{KEY: entry, **stamp(self.run), **fields}])
+
+    def open(self, resume_last: bool) -> None:
+        """Start the run, or go on with it, or with the builder's last one. Old runs are pruned."""
+        runs = self._runs()
+        if resume_last and runs and all(run["run"] != self.run for run in runs):
+            self.run = runs[0]["run"]
+        header = self._read(self.run)
+        self.is_new, self.complete = KEY not in header, header.get("complete", False)
+        self._parts: int | None = header.get("parts")
+        self.store.prepare(["run"])
+        self._save_header()
+        oldest = datetime.now(UTC) - KEEP_FOR
+        old = [run["run"] for run in runs[KEEP_RUNS - 1 :]]
+        old += self.store.distinct("run", {"builder": {"$exists": True}, "at": {"$lt": oldest}})
+        for page in grouper((run for run in old if run != self.run), 1_000):
+            self.store.remove_docs({"run": {"$in": page}})
+
+    def _save_header(self) -> None:
+        self._save(self.run, builder=self.builder, complete=self.complete, parts=self._parts)
+
+    def save_plan(self, chunks: Sequence[Document]) -> None:
+        data = b"".join(map(to_bson, chunks))
+        starts = range(0, len(data), PART_BYTES)
+        for number, start in enumerate(starts):
+            self._save(f"{self.run}/plan/{number}", data=data[start : start + PART_BYTES])
+        self._parts = len(starts)
+        self._save_header()  # last, so that half a plan is never taken for the whole
+
+    def saved_plan(self) -> list[Document] | None:
+        if self._parts is None:
+            return None
+        data = b"".join(self._read(f"{self.run}/plan/{n}")["data"] for n in range(self._parts))
+        chunks, start = [], 0
+        while start < len(data):
+            end = start + int.from_bytes(data[start : start + 4], "little")
+            chunks.append(from_bson(data[start:end]))
+            start = end
+        return chunks
+
+    def state_of(self, chunk: str) -> tuple[str, str]:
+        """The chunk's state and digest. Both are empty if it has not written anything."""
+        entry = self._read(f"{self.run}/{chunk}")
+        return entry.get("state", ""), entry.get("digest", "")
+
+    def mark(self, chunk: str, state: str, digest: str = "") -> None:
+        self._save(f"{self.run}/{chunk}", state=state, digest=digest)
+
+    def close(self) -> None:
+        """Note that the run is complete. Nothing else about it is needed any more."""
+        self.complete, self._parts = True, None
+        self._save_header()
+        self.store.remove_docs({"run": self.run, KEY: {"$ne": self.run}})
+
+
+def stamp(run: str) -> Document:
+    """The fields that every entry has."""
+    return {"format": FORMAT, "run": run, "at": datetime.now(UTC)}
+
+
+def checked(entry: Document) -> Document:
+    """The entry, if this release knows its format."""
+    if entry["format"] != FORMAT:
+        raise ConfigurationError(
+            f"the run ledger has format {entry['format']}, but this release reads format {FORMAT}. "
+            "Upgrade prefect-builders."
+        )
+    return entry

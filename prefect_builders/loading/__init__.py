@@ -1,0 +1,1 @@
+"""A file, notebook or spec becomes builders."""

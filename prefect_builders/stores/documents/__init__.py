@@ -1,0 +1,1 @@
+"""Documents and their values as MongoDB sees them: order, encoding, times and queries."""

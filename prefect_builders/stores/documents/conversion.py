@@ -1,0 +1,128 @@
+"""Turning the Python values that builders return into values that BSON can hold."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, MappingView, Set
+from datetime import date, datetime, time
+from decimal import Context, Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+import bson
+from bson.binary import UuidRepresentation
+from bson.codec_options import CodecOptions, DatetimeConversion
+from bson.errors import BSONError
+
+from prefect_builders.errors import InvalidDocument
+
+CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
+    uuid_representation=UuidRepresentation.STANDARD,
+    datetime_conversion=DatetimeConversion.DATETIME_AUTO,
+)
+ENCODING_ERRORS = (BSONError, ValueError, TypeError, OverflowError, RecursionError)
+MAX_DEPTH = 180  # The deepest document that mongod stores.
+
+Fallback = Callable[[Any], Any]
+
+
+def storable(value: Any, fallback: Fallback | None = None, path: tuple[str, ...] = ()) -> Any:
+    """A copy of `value` made of BSON types. `fallback` converts the types unknown here."""
+    kind = type(value)
+    if value is None or kind is float or kind is bool or (kind is int and abs(value) < 2**63):
+        return value
+    if kind is str and value.isascii():
+        return value
+    if len(path) > MAX_DEPTH:
+        raise InvalidDocument(
+            f"field {path[0]!r} is nested more than {MAX_DEPTH} levels deep, or contains itself"
+        )
+    if kind is dict:
+        names = [_field_name(name, path) for name in value]
+        if len(set(names)) < len(names):
+            raise _refusal(path, "has two keys that are the same once written as text")
+        pairs = zip(names, value.values(), strict=True)
+        return {name: storable(item, fallback, (*path, name)) for name, item in pairs}
+    if kind is list:
+        return [storable(item, fallback, (*path, str(at))) for at, item in enumerate(value)]
+    if (simpler := _simplify(value)) is not value:
+        return storable(simpler, fallback, path)
+    try:
+        bson.encode({"": value}, codec_options=CODEC)
+    except ENCODING_ERRORS:
+        if fallback is None:
+            raise _refusal(path, f"holds {_describe(value)}, which BSON cannot store") from None
+    else:
+        return value
+    try:
+        converted = fallback(value)
+    except TypeError:
+        converted = value
+    return storable(converted, None, path)
+
+
+def _simplify(value: Any) -> Any:
+    """One step towards a BSON type; `value` itself when there is none to take."""
+    # A value cannot come from a library that was never imported, so none is imported here.
+    numpy, pandas, pydantic = map(sys.modules.get, ("numpy", "pandas", "pydantic"))
+    if isinstance(value, type):
+        return value
+    if isinstance(value, Enum):
+        return value.value
+    if pandas and (value is pandas.NaT or value is pandas.NA):
+        return None
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+        if value.dtype.kind == "M":  # Nanosecond dates would come out as integers.
+            return value.astype("datetime64[ms]").tolist()
+        if value.dtype.kind == "f":
+            return value.astype(float).tolist()
+        return value if value.dtype.kind in "mc" else value.tolist()
+    if callable(getattr(value, "as_dict", None)):
+        return value.as_dict()
+    if pydantic and isinstance(value, pydantic.BaseModel):
+        return value.model_dump(by_alias=True)
+    if pydantic and isinstance(value, pydantic.AnyUrl):
+        return str(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple | range | MappingView):
+        return list(value)  # type: ignore[arg-type]
+    if isinstance(value, Set):
+        from prefect_builders.stores.documents.values import order_key  # It imports this module.
+
+        return sorted(value, key=order_key)
+    if isinstance(value, date) and not isinstance(value, datetime):
+        return datetime.combine(value, time())
+    if isinstance(value, Decimal):
+        return bson.Decimal128(Context(prec=34).plus(value))
+    if isinstance(value, PurePath | time):
+        return str(value)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    return value
+
+
+def _field_name(name: Any, path: tuple[str, ...]) -> str:
+    if not isinstance(name, date) and not isinstance(name, Decimal):
+        name = _simplify(name)
+    if not isinstance(name, str | int | float | date | Decimal | UUID | bson.ObjectId | None):
+        raise _refusal(path, f"has a key of type {type(name).__name__}; use text")
+    text = name.isoformat() if isinstance(name, date) else str(name)
+    if "\0" in text or text.encode(errors="replace").decode() != text:
+        raise _refusal(path, f"has the key {text!r}, which BSON cannot store")
+    return text
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, int):
+        return "an integer of more than 64 bits"
+    if isinstance(value, str):
+        return "text that is not valid Unicode"
+    return f"a value of type {type(value).__name__}"
+
+
+def _refusal(path: tuple[str, ...], problem: str) -> InvalidDocument:
+    return InvalidDocument(f"field {'.'.join(path)!r} {problem}" if path else f"it {problem}")

@@ -1,0 +1,156 @@
+"""Documents as BSON and as Extended JSON, and the limits that MongoDB puts on them."""
+
+import json
+import math
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import bson
+from bson import json_util
+
+from prefect_builders.errors import InvalidDocument
+from prefect_builders.stores.documents.conversion import (
+    CODEC,
+    ENCODING_ERRORS,
+    MAX_DEPTH,
+    Fallback,
+    storable,
+)
+from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.values import Document
+
+MAX_BYTES = 16 * 2**20
+ID_BYTES = 17  # What the database adds to a document that has no `_id`.
+RELAXED = json_util.RELAXED_JSON_OPTIONS.with_options(
+    tz_aware=False,
+    tzinfo=None,
+    uuid_representation=CODEC.uuid_representation,
+    datetime_conversion=CODEC.datetime_conversion,
+)
+
+
+class Encoded(NamedTuple):
+    """A document ready to be written: its key, and its BSON."""
+
+    key: Any
+    data: bytes
+
+
+class Refused(InvalidDocument):
+    """The database refused some documents and wrote the others.
+
+    Attributes
+    ----------
+    reasons
+        Why each was refused, by its position among the documents given.
+    """
+
+    def __init__(self, reasons: dict[int, str]) -> None:
+        super().__init__(reasons)
+        self.reasons = reasons
+
+    def __str__(self) -> str:
+        first = min(self.reasons)
+        return (
+            f"the database refused {len(self.reasons)} of the documents and wrote the others; "
+            f"document {first + 1}: {self.reasons[first]}"
+        )
+
+
+def to_bson(doc: Any, fallback: Fallback | None = None) -> bytes:
+    """Encode a document, converting its values only if BSON has no type for one of them."""
+    try:
+        return bson.encode(doc, codec_options=CODEC)
+    except ENCODING_ERRORS:
+        pass
+    converted = storable(doc, fallback)
+    if not isinstance(converted, dict):
+        raise InvalidDocument(f"a document must be a dict, not {type(doc).__name__}")
+    return bson.encode(converted, codec_options=CODEC)
+
+
+def from_bson(data: bytes) -> Document:
+    """Decode a document. Dates come back as naive UTC."""
+    return bson.decode(data, CODEC)
+
+
+def check_limits(data: bytes) -> None:
+    """Raise `InvalidDocument` if MongoDB would refuse to store this document."""
+    # `_id` is always encoded first, after four bytes of length and one of type.
+    has_id = data.startswith(b"_id\0", 5)
+    if len(data) > MAX_BYTES - (0 if has_id else ID_BYTES):
+        raise InvalidDocument(f"it takes {len(data):,} bytes, and MongoDB's limit is 16 MB")
+    if has_id and data[4] in b"\x03\x04\x0b":
+        _check_id(from_bson(data)["_id"])
+    # Each level of nesting takes 7 bytes, one of them a 3 or 4, so few need to be walked.
+    if len(data) > 7 * MAX_DEPTH and data.count(3) + data.count(4) >= MAX_DEPTH and _too_deep(data):
+        raise InvalidDocument(f"it is nested more than {MAX_DEPTH} levels deep")
+
+
+def _check_id(value: Any) -> None:
+    if isinstance(value, list | bson.Regex | re.Pattern):
+        raise InvalidDocument("its _id is a list or a regular expression, which MongoDB refuses")
+    if isinstance(value, dict) and any(name.startswith("$") for name in value):
+        raise InvalidDocument("its _id has a field that starts with $, which MongoDB refuses")
+
+
+def _too_deep(data: bytes) -> bool:
+    try:
+        level: list[Any] = [from_bson(data)]
+    except ENCODING_ERRORS:  # Too deep even for the decoder.
+        return True
+    for _ in range(MAX_DEPTH):
+        level = [
+            item
+            for parent in level
+            for item in (parent.values() if type(parent) is dict else parent)
+            if type(item) is dict or type(item) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
+def from_json_pairs(pairs: list[tuple[str, Any]]) -> Any:
+    """The value that a JSON object stands for in Extended JSON."""
+    doc = dict(pairs)
+    if len(doc) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the field {name!r} appears twice in one object")
+    # `$regex` is a query operator, and bson would drop the operators beside it.
+    if not pairs or not pairs[0][0].startswith("$") or "$regex" in doc:
+        return doc
+    if len(doc) == 1 and isinstance(doc.get("$date"), str):
+        return to_datetime(doc)
+    try:
+        return json_util.object_hook(doc, RELAXED)
+    except (*ENCODING_ERRORS, ArithmeticError, LookupError, AttributeError):
+        raise ValueError(f"{str(doc)[:80]} is not valid Extended JSON") from None
+
+
+def parse_json(text: str) -> Any:
+    """Read Extended JSON, relaxed or canonical. Raises `ValueError` when it is broken."""
+    try:
+        return json.loads(text, object_pairs_hook=from_json_pairs)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+def to_json(value: Any) -> str:
+    """Write relaxed Extended JSON on one line."""
+    return json.dumps(jsonable(storable(value)), ensure_ascii=False)
+
+
+def jsonable(value: Any, keep_longs: bool = False) -> Any:
+    """A BSON value as plain JSON values. `keep_longs` marks small 64-bit integers as such."""
+    kind = type(value)
+    if kind in (str, int, bool) or value is None or (kind is float and math.isfinite(value)):
+        return value
+    if kind is dict:
+        return {name: jsonable(item, keep_longs) for name, item in value.items()}
+    if kind is list:
+        return [jsonable(item, keep_longs) for item in value]
+    if kind is bson.Int64:
+        return {"$numberLong": str(int(value))} if keep_longs and abs(value) < 2**31 else int(value)
+    return json.loads(json_util.dumps(value, json_options=RELAXED))

@@ -1,0 +1,156 @@
+"""MongoDB's order of values, dotted paths, and combining criteria."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+import bson
+
+from prefect_builders.stores.documents.conversion import CODEC, storable
+
+Document = dict[str, Any]
+
+MISSING: Any = object()
+"""Stands for a field that is absent, where that differs from null."""
+
+# MongoDB's ranks for its types. They are also part of the SQLite file format.
+MIN_KEY, NULL, NUMBER, TEXT, OBJECT, ARRAY, BINARY, OBJECT_ID = -1, 5, 10, 15, 20, 25, 30, 35
+BOOLEAN, DATE, TIMESTAMP, REGEX, CODE, MAX_KEY = 40, 45, 47, 50, 60, 127
+NAN = (NUMBER,)  # A shorter tuple sorts first, as NaN does among numbers.
+
+
+def order_key(value: Any) -> Any:
+    """A hashable key that compares as MongoDB compares whole values under simple collation."""
+    kind = type(value)
+    if kind is int:
+        return (NUMBER, value)
+    if kind is str:
+        return (TEXT, value)
+    if value is None:
+        return (NULL,)
+    if kind is bson.ObjectId:
+        return (OBJECT_ID, value.binary)
+    if kind is bool:
+        return (BOOLEAN, value)
+    if kind is float:
+        return (NUMBER, int(value) if value.is_integer() else value) if value == value else NAN
+    if kind is dict:
+        keys = zip(value, map(order_key, value.values()), strict=True)
+        return (OBJECT, tuple((key[0], name, key) for name, key in keys))
+    if kind is list:
+        return (ARRAY, tuple(map(order_key, value)))
+    if kind is datetime:
+        return (DATE, int(bson.DatetimeMS(value)))
+    return _rare_order_key(value)
+
+
+def _rare_order_key(value: Any) -> Any:
+    match value:
+        case bson.Int64():
+            return (NUMBER, int(value))
+        case bson.Decimal128():
+            number = value.to_decimal()
+            if number.is_nan():
+                return NAN
+            if number.is_infinite() or float(number) == number:
+                return order_key(float(number))
+            whole = number == number.to_integral_value() and abs(number) < 2**63
+            return (NUMBER, int(number) if whole else number)
+        case UUID():
+            return (BINARY, 16, 4, value.bytes)
+        case bytes():
+            return (BINARY, len(value), getattr(value, "subtype", 0), bytes(value))
+        case bson.DatetimeMS():
+            return (DATE, int(value))
+        case bson.Timestamp():
+            return (TIMESTAMP, value.time, value.inc)
+        case bson.Regex() | re.Pattern():
+            letters = {"i": re.I, "l": re.L, "m": re.M, "s": re.S, "u": re.U, "x": re.X}
+            return (REGEX, value.pattern, "".join(c for c in letters if value.flags & letters[c]))
+        case bson.Code():
+            return (CODE, str(value))
+        case bson.DBRef():
+            return order_key(dict(value.as_doc()))
+        case bson.MinKey():
+            return (MIN_KEY,)
+        case bson.MaxKey():
+            return (MAX_KEY,)
+    stored = bson.encode({"": storable(value)}, codec_options=CODEC)
+    return order_key(bson.decode(stored, CODEC)[""])
+
+
+def is_position(part: str) -> bool:
+    """Whether this part of a dotted path can index a list."""
+    return part.isascii() and part.isdigit()
+
+
+def get_path(doc: Mapping[str, Any], path: str, default: Any = None) -> Any:
+    """The whole value at a dotted path. Through a list of documents, the list of their values."""
+    if "." not in path:
+        return doc.get(path, default)
+    value = _descend(doc, path.split("."))
+    return default if value is MISSING else value
+
+
+def _descend(value: Any, parts: list[str]) -> Any:
+    for depth, part in enumerate(parts):
+        if type(value) is dict or isinstance(value, Mapping):
+            value = value.get(part, MISSING)
+        elif not isinstance(value, list | tuple):
+            return MISSING
+        elif is_position(part):
+            value = value[int(part)] if int(part) < len(value) else MISSING
+        else:
+            found = (_descend(item, parts[depth:]) for item in value if isinstance(item, Mapping))
+            return [item for item in found if item is not MISSING]
+    return value
+
+
+def set_path(doc: Document, path: str, value: Any) -> None:
+    """Set a dotted path, making documents on the way in place of anything else."""
+    *parents, last = path.split(".")
+    for part in parents:
+        if not isinstance(doc.get(part), dict):
+            doc[part] = {}
+        doc = doc[part]
+    doc[last] = value
+
+
+def both(*criteria: Mapping[str, Any] | None) -> Document:
+    """Criteria for the documents that match all of `criteria`."""
+    merged: Document = {}
+    clashing: list[Document] = []
+    for one in filter(None, criteria):
+        if clash := {field: merged[field] for field in one if field in merged}:
+            clashing.append(clash)
+        merged.update(one)
+    if clashing:
+        merged["$and"] = [*merged.get("$and", ()), *clashing]
+    return merged
+
+
+def among(field: str, values: list[Any]) -> Document:
+    """Criteria for `field` equal to one of `values`, none of which is read as an operator."""
+    plain, special = [], []
+    for value in values:
+        if type(value) in (int, str) or not _reads_as_operator(value):
+            plain.append(value)
+        else:
+            special.append({field: {"$eq": value}})
+    listed = {field: {"$in": plain}}
+    return {"$or": [listed, *special]} if special else listed
+
+
+def _reads_as_operator(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(str(name).startswith("$") for name in value)
+    return isinstance(value, re.Pattern | bson.Regex)
+
+
+def column(docs: list[Document], path: str) -> list[Any]:
+    """Each document's value at a path."""
+    if "." in path:
+        return [get_path(doc, path) for doc in docs]
+    return [doc.get(path) for doc in docs]

@@ -1,0 +1,1 @@
+"""The stores that need no server: a SQLite file, memory and JSON files."""

@@ -1,0 +1,229 @@
+"""`JSONStore`: documents in JSON files."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prefect_builders.errors import InvalidDocument, StoreConfigurationError
+from prefect_builders.stores.bulk import key_of
+from prefect_builders.stores.documents.encoding import jsonable, to_bson
+from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.local import json_files
+from prefect_builders.stores.local.sqlite_collection import Collection
+from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.local.store import LocalStore, SQLiteStore
+from prefect_builders.stores.writing import Row
+
+SAVE_SECONDS = 3
+
+File = str | os.PathLike[str]
+
+
+class JSONStore(LocalStore):
+    """Documents from JSON files, held in memory.
+
+    A file holds an array, one object or JSON Lines, in plain, Extended or monty JSON. It may be
+    compressed (``.gz``, ``.bz2``, ``.xz``). Documents have an ``_id`` only if the file gives one.
+
+    Parameters
+    ----------
+    paths
+        One file or several.
+    read_only
+        If false, there must be one file, and each change rewrites it atomically.
+    serialization_option
+        orjson options for writing, such as ``orjson.OPT_INDENT_2``.
+    serialization_default
+        Converts values that could not be stored otherwise.
+    encoding
+        The files' encoding, if not UTF-8.
+    **kwargs
+        The arguments of `Store`.
+    """
+
+    # The state of one reading of the files. A pickle leaves it out and reads them again.
+    _loaded: Collection | None = None
+    _versions: list[Any] | None = None
+    _recheck = _unsaved = _lines = False
+    _deferrals = 0
+    _save_after = 0.0
+
+    def __init__(
+        self,
+        paths: File | Sequence[File],
+        read_only: bool = True,
+        serialization_option: int | None = None,
+        serialization_default: Callable[[Any], Any] | None = None,
+        encoding: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+        if not listed or (len(listed) > 1 and not read_only):
+            needed = "a file" if read_only else "exactly one file to be writable"
+            raise StoreConfigurationError(f"JSONStore needs {needed}, and got {len(listed)}")
+        self.paths = [Path(path).expanduser().resolve() for path in listed]
+        self.read_only, self.encoding = read_only, encoding
+        self.serialization_option = serialization_option
+        self.serialization_default = serialization_default
+        super().__init__(**kwargs)
+
+    @property
+    def name(self) -> str:
+        others = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
+        return self.paths[0].name + others
+
+    @property
+    def identity(self) -> str:
+        return "json://" + "|".join(sorted(map(str, self.paths)))
+
+    def connect(self, force_reset: bool = False) -> None:
+        """Read the files, unless they are unchanged since they were last read."""
+        with self._lock:
+            if not self._unsaved and (force_reset or self._versions != self._stat()):
+                self._load()
+            self._recheck = False
+
+    def close(self) -> None:
+        with self._lock:
+            self._save()
+            self._recheck = True
+
+    def exists(self) -> bool:
+        return self._unsaved or all(path.exists() for path in self.paths)
+
+    def sibling(self, suffix: str, key: str) -> SQLiteStore:
+        return SQLiteStore(f"{self.paths[0]}.builders.db", suffix, key=key)
+
+    def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
+        if not self.exists():
+            with self._changing():
+                self._unsaved = True
+        super().prepare(covering, unique=unique)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        with self._lock:
+            if not self._deferrals:
+                self._save_after = time.monotonic() + SAVE_SECONDS
+            self._deferrals += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._deferrals -= 1
+                if not self._deferrals:
+                    self._save()
+
+    @property
+    def _documents(self) -> Collection:
+        if self._loaded is None or self._recheck:
+            JSONStore.connect(self)
+        assert self._loaded is not None
+        return self._loaded
+
+    def _to_bson(self, doc: Any) -> bytes:
+        return to_bson(doc, self.serialization_default)
+
+    def _replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
+        with self._changing():
+            self._unsaved = True
+            return super()._replace(fields, rows)
+
+    def _remove(self, criteria: Document, also: Callable[[Document], bool]) -> None:
+        with self._changing():
+            self._unsaved |= self._documents.remove(criteria, self.key, also)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        if self.read_only:
+            raise StoreConfigurationError(
+                f"{self.name} is read-only. Set read_only=False to write."
+            )
+        with self._lock:
+            JSONStore.connect(self)  # What others wrote since the last reading must not be lost.
+            yield
+            if not self._deferrals or time.monotonic() >= self._save_after:
+                self._save()
+
+    def _stat(self) -> list[Any]:
+        """What changes whenever a file does."""
+        found = (path.stat() if path.exists() else None for path in self.paths)
+        return [s and (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found]
+
+    def _load(self) -> None:
+        versions = self._stat()
+        indexes = self._loaded.indexes().values() if self._loaded else ()
+        loaded = Collection(Database(), "json", adds_ids=False)
+        loaded.load(self._read(), indexes)
+        self._loaded, self._versions = loaded, versions
+
+    def _read(self) -> Iterator[bytes]:
+        places: dict[Any, tuple[Path, int]] = {}
+        warned = False
+        for path in self.paths:
+            absent = not self.read_only and not path.exists()
+            text = "" if absent else json_files.read_text(path, self.encoding)
+            self._lines = json_files.is_lines(text, path)
+            if self.read_only and not self._lines and not text.strip():
+                # Read as no documents, a failed export could empty a target of its "orphans".
+                raise StoreConfigurationError(f"{path} is empty. For no documents, write [].")
+            for line, doc in json_files.parse(text, path):
+                try:
+                    yield self._encode(self._with_time(doc), (), validate=self.read_only)[0]
+                except InvalidDocument as error:
+                    raise StoreConfigurationError(f"{path}, line {line}: {error}") from None
+                if not (problem := self._key_problem(doc, (path, line), places)) or warned:
+                    continue
+                if self.read_only:
+                    raise StoreConfigurationError(f"{path}, line {line}: {problem}")
+                # `update(key=...)` writes such files, so a writable store must read them back.
+                self.logger.warning("%s, line %d: %s", path, line, problem)
+                warned = True
+
+    def _key_problem(
+        self, doc: Document, place: tuple[Path, int], places: dict[Any, tuple[Path, int]]
+    ) -> str | None:
+        try:
+            key = key_of(doc, self.key)
+        except InvalidDocument as error:
+            return str(error)
+        if (first := places.setdefault(order_key(key), place)) is place:
+            return None
+        return (
+            f"{self.key} {key!r} is repeated from {first[0]}, line {first[1]}. "
+            "Remove one, or set key= to a field that is unique."
+        )
+
+    def _save(self) -> None:
+        if not self._unsaved or self._loaded is None:
+            return
+        import orjson
+
+        if self._versions != self._stat():
+            self._unsaved, self._recheck = False, True
+            raise StoreConfigurationError(
+                f"{self.paths[0]} was changed by something else, so the latest writes were not "
+                "saved over it. Write them again, and use a SQLiteStore for several writers."
+            )
+        started = time.monotonic()
+        unfit = orjson.OPT_APPEND_NEWLINE | (orjson.OPT_INDENT_2 if self._lines else 0)
+        option = (self.serialization_option or 0) & ~unfit
+        texts = (
+            orjson.dumps(jsonable(doc, keep_longs=True), option=option).decode()
+            for _, doc, _ in self._loaded.find({}, self.key)
+        )
+        json_files.write(self.paths[0], texts, self._lines, self.encoding)
+        self._unsaved, self._versions = False, self._stat()
+        ended = time.monotonic()
+        self._save_after = ended + max(SAVE_SECONDS, 10 * (ended - started))
+
+    def __getstate__(self) -> dict[str, Any]:
+        reading = ("_loaded", "_versions", "_unsaved", "_deferrals", "_save_after")
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in reading
+        }

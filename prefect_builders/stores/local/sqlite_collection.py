@@ -1,0 +1,237 @@
+"""A collection of BSON documents in a SQLite database."""
+
+import json
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import bson
+
+from prefect_builders.errors import InvalidDocument, StoreConfigurationError
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
+from prefect_builders.stores.documents.values import MISSING, Document, get_path, order_key
+from prefect_builders.stores.local.matching import matcher
+from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.local.sqlite_indexes import Index, Token, lookups, token, token_of
+from prefect_builders.stores.writing import Row
+
+PAGE_ROWS = 500
+PAGE_BYTES = 4 * 2**20
+OWN_ID = "(SELECT id FROM collections WHERE name = ?)"
+
+Found = tuple[int, Document, bytes]
+"""A row's id, its document, and that document's BSON."""
+
+
+@dataclass(frozen=True)
+class Collection:
+    """Reads take a page at a time and hold nothing in between. Each write is one transaction."""
+
+    database: Database
+    name: str
+    adds_ids: bool = True
+
+    def exists(self) -> bool:
+        return bool(self._select("SELECT 1 FROM collections WHERE name = ?", self.name))
+
+    def size(self) -> int:
+        sql = f"SELECT count(*) FROM documents WHERE collection = {OWN_ID}"
+        return sum(count for (count,) in self._select(sql, self.name))
+
+    def indexes(self) -> dict[tuple[str, ...], Index]:
+        sql = f"SELECT id, fields, is_unique FROM indexes WHERE collection = {OWN_ID}"
+        rows = self._select(sql, self.name)
+        found = (Index(id, tuple(json.loads(fields)), bool(unique)) for id, fields, unique in rows)
+        return {index.fields: index for index in found}
+
+    def find(self, criteria: Document, preferred: str) -> Iterator[Found]:
+        """The matching documents in order of insertion, by the index on `preferred` if it helps."""
+        match = matcher(criteria)
+        for row, data in self._candidates(dict(lookups(criteria)), preferred):
+            doc = from_bson(data)
+            if not criteria or match(doc):
+                yield row, doc, data
+
+    def replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
+        """Replace or insert each row, and give the reasons for those refused, by position."""
+        reasons = {}
+        with self.database.writing() as connection:
+            own_id = self._create(connection)
+            by_key = self._index(connection, tuple(fields), unique=False)
+            indexes = list(self.indexes().values())
+            for position, (values, data) in enumerate(rows):
+                old = _holder(connection, by_key, values)
+                try:
+                    self._write(connection, own_id, indexes, old, data)
+                except InvalidDocument as error:
+                    reasons[position] = str(error)
+        return reasons
+
+    def load(self, documents: Iterable[bytes], indexes: Iterable[Index]) -> None:
+        """Fill a new collection, and give it indexes on the same fields as `indexes`."""
+        with self.database.writing() as connection:
+            own_id = self._create(connection)
+            sql = "INSERT INTO documents (collection, data) VALUES (?, ?)"
+            connection.executemany(sql, ((own_id, data) for data in documents))
+            for index in indexes:
+                with suppress(InvalidDocument):  # It then stays, without being unique.
+                    self._index(connection, index.fields, index.unique)
+
+    def remove(self, criteria: Document, key: str, also: Callable[[Document], bool]) -> bool:
+        """Remove the documents that match `criteria` and satisfy `also`; say if there were any."""
+        matcher(criteria)  # Bad criteria are an error even when there is nothing to remove.
+        if not self.exists():
+            return False
+        with self.database.writing() as connection:
+            indexes, changes = self.indexes().values(), connection.total_changes
+            for row, doc, _ in self.find(criteria, key):
+                if also(doc):
+                    connection.execute("DELETE FROM documents WHERE id = ?", (row,))
+                    _move(connection, row, _entries(indexes, doc), set())
+            return connection.total_changes > changes
+
+    def add_index(self, field: str, unique: bool = False) -> bool:
+        """Index a field. False if it cannot be unique."""
+        index = self.indexes().get((field,))
+        if index and index.unique >= unique:
+            return True
+        try:
+            with self.database.writing() as connection:
+                self._create(connection)
+                self._index(connection, (field,), unique)
+        except InvalidDocument:
+            return False
+        return True
+
+    def _select(self, sql: str, *parameters: Any) -> list[Any]:
+        with self.database.reading() as connection:
+            return connection.execute(sql, parameters).fetchall() if connection else []
+
+    def _candidates(self, options: dict[str, list[Any]], preferred: str) -> Iterator[Any]:
+        indexes = self.indexes() if options else {}
+        if preferred in options and (preferred,) not in indexes and self.exists():
+            with suppress(StoreConfigurationError):  # A read-only file is searched without it.
+                self.add_index(preferred)
+            indexes = self.indexes()
+        usable = [
+            field for field in (preferred, *options) if field in options and (field,) in indexes
+        ]
+        if not usable:
+            # Later rows are left out, so that a reader that also writes comes to an end.
+            for (last,) in self._select("SELECT max(id) FROM documents"):
+                yield from self._pages(f"collection = {OWN_ID} AND id <= ?", self.name, last)
+            return
+        rows: set[int] = set()
+        for tokens, marks in _batches(list(map(token, options[usable[0]]))):
+            sql = f"SELECT document FROM entries WHERE index_id = ? AND token IN ({marks})"
+            rows.update(row for (row,) in self._select(sql, indexes[(usable[0],)].id, *tokens))
+        for some, marks in _batches(sorted(rows)):
+            yield from self._pages(f"id IN ({marks})", *some)
+
+    def _pages(self, where: str, *parameters: Any) -> Iterator[tuple[int, bytes]]:
+        sql = f"SELECT id, data FROM documents WHERE {where} AND id > ? ORDER BY id"
+        after, more = 0, True
+        while more:
+            page, size, more = [], 0, False
+            with self.database.reading() as connection:
+                if connection is None:
+                    return
+                with closing(connection.execute(sql, (*parameters, after))) as cursor:
+                    for after, data in cursor:
+                        page.append((after, data))
+                        size += len(data)
+                        if more := len(page) > PAGE_ROWS or size > PAGE_BYTES:
+                            break
+            yield from page
+
+    def _create(self, connection: sqlite3.Connection) -> int:
+        sql = "INSERT OR IGNORE INTO collections (name) VALUES (?)"
+        if connection.execute(sql, (self.name,)).rowcount and self.adds_ids:
+            self._index(connection, ("_id",), unique=True)
+        return int(connection.execute(f"SELECT {OWN_ID}", (self.name,)).fetchone()[0])
+
+    def _index(
+        self, connection: sqlite3.Connection, fields: tuple[str, ...], unique: bool
+    ) -> Index:
+        if (index := self.indexes().get(fields)) is None:
+            sql = f"INSERT INTO indexes (collection, fields, is_unique) VALUES ({OWN_ID}, ?, 0)"
+            cursor = connection.execute(sql, (self.name, json.dumps(fields)))
+            index = Index(cursor.lastrowid or 0, fields, unique=False)
+            for row, data in self._pages(f"collection = {OWN_ID}", self.name):
+                _move(connection, row, set(), _entries([index], from_bson(data)))
+        if unique and not index.unique:
+            sql = "SELECT 1 FROM entries WHERE index_id = ? GROUP BY token HAVING count(*) > 1"
+            if self._select(f"{sql} LIMIT 1", index.id):
+                raise InvalidDocument(f"{fields[0]} is not unique")
+            connection.execute("UPDATE indexes SET is_unique = 1 WHERE id = ?", (index.id,))
+        return index
+
+    def _write(
+        self,
+        connection: sqlite3.Connection,
+        own_id: int,
+        indexes: list[Index],
+        old: tuple[int, Document] | None,
+        data: bytes,
+    ) -> None:
+        row, before = old or (0, {})
+        doc = from_bson(data)
+        if "_id" not in doc and ("_id" in before or self.adds_ids):
+            doc["_id"] = before["_id"] if "_id" in before else bson.ObjectId()
+            body = to_bson({"_id": doc["_id"]})[4:-1] + data[4:]
+            data = (len(body) + 4).to_bytes(4, "little") + body
+        elif "_id" in before and order_key(doc["_id"]) != order_key(before["_id"]):
+            raise InvalidDocument(
+                "it would change the immutable field '_id' of the one it replaces"
+            )
+        had, has = _entries(indexes, before) if old else set(), _entries(indexes, doc)
+        for index, entry in has - had:
+            sql = "SELECT 1 FROM entries WHERE index_id = ? AND token = ?"
+            if index.unique and connection.execute(sql, (index.id, entry)).fetchone():
+                raise InvalidDocument(f"duplicate key: another document has its {index.fields[0]}")
+        if old:
+            connection.execute("UPDATE documents SET data = ? WHERE id = ?", (data, row))
+        else:
+            sql = "INSERT INTO documents (collection, data) VALUES (?, ?)"
+            row = connection.execute(sql, (own_id, data)).lastrowid or 0
+        _move(connection, row, had, has)
+
+
+Entries = set[tuple[Index, Token]]
+
+
+def _entries(indexes: Iterable[Index], doc: Document) -> Entries:
+    return {(index, entry) for index in indexes for entry in index.tokens(doc)}
+
+
+def _move(connection: sqlite3.Connection, row: int, had: Entries, has: Entries) -> None:
+    for index, entry in had - has:
+        sql = "DELETE FROM entries WHERE index_id = ? AND token = ? AND document = ?"
+        connection.execute(sql, (index.id, entry, row))
+    for index, entry in has - had:
+        connection.execute("INSERT INTO entries VALUES (?, ?, ?)", (index.id, entry, row))
+
+
+def _holder(
+    connection: sqlite3.Connection, index: Index, values: Sequence[Any]
+) -> tuple[int, Document] | None:
+    """The first document that has exactly these values in the index's fields, and its row."""
+    sql = (
+        "SELECT id, data FROM entries JOIN documents ON id = document"
+        " WHERE index_id = ? AND token = ? ORDER BY document"
+    )
+    for row, data in connection.execute(sql, (index.id, token_of(values))):
+        doc = from_bson(data)
+        held = [get_path(doc, field, MISSING) for field in index.fields]
+        if MISSING not in held and order_key(held) == order_key(list(values)):
+            return row, doc
+    return None
+
+
+def _batches(values: list[Any]) -> Iterator[tuple[list[Any], str]]:
+    """Slices short enough for one statement, each with its placeholders."""
+    for start in range(0, len(values), PAGE_ROWS):
+        some = values[start : start + PAGE_ROWS]
+        yield some, ",".join("?" * len(some))

@@ -1,0 +1,75 @@
+"""Indexes for equality lookups on BSON documents kept in SQLite."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from decimal import Context, Decimal
+from typing import Any, NamedTuple
+
+import bson
+
+from prefect_builders.stores.documents.values import (
+    NUMBER,
+    OBJECT_ID,
+    TEXT,
+    Document,
+    get_path,
+    order_key,
+)
+from prefect_builders.stores.local.matching import is_operators, reach, unwound
+
+Token = int | str | bytes
+
+
+class Index(NamedTuple):
+    """On one field, it lists each value that a query could match; on several, whole values."""
+
+    id: int
+    fields: tuple[str, ...]
+    unique: bool
+
+    def tokens(self, doc: Document) -> set[Token]:
+        values = [get_path(doc, field) for field in self.fields]
+        if len(values) > 1 or (type(values[0]) is not list and "." not in self.fields[0]):
+            return {token_of(values)}
+        found = unwound(reach(doc, self.fields[0].split(".")))
+        return {token_of(values), *map(token, found)}
+
+
+def token_of(values: Sequence[Any]) -> Token:
+    """The token for a document's whole values in an index's fields."""
+    return token(values[0] if len(values) == 1 else list(values))
+
+
+def token(value: Any) -> Token:
+    """What an index keeps for a value: the same for all that MongoDB takes as equal to it."""
+    key = order_key(value)
+    rank, plain = key[0], key[-1]
+    if rank == NUMBER and len(key) == 2 and type(plain) is int and abs(plain) < 2**63:
+        return plain
+    if rank == OBJECT_ID or (rank == TEXT and len(plain) <= 100):
+        return plain  # type: ignore[no-any-return]
+    return hashlib.blake2b(_spell(key).encode(), digest_size=16).digest()
+
+
+def _spell(key: Any) -> str:
+    if isinstance(key, tuple):
+        return f"({','.join(map(_spell, key))})"
+    return str(key.normalize(Context(prec=34))) if isinstance(key, Decimal) else ascii(key)
+
+
+def lookups(criteria: Document) -> Iterator[tuple[str, list[Any]]]:
+    """Pairs of a field and values, one of which that field has in every matching document."""
+    for field, condition in criteria.items():
+        if field == "$and":
+            for branch in condition:
+                yield from lookups(branch)
+        elif field == "$or":
+            branches = [dict(lookups(branch)) for branch in condition]
+            for common in set(branches[0]).intersection(*branches):
+                yield common, [value for branch in branches for value in branch[common]]
+        elif not field.startswith("$"):
+            operators = condition if is_operators(condition) else {"$in": [condition]}
+            if "$eq" in operators:
+                yield field, [operators["$eq"]]
+            elif "$in" in operators and bson.Regex not in map(type, operators["$in"]):
+                yield field, operators["$in"]

@@ -1,0 +1,214 @@
+"""The stores that need no server. All keep BSON in SQLite, in a file or in memory."""
+
+from __future__ import annotations
+
+import heapq
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, Self
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.documents.arguments import (
+    Criteria,
+    Order,
+    Properties,
+    as_criteria,
+    as_fields,
+    as_order,
+    as_projection,
+    check_window,
+    key_lists,
+)
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
+from prefect_builders.stores.documents.encoding import from_bson
+from prefect_builders.stores.documents.values import MISSING, Document, among, get_path, order_key
+from prefect_builders.stores.local.projection import projector, sort_key
+from prefect_builders.stores.local.sqlite_collection import Collection, Found
+from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.writing import BSONStore, Row
+
+FEW = 100  # Up to this many sorted documents are picked without sorting the rest.
+
+
+class LocalStore(BSONStore):
+    """MongoDB's behaviour on a SQLite collection."""
+
+    @property
+    @abstractmethod
+    def _documents(self) -> Collection: ...
+
+    def count(self, criteria: Criteria = None, hint: Order = None) -> int:
+        if not criteria and not hint:
+            return self._documents.size()
+        return sum(1 for _ in self._find(criteria, hint))
+
+    def query(  # type: ignore[override]
+        self,
+        criteria: Criteria = None,
+        properties: Properties = None,
+        sort: Order = None,
+        hint: Order = None,
+        skip: int = 0,
+        limit: int = 0,
+    ) -> Iterator[Document]:
+        check_window(skip, limit)
+        project, order = projector(as_projection(properties)), as_order(sort)
+        found, stop = self._find(criteria, hint), skip + limit if limit else None
+        docs = _sorted(found, order, stop) if order else map(itemgetter(1), found)
+        yield from map(project, islice(docs, skip, stop))
+
+    def remove_docs(self, criteria: Document) -> None:
+        if criteria is None:
+            raise StoreConfigurationError("remove_docs needs criteria; {} removes everything")
+        self._remove(as_criteria(criteria), lambda doc: True)
+
+    def ensure_index(self, key: str, unique: bool = False) -> bool:
+        return self._documents.add_index(as_fields([key])[0], bool(unique))
+
+    def delete(self, keys: Sequence[Any]) -> None:
+        wanted = set(map(order_key, keys))
+
+        def exactly(doc: Document) -> bool:
+            key = get_path(doc, self.key, MISSING)
+            return key is not MISSING and order_key(key) in wanted
+
+        for some in key_lists(keys):
+            self._remove(as_criteria(among(self.key, some)), exactly)
+
+    def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
+        # The key needs no unique index here: each write looks it up inside its transaction.
+        try:
+            super().prepare(covering, unique=unique)
+        except StoreConfigurationError as error:
+            self.logger.debug("%s stays without an index: %s", self.name, error)
+
+    def _find(self, criteria: Criteria, hint: Order = None) -> Iterator[Found]:
+        documents, field = self._documents, as_order(hint)[0][0] if hint else self.key
+        if hint and (field,) not in documents.indexes():
+            raise StoreConfigurationError(f"{self.name}: the hint {field!r} names no index")
+        return documents.find(as_criteria(criteria), field)
+
+    def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
+        project = projector(as_projection(paths))
+        return ((project(doc), len(data)) for _, doc, data in self._find(criteria))
+
+    def _replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
+        return self._documents.replace(fields, rows)
+
+    def _remove(self, criteria: Document, also: Callable[[Document], bool]) -> None:
+        self._documents.remove(criteria, self.key, also)
+
+
+def _sorted(
+    found: Iterable[Found], order: list[tuple[str, int]], stop: int | None
+) -> Iterator[Document]:
+    rows = ((sort_key(doc, order), data) for _, doc, data in found)
+    ordered: Iterable[tuple[Any, bytes]]
+    if stop and stop <= FEW:
+        ordered = heapq.nsmallest(stop, rows, key=itemgetter(0))
+    else:
+        ordered = sort_on_disk(rows, key=itemgetter(0), size=lambda row: len(row[1]))
+    return (from_bson(data) for _, data in ordered)
+
+
+class SQLiteStore(LocalStore):
+    """A collection in a SQLite file, which many processes can use at once.
+
+    Parameters
+    ----------
+    path
+        The file. The first write creates it.
+    collection_name
+        The collection. One file holds any number.
+    **kwargs
+        The arguments of `Store`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], collection_name: str, **kwargs: Any) -> None:
+        if os.fspath(path) in ("", ":memory:"):
+            raise StoreConfigurationError("SQLiteStore needs a file. For none, use MemoryStore.")
+        if not isinstance(collection_name, str) or not collection_name:
+            raise StoreConfigurationError(f"{collection_name!r} is not a collection name")
+        # Resolved now, because a worker process may have another working directory.
+        self._database = Database(Path(path).expanduser().resolve())
+        self.collection_name = collection_name
+        super().__init__(**kwargs)
+
+    @property
+    def path(self) -> Path:
+        assert self._database.path is not None
+        return self._database.path
+
+    @property
+    def name(self) -> str:
+        return f"{self.path.name}:{self.collection_name}"
+
+    @property
+    def identity(self) -> str:
+        return f"sqlite://{self.path}#{self.collection_name}"
+
+    @property
+    def shared(self) -> bool:
+        return True
+
+    @property
+    def _documents(self) -> Collection:
+        return Collection(self._database, self.collection_name)
+
+    def connect(self, force_reset: bool = False) -> None:
+        if force_reset or not self.path.exists():  # An open connection outlives a deleted file.
+            self.close()
+        self.exists()  # Refuses a file that is not ours.
+
+    def close(self) -> None:
+        self._database.close()
+
+    def exists(self) -> bool:
+        return self._documents.exists()
+
+    def sibling(self, suffix: str, key: str) -> SQLiteStore:
+        sibling = SQLiteStore(self.path, f"{self.collection_name}.{suffix}", key=key)
+        sibling._database = self._database
+        return sibling
+
+
+class MemoryStore(LocalStore):
+    """A collection in this process's memory. Each instance has its own documents.
+
+    A pickle or a deep copy takes a snapshot of them; a shallow copy shares them.
+
+    Parameters
+    ----------
+    collection_name
+        A name for messages.
+    **kwargs
+        The arguments of `Store`.
+    """
+
+    def __init__(self, collection_name: str = "memory_db", **kwargs: Any) -> None:
+        self.collection_name = collection_name
+        self._memory = Collection(Database(), "memory")
+        super().__init__(**kwargs)
+
+    @property
+    def name(self) -> str:
+        return f"mem://{self.collection_name}"
+
+    @property
+    def _documents(self) -> Collection:
+        return self._memory
+
+    def connect(self, force_reset: bool = False) -> None:
+        """There is no connection to make or reset, and the documents stay."""
+
+    def close(self) -> None:
+        """There is no connection to close, and the documents stay."""
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin

@@ -1,0 +1,1 @@
+"""maggma's stores behind our `Store` interface."""

@@ -1,0 +1,60 @@
+"""maggma's stores, or any that look like them, behind our `Store` interface."""
+
+from typing import Any
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.base import Store
+from prefect_builders.stores.maggma.recognition import (
+    inherits,
+    portable,
+    remember_passwords,
+    server_side,
+)
+from prefect_builders.stores.maggma.wrappers import Foreign, ForeignGridFS, ForeignMongo, Wrapper
+
+__all__ = ["as_store", "is_store", "portable"]
+
+METHODS = ("connect", "close", "query", "update", "remove_docs")
+KEPT = "_prefect_builders_wrapper"
+
+
+class Kept:
+    """A wrapper, left on the store that it wraps. A pickle of that store's attributes drops it."""
+
+    def __init__(self, wrapper: Wrapper | None = None) -> None:
+        self.wrapper = wrapper
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, ()
+
+
+def is_store(obj: Any) -> bool:
+    """Whether `obj` is one of our stores or has maggma's store interface."""
+    # On the class, because some objects make up any attribute that is asked for.
+    has_methods = all(hasattr(type(obj), name) for name in METHODS)
+    return has_methods and hasattr(obj, "key") and hasattr(obj, "last_updated_field")
+
+
+def as_store(obj: Any) -> Store:
+    """One of our stores as it is, or a foreign one in a wrapper, which is the same each time."""
+    if isinstance(obj, Store):
+        return obj
+    if not is_store(obj):
+        raise StoreConfigurationError(f"expected a store, got {type(obj).__name__}")
+    kept: Kept = vars(obj).get(KEPT, Kept())
+    if kept.wrapper is not None and kept.wrapper.wrapped is obj:
+        return kept.wrapper
+    # An S3 store, for one, holds another store as its index.
+    for store in (obj, *filter(is_store, vars(obj).values())):
+        remember_passwords(store)
+    wrapper = _wrap(obj)
+    vars(obj)[KEPT] = Kept(wrapper)
+    return wrapper
+
+
+def _wrap(obj: Any) -> Wrapper:
+    if inherits(obj, "GridFSStore"):
+        return ForeignGridFS(obj)
+    # A subclass may change what its methods do, so only maggma's own class is bypassed.
+    plain = type(obj).__module__ == "maggma.stores.mongolike"
+    return ForeignMongo(obj) if plain and server_side(obj) is not None else Foreign(obj)

@@ -1,0 +1,74 @@
+"""What we can tell about a maggma store from outside, without importing maggma."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.mongo.client import servers_of
+from prefect_builders.stores.mongo.store import MongoStore
+from prefect_builders.stores.secrets import remember
+
+SETTINGS = ("host", "port", "username", "password", "auth_source", "mongoclient_kwargs")
+HANDLES = ("_coll", "_fs", "_files_collection", "_chunks_collection")
+
+
+def inherits(obj: Any, name: str) -> bool:
+    return any(c.__module__.startswith("maggma.") and c.__name__ == name for c in type(obj).__mro__)
+
+
+def server_side(obj: Any) -> MongoStore | None:
+    """Our own store for the collection that a maggma MongoDB or GridFS store names."""
+    mongo = inherits(obj, "MongoStore") and not inherits(obj, "MemoryStore")
+    if not (mongo or inherits(obj, "GridFSStore")) or not hasattr(obj, "auth_source"):
+        return None
+    if uri := getattr(obj, "uri", None):
+        options = obj.mongoclient_kwargs
+        return MongoStore(obj.database, obj.collection_name, uri=uri, mongoclient_kwargs=options)
+    if mongo and obj._coll is not None and not _follows_arguments(obj):
+        with suppress(StoreConfigurationError):
+            return MongoStore.from_collection(obj._coll)
+        return None
+    settings = {name: getattr(obj, name) for name in (*SETTINGS, "ssh_tunnel")}
+    if not obj.username:  # maggma then leaves these out.
+        settings |= {"password": "", "auth_source": None}
+    return MongoStore(obj.database, obj.collection_name, **settings)
+
+
+def _follows_arguments(obj: Any) -> bool:
+    """False for a store from `from_collection`, whose arguments are only the defaults."""
+    if (obj.host, obj.port) != ("localhost", 27017) or obj.username or obj.mongoclient_kwargs:
+        return True
+    client = obj._coll.database.client
+    if not type(client).__module__.startswith("pymongo."):
+        return False
+    has_login = client.options.pool_options._credentials is not None
+    return bool(obj.ssh_tunnel) or (servers_of(client) == "localhost:27017" and not has_login)
+
+
+def portable(obj: Any) -> tuple[Any, ...]:
+    """A reduce value for a shared maggma store, with the attributes that its own pickle drops."""
+    state = {name: None if name in HANDLES else value for name, value in vars(obj).items()}
+    return _rebuild, (type(obj), state)
+
+
+class Portable:
+    """Unpickles as the maggma store that it holds."""
+
+    def __init__(self, store: Any) -> None:
+        self.store = store
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return portable(self.store)
+
+
+def _rebuild(kind: type, state: dict[str, Any]) -> Any:
+    obj: Any = object.__new__(kind)
+    vars(obj).update(state)
+    remember_passwords(obj)
+    return obj
+
+
+def remember_passwords(obj: Any) -> None:
+    remember({name: value for name, value in vars(obj).items() if not name.startswith("_")})

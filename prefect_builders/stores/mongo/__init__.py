@@ -1,0 +1,1 @@
+"""The store for a collection on a MongoDB server."""

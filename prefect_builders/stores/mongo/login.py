@@ -1,0 +1,143 @@
+"""Where a MongoDB server is and how to log in, with all references resolved."""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import unquote
+
+import pymongo
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo.errors import without_context
+from prefect_builders.stores.secrets import MASK, conceal, redact, remember, reveal
+
+LOOPBACK = ("localhost", "127.0.0.1", "[::1]", "::1")
+CLIENT_DEFAULTS = {"uuidRepresentation": "standard", "datetime_conversion": "DATETIME_AUTO"}
+
+
+@dataclass(frozen=True, repr=False)
+class Login:
+    """The arguments of one connection."""
+
+    uri: str | None = None
+    host: Any = "localhost"
+    port: int = 27017
+    username: str = ""
+    password: str = ""
+    auth_source: str | None = None
+    mongoclient_kwargs: Document = field(default_factory=dict)
+
+    @classmethod
+    def resolve(cls, given: Document, credentials: Any = None) -> Self:
+        """Read the references among `given`. What `credentials` holds takes their place."""
+        settings, block = reveal(given), reveal(credentials or {})
+        remember(settings)
+        if not isinstance(block, Mapping) or not set(block) <= {f.name for f in fields(cls)}:
+            raise StoreConfigurationError(
+                "credentials= needs a whole login, such as BlockSecret('mongodb-credentials/NAME')."
+                " Give a lone secret as password= or uri=."
+            )
+        for name in ("password", "uri"):
+            if isinstance(whole := settings[name], Mapping):  # A block with a whole login.
+                if not whole.get(name):
+                    raise StoreConfigurationError(f"that block has no {name}; use credentials=")
+                settings[name] = whole[name]
+        options = {**settings["mongoclient_kwargs"], **(block.get("mongoclient_kwargs") or {})}
+        settings |= {name: value for name, value in block.items() if value}
+        settings["mongoclient_kwargs"] = options
+        remember(settings)
+        return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    @property
+    def _address(self) -> str | None:
+        """The URI, which pymongo also takes in place of a host."""
+        return self.uri or (self.host if "://" in self.host else None)
+
+    @property
+    def database(self) -> str | None:
+        """The database that the URI names."""
+        return unquote(_split(self._address)[1]) or None if self._address else None
+
+    @property
+    def servers(self) -> str:
+        """The servers, spelled the same however they were given."""
+        hosts = _split(self._address)[0] if self._address else self.host
+        return spell_servers(hosts.split(",") if isinstance(hosts, str) else hosts, self.port)
+
+    def sets(self, option: str) -> bool:
+        """Whether the user chose a client option, in the URI or beside it."""
+        in_uri = re.findall(r"[?&;](\w+)=", self._address or "")
+        return option.lower() in map(str.lower, [*self.mongoclient_kwargs, *in_uri])
+
+    def client(self, name: str, database: str) -> pymongo.MongoClient[Document]:
+        """A client for the store called `name`. It has not yet reached the server."""
+        if MASK in f"{self.password}{self._address}{self.mongoclient_kwargs}":
+            raise StoreConfigurationError(
+                f"{name}: the store was saved without its password. "
+                "Give it as an EnvSecret or a BlockSecret, which a saved store keeps."
+            )
+        options = {name: value for name, value in CLIENT_DEFAULTS.items() if not self.sets(name)}
+        if self.username:
+            options["username"] = self.username
+        if self.password:
+            options["password"] = self.password
+        if self.auth_source or (self.username and not self._address):
+            options["authSource"] = self.auth_source or database
+        chosen = {name.lower() for name in self.mongoclient_kwargs}
+        arguments: Document = {
+            name: options[name] for name in options if name.lower() not in chosen
+        }
+        arguments |= self.mongoclient_kwargs
+        try:
+            with warnings.catch_warnings():
+                # pymongo only warns of an option in a URI that it is going to ignore.
+                warnings.filterwarnings("error", category=UserWarning, module="pymongo")
+                return pymongo.MongoClient(self.uri or self.host, self.port, **arguments)
+        except (
+            pymongo.errors.ConfigurationError,
+            ValueError,
+            TypeError,
+            OSError,
+            Warning,
+        ) as error:
+            problem = redact(str(error))
+        if self._address and re.search(r"://[^@]*:[^@]*[/?][^@]*@", self._address):
+            problem = "the password in the URI must be percent-encoded"  # pymongo quotes pieces.
+        with without_context():
+            raise StoreConfigurationError(f"{name}: bad MongoDB address or option: {problem}")
+
+
+def _split(uri: str) -> tuple[str, str]:
+    """A URI's hosts and its database, found without the DNS lookups of pymongo's parser."""
+    rest = conceal(uri).partition("://")[2].partition("?")[0].rpartition("@")[2]
+    hosts, _, database = rest.partition("/")
+    return hosts, database
+
+
+def spell_servers(hosts: Iterable[str], default_port: int = 27017) -> str:
+    spelled = set()
+    for address in hosts:
+        found = re.fullmatch(r"(.+):(\d+)", address.strip().lower())
+        host, port = found.groups() if found else (address.strip().lower(), default_port)
+        spelled.add(f"{'localhost' if host in LOOPBACK else host}:{port}")
+    return ",".join(sorted(spelled))
+
+
+def read_settings(path: str | Path) -> Document:
+    """The settings in a JSON or YAML file."""
+    from monty.serialization import loadfn
+    from ruamel.yaml.error import YAMLError
+
+    try:
+        settings = loadfn(path)
+    except OSError as error:
+        raise StoreConfigurationError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, YAMLError):  # Their text quotes the file, which holds a password.
+        settings = None
+    if not isinstance(settings, Mapping):
+        raise StoreConfigurationError(f"{path} does not hold settings as valid JSON or YAML")
+    return dict(settings)

@@ -1,0 +1,232 @@
+"""`MongoStore`: a collection on a MongoDB server."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from pymongo.collection import Collection
+from pymongo.errors import OperationFailure
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.documents.arguments import (
+    Criteria,
+    Order,
+    Properties,
+    as_criteria,
+    as_fields,
+    as_order,
+    as_projection,
+    check_window,
+)
+from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo.client import MongoAccess
+from prefect_builders.stores.mongo.errors import translated
+from prefect_builders.stores.mongo.indexes import Indexes
+from prefect_builders.stores.mongo.login import Login, read_settings
+from prefect_builders.stores.secrets import Reference, Secret, remember, reveal
+
+RESULT_TOO_LARGE = (10334, 17217)
+
+
+class MongoStore(MongoAccess):
+    """A collection on a MongoDB server.
+
+    Parameters
+    ----------
+    database
+        The database. It may be None if the URI names one.
+    collection_name
+        The collection.
+    host, port
+        The server.
+    username, password
+        The login. The password may be text, a ``SecretStr``, an `EnvSecret` or a `BlockSecret`.
+    ssh_tunnel
+        An object with ``start()``, ``stop()`` and ``local_address`` to connect through.
+    safe_update
+        If true, `update` logs and skips the documents that cannot be stored.
+    auth_source
+        The database that holds the login; by default `database`.
+    mongoclient_kwargs
+        More arguments for ``pymongo.MongoClient``, such as those for TLS.
+    default_sort
+        The order of a `query` that asks for none.
+    uri
+        A connection string, in place of host and port. It may take any form that a password may.
+    credentials
+        A `BlockSecret` with a whole login. What it holds overrides the arguments above.
+    **kwargs
+        The arguments of `Store`.
+    """
+
+    def __init__(
+        self,
+        database: str | None,
+        collection_name: str,
+        host: str = "localhost",
+        port: int = 27017,
+        username: Secret = "",
+        password: Secret = "",
+        ssh_tunnel: Any = None,
+        safe_update: bool = False,
+        auth_source: str | None = None,
+        mongoclient_kwargs: Mapping[str, Any] | None = None,
+        default_sort: Order = None,
+        uri: Secret | None = None,
+        credentials: Reference | None = None,
+        **kwargs: Any,
+    ) -> None:
+        remember({"password": password, "others": [uri, host, mongoclient_kwargs, credentials]})
+        if not (collection_name and isinstance(collection_name, str)):
+            raise StoreConfigurationError(f"collection_name is {collection_name!r}, not a name")
+        if uri is not None and (ssh_tunnel or (host, port) != ("localhost", 27017)):
+            raise StoreConfigurationError("give a uri, or host, port and ssh_tunnel, but not both")
+        if password and not (username or uri or credentials or mongoclient_kwargs):
+            raise StoreConfigurationError("a password needs a username")
+        if not database and not credentials and not isinstance(uri, Reference):
+            database = Login(reveal(uri), host).database
+            if not database:
+                raise StoreConfigurationError("no database. Name one, or put it in the URI.")
+        as_order(default_sort)
+        self.database, self.collection_name = database, collection_name
+        self.uri, self.host, self.port, self.ssh_tunnel = uri, host, port, ssh_tunnel
+        self.username, self.password, self.auth_source = username, password, auth_source
+        self.mongoclient_kwargs, self.credentials = dict(mongoclient_kwargs or {}), credentials
+        self.safe_update, self.default_sort = safe_update, default_sort
+        super().__init__(**kwargs)
+
+    @classmethod
+    def from_uri(
+        cls, uri: Secret, collection_name: str, database: str | None = None, **kwargs: Any
+    ) -> Self:
+        """A store from a connection string."""
+        return cls(uri=uri, collection_name=collection_name, database=database, **kwargs)
+
+    @classmethod
+    def from_db_file(cls, filename: str | Path, **kwargs: Any) -> Self:
+        """A store from a JSON or YAML file of its arguments, which `kwargs` override."""
+        settings = read_settings(filename)
+        if "collection" in settings:
+            settings["collection_name"] = settings.pop("collection")
+        settings.pop("aliases", None)  # pymatgen-db's query shortcuts, not an argument.
+        for role in ("admin", "readonly"):  # pymatgen-db's logins; the first one present is used.
+            user, password = settings.pop(f"{role}_user", ""), settings.pop(f"{role}_password", "")
+            if user and not settings.get("username"):
+                settings |= {"username": user, "password": password}
+        return cls.from_dict(settings | kwargs)
+
+    @classmethod
+    def from_launchpad_file(cls, lp_file: str | Path, collection_name: str, **kwargs: Any) -> Self:
+        """A store in the database that a FireWorks launchpad file describes."""
+        pad = read_settings(lp_file)
+        names = {"name": "database", "authsource": "auth_source"}
+        names |= {name: name for name in ("username", "password", "mongoclient_kwargs")}
+        names |= {"host": "uri"} if pad.get("uri_mode") else {"host": "host", "port": "port"}
+        settings = {ours: pad[theirs] for theirs, ours in names.items() if pad.get(theirs)}
+        return cls(**{"database": None, "collection_name": collection_name, **settings, **kwargs})
+
+    @classmethod
+    def from_collection(cls, collection: Collection[Document], **kwargs: Any) -> Self:
+        """A store on a pymongo collection. It stays in one process, and never closes the client."""
+        if not isinstance(collection, Collection):
+            raise StoreConfigurationError(
+                f"from_collection needs a pymongo collection, not {type(collection).__module__}."
+                f"{type(collection).__name__}. For a collection in memory, use MemoryStore."
+            )
+        store = cls(collection.database.name, collection.name, **kwargs)
+        store._given = collection
+        return store
+
+    def as_dict(self) -> dict[str, Any]:
+        spec = super().as_dict()
+        if self._given is not None:  # Else the spec would name a server on localhost.
+            spec["host"] = self._servers().split(",")
+        return spec
+
+    def count(self, criteria: Criteria = None, hint: Order = None) -> int:
+        """The number of matching documents. `hint` names an index by its fields."""
+        options: Document = {"hint": as_order(hint)} if hint else {}
+        with translated(self.name):
+            return self._collection.count_documents(as_criteria(criteria), **options)
+
+    def query(  # type: ignore[override]
+        self,
+        criteria: Criteria = None,
+        properties: Properties = None,
+        sort: Order = None,
+        hint: Order = None,
+        skip: int = 0,
+        limit: int = 0,
+        **kwargs: Any,
+    ) -> Iterator[Document]:
+        """The matching documents. `hint` names an index, and `kwargs` go to pymongo's `find`."""
+        check_window(skip, limit)
+        with translated(self.name), ExitStack() as stack:
+            if "session" not in kwargs:
+                kwargs["session"] = stack.enter_context(self._connected().session())
+            cursor = self._collection.find(
+                as_criteria(criteria),
+                as_projection(properties),
+                skip=skip,
+                limit=limit,
+                sort=as_order(sort or self.default_sort) or None,
+                hint=as_order(hint) or None,
+                **kwargs,
+            )
+            yield from stack.enter_context(cursor)
+
+    def distinct(self, field: str, criteria: Criteria = None, all_exist: bool = False) -> list[Any]:
+        if all_exist:
+            self._require(field, criteria)
+        with translated(self.name):
+            try:
+                return self._collection.distinct(field, as_criteria(criteria))
+            except OperationFailure as error:
+                if error.code not in RESULT_TOO_LARGE:
+                    raise
+        return super().distinct(field, criteria)
+
+    def remove_docs(self, criteria: Document) -> None:
+        if criteria is None:
+            raise StoreConfigurationError("remove_docs needs criteria; {} removes everything")
+        with translated(self.name):
+            self._collection.delete_many(as_criteria(criteria))
+
+    def ensure_index(self, key: str, unique: bool = False) -> bool:
+        fields = as_fields([key])
+        with self._using() as collection:
+            indexes = Indexes(collection)
+            if unique:
+                return indexes.is_unique(key, simple=False) or indexes.create(fields, unique=True)
+            return bool(indexes.starting_with(fields, simple=False)) or indexes.create(fields)
+
+    def sibling(self, suffix: str, key: str) -> MongoStore:
+        sibling = MongoStore(self._database_name(), f"{self.collection_name}.{suffix}", key=key)
+        for name in (*Login.__dataclass_fields__, "credentials"):
+            setattr(sibling, name, getattr(self, name))
+        sibling._parent = self
+        return sibling
+
+
+class MongoURIStore(MongoStore):
+    """A `MongoStore` given by a connection string.
+
+    Parameters
+    ----------
+    uri
+        The connection string: text, a ``SecretStr``, an `EnvSecret` or a `BlockSecret`.
+    collection_name
+        The collection.
+    database
+        The database, if not the one in the URI.
+    **kwargs
+        The other arguments of `MongoStore`.
+    """
+
+    def __init__(
+        self, uri: Secret, collection_name: str, database: str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(database, collection_name, uri=uri, **kwargs)
