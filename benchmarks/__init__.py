@@ -1,1 +1,1 @@
-"""Speed and chaos runs against real servers. See docs/performance.md and docs/guarantees.md."""
+"""Speed and chaos runs against real servers. See docs/explanation/performance.md and docs/explanation/guarantees.md."""

@@ -103,7 +103,9 @@ def test_another_package_adds_nodes_and_tags(tmp_path, monkeypatch, capsys):
 def test_the_reference_page_is_current(capsys):
     app(["nodes", "--markdown"])
     page = capsys.readouterr().out
-    assert page == (ROOT / "docs" / "nodes.md").read_text(), "prefect-builders nodes --markdown"
+    assert page == (ROOT / "docs/reference/nodes.md").read_text(), (
+        "prefect-builders nodes --markdown"
+    )
     assert "|  |\n" not in page, "a parameter or a variable has no description"
 
 
