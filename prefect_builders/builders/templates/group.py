@@ -164,7 +164,7 @@ class GroupBuilder(Template):
 
     def build_fingerprint(self) -> str:
         projection = sorted(self.projection or ())
-        return fingerprint(self, {"projection": projection, "by": self.grouping_properties})
+        return fingerprint(self, {"projection": projection, "by": self.grouping_properties}).digest
 
     def build_lineage(self) -> Lineage:
         projection = self.projection and [*self.projection, *self.grouping_properties]

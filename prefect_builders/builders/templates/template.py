@@ -112,7 +112,7 @@ class Template(Builder):
 
     def build_fingerprint(self) -> str:
         """A digest of the parameters, the projection, and `version` or else the code."""
-        return fingerprint(self, {"projection": sorted(self.projection or ())})
+        return fingerprint(self, {"projection": sorted(self.projection or ())}).digest
 
     def ensure_indexes(self) -> None:
         """Make the indexes that reading, writing and planning need. An override may add more."""

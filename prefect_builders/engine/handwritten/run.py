@@ -20,12 +20,12 @@ from prefect_builders.engine.report import Counts
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import ledger
+from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.fingerprint.parameters import (
     attribute_for,
     is_operational,
     parameters,
 )
-from prefect_builders.incremental.fingerprint.parts import digest
 from prefect_builders.stores import MemoryStore, Store
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.maggma.adapter import as_store

@@ -14,7 +14,15 @@ from prefect_builders.stores.secrets import SECRET_NAME
 B = TypeVar("B")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _OPERATIONAL = {
+    "archive",
+    "batch_size",
+    "checks",
     "chunk_size",
+    "concurrency",
+    "max_delete",
+    "rate_limit",
+    "track",
+    "untracked",
     "compare_content",
     "delete_orphans",
     "query",

@@ -38,13 +38,28 @@ def digest(value: Any, length: int = 12) -> str:
     return hashlib.sha256(ascii(_describe(value, ())).encode()).hexdigest()[:length]
 
 
-def fingerprint(builder: Any, settings: Mapping[str, Any]) -> str:
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+    """What decides a builder's results. `dataclasses.asdict` gives a document to store."""
+
+    digest: str
+    parts: Mapping[str, str]
+    """A digest of each part, by a readable name such as "parameter factor"."""
+    libraries: Mapping[str, str]
+    """The version of each library that the code uses. Only tracked ones are among the parts."""
+
+
+def fingerprint(builder: Any, settings: Mapping[str, Any]) -> Fingerprint:
     """Digest the builder's parameters, its template's `settings`, and its version or its code."""
     undone = vars(builder).get("_changed_by_runs", {})
     values = {name: undone.get((name, now), now) for name, now in _digests(builder).items()}
+    parts = {f"parameter {name}": value for name, value in values.items()}
+    parts |= {f"setting {name}": digest(value) for name, value in settings.items()}
     if builder.version is None:
-        return digest([values, settings, _class(type(builder), ())])
-    return digest([values, settings, builder.name, builder.version])
+        code = _class(type(builder), ())
+        return Fingerprint(digest([values, settings, code]), parts | {"code": digest(code)}, {})
+    parts["version"] = digest(builder.version)
+    return Fingerprint(digest([values, settings, builder.version]), parts, {})
 
 
 @contextmanager
