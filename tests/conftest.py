@@ -6,6 +6,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.clusters import ReplicaSet
 from tests.support.servers import NO_ANALYTICS, Mongod, PrefectServer, find_mongod, free_port
 
 # Set before Prefect is imported, so that no test reads the developer's profile or server.
@@ -63,6 +64,31 @@ def mongo(mongod, database):
     yield make
     for store in made:
         store.close()
+
+
+@pytest.fixture(scope="session")
+def replica_set(needs_mongod, tmp_path_factory):
+    """A replica set of one member, which is enough for change streams."""
+    with ReplicaSet(tmp_path_factory.mktemp("replica_set")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def replicated(replica_set):
+    """Like `mongo`, but on the replica set: `replicated("items", key="k")`."""
+    from prefect_builders.stores import MongoStore
+
+    database, made = f"test_{uuid.uuid4().hex[:12]}", []
+
+    def make(collection, **options):
+        made.append(MongoStore(database, collection, uri=replica_set.uri, **options))
+        return made[-1]
+
+    yield make
+    for store in made:
+        store.close()
+    with replica_set.client() as client:
+        client.drop_database(database)
 
 
 @pytest.fixture
