@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.bulk import BulkAccess
@@ -24,6 +24,7 @@ from prefect_builders.stores.documents.arguments import (
 )
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import to_bson
+from prefect_builders.stores.documents.reach import reach
 from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.validation import check_validator
 from prefect_builders.stores.documents.values import (
@@ -34,7 +35,7 @@ from prefect_builders.stores.documents.values import (
     order_key,
     set_path,
 )
-from prefect_builders.stores.local.matching import reach
+from prefect_builders.stores.last_updated import latest, newer_keys
 from prefect_builders.stores.secrets import remember
 from prefect_builders.stores.specs import from_spec, to_spec
 
@@ -67,6 +68,8 @@ class Store(BulkAccess):
 
     _lock: threading.RLock
     _keywords: dict[str, Any]
+    _siblings: dict[str, Store]
+    _default_sibling: ClassVar[Callable[[str], Store]]  # Supplied by the back end for memory.
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         # Here, because unpickling skips `__init__` and a subclass may call it late.
@@ -197,8 +200,6 @@ class Store(BulkAccess):
     @property
     def last_updated(self) -> datetime:
         """The latest time of update in the store, or `datetime.min` if it is empty."""
-        from prefect_builders.stores.recency import latest  # It is built on this class.
-
         return latest(self)
 
     def newer_in(
@@ -209,9 +210,18 @@ class Store(BulkAccess):
         Newer than this store's `last_updated`; or, if `exhaustive`, than this store's document
         with the same key, or without one here.
         """
-        from prefect_builders.stores.recency import newer_keys
-
         return newer_keys(self, target, criteria, exhaustive)
+
+    def sibling(self, suffix: str, key: str) -> Store:
+        """A store beside this one, for bookkeeping. Only a write creates it.
+
+        By default it is in memory, and lasts as long as this object.
+        """
+        with self._lock:
+            if suffix not in self._siblings:
+                self._siblings[suffix] = Store._default_sibling(suffix)
+            self._siblings[suffix].key = key
+            return self._siblings[suffix]
 
     @property
     def _lu_func(self) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:

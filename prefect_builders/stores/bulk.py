@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import bson
 
@@ -26,9 +26,6 @@ from prefect_builders.stores.documents.values import (
     order_key,
 )
 
-if TYPE_CHECKING:
-    from prefect_builders.stores.base import Store
-
 COLUMN_ROWS = 5_000
 
 
@@ -37,7 +34,6 @@ class BulkAccess(ABC):
 
     key: str
     validator: Any
-    _siblings: dict[str, Store]
     _token: str
 
     @abstractmethod
@@ -70,14 +66,6 @@ class BulkAccess(ABC):
     def exists(self) -> bool:
         """Whether the collection was ever created."""
         return True
-
-    def sibling(self, suffix: str, key: str) -> Store:
-        """A store beside this one, for bookkeeping."""
-        from prefect_builders.stores.local.store import MemoryStore  # It is built on this class.
-
-        sibling = self._siblings.setdefault(suffix, MemoryStore(suffix))
-        sibling.key = key
-        return sibling
 
     def scan(self, by: str, fields: Sequence[str], criteria: Criteria = None) -> Iterator[Document]:
         """`by` and `fields` of all matching documents, in `order_key` order of `by`.

@@ -1,6 +1,5 @@
 """References to passwords, and keeping passwords out of text."""
 
-import importlib
 import os
 import re
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from typing import Any, Protocol, Self
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.blocks import read_block
 
 MASK = "********"
 SECRET_NAME = re.compile(
@@ -76,18 +76,16 @@ class BlockSecret(Reference):
             )
 
     def resolve(self) -> Any:
-        # Imported by name, and only now, because it brings Prefect with it.
-        blocks = importlib.import_module("prefect_builders.deployments.credentials")
-        return blocks.read_block(self.slug)
+        return read_block(self.slug)
 
 
-class Hidden(Protocol):
+class HasSecretValue(Protocol):
     """Such as pydantic's `SecretStr`."""
 
     def get_secret_value(self) -> str: ...
 
 
-Secret = str | Reference | Hidden
+Secret = str | Reference | HasSecretValue
 
 
 def reveal(value: Any) -> Any:

@@ -21,6 +21,7 @@ PAGE_ROWS = 2_000
 PAGE_BYTES = 8 * 2**20
 _PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, datetime, Enum)
 _ENGINE = {name for name in vars(BulkAccess) if name not in BulkAccess.__abstractmethods__}
+_ENGINE.add("sibling")
 
 
 class StoreServer:

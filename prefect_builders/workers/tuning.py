@@ -2,7 +2,7 @@
 
 import gc
 
-from prefect_builders.stores.mongo.connection import skip_wait_at_exit
+from prefect_builders.stores.mongo.private import skip_wait_at_exit
 
 ALLOCATIONS = 200_000
 

@@ -1,12 +1,8 @@
 """Turning the Python values that builders return into values that BSON can hold."""
 
-import dataclasses
-import sys
-from collections.abc import Callable, Mapping, MappingView, Set
-from datetime import date, datetime, time
-from decimal import Context, Decimal
-from enum import Enum
-from pathlib import PurePath
+from collections.abc import Callable, Set
+from datetime import date
+from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
@@ -16,6 +12,8 @@ from bson.codec_options import CodecOptions, DatetimeConversion
 from bson.errors import BSONError
 
 from prefect_builders.errors import InvalidDocument
+from prefect_builders.stores.documents.python_types import simplify
+from prefect_builders.stores.documents.values import order_key
 
 CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
     uuid_representation=UuidRepresentation.STANDARD,
@@ -46,8 +44,10 @@ def storable(value: Any, fallback: Fallback | None = None, path: tuple[str, ...]
         return {name: storable(item, fallback, (*path, name)) for name, item in pairs}
     if kind is list:
         return [storable(item, fallback, (*path, str(at))) for at, item in enumerate(value)]
-    if (simpler := _simplify(value)) is not value:
+    if (simpler := simplify(value)) is not value:
         return storable(simpler, fallback, path)
+    if isinstance(value, Set):
+        return storable(sorted(value, key=order_key), fallback, path)
     try:
         bson.encode({"": value}, codec_options=CODEC)
     except ENCODING_ERRORS:
@@ -62,52 +62,9 @@ def storable(value: Any, fallback: Fallback | None = None, path: tuple[str, ...]
     return storable(converted, None, path)
 
 
-def _simplify(value: Any) -> Any:
-    """One step towards a BSON type; `value` itself when there is none to take."""
-    # A value cannot come from a library that was never imported, so none is imported here.
-    numpy, pandas, pydantic = map(sys.modules.get, ("numpy", "pandas", "pydantic"))
-    if isinstance(value, type):
-        return value
-    if isinstance(value, Enum):
-        return value.value
-    if pandas and (value is pandas.NaT or value is pandas.NA):
-        return None
-    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
-        if value.dtype.kind == "M":  # Nanosecond dates would come out as integers.
-            return value.astype("datetime64[ms]").tolist()
-        if value.dtype.kind == "f":
-            return value.astype(float).tolist()
-        return value if value.dtype.kind in "mc" else value.tolist()
-    if callable(getattr(value, "as_dict", None)):
-        return value.as_dict()
-    if pydantic and isinstance(value, pydantic.BaseModel):
-        return value.model_dump(by_alias=True)
-    if pydantic and isinstance(value, pydantic.AnyUrl):
-        return str(value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, list | tuple | range | MappingView):
-        return list(value)  # type: ignore[arg-type]
-    if isinstance(value, Set):
-        from prefect_builders.stores.documents.values import order_key  # It imports this module.
-
-        return sorted(value, key=order_key)
-    if isinstance(value, date) and not isinstance(value, datetime):
-        return datetime.combine(value, time())
-    if isinstance(value, Decimal):
-        return bson.Decimal128(Context(prec=34).plus(value))
-    if isinstance(value, PurePath | time):
-        return str(value)
-    if isinstance(value, bytearray | memoryview):
-        return bytes(value)
-    return value
-
-
 def _field_name(name: Any, path: tuple[str, ...]) -> str:
     if not isinstance(name, date) and not isinstance(name, Decimal):
-        name = _simplify(name)
+        name = simplify(name)
     if not isinstance(name, str | int | float | date | Decimal | UUID | bson.ObjectId | None):
         raise _refusal(path, f"has a key of type {type(name).__name__}; use text")
     text = name.isoformat() if isinstance(name, date) else str(name)

@@ -1,14 +1,15 @@
 """MongoDB's order of values, dotted paths, and combining criteria."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from datetime import datetime
 from typing import Any
 from uuid import UUID
 
 import bson
 
-from prefect_builders.stores.documents.conversion import CODEC, storable
+from prefect_builders.errors import InvalidDocument
+from prefect_builders.stores.documents.python_types import simplify
 
 Document = dict[str, Any]
 
@@ -77,8 +78,15 @@ def _rare_order_key(value: Any) -> Any:
             return (MIN_KEY,)
         case bson.MaxKey():
             return (MAX_KEY,)
-    stored = bson.encode({"": storable(value)}, codec_options=CODEC)
-    return order_key(bson.decode(stored, CODEC)[""])
+    if (simpler := simplify(value)) is not value:
+        return order_key(simpler)
+    if isinstance(value, Set):
+        return (ARRAY, tuple(sorted(map(order_key, value))))
+    try:  # A subclass of one of BSON's types comes back as that type.
+        return order_key(bson.decode(bson.encode({"": value}))[""])
+    except (bson.errors.BSONError, ValueError, OverflowError):
+        problem = f"it holds a value of type {type(value).__name__}, which BSON cannot store"
+        raise InvalidDocument(problem) from None
 
 
 def is_position(part: str) -> bool:

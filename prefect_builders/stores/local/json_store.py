@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
+from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.bulk import key_of
 from prefect_builders.stores.documents.encoding import jsonable, to_bson
 from prefect_builders.stores.documents.values import Document, order_key
@@ -17,7 +18,6 @@ from prefect_builders.stores.local import json_files
 from prefect_builders.stores.local.sqlite_collection import Collection
 from prefect_builders.stores.local.sqlite_database import Database
 from prefect_builders.stores.local.store import LocalStore, SQLiteStore
-from prefect_builders.stores.writing import Row
 
 SAVE_SECONDS = 3
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.documents.arguments import outermost
+from prefect_builders.stores.documents.reach import reach
 from prefect_builders.stores.documents.values import (
     MISSING,
     NULL,
@@ -15,7 +16,7 @@ from prefect_builders.stores.documents.values import (
     order_key,
     set_path,
 )
-from prefect_builders.stores.local.matching import item_matcher, reach
+from prefect_builders.stores.local.matcher import item_matcher
 
 EMPTY_LIST = (NULL - 1,)  # In a sort, an empty list comes before null.
 

@@ -10,12 +10,12 @@ from typing import Any
 import bson
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
+from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import MISSING, Document, get_path, order_key
-from prefect_builders.stores.local.matching import matcher
+from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.sqlite_database import Database
 from prefect_builders.stores.local.sqlite_indexes import Index, Token, lookups, token, token_of
-from prefect_builders.stores.writing import Row
 
 PAGE_ROWS = 500
 PAGE_BYTES = 4 * 2**20

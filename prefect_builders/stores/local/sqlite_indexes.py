@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import bson
 
+from prefect_builders.stores.documents.reach import reach, unwound
 from prefect_builders.stores.documents.values import (
     NUMBER,
     OBJECT_ID,
@@ -15,7 +16,7 @@ from prefect_builders.stores.documents.values import (
     get_path,
     order_key,
 )
-from prefect_builders.stores.local.matching import is_operators, reach, unwound
+from prefect_builders.stores.local.matcher import is_operators
 
 Token = int | str | bytes
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.base import Store
+from prefect_builders.stores.bson_store import BSONStore, Row
 from prefect_builders.stores.documents.arguments import (
     Criteria,
     Order,
@@ -29,7 +31,6 @@ from prefect_builders.stores.documents.values import MISSING, Document, among, g
 from prefect_builders.stores.local.projection import projector, sort_key
 from prefect_builders.stores.local.sqlite_collection import Collection, Found
 from prefect_builders.stores.local.sqlite_database import Database
-from prefect_builders.stores.writing import BSONStore, Row
 
 FEW = 100  # Up to this many sorted documents are picked without sorting the rest.
 
@@ -212,3 +213,6 @@ class MemoryStore(LocalStore):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
+
+
+Store._default_sibling = MemoryStore

@@ -4,28 +4,33 @@ from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.base import Store
-from prefect_builders.stores.maggma.recognition import (
+from prefect_builders.stores.maggma.inspection import (
     inherits,
     portable,
     remember_passwords,
     server_side,
 )
-from prefect_builders.stores.maggma.wrappers import Foreign, ForeignGridFS, ForeignMongo, Wrapper
+from prefect_builders.stores.maggma.wrappers import (
+    GridFSWrapper,
+    MethodWrapper,
+    MongoWrapper,
+    Wrapper,
+)
 
 __all__ = ["as_store", "is_store", "portable"]
 
 METHODS = ("connect", "close", "query", "update", "remove_docs")
-KEPT = "_prefect_builders_wrapper"
+CACHE = "_prefect_builders_wrapper"
 
 
-class Kept:
+class CachedWrapper:
     """A wrapper, left on the store that it wraps. A pickle of that store's attributes drops it."""
 
     def __init__(self, wrapper: Wrapper | None = None) -> None:
         self.wrapper = wrapper
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kept, ()
+        return CachedWrapper, ()
 
 
 def is_store(obj: Any) -> bool:
@@ -41,20 +46,20 @@ def as_store(obj: Any) -> Store:
         return obj
     if not is_store(obj):
         raise StoreConfigurationError(f"expected a store, got {type(obj).__name__}")
-    kept: Kept = vars(obj).get(KEPT, Kept())
-    if kept.wrapper is not None and kept.wrapper.wrapped is obj:
-        return kept.wrapper
+    cached: CachedWrapper = vars(obj).get(CACHE, CachedWrapper())
+    if cached.wrapper is not None and cached.wrapper.wrapped is obj:
+        return cached.wrapper
     # An S3 store, for one, holds another store as its index.
     for store in (obj, *filter(is_store, vars(obj).values())):
         remember_passwords(store)
     wrapper = _wrap(obj)
-    vars(obj)[KEPT] = Kept(wrapper)
+    vars(obj)[CACHE] = CachedWrapper(wrapper)
     return wrapper
 
 
 def _wrap(obj: Any) -> Wrapper:
     if inherits(obj, "GridFSStore"):
-        return ForeignGridFS(obj)
+        return GridFSWrapper(obj)
     # A subclass may change what its methods do, so only maggma's own class is bypassed.
     plain = type(obj).__module__ == "maggma.stores.mongolike"
-    return ForeignMongo(obj) if plain and server_side(obj) is not None else Foreign(obj)
+    return MongoWrapper(obj) if plain and server_side(obj) is not None else MethodWrapper(obj)

@@ -17,15 +17,15 @@ from prefect_builders.stores.documents.arguments import (
 )
 from prefect_builders.stores.documents.values import Document, get_path
 from prefect_builders.stores.local.json_store import JSONStore
-from prefect_builders.stores.local.matching import matcher
+from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.projection import projector, sort_key
-from prefect_builders.stores.maggma.recognition import Portable, inherits, server_side
+from prefect_builders.stores.maggma.inspection import Portable, inherits, server_side
 from prefect_builders.stores.mongo.errors import translated
 from prefect_builders.stores.mongo.store import MongoStore
 from prefect_builders.stores.secrets import conceal
 
 
-def _followed(name: str, default: Any = None) -> Any:
+def _wrapped_attribute(name: str, default: Any = None) -> Any:
     """An attribute that lives on the wrapped store, where builders assign it."""
 
     def read(self: Any) -> Any:
@@ -38,10 +38,10 @@ class Wrapper(Store):
     """What every wrapper takes from the store inside it."""
 
     wrapped: Any
-    key = _followed("key")
-    last_updated_field = _followed("last_updated_field")
-    validator = _followed("validator")
-    logger = _followed("logger")
+    key = _wrapped_attribute("key")
+    last_updated_field = _wrapped_attribute("last_updated_field")
+    validator = _wrapped_attribute("validator")
+    logger = _wrapped_attribute("logger")
 
     @property
     def last_updated_type(self) -> Any:
@@ -55,13 +55,13 @@ class Wrapper(Store):
         return type(self), (Portable(self.wrapped) if self.shared else self.wrapped,)
 
 
-class ForeignMongo(Wrapper, MongoStore):
+class MongoWrapper(Wrapper, MongoStore):
     """maggma's plain `MongoStore`, read and written through a connection of our own."""
 
-    database = _followed("database")
-    collection_name = _followed("collection_name")
-    default_sort = _followed("default_sort")
-    safe_update = _followed("safe_update", False)
+    database = _wrapped_attribute("database")
+    collection_name = _wrapped_attribute("collection_name")
+    default_sort = _wrapped_attribute("default_sort")
+    safe_update = _wrapped_attribute("safe_update", False)
 
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
@@ -69,18 +69,18 @@ class ForeignMongo(Wrapper, MongoStore):
 
     def connect(self, force_reset: bool = False) -> None:
         super().connect(force_reset)
-        if self._given is None:
+        if self._connector.given is None:
             self.wrapped.connect()
         else:
-            self.wrapped._coll = self._given  # Its own `connect` would go to localhost.
+            self.wrapped._coll = self._connector.given  # Its own `connect` would go to localhost.
 
     def close(self) -> None:
         super().close()
-        if self._given is None and self.wrapped._coll is not None:
+        if self._connector.given is None and self.wrapped._coll is not None:
             self.wrapped.close()
 
 
-class Foreign(Wrapper):
+class MethodWrapper(Wrapper):
     """Any other store, used through its public methods."""
 
     def __init__(self, wrapped: Any) -> None:
@@ -173,7 +173,7 @@ class Foreign(Wrapper):
         return self._server.sibling(suffix, key) if self._server else super().sibling(suffix, key)
 
 
-class ForeignGridFS(Foreign):
+class GridFSWrapper(MethodWrapper):
     """maggma's `GridFSStore`, which can search only the fields that it copies to its metadata."""
 
     @property

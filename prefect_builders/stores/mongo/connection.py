@@ -1,6 +1,5 @@
 """A live client, and cursors on it that outlast a slow reader."""
 
-import atexit
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,7 +9,6 @@ from typing import Any
 import pymongo
 from pymongo.client_session import ClientSession
 from pymongo.errors import PyMongoError
-from pymongo.synchronous import monitor
 
 from prefect_builders.stores.documents.values import Document
 
@@ -64,9 +62,3 @@ def _refresh(client: Client, sessions: dict[int, Any], closed: threading.Event) 
         if ids := list(sessions.values()):
             with suppress(PyMongoError):  # The reader meets any lasting fault itself.
                 client.admin.command("refreshSessions", ids)
-
-
-def skip_wait_at_exit() -> None:
-    """Spare a process of ours the half second for which pymongo awaits its sleeping threads."""
-    if wait := getattr(monitor, "_shutdown_resources", None):
-        atexit.unregister(wait)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +13,7 @@ from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
 from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.bson_store import BSONStore, Row
 from prefect_builders.stores.documents.arguments import (
     Criteria,
     Order,
@@ -20,18 +23,24 @@ from prefect_builders.stores.documents.arguments import (
     as_order,
     as_projection,
     check_window,
+    projectable,
 )
-from prefect_builders.stores.documents.values import Document
-from prefect_builders.stores.mongo.client import MongoAccess
+from prefect_builders.stores.documents.conversion import CODEC
+from prefect_builders.stores.documents.encoding import Encoded
+from prefect_builders.stores.documents.values import Document, is_position
+from prefect_builders.stores.mongo.connection import Connection
+from prefect_builders.stores.mongo.connector import Connector, login_arguments
 from prefect_builders.stores.mongo.errors import translated
 from prefect_builders.stores.mongo.indexes import Indexes
 from prefect_builders.stores.mongo.login import Login, read_settings
+from prefect_builders.stores.mongo.reader import Reader
+from prefect_builders.stores.mongo.writer import Writer
 from prefect_builders.stores.secrets import Reference, Secret, remember, reveal
 
 RESULT_TOO_LARGE = (10334, 17217)
 
 
-class MongoStore(MongoAccess):
+class MongoStore(BSONStore):
     """A collection on a MongoDB server.
 
     Parameters
@@ -61,6 +70,8 @@ class MongoStore(MongoAccess):
     **kwargs
         The arguments of `Store`.
     """
+
+    _is_sibling = False  # A sibling uses the connector of the store beside it, and never closes it.
 
     def __init__(
         self,
@@ -96,6 +107,7 @@ class MongoStore(MongoAccess):
         self.username, self.password, self.auth_source = username, password, auth_source
         self.mongoclient_kwargs, self.credentials = dict(mongoclient_kwargs or {}), credentials
         self.safe_update, self.default_sort = safe_update, default_sort
+        self._connector = Connector()
         super().__init__(**kwargs)
 
     @classmethod
@@ -137,14 +149,75 @@ class MongoStore(MongoAccess):
                 f"{type(collection).__name__}. For a collection in memory, use MemoryStore."
             )
         store = cls(collection.database.name, collection.name, **kwargs)
-        store._given = collection
+        store._connector = Connector(collection)
         return store
 
     def as_dict(self) -> dict[str, Any]:
         spec = super().as_dict()
-        if self._given is not None:  # Else the spec would name a server on localhost.
-            spec["host"] = self._servers().split(",")
+        if self._connector.given is not None:  # Else the spec would name a server on localhost.
+            spec["host"] = self._connector.servers(self).split(",")
         return spec
+
+    @property
+    def name(self) -> str:
+        login = self._connector.login
+        database = self.database or (login and login.database)
+        return f"{database}.{self.collection_name}" if database else self.collection_name
+
+    @property
+    def identity(self) -> str:
+        servers, database = self._connector.servers(self), self._connector.database_name(self)
+        return f"mongodb://{servers}/{database}/{self.collection_name}"
+
+    @property
+    def shared(self) -> bool:
+        return self._connector.given is None and not self.ssh_tunnel
+
+    @property
+    def networked(self) -> bool:
+        return self.shared
+
+    def connect(self, force_reset: bool = False) -> None:
+        """Connect, and prove that the server answers and accepts the login."""
+        with self._lock:
+            if force_reset:
+                self.close()
+            self._connector.connect(self)
+
+    def close(self) -> None:
+        if not self._is_sibling:
+            self._connector.close()
+
+    def _connected(self) -> Connection:
+        return self._connector.connection(self)
+
+    @property
+    def _collection(self) -> Collection[Document]:
+        """The pymongo collection."""
+        connection = self._connected()
+        if self._connector.given is not None and not self._is_sibling:
+            return self._connector.given
+        with translated(self.name):
+            database = connection.client[self._connector.database_name(self)]
+            return database.get_collection(
+                self.collection_name, write_concern=connection.write_concern
+            )
+
+    @contextmanager
+    def _using(self) -> Iterator[Collection[Document]]:
+        """The collection with our own codec, whatever the client's, and with errors translated."""
+        with translated(self.name):
+            yield self._collection.with_options(codec_options=CODEC)
+
+    @contextmanager
+    def _reading(self) -> Iterator[Reader]:
+        with translated(self.name):
+            yield Reader(self._collection, self._connected())
+
+    @contextmanager
+    def _writing(self) -> Iterator[Writer]:
+        with self._using() as collection:
+            yield Writer(collection, self.name, self)
 
     def count(self, criteria: Criteria = None, hint: Order = None) -> int:
         """The number of matching documents. `hint` names an index by its fields."""
@@ -204,11 +277,73 @@ class MongoStore(MongoAccess):
             return bool(indexes.starting_with(fields, simple=False)) or indexes.create(fields)
 
     def sibling(self, suffix: str, key: str) -> MongoStore:
-        sibling = MongoStore(self._database_name(), f"{self.collection_name}.{suffix}", key=key)
-        for name in (*Login.__dataclass_fields__, "credentials"):
-            setattr(sibling, name, getattr(self, name))
-        sibling._parent = self
+        database = self._connector.database_name(self)
+        sibling = MongoStore(database, f"{self.collection_name}.{suffix}", key=key)
+        vars(sibling).update(login_arguments(self), _connector=self._connector, _is_sibling=True)
+        sibling.credentials, sibling.ssh_tunnel = self.credentials, self.ssh_tunnel
         return sibling
+
+    def exists(self) -> bool:
+        with self._using() as collection:
+            names = collection.database.list_collection_names(
+                filter={"name": collection.name}, authorizedCollections=True
+            )
+        return bool(names)
+
+    def scan(self, by: str, fields: Sequence[str], criteria: Criteria = None) -> Iterator[Document]:
+        if any(map(is_position, by.split(".")[1:])):  # The server cannot sort on these as we do.
+            return super().scan(by, fields, criteria)
+        return chain.from_iterable(
+            self._pages(by, projectable([by, *fields]), as_criteria(criteria))
+        )
+
+    def _pages(self, by: str, paths: list[str], criteria: Document) -> Iterator[list[Document]]:
+        with self._reading() as reader:
+            yield from reader.pages(by, paths, criteria)
+
+    def columns(self, fields: Sequence[str]) -> Iterator[list[list[Any]]]:
+        with self._reading() as reader:
+            yield from reader.columns(fields, super().columns(fields))
+
+    def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
+        with self._reading() as reader:
+            yield from reader.sized(criteria, paths)
+
+    def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
+        with self._writing() as writer:
+            writer.put(rows, new=new)
+
+    def _replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
+        with self._writing() as writer:
+            return writer.replace(fields, rows)
+
+    def delete(self, keys: Sequence[Any]) -> None:
+        with self._writing() as writer:
+            writer.delete(keys)
+
+    def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
+        with self._writing() as writer:
+            writer.prepare(covering, unique=unique)
+
+    def may_hold(self, field: str) -> bool:
+        top = field.split(".")[0]
+        with self._using() as collection:
+            if any(field in index["key"] for index in Indexes(collection).all):
+                return True
+            try:
+                ends = [collection.find_one({}, [top], sort=[("$natural", way)]) for way in (1, -1)]
+            except OperationFailure:  # A view has no natural order to look at.
+                return True
+        return any(doc and top in doc for doc in ends)
+
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(self.__getstate__(), _connector=copy.copy(self._connector))
+        return twin
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        remember([login_arguments(self), self.credentials])
 
 
 class MongoURIStore(MongoStore):

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import traceback
-import types
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -21,8 +20,10 @@ from prefect_builders.stores import (
     EnvSecret,
     MongoStore,
     MongoURIStore,
+    secrets,
 )
 from prefect_builders.stores.mongo import connection as mongo_connection
+from prefect_builders.stores.mongo.connector import anonymous
 from tests.support.servers import Mongod, wait_for
 
 PASSWORD = "s3cret/p@ss"
@@ -62,8 +63,7 @@ def test_ways_to_log_in(guarded, monkeypatch):
 
 def test_a_whole_login_from_a_block(guarded, monkeypatch):
     login = {"host": guarded.host, "port": guarded.port, "username": "ann", "password": PASSWORD}
-    blocks = types.SimpleNamespace(read_block={"mongodb-credentials/shop": login}.get)
-    monkeypatch.setitem(sys.modules, "prefect_builders.deployments.credentials", blocks)
+    monkeypatch.setattr(secrets, "read_block", {"mongodb-credentials/shop": login}.get)
     block = BlockSecret("mongodb-credentials/shop")
     with MongoStore("shop", "items", credentials=block) as store:
         assert (store.count(), store.identity) == (1, items(guarded).identity)
@@ -77,6 +77,11 @@ def test_a_refused_login(guarded, login, problem):
     with pytest.raises(StoreConfigurationError, match=problem) as failure:
         items(guarded, *login).connect()
     assert "wrong-one" not in "".join(traceback.format_exception(failure.value))
+
+
+def test_a_login_is_told_from_none(guarded):
+    with guarded.client() as bare, guarded.client(username="root", password=PASSWORD) as root:
+        assert (anonymous(bare), anonymous(root)) == (True, False)
 
 
 def test_a_reader_can_plan_but_not_write(guarded):

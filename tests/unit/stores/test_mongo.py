@@ -1,5 +1,6 @@
 import copy
 import gc
+import inspect
 import json
 import pickle
 import threading
@@ -11,8 +12,7 @@ from pymongo.monitoring import CommandListener
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores import MongoStore, MongoURIStore
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Refused
-from prefect_builders.stores.mongo import bulk as mongo_bulk
-from prefect_builders.stores.mongo import client as mongo_client
+from prefect_builders.stores.mongo import connector, private, reader
 from tests.support.servers import wait_for
 
 CASELESS = {"locale": "en", "strength": 2}
@@ -57,7 +57,7 @@ def test_one_collection_has_one_identity():
 
 
 def test_an_unreachable_server(dead_port, monkeypatch):
-    monkeypatch.setattr(mongo_client, "CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(connector, "CONNECT_SECONDS", 0.1)
     with pytest.raises(StoreUnavailable, match=rf"shop\.items: cannot reach .*:{dead_port}"):
         MongoStore("shop", "items", "127.0.0.1", dead_port).count()
 
@@ -199,7 +199,7 @@ def test_an_abandoned_scan_frees_its_cursor(store, monkeypatch):
         admin = collection.database.client.admin
         return list(admin.aggregate([{"$currentOp": {"idleCursors": True}}, busy]))
 
-    monkeypatch.setattr(mongo_bulk, "SCAN_BATCH", 7)
+    monkeypatch.setattr(reader, "SCAN_BATCH", 7)
     store.update([{"k": k, "text": "x" * 400_000} for k in range(100)])  # more than a socket holds
     assert [doc["k"] for doc in store.scan("k", [])] == list(range(100))
     rows = store.scan("k", ["text"])
@@ -232,3 +232,7 @@ def test_may_hold(store):
     assert store.may_hold("_build.version")
     store.ensure_index("other.field")
     assert store.may_hold("other.field")
+
+
+def test_pymongo_still_has_the_exit_hook_that_workers_skip():
+    assert "atexit.register(_shutdown_resources)" in inspect.getsource(private.monitor)

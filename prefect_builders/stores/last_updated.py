@@ -2,16 +2,35 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
+from typing import Any, Protocol
 
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores.base import Store
 from prefect_builders.stores.documents.arguments import Criteria, projectable
 from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import MISSING, both, get_path, order_key
 
 
-def latest(store: Store) -> datetime:
+class DatedStore(Protocol):
+    """What is needed of a store, which may be another library's."""
+
+    key: str
+    last_updated_field: str
+    last_updated_type: Any
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def last_updated(self) -> datetime: ...
+
+    def count(self, criteria: Criteria = None) -> int: ...
+
+    def query(self, criteria: Criteria = None, properties: Any = None) -> Iterator[Any]: ...
+
+    def query_one(self, *, properties: Any = None, sort: Any = None) -> Any: ...
+
+
+def latest(store: DatedStore) -> datetime:
     field = store.last_updated_field
     top = store.query_one(properties=[field], sort={field: -1})
     if top is None:
@@ -28,7 +47,9 @@ def latest(store: Store) -> datetime:
     return max((time for _, time in _times(store, None) if time), default=datetime.min)
 
 
-def newer_keys(store: Store, other: Store, criteria: Criteria, exhaustive: bool) -> list[Any]:
+def newer_keys(
+    store: DatedStore, other: DatedStore, criteria: Criteria, exhaustive: bool
+) -> list[Any]:
     if exhaustive:
         known = {order_key(key): time or datetime.max for key, time in _times(store, None)}
         keys = (
@@ -45,7 +66,7 @@ def newer_keys(store: Store, other: Store, criteria: Criteria, exhaustive: bool)
     return list({order_key(key): key for key in keys if key is not None}.values())
 
 
-def _times(store: Store, criteria: Criteria) -> Iterator[tuple[Any, datetime | None]]:
+def _times(store: DatedStore, criteria: Criteria) -> Iterator[tuple[Any, datetime | None]]:
     field = store.last_updated_field
     for doc in store.query(criteria=criteria, properties=projectable([store.key, field])):
         key, value = get_path(doc, store.key), get_path(doc, field)

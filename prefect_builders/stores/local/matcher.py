@@ -13,13 +13,13 @@ import bson
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.documents.encoding import to_bson
+from prefect_builders.stores.documents.reach import reach, unwound
 from prefect_builders.stores.documents.values import (
     MAX_KEY,
     MIN_KEY,
     MISSING,
     NAN,
     Document,
-    is_position,
     order_key,
 )
 
@@ -60,41 +60,6 @@ def matcher(criteria: Any) -> Matcher:
     _need(isinstance(criteria, dict), f"{criteria!r} is not a dict of conditions")
     clauses = [_clause(name, value) for name, value in criteria.items() if name != "$comment"]
     return clauses[0] if len(clauses) == 1 else lambda doc: all(match(doc) for match in clauses)
-
-
-class Picked(list[Any]):
-    """A list that a path ends on by position. MongoDB does not try conditions on its items."""
-
-
-def reach(value: Any, parts: list[str], dead_ends: bool = False) -> list[Any]:
-    """The values that a path reaches, with `MISSING` where it ends early.
-
-    Items of a list that are not documents count as missing only with `dead_ends`, as in a sort.
-    """
-    for depth, part in enumerate(parts):
-        if isinstance(value, list):
-            rest = parts[depth:]
-            found = [
-                v for item in value if type(item) is dict for v in reach(item, rest, dead_ends)
-            ]
-            if not is_position(part):
-                return found + [MISSING for item in value if dead_ends and type(item) is not dict]
-            for item in value[int(part) :][:1]:
-                if len(rest) == 1:
-                    found.append(Picked(item) if type(item) is list else item)
-                elif isinstance(item, dict | list):
-                    found += reach(item, rest[1:], dead_ends)
-            return found
-        value = value.get(part, MISSING) if isinstance(value, dict) else MISSING
-    return [value]
-
-
-def unwound(found: list[Any]) -> Iterator[Any]:
-    """What a condition is tried on: each value, and each item of those that are lists."""
-    for value in found:
-        yield None if value is MISSING else value
-        if type(value) is list:
-            yield from value
 
 
 def is_operators(condition: Any) -> bool:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores.mongo.client import servers_of
+from prefect_builders.stores.mongo.connector import anonymous, servers_of
 from prefect_builders.stores.mongo.store import MongoStore
 from prefect_builders.stores.secrets import remember
 
@@ -43,8 +43,7 @@ def _follows_arguments(obj: Any) -> bool:
     client = obj._coll.database.client
     if not type(client).__module__.startswith("pymongo."):
         return False
-    has_login = client.options.pool_options._credentials is not None
-    return bool(obj.ssh_tunnel) or (servers_of(client) == "localhost:27017" and not has_login)
+    return bool(obj.ssh_tunnel) or (servers_of(client) == "localhost:27017" and anonymous(client))
 
 
 def portable(obj: Any) -> tuple[Any, ...]:

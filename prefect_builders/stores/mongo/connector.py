@@ -1,0 +1,172 @@
+"""How a `MongoStore` comes by its connection, and what it takes along in a pickle."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from contextlib import ExitStack
+from dataclasses import fields, replace
+from typing import Any, Protocol
+
+import pymongo
+from pymongo.collection import Collection
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo.connection import Client, Connection
+from prefect_builders.stores.mongo.errors import translated
+from prefect_builders.stores.mongo.login import Login, spell_servers
+from prefect_builders.stores.secrets import remember
+
+CONNECT_SECONDS = 5
+THIS_PROCESS = uuid.uuid4().hex
+
+
+class Settings(Protocol):
+    """A store's attributes, with those of `Login`. They are read at each new connection."""
+
+    database: Any
+    collection_name: str
+    credentials: Any
+    ssh_tunnel: Any
+
+    @property
+    def name(self) -> str: ...
+
+
+class Connector:
+    """Opens a connection on first use, and again after `close`. A store's siblings share it.
+
+    Parameters
+    ----------
+    given
+        A collection on a client of the user's own, which is used in place of the settings.
+    """
+
+    def __init__(self, given: Collection[Document] | None = None) -> None:
+        self.given = given
+        self.login: Login | None = None  # What the references last resolved to.
+        self._carried: Login | None = None  # The login of the connector that this was pickled from.
+        self._connection: Connection | None = None
+        self._lock = threading.RLock()
+
+    def connection(self, settings: Settings) -> Connection:
+        with self._lock:
+            if self._connection is None:
+                self._connection = self._open(settings)
+            return self._connection
+
+    def connect(self, settings: Settings) -> None:
+        """Prove that the server answers and accepts the login, even if it did before."""
+        with self._lock:
+            if self._connection:
+                self._prove(self._connection.client, settings)
+            else:
+                self.connection(settings)
+
+    def close(self) -> None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def servers(self, settings: Settings) -> str:
+        if self.given is not None:
+            return servers_of(self.given.database.client)
+        return (self.login or self._resolve(settings)).servers
+
+    def database_name(self, settings: Settings) -> str:
+        if database := settings.database or (self.login or self._resolve(settings)).database:
+            return str(database)
+        raise StoreConfigurationError(
+            f"{settings.name}: no database. Name one, or put it in the URI."
+        )
+
+    def _open(self, settings: Settings) -> Connection:
+        with ExitStack() as cleanup:
+            if self.given is not None:
+                client = self.given.database.client
+            else:
+                login = self._resolve(settings)
+                if tunnel := settings.ssh_tunnel:
+                    tunnel.start()
+                    cleanup.callback(tunnel.stop)
+                    host, port = tunnel.local_address
+                    login = replace(login, host=host, port=port)
+                client = login.client(settings.name, self.database_name(settings))
+                cleanup.callback(client.close)
+            self._prove(client, settings)
+            return Connection(client, cleanup.pop_all().close)
+
+    def _prove(self, client: Client, settings: Settings) -> None:
+        # Only this waits so briefly. Later calls keep pymongo's 30 s, which outlasts an election.
+        chosen = self.login and self.login.sets("serverSelectionTimeoutMS")
+        with translated(settings.name), pymongo.timeout(None if chosen else CONNECT_SECONDS):
+            # Unlike `ping`, this needs a login where the server has them, yet no privilege.
+            client[self.database_name(settings)].list_collection_names(
+                filter={"name": settings.collection_name}, authorizedCollections=True
+            )
+
+    def _resolve(self, settings: Settings) -> Login:
+        self.login = self._carried or Login.resolve(login_arguments(settings), settings.credentials)
+        return self.login
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The user's client cannot travel. A copy in this process can still use it.
+        given = None if self.given is None else UsersCollection(self.given)
+        if self._connection:
+            return {"given": given, "process": THIS_PROCESS, "login": self.login}
+        return {"given": given, "process": None, "login": self._carried}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        given = state["given"]
+        Connector.__init__(self, given.collection if isinstance(given, UsersCollection) else given)
+        if state["process"] != THIS_PROCESS:  # A copy made here can read the references again.
+            self._carried = state["login"]
+        remember(self._carried and vars(self._carried))
+
+
+def login_arguments(settings: Settings) -> Document:
+    """The arguments of `Login` as the user gave them, with their references unread."""
+    return {field.name: getattr(settings, field.name) for field in fields(Login)}
+
+
+class UsersCollection:
+    """A user's collection in a store's state: it can be copied, but not pickled."""
+
+    def __init__(self, collection: Any) -> None:
+        self.collection = collection
+
+    def __deepcopy__(self, memo: Any) -> UsersCollection:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LeftBehind, (self.collection.full_name,)
+
+
+class LeftBehind:
+    """What is left of a user's collection in another process."""
+
+    def __init__(self, name: str) -> None:
+        self.full_name = name
+
+    @property
+    def database(self) -> Any:
+        raise StoreConfigurationError(
+            f"{self.full_name} was made by from_collection, so it cannot be used in another "
+            "process. Give MongoStore the address and login instead."
+        )
+
+
+def servers_of(client: Any) -> str:
+    addresses = client.topology_description.server_descriptions()
+    return spell_servers(f"{host}:{port}" for host, port in addresses)
+
+
+def anonymous(client: Client) -> bool:
+    """Whether the server says that this client has not logged in."""
+    try:
+        with pymongo.timeout(CONNECT_SECONDS):
+            return not client.admin.command("connectionStatus")["authInfo"]["authenticatedUsers"]
+    except pymongo.errors.PyMongoError:
+        return False
