@@ -41,8 +41,8 @@ from prefect_builders.stores.specs import from_spec, to_spec
 
 # The engine's shortcuts past each public method.
 SHORTCUTS = {
-    "query": ("scan", "columns", "_sized"),
-    "update": ("put",),
+    "query": ("scan", "columns", "_sized", "feed"),
+    "update": ("put", "replace_if"),
     "remove_docs": ("delete",),
 }
 

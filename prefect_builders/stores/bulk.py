@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -25,6 +26,7 @@ from prefect_builders.stores.documents.values import (
     get_path,
     order_key,
 )
+from prefect_builders.stores.feed import Feed, NoFeed
 
 COLUMN_ROWS = 5_000
 
@@ -35,6 +37,7 @@ class BulkAccess(ABC):
     key: str
     validator: Any
     _token: str
+    _lock: threading.RLock
 
     @abstractmethod
     def query(self, criteria: Criteria = None, properties: Any = None) -> Iterator[Document]: ...
@@ -138,6 +141,23 @@ class BulkAccess(ABC):
         """
         if rows:
             self.update([from_bson(row.data) for row in rows])
+
+    def replace_if(self, document: Document, condition: Document | None) -> bool:
+        """Replace the document with this one's key if it matches `condition`, in one atomic step.
+
+        With None for `condition`, insert it if there is no such document. Says whether it wrote.
+        This default is atomic among the users of this object, which workers borrow.
+        """
+        row = self.encode(document)
+        with self._lock:
+            found = any(True for _ in self.fetch([row.key], condition))
+            if allowed := found != (condition is None):
+                self.put([row])
+            return allowed
+
+    def feed(self) -> Feed | NoFeed:
+        """What tells which documents changed, or the reason why nothing does."""
+        return NoFeed(f"a {type(self).__name__} keeps no record of its changes")
 
     def delete(self, keys: Sequence[Any]) -> None:
         """Remove the documents that have these keys."""

@@ -165,6 +165,7 @@ class BorrowedStore(Borrowed, Store):
     columns = _forwarded("columns")
     fetch = _forwarded("fetch")
     put = _forwarded("put")
+    replace_if = _forwarded("replace_if")
     delete = _forwarded("delete")
     prepare = _forwarded("prepare")
     may_hold = _forwarded("may_hold")

@@ -14,6 +14,7 @@ from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.bulk import key_of
 from prefect_builders.stores.documents.encoding import jsonable, to_bson
 from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.feed import NoFeed
 from prefect_builders.stores.local import json_files
 from prefect_builders.stores.local.sqlite_collection import Collection
 from prefect_builders.stores.local.sqlite_database import Database
@@ -104,6 +105,15 @@ class JSONStore(LocalStore):
             with self._changing():
                 self._unsaved = True
         super().prepare(covering, unique=unique)
+
+    def replace_if(self, document: Document, condition: Document | None) -> bool:
+        with self._changing():
+            written = super().replace_if(document, condition)
+            self._unsaved |= written
+        return written
+
+    def feed(self) -> NoFeed:
+        return NoFeed("a JSON file keeps no record of its changes")
 
     @contextmanager
     def deferred(self) -> Iterator[None]:

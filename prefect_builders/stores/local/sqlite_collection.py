@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import MISSING, Document, get_path, order_key
+from prefect_builders.stores.local.change_log import logged
 from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.sqlite_database import Database
 from prefect_builders.stores.local.sqlite_indexes import Index, Token, lookups, token, token_of
@@ -57,17 +58,29 @@ class Collection:
     def replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
         """Replace or insert each row, and give the reasons for those refused, by position."""
         reasons = {}
-        with self.database.writing() as connection:
+        with self._changing() as (connection, ids):
             own_id = self._create(connection)
             by_key = self._index(connection, tuple(fields), unique=False)
             indexes = list(self.indexes().values())
             for position, (values, data) in enumerate(rows):
                 old = _holder(connection, by_key, values)
                 try:
-                    self._write(connection, own_id, indexes, old, data)
+                    ids.append(self._write(connection, own_id, indexes, old, data))
                 except InvalidDocument as error:
                     reasons[position] = str(error)
         return reasons
+
+    def replace_if(self, field: str, row: Row, condition: Document | None) -> bool:
+        """`Store.replace_if`, for a row that is matched on `field`."""
+        values, data = row
+        match = matcher(condition or {})
+        with self._changing() as (connection, ids):
+            own_id = self._create(connection)
+            old = _holder(connection, self._index(connection, (field,), unique=False), values)
+            if old is None if condition is None else old and match(old[1]):
+                indexes = list(self.indexes().values())
+                ids.append(self._write(connection, own_id, indexes, old, data))
+            return bool(ids)
 
     def load(self, documents: Iterable[bytes], indexes: Iterable[Index]) -> None:
         """Fill a new collection, and give it indexes on the same fields as `indexes`."""
@@ -84,13 +97,14 @@ class Collection:
         matcher(criteria)  # Bad criteria are an error even when there is nothing to remove.
         if not self.exists():
             return False
-        with self.database.writing() as connection:
-            indexes, changes = self.indexes().values(), connection.total_changes
+        with self._changing() as (connection, ids):
+            indexes = self.indexes().values()
             for row, doc, _ in self.find(criteria, key):
                 if also(doc):
                     connection.execute("DELETE FROM documents WHERE id = ?", (row,))
                     _move(connection, row, _entries(indexes, doc), set())
-            return connection.total_changes > changes
+                    ids.append(doc.get("_id"))
+            return bool(ids)
 
     def add_index(self, field: str, unique: bool = False) -> bool:
         """Index a field. False if it cannot be unique."""
@@ -104,6 +118,16 @@ class Collection:
         except InvalidDocument:
             return False
         return True
+
+    @contextmanager
+    def _changing(self) -> Iterator[tuple[sqlite3.Connection, list[Any]]]:
+        """A transaction, and a list that takes the `_id` of each document that it writes."""
+        with self.database.writing() as connection:
+            if self.adds_ids:
+                with logged(connection, self.name) as ids:
+                    yield connection, ids
+            else:
+                yield connection, []
 
     def _select(self, sql: str, *parameters: Any) -> list[Any]:
         with self.database.reading() as connection:
@@ -175,7 +199,8 @@ class Collection:
         indexes: list[Index],
         old: tuple[int, Document] | None,
         data: bytes,
-    ) -> None:
+    ) -> Any:
+        """Write a document in place of `old`, and give its `_id`."""
         row, before = old or (0, {})
         doc = from_bson(data)
         if "_id" not in doc and ("_id" in before or self.adds_ids):
@@ -197,6 +222,7 @@ class Collection:
             sql = "INSERT INTO documents (collection, data) VALUES (?, ?)"
             row = connection.execute(sql, (own_id, data)).lastrowid or 0
         _move(connection, row, had, has)
+        return doc.get("_id")
 
 
 Entries = set[tuple[Index, Token]]

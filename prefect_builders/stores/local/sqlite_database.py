@@ -5,18 +5,17 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError, StoreError, StoreUnavailable
 
 APPLICATION_ID = 0x50424C44  # "PBLD"
-FORMAT = 1
 BUSY_SECONDS = 60
 TRANSIENT = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_IOERR", "SQLITE_FULL", "SQLITE_PROTOCOL")
 
-SCHEMA = (
+DOCUMENTS = (
     "CREATE TABLE collections (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE)",
     "CREATE TABLE documents"
     " (id INTEGER PRIMARY KEY AUTOINCREMENT, collection INTEGER NOT NULL, data BLOB NOT NULL)",
@@ -26,8 +25,22 @@ SCHEMA = (
     "CREATE TABLE entries (index_id INTEGER, token, document INTEGER,"
     " PRIMARY KEY (index_id, token, document)) WITHOUT ROWID",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
 )
+CHANGE_LOG = (
+    "ALTER TABLE collections ADD COLUMN writes INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE collections ADD COLUMN mark INTEGER NOT NULL DEFAULT 0",
+    "UPDATE collections SET mark = random()",  # These have a past that the log does not tell.
+    "CREATE TABLE changes (collection INTEGER NOT NULL, writes INTEGER NOT NULL,"
+    " mark INTEGER NOT NULL, ids BLOB NOT NULL, PRIMARY KEY (collection, writes))",
+    *(
+        f"CREATE TRIGGER count_{write} AFTER {write} ON documents BEGIN"
+        f" UPDATE collections SET writes = writes + 1 WHERE id = {row}.collection; END"
+        for write, row in (("insert", "new"), ("update", "new"), ("delete", "old"))
+    ),
+)
+# What leads from each format to the next. A file is brought up to date when it is first written.
+MIGRATIONS = (DOCUMENTS, CHANGE_LOG)
+FORMAT = len(MIGRATIONS)
 
 
 class Database:
@@ -37,7 +50,8 @@ class Database:
         self.path = path
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
-        self._formatted = False
+        self._version = 0
+        self._inode: int | None = None
         if image:
             self._open().deserialize(image)
 
@@ -46,7 +60,28 @@ class Database:
         """The connection, or None while nothing was ever written."""
         with self._lock, self._translated():
             absent = self._connection is None and (self.path is None or not self.path.exists())
-            yield None if absent or not self._is_formatted(self._open()) else self._connection
+            yield None if absent or not self._format_of(self._open()) else self._connection
+
+    @contextmanager
+    def snapshot(self) -> Iterator[sqlite3.Connection | None]:
+        """Like `reading`, but on the file as it is now, and blind to writes during the block."""
+        with self._lock:
+            self.follow_path()
+            with self.reading() as connection, connection or nullcontext():
+                if connection:
+                    connection.execute("BEGIN")
+                yield connection
+
+    def is_current(self) -> bool:
+        """False for a file that an earlier version wrote last."""
+        with self.snapshot() as connection:
+            return connection is None or self._version == FORMAT
+
+    def follow_path(self) -> None:
+        """Let go of a file that was deleted or replaced, which an open connection outlives."""
+        with self._lock, self._translated():
+            if self._inode != self._inode_at_path():
+                self.close()
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
@@ -55,8 +90,8 @@ class Database:
             if self.path and self._connection is None:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             connection = self._open()
-            if not self._is_formatted(connection):
-                self._format(connection)
+            if self._format_of(connection) < FORMAT:
+                self._migrate(connection)
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 yield connection
@@ -66,7 +101,7 @@ class Database:
         with self._lock:
             if self.path and self._connection:
                 self._closer()
-                self._connection, self._formatted = None, False
+                self._connection, self._version = None, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path:
@@ -80,11 +115,16 @@ class Database:
                 self.path or ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             self._closer = weakref.finalize(self, self._connection.close)
+            self._inode = self._inode_at_path()
         return self._connection
 
-    def _is_formatted(self, connection: sqlite3.Connection) -> bool:
-        if self._formatted:
-            return True
+    def _inode_at_path(self) -> int | None:
+        return self.path.stat().st_ino if self.path and self.path.exists() else None
+
+    def _format_of(self, connection: sqlite3.Connection) -> int:
+        """The version of the file's format, or 0 while the file is empty."""
+        if self._version == FORMAT:
+            return FORMAT
         application, version, tables = connection.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
@@ -98,10 +138,10 @@ class Database:
                 f"{self.path} has format {version}, and this version reads up to {FORMAT}. "
                 "Upgrade prefect-builders."
             )
-        self._formatted = bool(tables)
-        return self._formatted
+        self._version = version if tables else 0
+        return self._version
 
-    def _format(self, connection: sqlite3.Connection) -> None:
+    def _migrate(self, connection: sqlite3.Connection) -> None:
         deadline = time.monotonic() + BUSY_SECONDS
         while True:
             try:
@@ -114,9 +154,11 @@ class Database:
                 time.sleep(0.01)
         with connection:
             connection.execute("BEGIN IMMEDIATE")
-            if not self._is_formatted(connection):  # Another process may have come first.
-                for statement in SCHEMA:
+            # Asked again, because another process may have come first.
+            for statements in MIGRATIONS[self._format_of(connection) :]:
+                for statement in statements:
                     connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {FORMAT}")
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

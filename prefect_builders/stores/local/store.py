@@ -28,6 +28,8 @@ from prefect_builders.stores.documents.arguments import (
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import from_bson
 from prefect_builders.stores.documents.values import MISSING, Document, among, get_path, order_key
+from prefect_builders.stores.feed import Feed, NoFeed
+from prefect_builders.stores.local.change_log import ChangeLog
 from prefect_builders.stores.local.projection import projector, sort_key
 from prefect_builders.stores.local.sqlite_collection import Collection, Found
 from prefect_builders.stores.local.sqlite_database import Database
@@ -79,6 +81,17 @@ class LocalStore(BSONStore):
 
         for some in key_lists(keys):
             self._remove(as_criteria(among(self.key, some)), exactly)
+
+    def replace_if(self, document: Document, condition: Document | None) -> bool:
+        key, data = self.encode(document)
+        criteria = None if condition is None else as_criteria(condition)
+        return self._documents.replace_if(self.key, ((key,), data), criteria)
+
+    def feed(self) -> Feed | NoFeed:
+        documents = self._documents
+        if not documents.database.is_current():
+            return NoFeed("its file has an older format, and gains a change log at the next write")
+        return ChangeLog(documents.database, documents.name)
 
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
         # The key needs no unique index here: each write looks it up inside its transaction.
@@ -161,8 +174,9 @@ class SQLiteStore(LocalStore):
         return Collection(self._database, self.collection_name)
 
     def connect(self, force_reset: bool = False) -> None:
-        if force_reset or not self.path.exists():  # An open connection outlives a deleted file.
+        if force_reset:
             self.close()
+        self._database.follow_path()
         self.exists()  # Refuses a file that is not ours.
 
     def close(self) -> None:

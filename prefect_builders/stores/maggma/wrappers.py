@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.base import Store
 from prefect_builders.stores.documents.arguments import (
     Criteria,
@@ -16,6 +17,7 @@ from prefect_builders.stores.documents.arguments import (
     as_projection,
 )
 from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.feed import NoFeed
 from prefect_builders.stores.local.json_store import JSONStore
 from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.projection import projector, sort_key
@@ -165,6 +167,17 @@ class MethodWrapper(Wrapper):
     def ensure_index(self, key: str, unique: bool = False) -> bool:
         with translated(self.name):
             return bool(self._live().ensure_index(key, unique=unique))
+
+    def replace_if(self, document: Document, condition: Document | None) -> bool:
+        if self.shared:  # Each process has its own lock then, and the store has no atomic write.
+            raise StoreConfigurationError(
+                f"{self.name}: a {type(self.wrapped).__name__} cannot replace a document "
+                "atomically. Use a MongoStore."
+            )
+        return super().replace_if(document, condition)
+
+    def feed(self) -> NoFeed:
+        return NoFeed(f"a {type(self.wrapped).__name__} keeps no record of its changes")
 
     def exists(self) -> bool:
         return self._server.exists() if self._server else True

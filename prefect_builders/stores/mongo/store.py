@@ -28,9 +28,11 @@ from prefect_builders.stores.documents.arguments import (
 from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.encoding import Encoded
 from prefect_builders.stores.documents.values import Document, is_position
+from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.connector import Connector, login_arguments
 from prefect_builders.stores.mongo.errors import translated
+from prefect_builders.stores.mongo.feed import open_feed
 from prefect_builders.stores.mongo.indexes import Indexes
 from prefect_builders.stores.mongo.login import Login, read_settings
 from prefect_builders.stores.mongo.reader import Reader
@@ -316,6 +318,13 @@ class MongoStore(BSONStore):
     def _replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
         with self._writing() as writer:
             return writer.replace(fields, rows)
+
+    def replace_if(self, document: Document, condition: Document | None) -> bool:
+        with self._writing() as writer:
+            return writer.replace_if(self.encode(document), condition)
+
+    def feed(self) -> Feed | NoFeed:
+        return open_feed(self._using)
 
     def delete(self, keys: Sequence[Any]) -> None:
         with self._writing() as writer:

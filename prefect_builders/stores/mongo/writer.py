@@ -10,9 +10,9 @@ import bson
 from bson.raw_bson import RawBSONDocument
 from pymongo import ReplaceOne
 from pymongo.collection import Collection
-from pymongo.errors import BulkWriteError
+from pymongo.errors import BulkWriteError, DuplicateKeyError
 
-from prefect_builders.errors import StoreUnavailable
+from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.bulk import BulkAccess
 from prefect_builders.stores.documents.arguments import (
@@ -82,6 +82,28 @@ class Writer:
         if "_id" not in fields and not indexes.starting_with(fields):
             indexes.create(fields, collation=SIMPLE)  # Else each upsert reads the collection.
         return self._upsert(indexes, fields, rows)
+
+    def replace_if(self, row: Encoded, condition: Document | None) -> bool:
+        own = {self.key: _equal(row.key)}
+        if condition is not None:
+            criteria = as_criteria(both(own, condition))
+            result = self.collection.replace_one(criteria, Raw(row.data), collation=SIMPLE)
+            return bool(result.matched_count)
+        # Only a unique index stops two inserts at the same moment.
+        if self.key != "_id" and not Indexes(self.collection).is_unique(self.key):
+            self.prepare([])
+            if not Indexes(self.collection).is_unique(self.key):
+                raise StoreConfigurationError(
+                    f"{self.name}: {self.key!r} needs a unique index, which could not be made. "
+                    "Remove duplicate keys, or use a login that may create indexes."
+                )
+        try:
+            self.collection.insert_one(Raw(row.data))  # type: ignore[arg-type]
+        except DuplicateKeyError as error:
+            if set((error.details or {}).get("keyPattern", own)) - {self.key, "_id"}:
+                raise
+            return False
+        return True
 
     def _upsert(
         self, indexes: Indexes, fields: Sequence[str], rows: Sequence[Row]

@@ -40,7 +40,7 @@ def test_names_stay_text(path):
 
 @pytest.mark.parametrize(
     ("statement", "problem"),
-    [("PRAGMA user_version = 2", "Upgrade"), ("PRAGMA application_id = 0", "another program's")],
+    [("PRAGMA user_version = 3", "Upgrade"), ("PRAGMA application_id = 0", "another program's")],
 )
 def test_files_of_other_formats_are_refused_untouched(path, statement, problem):
     with SQLiteStore(path, "a", key="k") as store:

@@ -1,0 +1,126 @@
+"""A bounded log of the documents written to each collection of a SQLite database.
+
+Triggers count a collection's writes, whoever makes them. That count and a random mark, which each
+of our transactions renews, name a state of the collection. An entry of the log lists the `_id`s
+that lead from one state to the next. So a file that was restored or replaced lacks the state that
+a reader remembers, and a write by another program leaves a gap.
+"""
+
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
+from prefect_builders.stores.documents.values import order_key
+from prefect_builders.stores.feed import Changes, Feed, Position, PositionLost
+from prefect_builders.stores.local.sqlite_database import Database
+
+KEPT_WRITES = 100_000
+POLL_SECONDS = 0.01
+KIND = "sqlite/1"
+
+State = tuple[int, int]
+"""The number of writes that a collection has had, and its mark."""
+
+UNWRITTEN: State = (0, 0)
+OWN = "collection = (SELECT id FROM collections WHERE name = ?)"
+REPLACED = PositionLost("its file was restored or replaced")
+TRIMMED = PositionLost(f"its log keeps only the last {KEPT_WRITES:,} writes")
+BYPASSED = PositionLost("another program wrote to its file")
+
+
+@contextmanager
+def logged(connection: sqlite3.Connection, name: str) -> Iterator[list[Any]]:
+    """Inside a transaction, gives a list for the `_id` of each row written, and logs those."""
+    before, ids = _state(connection, name), list[Any]()
+    yield ids
+    if not ids:
+        return
+    sql = "UPDATE collections SET mark = ? WHERE name = ?"
+    connection.execute(sql, (secrets.randbits(63), name))
+    if len(ids) <= KEPT_WRITES:
+        sql = "INSERT INTO changes SELECT id, ?, ?, ? FROM collections WHERE name = ?"
+        connection.execute(sql, (*before, to_bson({"ids": ids}), name))
+    sql = f"DELETE FROM changes WHERE {OWN} AND writes < ?"
+    connection.execute(sql, (name, before[0] + len(ids) - KEPT_WRITES))
+
+
+@dataclass(frozen=True)
+class ChangeLog(Feed):
+    """The feed of one collection."""
+
+    database: Database
+    name: str
+
+    def now(self) -> Position:
+        with self.database.snapshot() as connection:
+            state = _state(connection, self.name)
+        return _position(state, state)
+
+    def read(self, position: Position, limit: int) -> Changes | PositionLost:
+        with self.database.snapshot() as connection:
+            if lost := self._check(connection, position):
+                return lost
+            last, ids = _state(connection, self.name), dict[Any, Any]()
+            expected = position["at"][0]
+            for state, written in self._entries(connection, expected):
+                if state[0] != expected:
+                    return BYPASSED
+                if len(ids) > limit:
+                    return Changes(list(ids.values()), _position(state, last), complete=False)
+                ids.update(zip(map(order_key, written), written, strict=True))
+                expected += len(written)
+        return (
+            Changes(list(ids.values()), _position(last, last)) if expected == last[0] else BYPASSED
+        )
+
+    def confirm(self, position: Position) -> Position | PositionLost:
+        with self.database.snapshot() as connection:
+            lost = self._check(connection, position)
+            return lost or {**position, "seen": list(_state(connection, self.name))}
+
+    def wait(self, position: Position, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.now()["at"] == position.get("at"):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
+
+    def _check(
+        self, connection: sqlite3.Connection | None, position: Position
+    ) -> PositionLost | None:
+        """Why the collection's history does not pass through the states of `position`, if so."""
+        if position.get("kind") != KIND:
+            return PositionLost("it was another kind of store")
+        last = _state(connection, self.name)
+        sql = f"SELECT 1 FROM changes WHERE {OWN} AND writes = ? AND mark = ?"
+        for writes, mark in {tuple(position["at"]), tuple(position["seen"])} - {last}:
+            if connection and connection.execute(sql, (self.name, writes, mark)).fetchone():
+                continue
+            if mark == last[1] and writes < last[0]:
+                return BYPASSED
+            return TRIMMED if writes < last[0] - KEPT_WRITES else REPLACED
+        return None
+
+    def _entries(
+        self, connection: sqlite3.Connection | None, first: int
+    ) -> Iterator[tuple[State, list[Any]]]:
+        if connection:
+            sql = f"SELECT writes, mark, ids FROM changes WHERE {OWN} AND writes >= ? ORDER BY 1"
+            with closing(connection.execute(sql, (self.name, first))) as rows:
+                for writes, mark, data in rows:
+                    yield (writes, mark), from_bson(data)["ids"]
+
+
+def _state(connection: sqlite3.Connection | None, name: str) -> State:
+    sql = "SELECT writes, mark FROM collections WHERE name = ?"
+    return (connection and connection.execute(sql, (name,)).fetchone()) or UNWRITTEN
+
+
+def _position(at: State, seen: State) -> Position:
+    return {"kind": KIND, "at": list(at), "seen": list(seen)}

@@ -1,0 +1,253 @@
+"""MongoDB's change streams as a feed.
+
+A position holds a cluster time, the collection's UUID, and the last write that the server had made
+when the position was confirmed. That write vouches for the history before it: as long as it is in
+the oplog, nothing that the reader saw has been rolled back.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from bson import Timestamp
+from pymongo import ReadPreference
+from pymongo.change_stream import ChangeStream
+from pymongo.collection import Collection
+from pymongo.errors import OperationFailure
+
+from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, PositionLost
+from prefect_builders.stores.mongo.errors import TRANSIENT_CODES, UNAUTHORIZED
+
+KIND = "mongodb/1"
+BATCH = 5_000
+STALL_SECONDS = 30  # An idle shard moves a stream on every 10 s.
+HISTORY_LOST = (136, 286)
+WRITES = ("insert", "update", "replace", "delete")
+PIPELINE = [{"$project": {"documentKey._id": 1, "operationType": 1, "clusterTime": 1}}]
+
+Opener = Callable[[], AbstractContextManager[Collection[Document]]]
+
+
+def open_feed(using: Opener) -> Feed | NoFeed:
+    """The feed of the collection that `using` gives, or the reason why it has none."""
+    with using() as collection:
+        hello = collection.database.command("hello")
+        if not (_is_router(hello) or "lastWrite" in hello):
+            return NoFeed("its server is not part of a replica set")
+        if collection.read_preference != ReadPreference.PRIMARY:
+            return NoFeed("it is read from secondaries, which may lag behind a change stream")
+        described = _describe(collection)
+        if described.get("type", "collection") != "collection":
+            return NoFeed(f"it is a {described['type']}, which has no change stream")
+        if described.get("options", {}).get("capped"):
+            return NoFeed("it is capped, and may lose documents without an event")
+        try:
+            collection.watch(PIPELINE, batch_size=1).close()
+        except OperationFailure as error:
+            _raise_if_transient(error)
+            if error.code == UNAUTHORIZED:
+                return NoFeed("the login lacks the changeStream privilege, which `read` includes")
+            return NoFeed(f"its server refuses a change stream, with error {error.code}")
+    return ChangeStreamFeed(using)
+
+
+@dataclass(frozen=True)
+class ChangeStreamFeed(Feed):
+    """The feed of a collection on a replica set or behind mongos."""
+
+    using: Opener
+
+    def now(self) -> Position:
+        with self.using() as collection:
+            moment = _moment(collection)
+            return _position(moment.settled, moment, _uuid(collection))
+
+    def read(self, position: Position, limit: int) -> Changes | PositionLost:
+        with self.using() as collection:
+            moment, uuid = _moment(collection), _uuid(collection)
+            if lost := _check(collection, position, moment, uuid):
+                return lost
+            try:
+                found = _read(collection, position["at"], moment, limit)
+            except OperationFailure as error:
+                return _refusal(error)
+        if isinstance(found, PositionLost):
+            return found
+        ids, reached = found
+        return Changes(ids, _position(reached, moment, uuid), complete=reached >= moment.last)
+
+    def confirm(self, position: Position) -> Position | PositionLost:
+        with self.using() as collection:
+            moment, uuid = _moment(collection), _uuid(collection)
+        if position.get("primary") != moment.primary:
+            return PositionLost("an election may have rolled back what was read")
+        if position["uuid"] not in (None, uuid):
+            return PositionLost("it was dropped, renamed or restored")
+        return _position(position["at"], moment, uuid)
+
+    def wait(self, position: Position, seconds: float) -> bool:
+        if position.get("kind") != KIND:
+            return True
+        deadline, after = time.monotonic() + seconds, position["at"]
+        with self.using() as collection:
+            try:
+                with _stream(collection, after, min(seconds, 0.5), batch=2) as stream:
+                    while stream.alive:
+                        event = stream.try_next()
+                        if event and event["clusterTime"] > after:
+                            break
+                        if not event and time.monotonic() >= deadline:
+                            return False
+            except OperationFailure as error:
+                _raise_if_transient(error)
+        return True
+
+
+@dataclass(frozen=True)
+class Moment:
+    """What a server says of its history."""
+
+    last: Timestamp  # Its latest write.
+    settled: Timestamp  # No write before this is still under way.
+    term: int | None = None  # mongos does not tell the rest.
+    process: Any = None
+
+    @property
+    def primary(self) -> list[Any]:
+        """Equal at two moments only if there was no election or restart between them."""
+        return [self.term, self.process]
+
+
+def _moment(collection: Collection[Document]) -> Moment:
+    database = collection.database
+    hello = database.command("hello")
+    if "lastWrite" in hello:
+        last = hello["lastWrite"]["opTime"]
+        settled = hello["lastWrite"].get("majorityOpTime", last)["ts"]
+        return Moment(last["ts"], settled, last["t"], hello["topologyVersion"]["processId"])
+    # A count asks every shard, and so learns of writes that went through another router. The
+    # second one waits until each shard has finished all writes up to that time.
+    latest = database.command("count", collection.name).get("operationTime", Timestamp(0, 0))
+    if _is_router(hello):
+        wait = {"level": "majority", "afterClusterTime": latest}
+        database.command("count", collection.name, query={"_id": None}, readConcern=wait)
+    return Moment(latest, latest)
+
+
+def _position(at: Timestamp, moment: Moment, uuid: Any) -> Position:
+    return {"kind": KIND, "at": at, "seen": moment.last, "primary": moment.primary, "uuid": uuid}
+
+
+def _check(
+    collection: Collection[Document], position: Position, moment: Moment, uuid: Any
+) -> PositionLost | None:
+    """Why this server's history is not the one in which `position` was taken, if so."""
+    if position.get("kind") != KIND or (position["primary"][0] is None) != (moment.term is None):
+        return PositionLost("it was on another server")
+    if position["uuid"] not in (None, uuid):
+        return PositionLost("it was dropped, renamed or restored")
+    undone = PositionLost("its server rolled back, was restored, or is another one")
+    if position["seen"] > moment.last and moment.term is not None:
+        return undone
+    if position["primary"] == moment.primary:
+        return None
+    oplog = collection.database.client["local"]["oplog.rs"]
+    try:
+        entry = oplog.find_one({"ts": {"$gte": position["seen"]}}, ["ts", "t"])
+        if entry and [entry["ts"], entry.get("t")] == [position["seen"], position["primary"][0]]:
+            return None
+        first = oplog.find_one({}, ["ts"])
+    except OperationFailure as error:
+        _raise_if_transient(error)
+        return PositionLost(
+            "there was an election, and the login may not look in local.oplog.rs for a rollback"
+        )
+    expired = first and first["ts"] > position["seen"]
+    return PositionLost("the oplog no longer reaches back that far") if expired else undone
+
+
+def _read(
+    collection: Collection[Document], after: Timestamp, moment: Moment, limit: int
+) -> tuple[list[Any], Timestamp] | PositionLost:
+    """The `_id`s written after one time and up to another, which it also gives."""
+    ids: dict[Any, Any] = {}
+    if after >= moment.last:
+        return [], after
+    # Behind mongos, another shard may still have events for the time that the stream has reached.
+    routed = moment.term is None
+    reached, progress, moved = after, after, time.monotonic()
+    with _stream(collection, after, 0.05 if routed else 0.001, min(limit + 2, BATCH)) as stream:
+        while stream.alive:
+            if event := stream.try_next():
+                at = event["clusterTime"]
+                if at <= after:
+                    continue
+                if at > moment.last:
+                    return list(ids.values()), moment.last
+                if at > reached and len(ids) > limit:
+                    return list(ids.values()), reached
+                if event["operationType"] not in WRITES:
+                    break
+                ids[order_key(event["documentKey"]["_id"])] = event["documentKey"]["_id"]
+                reached = at
+                continue
+            # An empty reply only means that the server took a break.
+            at = _time_of(stream.resume_token) or after
+            if at > moment.last or (at == moment.last and not routed):
+                return list(ids.values()), moment.last
+            if at > progress:
+                progress, moved = at, time.monotonic()
+            elif time.monotonic() - moved > STALL_SECONDS:
+                return PositionLost("its change stream stands still, as when members are down")
+    return PositionLost("it was dropped, renamed or restored")
+
+
+@contextmanager
+def _stream(
+    collection: Collection[Document], start: Timestamp, patience: float, batch: int
+) -> Iterator[ChangeStream[Document]]:
+    with collection.watch(
+        PIPELINE,
+        start_at_operation_time=start,
+        max_await_time_ms=max(1, int(patience * 1000)),
+        batch_size=batch,
+    ) as stream:
+        yield stream
+
+
+def _time_of(token: Any) -> Timestamp | None:
+    """The cluster time with which a resume token begins, after one byte for its type."""
+    return token and Timestamp(int(token["_data"][2:10], 16), int(token["_data"][10:18], 16))
+
+
+def _refusal(error: OperationFailure) -> PositionLost:
+    _raise_if_transient(error)
+    if error.code in HISTORY_LOST:
+        return PositionLost("the oplog no longer reaches back that far")
+    return PositionLost(f"its server cannot resume the change stream, with error {error.code}")
+
+
+def _describe(collection: Collection[Document]) -> Any:
+    """The collection's entry in the catalog. Empty if it has none, or the login may not look."""
+    try:
+        return next(collection.database.list_collections(filter={"name": collection.name}), {})
+    except OperationFailure as error:
+        _raise_if_transient(error)
+        return {}
+
+
+def _uuid(collection: Collection[Document]) -> str | None:
+    uuid = _describe(collection).get("info", {}).get("uuid")
+    return uuid and (uuid.hex() if isinstance(uuid, bytes) else uuid.hex)
+
+
+def _is_router(hello: Document) -> bool:
+    return bool(hello.get("msg") == "isdbgrid")
+
+
+def _raise_if_transient(error: OperationFailure) -> None:
+    if error.code in TRANSIENT_CODES:
+        raise error
