@@ -98,7 +98,7 @@ class Writer:
                     "Remove duplicate keys, or use a login that may create indexes."
                 )
         try:
-            self.collection.insert_one(Raw(row.data))  # type: ignore[arg-type]
+            self.collection.insert_one(Raw(row.data))
         except DuplicateKeyError as error:
             if set((error.details or {}).get("keyPattern", own)) - {self.key, "_id"}:
                 raise
