@@ -18,8 +18,8 @@ from prefect_builders.stores import Sort, Store, StoreError
 
 if TYPE_CHECKING:
     from prefect_builders.deployments.credentials import MongoDBCredentials as MongoDBCredentials
-    from prefect_builders.deployments.deploying import deploy as deploy
-    from prefect_builders.deployments.serving import serve as serve
+    from prefect_builders.deployments.deploy import deploy as deploy
+    from prefect_builders.deployments.serve import serve as serve
     from prefect_builders.flows.builder import builder_flow
     from prefect_builders.flows.chain import chain_flow as chain_flow
     from prefect_builders.flows.dataflow import dataflow_flow as dataflow_flow
@@ -50,8 +50,8 @@ _ON_DEMAND = {
     "dataflow_flow": "flows.dataflow",
     "pipeline_flow": "flows.pipeline",
     "MongoDBCredentials": "deployments.credentials",
-    "deploy": "deployments.deploying",
-    "serve": "deployments.serving",
+    "deploy": "deployments.deploy",
+    "serve": "deployments.serve",
 }
 
 

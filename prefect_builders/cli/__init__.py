@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import gc
 import os
+import signal
 import sys
 from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from prefect_builders.cli.terminal import complain
+from prefect_builders.cli.terminal import complain, discard
 from prefect_builders.errors import BuildersError, ConfigurationError, StoreUnavailable
 from prefect_builders.workers.tuning import tune_process
 
@@ -40,6 +41,10 @@ def main() -> None:
     tune_process()
     try:
         status = app(exit_on_error=False, print_error=False) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:  # from help or a user's print, which do not go through `terminal`
+        discard(sys.stdout)
+        status = 128 + signal.SIGPIPE
     except (CycloptsError, ConfigurationError, StoreUnavailable) as error:
         status = complain(error, 2)
     except BuildersError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
 from cyclopts import Parameter
 
@@ -13,17 +13,21 @@ from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from prefect_builders.deployments.registering import Deployment
+    from prefect_builders.deployments.registration import Deployment
 
 Shared = Annotated[DeploymentOptions, Parameter(name="*")]
 _DEFAULTS = DeploymentOptions()
 
 
-def serve(file: arguments.File, /, *, options: Shared = _DEFAULTS) -> None:
+def serve(
+    file: arguments.File, /, *, options: Shared = _DEFAULTS, **flags: Unpack[arguments.FlowFlags]
+) -> None:
     """Make deployments, and run them from this process until it is stopped."""
-    from prefect_builders.deployments import serving
+    from prefect_builders.deployments import serve as serving
 
-    serving.serve(file, on_ready=lambda made: _announce("Serving", made), **asdict(options))
+    serving.serve(
+        file, on_ready=lambda made: _announce("Serving", made), **asdict(options), **flags
+    )
 
 
 def deploy(
@@ -38,6 +42,7 @@ def deploy(
     image: str | None = None,
     job_variable: list[str] | None = None,
     options: Shared = _DEFAULTS,
+    **flags: Unpack[arguments.FlowFlags],
 ) -> None:
     """Make deployments that a work pool runs. Deploying again updates them.
 
@@ -58,7 +63,7 @@ def deploy(
     job_variable
         NAME=VALUE, where VALUE is JSON or text, or env.NAME=TEXT. It may be repeated.
     """
-    from prefect_builders.deployments import deploying
+    from prefect_builders.deployments import deploy as deploying
 
     deployments = deploying.deploy(
         file,
@@ -70,6 +75,7 @@ def deploy(
         image=image,
         job_variables=dict(map(_job_variable, job_variable or ())),
         **asdict(options),
+        **flags,
     )
     for deployment in deployments:
         _announce("Deployed", deployment)

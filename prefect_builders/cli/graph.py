@@ -8,7 +8,7 @@ from prefect_builders.dataflow import DataFlow, Pipeline
 from prefect_builders.dataflow.drawing import as_mermaid, as_tree
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import load
-from prefect_builders.loading.subjects import subject_of
+from prefect_builders.loading.runnables import runnable_of
 
 
 def graph(
@@ -28,9 +28,9 @@ def graph(
         Print a Mermaid flowchart.
     """
     with terminal.output_to_stderr(True):
-        subject = subject_of(load(file), select, upstream, downstream)
-    if is_builder(subject):
-        subject = Pipeline([subject])
-    if not isinstance(subject, DataFlow):
-        raise ConfigurationError(f"a {type(subject).__name__} has no graph to draw.")
-    terminal.say((as_mermaid if mermaid else as_tree)(subject.graph()))
+        runnable = runnable_of(load(file), select, upstream, downstream)
+    if is_builder(runnable):
+        runnable = Pipeline([runnable])
+    if not isinstance(runnable, DataFlow):
+        raise ConfigurationError(f"a {type(runnable).__name__} has no graph to draw.")
+    terminal.say((as_mermaid if mermaid else as_tree)(runnable.graph()))

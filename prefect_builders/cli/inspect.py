@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Unpack
 
 from prefect_builders.builders import Failure, Plan, Reason
 from prefect_builders.builders.base import name_of
@@ -19,7 +19,7 @@ from prefect_builders.engine.report import show_key
 from prefect_builders.engine.start import keeps_books
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import load
-from prefect_builders.loading.subjects import is_graph, subject_of
+from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.workers import explained
 
@@ -53,22 +53,19 @@ def plan(
     select: arguments.Select = None,
     upstream: arguments.Upstream = False,
     downstream: arguments.Downstream = False,
-    full: arguments.Full = False,
-    retry_failed: arguments.RetryFailed = False,
-    query: arguments.Query = None,
-    limit: arguments.Limit = None,
     as_json: arguments.AsJson = False,
+    **flags: Unpack[arguments.PlanFlags],
 ) -> None:
     """Show what a run would do, and why. Nothing is written."""
-    options: dict[str, Any] = {"full": full, "retry_failed": retry_failed, "limit": limit}
-    options["query"] = read_query(arguments.parse_query(query))
+    options = arguments.options_from(flags)
+    options["query"] = read_query(options.get("query"))
     with terminal.output_to_stderr(as_json), explained():
-        subject = subject_of(load(file), select, upstream, downstream)
+        runnable = runnable_of(load(file), select, upstream, downstream)
         found: Plan | list[StepPlan]
-        if is_graph(subject):
-            found = [_step_plan(subject, name, options) for name in _builders(subject)]
+        if is_graph(runnable):
+            found = [_step_plan(runnable, name, options) for name in _builders(runnable)]
         else:
-            found = _template(subject).plan(**options)
+            found = _template(runnable).plan(**options)
     if as_json:
         terminal.say_json(found)
     elif isinstance(found, Plan):
@@ -123,11 +120,11 @@ def failures(
     """
     check_number("limit", limit, least=0)
     with terminal.output_to_stderr(as_json), explained():
-        subject = subject_of(load(file), select, upstream, downstream)
-        if several := is_graph(subject):
-            builders = {n: b for n, b in _builders(subject).items() if keeps_books(b)}
+        runnable = runnable_of(load(file), select, upstream, downstream)
+        if several := is_graph(runnable):
+            builders = {n: b for n, b in _builders(runnable).items() if keeps_books(b)}
         else:
-            builders = {name_of(subject): _template(subject)}
+            builders = {name_of(runnable): _template(runnable)}
         found = [_failures_of(name, builder, limit) for name, builder in builders.items()]
     if as_json:
         terminal.say_json(found if several else found[0].failures)

@@ -5,13 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import prefect
 from prefect import settings
 from prefect.client.orchestration import get_client
 
 from prefect_builders.cli.terminal import note
 from prefect_builders.errors import ConfigurationError
+
+
+def has_server() -> bool:
+    return bool(settings.get_current_settings().api.url)
 
 
 @contextmanager
@@ -48,9 +54,8 @@ class _Console(logging.Handler):
     """Shows what a builder warns of. Prefect's own account of a failure repeats the summary."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        engine = record.module.endswith("_engine")
-        draining = str(record.msg).startswith("Still processing items")  # its events, at exit
-        if self.level < logging.WARNING or not (engine or draining):
+        from_prefect = Path(record.pathname).is_relative_to(Path(prefect.__file__).parent)
+        if self.level < logging.WARNING or not from_prefect:
             note(self.format(record))
 
 

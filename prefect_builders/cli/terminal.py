@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TextIO
 
 from prefect_builders.stores.documents.encoding import to_json
 from prefect_builders.stores.secrets import redact
@@ -22,12 +22,28 @@ def harmless(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", redact(text))
 
 
+def write(text: str, stream: TextIO | None = None) -> None:
+    """Print a line as it is. Once its reader has left, as `head` does, the rest is dropped."""
+    stream = stream or sys.stdout
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        discard(stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Send what is left nowhere, so that Python's last flush does not fail either."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, stream.fileno())
+    os.close(nowhere)
+
+
 def say(text: str) -> None:
-    print(harmless(text), flush=True)
+    write(harmless(text))
 
 
 def note(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+    write(harmless(text), sys.stderr)
 
 
 def complain(error: Exception, status: int) -> int:
@@ -38,7 +54,7 @@ def complain(error: Exception, status: int) -> int:
 def say_json(value: Any) -> None:
     """Print a dataclass, or a list of them, with keys in Extended JSON."""
     plain = [asdict(each) for each in value] if isinstance(value, list) else asdict(value)
-    print(json.dumps(json.loads(to_json({"": plain}))[""], indent=2), flush=True)
+    write(json.dumps(json.loads(to_json({"": plain}))[""], indent=2))
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Loading a builder file, and serving or deploying what it holds."""
+"""Serving and deploying: schedules, automations, work pools and the credentials block."""

@@ -19,13 +19,13 @@ from prefect import Flow
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import is_builder
 from prefect_builders.deployments.dask import task_runner_for
-from prefect_builders.flows.entry import as_flow
+from prefect_builders.flows.as_flow import as_flow
 from prefect_builders.loading.files import load
-from prefect_builders.loading.subjects import is_graph, subject_of
+from prefect_builders.loading.runnables import is_graph, runnable_of
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Entrypoint:
     """How to make a deployment's flow: `settings` are numbers and flags for `as_flow`."""
 
     file: str
@@ -34,7 +34,7 @@ class Recipe:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def entrypoint(self) -> str:
+    def path(self) -> str:
         texts = {"file": self.file, "select": self.select, "dask": self.dask}
         values = {name: json.dumps(value) for name, value in self.settings.items()}
         pairs = {name: text for name, text in texts.items() if text} | values
@@ -53,7 +53,7 @@ class Recipe:
         if isinstance(loaded, list | tuple) and len(loaded) > 1:
             if select and not settings.keys() & {"upstream", "downstream"}:
                 # On its own it has its own form, which a pipeline of one would not show.
-                [loaded], select = builders_of(subject_of(loaded, select)).values(), None
+                [loaded], select = builders_of(runnable_of(loaded, select)).values(), None
             else:
                 # Not its usual title, which changes with the list and would fork the deployment.
                 settings["name"] = "pipeline"
@@ -62,14 +62,14 @@ class Recipe:
 
 def builders_of(obj: Any) -> dict[str, Any]:
     """The builders that a loaded object or its flow runs, by the names that select them."""
-    subject = subject_of(obj)
-    if is_graph(subject):
-        return dict(subject.builders())
-    return {name_of(subject): subject} if is_builder(subject) else {}
+    runnable = runnable_of(obj)
+    if is_graph(runnable):
+        return dict(runnable.builders())
+    return {name_of(runnable): runnable} if is_builder(runnable) else {}
 
 
 def __getattr__(attribute: str) -> Flow[..., Any]:
     if not attribute.startswith("file="):
         raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")
-    recipe = Recipe.parse(attribute)
-    return recipe.flow(load(recipe.file), connect=True)
+    entrypoint = Entrypoint.parse(attribute)
+    return entrypoint.flow(load(entrypoint.file), connect=True)

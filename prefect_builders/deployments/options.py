@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from prefect_builders.engine.options import Options, check_number
+from prefect_builders.engine.options import check_number
 from prefect_builders.errors import ConfigurationError
 
 HEARTBEAT_SECONDS = 30
 """The shortest interval that Prefect allows."""
-
-BUILD_SETTINGS = ("workers", "chunks", "retries", "chunk_timeout", "max_failures")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,16 +39,6 @@ class DeploymentOptions:
         Add what depends on the selected builder.
     each
         Make one deployment for each builder, not one for the pipeline.
-    workers
-        Worker processes. By default, one for each core.
-    chunks
-        The number of chunks. By default it follows the work.
-    retries
-        Further attempts at a failed chunk or write. The default is 2.
-    chunk_timeout
-        Seconds after which an attempt at a chunk is killed.
-    max_failures
-        Failed items that a successful run may have. The default is 0.
     dask
         Spread the chunks over the Dask cluster with this scheduler address.
     crash_after
@@ -69,11 +56,6 @@ class DeploymentOptions:
     upstream: bool = False
     downstream: bool = False
     each: bool = False
-    workers: int | None = None
-    chunks: int | None = None
-    retries: int | None = None
-    chunk_timeout: float | None = None
-    max_failures: int | None = None
     dask: str | None = None
     crash_after: int = 300
 
@@ -90,14 +72,6 @@ class DeploymentOptions:
         if (self.upstream or self.downstream) and not self.select:
             raise ConfigurationError("upstream and downstream need a builder to select.")
         check_number("crash_after", self.crash_after, least=HEARTBEAT_SECONDS + 10, most=10**6)
-        Options(**self.settings)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The keywords of `builder_flow` that were given."""
-        return {
-            name: given for name in BUILD_SETTINGS if (given := getattr(self, name)) is not None
-        }
 
     @property
     def reach(self) -> dict[str, bool]:

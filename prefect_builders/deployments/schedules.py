@@ -7,9 +7,10 @@ from datetime import datetime, timedelta
 from typing import cast
 from zoneinfo import ZoneInfo
 
-from prefect._vendor.croniter.croniter import croniter  # as the server's scheduler does
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule, RRuleSchedule
+from prefect.server.schemas import schedules as server
+from prefect.utilities.asyncutils import run_coro_as_sync
 
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.errors import ConfigurationError
@@ -50,7 +51,7 @@ def _cron(text: str, zone: ZoneInfo) -> CronSchedule:
             "as in '0 3 * * *'."
         ) from None
     try:
-        croniter(text).get_next()  # type: ignore[no-untyped-call]
+        run_coro_as_sync(server.CronSchedule(cron=text).get_dates(n=1))  # as its scheduler will
     except ValueError:
         raise ConfigurationError(f"the cron schedule {text!r} would never fire.") from None
     return schedule

@@ -15,6 +15,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect_builders.builders import Options, Report
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import check
+from prefect_builders.engine.options import split_options
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import in_stages, start
 from prefect_builders.errors import BuildFailed, Cancelled
@@ -50,40 +51,24 @@ def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
         return tasks.finalize(run)
 
 
-def builder_flow(
-    builder: Any,
-    *,
-    workers: int | None = None,
-    chunks: int | None = None,
-    retries: int = Options.retries,
-    retry_delay: float = Options.retry_delay,
-    chunk_timeout: float | None = None,
-    max_failures: int = 0,
-    **flow_settings: Any,
-) -> Flow[..., Report]:
+def builder_flow(builder: Any, **settings: Any) -> Flow[..., Report]:
     """Make a Prefect flow that runs a builder, ours or maggma's.
 
-    The flow returns a `Report`, or raises `BuildFailed`, which has one. Its parameters are
-    `full`, `retry_failed`, `query`, `limit`, `chunks` and `workers`, and the builder's own
-    simple constructor parameters.
+    The flow returns a `Report`, or raises `BuildFailed`, which has one. Its parameters are the
+    options of one run, such as `full` and `query`, and the builder's own simple constructor
+    parameters.
 
     Parameters
     ----------
     builder : Builder
-    workers, chunks, retries, retry_delay, chunk_timeout, max_failures
-        As in `Options`. `retries` applies to the tasks, not to the flow.
-    **flow_settings
-        Passed on to `prefect.Flow`: `name`, `description`, `task_runner` and so on.
+    **settings
+        The `Options` that hold for every run, such as `workers`, `retries` and `max_failures`.
+        `retries` applies to the tasks, not to the flow. Other keywords are passed on to
+        `prefect.Flow`: `name`, `description`, `task_runner` and so on.
     """
     check(builder)
-    defaults = Options(
-        workers=workers,
-        chunks=chunks,
-        retries=retries,
-        retry_delay=retry_delay,
-        chunk_timeout=chunk_timeout,
-        max_failures=max_failures,
-    )
+    given, flow_settings = split_options(settings)
+    defaults = Options(**given)
     form = Form(defaults, builder)
 
     def run_builder(**answers: Any) -> Any:

@@ -10,7 +10,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from prefect_builders.builders import Options
 from prefect_builders.dataflow import DataFlow, GraphReport
-from prefect_builders.engine.options import check_number
+from prefect_builders.engine.options import check_number, split_options
 from prefect_builders.errors import BuildFailed, Cancelled, ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.deployable import DeployableFlow
@@ -22,14 +22,8 @@ from prefect_builders.flows.publishing import publish
 def dataflow_flow(
     dataflow: DataFlow,
     *,
-    workers: int | None = None,
-    chunks: int | None = None,
-    retries: int = Options.retries,
-    retry_delay: float = Options.retry_delay,
-    chunk_timeout: float | None = None,
-    max_failures: int = 0,
     node_timeout: float | None = None,
-    **flow_settings: Any,
+    **settings: Any,
 ) -> Flow[..., GraphReport]:
     """Make a Prefect flow in which each node is a task, and each builder a subflow.
 
@@ -39,28 +33,17 @@ def dataflow_flow(
     Parameters
     ----------
     dataflow : DataFlow
-    workers : int, optional
-        How many nodes run at once, and how many worker processes the builders share.
-    retries, retry_delay
-        As in `Options`, for each node and each builder's tasks.
     node_timeout : float, optional
         Seconds after which an attempt at a node is killed. `Node.with_options` overrides it.
-    chunks, chunk_timeout, max_failures
-        As in `Options`, for each builder.
-    **flow_settings
-        Passed on to `prefect.Flow`: `name`, `description` and so on.
+    **settings
+        As for `builder_flow`. `workers` is how many nodes run at once, and how many worker
+        processes the builders share. `retries` and `retry_delay` apply to each node too.
     """
     if not isinstance(dataflow, DataFlow):
         raise ConfigurationError(f"dataflow_flow takes a DataFlow, not {type(dataflow).__name__}.")
     check_number("node_timeout", node_timeout, least=0, whole=False)
-    defaults = Options(
-        workers=workers,
-        chunks=chunks,
-        retries=retries,
-        retry_delay=retry_delay,
-        chunk_timeout=chunk_timeout,
-        max_failures=max_failures,
-    )
+    given, flow_settings = split_options(settings)
+    defaults = Options(**given)
     form = Form(defaults)
 
     def run_graph(**answers: Any) -> Any:

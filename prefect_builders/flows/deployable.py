@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast
 from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.types.entrypoint import EntrypointType
+from pydantic import MISSING
 
 from prefect_builders.errors import ConfigurationError
 
@@ -53,9 +54,15 @@ class DeployableFlow(Flow[P, R]):
     """The lines of the script that is serving this flow."""
 
     def with_options(self, **options: Any) -> DeployableFlow[P, R]:
-        flow = super().with_options(**options)
-        flow.__class__ = type(self)
-        return cast(DeployableFlow[P, R], flow)
+        """Prefect's own gives a plain `Flow`."""
+        flow = object.__new__(type(self))
+        vars(flow).update(vars(super().with_options(**options)))
+        return flow
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """A field that was left alone has no value to store."""
+        given = {name: value for name, value in parameters.items() if value is not MISSING}
+        return super().serialize_parameters(given)
 
     def serve(self, *args: Any, **kwargs: Any) -> None:
         self._script = linecache.getlines(getattr(sys.modules["__main__"], "__file__", ""))

@@ -19,7 +19,7 @@ from prefect_builders.flows.builder import current_setting
 from prefect_builders.flows.monitor import SERVER_SECONDS, is_cancelled
 from prefect_builders.flows.subflow import run_subflow
 from prefect_builders.tasks.node import run_node
-from prefect_builders.tasks.stopping import Stopper
+from prefect_builders.tasks.stopper import Stopper
 from prefect_builders.workers import Budget, cores
 
 

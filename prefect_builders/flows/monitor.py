@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from uuid import UUID
 
 from httpx import HTTPError
-from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 
@@ -27,7 +29,7 @@ class Monitor:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._stop = threading.Event()
-        self._artifact: object = None
+        self._artifact: UUID | None = None
         self._thread = threading.Thread(target=copy_context().run, args=[self._watch], daemon=True)
 
     def __enter__(self) -> None:
@@ -57,10 +59,21 @@ class Monitor:
             return
         percent = min(100.0, 100 * done / total) if total else 0.0
         words = f"{done:,} of {total:,}" if total else f"{done:,} done"
-        if self._artifact:
-            update_progress_artifact(self._artifact, percent, words, _sync=True)  # type: ignore[call-arg, arg-type]
-        else:
-            self._artifact = create_progress_artifact(percent, description=words, _sync=True)  # type: ignore[call-arg]
+        context = FlowRunContext.get()
+        assert context and context.flow_run  # noqa: PT018
+        with get_client(sync_client=True) as client:
+            if self._artifact:
+                client.update_artifact(
+                    self._artifact, ArtifactUpdate(data=percent, description=words)
+                )
+            else:
+                bar = ArtifactCreate(
+                    type="progress",
+                    data=percent,
+                    description=words,
+                    flow_run_id=context.flow_run.id,
+                )
+                self._artifact = client.create_artifact(bar).id
 
 
 def is_cancelled() -> bool:

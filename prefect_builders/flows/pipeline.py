@@ -9,7 +9,7 @@ from prefect import Flow
 
 from prefect_builders.dataflow import GraphReport, Pipeline
 from prefect_builders.flows.dataflow import dataflow_flow
-from prefect_builders.loading.subjects import Selection, subject_of
+from prefect_builders.loading.runnables import Selection, runnable_of
 
 
 def pipeline_flow(
@@ -23,7 +23,7 @@ def pipeline_flow(
     """Make a Prefect flow that runs builders in the order that their stores imply.
 
     Each builder is a subflow. The flow returns a `GraphReport`, or raises `BuildFailed`, which
-    has one. Its parameters are `full`, `retry_failed`, `query`, `limit`, `chunks` and `workers`.
+    has one. Its parameters are the options of one run, such as `full` and `query`.
 
     Parameters
     ----------
@@ -36,4 +36,4 @@ def pipeline_flow(
     **settings
         As for `builder_flow`. The builders share the `workers`.
     """
-    return dataflow_flow(subject_of(Pipeline(builders), select, upstream, downstream), **settings)
+    return dataflow_flow(runnable_of(Pipeline(builders), select, upstream, downstream), **settings)

@@ -36,7 +36,7 @@ def publish(report: Report) -> None:
     # Under one key, the Artifacts page keeps a builder's summaries together.
     key = "-".join([*re.findall(r"[a-z0-9]+", report.builder.lower()), "summary"])
     try:
-        create_markdown_artifact(summary_of(report), key, "Summary", _sync=True)  # type: ignore[call-arg]
+        create_markdown_artifact(summary_of(report), key, "Summary")
     except HTTPError as error:  # the build itself is over, and its verdict stands
         get_run_logger().warning("The summary could not be saved: %s", error)
 

@@ -18,7 +18,7 @@ from prefect_builders.flows.builder import build, flow_name
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.monitor import display
 from prefect_builders.incremental.fingerprint import digest
-from prefect_builders.tasks.stopping import Stopper
+from prefect_builders.tasks.stopper import Stopper
 from prefect_builders.workers import explained
 
 

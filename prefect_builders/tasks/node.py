@@ -13,7 +13,7 @@ from prefect_builders.dataflow.isolation import execute_in, pool_for
 from prefect_builders.errors import Cancelled, TerminalError
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.policy import as_task
-from prefect_builders.tasks.stopping import Stopper
+from prefect_builders.tasks.stopper import Stopper
 from prefect_builders.workers import explain
 
 

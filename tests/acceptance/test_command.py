@@ -140,6 +140,31 @@ def test_bad_input_gets_one_message_and_no_write(
         assert not target.exists()
 
 
+@pytest.mark.parametrize("words", [["plan", "job.py"], ["graph", "job.py"], ["run", "--help"]])
+def test_a_reader_that_leaves_early_causes_no_traceback(tmp_path, words):
+    (tmp_path / "job.py").write_text(HEAD + COPY.format("source"))
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as pipe:
+        done = subprocess.run([COMMAND, *words], cwd=tmp_path, stdout=pipe, stderr=subprocess.PIPE)
+    assert done.stderr == b""
+    assert done.returncode == 0 or "--help" in words
+
+
+def test_the_flags_are_the_options():
+    from prefect_builders.cli import app
+
+    def given(*words):
+        return app.parse_args(words)[1].kwargs
+
+    switches = ["--take-over", "--allow-deletes", "--keep-results", "--no-retry-failed"]
+    meant = {"take_over": True, "allow_deletes": True, "keep_results": True, "retry_failed": False}
+    for name in ("run", "plan"):
+        assert (given(name, "job.py"), given(name, "job.py", *switches)) == ({}, meant)
+    for name in ("run", "serve"):
+        assert given(name, "job.py", "--max-failures", "0.01") == {"max_failures": 0.01}
+
+
 def test_an_unreachable_prefect_server(run, dead_port):
     env = {"PREFECT_API_URL": f"http://127.0.0.1:{dead_port}/api"}
     done = run(COPY.format("source"), "run", "job.py", env=env)

@@ -14,7 +14,7 @@ from prefect.flows import load_flow_from_entrypoint
 
 from prefect_builders import BuildFailed, ConfigurationError, builder_flow
 from prefect_builders.deployments.dask import task_runner_for
-from prefect_builders.deployments.entrypoint import Recipe
+from prefect_builders.deployments.entrypoint import Entrypoint
 from prefect_builders.loading.files import load
 from tests.support.operating import Api, Project, is_alive
 from tests.support.servers import BIN, Service, free_port, wait_for
@@ -82,9 +82,9 @@ def test_the_command_spreads_a_pipeline_with_a_hand_written_builder(cluster, pro
 def test_timeouts_and_retries_keep_their_meaning(cluster, project, mongo):
     """The flow is the one that a worker makes for `deploy --dask`."""
     settings = {"chunks": 2, "retries": 1, "retry_delay": 0}
-    recipe = Recipe(f"{project.code / 'shop.py'}:troubled", None, cluster.address, settings)
+    entrypoint = Entrypoint(f"{project.code / 'shop.py'}:troubled", None, cluster.address, settings)
     with pytest.raises(BuildFailed) as failed:
-        load_flow_from_entrypoint(recipe.entrypoint)()
+        load_flow_from_entrypoint(entrypoint.path)()
     [failure] = failed.value.report.failures
     assert (failure.key, failure.error) == (1, "timed out after 1 s")
     assert project.built(store=mongo("doubled", key="k")) == DOUBLED | {1: None}

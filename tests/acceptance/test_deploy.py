@@ -7,8 +7,8 @@ import pytest
 from prefect.flows import load_flow_from_entrypoint
 
 from prefect_builders import ConfigurationError, deploy
-from prefect_builders.deployments.entrypoint import Recipe
-from prefect_builders.deployments.sources import source_at
+from prefect_builders.deployments.code_locations import location_of
+from prefect_builders.deployments.entrypoint import Entrypoint
 from prefect_builders.loading.files import load
 from tests.support.operating import Api, Project
 
@@ -168,7 +168,7 @@ def test_a_module_level_object_is_deployed_by_its_variable(api, project, monkeyp
 
 
 def test_git_credentials_stay_a_reference():
-    step = source_at("git@example.invalid:shop.git", "main", "secret/git-token").pull_step
+    step = location_of("git@example.invalid:shop.git", "main", "secret/git-token").pull_step
     [inputs] = step.values()
     assert inputs["access_token"] == "{{ prefect.blocks.secret.git-token }}"
 
@@ -233,7 +233,9 @@ def test_the_command_gives_one_line_and_status_2(project, dead_port):
 
 
 def test_any_file_name_survives_the_entrypoint():
-    recipe = Recipe("a b/é&c=.py:x", "2.5", "tcp://h:1", {"chunk_timeout": 0.5, "upstream": True})
-    attribute = recipe.entrypoint.rpartition(".")[2]
+    entrypoint = Entrypoint(
+        "a b/é&c=.py:x", "2.5", "tcp://h:1", {"chunk_timeout": 0.5, "upstream": True}
+    )
+    attribute = entrypoint.path.rpartition(".")[2]
     assert ":" not in attribute
-    assert Recipe.parse(attribute) == recipe
+    assert Entrypoint.parse(attribute) == entrypoint

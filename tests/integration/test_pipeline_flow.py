@@ -24,7 +24,7 @@ from prefect_builders import (
     pipeline_flow,
 )
 from prefect_builders.dataflow import DataFlow, FunctionNode
-from prefect_builders.flows.entry import as_flow
+from prefect_builders.flows.as_flow import as_flow
 from prefect_builders.loading.files import load
 from prefect_builders.mapreduce import ChainReducer, MapReduceBuilder
 from prefect_builders.stores import JSONStore, MemoryStore, SQLiteStore
@@ -293,7 +293,7 @@ def test_as_flow_takes_whatever_a_file_holds():
         changed = as_flow(own, workers=1, version="2")
         assert (changed.name, changed.timeout_seconds, changed.version) == ("mine", 9, "2")
         assert (changed.fn.options.retries, changed.fn.options.workers) == (5, 1)
-        assert changed.parameters.properties["workers"]["default"] == 1
+        assert "was 1 at" in changed.parameters.properties["workers"]["description"]
         assert own.fn.options.workers == 3
     assert as_flow(own, select="A").fn.builders == [first]
 

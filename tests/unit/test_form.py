@@ -1,5 +1,5 @@
 import math
-from typing import Literal
+from typing import Literal, Optional
 
 import pytest
 from prefect.exceptions import ParameterTypeError
@@ -17,6 +17,7 @@ class Priced(MapBuilder):
     ----------
     multiplier : float
         What to multiply by.
+        It may be a fraction.
     """
 
     def __init__(
@@ -56,10 +57,48 @@ def builder():
 def test_fields_are_typed_and_described(builder):
     fields = builder_flow(builder, chunks=3).parameters.properties
     assert all(field["description"] for field in fields.values())
-    assert fields["multiplier"].items() >= {"type": "number", "default": 2}.items()
-    assert fields["multiplier"]["description"] == "What to multiply by."
+    assert fields["multiplier"]["description"].startswith("What to multiply by. It may be a")
     assert fields["rounding"]["enum"] == ["up", "down"]
-    assert (fields["exact"]["type"], fields["chunks"]["default"]) == ("boolean", 3)
+    types = [fields[name]["type"] for name in ("multiplier", "label", "exact", "chunks", "query")]
+    assert types == ["number", "string", "boolean", "integer", "object"]
+    assert "real target" in fields["limit"]["description"]
+
+
+def test_a_value_that_the_code_sets_is_no_default_on_the_form(builder):
+    fields = builder_flow(builder, chunks=3).parameters.properties
+    defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
+    assert set(defaults.values()) == {False}
+    assert defaults.keys() >= {"full", "take_over", "allow_deletes", "keep_results"}
+    assert fields["retry_failed"]["enum"] == fields["exact"]["enum"] == [True, False]
+    assert "was 3 at the last deploy" in fields["chunks"]["description"]
+
+
+def test_a_field_left_alone_means_the_value_in_the_code(builder):
+    flow, form = builder_flow(builder), Form(Options(chunks=3), builder)
+    answers = flow.validate_parameters({"multiplier": None})
+    assert (form.options(answers), form.builder(answers)) == (Options(chunks=3), builder)
+    answers = flow.validate_parameters({"retry_failed": False, "query": '{"k": 1}'})
+    assert form.options(answers) == Options(chunks=3, retry_failed=False, query={"k": 1})
+
+
+@pytest.mark.parametrize(
+    "doc", ["Args:\n    rate: Both\n        lines.", "It.\n\n:param rate: Both\n    lines."]
+)
+def test_other_docstring_styles_and_annotations_as_text(doc):
+    class Rated(MapBuilder):
+        def __init__(self, source: "Unknown", target, rate: "Optional[int]" = None, timeout=5):  # noqa: F821, UP045
+            super().__init__(source, target, timeout=timeout)
+
+        __init__.__doc__, unary_function = doc, dict
+
+    fields = builder_flow(Rated(MemoryStore(), MemoryStore())).parameters.properties
+    assert (fields["rate"]["type"], "timeout" in fields) == ("integer", False)
+    assert fields["rate"]["description"].startswith("Both lines.")
+
+
+def test_an_option_of_one_run_is_not_a_setting_of_the_flow(builder):
+    with pytest.raises(ConfigurationError, match="take_over is chosen for each run"):
+        builder_flow(builder, take_over=True)
 
 
 def test_no_field_is_a_secret_a_place_or_code(builder):
@@ -88,7 +127,7 @@ def test_no_field_is_the_password_of_a_maggma_store():
         {"rounding": "sideways"},
         {"limit": 0},
         {"workers": 10**6},
-        {"query": "k"},
+        {"query": 3},
     ],
 )
 def test_bad_values_are_refused(builder, answers):

@@ -30,7 +30,7 @@ def _derives_from(obj: Any, package: str, name: str) -> bool:
     return any((b.__module__.partition(".")[0], b.__name__) == (package, name) for b in bases)
 
 
-def subject_of(
+def runnable_of(
     obj: Any, select: Selection = None, upstream: bool = False, downstream: bool = False
 ) -> Any:
     """The builder, pipeline, dataflow or chain behind `obj`, or a flow that is not one of ours."""

@@ -9,11 +9,12 @@ from typing import Any
 
 from prefect import Flow
 
+from prefect_builders.engine.options import Scope, options_in
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import builder_flow
-from prefect_builders.loading.subjects import Selection, is_chain, is_graph, subject_of
+from prefect_builders.loading.runnables import Selection, is_chain, is_graph, runnable_of
 
-_OURS = inspect.signature(builder_flow).parameters.keys() - {"builder", "flow_settings"}
+_OURS = options_in(Scope.FLOW).keys()
 _PREFECTS = inspect.signature(Flow).parameters.keys() - {"fn", *_OURS}
 
 
@@ -38,30 +39,31 @@ def as_flow(
     **settings
         The keywords of `builder_flow`. For a flow, they override those that it was made with.
     """
-    subject = subject_of(obj, select, upstream, downstream)
-    factory = None if isinstance(subject, Flow) else _factory(subject)
+    runnable = runnable_of(obj, select, upstream, downstream)
+    factory = None if isinstance(runnable, Flow) else _factory(runnable)
     accepted = _keywords(factory) if factory else set()
+    accepted |= _OURS if factory and not is_chain(runnable) else set()
     if unknown := sorted(settings.keys() - accepted - _PREFECTS):
-        raise ConfigurationError(f"{unknown[0]} does not apply to a {type(subject).__name__}.")
+        raise ConfigurationError(f"{unknown[0]} does not apply to a {type(runnable).__name__}.")
     if factory and not isinstance(obj, Flow):
-        return factory(subject, **settings)
-    flow: Flow[..., Any] = obj if isinstance(obj, Flow) else subject
+        return factory(runnable, **settings)
+    flow: Flow[..., Any] = obj if isinstance(obj, Flow) else runnable
     if not (settings or select):
         return flow
     flow = copy.copy(flow)
     if factory:
         ours = {name: settings.pop(name) for name in accepted & settings.keys()}
-        flow.fn = factory(subject, **_made_with(flow, accepted) | ours).fn
+        flow.fn = factory(runnable, **_made_with(flow, accepted) | ours).fn
     return flow.with_options(**settings)
 
 
-def _factory(subject: Any) -> Callable[..., Flow[..., Any]]:
+def _factory(runnable: Any) -> Callable[..., Flow[..., Any]]:
     """Each is imported only now, so that a builder's run loads nothing that it does not use."""
-    if is_chain(subject):
+    if is_chain(runnable):
         from prefect_builders.flows.chain import chain_flow
 
         return chain_flow
-    if is_graph(subject):
+    if is_graph(runnable):
         from prefect_builders.flows.dataflow import dataflow_flow
 
         return dataflow_flow

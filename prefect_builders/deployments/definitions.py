@@ -12,22 +12,22 @@ from prefect import Flow
 
 from prefect_builders.builders.base import name_of
 from prefect_builders.builders.checks import is_builder
-from prefect_builders.deployments.entrypoint import Recipe, builders_of
+from prefect_builders.deployments.code_locations import CodeLocation
+from prefect_builders.deployments.entrypoint import Entrypoint, builders_of
 from prefect_builders.deployments.options import DeploymentOptions
-from prefect_builders.deployments.sources import Source
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.cluster import check_networked
 from prefect_builders.flows.deployable import find_variable
 from prefect_builders.loading.files import load, split_name
-from prefect_builders.loading.subjects import is_graph, subject_of
+from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.stores.maggma.adapter import as_store
 
 _loading = ContextVar("loading", default=False)
 
 
 @dataclass(frozen=True)
-class Draft:
+class Definition:
     """A deployment whose flow is known to load."""
 
     name: str
@@ -57,21 +57,23 @@ def file_of(target: object) -> str:
     return f"{os.path.relpath(found.file)}:{found.name}"
 
 
-def draft(file: str, source: Source, options: DeploymentOptions) -> list[Draft]:
-    pull_step, drafts = source.pull_step, []
-    with source.visit(file) as passing_folder:
+def define(
+    file: str, location: CodeLocation, options: DeploymentOptions, settings: dict[str, Any]
+) -> list[Definition]:
+    pull_step, definitions = location.pull_step, []
+    with location.visit(file) as passing_folder:
         loaded = _load(file)
         for select in _selections(loaded, options):
-            recipe = Recipe(file, select, options.dask, options.reach | options.settings)
-            flow = recipe.flow(loaded, connect=False)  # only workers may be able to reach Dask
-            _check_after(options.after, subject_of(flow), loaded)
+            entrypoint = Entrypoint(file, select, options.dask, options.reach | settings)
+            flow = entrypoint.flow(loaded, connect=False)  # only workers may be able to reach Dask
+            _check_after(options.after, runnable_of(flow), loaded)
             for builder in builders_of(flow).values() if options.dask else ():
                 check_networked(builder)
             if passing_folder:
-                _check_lasting(subject_of(flow), passing_folder)
+                _check_lasting(runnable_of(flow), passing_folder)
             name = _name(file, flow, select, options)
-            drafts.append(Draft(name, flow, recipe.entrypoint, pull_step))
-    return drafts
+            definitions.append(Definition(name, flow, entrypoint.path, pull_step))
+    return definitions
 
 
 def _load(file: str) -> Any:
@@ -90,10 +92,10 @@ def _selections(loaded: Any, options: DeploymentOptions) -> list[str | None]:
     return list(builders_of(loaded))
 
 
-def _check_after(after: list[str], subject: Any, loaded: Any) -> None:
+def _check_after(after: list[str], runnable: Any, loaded: Any) -> None:
     """Events carry a builder's own name, and not the one that selects it in a pipeline."""
-    own = [name_of(builder) for builder in builders_of(subject).values()]
-    own += [subject.id] if is_graph(subject) else []
+    own = [name_of(builder) for builder in builders_of(runnable).values()]
+    own += [runnable.id] if is_graph(runnable) else []
     for name in after:
         if name in own:
             raise ConfigurationError(
@@ -107,12 +109,12 @@ def _check_after(after: list[str], subject: Any, loaded: Any) -> None:
             )
 
 
-def _check_lasting(subject: Any, clone: Path) -> None:
-    if is_graph(subject):
-        nodes = (subject.nodes[name] for name in subject.graph().order())
+def _check_lasting(runnable: Any, clone: Path) -> None:
+    if is_graph(runnable):
+        nodes = (runnable.nodes[name] for name in runnable.graph().order())
         targets = [store for node in nodes for store in node._writes()]
     else:
-        targets = subject.targets if is_builder(subject) else []
+        targets = runnable.targets if is_builder(runnable) else []
     for store in map(as_store, targets):
         if not store.networked and f"{clone}/" in store.identity:
             raise ConfigurationError(

@@ -9,12 +9,18 @@ from typing import Any
 
 from prefect.client.schemas.objects import WorkPool
 
-from prefect_builders.deployments.drafting import draft, file_of
+from prefect_builders.deployments.code_locations import (
+    CodeLocation,
+    Folder,
+    is_installed,
+    location_of,
+)
+from prefect_builders.deployments.definitions import define, file_of
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.deployments.pools import job_variables_for, read_pool
-from prefect_builders.deployments.registering import Deployment, Placement, prefect_api, register
+from prefect_builders.deployments.registration import Deployment, Placement, prefect_api, register
 from prefect_builders.deployments.schedules import schedule_of
-from prefect_builders.deployments.sources import Folder, Source, is_installed, source_at
+from prefect_builders.engine.options import split_options
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import split_name
 
@@ -49,22 +55,25 @@ def deploy(
     job_variables : dict, optional
         Values for the pool's job template.
     **options
-        As in `DeploymentOptions`: `cron`, `interval`, `name`, `tags`, `after` and so on.
+        As in `DeploymentOptions`: `cron`, `interval`, `name`, `tags`, `after` and so on. Also
+        those of `builder_flow`, such as `workers`, `retries` and `max_failures`.
     """
-    file, chosen = file_of(target), DeploymentOptions(**options)
+    settings, others = split_options(options)
+    file, chosen = file_of(target), DeploymentOptions(**others)
     schedule = schedule_of(chosen)
     if queue is not None and (not queue.strip() or set(queue) & set("/%&><")):
         raise ConfigurationError(f"the queue name {queue!r} must be text without / % & > or <.")
-    given = source_at(os.fspath(source or "."), branch, git_credentials)
+    given = location_of(os.fspath(source or "."), branch, git_credentials)
     with prefect_api() as client:
         work_pool = read_pool(client, pool)
         variables = {**(job_variables or {}), **({"image": image} if image else {})}
         placement = Placement(pool, queue, job_variables_for(work_pool, variables))
-        drafts = draft(file, given if source else _default_source(file, work_pool, given), chosen)
-        return [register(client, each, chosen, schedule, placement) for each in drafts]
+        location = given if source else _default_location(file, work_pool, given)
+        definitions = define(file, location, chosen, settings)
+        return [register(client, each, chosen, schedule, placement) for each in definitions]
 
 
-def _default_source(file: str, pool: WorkPool, here: Source) -> Source:
+def _default_location(file: str, pool: WorkPool, here: CodeLocation) -> CodeLocation:
     if is_installed(file):
         return Folder(".")
     if pool.type == "process":

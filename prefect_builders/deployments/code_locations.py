@@ -73,10 +73,10 @@ class Repository:
                 yield clone
 
 
-Source = Folder | Repository
+CodeLocation = Folder | Repository
 
 
-def source_at(place: str, branch: str | None, credentials: str | None) -> Source:
+def location_of(place: str, branch: str | None, credentials: str | None) -> CodeLocation:
     if not _GIT_URL.match(place):
         if branch or credentials:
             raise ConfigurationError("a branch or git credentials need a git URL as the source.")

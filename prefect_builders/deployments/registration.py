@@ -17,7 +17,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
 from prefect_builders.deployments import automations
-from prefect_builders.deployments.drafting import Draft
+from prefect_builders.deployments.definitions import Definition
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.deployments.schedules import Schedule
 from prefect_builders.errors import ConfigurationError
@@ -72,29 +72,29 @@ def prefect_api() -> Iterator[SyncPrefectClient]:
         raise ConfigurationError(redact(f"lost Prefect at {url}: {error}")) from None
 
 
-def existing(client: SyncPrefectClient, draft: Draft) -> DeploymentResponse | None:
+def existing(client: SyncPrefectClient, definition: Definition) -> DeploymentResponse | None:
     try:
-        return client.read_deployment_by_name(draft.full_name)
+        return client.read_deployment_by_name(definition.full_name)
     except ObjectNotFound:
         return None
 
 
 def register(
     client: SyncPrefectClient,
-    draft: Draft,
+    definition: Definition,
     options: DeploymentOptions,
     schedule: Schedule | None,
     placement: Placement,
 ) -> Deployment:
-    before = existing(client, draft)
+    before = existing(client, definition)
     deployment = client.create_deployment(
-        client.create_flow_from_name(draft.flow.name),
-        draft.name,
-        description=draft.flow.description,
+        client.create_flow_from_name(definition.flow.name),
+        definition.name,
+        description=definition.flow.description,
         tags=options.tags,
-        entrypoint=draft.entrypoint,
-        pull_steps=[draft.pull_step],
-        parameter_openapi_schema=draft.flow.parameters.model_dump_for_openapi(),
+        entrypoint=definition.entrypoint,
+        pull_steps=[definition.pull_step],
+        parameter_openapi_schema=definition.flow.parameters.model_dump_for_openapi(),
         enforce_parameter_schema=True,
         schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule else [],
         # A person's pause is kept. That of `serve`, as it shut down, is not.
@@ -105,8 +105,8 @@ def register(
         work_queue_name=placement.queue,
         job_variables=placement.job_variables,
     )
-    _automate(client, deployment, draft.full_name, options)
-    return Deployment(draft.full_name, deployment)
+    _automate(client, deployment, definition.full_name, options)
+    return Deployment(definition.full_name, deployment)
 
 
 def _automate(

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from uuid import UUID
 
-from prefect.deployments.runner import RunnerDeployment
 from prefect.runner import Runner
 
-from prefect_builders.deployments.drafting import draft, file_of
+from prefect_builders.deployments.code_locations import Folder
+from prefect_builders.deployments.definitions import define, file_of
 from prefect_builders.deployments.options import HEARTBEAT_SECONDS, DeploymentOptions
-from prefect_builders.deployments.registering import (
+from prefect_builders.deployments.prefect_private import add_registered
+from prefect_builders.deployments.registration import (
     Deployment,
     Placement,
     existing,
@@ -22,7 +22,7 @@ from prefect_builders.deployments.registering import (
     register,
 )
 from prefect_builders.deployments.schedules import schedule_of
-from prefect_builders.deployments.sources import Folder
+from prefect_builders.engine.options import split_options
 from prefect_builders.errors import ConfigurationError
 
 
@@ -40,32 +40,27 @@ def serve(
     on_ready : callable, optional
         Called with each `Deployment` once Prefect knows it.
     **options
-        As in `DeploymentOptions`: `cron`, `interval`, `name`, `tags`, `after` and so on.
+        As in `DeploymentOptions`: `cron`, `interval`, `name`, `tags`, `after` and so on. Also
+        those of `builder_flow`, such as `workers`, `retries` and `max_failures`.
     """
-    file, chosen = file_of(target), DeploymentOptions(**options)
+    settings, others = split_options(options)
+    file, chosen = file_of(target), DeploymentOptions(**others)
     schedule = schedule_of(chosen)
     with prefect_api() as client:
-        drafts = draft(file, Folder(str(Path.cwd())), chosen)
-        for each in drafts:
+        definitions = define(file, Folder(str(Path.cwd())), chosen, settings)
+        for each in definitions:
             if (before := existing(client, each)) and before.work_pool_name:
                 raise ConfigurationError(
                     f"{each.full_name} is deployed on the pool {before.work_pool_name}. "
                     "Serve it under another name, or delete that deployment."
                 )
-        deployments = [register(client, each, chosen, schedule, Placement()) for each in drafts]
+        deployments = [
+            register(client, each, chosen, schedule, Placement()) for each in definitions
+        ]
     runner = Runner(heartbeat_seconds=HEARTBEAT_SECONDS)
-    for each, deployment in zip(drafts, deployments, strict=True):
-        runner.add_deployment(_Registered(name=each.name, flow_name=None, known_as=deployment.id))
+    for each, deployment in zip(definitions, deployments, strict=True):
+        add_registered(runner, each.name, deployment.id)
         if on_ready:
             on_ready(deployment)
     with suppress(KeyboardInterrupt):
         asyncio.run(runner.start())
-
-
-class _Registered(RunnerDeployment):
-    """A runner applies the deployments that it is given, which would undo our registering."""
-
-    known_as: UUID
-
-    async def aapply(self, *args: Any, **kwargs: Any) -> UUID:
-        return self.known_as
