@@ -169,4 +169,5 @@ def _descriptions(kind: type) -> dict[str, str]:
 
 
 def _doc(owner: Any) -> str:
-    return inspect.cleandoc(owner.__doc__ or "")
+    text: str = owner.__doc__ or ""
+    return text if text.startswith("Args:") else inspect.cleandoc(text)  # which would flatten it
