@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.dataflow.libraries import installed_nodes
-from prefect_builders.dataflow.reference import as_markdown, as_text, reference
+from prefect_builders.dataflow.node_docs import as_markdown, as_text, reference
 from prefect_builders.errors import ConfigurationError
 
 

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import copy
-import pickle
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
+from prefect_builders.copies import deep_copy
 from prefect_builders.dataflow.graph import Graph
-from prefect_builders.dataflow.kinds import describe, fits, is_optional
 from prefect_builders.dataflow.node import EDGE_EXAMPLE, Edge, Node, Port
 from prefect_builders.dataflow.nodes.builder import BuilderNode
-from prefect_builders.dataflow.open_stores import Holds
 from prefect_builders.dataflow.report import GraphReport
-from prefect_builders.dataflow.store_order import places, store_links
-from prefect_builders.dataflow.traversal import Walk
+from prefect_builders.dataflow.scheduler import Scheduler
+from prefect_builders.dataflow.shared_stores import SharedStores
+from prefect_builders.dataflow.store_order import collections_of, store_links
+from prefect_builders.dataflow.type_checks import describe, fits, is_optional
 from prefect_builders.engine.report import Report
-from prefect_builders.errors import BuildFailed, ConfigurationError, NotPortable
-from prefect_builders.stores.maggma.adapter import is_store
-from prefect_builders.workers.shipping import dumps_home
+from prefect_builders.errors import BuildFailed, ConfigurationError
+from prefect_builders.workers.faults import headline
 
 
 class DataFlow:
@@ -118,8 +118,13 @@ class DataFlow:
         nodes = [self.nodes[name] for name in self.graph().order()]
         written = [store for node in nodes for store in node._writes()]
         yield from written
-        coming = places(written).keys()
-        yield from (s for node in nodes for s in node._reads() if coming.isdisjoint(places([s])))
+        to_be_written = collections_of(written).keys()
+        yield from (
+            s
+            for node in nodes
+            for s in node._reads()
+            if to_be_written.isdisjoint(collections_of([s]))
+        )
 
     def takes_query(self, name: str) -> bool:
         """Whether a run's query applies to a builder. Later ones read other kinds of document."""
@@ -132,29 +137,34 @@ class DataFlow:
         The outputs stay on the nodes. If a node fails, those that do not depend on it still run,
         and then `BuildFailed` is raised with its error.
         """
-        started, holds = time.monotonic(), Holds(self.nodes.values())
+        started, stores = time.monotonic(), SharedStores(self.nodes.values())
 
         def visit(name: str) -> Report | None:
             node = self.nodes[name]
-            with holds.holding(node):
-                self.feed(node)
+            with stores.used_by(node), self.attempt(node):
                 node.execute()
-            self.check_outputs(node)
             return node.report if isinstance(node, BuilderNode) else None
 
-        steps = Walk(self.graph(), visit).run()
+        steps = Scheduler(self.graph(), visit).run()
         report = GraphReport.of(self.id, steps, time.monotonic() - started)
         if not report.ok:
             raise BuildFailed(report)
         return report
 
-    def feed(self, node: Node) -> None:
-        """Give a node its own copy of each input, so that it can change nobody else's."""
+    @contextmanager
+    def attempt(self, node: Node) -> Iterator[None]:
+        """Surround one execution of a node, and check its outputs.
+
+        It gets copies of its inputs and parameters, so no other node or attempt sees its changes.
+        """
         feeds = self._feeds(node)
         for name in node._input_vars:
             setattr(node, name, _copy_of(feeds[name]) if name in feeds else None)
+        with node.parameters.temporary_copies():
+            yield
+        self._check_outputs(node)
 
-    def check_outputs(self, node: Node) -> None:
+    def _check_outputs(self, node: Node) -> None:
         """Refuse a value that would reach another node, and is not of the declared type."""
         for edge in (edge for edge in self.edges if edge.source.node is node):
             source, target = edge.source, edge.target
@@ -190,9 +200,8 @@ def _type_of(port: Port, variables: Mapping[str, Any], side: str) -> Any:
 def _copy_of(port: Port) -> Any:
     value = getattr(port.node, port.variable)
     try:
-        # Not `deepcopy`, with which two DataFrames would share the lists in their cells.
-        return value if is_store(value) else pickle.loads(dumps_home(value))
-    except NotPortable as error:
+        return deep_copy(value)
+    except Exception as error:  # noqa: BLE001 - each class refuses in its own way
         raise ConfigurationError(
-            f"{port} must be a value that can be copied: it {error}."
+            f"{port} must be a value that can be copied ({headline(error)})."
         ) from None

@@ -5,33 +5,21 @@ from __future__ import annotations
 import inspect
 from importlib import import_module
 from importlib.metadata import entry_points
-from importlib.util import find_spec
 from types import ModuleType
 
+from prefect_builders.dataflow.extras import MissingLibrary
 from prefect_builders.dataflow.node import Node
 from prefect_builders.dataflow.tags import Tags
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.workers.faults import headline
 
 ENTRY_POINTS = "prefect_builders.nodes"
-OURS = ("builder", "function", "pandas", "sklearn")
-
-
-class MissingLibrary(ConfigurationError, ImportError):
-    """A library of nodes needs a package that is not installed."""
-
-
-def require(extra: str, *packages: str) -> None:
-    if missing := [package for package in packages if not find_spec(package)]:
-        raise MissingLibrary(
-            f"the {extra} nodes need {' and '.join(missing)}. "
-            f"Install them with: pip install 'prefect-builders[{extra}]'"
-        )
+BUILT_IN = ("builder", "function", "pandas", "sklearn")
 
 
 def installed_nodes() -> tuple[list[type[Node]], list[str]]:
     """Every node class by tag and name, and what is wrong with each library that does not load."""
-    modules = {name: f"{__package__}.nodes.{name}" for name in OURS}
+    modules = {name: f"{__package__}.nodes.{name}" for name in BUILT_IN}
     libraries = [*modules.items(), *((e.name, e.module) for e in entry_points(group=ENTRY_POINTS))]
     tagged, problems = dict[type[Node], Tags](), []
     for name, module in libraries:

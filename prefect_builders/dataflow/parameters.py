@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError
 
-from prefect_builders.dataflow.kinds import describe
+from prefect_builders.copies import copied
+from prefect_builders.dataflow.type_checks import describe
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.secrets import conceal, redact, remember
 
@@ -136,6 +138,18 @@ class Parameters:
             known = ", ".join(self._groups) or "none"
             raise ConfigurationError(f"there is no group {group!r} (there are: {known}).")
         return self._values(self._groups[group])
+
+    @contextmanager
+    def temporary_copies(self) -> Iterator[None]:
+        """Within the block each value is a copy. Afterwards the originals are back."""
+        originals = [(vars(each), dict(vars(each))) for each in self._parameters.values()]
+        try:
+            for attributes, original in originals:
+                attributes.update(copied(original))
+            yield
+        finally:
+            for attributes, original in originals:
+                attributes.update(original)
 
     def _values(self, keys: Iterable[str]) -> dict[str, Any]:
         return {self._parameters[key].name: self._parameters[key].value for key in keys}

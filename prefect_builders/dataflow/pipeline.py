@@ -27,9 +27,9 @@ class Pipeline(DataFlow):
         super().__init__("pipeline")
         if not isinstance(builders, Iterable) or not (listed := list(builders)):
             raise ConfigurationError("a pipeline needs a list of one or more builders.")
-        for place, builder in enumerate(listed):
+        for position, builder in enumerate(listed):
             check(builder)
-            if any(builder is earlier for earlier in listed[:place]):
+            if any(builder is earlier for earlier in listed[:position]):
                 raise ConfigurationError(f"one {name_of(builder)} is listed twice.")
         self.add_nodes(map(BuilderNode, _distinct_names(listed), listed))
         self.graph()  # refuses a cycle
@@ -48,8 +48,8 @@ def _distinct_names(builders: list[Any]) -> list[str]:
         for each in builders
     ]
     return [
-        f"{name}.{names[: place + 1].count(name)}" if names.count(name) > 1 else name
-        for place, name in enumerate(names)
+        f"{name}.{names[: position + 1].count(name)}" if names.count(name) > 1 else name
+        for position, name in enumerate(names)
     ]
 
 

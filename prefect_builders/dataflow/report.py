@@ -49,7 +49,7 @@ class GraphReport(Report):
         return report + replace(total, errors=errors)
 
     def summary(self) -> str:
-        """The verdict, and a line for each step."""
+        """The counts, and a line for each step."""
         states = [step.state for step in self.steps.values()]
         counts = (f"{states.count(s)} {s}" for s in ("done", "failed", "skipped") if s in states)
         lines = (textwrap.indent(step.summary(name), "  ") for name, step in self.steps.items())

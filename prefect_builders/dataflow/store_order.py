@@ -13,7 +13,7 @@ from prefect_builders.stores.maggma.adapter import as_store, is_store
 JSON = "json://"
 
 
-def places(stores: Iterable[Any]) -> dict[str, str]:
+def collections_of(stores: Iterable[Any]) -> dict[str, str]:
     """The collections behind these stores: for the identity of each, a name to show."""
     found: dict[str, str] = {}
     for given in stores:
@@ -24,11 +24,11 @@ def places(stores: Iterable[Any]) -> dict[str, str]:
         else:
             found[store.identity] = store.name
         if not isinstance(given, Store):
-            found |= places(_inner_stores(given))
+            found |= collections_of(inner_stores(given))
     return found
 
 
-def _inner_stores(store: Any) -> Iterator[Any]:
+def inner_stores(store: Any) -> Iterator[Any]:
     """maggma's aliasing, sandbox and concatenating stores are views of others."""
     for name in ("store", "stores"):
         value = vars(store).get(name)
@@ -41,14 +41,14 @@ def store_links(nodes: Sequence[Node]) -> Iterator[tuple[str, str, str]]:
     A reader follows every writer. Those that write one store go in the order given, even if they
     read it too.
     """
-    reads = {node.node_id: places(node._reads()) for node in nodes}
-    writes = {node.node_id: places(node._writes()) for node in nodes}
+    reads = {node.node_id: collections_of(node._reads()) for node in nodes}
+    writes = {node.node_id: collections_of(node._writes()) for node in nodes}
     for first, second in combinations(reads, 2):
-        for place, name in writes[first].items():
-            if place in writes[second]:
+        for collection, name in writes[first].items():
+            if collection in writes[second]:
                 yield first, second, f"also writes {name}"
-            elif place in reads[second]:
+            elif collection in reads[second]:
                 yield first, second, name
-        for place, name in writes[second].items():
-            if place in reads[first] and place not in writes[first]:
+        for collection, name in writes[second].items():
+            if collection in reads[first] and collection not in writes[first]:
                 yield second, first, name

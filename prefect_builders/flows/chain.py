@@ -7,10 +7,11 @@ from typing import Any
 from prefect import Flow
 
 from prefect_builders.builders import Options
+from prefect_builders.copies import copied
 from prefect_builders.errors import TerminalError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.deployable import DeployableFlow
-from prefect_builders.mapreduce.chain import ChainReducer, Stage, StageFailed, copied
+from prefect_builders.mapreduce.chain import ChainReducer, Stage, StageFailed
 from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers.faults import user_traceback
 

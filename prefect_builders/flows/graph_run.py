@@ -12,8 +12,8 @@ from prefect.client.schemas.objects import State
 
 from prefect_builders.builders import Options, Report
 from prefect_builders.dataflow import BuilderNode, DataFlow, GraphReport
-from prefect_builders.dataflow.open_stores import Holds
-from prefect_builders.dataflow.traversal import Walk
+from prefect_builders.dataflow.scheduler import Scheduler
+from prefect_builders.dataflow.shared_stores import SharedStores
 from prefect_builders.errors import Cancelled
 from prefect_builders.flows.builder import current_setting
 from prefect_builders.flows.monitor import SERVER_SECONDS, is_cancelled
@@ -30,19 +30,20 @@ class GraphRun:
         self.dataflow, self.options, self.node_timeout = dataflow, options, node_timeout
         self.graph = dataflow.graph()
         self.setting = replace(current_setting(), budget=Budget(options.workers or cores()))
-        self._holds = Holds(dataflow.nodes.values())
+        self._stores = SharedStores(dataflow.nodes.values())
         self._stopper = Stopper()
         self._states: dict[str, State[Any]] = {}
         self._next_look = 0.0
 
     def run(self) -> GraphReport:
         started = time.monotonic()
-        walk = Walk(self.graph, self._visit, threads=self.options.workers or max(cores(), 2))
+        threads = self.options.workers or max(cores(), 2)
+        scheduler = Scheduler(self.graph, self._visit, threads, self._stores.must_take_turns)
         try:
-            steps = walk.run(while_waiting=self._raise_if_cancelled)
+            steps = scheduler.run(while_waiting=self._raise_if_cancelled)
         except BaseException:
             self._stopper.stop()
-            walk.wait()
+            scheduler.wait()
             raise
         return GraphReport.of(self.dataflow.id, steps, time.monotonic() - started)
 
@@ -52,7 +53,7 @@ class GraphRun:
             options = replace(options, retries=node._retries)
         timeout = self.node_timeout if node._timeout is None else node._timeout
         after = [self._states[before] for before in self.graph.needs[name]]  # arrows in the UI
-        with self._holds.holding(node):
+        with self._stores.used_by(node):
             if not isinstance(node, BuilderNode):
                 self._states[name] = run_node(
                     self.dataflow, node, options, timeout, self._stopper, after

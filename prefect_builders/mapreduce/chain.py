@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from prefect_builders.copies import copied
 from prefect_builders.errors import BuildersError, ConfigurationError
-from prefect_builders.mapreduce.services import has_run, is_service, kept
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.mapreduce.services import Consumer, has_run, is_service, materialized
 from prefect_builders.workers.faults import headline
 
 
-class StageFailed(BuildersError):
+class StageFailed(BuildersError, ValueError):
     """A stage raised. Its exception is the `__cause__`."""
 
 
@@ -36,7 +35,7 @@ class Stage:
             output = self.service(*arguments)
             if is_service(output) or (isinstance(self.service, type) and has_run(output)):
                 output = output.run()
-            return kept(output)
+            return materialized(output)
         except Exception as error:
             where = ", ".join([headline(error), *getattr(error, "__notes__", [])])
             raise StageFailed(f"stage {self.number} ({self.name}) failed: {where}") from error
@@ -84,7 +83,7 @@ class ChainReducer:
                 f"the data must be a tuple of arguments, not a {type(data_tuple).__name__}. "
                 "For one argument, write (data,)."
             )
-        self._data = tuple(map(kept, data_tuple))
+        self._data = tuple(map(materialized, data_tuple))
         return self.reset()
 
     def add_mapper(self, map_function: Callable[..., Any]) -> Self:
@@ -114,7 +113,9 @@ class ChainReducer:
         """A copy of the data, so that a stage which alters its input cannot spoil the next run."""
         if self._data is None:
             raise ConfigurationError("the chain has no data. Call add_data.")
-        return tuple(map(copied, self._data))
+        data = tuple(map(copied, self._data))
+        # With no mapper's output to hand over, `Consumer` hands over all the arguments.
+        return (data,) if self._reducer is Consumer and not self._mappers else data
 
     def run_step(self) -> Any:
         """Run the next stage and return its output. After the reducer, return the result again."""
@@ -127,20 +128,12 @@ class ChainReducer:
         return self._state
 
     def run(self) -> Any:
-        """Run all the stages from the start, and return the result."""
+        """Run all the stages from the start, and return the result. A next step is the first."""
         stages, arguments = self.reset().stages(), self.arguments()
         for stage in stages:
             arguments = (stage(*arguments),)
-        self._steps_taken, self._state = len(stages), arguments[0]
+        self._state = arguments[0]
         return self._state
-
-
-def copied(value: Any) -> Any:
-    """A deep copy, or the value itself if it is a store, a connection or the like."""
-    try:
-        return value if is_store(value) else deepcopy(value)
-    except Exception:  # noqa: BLE001 - each class refuses in its own way
-        return value
 
 
 def _checked(stage: Any) -> Callable[..., Any]:

@@ -48,18 +48,21 @@ def is_service(value: Any) -> bool:
     return has_run(value) and "data" in dir(value)
 
 
-def kept(value: Any) -> Any:
+def materialized(value: Any) -> Any:
     """An iterator as a list, which can be read again and has no errors left to raise.
 
     The iterators that it yields are read as they come, or `groupby` would leave empty groups.
     """
     if not isinstance(value, Iterator):
         return value
-    return [tuple(map(kept, item)) if type(item) is tuple else kept(item) for item in value]
+    return [
+        tuple(map(materialized, item)) if type(item) is tuple else materialized(item)
+        for item in value
+    ]
 
 
 class Consumer:
-    """A reducer that hands over what the mappers made.
+    """A reducer that hands over what the mappers made or, without any, the tuple of arguments.
 
     Parameters
     ----------
@@ -126,7 +129,7 @@ def _apply(context: WorkerContext, numbered: list[tuple[int, Any]]) -> list[Any]
     for position, element in numbered:
         context.current_item.begin(position)
         try:
-            results.append(kept(function(element)))
+            results.append(materialized(function(element)))
         except Exception as error:
             error.add_note(f"at element {position}")
             with suppress(Exception):

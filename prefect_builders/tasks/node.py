@@ -9,7 +9,7 @@ from prefect.client.schemas.objects import State
 
 from prefect_builders.builders import Options
 from prefect_builders.dataflow import DataFlow, Node
-from prefect_builders.dataflow.isolation import execute_in, pool_for
+from prefect_builders.dataflow.node_process import execute_in, pool_for
 from prefect_builders.errors import Cancelled, TerminalError
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.policy import as_task
@@ -30,14 +30,13 @@ def run_node(
     def attempt() -> None:
         if stopper.stopped:
             raise Cancelled("the run was stopped")
-        dataflow.feed(node)
-        if timeout:
-            with closing(pool_for(node)) as pool:
-                stopper.add(pool.close)
-                execute_in(pool, node, timeout)
-        else:
-            node.execute()
-        dataflow.check_outputs(node)
+        with dataflow.attempt(node):
+            if timeout:
+                with closing(pool_for(node)) as pool:
+                    stopper.add(pool.close)
+                    execute_in(pool, node, timeout)
+            else:
+                node.execute()
 
     def execute() -> None:
         try:

@@ -36,8 +36,9 @@ def dataflow_of(*parts):
 def test_nodes_are_tasks_that_run_side_by_side_and_retry_with_fresh_inputs(prefect):
     meeting, seen = threading.Barrier(2), []
 
-    def left(numbers: list) -> int:
-        seen.append(list(numbers))
+    def left(numbers: list, more) -> int:
+        seen.append(numbers + more)
+        more.append("spoilt")
         numbers.append("spoilt")
         if len(seen) == 1:
             raise OSError("away")
@@ -49,7 +50,7 @@ def test_nodes_are_tasks_that_run_side_by_side_and_retry_with_fresh_inputs(prefe
         return len(numbers)
 
     source, add = FunctionNode("{source}", lambda: [1, 2]), FunctionNode("add", lambda a, b: a + b)
-    one, other = FunctionNode("left", left), FunctionNode("right", right)
+    one, other = FunctionNode("left", left, more=[]), FunctionNode("right", right)
     dataflow = dataflow_of(
         source @ "result" > one @ "numbers",
         source @ "result" > other @ "numbers",

@@ -23,6 +23,18 @@ def test_steps_give_each_output_and_then_the_result():
     assert (chain.state, chain.reset().state, chain.run_step()) == (6, None, range(1, 4))
 
 
+def test_steps_start_again_after_a_whole_run():
+    chain = ChainReducer([sorted], sum, ([2, 1],))
+    assert (chain.run_step(), chain.run(), chain.state) == ([1, 2], 3, 3)
+    assert [chain.run_step(), chain.run_step()] == [[1, 2], 3]
+
+
+@pytest.mark.parametrize("data", [(), ([1, 2],), (1, "b")])
+def test_consumer_without_mappers_gives_the_tuple_of_arguments(data):
+    chain = ChainReducer([], Consumer, data)
+    assert chain.run() == chain.run_step() == data
+
+
 def test_a_stage_that_alters_the_data_does_not_spoil_the_next_run():
     chain = ChainReducer.build_with([], list.pop, ([1, 2],))
     assert (chain.run(), chain.run()) == (2, 2)
@@ -36,7 +48,8 @@ def test_a_step_that_alters_its_input_does_not_change_the_last_output():
 def test_a_store_among_the_data_is_not_a_copy():
     store = MemoryStore(key="k")
     ChainReducer([], MemoryStore.update, (store, {"k": 1})).run()
-    assert store.distinct("k") == [1]
+    ChainReducer([], lambda stores: stores[0].update({"k": 2}), ([store],)).run()
+    assert store.distinct("k") == [1, 2]
 
 
 def test_lazy_groups_keep_their_members():
@@ -51,7 +64,7 @@ def test_a_service_is_run_however_it_is_made_and_nothing_else_is():
 
 
 def test_consumer_takes_a_mapper_or_its_output():
-    assert ChainReducer([], Consumer, ([("a", 1)],)).run() == [("a", 1)]
+    assert ChainReducer([list], Consumer, ([("a", 1)],)).run() == [("a", 1)]
     assert Consumer(Integer.FromInt([1])).run() == [Integer(1)]
 
 
@@ -73,6 +86,7 @@ def test_a_failing_stage_is_named():
     with pytest.raises(StageFailed, match=r"stage 2 \(Integer.Square\)") as caught:
         ChainReducer([list, Integer.Square], sum, ([1],)).run()
     assert isinstance(caught.value.__cause__, AttributeError)
+    assert isinstance(caught.value, ValueError)
 
 
 def test_each_works_in_parallel_and_in_order(calls):

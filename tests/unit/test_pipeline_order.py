@@ -7,7 +7,7 @@ import pytest
 from prefect_builders import ConfigurationError, CopyBuilder, ProjectionBuilder
 from prefect_builders.cli import app
 from prefect_builders.dataflow import Pipeline
-from prefect_builders.dataflow.drawing import as_mermaid, as_tree
+from prefect_builders.dataflow.diagrams import as_mermaid, as_tree
 from prefect_builders.stores import JSONStore, MemoryStore, MongoStore, MongoURIStore, SQLiteStore
 
 

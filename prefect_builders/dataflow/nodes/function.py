@@ -48,20 +48,23 @@ class FunctionNode(ComputationalNode):
             ) from None
         self._function, self._output = function, output
         self._defaulted: set[str] = set()
-        self._input_vars, self._output_vars = {}, {output: _kind(signature.return_annotation)}
-        kinds = {}
+        self._input_vars, self._output_vars = (
+            {},
+            {output: _declared_type(signature.return_annotation)},
+        )
+        types = {}
         for name, argument in signature.parameters.items():
             if argument.kind is argument.POSITIONAL_ONLY:
                 raise ConfigurationError(f"node {node_id!r}: {name} must be able to be a keyword.")
             if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
-                kinds[name] = _kind(argument.annotation)
+                types[name] = _declared_type(argument.annotation)
                 if name not in parameters and argument.default is not argument.empty:
                     self._defaulted.add(name)
-                    self._input_vars[name] = kinds[name] | None
+                    self._input_vars[name] = types[name] | None
                 elif name not in parameters:
-                    self._input_vars[name] = kinds[name]
+                    self._input_vars[name] = types[name]
         self.parameters = Parameters(
-            **{n: KeyValueParameter(n, kinds.get(n, Any), value) for n, value in parameters.items()}
+            **{n: KeyValueParameter(n, types.get(n, Any), value) for n, value in parameters.items()}
         )
         super().__init__(node_id)
 
@@ -75,5 +78,5 @@ class FunctionNode(ComputationalNode):
         return Tags(LibTag.BASE, TypeTag.CUSTOM)
 
 
-def _kind(annotation: Any) -> Any:
+def _declared_type(annotation: Any) -> Any:
     return Any if annotation is inspect.Parameter.empty else annotation

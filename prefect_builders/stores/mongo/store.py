@@ -29,6 +29,7 @@ from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.encoding import Encoded
 from prefect_builders.stores.documents.values import Document, is_position
 from prefect_builders.stores.feed import Feed, NoFeed
+from prefect_builders.stores.keep_open import is_kept_open
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.connector import Connector, login_arguments
 from prefect_builders.stores.mongo.errors import translated
@@ -187,7 +188,7 @@ class MongoStore(BSONStore):
             self._connector.connect(self)
 
     def close(self) -> None:
-        if not self._is_sibling:
+        if not (self._is_sibling or is_kept_open(self)):
             self._connector.close()
 
     def _connected(self) -> Connection:

@@ -20,7 +20,8 @@ from prefect_builders.dataflow import (
     Tags,
     TypeTag,
 )
-from prefect_builders.dataflow.kinds import fits
+from prefect_builders.dataflow.type_checks import fits
+from prefect_builders.stores import MemoryStore
 
 
 class Table(InputNode):
@@ -152,6 +153,43 @@ def test_a_node_that_changes_its_input_changes_nobody_elses():
     wired(source @ "dataset" > first @ "dataset", source @ "dataset" > sink @ "dataset").execute()
     assert first.dataset.iloc[0].tolist() == [99, ["a", "changed"]]
     assert sink.dataset.iloc[0].tolist() == source.dataset.iloc[0].tolist() == [1, ["a"]]
+
+
+def test_a_node_that_changes_its_parameters_finds_them_unchanged_next_time():
+    class Counts(InputNode):
+        _output_vars = {"result": int}
+
+        def execute(self):
+            self.parameters.n.value += 1
+            self.result = self.parameters.n.value
+
+    def change(table, settings):
+        table["tags"][0].append("b")
+        settings["seen"].append(1)
+        return len(table["tags"][0]) + len(settings["seen"])
+
+    table, settings = pd.DataFrame({"tags": [["a"]]}), {"seen": [], "lock": threading.Lock()}
+    function, counts = FunctionNode("f", change, table=table, settings=settings), Counts("c")
+    counts.parameters = Parameters(n=KeyValueParameter("n", int, 0))
+    (dataflow := DataFlow("test")).add_nodes([function, counts])
+    for _ in range(2):
+        dataflow.execute()
+        assert (function.result, counts.result) == (3, 1)
+    counts.parameters.n.value = 5
+    dataflow.execute()
+    assert (counts.result, table["tags"][0], settings["seen"]) == (6, ["a"], [])
+
+
+def test_stores_and_callbacks_within_inputs_and_parameters_are_not_copies():
+    def write(given, fixed, tell, sentinel):
+        for k, store in enumerate(given + fixed):
+            store.update({"k": k})
+        tell(sentinel)
+
+    store, told, sentinel = MemoryStore(key="k"), [], object()
+    node = FunctionNode("write", write, fixed=[store], tell=told.append, sentinel=sentinel)
+    wired(FunctionNode("give", lambda: [store]) @ "result" > node @ "given").execute()
+    assert (store.distinct("k"), told) == ([0, 1], [sentinel])
 
 
 def test_a_failure_skips_what_follows_and_spares_the_rest():

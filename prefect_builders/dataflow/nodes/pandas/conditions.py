@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from prefect_builders.dataflow.nodes.pandas.columns import require_columns
+from prefect_builders.dataflow.nodes.pandas.column_names import require_columns
 from prefect_builders.errors import ConfigurationError
 
 MAX_LENGTH = 100_000
@@ -45,21 +45,23 @@ class Condition:
         self.text = text
         self._columns: dict[str, str] = {}
         try:
-            self._test = self._mask(ast.parse(_TOKEN.sub(self._respell, text).strip(), mode="eval"))
+            self._test = self._mask(
+                ast.parse(_TOKEN.sub(self._as_python, text).strip(), mode="eval")
+            )
         except (SyntaxError, ValueError, RecursionError, MemoryError):
-            raise self._refusal(f"is not a condition. {_ALLOWED}") from None
+            raise self._error(f"is not a condition. {_ALLOWED}") from None
 
     def rows(self, table: pd.DataFrame) -> Mask:
         try:
             mask: Mask = self._test(table).fillna(False).astype(bool)
         except TypeError as error:
-            raise self._refusal(f"cannot be applied: {error}") from None
+            raise self._error(f"cannot be applied: {error}") from None
         return mask
 
-    def _refusal(self, problem: str) -> ConfigurationError:
+    def _error(self, problem: str) -> ConfigurationError:
         return ConfigurationError(f"{self.text[:200]!r} {problem}")
 
-    def _respell(self, token: re.Match[str]) -> str:
+    def _as_python(self, token: re.Match[str]) -> str:
         if token[1]:  # Python would join two texts, as in ['JFK' 'LGA'] and SQL's 'O''Hare'
             raise ValueError
         if token[2] is None:
@@ -82,7 +84,7 @@ class Condition:
                 return _joined(operator.and_, [self._comparison(*link) for link in links])
             case ast.Name():
                 column = self._operand(node)
-                return lambda table: _truth(column(table))
+                return lambda table: _as_booleans(column(table))
         raise ValueError
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Test:
@@ -130,27 +132,27 @@ def _joined(join: Callable[[Any, Any], Any], tests: list[Test]) -> Test:
     return lambda table: reduce(join, (test(table) for test in tests))
 
 
-def _truth(column: Any) -> Any:
+def _as_booleans(column: Any) -> Any:
     if column.notna().any() and pd.api.types.infer_dtype(column) != "boolean":
         raise TypeError(f"{column.name} is not True or False, so it needs a comparison.")
     return column.astype("boolean")
 
 
 def _compare(compare: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
-    one, other = _dated(one, other), _dated(other, one)
+    one, other = _as_date(one, other), _as_date(other, one)
     _check_kinds(one, other)
     return compare(one, other).astype("boolean").mask(pd.isna(one) | pd.isna(other))
 
 
 def _among(column: Any, values: list[Any]) -> Any:
-    present = [_dated(value, column) for value in values if value is not None]
+    present = [_as_date(value, column) for value in values if value is not None]
     for value in {(type(v), getattr(v, "tz", None)): v for v in present}.values():
         _check_kinds(column, value)
     missing = True if None in values else pd.NA
     return column.isin(present).astype("boolean").mask(column.isna(), missing)
 
 
-def _dated(value: Any, other: Any) -> Any:
+def _as_date(value: Any, other: Any) -> Any:
     """Text that is compared with dates, as a date. pandas would guess at 01/02/2013."""
     if not isinstance(value, str):
         return value

@@ -12,9 +12,12 @@ import pandas as pd
 from pydantic import AfterValidator, Field, NonNegativeInt
 
 from prefect_builders.dataflow.node import InputNode, OutputNode
-from prefect_builders.dataflow.nodes.pandas.columns import require_columns, with_index_as_columns
+from prefect_builders.dataflow.nodes.pandas.column_names import (
+    require_columns,
+    with_index_as_columns,
+)
 from prefect_builders.dataflow.nodes.pandas.csv_table import read_table
-from prefect_builders.dataflow.nodes.pandas.csv_values import ColumnType, Converter
+from prefect_builders.dataflow.nodes.pandas.csv_values import ColumnParser, ColumnType
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.errors import ConfigurationError
@@ -106,7 +109,7 @@ class PandasCSVLoader(InputNode):
             table = read_table(path.expanduser(), **group("table"))
             require_columns(table.columns, self.parameters.types.value)
             warn = partial(self.logger.warning, "%s: %s", path)
-            self.dataset = Converter(table, warn, **group("values")).frame()
+            self.dataset = ColumnParser(table, warn, **group("values")).frame()
         except ConfigurationError as error:
             raise ConfigurationError(f"{path}: {error}") from None
 

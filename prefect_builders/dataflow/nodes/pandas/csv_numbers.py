@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from functools import cache
 
-MARKS = {".": ",", ",": "."}
+DECIMAL_MARKS = {".": ",", ",": "."}
 """Each decimal mark, and the thousands separator that goes with it."""
 _SPACES = " \u00a0\u202f'\u2019"
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)} | {0x2212: ord("-")}
@@ -16,7 +16,9 @@ _ACCOUNTING = re.compile(r"\((\d.*)\)|(\d.*)-")
 @cache
 def _pattern(point: str, strict: bool) -> re.Pattern[str]:
     """Strictly, 007, +4912 and 0E8 are codes: a spreadsheet writes 7, 4912 and 1E+08."""
-    grouped = "|".join(rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+" for mark in (MARKS[point], _SPACES))
+    grouped = "|".join(
+        rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+" for mark in (DECIMAL_MARKS[point], _SPACES)
+    )
     whole = rf"(?:{grouped}|0|[1-9]\d*)" if strict else rf"(?:{grouped}|\d+)"
     exponent = r"[eE][-+]?\d+"
     fraction = rf"[-+]?{whole}?[{point}]\d+(?:{exponent})?"
@@ -28,7 +30,7 @@ def as_numbers(texts: Collection[str], point: str, strict: bool) -> dict[str, in
     """Each text's value with this decimal mark, or None if any of them is no number."""
     if strict and all(_ACCOUNTING.fullmatch(text.strip()) for text in texts):
         return None  # (12) is minus twelve only beside ordinary numbers
-    plain = str.maketrans({point: "."} | dict.fromkeys(MARKS[point] + _SPACES))
+    plain = str.maketrans({point: "."} | dict.fromkeys(DECIMAL_MARKS[point] + _SPACES))
     values: dict[str, int | float] = {}
     for text in texts:
         spelled = text.strip().translate(_FULL_WIDTH)

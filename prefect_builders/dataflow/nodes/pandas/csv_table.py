@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from prefect_builders.builders import grouper
-from prefect_builders.dataflow.nodes.pandas.columns import require_distinct
+from prefect_builders.dataflow.nodes.pandas.column_names import require_distinct
 from prefect_builders.errors import ConfigurationError
 
 MAX_BYTES = 2**30
@@ -55,7 +55,9 @@ def read_table(
             delimiter = delimiter or _find_delimiter(head)
             padded = _pads_cells(head, delimiter)
             rows = _rows(chain(head, lines), delimiter, padded, skip_rows)
-            body = _without_totals(rows) if skip_footer is None else _but_last(rows, skip_footer)
+            body = (
+                _without_totals(rows) if skip_footer is None else _without_last(rows, skip_footer)
+            )
             return _table(body, delimiter)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise ConfigurationError(f"{error.strerror}.") from None
@@ -139,7 +141,7 @@ def _rows(lines: Iterable[str], delimiter: str, padded: bool, skipped: int) -> I
         ) from None
 
 
-def _but_last(rows: Iterator[Row], count: int) -> Iterator[Row]:
+def _without_last(rows: Iterator[Row], count: int) -> Iterator[Row]:
     held = deque(islice(rows, count))
     for row in rows:
         held.append(row)
@@ -163,7 +165,7 @@ def _without_totals(rows: Iterator[Row]) -> Iterator[Row]:
             return
 
 
-def _header_place(first: list[Row]) -> int:
+def _header_position(first: list[Row]) -> int:
     """A title has only its first cell filled. So has the header of a table with one column."""
     start = next((at for at, (_, row) in enumerate(first) if any(map(str.strip, row[1:]))), 0)
     (top_line, top), (line, header) = first[0], first[start]
@@ -185,7 +187,7 @@ def _table(rows: Iterator[Row], delimiter: str) -> Table:
     first = list(islice(rows, SAMPLE_LINES))
     if not first:
         raise ConfigurationError("it is empty.")
-    start = _header_place(first)
+    start = _header_position(first)
     header_line, header = first[start]
     names = [name.strip() for name in header]
     width = max(at for at, name in enumerate(names, 1) if name)

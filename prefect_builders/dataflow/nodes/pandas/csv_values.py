@@ -11,21 +11,21 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from prefect_builders.dataflow.nodes.pandas.csv_numbers import MARKS, as_numbers
+from prefect_builders.dataflow.nodes.pandas.csv_numbers import DECIMAL_MARKS, as_numbers
 from prefect_builders.dataflow.nodes.pandas.csv_table import Table
 from prefect_builders.errors import ConfigurationError
 
 ColumnType = Literal["text", "number", "boolean", "date"]
 NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 """What stands for a missing value in a column that is not text."""
-MAX_STRAYS = 3
+MAX_NON_NUMBERS = 3
 BOOLEANS = {"true": True, "false": False}
 _NOT_ISO = 'is not a date like 2013-12-31. Give date_format, such as "%d/%m/%Y".'
 _ERROR_CELL = re.compile(r"\s*#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|#+)\s*")
 
 
 @dataclass(frozen=True)
-class Converter:
+class ColumnParser:
     """The loader's rules for values."""
 
     table: Table
@@ -37,7 +37,7 @@ class Converter:
 
     def frame(self) -> pd.DataFrame:
         texts = {name: self._texts(name) for name in self.table.columns}
-        numbers = {name: self._readings(name, texts[name]) for name in texts}
+        numbers = {name: self._as_numbers(name, texts[name]) for name in texts}
         # A column that can be read in one way only shows which decimal mark the file uses.
         marks = {mark for readings in numbers.values() if len(readings) == 1 for mark in readings}
         columns = {}
@@ -57,12 +57,14 @@ class Converter:
     def _is_present(self, text: str) -> bool:
         return bool(text) and text.strip() not in self.na_values
 
-    def _readings(self, name: str, texts: list[str]) -> dict[str, dict[str, Any]]:
+    def _as_numbers(self, name: str, texts: list[str]) -> dict[str, dict[str, Any]]:
         """The column as numbers, for each decimal mark that fits it."""
         wanted = self.types.get(name)
         if wanted != "number" and (wanted or not texts):
             return {}
-        tried = {mark: as_numbers(texts, mark, not wanted) for mark in self.decimal or MARKS}
+        tried = {
+            mark: as_numbers(texts, mark, not wanted) for mark in self.decimal or DECIMAL_MARKS
+        }
         return {mark: values for mark, values in tried.items() if values is not None}
 
     def _values(
@@ -76,13 +78,13 @@ class Converter:
         if wanted == "number":
             mark = self.decimal or min(marks, default=".")
             bad = next(text for text in texts if not as_numbers([text], mark, False))
-            raise self._refusal(name, bad, "is not a number. Correct it, or add it to na_values.")
+            raise self._error(name, bad, "is not a number. Correct it, or add it to na_values.")
         if wanted == "date":
             hint = f"does not fit {self.date_format}." if self.date_format else _NOT_ISO
             dates = self._parse(name, texts, self._date, hint)
             if len({date.tzinfo is None for date in dates.values()}) > 1:
                 bad = next(text for text, date in dates.items() if date.tzinfo is None)
-                raise self._refusal(name, bad, "has no time zone, and others have.")
+                raise self._error(name, bad, "has no time zone, and others have.")
             aware = any(date.tzinfo for date in dates.values())
             return dates, "datetime64[us, UTC]" if aware else "datetime64[us]"
         truths = texts and all(text.strip().lower() in BOOLEANS for text in texts)
@@ -90,23 +92,23 @@ class Converter:
             hint = "is neither TRUE nor FALSE."
             return self._parse(name, texts, lambda text: BOOLEANS[text.lower()], hint), "boolean"
         if not wanted:
-            self._question_text(name, texts, marks)
+            self._check_text(name, texts, marks)
         return {
             text: text for text in set(self.table.columns[name]) if self._is_present(text)
         }, None
 
-    def _question_text(self, name: str, texts: list[str], marks: set[str]) -> None:
+    def _check_text(self, name: str, texts: list[str], marks: set[str]) -> None:
         """A column of numbers that a stray cell or two make text is most likely a mistake."""
         mark = self.decimal or min(marks, default=".")
         others = (text for text in texts if not as_numbers([text], mark, strict=False))
-        strays = list(islice(others, MAX_STRAYS + 1))
-        if not 0 < len(strays) <= min(MAX_STRAYS, len(texts) // 2):
+        non_numbers = list(islice(others, MAX_NON_NUMBERS + 1))
+        if not 0 < len(non_numbers) <= min(MAX_NON_NUMBERS, len(texts) // 2):
             return
         advice = "Correct it, or add it to na_values."
-        if _ERROR_CELL.fullmatch(strays[0]):
-            raise self._refusal(name, strays[0], f"is a spreadsheet's error. {advice}")
+        if _ERROR_CELL.fullmatch(non_numbers[0]):
+            raise self._error(name, non_numbers[0], f"is a spreadsheet's error. {advice}")
         problem = f"makes the whole column text. {advice} If it is text, say so in types."
-        self.warn(str(self._refusal(name, strays[0], problem)))
+        self.warn(str(self._error(name, non_numbers[0], problem)))
 
     def _choose(
         self, name: str, readings: dict[str, dict[str, Any]], marks: set[str]
@@ -119,7 +121,7 @@ class Converter:
         text = next(text for text in first if first[text] != others[0][text])
         if self.table.delimiter == "," and not any("," in text for text in first):
             return readings["."]
-        raise self._refusal(
+        raise self._error(
             name, text, f'could be {first[text]} or {others[0][text]}. Give decimal="." or ",".'
         )
 
@@ -136,9 +138,9 @@ class Converter:
             try:
                 values[text] = parse(text.strip())
             except (KeyError, ValueError):
-                raise self._refusal(name, text, hint) from None
+                raise self._error(name, text, hint) from None
         return values
 
-    def _refusal(self, name: str, text: str, problem: str) -> ConfigurationError:
+    def _error(self, name: str, text: str, problem: str) -> ConfigurationError:
         line = self.table.lines[self.table.columns[name].index(text)]
         return ConfigurationError(f"line {line}, column {name!r}: {text[:80]!r} {problem}")

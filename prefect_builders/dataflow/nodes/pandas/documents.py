@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from prefect_builders.builders import grouper
-from prefect_builders.dataflow.nodes.pandas.columns import require_columns, require_distinct
+from prefect_builders.dataflow.nodes.pandas.column_names import require_columns, require_distinct
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson

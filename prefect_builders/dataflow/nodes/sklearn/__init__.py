@@ -1,9 +1,9 @@
 """Nodes that split a table, fit any scikit-learn estimator to it, and predict."""
 
-from prefect_builders.dataflow.libraries import require
+from prefect_builders.dataflow.extras import require
 
 require("sklearn", "pandas", "sklearn")
 
-from .learning import SklearnFit, SklearnPredict, SklearnSplit  # noqa: E402
+from .model_nodes import SklearnFit, SklearnPredict, SklearnSplit  # noqa: E402
 
 __all__ = ["SklearnFit", "SklearnPredict", "SklearnSplit"]

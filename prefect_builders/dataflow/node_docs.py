@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from prefect_builders.dataflow.kinds import describe
 from prefect_builders.dataflow.node import Node
+from prefect_builders.dataflow.type_checks import describe
 
 WIDTH = 100
 _HEADING = re.compile(r"^(\w[\w ]*)\n-{3,}\s*$", re.MULTILINE)
-_ENTRY = re.compile(r"^(\S[^:\n]*?)(?: *: *(.*))?$((?:\n +.*|\n$)*)", re.MULTILINE)
+_DOCSTRING_ENTRY = re.compile(r"^(\S[^:\n]*?)(?: *: *(.*))?$((?:\n +.*|\n$)*)", re.MULTILINE)
 _PREFACE = """\
 # Nodes
 
@@ -24,7 +24,7 @@ from `prefect_builders.dataflow`. Each takes its id first. [Dataflows](dataflows
 
 
 @dataclass(frozen=True)
-class Entry:
+class DocumentedName:
     """A parameter, an input or an output."""
 
     role: str
@@ -39,7 +39,7 @@ class NodeReference:
     library: str
     type: str
     description: str
-    entries: list[Entry]
+    entries: list[DocumentedName]
 
 
 def reference(node: type[Node]) -> NodeReference:
@@ -54,12 +54,12 @@ def reference(node: type[Node]) -> NodeReference:
         kind, words = written.get(("parameter", argument.name), (hinted, ""))
         if not (argument.default is None or argument.default is argument.empty):
             kind += f", default {argument.default!r}"
-        entries.append(Entry("parameter", argument.name, kind, words))
+        entries.append(DocumentedName("parameter", argument.name, kind, words))
     for role, variables in (("input", node._input_vars), ("output", node._output_vars)):
         own = [name for found, name in _entries(node) if found == role]
         for name in dict.fromkeys([*variables, *own]):
             undocumented = describe(variables.get(name)), ""
-            entries.append(Entry(role, name, *written.get((role, name), undocumented)))
+            entries.append(DocumentedName(role, name, *written.get((role, name), undocumented)))
     tags, description = node._get_tags(), _sections(node)[0]
     return NodeReference(node.__name__, str(tags.library), str(tags.type), description, entries)
 
@@ -73,7 +73,7 @@ def _entries(kind: type) -> dict[tuple[str, str], tuple[str, str]]:
     return {
         (heading.lower().removesuffix("s"), name.strip(" *")): (type_, " ".join(words.split()))
         for heading, body in _sections(kind)[1].items()
-        for names, type_, words in _ENTRY.findall(body)
+        for names, type_, words in _DOCSTRING_ENTRY.findall(body)
         for name in names.split(",")
     }
 

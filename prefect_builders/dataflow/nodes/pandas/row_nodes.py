@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from prefect_builders.dataflow.node import ComputationalNode
-from prefect_builders.dataflow.nodes.pandas.columns import require_columns
+from prefect_builders.dataflow.nodes.pandas.column_names import require_columns
 from prefect_builders.dataflow.nodes.pandas.conditions import Condition
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag

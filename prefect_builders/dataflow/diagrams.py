@@ -17,9 +17,9 @@ def as_tree(graph: Graph) -> str:
         if name not in seen:
             seen.add(name)
             indent += {"": "", "├── ": "│   ", "└── ": "    "}[branch]
-            for place, follower in enumerate(reversed(graph.followers(name))):
+            for position, follower in enumerate(reversed(graph.followers(name))):
                 label = f" ({graph.needs[follower][name]})"
-                waiting.append((follower, label, indent, "├── " if place else "└── "))
+                waiting.append((follower, label, indent, "├── " if position else "└── "))
     return "\n".join(" ".join(line.splitlines()) for line in lines)
 
 

@@ -6,9 +6,9 @@ import hashlib
 from typing import Any
 
 from prefect_builders.builders import grouper
-from prefect_builders.dataflow.nodes.pandas.columns import with_index_as_columns
+from prefect_builders.dataflow.nodes.pandas.column_names import with_index_as_columns
 from prefect_builders.dataflow.nodes.pandas.documents import PAGE, as_documents
-from prefect_builders.dataflow.nodes.pandas.stores import StoreReader, StoreWriter
+from prefect_builders.dataflow.nodes.pandas.store_nodes import StoreReader, StoreWriter
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.errors import ConfigurationError
@@ -118,20 +118,20 @@ def _add_address(parameters: Parameters, connection: Secret, db: str, coll: str)
 
 def _store(connection: Secret, db: str, coll: str, key: str, tls: bool | None) -> MongoStore:
     address = reveal(connection)
-    place: dict[str, Any]
+    address_arguments: dict[str, Any]
     if isinstance(address, dict):  # a block with a whole login
         given = {name: address.get(name) for name in ("uri", "host", "mongoclient_kwargs")}
         login = Login(**{name: value for name, value in given.items() if value})
-        place = {"credentials": connection}
+        address_arguments = {"credentials": connection}
     elif not isinstance(address, str) or not address or ("@" in address and "://" not in address):
         # It is not shown, as it may hold a password in a form that would not be masked.
         raise ConfigurationError("connection must be a host, or a URI that starts with mongodb://.")
     else:
         login = Login(host=address)
-        place = {"uri": connection} if "://" in address else {"host": address}
+        address_arguments = {"uri": connection} if "://" in address else {"host": address}
     hosts = [server.rpartition(":")[0] for server in login.servers.split(",")]
     local = all(host == "localhost" or host.endswith(".sock") for host in hosts)
     if tls is None and not (local or login.sets("tls") or login.sets("ssl")):
         tls = True
     options = {} if tls is None else {"tls": tls}
-    return MongoStore(db, coll, key=key, mongoclient_kwargs=options, **place)
+    return MongoStore(db, coll, key=key, mongoclient_kwargs=options, **address_arguments)

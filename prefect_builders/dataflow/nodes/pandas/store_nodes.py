@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from prefect_builders.dataflow.node import InputNode, OutputNode
-from prefect_builders.dataflow.nodes.pandas.columns import with_index_as_columns
+from prefect_builders.dataflow.nodes.pandas.column_names import with_index_as_columns
 from prefect_builders.dataflow.nodes.pandas.documents import (
     as_documents,
     as_table,

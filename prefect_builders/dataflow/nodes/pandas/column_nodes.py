@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from prefect_builders.dataflow.nodes.pandas.columns import require_columns, require_distinct
-from prefect_builders.dataflow.nodes.pandas.rows import PandasNode
+from prefect_builders.dataflow.nodes.pandas.column_names import require_columns, require_distinct
+from prefect_builders.dataflow.nodes.pandas.row_nodes import PandasNode
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.errors import ConfigurationError
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
@@ -20,23 +19,34 @@ POLL_SECONDS = 0.2
 STOP_SECONDS = 5.0
 
 
-class Walk:
-    """One pass over a graph, in the calling thread, or in as many as `threads` at once."""
+class Scheduler:
+    """One pass over a graph, in the calling thread, or in as many as `threads` at once.
 
-    def __init__(self, graph: Graph, visit: Callable[[str], Report | None], threads: int = 0):
+    Two names for which `must_take_turns` is true are never visited at the same time.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        visit: Callable[[str], Report | None],
+        threads: int = 0,
+        must_take_turns: Callable[[str, str], bool] = lambda one, other: False,
+    ) -> None:
         self.graph, self.visit, self.threads = graph, visit, threads
+        self.must_take_turns = must_take_turns
         self._steps: dict[str, Step] = {}
         self._running: dict[str, threading.Thread] = {}
         self._finished = SimpleQueue[tuple[str, Step]]()
 
     def run(self, while_waiting: Callable[[], None] = lambda: None) -> dict[str, Step]:
         """What came of each name. `while_waiting` is called often, and may raise to stop it all."""
-        sorter, ready = self.graph.sorter(), deque[str]()
+        sorter, ready = self.graph.sorter(), list[str]()
         while sorter.is_active():
             ready += sorter.get_ready()
             while_waiting()
-            if ready and len(self._running) < max(self.threads, 1):
-                self._start(ready.popleft())
+            if name := next(filter(self._may_start, ready), None):
+                ready.remove(name)
+                self._start(name)
                 continue
             with suppress(Empty):
                 name, step = self._finished.get(timeout=POLL_SECONDS)
@@ -51,22 +61,28 @@ class Walk:
         for thread in self._running.values():
             thread.join(max(deadline - time.monotonic(), 0))
 
+    def _may_start(self, name: str) -> bool:
+        has_room = len(self._running) < max(self.threads, 1)
+        return has_room and not any(self.must_take_turns(name, other) for other in self._running)
+
     def _start(self, name: str) -> None:
         failed = [n for n in self.graph.upstream(self.graph.needs[name]) if self._failed(n)]
         if failed:
             self._finished.put((name, Step("skipped", f"{' and '.join(sorted(failed))} failed")))
         elif self.threads:
             # A daemon, so that code that cannot be interrupted does not outlive a Ctrl-C.
-            thread = threading.Thread(target=copy_context().run, args=(self._do, name), daemon=True)
+            thread = threading.Thread(
+                target=copy_context().run, args=(self._run_step, name), daemon=True
+            )
             thread.start()
             self._running[name] = thread
         else:
-            self._do(name)
+            self._run_step(name)
 
     def _failed(self, name: str) -> bool:
         return self._steps[name].state == "failed"
 
-    def _do(self, name: str) -> None:
+    def _run_step(self, name: str) -> None:
         started, error = time.monotonic(), ""
         try:
             report = self.visit(name)

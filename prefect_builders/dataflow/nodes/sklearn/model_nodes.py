@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.model_selection import train_test_split
 
 from prefect_builders.dataflow.node import ComputationalNode
-from prefect_builders.dataflow.nodes.pandas.columns import require_columns, require_distinct
+from prefect_builders.dataflow.nodes.pandas.column_names import require_columns, require_distinct
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.errors import ConfigurationError

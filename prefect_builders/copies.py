@@ -1,0 +1,64 @@
+"""Copies of users' values, so that what one attempt changes no other attempt sees."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from prefect_builders.stores.maggma.adapter import is_store
+
+_NOT_DATA = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, io.TextIOWrapper)
+
+
+def deep_copy(value: Any) -> Any:
+    """A copy that shares only stores and code with the original. Raises if there can be none.
+
+    With `copy.deepcopy`, two DataFrames would share the lists in their cells, and what is written
+    to the copy of a `MemoryStore` would be lost.
+    """
+    file, shared = io.BytesIO(), list[Any]()
+    _Pickler(file, shared).dump(value)
+    file.seek(0)
+    return _Unpickler(file, shared).load()
+
+
+def copied(value: Any) -> Any:
+    """As `deep_copy`, but what cannot be copied, such as a connection, is shared too."""
+    try:
+        return deep_copy(value)
+    except Exception:  # noqa: BLE001 - each class refuses in its own way
+        if type(value) is dict:
+            return {key: copied(item) for key, item in value.items()}
+        return type(value)(map(copied, value)) if type(value) in (list, tuple, set) else value
+
+
+class _SharedValue:
+    """In a pickle, `_SharedValue(n)` stands for the nth of the values that are not copied."""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, shared: list[Any]) -> None:
+        super().__init__(file)
+        self.shared = shared
+
+    def reducer_override(self, value: Any) -> Any:
+        is_sentinel = type(value) is object
+        is_shared = is_sentinel or isinstance(value, _NOT_DATA) or is_store(value)
+        if value is _SharedValue or not is_shared:
+            return NotImplemented
+        self.shared.append(value)
+        return _SharedValue, (len(self.shared) - 1,)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, shared: list[Any]) -> None:
+        super().__init__(file)
+        self.shared = shared
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.shared.__getitem__ if found is _SharedValue else found
