@@ -5,10 +5,13 @@ export PREFECT_SERVER_ANALYTICS_ENABLED := false
 # Every worker process would compile this package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint bench chaos mongod
+.PHONY: demo help test quick lint format bench chaos mongod
 
 demo: .venv/installed  ## Build the airport example into SQLite
 	$(BIN)/prefect-builders run examples/airports.py
+
+help:  ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "%-8s%s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 test: lint mongod  ## Everything that CI runs
 	$(BIN)/pytest -n 3 --dist loadfile
@@ -16,16 +19,20 @@ test: lint mongod  ## Everything that CI runs
 quick: .venv/installed-dev mongod  ## The tests that need no Prefect server
 	$(BIN)/pytest -n 2 tests/unit
 
-lint: .venv/installed-dev
+lint: .venv/installed-dev  ## Check the style, the types and the imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev mongod  ## ARGS="--size 0.1" gives a quick run
+format: .venv/installed-dev  ## Sort the imports, apply ruff's safe fixes and format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: .venv/installed-dev mongod  ## Measure the speed; ARGS="--size 0.1" gives a quick run
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-chaos: .venv/installed-dev mongod
+chaos: .venv/installed-dev mongod  ## Inject faults into builds, and check the results
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 # Without a mongod or a way to install one, the tests say what they skipped.
