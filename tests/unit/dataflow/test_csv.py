@@ -1,8 +1,13 @@
 import csv
 import gzip
+import json
 import re
 import zipfile
+from datetime import datetime
+from uuid import UUID
 
+import bson
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -105,6 +110,13 @@ def test_types_and_missing_values_on_request(load):
         ("a,\n1,2\n3,4\n", {}, "line 1 could be a title or the header"),
         ("a,b\n1,2\n#DIV/0!,2\n", {}, "'#DIV/0!' is a spreadsheet's error"),
         ('a,b\n1,"open\n2,3\n', {}, "line 2: unexpected end of data"),
+        ("t,v\ns,m/s\n1,2.5\n", {}, "line 2, column 't': 's' stands above numbers"),
+        ("n,v\n,[kg]\nx,2\n", {"types": {"v": "number"}}, "units. Give header_rows=2 if"),
+        ("n;v;w\nname;°C;1/s\n;avg;max\nx;2,5;1\n", {}, "Give header_rows=3 if"),
+        ("a,b\nx,$1\ny,€2\n", {"types": {"b": "number"}}, "'€2' is not in the same unit"),
+        ("a,b\nx,5%\ny,0.2\n", {"types": {"b": "number"}}, "'0.2' is not in the same unit"),
+        ("a,b\nx,$1\ny,free\n", {"types": {"b": "number"}}, "'free' is not a number"),
+        ("a,b\nx,free\ny,$1\nz,€2\n", {}, "line 3, column 'b': '$1' is a number with a unit"),
         ("a,a\n1,2\n", {}, "two columns are called 'a'"),
         ("a,b\n1,2\na,b\n", {}, "line 3 repeats the header"),
         ("a,b\n1,2\nx,3\n", {"types": {"a": "number"}}, "line 3, column 'a': 'x' is not a number"),
@@ -121,6 +133,76 @@ def test_what_cannot_be_read_says_why(load, content, options, message):
 def test_a_footer_can_be_left_out_or_kept(load):
     assert load(CLEAN + "Total,,,1250\nSource: FAA\n", skip_footer=2).equals(EXPECTED)
     assert len(load(CLEAN + "Total,,,1250\n", skip_footer=0)) == 3
+
+
+def test_a_row_of_units_can_be_left_out_or_kept(load):
+    content = "Airports\n\n" + CLEAN.replace("\n", "\n,,deg,count\n", 1)
+    assert load(content, header_rows=2).equals(EXPECTED)
+    assert load(content, header_rows=1)["lat"].tolist() == ["deg", "35.5", "-40.25"]
+
+
+@pytest.mark.parametrize(
+    "content", ["a,b\nx,1\n2,2\n3,3\n", "a\nK1A\n007\n", "a\nx\n1\nx\n", "a\nNA\n1\n"]
+)
+def test_a_first_row_of_data_is_not_taken_for_units(load, content):
+    assert len(load(content)) == content.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("$1234.5", "-$40"),
+        (" $1,234.50 ", " $(40.00)"),
+        ("R$ 1.234,50", "(R$ 40,00)"),
+        ("1 234,50\u00a0€", "-40 €"),
+        ("USD 1234.5", "USD -40"),
+        ("1234.5%", "-40%"),
+        ("1234.5 °C", "-40 °C"),
+    ],
+)
+def test_numbers_with_a_symbol_are_read_as_the_user_says(load, cells):
+    content = "n;price\n1;{}\n2;{}\n3;\n".format(*cells)
+    with pytest.raises(ConfigurationError, match=r"line 2, column 'price': .* Give types="):
+        load(content)
+    assert load(content, types={"price": "number"})["price"].dropna().tolist() == [1234.5, -40]
+    assert load(content, types={"price": "text"})["price"].dropna().tolist() == list(cells)
+
+
+def test_numbers_with_a_word_are_warned_of_and_codes_are_not(load, caplog):
+    content = "mass,seat,flight,street,paid\n1.5 kg,1A,UA 1,1 Elm,$ -\n2kg,2A,UA 2,2 Oak,$3\n"
+    assert load(content, types={"paid": "text"})["mass"].tolist() == ["1.5 kg", "2kg"]
+    [warning] = caplog.messages
+    assert "line 2, column 'mass': '1.5 kg' is a number with a unit" in warning
+    table = load(content, types={"mass": "number", "paid": "number"})
+    assert (table["mass"].tolist(), table["paid"].tolist()) == ([1.5, 2], [pd.NA, 3])
+
+
+def test_documents_are_written_as_json_and_ids_as_text(tmp_path, executed):
+    oid, uuid = bson.ObjectId(), UUID(int=7)
+    nested = {"é": [oid, None, True, np.nan], "at": datetime(2013, 1, 2), "n": np.int64(2**53 + 1)}
+    plain = {"é": [str(oid), None, True, None], "at": "2013-01-02T00:00:00", "n": 2**53 + 1}
+    as_json = [
+        (nested, plain),
+        (("a", {"b"}), ["a", ["b"]]),
+        (np.array([1.5, 2]), [1.5, 2]),
+        ([], []),
+        (bson.DBRef("users", oid), {"$ref": "users", "$id": str(oid)}),
+        (bson.Timestamp(1, 2), {"$timestamp": {"t": 1, "i": 2}}),
+    ]
+    as_text = [
+        (oid, str(oid)),
+        (uuid, str(uuid)),
+        (bson.Binary.from_uuid(uuid), str(uuid)),
+        (b"\x00\xff", "AP8="),
+        (bson.Decimal128("-1.10"), "-1.10"),
+        (None, ""),
+    ]
+    table = pd.DataFrame({"json": [v for v, _ in as_json], "text": [v for v, _ in as_text]})
+    executed(PandasCSVWriter("write", tmp_path / "t.csv"), dataset=table)
+    with (tmp_path / "t.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert [json.loads(row["json"]) for row in rows] == [expected for _, expected in as_json]
+    assert [row["text"] for row in rows] == [expected for _, expected in as_text]
 
 
 def test_a_stray_cell_among_numbers_is_warned_of(load, caplog):

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from prefect_builders.dataflow.nodes.pandas.large_integers import has_large_integers
 from prefect_builders.errors import ConfigurationError
 
 MAX_LISTED = 40
@@ -34,4 +35,8 @@ def with_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
     for name in (name for name in table.index.names if name in list(table.columns)):
         raise ConfigurationError(f"the index and a column are both called {name!r}. Drop one.")
     counts_rows = table.index.inferred_type in ("integer", "empty") and table.index.name is None
-    return table.reset_index(drop=counts_rows)
+    flat = table.reset_index(drop=counts_rows)
+    for level in range(0 if counts_rows else table.index.nlevels):
+        if has_large_integers(labels := table.index.get_level_values(level)):
+            flat[flat.columns[level]] = pd.Series(labels, dtype=labels.dtype)  # not as floats
+    return flat

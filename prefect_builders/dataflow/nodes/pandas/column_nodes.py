@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, Literal
 
 import pandas as pd
 
 from prefect_builders.dataflow.nodes.pandas.column_names import require_columns, require_distinct
+from prefect_builders.dataflow.nodes.pandas.large_integers import exact_column, has_large_integers
 from prefect_builders.dataflow.nodes.pandas.row_nodes import PandasNode
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.errors import ConfigurationError
@@ -16,6 +17,7 @@ Aggregate = Literal[
     "count", "size", "nunique", "sum", "mean", "median", "std", "min", "max", "first", "last"
 ]
 _ARITHMETIC = ("sum", "mean", "median", "std")
+_EXACT = ("sum", "min", "max", "first", "last")
 
 
 class PandasSelectColumns(PandasNode):
@@ -134,16 +136,41 @@ class PandasPivot(PandasNode):
         index, columns, values, aggregate = self.parameters.get_dict().values()
         # Not `pivot_table`, which drops the rows that lack an index value.
         groups = _groups(self.dataset, [*index, columns], [(values, aggregate)])
-        table = groups[values].agg(aggregate).unstack(columns)
+        cells = groups[values].agg(aggregate)
+        if has_large_integers(cells):
+            cells = cells.convert_dtypes()  # or an empty cell would make floats of them
+        table = cells.unstack(columns)
         table.columns = ["missing" if pd.isna(name) else str(name) for name in table.columns]
         require_distinct([*index, *table.columns])
         self.dataset = table.reset_index()
 
 
-def _groups(table: pd.DataFrame, by: list[str], aggregates: Iterable[tuple[str, str]]) -> Any:
+def _groups(table: pd.DataFrame, by: list[str], aggregates: Collection[tuple[str, str]]) -> Any:
     require_columns(table.columns, by)
+    exact = list(by)
     for column, how in aggregates:
         require_columns(table.columns, [column])
+        exact += [column] if how in _EXACT else []
         if how in _ARITHMETIC and pd.api.types.infer_dtype(table[column]) == "string":
             raise ConfigurationError(f"column {column!r} holds text, which has no {how}.")
-    return table.groupby(by, dropna=False, observed=True)
+    for name in exact:
+        if table[name].dtype == object and has_large_integers(table[name]):
+            table = table.assign(**{name: _as_integers(table[name])})
+    groups = table.groupby(by, dropna=False, observed=True)
+    for column, how in aggregates:
+        if how == "sum" and table[column].dtype.kind in "iu":  # numpy would wrap around
+            sums = groups[column].mean() * groups[column].count()
+            if (sums.abs() >= 2.0**63).any():
+                raise ConfigurationError(f"a sum of column {column!r} does not fit in 64 bits.")
+    return groups
+
+
+def _as_integers(column: pd.Series[Any]) -> Any:
+    """pandas would make floats of the groups' values, were any one of them a float or missing."""
+    exact = exact_column(column.tolist())
+    if pd.api.types.infer_dtype(exact) == "mixed-integer-float":
+        raise ConfigurationError(
+            f"column {column.name!r} has both floats and integers above 2^53, which would lose "
+            "digits. Convert it to text, to integers or to floats first."
+        )
+    return exact.set_axis(column.index)

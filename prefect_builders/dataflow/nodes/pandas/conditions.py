@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from prefect_builders.dataflow.nodes.pandas.column_names import require_columns
+from prefect_builders.dataflow.nodes.pandas.large_integers import has_large_integers
 from prefect_builders.errors import ConfigurationError
 
 MAX_LENGTH = 100_000
@@ -141,14 +142,25 @@ def _as_booleans(column: Any) -> Any:
 def _compare(compare: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
     one, other = _as_date(one, other), _as_date(other, one)
     _check_kinds(one, other)
-    return compare(one, other).astype("boolean").mask(pd.isna(one) | pd.isna(other))
+    missing = pd.isna(one) | pd.isna(other)
+    if has_large_integers(one) or has_large_integers(other):
+        one, other = _as_objects(one), _as_objects(other)
+    return compare(one, other).astype("boolean").mask(missing)
+
+
+def _as_objects(value: Any) -> Any:
+    """Python compares an integer with a float exactly. numpy first makes a float of it."""
+    is_column = isinstance(value, pd.Series)
+    return value.astype(object).where(value.notna(), None) if is_column else value
 
 
 def _among(column: Any, values: list[Any]) -> Any:
-    present = [_as_date(value, column) for value in values if value is not None]
+    present: Any = [_as_date(value, column) for value in values if value is not None]
     for value in {(type(v), getattr(v, "tz", None)): v for v in present}.values():
         _check_kinds(column, value)
     missing = True if None in values else pd.NA
+    if has_large_integers(column) or has_large_integers(present):
+        column, present = _as_objects(column), pd.Series(present, dtype=object)
     return column.isin(present).astype("boolean").mask(column.isna(), missing)
 
 

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import re
 import uuid
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import pandas as pd
-from pydantic import AfterValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from prefect_builders.dataflow.node import InputNode, OutputNode
 from prefect_builders.dataflow.nodes.pandas.column_names import (
     require_columns,
     with_index_as_columns,
 )
+from prefect_builders.dataflow.nodes.pandas.csv_cells import as_cells
 from prefect_builders.dataflow.nodes.pandas.csv_table import read_table
 from prefect_builders.dataflow.nodes.pandas.csv_values import ColumnParser, ColumnType
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.errors import ConfigurationError
-
-_FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff1d\uff0b\uff0d\uff20]")
-_PLAIN_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 def _known_encoding(name: str) -> str:
@@ -66,6 +63,9 @@ class PandasCSVLoader(InputNode):
         A `strptime` format for the date columns. By default they are ISO 8601.
     na_values : list of str, optional
         Texts that mean a missing value in every column, as an empty cell does.
+    header_rows : int, optional
+        The number of rows that the header has. The first gives the names, and the others are left
+        out. A row of units under the names is refused without it.
 
     Output
     ------
@@ -87,6 +87,7 @@ class PandasCSVLoader(InputNode):
         types: dict[str, ColumnType] | None = None,
         date_format: str | None = None,
         na_values: list[str] | None = None,
+        header_rows: int | None = None,
     ) -> None:
         super().__init__(node_id)
         self.parameters = Parameters(
@@ -99,8 +100,11 @@ class PandasCSVLoader(InputNode):
             na_values=KeyValueParameter("na_values", list[str], na_values or []),
             decimal=KeyValueParameter("decimal", Literal[".", ","], decimal),
             date_format=KeyValueParameter("date_format", str, date_format),
+            header_rows=KeyValueParameter("header_rows", PositiveInt, header_rows),
         )
-        self.parameters.add_group("table", ["delimiter", "encoding", "skip_rows", "skip_footer"])
+        self.parameters.add_group(
+            "table", ["delimiter", "encoding", "skip_rows", "skip_footer", "header_rows"]
+        )
         self.parameters.add_group("values", ["types", "na_values", "decimal", "date_format"])
 
     def execute(self) -> None:
@@ -109,7 +113,8 @@ class PandasCSVLoader(InputNode):
             table = read_table(path.expanduser(), **group("table"))
             require_columns(table.columns, self.parameters.types.value)
             warn = partial(self.logger.warning, "%s: %s", path)
-            self.dataset = ColumnParser(table, warn, **group("values")).frame()
+            parser = ColumnParser(table, warn, **group("values"))
+            self.dataset = parser.frame(may_have_units=self.parameters.header_rows.value is None)
         except ConfigurationError as error:
             raise ConfigurationError(f"{path}: {error}") from None
 
@@ -121,7 +126,8 @@ class PandasCSVLoader(InputNode):
 class PandasCSVWriter(OutputNode):
     """Write a CSV file. It replaces the old one only once it is complete.
 
-    Text that a spreadsheet would run as a formula gets an apostrophe in front.
+    Lists and sub-documents are written as JSON, and ids as text. Text that a spreadsheet would run
+    as a formula gets an apostrophe in front.
 
     Parameters
     ----------
@@ -156,13 +162,12 @@ class PandasCSVWriter(OutputNode):
     def execute(self) -> None:
         given = self.parameters.get_dict()
         path, table = given["path"].expanduser().resolve(), with_index_as_columns(self.dataset)
-        table = table.apply(_inert_column) if len(table) else table
         # In a folder of its own, as a packed file records the name that it was written under.
         draft = path.parent / f".draft-{uuid.uuid4().hex}" / path.name
         try:
             draft.parent.mkdir(parents=True)
             try:
-                table.set_axis(list(map(_inert, table.columns)), axis=1).to_csv(
+                as_cells(table).to_csv(
                     draft,
                     index=False,
                     sep=given["delimiter"],
@@ -181,15 +186,3 @@ class PandasCSVWriter(OutputNode):
     @classmethod
     def _get_tags(cls) -> Tags:
         return Tags(LibTag.PANDAS, TypeTag.OUTPUT)
-
-
-def _inert_column(column: pd.Series[Any]) -> pd.Series[Any]:
-    if column.dtype.kind in "biufcmM":
-        return column
-    return pd.Series(list(map(_inert, column)), column.index, object)
-
-
-def _inert(value: Any) -> Any:
-    text = value if isinstance(value, int | float) else str(value)
-    is_formula = isinstance(text, str) and _FORMULA.match(text)
-    return f"'{text}" if is_formula and not _PLAIN_NUMBER.fullmatch(str(text)) else value

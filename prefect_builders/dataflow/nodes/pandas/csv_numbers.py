@@ -6,10 +6,14 @@ import re
 from collections.abc import Collection
 from functools import cache
 
+from prefect_builders.dataflow.nodes.pandas.large_integers import MAX_EXACT
+
 DECIMAL_MARKS = {".": ",", ",": "."}
 """Each decimal mark, and the thousands separator that goes with it."""
+ERROR_CELL = re.compile(r"\s*#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|#+)\s*")
 _SPACES = " \u00a0\u202f'\u2019"
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)} | {0x2212: ord("-")}
+_WHOLE = re.compile(r"([-+]?\d{1,18})\.0+")
 _ACCOUNTING = re.compile(r"\((\d.*)\)|(\d.*)-")
 
 
@@ -24,6 +28,11 @@ def _pattern(point: str, strict: bool) -> re.Pattern[str]:
     fraction = rf"[-+]?{whole}?[{point}]\d+(?:{exponent})?"
     sign, power = ("-?", r"[eE][-+]\d+") if strict else ("[-+]?", exponent)
     return re.compile(rf"{fraction}|{sign}(?:{whole}(?:{power})?|inf)", re.ASCII)
+
+
+def is_number(text: str) -> bool:
+    """Whether it can be read as one, with either decimal mark."""
+    return any(as_numbers([text], mark, strict=False) for mark in DECIMAL_MARKS)
 
 
 def as_numbers(texts: Collection[str], point: str, strict: bool) -> dict[str, int | float] | None:
@@ -41,6 +50,8 @@ def as_numbers(texts: Collection[str], point: str, strict: bool) -> dict[str, in
         digits = spelled.translate(plain)
         if not digits.lstrip("+-").isdigit():
             values[text] = float(digits)
+            if abs(values[text]) >= MAX_EXACT and (whole := _WHOLE.fullmatch(digits)):
+                values[text] = int(whole[1])
         elif len(digits) <= 20 and abs(int(digits)) < 2**63:
             values[text] = int(digits)
         else:

@@ -43,7 +43,12 @@ class Table:
 
 
 def read_table(
-    path: Path, delimiter: str | None, encoding: str, skip_rows: int, skip_footer: int | None
+    path: Path,
+    delimiter: str | None,
+    encoding: str,
+    skip_rows: int,
+    skip_footer: int | None,
+    header_rows: int | None,
 ) -> Table:
     try:
         with ExitStack() as stack:
@@ -58,7 +63,7 @@ def read_table(
             body = (
                 _without_totals(rows) if skip_footer is None else _without_last(rows, skip_footer)
             )
-            return _table(body, delimiter)
+            return _table(body, delimiter, header_rows or 1)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise ConfigurationError(f"{error.strerror}.") from None
     except UnicodeError:
@@ -183,7 +188,7 @@ def _header_position(first: list[Row]) -> int:
     return start
 
 
-def _table(rows: Iterator[Row], delimiter: str) -> Table:
+def _table(rows: Iterator[Row], delimiter: str, header_rows: int) -> Table:
     first = list(islice(rows, SAMPLE_LINES))
     if not first:
         raise ConfigurationError("it is empty.")
@@ -192,7 +197,7 @@ def _table(rows: Iterator[Row], delimiter: str) -> Table:
     names = [name.strip() for name in header]
     width = max(at for at, name in enumerate(names, 1) if name)
     columns, lines = [list[str]() for _ in range(width)], list[int]()
-    for page in grouper(chain(first[start + 1 :], rows), PAGE):
+    for page in grouper(islice(chain(first, rows), start + header_rows, None), PAGE):
         for line, row in page:
             _check_row(line, row, names[:width], header_line)
         lines += (line for line, _ in page)

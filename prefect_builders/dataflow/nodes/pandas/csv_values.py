@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,8 +10,10 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from prefect_builders.dataflow.nodes.pandas.csv_numbers import DECIMAL_MARKS, as_numbers
+from prefect_builders.dataflow.nodes.pandas.csv_numbers import DECIMAL_MARKS, ERROR_CELL, as_numbers
 from prefect_builders.dataflow.nodes.pandas.csv_table import Table
+from prefect_builders.dataflow.nodes.pandas.csv_units import as_quantity, find_unit_rows
+from prefect_builders.dataflow.nodes.pandas.large_integers import has_large_integers
 from prefect_builders.errors import ConfigurationError
 
 ColumnType = Literal["text", "number", "boolean", "date"]
@@ -21,7 +22,6 @@ NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 MAX_NON_NUMBERS = 3
 BOOLEANS = {"true": True, "false": False}
 _NOT_ISO = 'is not a date like 2013-12-31. Give date_format, such as "%d/%m/%Y".'
-_ERROR_CELL = re.compile(r"\s*#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|#+)\s*")
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,10 @@ class ColumnParser:
     decimal: str | None
     date_format: str | None
 
-    def frame(self) -> pd.DataFrame:
+    def frame(self, may_have_units: bool) -> pd.DataFrame:
         texts = {name: self._texts(name) for name in self.table.columns}
+        if may_have_units:
+            self._refuse_unit_rows(texts)
         numbers = {name: self._as_numbers(name, texts[name]) for name in texts}
         # A column that can be read in one way only shows which decimal mark the file uses.
         marks = {mark for readings in numbers.values() if len(readings) == 1 for mark in readings}
@@ -54,6 +56,17 @@ class ColumnParser:
         distinct = dict.fromkeys(self.table.columns[name])
         return [t for t in distinct if t.strip().lower() not in NO_NUMBER and self._is_present(t)]
 
+    def _refuse_unit_rows(self, texts: dict[str, list[str]]) -> None:
+        numeric = {n: texts[n] for n in texts if self.types.get(n, "number") == "number"}
+        if found := find_unit_rows(self.table.columns, numeric):
+            name, count = found
+            raise self._error(
+                name,
+                texts[name][0],
+                f"stands above numbers, as in a row of units. Give header_rows={count + 1} if it "
+                "belongs to the header, or header_rows=1 if it is data.",
+            )
+
     def _is_present(self, text: str) -> bool:
         return bool(text) and text.strip() not in self.na_values
 
@@ -62,10 +75,21 @@ class ColumnParser:
         wanted = self.types.get(name)
         if wanted != "number" and (wanted or not texts):
             return {}
-        tried = {
-            mark: as_numbers(texts, mark, not wanted) for mark in self.decimal or DECIMAL_MARKS
+        bare = self._without_unit(name, texts) if wanted else {text: text for text in texts}
+        return {
+            mark: {text: values[number] for text, number in bare.items()}
+            for mark in self.decimal or DECIMAL_MARKS
+            if (values := as_numbers(bare.values(), mark, not wanted)) is not None
         }
-        return {mark: values for mark, values in tried.items() if values is not None}
+
+    def _without_unit(self, name: str, texts: list[str]) -> dict[str, str]:
+        """Each text without the unit that all have, unless only a missing value is then left."""
+        found = {text: each for text in texts if (each := as_quantity(text))}
+        first = next(iter(found), "")
+        for text in (text for text in found if found[text].unit != found[first].unit):
+            raise self._error(name, text, f"is not in the same unit as {first!r}. Correct it.")
+        bare = {text: found[text].number if text in found else text for text in texts}
+        return {text: number for text, number in bare.items() if number not in NO_NUMBER}
 
     def _values(
         self, name: str, texts: list[str], readings: dict[str, dict[str, Any]], marks: set[str]
@@ -74,10 +98,13 @@ class ColumnParser:
         wanted = self.types.get(name)
         if readings:
             values = self._choose(name, readings, marks)
-            return values, "float64" if float in map(type, values.values()) else "int64"
+            if float not in map(type, values.values()):
+                return values, "int64"
+            return values, "object" if has_large_integers(values.values()) else "float64"
         if wanted == "number":
             mark = self.decimal or min(marks, default=".")
-            bad = next(text for text in texts if not as_numbers([text], mark, False))
+            bare = self._without_unit(name, texts)
+            bad = next(text for text in bare if not as_numbers([bare[text]], mark, False))
             raise self._error(name, bad, "is not a number. Correct it, or add it to na_values.")
         if wanted == "date":
             hint = f"does not fit {self.date_format}." if self.date_format else _NOT_ISO
@@ -92,10 +119,31 @@ class ColumnParser:
             hint = "is neither TRUE nor FALSE."
             return self._parse(name, texts, lambda text: BOOLEANS[text.lower()], hint), "boolean"
         if not wanted:
+            self._check_units(name, texts)
             self._check_text(name, texts, marks)
         return {
             text: text for text in set(self.table.columns[name]) if self._is_present(text)
         }, None
+
+    def _check_units(self, name: str, texts: list[str]) -> None:
+        """Numbers that each have a unit may be wanted as numbers or as text."""
+        others = islice((text for text in texts if not as_quantity(text)), MAX_NON_NUMBERS + 1)
+        if len(list(others)) > MAX_NON_NUMBERS:
+            return
+        found = {text: each for text in texts if (each := as_quantity(text)) and each.unit}
+        if len(found) <= min(MAX_NON_NUMBERS, len(texts) // 2):
+            return
+        text, quantity = next(iter(found.items()))
+        error = self._error(
+            name,
+            text,
+            f'is a number with a unit. Give types={{{name!r}: "number"}} to read the column '
+            f'without its {quantity.unit}, or "text" to keep it as it is.',
+        )
+        if quantity.has_symbol:
+            raise error
+        if len(found) > 1 and len({each.unit for each in found.values()}) == 1:
+            self.warn(str(error))
 
     def _check_text(self, name: str, texts: list[str], marks: set[str]) -> None:
         """A column of numbers that a stray cell or two make text is most likely a mistake."""
@@ -105,7 +153,7 @@ class ColumnParser:
         if not 0 < len(non_numbers) <= min(MAX_NON_NUMBERS, len(texts) // 2):
             return
         advice = "Correct it, or add it to na_values."
-        if _ERROR_CELL.fullmatch(non_numbers[0]):
+        if ERROR_CELL.fullmatch(non_numbers[0]):
             raise self._error(name, non_numbers[0], f"is a spreadsheet's error. {advice}")
         problem = f"makes the whole column text. {advice} If it is text, say so in types."
         self.warn(str(self._error(name, non_numbers[0], problem)))

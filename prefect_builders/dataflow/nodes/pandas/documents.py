@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from typing import Any
 
 import pandas as pd
 
 from prefect_builders.builders import grouper
 from prefect_builders.dataflow.nodes.pandas.column_names import require_columns, require_distinct
+from prefect_builders.dataflow.nodes.pandas.large_integers import exact_column
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
@@ -35,13 +35,7 @@ def as_table(documents: Iterable[Document], columns: list[str] | None) -> pd.Dat
     else:
         fields = dict.fromkeys(name for row in rows for name in row)
         values = {name: [row.get(name) for row in rows] for name in fields}
-    return pd.DataFrame({name: _column(cells) for name, cells in values.items()})
-
-
-def _column(cells: list[Any]) -> pd.Series[Any]:
-    """Integers with gaps stay integers: as floats, long ones would lose digits."""
-    gaps = None in cells and pd.api.types.infer_dtype(cells) == "integer"
-    return pd.Series(cells, dtype="Int64" if gaps else None)
+    return pd.DataFrame({name: exact_column(cells) for name, cells in values.items()})
 
 
 def check_keys(table: pd.DataFrame, key: str) -> None:
