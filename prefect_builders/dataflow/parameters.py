@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from io import IOBase
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -64,7 +65,13 @@ class KeyValueParameter(SimpleParameter):
         remember(value, self.name)
         if value is None and self.is_mandatory:
             raise ConfigurationError(f"parameter {self.name} is required.")
-        self._value = None if value is None else self._checked(value)
+        checked = None if value is None else self._checked(value)
+        if _is_used_up_by_reading(checked):
+            raise ConfigurationError(
+                f"parameter {self.name} is a {type(checked).__name__}, which can be read only "
+                "once, so a retry would miss its start. Give a list, a path or a function."
+            )
+        self._value = checked
 
     def _checked(self, value: Any) -> Any:
         # In a tuple, because pydantic takes no configuration for a bare model or dataclass.
@@ -94,6 +101,12 @@ class KeyValueParameter(SimpleParameter):
 
     def __repr__(self) -> str:
         return f"{self.name}={self._show(self._value)}"
+
+
+def _is_used_up_by_reading(value: Any) -> bool:
+    """Whether it is a generator, a cursor or a file to read, of which no attempt can get a copy."""
+    is_for_writing = isinstance(value, IOBase) and value.writable()
+    return isinstance(value, Iterator) and not is_for_writing and copied(value) is value
 
 
 class Parameters:

@@ -180,6 +180,14 @@ def test_a_node_that_changes_its_parameters_finds_them_unchanged_next_time():
     assert (counts.result, table["tags"][0], settings["seen"]) == (6, ["a"], [])
 
 
+def test_a_parameter_that_a_retry_would_find_half_read_is_refused(tmp_path):
+    with (tmp_path / "log").open("w") as log, (tmp_path / "log").open() as lines:
+        for rows in (lines, (n for n in range(3))):
+            with pytest.raises(ConfigurationError, match=r"parameter rows .* read only once"):
+                FunctionNode("f", lambda rows: list(rows), rows=rows)
+        assert KeyValueParameter("log", Any, log).value is log
+
+
 def test_stores_and_callbacks_within_inputs_and_parameters_are_not_copies():
     def write(given, fixed, tell, sentinel):
         for k, store in enumerate(given + fixed):
