@@ -1,6 +1,7 @@
 """The test bed: sample data, the contenders as whole processes, and a stopwatch."""
 
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from prefect_builders import grouper
-from tests.support.servers import BIN, NO_ANALYTICS
+from tests.support.servers import BIN, NO_ANALYTICS, ROOT
 
 FOLDER = Path(__file__).with_name("contenders")
 THEN = datetime(2024, 1, 1)
@@ -23,6 +24,8 @@ OURS = [BIN / "prefect-builders", "run", "ours.py"]
 SERIAL = [sys.executable, "ours.py"]
 BY_HAND = [sys.executable, "by_hand.py"]
 MAGGMA = [BIN / "mrun", "--no_bars", "with_maggma.py"]
+MAGGMA_SERIAL = [sys.executable, "with_maggma.py"]
+EMPTY_FLOW = [sys.executable, "-c", "from prefect import flow; flow(lambda: None)()"]
 LONG_SECONDS = 60
 
 
@@ -30,11 +33,16 @@ class Timing(NamedTuple):
     seconds: float
     megabytes: float
     largest_megabytes: float
+    run_seconds: float
     runs: int = 1
+
+    def of_run(self):
+        """With the time of `run()` alone, in place of the whole process's."""
+        return self._replace(seconds=self.run_seconds)
 
     def __str__(self):
         once = "" if self.runs > 1 else "*"
-        return f"{self.seconds:.1f} s{once}, {self.megabytes:,.0f} MB"
+        return f"{self.seconds:.{1 if self.seconds >= 1 else 3}f} s{once}, {self.megabytes:,.0f} MB"
 
 
 def document(k, count):
@@ -52,12 +60,12 @@ class Bench:
         self.database, self.repeats = mongod.client().bench, repeats
         self.env = {**os.environ, **NO_ANALYTICS, "BENCH_PORT": str(mongod.port)}
         self.env |= {"PREFECT_API_URL": prefect.api, "PREFECT_HOME": str(prefect.home)}
-        self.env["PYTHONPATH"] = str(FOLDER)
+        self.env["PYTHONPATH"] = os.pathsep.join(map(str, [FOLDER, ROOT]))
 
-    def load(self, count, make=document):
+    def load(self, count, make=document, batch=10_000):
         """Start afresh with a source of `count` documents."""
         self.database.client.drop_database("bench")
-        for keys in grouper(range(count), 10_000 if make is document else 5):
+        for keys in grouper(range(count), batch):
             self.database.source.insert_many(make(k, count) for k in keys)
         for fields in (["k"], ["last_updated"], ["k", "last_updated"]):
             self.database.source.create_index(fields)
@@ -90,7 +98,9 @@ class Bench:
             done.set()
         if process.returncode:
             raise RuntimeError(f"{command} failed:\n{output.decode()[-3000:]}")
-        return Timing(time.perf_counter() - started, max(map(sum, samples)), max(map(max, samples)))
+        seconds, told = time.perf_counter() - started, re.search(rb"run\(\) took (.*)", output)
+        memory = max(map(sum, samples)), max(map(max, samples))
+        return Timing(seconds, *memory, float(told[1]) if told else seconds)
 
     def race(self, job="map", before=lambda target: None, **commands):
         """The median for each command, whose keyword names its target.
@@ -106,7 +116,7 @@ class Bench:
                     runs.append(self.once(commands[target], target, job))
                     if len(runs) == 1:
                         self.check(target, job)
-                    if len(runs) == 1 and target == "maggma":
+                    if len(runs) == 1 and commands[target] is MAGGMA:
                         commands[target], runs[0] = self._faster_maggma(runs[0], job, before)
         return [_median(runs) for runs in timings.values()]
 
@@ -117,6 +127,13 @@ class Bench:
         if parallel := self.once(command, "maggma", job, limit=serial.seconds):
             self.check("maggma", job)
         return (command, parallel) if parallel else (MAGGMA, serial)
+
+    def copy_for_maggma(self):
+        """What maggma would have built, from the hand-written script's output, without the wait."""
+        copy = [{"$addFields": {"state": "successful"}}, {"$out": "maggma"}]
+        self.database.by_hand.aggregate(copy)
+        for field in ("k", "last_updated", "state"):
+            self.database.maggma.create_index(field)
 
     def drop(self, target):
         self.database.drop_collection(target)
@@ -129,6 +146,16 @@ class Bench:
                 sums[doc["g"]] += doc["a"]
             found = sorted((doc["g"], doc["a"]) for doc in self.database[target].find())
             assert found == sorted(sums.items()), f"{target} has wrong sums"
+        elif job == "flat":
+            given = [doc["a"] for doc in self.database.source.find({}, ["a"])]
+            made = Counter(doc["a"] for doc in self.database[target].find({}, ["a"]))
+            assert made == Counter(2 * a for a in given for _ in range(1 + a % 2))
+        elif job == "flights":
+            totals = Counter()
+            for doc in self.database.flights.find({}, ["origin", "dest", "distance"]):
+                totals[doc["origin"]] += doc["distance"]
+                totals[doc["dest"]] += doc["distance"]
+            assert totals == {d["airport"]: d["distance"] for d in self.database[target].find()}
         elif job in ("map", "cpu"):
             cursors = (
                 self.database[n].find(sort=["k"], batch_size=1000) for n in ("source", target)
@@ -139,5 +166,5 @@ class Bench:
 
 
 def _median(runs):
-    columns = list(zip(*runs, strict=True))[:3]
+    columns = list(zip(*runs, strict=True))[:4]
     return Timing(*map(statistics.median, columns), runs=len(runs))

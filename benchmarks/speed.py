@@ -2,30 +2,23 @@
 
 import argparse
 import statistics
-import sys
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 from uuid import uuid4
 
-from benchmarks.bench import BY_HAND, MAGGMA, OURS, SERIAL, Bench, document
+import psutil
+
+from benchmarks import reruns
+from benchmarks.bench import BY_HAND, EMPTY_FLOW, MAGGMA, OURS, SERIAL, Bench, document
 from benchmarks.chart import draw
+from benchmarks.table import HEAD, compared, row
 from prefect_builders import CopyBuilder, grouper
 from prefect_builders.stores import MemoryStore, SQLiteStore
-from tests.support.servers import ROOT, Mongod, PrefectServer
+from tests.support.clusters import ReplicaSet
+from tests.support.servers import Mongod, PrefectServer
 
-EMPTY_FLOW = [sys.executable, "-c", "from prefect import flow; flow(lambda: None)()"]
 ALL = {"ours": OURS, "maggma": MAGGMA, "by_hand": BY_HAND}
-compared = []
-
-
-def row(workload, ours, maggma=None, by_hand=None, note=""):
-    notes = [f"{maggma.seconds / ours.seconds:.2f}× maggma's speed"] if maggma else []
-    notes += [f"{ours.seconds / by_hand.seconds:.2f}× hand-written time"] if by_hand else []
-    cells = [workload, ours, maggma or "", by_hand or "", "; ".join(filter(None, [*notes, note]))]
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-    if maggma:
-        compared.append((workload, ours.seconds, maggma.seconds))
 
 
 def build(bench, size):
@@ -43,11 +36,7 @@ def build(bench, size):
 def update(bench, size):
     count = growth(bench, size, "map")
     bench.once(BY_HAND, "by_hand")
-    # What maggma would have built, without the wait.
-    copy = [{"$addFields": {"state": "successful"}}, {"$out": "maggma"}]
-    bench.database.by_hand.aggregate(copy)
-    for field in ("k", "last_updated", "state"):
-        bench.database.maggma.create_index(field)
+    bench.copy_for_maggma()
     row(f"nothing changed, {count:,}", *bench.race("idle", **ALL))
 
     def edit(target):
@@ -96,7 +85,9 @@ def idle(bench, size):
 
 
 def large(bench, size):
-    bench.load(count := int(2_000 * size), lambda k, n: document(k, n) | {"rows": "x" * 5_000_000})
+    bench.load(
+        count := int(2_000 * size), lambda k, n: document(k, n) | {"rows": "x" * 5_000_000}, 5
+    )
     ours = bench.once(OURS, "ours")
     assert bench.database.ours.estimated_document_count() == count
     row(
@@ -127,51 +118,35 @@ def local(bench, size):
             )
 
 
-def mapreduce(bench, size):
-    bench.database.client.drop_database("bench")
-    bench.env["MONGODB_URI"] = f"mongodb://127.0.0.1:{bench.env['BENCH_PORT']}/bench"
-    example = ROOT / "examples" / "flights.py"
-    bench.once([sys.executable, example], "flights")
-    flights, command = bench.database.flights, [*OURS[:2], f"{example}:traffic"]
-    flights.delete_many({"id": {"$gte": flights.estimated_document_count() * size}})
-    flights.create_index(["id", "last_updated"])
-
-    def edit(target):
-        moved = "SFO" if flights.find_one({"id": 7})["dest"] == "LAX" else "LAX"
-        flights.update_one({"id": 7}, {"$set": {"dest": moved, "last_updated": datetime.now(UTC)}})
-
-    def forget(target):
-        for name in bench.database.list_collection_names(filter={"name": {"$regex": "^traffic"}}):
-            bench.drop(name)
-
-    (first,), (again,) = (bench.race("flights", before, ours=command) for before in (forget, edit))
-    row(f"map-reduce, first build, {flights.estimated_document_count():,} flights", first)
-    row(
-        "map-reduce, one edit",
-        again,
-        note=f"{first.seconds / again.seconds:.1f}× the first build's speed",
-    )
+STANDALONE = [build, update, group, cpu, idle, large, local]
+REPLICATED = [reruns.rerun, reruns.group_edits, reruns.flat_edits, reruns.mapreduce]
+ON_REQUEST = [reruns.ten_million]
+WORKLOADS = {each.__name__: each for each in STANDALONE + REPLICATED + ON_REQUEST}
 
 
-WORKLOADS = {f.__name__: f for f in (build, update, group, cpu, idle, large, local, mapreduce)}
+def server_for(workload, folder):
+    if workload in STANDALONE:
+        return Mongod(folder)
+    # The cache that a lone server would take, and an oplog that outlasts a first build.
+    cache = round(psutil.virtual_memory().total / 2**31 - 0.5, 1)
+    return ReplicaSet(folder, "--wiredTigerCacheSizeGB", cache, "--oplogSize", 10_000)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=float, default=1, help="scale every workload, such as 0.05")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    usual = [each.__name__ for each in STANDALONE + REPLICATED]
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=usual)
     parser.add_argument("--chart", type=Path, help="draw the comparison with maggma to this file")
     options = parser.parse_args()
-    print("| workload | prefect-builders | maggma | hand-written | ratio |\n|---|---|---|---|---|")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Mongod(f"{folder}/mongod") as mongod,
-        PrefectServer(f"{folder}/prefect") as prefect,
-    ):
-        bench = Bench(mongod, prefect, options.repeats)
-        for name in options.only:
-            WORKLOADS[name](bench, options.size)
+    print(HEAD)
+    with tempfile.TemporaryDirectory() as home, PrefectServer(home) as prefect:
+        for workload in map(WORKLOADS.get, options.only):
+            with tempfile.TemporaryDirectory() as folder, server_for(workload, folder) as server:
+                bench = Bench(server, prefect, options.repeats)
+                with bench.database.client:
+                    workload(bench, options.size)
     print("\n\\* One run. The others are medians.")
     if options.chart:
         draw(compared, options.chart)

@@ -1,8 +1,8 @@
 """For `prefect-builders run`, or as a script for the serial `run()`."""
 
-from work import JOB, PORT, SOURCE, TARGET, summarise, transform
+from work import JOB, PORT, SOURCE, TARGET, split, summarise, timed_run, transform
 
-from prefect_builders import GroupBuilder, MapBuilder
+from prefect_builders import FlatMapBuilder, GroupBuilder, MapBuilder
 from prefect_builders.stores import MongoStore
 
 
@@ -11,11 +11,18 @@ class Summarise(GroupBuilder):
         return summarise(items)
 
 
+class Split(FlatMapBuilder):
+    def unary_function(self, item):
+        return split(item)
+
+
 source, target = (MongoStore("bench", n, "127.0.0.1", PORT, key="k") for n in (SOURCE, TARGET))
 if JOB == "group":
     __builder__ = Summarise(source, target, ["g"])
+elif JOB == "flat":
+    __builder__ = Split(source, target)
 else:
     __builder__ = MapBuilder.from_function(transform, source, target)
 
 if __name__ == "__main__":
-    __builder__.run()
+    timed_run(__builder__)

@@ -15,5 +15,16 @@ def transform(doc):
     return {"a": doc["a"] * 2, "g": doc["g"], "rows": doc["rows"]}
 
 
+def split(doc):
+    return [{"a": doc["a"] * 2, **row} for row in doc["rows"][: 1 + doc["a"] % 2]]
+
+
+def timed_run(builder):
+    """Tell the benchmark how long `run()` takes, without the imports before it."""
+    started = time.perf_counter()
+    builder.run()
+    print(f"run() took {time.perf_counter() - started}")
+
+
 def summarise(docs):
     return {"a": sum(doc["a"] for doc in docs), "g": docs[0]["g"]}

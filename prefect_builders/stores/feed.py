@@ -55,10 +55,11 @@ class Feed(ABC):
         """A position whose earlier writes are all visible to a query that starts now."""
 
     @abstractmethod
-    def read(self, position: Position, limit: int) -> Changes | PositionLost:
+    def read(self, position: Position, limit: int, seconds: float = 30) -> Changes | PositionLost:
         """The changes since `position`.
 
-        It stops once it has more than `limit` documents, though never inside a transaction.
+        It stops early once it has more than `limit` documents, or has waited `seconds` for a
+        server, though never inside a transaction.
         """
 
     @abstractmethod

@@ -61,7 +61,7 @@ class ChangeLog(Feed):
             state = _state(connection, self.name)
         return _position(state, state)
 
-    def read(self, position: Position, limit: int) -> Changes | PositionLost:
+    def read(self, position: Position, limit: int, seconds: float = 30) -> Changes | PositionLost:
         with self.database.snapshot() as connection:
             if lost := self._check(connection, position):
                 return lost

@@ -23,7 +23,6 @@ from prefect_builders.stores.mongo.errors import TRANSIENT_CODES, UNAUTHORIZED
 
 KIND = "mongodb/1"
 BATCH = 5_000
-STALL_SECONDS = 30  # An idle shard moves a stream on every 10 s.
 HISTORY_LOST = (136, 286)
 WRITES = ("insert", "update", "replace", "delete")
 PIPELINE = [{"$project": {"documentKey._id": 1, "operationType": 1, "clusterTime": 1}}]
@@ -65,13 +64,13 @@ class ChangeStreamFeed(Feed):
             moment = _moment(collection)
             return _position(moment.settled, moment, _uuid(collection))
 
-    def read(self, position: Position, limit: int) -> Changes | PositionLost:
+    def read(self, position: Position, limit: int, seconds: float = 30) -> Changes | PositionLost:
         with self.using() as collection:
             moment, uuid = _moment(collection), _uuid(collection)
             if lost := _check(collection, position, moment, uuid):
                 return lost
             try:
-                found = _read(collection, position["at"], moment, limit)
+                found = _read(collection, position["at"], moment, limit, time.monotonic() + seconds)
             except OperationFailure as error:
                 return _refusal(error)
         if isinstance(found, PositionLost):
@@ -170,7 +169,7 @@ def _check(
 
 
 def _read(
-    collection: Collection[Document], after: Timestamp, moment: Moment, limit: int
+    collection: Collection[Document], after: Timestamp, moment: Moment, limit: int, deadline: float
 ) -> tuple[list[Any], Timestamp] | PositionLost:
     """The `_id`s written after one time and up to another, which it also gives."""
     ids: dict[Any, Any] = {}
@@ -178,7 +177,7 @@ def _read(
         return [], after
     # Behind mongos, another shard may still have events for the time that the stream has reached.
     routed = moment.term is None
-    reached, progress, moved = after, after, time.monotonic()
+    reached = after
     with _stream(collection, after, 0.05 if routed else 0.001, min(limit + 2, BATCH)) as stream:
         while stream.alive:
             if event := stream.try_next():
@@ -187,7 +186,7 @@ def _read(
                     continue
                 if at > moment.last:
                     return list(ids.values()), moment.last
-                if at > reached and len(ids) > limit:
+                if at > reached and (len(ids) > limit or time.monotonic() > deadline):
                     return list(ids.values()), reached
                 if event["operationType"] not in WRITES:
                     break
@@ -198,10 +197,8 @@ def _read(
             at = _time_of(stream.resume_token) or after
             if at > moment.last or (at == moment.last and not routed):
                 return list(ids.values()), moment.last
-            if at > progress:
-                progress, moved = at, time.monotonic()
-            elif time.monotonic() - moved > STALL_SECONDS:
-                return PositionLost("its change stream stands still, as when members are down")
+            if time.monotonic() > deadline:  # An idle shard moves the stream on only every 10 s.
+                return list(ids.values()), max(after, _just_before(at))
     return PositionLost("it was dropped, renamed or restored")
 
 
@@ -221,6 +218,10 @@ def _stream(
 def _time_of(token: Any) -> Timestamp | None:
     """The cluster time with which a resume token begins, after one byte for its type."""
     return token and Timestamp(int(token["_data"][2:10], 16), int(token["_data"][10:18], 16))
+
+
+def _just_before(at: Timestamp) -> Timestamp:
+    return Timestamp(*divmod((at.time << 32 | at.inc) - 1, 2**32))
 
 
 def _refusal(error: OperationFailure) -> PositionLost:
