@@ -62,6 +62,13 @@ def is_failure(document: Document) -> bool:
     return "_bt" in document and "error" in document and document.get("state") == "failed"
 
 
+def is_live(document: Document) -> bool:
+    """Whether the document counts downstream, as failure records and marked orphans do not."""
+    if tag := tag_of(document):
+        return not tag.endswith((":failed", ":orphan"))
+    return not is_failure(document)
+
+
 def combined(*parts: Any) -> str:
     """One revision that differs whenever any of the parts does."""
     return "#" + hashlib.blake2b(to_bson({"": parts}), digest_size=12).hexdigest()
