@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental import ledger
-from prefect_builders.incremental.fingerprint.parts import digest
+from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.fingerprint.parts import digest
+from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.lineage import DUPLICATED, Lineage
 from prefect_builders.incremental.streams import side_by_side
 

@@ -13,7 +13,7 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Failure, Plan, Reason
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.fingerprint.parts import digest
+from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun
 from prefect_builders.incremental.lineage import DUPLICATED, Built, Expected, Lineage
 from prefect_builders.incremental.marks import Tag
