@@ -13,7 +13,8 @@ from prefect_builders.builders import (
     Report,
     grouper,
 )
-from prefect_builders.errors import BuildersError, BuildFailed, ConfigurationError
+from prefect_builders.engine.report import BuildFailed
+from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.stores import Sort, Store, StoreError
 
 if TYPE_CHECKING:

@@ -1,12 +1,5 @@
 """The package's exceptions. A `TerminalError` cannot heal, so it is never retried."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from prefect_builders.engine.report import Report
-
 
 class BuildersError(Exception):
     """An error whose message is complete: it names the cause and needs no traceback."""
@@ -61,14 +54,3 @@ class NotPortable(ConfigurationError):
 
 class Cancelled(TerminalError):
     """The run was told to stop."""
-
-
-class BuildFailed(BuildersError):
-    """A run ended with failed chunks or too many failed items. Good results were written."""
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report
-
-    def __str__(self) -> str:
-        return self.report.summary()

@@ -1,12 +1,15 @@
 """Builder and its templates, what is stale, and the engine that every kind of run shares."""
 
-from prefect_builders.builders.base import Builder, grouper
+from prefect_builders.builders.base import Builder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.group import GroupBuilder
 from prefect_builders.builders.templates.map import CopyBuilder, MapBuilder
 from prefect_builders.builders.templates.projection import ProjectionBuilder
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.report import Failure, Plan, Reason, Report
+from prefect_builders.engine.report import Report
+from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.plan import Plan, Reason
+from prefect_builders.pages import grouper
 
 __all__ = [
     "Builder",

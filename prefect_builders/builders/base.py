@@ -4,29 +4,18 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.report import Report
+from prefect_builders.engine.start import run_serially
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.parameters import arguments, is_secret, parameters
+from prefect_builders.stores import Store
 from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.stores.secrets import conceal, remember
-
-if TYPE_CHECKING:
-    from prefect_builders.engine.report import Report
-    from prefect_builders.stores import Store
-
-T = TypeVar("T")
-
-
-def grouper(iterable: Iterable[T], n: int) -> Iterator[list[T]]:
-    """Lists of `n` elements at a time. The last may be shorter."""
-    elements = iter(iterable)
-    while group := list(islice(elements, n)):
-        yield group
 
 
 class Builder(ABC):
@@ -85,7 +74,7 @@ class Builder(ABC):
             {
                 name: v
                 for name, v in parameters(self).items()
-                if isinstance(v, str) or is_secret(name, v)
+                if isinstance(v, str) or is_secret(name)
             }
         )
         for store in self.sources + self.targets:
@@ -125,11 +114,8 @@ class Builder(ABC):
         log_level : int, optional
             Print this builder's log records of that level and above.
         **options
-            `full`, `retry_failed`, `query`, `limit`, `chunks`, `chunk_timeout` and
-            `max_failures`, as in `Options`.
+            As in `Options`, but for `workers`, `retries` and `retry_delay`.
         """
-        from prefect_builders.engine.start import run_serially
-
         if flows_only := sorted({"workers", "retries", "retry_delay"} & set(options)):
             raise ConfigurationError(f"run() is serial. For {flows_only[0]}, use builder_flow.")
         return run_serially(self, Options(**options, retries=0, workers=1), log_level)
@@ -139,9 +125,7 @@ class Builder(ABC):
         from monty.json import jsanitize
 
         given = {k: v for k, v in parameters(self).items() if k in arguments(self)}
-        values = {
-            name: conceal(value) for name, value in given.items() if not is_secret(name, value)
-        }
+        values = {name: conceal(value) for name, value in given.items() if not is_secret(name)}
         plain = jsanitize(values, strict=True, allow_bson=True, recursive_msonable=True)
         return {"@module": type(self).__module__, "@class": type(self).__name__, **plain}
 
@@ -151,9 +135,3 @@ class Builder(ABC):
 
         decode = MontyDecoder().process_decoded
         return cls(**{name: decode(value) for name, value in d.items() if name[0] != "@"})
-
-
-def name_of(builder: Any) -> str:
-    """The builder's `name` attribute if it is text, and otherwise its class's name."""
-    name = getattr(builder, "name", None)
-    return name if name and isinstance(name, str) else type(builder).__name__

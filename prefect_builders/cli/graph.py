@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from prefect_builders.builders.checks import is_builder
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.dataflow import DataFlow, Pipeline
 from prefect_builders.dataflow.diagrams import as_mermaid, as_tree
+from prefect_builders.engine.protocol import is_builder
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import runnable_of

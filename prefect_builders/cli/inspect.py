@@ -9,15 +9,14 @@ from itertools import islice
 from typing import Any, Unpack
 
 from prefect_builders.builders import Failure, Plan, Reason
-from prefect_builders.builders.base import name_of
-from prefect_builders.builders.checks import is_builder, stores_of
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.engine.options import check_number
+from prefect_builders.engine.protocol import is_builder, name_of, stores_of
 from prefect_builders.engine.queries import read_query
-from prefect_builders.engine.report import show_key
 from prefect_builders.engine.start import keeps_books
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.plan import show_key
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.stores.maggma.adapter import as_store

@@ -8,11 +8,12 @@ from typing import Annotated, Any, Unpack
 from cyclopts import Parameter
 
 from prefect_builders.builders import Options, Report
-from prefect_builders.builders.checks import is_builder, stores_of
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.deployments.dask import task_runner_for
 from prefect_builders.engine.options import Scope, check_number, options_in
-from prefect_builders.errors import BuildFailed, Cancelled, ConfigurationError
+from prefect_builders.engine.protocol import is_builder, stores_of
+from prefect_builders.engine.report import BuildFailed
+from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.stores.documents.conversion import storable

@@ -17,8 +17,8 @@ from prefect_builders.dataflow.scheduler import Scheduler
 from prefect_builders.dataflow.shared_stores import SharedStores
 from prefect_builders.dataflow.store_order import collections_of, store_links
 from prefect_builders.dataflow.type_checks import describe, fits, is_optional
-from prefect_builders.engine.report import Report
-from prefect_builders.errors import BuildFailed, ConfigurationError
+from prefect_builders.engine.report import BuildFailed, Report
+from prefect_builders.errors import ConfigurationError
 from prefect_builders.workers.faults import headline
 
 

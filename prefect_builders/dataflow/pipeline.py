@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from prefect_builders.builders.base import name_of
-from prefect_builders.builders.checks import check
 from prefect_builders.dataflow.dataflow import DataFlow
 from prefect_builders.dataflow.nodes.builder import BuilderNode
+from prefect_builders.engine.protocol import name_of
+from prefect_builders.engine.validation import check
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.maggma.adapter import as_store
 

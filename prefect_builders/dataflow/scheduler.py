@@ -11,8 +11,7 @@ from queue import Empty, SimpleQueue
 
 from prefect_builders.dataflow.graph import Graph
 from prefect_builders.dataflow.report import Step
-from prefect_builders.engine.report import Report
-from prefect_builders.errors import BuildFailed
+from prefect_builders.engine.report import BuildFailed, Report
 from prefect_builders.workers import explain
 
 POLL_SECONDS = 0.2

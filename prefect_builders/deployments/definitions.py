@@ -10,11 +10,10 @@ from typing import Any
 
 from prefect import Flow
 
-from prefect_builders.builders.base import name_of
-from prefect_builders.builders.checks import is_builder
 from prefect_builders.deployments.code_locations import CodeLocation
 from prefect_builders.deployments.entrypoint import Entrypoint, builders_of
 from prefect_builders.deployments.options import DeploymentOptions
+from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.cluster import check_networked

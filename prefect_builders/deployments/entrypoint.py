@@ -16,9 +16,8 @@ from urllib.parse import parse_qsl, urlencode
 
 from prefect import Flow
 
-from prefect_builders.builders.base import name_of
-from prefect_builders.builders.checks import is_builder
 from prefect_builders.deployments.dask import task_runner_for
+from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.flows.as_flow import as_flow
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_graph, runnable_of

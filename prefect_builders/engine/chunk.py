@@ -1,12 +1,12 @@
-"""One task's share of a run, on the supervisor's side."""
+"""A chunk as values: a `ChunkSpec` goes into an attempt, and an `Outcome` comes out."""
 
 from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts
@@ -17,16 +17,72 @@ Writer = Callable[[Callable[[], None]], None]
 """Makes a write happen. The flow's is the `update_targets` task, which retries it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class ChunkSpec:
+    """What is left to do of one chunk. Each kind of run adds the work itself.
+
+    Attributes
+    ----------
+    timeout, idempotent
+        The builder's.
+    done : Counts
+        What earlier attempts have settled.
+    """
+
+    portable: ClassVar[bool] = True
+    """Whether another thread or machine may attempt it."""
+
+    label: str
+    options: Options
+    timeout: float | None
+    idempotent: bool
+    attempt: int = 1
+    done: Counts = field(default_factory=lambda: Counts(chunks=1))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """How an attempt at a chunk ended. The counts cover all attempts so far."""
+    """How an attempt at a chunk ended.
+
+    Attributes
+    ----------
+    counts : Counts
+        For all attempts so far.
+    problem : str
+        Empty if all was built.
+    remaining : ChunkSpec, optional
+        What another attempt would have to do. `retryable` says whether one could help.
+    stopped : bool
+        All of its trial items failed, so the others were not tried.
+    vanished : tuple
+        Keys that had a document in the target, and whose source went during the run.
+    """
 
     counts: Counts
     problem: str = ""
+    remaining: ChunkSpec | None = field(default=None, repr=False)
     retryable: bool = False
-    suspended: bool = False
-    """Every item tried failed in the same way, so nothing was recorded."""
+    stopped: bool = False
     misconfigured: bool = False
+    vanished: tuple[Any, ...] = field(default=(), repr=False)
+
+
+class Host:
+    """A builder as its chunks reach it: loaded on a pool of workers. It can be pickled for Dask.
+
+    Attributes
+    ----------
+    progress : dict
+        The counts so far of each chunk that is being attempted in this process, by label.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.progress: dict[str, Counts] = {}
+
+    @property
+    def portable(self) -> bool:
+        return not isinstance(self.pool, LocalPool)
 
 
 class Job(Protocol):
@@ -39,59 +95,55 @@ class Job(Protocol):
         """Write the results that are waiting."""
 
 
-class Chunk(ABC):
-    """It remembers its progress from one attempt to the next, and can be pickled for Dask."""
+S = TypeVar("S", bound=ChunkSpec)
 
-    def __init__(
-        self, label: str, pool: Pool, options: Options, timeout: float | None, idempotent: bool
-    ) -> None:
-        self.label, self.pool, self.options = label, pool, options
-        self.timeout, self.idempotent = timeout, idempotent
-        self.counts = Counts(chunks=1)
-        self.attempts = 0
-        self.portable = not isinstance(pool, LocalPool)
-        """Whether another thread or machine may attempt it."""
-        self._may_retry = True
 
-    def attempt(self, writer: Writer) -> Outcome:
-        """Try the part that is left. If that raises, `outcome_of` says what it means."""
-        self.attempts += 1
-        return self._attempt(writer)
+class Attempt(ABC, Generic[S]):
+    """One attempt at a chunk, on the side of the supervisor, which watches a worker do it."""
+
+    def __init__(self, host: Host, spec: S, writer: Writer) -> None:
+        self.host, self.spec, self._writer = host, spec, writer
+        self.counts = spec.done
+        self.may_retry = True
 
     @abstractmethod
-    def _attempt(self, writer: Writer) -> Outcome: ...
+    def run(self) -> Outcome:
+        """Do the work. If that raises, `failed` says what it means."""
 
-    def outcome_of(self, error: BaseException) -> Outcome:
+    def failed(self, error: BaseException) -> Outcome:
         error = explain(error)
-        problem = str(error)
-        counts = self.counts + self._lost() + Counts(failed_chunks=1, errors=(problem,))
-        retryable = self._may_retry and not isinstance(error, TerminalError)
-        return Outcome(counts, problem, retryable, False, isinstance(error, ConfigurationError))
+        return Outcome(
+            counts=self.counts + Counts(failed_chunks=1, errors=(str(error),)),
+            problem=str(error),
+            remaining=self.remaining(),
+            retryable=self.may_retry and not isinstance(error, TerminalError),
+            misconfigured=isinstance(error, ConfigurationError),
+        )
 
-    def _lost(self) -> Counts:
-        """What a failure of the chunk leaves undone."""
-        return Counts()
+    def remaining(self) -> S:
+        return replace(self.spec, attempt=self.spec.attempt + 1, done=self.counts)
 
-    def _watch(self, **more: Any) -> Watch:
-        return Watch(self.timeout, self.options.chunk_timeout, time.monotonic(), **more)
+    def count(self, counts: Counts) -> None:
+        self.counts = self.host.progress[self.spec.label] = self.counts + counts
 
-    def _drive(
-        self, worker: Worker, watch: Watch, writer: Writer, job: type[Job], *arguments: Any
-    ) -> None:
+    def watch(self, on_note: Callable[[Any], None] = lambda note: None) -> Watch:
+        return Watch(self.spec.timeout, self.spec.options.chunk_timeout, time.monotonic(), on_note)
+
+    def drive(self, worker: Worker, watch: Watch, job: type[Job], *arguments: Any) -> None:
         """Run a job on a worker to its end."""
         finished = worker.call(_begin, job, arguments, watch=watch)
         while True:
-            self._write(writer, lambda: worker.call(_write, watch=watch))
+            self.write(lambda: worker.call(_write, watch=watch))
             if finished:
                 return
             finished = worker.call(_advance, watch=watch)
 
-    def _write(self, writer: Writer, write: Callable[[], None]) -> None:
+    def write(self, write: Callable[[], None]) -> None:
         try:
-            writer(write)
+            self._writer(write)
         except Exception as error:
             # The write has had its retries. Only results that died with a worker need computing.
-            self._may_retry &= isinstance(error, WorkerLost) and self.idempotent
+            self.may_retry &= isinstance(error, WorkerLost) and self.spec.idempotent
             raise
 
 

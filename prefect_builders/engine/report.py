@@ -1,50 +1,17 @@
-"""What a run would do, and what it did."""
+"""What a run did."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from enum import StrEnum
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from prefect_builders.stores.documents.encoding import to_json
+from prefect_builders.errors import BuildersError
+from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.plan import show_key
 
 MAX_FAILURES_LISTED = 50
 MAX_SLOWEST = 5
 ERRORS_IN_SUMMARY = 3
-
-
-class Reason(StrEnum):
-    """Why a target document needs attention."""
-
-    NEW = "new"
-    CHANGED = "changed"
-    BUILDER_CHANGED = "builder changed"
-    FORCED = "full rebuild"
-    FAILED = "failed"
-    ORPHAN = "orphan"
-    SUPERSEDED = "superseded"
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a run would do: counts by reason, with a few keys for each."""
-
-    builder: str
-    to_build: int
-    to_delete: int
-    unchanged: int
-    counts: Mapping[Reason, int]
-    samples: Mapping[Reason, list[Any]]
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An item that could not be built."""
-
-    key: Any
-    error: str
-    traceback: str = ""
 
 
 class Timing(NamedTuple):
@@ -64,6 +31,10 @@ class Counts:
         Source documents that a `MapReduceBuilder` mapped. Its `built` counts the reduced keys.
     unchanged : int
         Items that needed no work.
+    kept : int
+        Those of the unchanged that only got a new mark: maggma's, or with `keep_results`.
+    gone : int
+        Planned items that had nothing to build: their source had gone, or the builder dropped them.
     deleted, orphans : int
         Target documents that were removed, and orphans that were left in place.
     failed_earlier : int
@@ -84,6 +55,8 @@ class Counts:
     mapped: int = 0
     unchanged: int = 0
     failed: int = 0
+    kept: int = 0
+    gone: int = 0
     deleted: int = 0
     orphans: int = 0
     failed_earlier: int = 0
@@ -125,6 +98,8 @@ class Report(Counts):
         always = {"built": self.built, "unchanged": self.unchanged, "failed": self.failed}
         if_any = {
             "mapped": self.mapped,
+            "kept": self.kept,
+            "gone": self.gone,
             "deleted": self.deleted,
             "orphaned": self.orphans,
             "failed in earlier runs": self.failed_earlier,
@@ -139,7 +114,12 @@ class Report(Counts):
         return "\n  ".join([f"{self.builder}: {counts} ({self.seconds:.1f} s)", *errors])
 
 
-def show_key(key: Any, limit: int = 120) -> str:
-    """A key as one would write it in a query."""
-    text = repr(key) if isinstance(key, str) else to_json(key)
-    return text if len(text) <= limit else f"{text[:limit]}…"
+class BuildFailed(BuildersError):
+    """A run ended with failed chunks or too many failed items. Good results were written."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return self.report.summary()

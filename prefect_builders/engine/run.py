@@ -11,10 +11,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from prefect_builders.builders.base import name_of
-from prefect_builders.builders.checks import stores_of
-from prefect_builders.engine.chunk import Chunk, Outcome
+from prefect_builders.engine.chunk import ChunkSpec, Host, Outcome
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import name_of, stores_of
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.errors import Cancelled, ConfigurationError, NotPortable
 from prefect_builders.stores.maggma.adapter import as_store
@@ -53,6 +52,7 @@ class Run(ABC):
     """Use as a context manager: `connect`, `prechunk`, `record` each chunk, `finalize`."""
 
     pool: Pool
+    host: Host
 
     def __init__(self, builder: Any, options: Options, setting: Setting) -> None:
         self.builder, self.options, self.setting = builder, options, setting
@@ -60,7 +60,7 @@ class Run(ABC):
         self.logger: logging.Logger = getattr(builder, "logger", logging.getLogger(self.name))
         self.budget = setting.budget or Budget(options.workers or cores())
         self.counts = Counts()
-        self.in_flight: set[Chunk] = set()
+        self.in_flight: set[str] = set()
         self._started = time.monotonic()
         self.cancelled = False
         self._misconfigured: list[str] = []
@@ -100,7 +100,7 @@ class Run(ABC):
     def _plan(self) -> None: ...
 
     @abstractmethod
-    def _next(self) -> Chunk | None: ...
+    def _next(self) -> ChunkSpec | None: ...
 
     @property
     @abstractmethod
@@ -111,23 +111,29 @@ class Run(ABC):
     def progress(self) -> tuple[int, int | None]:
         """The work done, and the work in all if that is known. Any thread may ask."""
 
-    def next_chunk(self) -> Chunk | None:
+    def next_chunk(self) -> ChunkSpec | None:
         """A chunk to attempt, if one is ready. More may come while others are in flight."""
         if self.cancelled:
             raise Cancelled("the run was cancelled")
-        if chunk := self._next():
-            self.in_flight.add(chunk)
-        return chunk
+        if spec := self._next():
+            self.in_flight.add(spec.label)
+        return spec
 
-    def record(self, chunk: Chunk, outcome: Outcome) -> None:
+    def record(self, spec: ChunkSpec, outcome: Outcome) -> None:
         """Take in the outcome of a chunk's last attempt."""
-        self.in_flight.remove(chunk)
+        self.in_flight.remove(spec.label)
+        self.host.progress.pop(spec.label, None)
+        self._take_in(outcome)
+
+    def _take_in(self, outcome: Outcome) -> None:
         self.counts += outcome.counts
         self._misconfigured += [outcome.problem] * outcome.misconfigured
 
     @property
     def ok(self) -> bool:
-        return not self.counts.errors and self.counts.failed <= self.options.max_failures
+        counts = self.counts
+        allowed = self.options.failures_allowed(counts.built + counts.failed)
+        return not counts.errors and counts.failed <= allowed
 
     @property
     def complete(self) -> bool:
@@ -176,5 +182,5 @@ class Run(ABC):
         self._use(LocalPool(self.builder))
 
     def _use(self, pool: Pool) -> None:
-        self.pool = pool
+        self.pool, self.host = pool, Host(pool)
         self._cleanup.callback(pool.close)

@@ -3,36 +3,27 @@
 from __future__ import annotations
 
 import logging
-from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from prefect_builders.builders.base import Builder
-from prefect_builders.builders.checks import check
-from prefect_builders.builders.templates.template import Template
+from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.run import HandWrittenRun
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import is_staged, is_template
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.template.run import TemplateRun
-
-
-class Staged(Builder):
-    """A builder that is several templates in a row."""
-
-    @abstractmethod
-    def run_stages(self, options: Options, run: Callable[[Any, Options], Report]) -> Report:
-        """Call `run` for each stage, and report on the whole."""
+from prefect_builders.engine.validation import check
 
 
 def keeps_books(builder: Any) -> bool:
     """Whether it leaves the choice of items to us, and so has `plan` and `failures`."""
-    if isinstance(builder, Staged):
+    if is_staged(builder):
         return True
-    if not isinstance(builder, Template):
+    if not is_template(builder):
         return False
     extends_ours = "get_items" in attribute_use.mentioned(builder, "get_items")
     steers_ours = attribute_use.changed(builder, "get_items") & {"query", "projection"}
@@ -47,8 +38,9 @@ def start(builder: Any, options: Options, setting: Setting) -> Run:
 def in_stages(builder: Any, options: Options, run: Callable[[Any, Options], Report]) -> Report:
     """Run a builder, which may be made of several that run one after another."""
     check(builder)
-    if isinstance(builder, Staged):
-        return builder.run_stages(options, run)
+    if is_staged(builder):
+        report: Report = builder.run_stages(options, run)
+        return report
     return run(builder, options)
 
 
@@ -66,6 +58,6 @@ def _run_stage(builder: Any, options: Options, log_level: int | None) -> Report:
             builder.logger.addHandler(handler)
         run.connect()
         run.prechunk()
-        while chunk := run.next_chunk():
-            run.record(chunk, chunk.attempt(lambda write: write()))
+        while spec := run.next_chunk():
+            run.record(spec, run_chunk(run.host, spec, raising=True))
         return run.finalize()

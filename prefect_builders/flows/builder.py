@@ -13,12 +13,13 @@ from prefect.states import Cancelled as CancelledState
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from prefect_builders.builders import Options, Report
-from prefect_builders.builders.base import name_of
-from prefect_builders.builders.checks import check
 from prefect_builders.engine.options import split_options
+from prefect_builders.engine.protocol import name_of
+from prefect_builders.engine.report import BuildFailed
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import in_stages, start
-from prefect_builders.errors import BuildFailed, Cancelled
+from prefect_builders.engine.validation import check
+from prefect_builders.errors import Cancelled
 from prefect_builders.flows.cluster import fitted
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.form import Form

@@ -14,7 +14,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import griffe
 
-from prefect_builders.builders.checks import stores_of
+from prefect_builders.engine.protocol import stores_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.parameters import (
     declared,

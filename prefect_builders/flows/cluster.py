@@ -9,10 +9,9 @@ from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
 
 from prefect_builders.builders import Options
-from prefect_builders.builders.base import name_of
-from prefect_builders.builders.checks import stores_of
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.options import MAX_WORKERS
+from prefect_builders.engine.protocol import name_of, stores_of
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import keeps_books
 from prefect_builders.errors import ConfigurationError

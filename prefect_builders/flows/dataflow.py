@@ -11,7 +11,8 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect_builders.builders import Options
 from prefect_builders.dataflow import DataFlow, GraphReport
 from prefect_builders.engine.options import check_number, split_options
-from prefect_builders.errors import BuildFailed, Cancelled, ConfigurationError
+from prefect_builders.engine.report import BuildFailed
+from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.form import Form

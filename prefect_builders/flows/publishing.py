@@ -11,7 +11,7 @@ from prefect.events import emit_event
 from prefect.logging import get_run_logger
 
 from prefect_builders.builders import Report
-from prefect_builders.engine.report import show_key
+from prefect_builders.incremental.plan import show_key
 from prefect_builders.stores.secrets import redact
 
 EVENT = "prefect-builders.run.finished"

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental import ledger
 from prefect_builders.incremental.fingerprint import digest
-from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.target import Target
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document
 
@@ -20,9 +20,9 @@ from prefect_builders.stores.documents.values import Document
 class FullRun:
     """The full rebuild of one owner's documents, under one narrowing query."""
 
-    def __init__(self, lineage: Lineage, query: Document | None, logger: logging.Logger) -> None:
-        self._target, self._logger = lineage.target, logger
-        self._entry = {ledger.KEY: f"full/{lineage.owner}/{digest(query)}"}
+    def __init__(self, target: Target, query: Document | None, logger: logging.Logger) -> None:
+        self._target, self._logger = target.store, logger
+        self._entry = {ledger.KEY: f"full/{target.owner}/{digest(query)}"}
 
     def unfinished(self) -> str:
         """The run that began one and did not end it, if any did."""

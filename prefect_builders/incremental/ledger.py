@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from prefect_builders.builders.base import grouper
-from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import formats
+from prefect_builders.pages import grouper
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
@@ -102,9 +102,4 @@ def stamp(run: str) -> Document:
 
 def checked(entry: Document) -> Document:
     """The entry, if this release knows its format."""
-    if entry["format"] != FORMAT:
-        raise ConfigurationError(
-            f"the run ledger has format {entry['format']}, but this release reads format {FORMAT}. "
-            "Upgrade prefect-builders."
-        )
-    return entry
+    return formats.checked(entry, "the run ledger", FORMAT)

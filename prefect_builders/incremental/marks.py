@@ -1,13 +1,15 @@
-"""The `_build` field, which says who built a target document, with what, and from what.
+"""The `_build` field, or mark: who built a target document, with what code, and from what.
 
-Format 1 is `{"tag": "1:<owner>:<fingerprint>:<run>:<attempt>:ok", "rev": ..., "version": ...}`.
-The tag is one string so that one small index entry answers all that planning asks.
+The architecture page lists its fields. The tag is one string so that one small index entry
+answers all that a scan asks.
 """
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Container
 from datetime import datetime
+from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,38 +18,55 @@ from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document
 
-FORMAT = 1
+FORMAT = 2
 FIELD = "_build"
 TAG = "_build.tag"
 REVISION = "_build.rev"
-FAILED = ":failed"
+READ = "_build.read"
+WRITTEN = "_build.out"
 BOOKKEEPING = (FIELD, "_bt", "_process_time")
+NOT_CONTENT = frozenset({"_id", *BOOKKEEPING})
+STATE_FIELDS = (TAG, "_bt", "state", "error")
+"""What `is_failure` and `is_live` look at."""
 
 Revision = datetime | str
 """A source's `last_updated` where that says it all, and otherwise a digest that starts with #."""
 
 
+class State(StrEnum):
+    OK = "ok"
+    FAILED = "failed"
+    ORPHAN = "orphan"
+
+
 class Tag(NamedTuple):
+    """`run` is the same for every attempt at one flow run, and `attempt` is not."""
+
     owner: str
     fingerprint: str
     run: str
     attempt: str
-    failed: bool = False
+    state: State = State.OK
 
     def __str__(self) -> str:
-        outcome = FAILED if self.failed else ":ok"
-        return f"{FORMAT}:{self.owner}:{self.fingerprint}:{self.run}:{self.attempt}{outcome}"
+        return ":".join([str(FORMAT), *self])
 
 
 @lru_cache(maxsize=4096)
 def parse_tag(text: str) -> Tag:
+    """Format 1 had the same tag, without the state `orphan`."""
     match text.split(":"):
-        case ["1", owner, fingerprint, run, attempt, outcome]:
-            return Tag(owner, fingerprint, run, attempt, outcome != "ok")
+        case ["1" | "2", owner, fingerprint, run, attempt, "ok" | "failed" | "orphan" as state]:
+            return Tag(owner, fingerprint, run, attempt, State(state))
     raise ConfigurationError(
-        f"a document's {TAG} is {text[:80]!r}, but this release reads format {FORMAT}. "
+        f"a document's {TAG} is {text[:80]!r}, but this release reads up to format {FORMAT}. "
         "Upgrade prefect-builders."
     )
+
+
+def owned_by(owner: str, state: str = "") -> Document:
+    """Criteria for one builder's documents, or for those of them in one state."""
+    return {TAG: {"$regex": f"^[12]:{owner}:" + (state and f".*:{state}$")}}
 
 
 def tag_of(document: Document) -> str:
@@ -55,10 +74,16 @@ def tag_of(document: Document) -> str:
     return mark.get("tag", "") if isinstance(mark, dict) else ""
 
 
+def result_of(document: Document) -> str:
+    """Text that differs whenever a builder gives the document other content. Empty if none did."""
+    mark = document.get(FIELD)
+    return mark.get("out") or mark.get("tag") or "" if isinstance(mark, dict) else ""
+
+
 def is_failure(document: Document) -> bool:
     """Whether the document is a failure record, of ours or of maggma's."""
     if tag := tag_of(document):
-        return tag.endswith(FAILED)
+        return tag.endswith(":failed")
     return "_bt" in document and "error" in document and document.get("state") == "failed"
 
 
@@ -67,6 +92,11 @@ def is_live(document: Document) -> bool:
     if tag := tag_of(document):
         return not tag.endswith((":failed", ":orphan"))
     return not is_failure(document)
+
+
+def content_digest(document: Document, left_out: Container[str] = NOT_CONTENT) -> str:
+    content = {name: value for name, value in document.items() if name not in left_out}
+    return hashlib.blake2b(to_bson(content, fallback=repr), digest_size=8).hexdigest()
 
 
 def combined(*parts: Any) -> str:
@@ -84,9 +114,6 @@ def same_revision(expected: Revision, stored: Any) -> bool:
         return False
 
 
-def new_mark(tag: Tag, revision: Revision | None, version: Any) -> Document:
-    return {
-        "tag": str(tag),
-        "rev": revision,
-        "version": tag.fingerprint if version is None else version,
-    }
+def new_mark(tag: Tag, version: Any) -> Document:
+    """What all the marks of one run have in common."""
+    return {"tag": str(tag), "version": tag.fingerprint if version is None else version}

@@ -1,53 +1,182 @@
-"""Which documents in a target are this builder's.
+"""Which of the builders that have written a target is this one.
 
-An owner is a digest of the builder's name, followed by one of its sources and query. Two builders
-can so share a target even if they differ in their query alone.
+A builder is its name. The rules here settle the cases in which the name does not say: it has
+changed, or it is a default that two builders may have. Where two readings remain, they refuse.
 """
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
+from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.fingerprint import digest
-from prefect_builders.incremental.lineage import DUPLICATED, Lineage
+from prefect_builders.incremental.identity import Identity
+from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.manifest import Manifest, new_owner
+from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.streams import side_by_side
-
-NAME_LENGTH = 8
-
-
-def name_digest(name: str) -> str:
-    return digest(name, NAME_LENGTH)
+from prefect_builders.incremental.target import DUPLICATED, Target
 
 
-def first_owner(name: str, lineage: Lineage) -> str:
-    scope = [(source.store.identity, source.query) for source in lineage.sources]
-    return name_digest(name) + digest(scope, NAME_LENGTH)
+class _Overlap(NamedTuple):
+    """The items that a record and this builder both have, and those that only one of them has."""
+
+    shared: int
+    left: int
+    added: int
 
 
-def find_owner(name: str, fingerprint: str, lineage: Lineage) -> str:
-    """The owner that this builder reads and writes as.
+@dataclass
+class Ownership:
+    """One builder among those of its target.
 
-    A builder whose query, address or name was edited has no document under its new owner. An
-    owner of its name, or of its code, is its former self if the two share most of the keys of the
-    smaller one, and a document is up to date. It goes on as that owner, and rebuilds nothing.
+    Attributes
+    ----------
+    listed : list of Identity
+        The builders of this target that are listed with it, and so are others.
     """
-    named, own = name_digest(name), first_owner(name, lineage)
-    related = f"^{marks.FORMAT}:({named}|[0-9a-f]+:{fingerprint})"
-    if lineage.has_tag(f"^{marks.FORMAT}:{own}:") or not lineage.has_tag(related):
-        return own
-    needed, theirs, shared, current = 0, Counter[str](), Counter[str](), set()
-    for expected, built in side_by_side(lineage.expected(), lineage.built()):
-        needed += expected is not None
-        if not built or built[2] in ("", DUPLICATED):
-            continue
-        tag = marks.parse_tag(built[2])
-        theirs[tag.owner] += 1
-        if expected and (tag.owner.startswith(named) or tag.fingerprint == fingerprint):
-            shared[tag.owner] += 1
-            if not lineage.revisions_last or marks.same_revision(expected[1], built[1]):
-                current.add(tag.owner)
-    for owner, count in shared.most_common():
-        if owner in current and 2 * count > min(needed, theirs[owner]):
-            return owner
-    return own
+
+    me: Identity
+    fingerprint: str
+    lineage: Lineage
+    target: Target
+    manifests: list[Manifest]
+    listed: Sequence[Identity]
+    take_over: bool
+
+    def own_record(self) -> Manifest:
+        """The builder's record as it was left, or an empty one if it is new here."""
+        if found := self._exact(self.manifests) or self._exact(self._records):
+            return self._confirmed(found)
+        if not self.me.part_of:
+            free = [record for record in self._records if not self.listed_as(record)]
+            if found := self._same_name(free) or self._renamed(free):
+                return found
+        return Manifest.from_tags(new_owner(self.me, {record.owner for record in self._records}))
+
+    def listed_as(self, record: Manifest) -> Identity | None:
+        """The listed builder that a record belongs to, if there is one."""
+        for other in self.listed:
+            if other.name_digest == record.name_digest and (
+                other.name != self.me.name or other.scope_digest == record.scope_digest
+            ):
+                return other
+        return None
+
+    def may_be_me(self, record: Manifest) -> bool:
+        """Whether nothing shows the record to be another builder's. Two chosen names do."""
+        if self.listed_as(record):
+            return False
+        dropped_from_file = bool(record.file) and record.file == self.me.file
+        return dropped_from_file or not (record.named and self.me.named)
+
+    def has_others(self, owner: str) -> bool:
+        records = vars(self).get("_records", self.manifests)
+        return any(record.owner != owner for record in records)
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        """A fingerprint of each owner that has documents. It takes a scan of the target."""
+        return {tag.owner: tag.fingerprint for tag in sorted(self.target.all_tags())}
+
+    @cached_property
+    def _records(self) -> list[Manifest]:
+        recorded = {manifest.owner for manifest in self.manifests}
+        others = (each for each in self._fingerprints.items() if each[0] not in recorded)
+        return [*self.manifests, *(Manifest.from_tags(*each) for each in others)]
+
+    def _exact(self, records: list[Manifest]) -> Manifest | None:
+        me = self.me
+        for record in records:
+            if me.part_of:
+                if record.part_of == me.part_of or record.owner == me.former_owner:
+                    return record
+            elif (record.name_digest, record.scope_digest) == (me.name_digest, me.scope_digest):
+                return record
+        return None
+
+    def _confirmed(self, record: Manifest) -> Manifest:
+        """A later stage follows the first through a rename, unless its own code changed too."""
+        renamed = record.name and record.name != self.me.name
+        if renamed and record.fingerprint != self.fingerprint:
+            return self._if_taking_over([record], _RENAMED)
+        return record
+
+    def _same_name(self, free: list[Manifest]) -> Manifest | None:
+        """The builder with another query or source."""
+        namesakes = [record for record in free if record.name_digest == self.me.name_digest]
+        with_documents = [record for record in namesakes if record.owner in self._fingerprints]
+        if not with_documents:
+            return namesakes[0] if namesakes else None
+        if self.me.named and len(with_documents) == 1:
+            return with_documents[0]
+        certain = [record for record in with_documents if self._cannot_be_another(record)]
+        if len(certain) == 1:
+            return certain[0]
+        return self._if_taking_over(certain or with_documents, _SAME_NAME)
+
+    def _cannot_be_another(self, record: Manifest) -> bool:
+        """Two builders cannot make the same documents, so one that makes this one's is this one."""
+        before, now = record.recorded_queries(), [query for _, query in self.me.scope]
+        if before == now and record.target not in ("", self.target.store.identity):
+            return True  # the stores were moved together
+        if not (self.target.keyed_by_item or record.fingerprint == self.fingerprint):
+            return False  # other code gives the same source other outputs
+        shared, left, added = self._overlap(record.owner)
+        if record.sources not in ([], self.me.sources):
+            return bool(shared and not left)  # two collections can share a few keys by chance
+        # A window that moves keeps the form of its query. Two queries that meet by mistake do not.
+        same_form = before is None or _form(before) == _form(now)
+        return bool(shared and (same_form or not (left and added)))
+
+    def _overlap(self, owner: str) -> _Overlap:
+        self.target.owner, counts = owner, Counter[tuple[bool, bool]]()
+        for wants, has in side_by_side(self.lineage.expected(), self.target.built()):
+            tag = marks.parse_tag(has[2]) if has and has[2] not in ("", DUPLICATED) else None
+            counts[bool(wants), bool(tag and tag.owner == owner and tag.state != State.ORPHAN)] += 1
+        return _Overlap(counts[True, True], counts[False, True], counts[True, False])
+
+    def _renamed(self, free: list[Manifest]) -> Manifest | None:
+        """The builder under another name: it reads the same documents."""
+        alike = [record for record in free if record.scope_digest == self.me.scope_digest]
+        for record in alike:
+            if record.fingerprint == self.fingerprint:
+                return record
+        unclear = [r for r in alike if r.owner in self._fingerprints and self.may_be_me(r)]
+        return self._if_taking_over(unclear, _RENAMED) if unclear else None
+
+    def _if_taking_over(self, records: list[Manifest], question: str) -> Manifest:
+        names = {"target": self.target.store.name, "me": repr(self.me.name)}
+        if len(records) > 1:
+            raise ConfigurationError(_SEVERAL.format(count=len(records), **names))
+        if not self.take_over:
+            raise ConfigurationError(question.format(other=records[0].label, **names))
+        return records[0]
+
+
+def _form(query: Any) -> Any:
+    """A query's fields and operators, without its values."""
+    if isinstance(query, dict):
+        return {name: _form(value) for name, value in query.items()}
+    return [_form(part) for part in query if isinstance(part, dict)] if type(query) is list else []
+
+
+_SAME_NAME = (
+    "{target} holds documents of a builder called {me} that had another query or source. If this "
+    "is a second builder, give it a name= of its own, or list both in one file. If it is the same "
+    "one, run it with --take-over (take_over=True), and what it no longer builds will be orphans. "
+    "A builder with a name= is never asked this. Nothing was changed."
+)
+_RENAMED = (
+    "{target} holds documents that {other} built from the same source and query as {me}, with "
+    "other code. If {me} replaces that builder, run it with --take-over (take_over=True). If both "
+    "are meant to write there, give each a name=, and list both in one file. Nothing was changed."
+)
+_SEVERAL = (
+    "{target} holds documents of {count} other builders, and {me} could be any of them. Run each "
+    "once with the query that it last had and a name= of its own. Nothing was changed."
+)

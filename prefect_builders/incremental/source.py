@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
-from prefect_builders.builders.base import grouper
-from prefect_builders.engine.report import show_key
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.marks import Revision
+from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import with_twins
+from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document, both, column, get_path, order_key
 from prefect_builders.stores.maggma.adapter import as_store
@@ -23,6 +23,19 @@ SHARED_KEY = "#shared"
 
 Row = tuple[Any, Revision, Document]
 """A key, its revision, and the fields of its document that were asked for."""
+
+
+class SourceDocument(NamedTuple):
+    """A document as it was read, with the digest of its content and its size in bytes."""
+
+    key: Any
+    revision: Revision
+    digest: str
+    document: Document
+    size: int
+
+    def as_shared(self) -> SourceDocument:
+        return self._replace(revision=SHARED_KEY, digest=SHARED_KEY)
 
 
 def getter(path: str) -> Callable[[Document], Any]:
@@ -37,8 +50,8 @@ def _as_stored(dates: list[Any]) -> bool:
     return not any(micro % 1000 for micro in set(map(attrgetter("microsecond"), dates)))
 
 
-class Source:
-    """The documents of a store that match a query, less other builders' failure records."""
+class SourceView:
+    """The documents of a store that match a query, less failure records and marked orphans."""
 
     def __init__(
         self,
@@ -51,43 +64,55 @@ class Source:
         self.query = query or None
         self.compare_content = compare_content
         self.left_out = 0
+        """The failure records that the last scan of the whole view passed over."""
         self.key_of = getter(store.key)
         self._date_of = getter(store.last_updated_field)
         self._needed = [store.key, store.last_updated_field]
-        self._properties = [*projection, *self._needed, marks.TAG] if projection else None
+        wanted = [*(projection or ()), *self._needed, marks.TAG, marks.WRITTEN]
+        self._properties = wanted if projection else None
         # An `_id` that nobody asked for is no content: it changes whenever a file is loaded again.
         asked_for_id = "_id" in [store.key.partition(".")[0], *(projection or ())]
-        self._not_content = {*marks.BOOKKEEPING, *(() if asked_for_id else ("_id",))}
+        self._not_content = marks.NOT_CONTENT - ({"_id"} if asked_for_id else set())
 
-    def rows(self, fields: Sequence[str] = ()) -> Iterator[Row]:
-        """Every document's row, in key order. Rows that share a key have `SHARED_KEY`."""
-        fields = [*self._needed, *fields]
-        if self.store.may_hold(marks.TAG):  # asking for it would bypass a covering index
-            fields.append(marks.TAG)
-        if self.store.may_hold("_bt") and not self._only_ours():
-            fields += ["_bt", "state", "error"]
-        self.left_out = 0
-        pages = grouper(self.store.scan(self.store.key, fields, self.query), PAGE)
-        built = marks.TAG in fields or "_bt" in fields
-        revised = (self._revise(page, built) for page in pages)
+    def rows(
+        self, fields: Sequence[str] = (), by_content: bool = False, only: Document | None = None
+    ) -> Iterator[Row]:
+        """The row of every document, or of those that match `only`, in key order.
+
+        With `by_content`, a row has the digest of the content in place of the revision. Rows that
+        share a key have `SHARED_KEY`.
+        """
+        # Asking for these would bypass a covering index. If the store has them after all, the
+        # revisions differ from those that are read in full, which costs time and nothing else.
+        built = [marks.TAG, marks.WRITTEN] * (bool(only) or self.store.may_hold(marks.TAG))
+        built += ["_bt", "state", "error"] * (bool(only) or self.store.may_hold("_bt"))
+        if not only:
+            self.left_out = 0
+        fields = [*self._needed, *fields, *built]
+        found = self.store.scan(self.store.key, fields, both(self.query, only))
+        revised = (
+            self._revise(page, bool(built), by_content, not only) for page in grouper(found, PAGE)
+        )
         return with_twins(revised, lambda twins: [(key, SHARED_KEY, doc) for key, _, doc in twins])
 
-    def _only_ours(self) -> bool:
-        """Whether we built the store, in which case maggma's failure records carry a tag too."""
-        first = self.store.query_one(properties=[marks.TAG])
-        return first is None or bool(marks.tag_of(first))
-
-    def _revise(self, page: list[Document], built: bool) -> Iterable[Row]:
+    def _revise(
+        self, page: list[Document], built: bool, by_content: bool, counting: bool
+    ) -> Iterable[Row]:
         keys, dates = (column(page, field) for field in self._needed)
         if set(map(type, keys)) & {type(None), list}:
             self._refuse_key(next(key for key in keys if key is None or isinstance(key, list)))
         built = built and any(marks.FIELD in doc or "_bt" in doc for doc in page)
-        if not (built or self.compare_content) and _as_stored(dates):
+        if not (built or by_content or self.compare_content) and _as_stored(dates):
             return zip(keys, dates, page, strict=True)
-        rows = [row for row in zip(keys, dates, page, strict=True) if not marks.is_failure(row[2])]
-        self.left_out += len(page) - len(rows)
-        unread = [key for key, date, _ in rows if self.compare_content or date is None]
-        contents = {order_key(key): revision for key, revision, _, _ in self.read(unread)}
+        rows = [row for row in zip(keys, dates, page, strict=True) if marks.is_live(row[2])]
+        if counting and len(rows) < len(page):
+            self.left_out += sum(map(marks.is_failure, page))
+        everything = by_content or self.compare_content
+        unread = [key for key, date, _ in rows if everything or date is None]
+        contents = {
+            order_key(found.key): found.digest if by_content else found.revision
+            for found in self.read(unread)
+        }
         return [
             (key, (contents and contents.get(order_key(key))) or self.revision(fields), fields)
             for key, _, fields in rows
@@ -105,7 +130,7 @@ class Source:
         )
 
     def revision(self, document: Document) -> Revision:
-        date, tag = self._date_of(document), marks.tag_of(document)
+        date, result = self._date_of(document), marks.result_of(document)
         try:
             instant = None if date is None else to_datetime(date)
         except ValueError:
@@ -113,39 +138,44 @@ class Source:
         if instant is None or self.compare_content:
             content = {k: v for k, v in document.items() if k not in self._not_content}
             content.pop(self.store.last_updated_field, None)
-            return marks.combined(instant, tag, content)
-        return marks.combined(instant, tag) if tag else instant
+            return marks.combined(instant, result, content)
+        return marks.combined(instant, result) if result else instant
 
-    def read(self, keys: Sequence[Any]) -> Iterator[tuple[Any, Revision, Document, int]]:
-        """Key, revision, document and size for those of the keys that are there, in any order."""
+    def read(self, keys: Sequence[Any]) -> Iterator[SourceDocument]:
+        """The documents of those keys that are there, in any order."""
         for page in grouper(keys, PAGE):
             for document, size in self.store.fetch(page, self.query, self._properties):
-                if marks.is_failure(document):
-                    continue
-                revision = self.revision(document)
-                document.pop(marks.FIELD, None)
-                yield self.key_of(document), revision, document, size
+                if marks.is_live(document):
+                    revision = self.revision(document)
+                    digest = marks.content_digest(document, self._not_content)
+                    document.pop(marks.FIELD, None)
+                    yield SourceDocument(self.key_of(document), revision, digest, document, size)
 
     def present(self, keys: Sequence[Any]) -> set[Any]:
         """The `order_key` of each of these keys that is there."""
-        fields = [self.store.key, marks.TAG, "_bt", "state", "error"]
-        found = (document for document, _ in self.store.fetch(keys, self.query, fields))
-        return {order_key(self.key_of(doc)) for doc in found if not marks.is_failure(doc)}
+        found = self.store.fetch(keys, self.query, [self.store.key, *marks.STATE_FIELDS])
+        return {order_key(self.key_of(doc)) for doc, _ in found if marks.is_live(doc)}
 
     def matching(self, query: Document, fields: Sequence[str] = ()) -> Iterator[Document]:
         """The documents that also match `query`, in key order."""
         return self.store.scan(self.store.key, [self.store.key, *fields], both(self.query, query))
 
-    def problem(self, key: Any, revision: Revision, document: Document) -> str:
+    def is_empty(self) -> bool:
+        found = self.store.query(self.query, list(marks.STATE_FIELDS))
+        return not any(map(marks.is_live, found))
+
+    def problem(self, found: SourceDocument) -> str:
         """Why nothing can be built from this document, if that is so."""
-        if revision == SHARED_KEY:
-            return f"several documents in {self.store.name} have the key {show_key(key)}"
-        if isinstance(revision, str) and (date := self._date_of(document)) is not None:
+        if not isinstance(found.revision, str):
+            return ""
+        if found.revision == SHARED_KEY:
+            return f"several documents in {self.store.name} have the key {show_key(found.key)}"
+        if (date := self._date_of(found.document)) is not None:
             try:
                 to_datetime(date)
             except ValueError as error:
                 field = self.store.last_updated_field
-                return f"{self.store.name}: {field} of {show_key(key)} is unreadable: {error}"
+                return f"{self.store.name}: {field} of {show_key(found.key)} is unreadable: {error}"
         return ""
 
 

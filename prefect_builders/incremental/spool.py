@@ -33,12 +33,6 @@ class Spool(Generic[T]):
             self._saved_entries, self._full_at = len(self), self.weight + PAGE_WEIGHT
             self._entries, self._weights = [], []
 
-    def keeping(self, entries: Iterator[T]) -> Iterator[T]:
-        """Pass the entries on, and add each."""
-        for entry in entries:
-            self.add(entry)
-            yield entry
-
     def __len__(self) -> int:
         return self._saved_entries + len(self._entries)
 

@@ -12,8 +12,9 @@ from tokenize import open as open_source
 from types import ModuleType
 from typing import Any
 
-from prefect_builders.builders.checks import is_builder
+from prefect_builders.engine.protocol import is_builder
 from prefect_builders.errors import BuildersError, ConfigurationError
+from prefect_builders.incremental.listing import listing_of
 from prefect_builders.loading.notebooks import notebook_code
 from prefect_builders.loading.specs import read_spec
 from prefect_builders.workers.faults import MAX_FRAMES, headline
@@ -34,9 +35,10 @@ def load(target: str) -> Any:
     place, name = split_name(target)
     path = Path(place).expanduser()
     try:
-        if path.is_file() and path.suffix.lower() not in CODE_SUFFIXES:  # mrun's rule
-            return _from_spec(path, name)
-        module = _run_file(path) if path.is_file() else _import(place)
+        with listing_of(path.name):
+            if path.is_file() and path.suffix.lower() not in CODE_SUFFIXES:  # mrun's rule
+                return _from_spec(path, name)
+            module = _run_file(path) if path.is_file() else _import(place)
     except BuildersError as error:
         raise ConfigurationError(str(error)) from None
     except (Exception, SystemExit) as error:  # noqa: BLE001

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from prefect_builders.builders.checks import check, is_builder
+from prefect_builders.engine.protocol import is_builder
+from prefect_builders.engine.validation import check
 from prefect_builders.errors import ConfigurationError
 
 Selection = str | Sequence[str] | None

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from prefect_builders.builders.checks import is_builder
+from prefect_builders.engine.protocol import is_builder
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.documents.encoding import parse_json
 from prefect_builders.stores.secrets import remember

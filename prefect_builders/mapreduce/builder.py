@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from prefect_builders.builders import Failure, Options, Plan, Report
-from prefect_builders.builders.templates.template import Template
-from prefect_builders.engine.start import Staged
-from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental import marks
-from prefect_builders.incremental.fingerprint import source_code
-from prefect_builders.incremental.ownership import find_owner, name_digest
-from prefect_builders.mapreduce.pairs import Mapper, MapPhase, ReducePhase, Reducer
+from prefect_builders.builders.incremental import IncrementalBuilder
+from prefect_builders.errors import ConfigurationError, StoreConfigurationError
+from prefect_builders.incremental import manifest
+from prefect_builders.incremental.fingerprint import digest, source_code
+from prefect_builders.incremental.identity import DIGEST_LENGTH, Identity
+from prefect_builders.incremental.records import Records
+from prefect_builders.mapreduce.phases import Mapper, MapPhase, ReducePhase, Reducer
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.maggma.adapter import as_store
 
 
-class MapReduceBuilder(Staged):
+class MapReduceBuilder(IncrementalBuilder):
     """Maps source documents to `(key, value)` pairs, and reduces each key's values to a document.
 
     Parameters
@@ -35,12 +35,9 @@ class MapReduceBuilder(Staged):
     combiner : callable, optional
         `combiner(key, values)` returns one value that can stand in for those, such as their sum.
         A key's values are then never held all at once.
-    name : str, optional
-    version, query, projection, timeout, store_process_time, retry_failed, compare_content
-        As for every `Template`.
+    **kwargs
+        As for every `IncrementalBuilder`.
     """
-
-    version: Any = None
 
     def __init__(
         self,
@@ -49,14 +46,6 @@ class MapReduceBuilder(Staged):
         mappers: Sequence[Mapper],
         reducer: Reducer,
         combiner: Reducer | None = None,
-        *,
-        name: str | None = None,
-        version: Any = None,
-        query: Document | None = None,
-        projection: list[str] | None = None,
-        store_process_time: bool = True,
-        retry_failed: bool = False,
-        compare_content: bool = False,
         **kwargs: Any,
     ) -> None:
         if not (isinstance(mappers, Sequence) and mappers and all(map(callable, mappers))):
@@ -64,62 +53,65 @@ class MapReduceBuilder(Staged):
         if not callable(reducer) or not (combiner is None or callable(combiner)):
             raise ConfigurationError("the reducer and the combiner must be functions.")
         source_code.remember_behind(*mappers, reducer, combiner)
-        self.source, self.target = source, target
+        self.source = source
         self.mappers, self.reducer, self.combiner = list(mappers), reducer, combiner
-        self.name = name or getattr(self, "name", type(self).__name__)
-        self.version = self.version if version is None else version
-        self.query, self.projection, self.compare_content = query, projection, compare_content
-        self.store_process_time, self.retry_failed = store_process_time, retry_failed
         super().__init__(source, target, **kwargs)
 
-    def _phases(self) -> tuple[Template, Template]:
+    def build_identities(self) -> list[Identity]:
+        scope = [(as_store(self.source).identity, self.query or None)]
+        names = (f"{self.name} {phase}" for phase in ("map", "reduce"))
+        return [Identity(name, self.build_named, scope, file=self.build_file) for name in names]
+
+    def _phases(self, take_over: bool = False) -> tuple[MapPhase, ReducePhase]:
         if as_store(self.source).identity == as_store(self.target).identity:
             raise ConfigurationError(f"{self.name} needs a target other than its source.")
-        pairs = as_store(self.target).sibling(f"_pairs_{name_digest(self.name)}", "pair")
-        shared: Document = {"timeout": self.timeout, "chunk_size": self.chunk_size}
-        shared |= {"retry_failed": self.retry_failed, "store_process_time": self.store_process_time}
-        reads: Document = {"query": self.query, "projection": self.projection}
-        reads |= {"compare_content": self.compare_content}
-        mapping = MapPhase(self.source, pairs, self.mappers, self.combiner, **shared, **reads)
-        reducing = ReducePhase(pairs, self.target, self.reducer, self.combiner, **shared)
-        for phase, word in ((mapping, "map"), (reducing, "reduce")):
-            phase.whole = self
-            phase.name, phase.version, phase.logger = (
-                f"{self.name} {word}",
-                self.version,
-                self.logger,
-            )
-        # Another builder of this name may keep its pairs there too.
-        owner = find_owner(mapping.name, mapping.build_fingerprint(), mapping.build_lineage())
-        reducing.query = {marks.TAG: {"$regex": f"^{marks.FORMAT}:{owner}:"}}
-        pairs.close()
+        maps, reduces = self.build_identities()
+        suffix = self._pairs_suffix(reduces)
+        with closing(as_store(self.target).sibling(suffix, "pair")) as pairs:
+            mapping = MapPhase(self.source, pairs, self.mappers, self.combiner)
+            mapping.join(self, maps)
+            with Records(mapping, take_over=take_over) as records:
+                owner = records.target.owner
+        reducing = ReducePhase(pairs, self.target, self.reducer, self.combiner)
+        reducing.join(self, replace(reduces, part_of=owner, pairs=suffix))
         return mapping, reducing
+
+    def _pairs_suffix(self, identity: Identity) -> str:
+        """The store of pairs is named after the builder, and keeps that name through a rename."""
+        target, own = as_store(self.target), f"_pairs_{digest(self.name, DIGEST_LENGTH)}"
+        records = []
+        with (
+            suppress(StoreConfigurationError),
+            closing(target.sibling(manifest.SUFFIX, manifest.KEY)) as store,
+        ):
+            records = [record for record in manifest.read_manifests(store) if record.pairs]
+        if namesakes := [record.pairs for record in records if record.name == identity.name]:
+            return namesakes[0]
+        with closing(target.sibling(own, "pair")) as store:
+            if store.query_one(properties=["pair"]):
+                return own
+        return next((record.pairs for record in records if record.sources == identity.sources), own)
 
     def run_stages(self, options: Options, run: Callable[[Any, Options], Report]) -> Report:
         """Each phase plans from the stores, so a kill between the two loses nothing."""
-        mapping, reducing = self._phases()
+        mapping, reducing = self._phases(options.take_over)
         mapped = run(mapping, options)
-        report = replace(
-            mapped,
-            builder=self.name,
-            mapped=mapped.built,
-            built=0,
-            unchanged=0,
-            deleted=0,
-            orphans=0,
-        )
+        not_the_targets = dict.fromkeys(["built", "unchanged", "kept", "deleted", "orphans"], 0)
+        report = replace(mapped, builder=self.name, mapped=mapped.built, **not_the_targets)  # type: ignore[arg-type]
         if mapped.errors:  # reducing now would publish totals of half the data
             return report
         reduced = run(reducing, replace(options, query=None))
         report = replace(report + reduced, seconds=mapped.seconds + reduced.seconds)
-        ok = mapped.ok and reduced.ok and report.failed <= options.max_failures
+        failed = report.failed + report.failed_earlier
+        items = failed + sum(each.built + each.unchanged for each in (mapped, reduced))
+        ok = mapped.ok and reduced.ok and failed <= options.failures_allowed(items)
         if ok and not options.limit:
             self.finalize()
         return replace(report, ok=ok)
 
     def plan(self, **options: Any) -> Plan:
         """The documents to map or, if there are none, the keys to reduce."""
-        mapping, reducing = self._phases()
+        mapping, reducing = self._phases(options.get("take_over", False))
         plan = mapping.plan(**options)
         return (
             plan if plan.to_build or plan.to_delete else reducing.plan(**options | {"query": None})

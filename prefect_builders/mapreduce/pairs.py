@@ -1,4 +1,4 @@
-"""The two templates behind `MapReduceBuilder`, and the store of pairs between them.
+"""The store of pairs between a map-reduce's two phases, as the one writes and the other reads it.
 
 A pair document holds what one source document emitted for one key:
 `{"pair": ..., "key": ..., "values": [...]}`.
@@ -6,115 +6,38 @@ A pair document holds what one source document emitted for one key:
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
-from prefect_builders.builders import Builder
-from prefect_builders.builders.templates.flat_map import (
-    ORIGIN,
-    FlatMapBuilder,
-    OneToMany,
-    output_key,
-)
-from prefect_builders.builders.templates.group_key import group_key
-from prefect_builders.builders.templates.template import Template
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.lineage import BUNDLE_DOCUMENTS, Expected, Item, Lineage
-from prefect_builders.incremental.source import Source
+from prefect_builders.incremental.flat_target import ORIGIN, FlatTarget
+from prefect_builders.incremental.lineage import BUNDLE_DOCUMENTS, Expected, Lineage, ReadItem
+from prefect_builders.incremental.source import SourceView
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
-from prefect_builders.stores.documents.encoding import from_bson, to_bson
-from prefect_builders.stores.documents.values import Document, among, both, order_key
+from prefect_builders.stores.documents.encoding import to_bson
+from prefect_builders.stores.documents.values import Document, among, both, get_path, order_key
 
-Mapper = Callable[[Any], Iterable[tuple[Any, Any]] | None]
-Reducer = Callable[[Any, list[Any]], Any]
-COMBINE_EVERY = 1_000
-BY_KEY = ["key", marks.TAG]
-REDUCED = {"_id": 0, **dict.fromkeys(["key", "emitted", "values", "last_updated", ORIGIN], 1)}
-_stored_key = group_key(["key"], "key")
+BY_KEY = ["key", marks.TAG, marks.WRITTEN]
+_REDUCED = ["key", "emitted", "values", "last_updated", ORIGIN, marks.TAG, marks.WRITTEN]
 
 
-class Phase(Template):
-    """It connects as the `MapReduceBuilder` that it is a part of."""
-
-    whole: Builder
-
-    def connect(self) -> None:
-        self.whole.connect()
-
-
-class ToPairs(OneToMany):
-    outputs_can_collide = False  # their keys are ours
-
+class PairsTarget(FlatTarget):
     def prepare(self) -> None:
         super().prepare()
-        self.target.prepare(BY_KEY, unique=False)
+        self.store.prepare(BY_KEY, unique=False)
+
+    def may_collide(self, items: int) -> bool:
+        return False  # their keys are ours
 
 
-class MapPhase(Phase, FlatMapBuilder):
-    def __init__(
-        self,
-        source: Store,
-        pairs: Store,
-        mappers: Sequence[Mapper],
-        combiner: Reducer | None,
-        **kwargs: Any,
-    ) -> None:
-        self.mappers, self.combiner = mappers, combiner
-        super().__init__(source, pairs, delete_orphans=True, **kwargs)
-
-    def build_lineage(self) -> OneToMany:
-        source = Source(self.source, self.query, self.projection, self.compare_content)
-        return ToPairs(source, self.target)
-
-    def unary_function(self, item: Document) -> Iterator[Document]:
-        emitted: Iterable[Any] = [item]
-        for mapper in self.mappers:
-            emitted = _mapped(mapper, emitted)
-        by_key: dict[Any, Document] = {}
-        for key, value in emitted:
-            if type(key) not in (str, int):
-                key = from_bson(to_bson({"key": key}))["key"]  # as the reducer will see it
-            stored = _stored_key([key])
-            pair = by_key.setdefault(order_key(stored), {"key": stored, "values": []})
-            if stored is not key:
-                pair["emitted"] = key
-            _add(pair["values"], value, key, self.combiner)
-        return iter(by_key.values())
-
-    def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
-        """Nobody else reads the pairs, so they go without a state and timings."""
-        source = envelope["pair"]
-        return [
-            {**envelope, **pair, "pair": output_key(source, n)} for n, pair in enumerate(result)
-        ]
-
-
-def _mapped(mapper: Mapper, inputs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    for given in inputs:
-        for pair in mapper(given) or ():
-            if not (isinstance(pair, tuple | list) and len(pair) == 2):
-                name = getattr(mapper, "__name__", "a mapper")
-                raise TypeError(
-                    f"{name} must yield (key, value) pairs, not a {type(pair).__name__}"
-                )
-            yield pair[0], pair[1]
-
-
-def _add(values: list[Any], value: Any, key: Any, combiner: Reducer | None) -> None:
-    values.append(value)
-    if combiner and len(values) >= COMBINE_EVERY:
-        values[:] = [combiner(_as_emitted(key), values.copy())]
-
-
-def _as_emitted(key: Any) -> Any:
-    return tuple(map(_as_emitted, key)) if isinstance(key, list) else key
+def as_emitted(key: Any) -> Any:
+    return tuple(map(as_emitted, key)) if isinstance(key, list) else key
 
 
 @dataclass(frozen=True)
@@ -127,56 +50,86 @@ class Emitted:
     values: Iterator[Any]
 
 
+class _Revision:
+    """The revision of one key's pairs, in whatever order they come, and in bounded memory."""
+
+    def __init__(self, results: Iterable[str] = ()) -> None:
+        self.count = self._sum = 0
+        self._tags = Counter[str]()
+        for result in results:
+            self.add(result)
+
+    def add(self, result: str) -> None:
+        """Take in `marks.result_of` a pair. In format 1 that is its tag, and not a digest."""
+        self.count += 1
+        if ":" in result:
+            self._tags[result] += 1
+        else:
+            self._sum += int(result, 16)
+
+    def __str__(self) -> str:
+        digests = [str(self._sum)] if self._sum else []
+        return marks.combined(sorted(self._tags.items()), *digests)
+
+
 class ByEmittedKey(Lineage):
-    """An item is all the pairs with one key. Its hint is their number and their revision.
+    """An item is all of one owner's pairs with one key. Its hint is their number."""
 
-    Every write of a pair gives it a new tag, so a count for each tag is revision enough.
-    """
+    def __init__(self, pairs: Any, owner: str) -> None:
+        super().__init__([SourceView(pairs, marks.owned_by(owner, "ok"), None, False)])
+        self.pairs, self._owner = self.sources[0].store, owner
+        self._ours = self.sources[0].query
 
-    revisions_last = False
-
-    def __init__(self, source: Source, target: Store) -> None:
-        super().__init__([source], target)
-        self.pairs, self.ours = source.store, source.query or {}
-
-    def expected(self) -> Iterator[Expected]:
-        # Counted here, because MongoDB's `$group` takes six times as long as reading the index.
-        pages = self.pairs.columns(BY_KEY)
-        rows = chain.from_iterable(zip(map(order_key, k), k, t, strict=True) for k, t in pages)
-        is_ours = re.compile(self.ours[marks.TAG]["$regex"]).match
-        for _, group in groupby(rows, itemgetter(0)):
+    def expected(
+        self, by_content: bool = False, near: list[Any] | None = None
+    ) -> Iterator[Expected]:
+        # Summed here, because MongoDB's `$group` takes six times as long as reading the index.
+        for _, group in groupby(self._rows(near), itemgetter(0)):
             _, key, first = next(group)
-            counts = Counter(chain([first], map(itemgetter(2), group)))  # noqa: B031
-            if ours := sorted(each for each in counts.items() if is_ours(each[0])):
-                revision = marks.combined(ours)
-                yield key, revision, (sum(count for _, count in ours), revision)
+            revision = _Revision(chain([first], map(itemgetter(2), group)))  # noqa: B031
+            yield key, str(revision), revision.count
+
+    def _rows(self, near: list[Any] | None) -> Iterator[tuple[Any, Any, str]]:
+        if near:
+            for pair in self.pairs.scan("key", BY_KEY, both(self._ours, among("key", near))):
+                yield order_key(pair["key"]), pair["key"], marks.result_of(pair)
+            return
+        for keys, tags, results in self.pairs.columns(BY_KEY):
+            ours = {tag for tag in set(tags) if self._is_ours(marks.parse_tag(tag))}
+            rows = zip(map(order_key, keys), keys, tags, results, strict=True)
+            yield from ((at, key, result or tag) for at, key, tag, result in rows if tag in ours)
+
+    def _is_ours(self, tag: marks.Tag) -> bool:
+        return tag.owner == self._owner and tag.state is marks.State.OK
 
     def selected(self, query: Document) -> Iterator[Any]:
-        return (pair["key"] for pair in self.pairs.scan("key", [], both(self.ours, query)))
+        return (pair["key"] for pair in self.pairs.scan("key", [], both(self._ours, query)))
 
     def weight(self, hint: Any) -> int:
-        count: int = hint[0]
+        count: int = hint
         return count
 
-    def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[Item]:
-        bundle: dict[Any, tuple[Any, str]] = {}
+    def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
+        bundle: dict[Any, Any] = {}
         pairs = 0
-        for key, (count, revision) in wanted:
-            bundle[order_key(key)], pairs = (key, revision), pairs + count
+        for key, count in wanted:
+            bundle[order_key(key)], pairs = key, pairs + count
             if pairs >= BUNDLE_DOCUMENTS:
                 yield from self._read(bundle)
                 bundle, pairs = {}, 0
         if bundle:
             yield from self._read(bundle)
 
-    def _read(self, bundle: dict[Any, tuple[Any, str]]) -> Iterator[Item]:
+    def _read(self, bundle: dict[Any, Any]) -> Iterator[ReadItem]:
         newest: dict[Any, datetime] = {}
         emitted: dict[Any, Any] = {}
+        revisions = {identity: _Revision() for identity in bundle}
 
         def rows() -> Iterator[tuple[Any, ...]]:
-            criteria = both(self.ours, among("key", [key for key, _ in bundle.values()]))
-            for pair in self.pairs.query(criteria, REDUCED):
+            criteria = both(self._ours, among("key", list(bundle.values())))
+            for pair in self.pairs.query(criteria, {"_id": 0, **dict.fromkeys(_REDUCED, 1)}):
                 identity = order_key(pair["key"])
+                revisions[identity].add(marks.result_of(pair))
                 emitted.setdefault(identity, pair.get("emitted", pair["key"]))
                 if date := pair.get("last_updated"):
                     newest[identity] = max(newest.get(identity, datetime.min), date)
@@ -186,39 +139,18 @@ class ByEmittedKey(Lineage):
             rows(), itemgetter(0, 1), size=lambda row: len(to_bson({"": row[2]}))
         )
         for identity, group in groupby(ordered, itemgetter(0)):
-            key, revision = bundle[identity]
+            key, revision = bundle[identity], str(revisions[identity])
             values = (value for _, _, some in group for value in some)
-            item = Emitted(key, _as_emitted(emitted[identity]), newest.get(identity), values)
-            yield key, revision, item, ""
+            item = Emitted(key, as_emitted(emitted[identity]), newest.get(identity), values)
+            yield key, {"rev": revision, "read": revision}, item, ""
 
-    def leftovers(self, keys: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """A key that nothing emits always goes."""
-        present = set(map(order_key, self.selected(among("key", list(keys))))) if keys else set()
-        return [], [key for key in keys if order_key(key) not in present]
+    def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
+        """A key that nothing emits always goes, if this builder made it."""
+        found = target.fetch(keys, {marks.TAG: {"$exists": True}}, [target.key])
+        return [get_path(document, target.key) for document, _ in found]
 
-    def built_by_maggma(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None, bool]]:
-        return iter(())
+    def check(self) -> None:
+        """There are no pairs before the first run, and nothing is wrong with that."""
 
-    def prepare_sources(self) -> None:
+    def prepare(self) -> None:
         self.pairs.prepare(BY_KEY, unique=False)
-
-
-class ReducePhase(Phase):
-    def __init__(
-        self, pairs: Store, target: Store, reducer: Reducer, combiner: Reducer | None, **kwargs: Any
-    ) -> None:
-        self.reducer, self.combiner = reducer, combiner
-        super().__init__(pairs, target, **kwargs)
-
-    def build_lineage(self) -> Lineage:
-        return ByEmittedKey(Source(self.sources[0], self.query, None, False), self.target)
-
-    def build_envelope(self, item: Emitted) -> Document:
-        dated = {self.target.last_updated_field: item.newest} if item.newest else {}
-        return {self.target.key: item.stored_key, **dated}
-
-    def unary_function(self, item: Emitted) -> Any:
-        values: list[Any] = []
-        for value in item.values:
-            _add(values, value, item.key, self.combiner)
-        return self.reducer(item.key, values)

@@ -5,13 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from prefect_builders.builders import Options, Report
-from prefect_builders.engine.chunk import Chunk, Outcome
+from prefect_builders.engine.chunk import ChunkSpec, Host, Outcome
+from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import BuildersError, StoreUnavailable, TerminalError, WorkerLost
 from prefect_builders.tasks.abandonment import when_abandoned
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers import explained
+
+
+class Chunk:
+    """The argument of `process_item`. Prefect retries with the same one, so it keeps what is left.
+
+    It is no dataclass, or Prefect would search all its keys for futures.
+    """
+
+    def __init__(self, host: Host, spec: ChunkSpec) -> None:
+        self.host, self.spec, self.label = host, spec, spec.label
 
 
 class ChunkFailed(BuildersError):
@@ -33,14 +44,12 @@ def prechunk(run: Run) -> None:
 
 def process_item(chunk: Chunk, logger_name: str) -> Outcome:
     """Have a worker build what is left of a chunk."""
-    retry_writes = _may_heal if chunk.idempotent else None
+    retry_writes = _may_heal if chunk.spec.idempotent else None
     name = f"update_targets {chunk.label}"
-    writer = as_task(update_targets, chunk.options, retry_writes, task_run_name=name)
-    try:
-        with forwarding(logger_name), when_abandoned(chunk.pool.close):
-            outcome = chunk.attempt(writer)
-    except Exception as error:  # noqa: BLE001
-        outcome = chunk.outcome_of(error)
+    writer = as_task(update_targets, chunk.spec.options, retry_writes, task_run_name=name)
+    with forwarding(logger_name), when_abandoned(chunk.host.pool.close):
+        outcome = run_chunk(chunk.host, chunk.spec, writer)
+    chunk.spec = outcome.remaining or chunk.spec
     if outcome.problem:
         raise ChunkFailed(outcome)
     return outcome

@@ -11,20 +11,21 @@ from prefect import Task
 from prefect.client.schemas.objects import State
 from prefect.futures import PrefectFuture
 
-from prefect_builders.engine.chunk import Chunk, Outcome
+from prefect_builders.engine.chunk import ChunkSpec, Outcome
+from prefect_builders.engine.dispatch import lost_chunk
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import WorkerLost
-from prefect_builders.tasks.build import ChunkFailed
+from prefect_builders.tasks.build import Chunk, ChunkFailed
 from prefect_builders.workers import explained
 
 POLL_SECONDS = 0.1
 
 
-def map_chunks(task: Task[..., Outcome], run: Run) -> Iterator[tuple[Chunk, Outcome]]:
+def map_chunks(task: Task[..., Outcome], run: Run) -> Iterator[tuple[ChunkSpec, Outcome]]:
     """Each chunk with its outcome, as they finish.
 
-    `Task.map` needs all the chunks at the start. A run makes them as they are needed, and makes
-    more when a slow chunk shares its work.
+    `Task.map` needs all the chunks at the start. A run makes them as they are needed, so that
+    their keys are never all in memory.
     """
     finished = SimpleQueue[tuple[Chunk, PrefectFuture[Outcome]]]()
 
@@ -36,18 +37,19 @@ def map_chunks(task: Task[..., Outcome], run: Run) -> Iterator[tuple[Chunk, Outc
         with explained():
             # A cancelled run raises here, as chunks on other machines would not end of themselves.
             has_room = len(run.in_flight) < run.window
-            chunk = run.next_chunk() if has_room or run.cancelled else None
-        if chunk and chunk.portable:
+            spec = run.next_chunk() if has_room or run.cancelled else None
+        chunk = Chunk(run.host, spec) if spec else None
+        if chunk and chunk.spec.portable and run.host.portable:
             submit(chunk)
         elif chunk:
-            yield chunk, _outcome(chunk, task(chunk, run.logger.name, return_state=True))
+            yield chunk.spec, _outcome(chunk, task(chunk, run.logger.name, return_state=True))
         elif not run.in_flight:
             return
         else:
             with suppress(Empty):
                 chunk, future = finished.get(timeout=POLL_SECONDS)
                 future.wait()
-                yield chunk, _outcome(chunk, future.state)
+                yield chunk.spec, _outcome(chunk, future.state)
 
 
 def _outcome(chunk: Chunk, state: State[Any]) -> Outcome:
@@ -56,4 +58,5 @@ def _outcome(chunk: Chunk, state: State[Any]) -> Outcome:
         return result.outcome
     if isinstance(result, Outcome):
         return result
-    return chunk.outcome_of(WorkerLost(f"chunk {chunk.label} ended {state.name}: {state.message}"))
+    error = WorkerLost(f"chunk {chunk.label} ended {state.name}: {state.message}")
+    return lost_chunk(chunk.host, chunk.spec, error)

@@ -97,7 +97,7 @@ def test_a_retry_does_only_what_is_left(pair, calls, prefect):
 def test_max_failures_and_earlier_failures(pair):
     pair[0].update({"k": 0, "a": None})
     flow = builder_flow(Multiply(*pair), retries=0, max_failures=1)
-    assert (flow().failed, flow().failed_earlier) == (1, 1)
+    assert (flow().failed, flow().failed, flow(retry_failed=False).failed_earlier) == (1, 1, 1)
 
 
 def test_a_chunk_timeout_keeps_what_was_written_and_then_finishes(pair, calls):

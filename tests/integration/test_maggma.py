@@ -112,8 +112,8 @@ def test_a_collection_that_maggma_mapped_is_adopted(mongo, theirs):
     assert Multiply(target, mongo("downstream", key="k")).run().left_out == 1
     edit(source, 1, a=10)
     source.remove_docs({"k": 0})
-    report = Multiply(source, target, delete_orphans=True).run()
-    assert (report.built, report.unchanged, report.failed_earlier, report.deleted) == (1, 3, 1, 1)
+    report = Multiply(source, target, delete_orphans=True).run(max_failures=1)
+    assert (report.built, report.unchanged, report.failed, report.deleted) == (1, 3, 1, 1)
     assert [failure.key for failure in Multiply(source, target).failures()] == [5]
     assert any(index.get("unique") for index in target._collection.index_information().values())
     assert Multiply(source, target).run().unchanged == 4

@@ -36,11 +36,11 @@ def test_outputs_follow_their_source(pair):
     assert (builder.run().deleted, target.count(), builder.run().built) == (1, 3, 0)
 
 
-def test_a_failure_takes_the_outputs_away_until_it_is_mended(pair):
+def test_a_failure_keeps_the_outputs_until_it_is_mended(pair):
     source, target = pair
     Count(*pair).run()
     edit(source, 2, a=None)
-    assert (Count(*pair).run().failed, target.count()) == (1, 3)
+    assert (Count(*pair).run().failed, target.count()) == (1, 6)
     assert [failure.key for failure in Count(*pair).failures()] == [2]
     edit(source, 2, a=1, last_updated="2021-1-1")
     assert (Count(*pair).run().built, target.count(), list(Count(*pair).failures())) == (1, 4, [])

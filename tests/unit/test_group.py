@@ -76,8 +76,10 @@ def test_a_shared_key_fails_its_groups_and_is_listed_in_none(pair):
     report = Sum(*pair).run()
     assert report.failed == 2
     assert "have the key 2" in report.failures[0].error
+    assert sums(pair[1]) == {0: 9, 1: 12}
+    pair[1].remove_docs({})
+    assert Sum(*pair).run().failed == 2
     assert column(pair[1], "ks", by="g") == {0: [0, 4], 1: [1, 3, 5]}
-    assert Sum(*pair).run().failed_earlier == 2
 
 
 def test_a_group_that_lost_a_member_flows_down(pair, any_store):
@@ -133,10 +135,12 @@ def test_both_names_for_the_properties_and_the_errors():
         Count(source, target, ["g", "a"]).run()
 
 
-def test_a_property_that_no_document_has_draws_a_warning(pair, caplog):
+def test_a_property_that_no_document_has_is_refused(pair):
     class Count(GroupBuilder):
         def unary_function(self, items):
             return {"n": len(items)}
 
-    assert Count(*pair, ["g", "colour"]).run().built == 2
-    assert [message.rpartition(" ")[2] for message in caplog.messages] == ["'colour'"]
+    with pytest.raises(ConfigurationError, match="has the grouping property 'colour'"):
+        Count(*pair, ["g", "colour"]).run()
+    with pytest.raises(ConfigurationError, match="store it with a MapBuilder first"):
+        Count(*pair, [len])

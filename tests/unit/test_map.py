@@ -33,7 +33,7 @@ def test_builds_once_and_keeps_the_books(pair):
     assert (doc["a"], doc["state"], doc["last_updated"]) == (6, "successful", THEN)
     assert doc["_process_time"] >= 0
     assert doc["_bt"] > THEN
-    assert doc["_build"]["version"] == Multiply(*pair).build_fingerprint()
+    assert doc["_build"]["version"] == Multiply(*pair).build_fingerprint().digest
     again = Multiply(*pair).run()
     assert (again.built, again.unchanged) == (0, 6)
 
@@ -77,7 +77,7 @@ def test_an_unreadable_date_fails_its_key(pair):
     report = Multiply(*pair).run()
     assert (report.built, report.failed, report.ok) == (5, 1, False)
     assert "last_updated of 4 is unreadable" in report.failures[0].error
-    assert Multiply(*pair).run().failed_earlier == 1
+    assert Multiply(*pair).run(retry_failed=False).failed_earlier == 1
 
 
 def test_documents_without_dates_compare_by_content(pair):
@@ -115,8 +115,8 @@ def test_failures_are_tracked_beside_the_datas_own_state(pair):
     (failure,) = builder.failures()
     assert (failure.key, failure.error) == (3, "ZeroDivisionError: division by zero")
     assert "test_map.py" in failure.traceback
-    again = builder.run()
-    assert (again.failed, again.failed_earlier, again.unchanged, again.ok) == (0, 1, 5, True)
+    again = builder.run(retry_failed=False)
+    assert (again.failed, again.failed_earlier, again.unchanged, again.ok) == (0, 1, 5, False)
 
 
 def test_retry_failed_redoes_exactly_the_matching_failures(pair, monkeypatch):
@@ -129,7 +129,8 @@ def test_retry_failed_redoes_exactly_the_matching_failures(pair, monkeypatch):
     monkeypatch.setenv("HEALED", "1")
     builder = MapBuilder.from_function(picky, *pair, query={"g": 0}, retry_failed=True)
     assert builder.run(chunks=3).built == 2
-    assert [k for k, state in column(pair[1], "state").items() if state == "failed"] == [1, 3]
+    assert list(builder.failures()) == []
+    assert "failed" not in column(pair[1], "state").values()
 
 
 def test_a_shared_key_is_a_failure(pair):
@@ -276,7 +277,7 @@ def test_plan_gives_reasons_and_writes_nothing(mongo):
     source.update({"k": 9, "a": 1})
     plan = Multiply(source, target).plan()
     assert plan.samples == {"changed": [1], "orphan": [2], "failed": [5], "new": [9]}
-    assert (plan.to_build, plan.to_delete, plan.unchanged) == (2, 0, 3)
+    assert (plan.to_build, plan.to_delete, plan.unchanged) == (3, 0, 3)
 
 
 def test_a_view_is_a_read_only_source_with_no_indexes(mongo):
@@ -308,7 +309,7 @@ def test_duplicates_in_the_target_are_repaired(mongo):
     source, target = mongo("source", key="k"), mongo("target", key="k")
     source.update(docs())
     target._collection.insert_many([{"k": 1, "a": 0}, {"k": 1, "a": 0}])
-    Multiply(source, target).run()
+    Multiply(source, target).run(take_over=True)
     assert [doc["a"] for doc in contents(target)] == [2, 4, 6, 8, 10, 12]
 
 
@@ -398,7 +399,7 @@ def test_what_a_run_does_to_a_parameter_is_no_change(quick):
 
 
 def test_a_newer_format_is_refused(quick):
-    quick[1].update({"k": 0, "_build": {"tag": "2:whatever", "rev": THEN}})
+    quick[1].update({"k": 0, "_build": {"tag": "3:whatever", "rev": THEN}})
     with pytest.raises(ConfigurationError, match="Upgrade prefect-builders"):
         Multiply(*quick).run()
 

@@ -65,9 +65,9 @@ def test_a_document_moves_between_two_builders_of_one_target(pair):
 
 
 def test_a_mistyped_source_is_refused(pair, any_store):
-    Multiply(*pair).run()
+    Multiply(*pair, name="mine").run()
     with pytest.raises(ConfigurationError, match="Check its name"):
-        Multiply(any_store("suorce", key="k"), pair[1], delete_orphans=True).run()
+        Multiply(any_store("suorce", key="k"), pair[1], name="mine", delete_orphans=True).run()
     assert pair[1].count() == 6
 
 
@@ -96,11 +96,13 @@ def test_orphans_stay_after_a_failed_run(pair):
 def test_a_little_overlap_does_not_make_two_builders_one(pair, any_store):
     source, target = pair
     other = any_store("other", key="k")
-    other.update(docs(12)[5:6] + docs(12)[10:])
+    other.update(docs(12)[3:4] + docs(12)[10:])
     CopyBuilder(source, target, query={"k": {"$lte": 3}}, delete_orphans=True).run()
-    CopyBuilder(source, target, query={"k": {"$gte": 3}}, delete_orphans=True).run()
-    CopyBuilder(other, target, delete_orphans=True).run()
-    assert keys(target) == [0, 1, 2, 3, 4, 5, 10, 11]
+    with pytest.raises(ConfigurationError, match="name= of its own"):
+        CopyBuilder(source, target, query={"k": {"$gte": 3}}, delete_orphans=True).run()
+    with pytest.raises(ConfigurationError, match="name= of its own"):
+        CopyBuilder(other, target, delete_orphans=True).run()
+    assert keys(target) == [0, 1, 2, 3]
 
 
 def test_a_name_tells_two_builders_of_one_class_apart(pair):

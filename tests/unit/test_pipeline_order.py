@@ -155,7 +155,7 @@ def test_plan_failures_and_graph_take_a_pipeline(tmp_path, capsys, monkeypatch):
     load(str(file))[1].run()
     plans = json.loads(command("plan", "--json", "--select", "negate", "--upstream"))
     assert [(p["builder"], p["after"], p["plan"]["to_build"]) for p in plans] == [
-        ("invert", [], 0),
+        ("invert", [], 1),
         ("negate", ["invert"], 2),
     ]
     failures = json.loads(command("failures", "--json"))

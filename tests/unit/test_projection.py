@@ -38,8 +38,8 @@ def test_a_builders_state_does_not_hide_the_datas(stores, any_store):
 
 def test_a_mistyped_source_cannot_strip_its_fields(stores, any_store):
     (left, _), target = stores
-    ProjectionBuilder(*stores).run()
+    ProjectionBuilder(*stores, name="joined").run()
     with pytest.raises(ConfigurationError, match="Check its name"):
-        ProjectionBuilder([left, any_store("rihgt", key="id")], target).run()
+        ProjectionBuilder([left, any_store("rihgt", key="id")], target, name="joined").run()
     with pytest.raises(ConfigurationError, match="each of the 2 sources"):
         ProjectionBuilder(*stores, ["a", "b"])

@@ -5,8 +5,9 @@ from markdown_it import MarkdownIt
 
 import prefect_builders.tasks.logs  # noqa: F401 - it installs the filter
 from prefect_builders import ConfigurationError
-from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts, Failure, Report, Timing
+from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts, Report, Timing
 from prefect_builders.flows.publishing import summary_of
+from prefect_builders.incremental.failures import Failure
 
 
 def cells(report):

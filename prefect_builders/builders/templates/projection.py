@@ -2,64 +2,16 @@
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prefect_builders.builders.templates.template import Template, enclose
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental import marks
-from prefect_builders.incremental.lineage import Expected, Item, Lineage, in_bundles
-from prefect_builders.incremental.source import SHARED_KEY, Source, date_of
+from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.lineages.join import Join
+from prefect_builders.incremental.source import SourceView, date_of
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.values import Document, get_path, order_key
-
-
-class Join(Lineage):
-    """An item has one document or None for each source."""
-
-    def expected(self) -> Iterator[Expected]:
-        def numbered(number: int, source: Source) -> Iterator[tuple[Any, ...]]:
-            return ((order_key(key), key, number, revision) for key, revision, _ in source.rows())
-
-        streams = [numbered(*pair) for pair in enumerate(self.sources)]
-        for _, group in groupby(heapq.merge(*streams, key=itemgetter(0)), itemgetter(0)):
-            rows = list(group)
-            yield rows[0][1], marks.combined([row[2:] for row in rows]), None
-
-    def selected(self, query: Document) -> Iterator[Any]:
-        streams = [map(source.key_of, source.matching(query)) for source in self.sources]
-        return heapq.merge(*streams, key=order_key)
-
-    def weight(self, hint: Any) -> int:
-        return len(self.sources)
-
-    def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[Item]:
-        def read_all(bundle: Sequence[tuple[Any, Any]]) -> Iterator[tuple[Any, ...]]:
-            keys = [key for key, _ in bundle]
-            return ((n, *row) for n, source in enumerate(self.sources) for row in source.read(keys))
-
-        for _, found in in_bundles(wanted, self.weight, read_all):
-            by_key: dict[Any, list[tuple[Any, ...]]] = {}
-            for row in found:
-                by_key.setdefault(order_key(row[1]), []).append(row)
-            yield from map(self._item, by_key.values())
-
-    def _item(self, rows: list[tuple[Any, ...]]) -> Item:
-        documents: list[Document | None] = [None] * len(self.sources)
-        numbers, revisions, problem = [row[0] for row in rows], [], ""
-        for number, key, revision, document, _ in rows:
-            revision = SHARED_KEY if numbers.count(number) > 1 else revision
-            problem = problem or self.sources[number].problem(key, revision, document)
-            documents[number] = document
-            revisions.append((number, revision))
-        return rows[0][1], marks.combined(revisions), documents, problem
-
-    def leftovers(self, keys: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        present = set().union(*(source.present(keys) for source in self.sources))
-        return [key for key in keys if order_key(key) not in present], []
+from prefect_builders.stores.documents.values import Document, get_path
 
 
 class ProjectionBuilder(Template):
@@ -101,11 +53,11 @@ class ProjectionBuilder(Template):
         super().__init__(source_stores, target_store, None, None, **kwargs)
 
     def build_lineage(self) -> Lineage:
-        def view(store: Store, mapping: dict[str, str]) -> Source:
+        def view(store: Store, mapping: dict[str, str]) -> SourceView:
             query = {store.key: {"$in": list(self.query_by_key)}} if self.query_by_key else None
-            return Source(store, query, list(mapping.values()), self.compare_content)
+            return SourceView(store, query, list(mapping.values()), self.compare_content)
 
-        return Join(list(map(view, self.sources, self.mappings)), self.target)
+        return Join(list(map(view, self.sources, self.mappings)))
 
     def build_envelope(self, item: list[Document | None]) -> Document:
         found = [(store, doc) for store, doc in zip(self.sources, item, strict=True) if doc]

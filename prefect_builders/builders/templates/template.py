@@ -5,61 +5,50 @@ from __future__ import annotations
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
 
-from prefect_builders.builders.base import Builder, grouper
+from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.report import Failure, Plan
+from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.fingerprint.parts import fingerprint
+from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.fingerprint import Fingerprint, fingerprint
+from prefect_builders.incremental.identity import Identity, scope_of
 from prefect_builders.incremental.lineage import Lineage
-from prefect_builders.incremental.planner import Survey, failures
+from prefect_builders.incremental.plan import Plan
+from prefect_builders.incremental.planner import as_plan
+from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.target import Target
+from prefect_builders.pages import grouper
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.workers.faults import headline, user_traceback
 
 
-class Template(Builder):
+class Template(IncrementalBuilder):
     """A builder that applies `unary_function` to stale items, and keeps the books itself.
 
     Parameters
     ----------
-    query : dict, optional
-        Build only from source documents that match.
-    projection : list of str, optional
-        Read only these fields, beside the key and `last_updated`.
     delete_orphans : bool
-        Remove target documents whose source is gone or has left the query.
+        Remove target documents whose source is gone or has left the query. Otherwise they are
+        marked, and builders downstream leave them out.
     timeout : float
         Seconds after which an item is killed and recorded as failed. 0 is no limit.
-    store_process_time : bool
-        Record the seconds that each item took in `_process_time`.
-    retry_failed : bool
-        Try failed items again in every run, even if nothing changed.
-    compare_content : bool
-        Notice edits that leave `last_updated` alone. Planning then reads the whole source.
-    name : str, optional
-        Names the flow, and tells this builder's documents from others' in a shared target.
-    version : optional
-        Change it to rebuild everything. While it is None, any change to the code does.
+    query, projection, store_process_time, retry_failed, **kwargs
+        As for every `IncrementalBuilder`.
 
-    `name` and `version` can be class attributes too. The members that start with `build_` are the
-    engine's; the prefix keeps them clear of the names in users' subclasses.
+    The members that start with `build_` are the engine's. The prefix keeps them clear of the
+    names in users' subclasses.
     """
 
-    version: Any = None
-    name: str = "Template"
     build_keys: list[tuple[Any, Any]] | None = None
     """The keys, each with its hint, that one of `prechunk`'s chunks restricts `get_items` to."""
     build_items: Iterator[Any] | None = None
     """The items that the engine has read, on their way through an overridden `get_items`."""
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "name" not in vars(cls):
-            cls.name = cls.__name__
 
     def __init__(
         self,
@@ -70,33 +59,22 @@ class Template(Builder):
         delete_orphans: bool = False,
         timeout: float = 0,
         store_process_time: bool = True,
-        retry_failed: bool = False,
-        compare_content: bool = False,
-        name: str | None = None,
-        version: Any = None,
+        retry_failed: bool = True,
         **kwargs: Any,
     ) -> None:
-        if isinstance(projection, str) or (
-            isinstance(projection, Mapping) and not all(projection.values())
-        ):
-            raise ConfigurationError(
-                f"projection must list the fields to read, not {projection!r}."
-            )
-        if not isinstance(query, Mapping | None):
-            raise ConfigurationError(f"query must be a dict, not {query!r}.")
-        self.target = target
-        self.query = query
-        self.projection = projection
         self.delete_orphans = delete_orphans
-        self.store_process_time = store_process_time
-        self.retry_failed = retry_failed
-        self.compare_content = compare_content
-        self.kwargs = getattr(self, "kwargs", kwargs)
-        if name:
-            self.name = name
-        if version is not None:
-            self.version = version
-        super().__init__(sources, [target], timeout=timeout or None, **kwargs)
+        super().__init__(
+            sources,
+            target,
+            query=query,
+            projection=projection,
+            timeout=timeout,
+            store_process_time=store_process_time,
+            retry_failed=retry_failed,
+            **kwargs,
+        )
+        if self.archive and delete_orphans:
+            raise ConfigurationError("archive=True keeps what delete_orphans=True would remove.")
 
     @abstractmethod
     def unary_function(self, item: Any) -> Any:
@@ -110,29 +88,45 @@ class Template(Builder):
     def build_envelope(self, item: Any) -> Document:
         """The fields that the target document has whatever the function does, by dotted path."""
 
-    def build_fingerprint(self) -> str:
-        """A digest of the parameters, the projection, and `version` or else the code."""
-        return fingerprint(self, {"projection": sorted(self.projection or ())}).digest
+    def build_target(self) -> Target:
+        return Target(self.target)
+
+    def build_identity(self) -> Identity:
+        scope = scope_of(self.build_lineage())
+        return Identity(self.name, self.build_named, scope, self.build_lineage, self.build_file)
+
+    def build_identities(self) -> list[Identity]:
+        return [self.build_identity()]
+
+    def build_settings(self) -> Document:
+        """What decides the results beside the parameters and the code."""
+        fields = [[s.key, s.last_updated_field] for s in (*self.sources[:1], self.target)]
+        return {"projection": sorted(self.projection or ()), "fields": fields}
+
+    def build_fingerprint(self) -> Fingerprint:
+        return fingerprint(self, self.build_settings())
 
     def ensure_indexes(self) -> None:
         """Make the indexes that reading, writing and planning need. An override may add more."""
-        lineage = self.build_lineage()
-        lineage.prepare()
-        lineage.prepare_sources()
+        with closing(self.build_target()) as target:
+            target.prepare()
+        self.build_lineage().prepare()
 
     def plan(self, **options: Any) -> Plan:
         """What `run` would do with these options, and why. Nothing is written."""
-        with Survey(self, Options(**options)) as survey:
-            return survey.plan()
+        unbuilt = self.build_awaits_upstream()
+        with planned(self, Options(**options), sources_may_be_missing=unbuilt) as plan:
+            return as_plan(plan.records, plan.findings)
 
     def failures(self) -> Iterator[Failure]:
-        """This builder's failure records."""
-        return failures(self)
+        """The items whose last attempt failed, in key order."""
+        with Records(self) as records:
+            yield from records.failures()
 
     def prechunk(self, number_splits: int) -> Iterator[dict[str, Any]]:
         """Split the stale items. Flows use the same plan directly, without listing every key."""
-        with Survey(self, Options()) as survey:
-            for work in survey.work.split(number_splits):
+        with planned(self, Options()) as plan:
+            for work in plan.findings.work.split(number_splits):
                 yield {"build_keys": [(key, hint) for key, _, hint in work]}
 
     def get_items(self) -> Iterator[Any]:
@@ -143,11 +137,11 @@ class Template(Builder):
         if self.build_items is not None:
             yield from self.build_items
             return
-        with Survey(self, Options()) as survey:
-            self.total = len(survey.work)
-            for work in grouper(survey.work, self.chunk_size):
+        with planned(self, Options()) as plan:
+            self.total = len(plan.findings.work)
+            for work in grouper(plan.findings.work, self.chunk_size):
                 wanted = [(key, hint) for key, _, hint in work]
-                yield from (item for _, _, item, _ in survey.lineage.read(wanted))
+                yield from (item for _, _, item, _ in plan.records.lineage.read(wanted))
 
     def process_item(self, item: Any) -> Any:
         """The item's target document, or its failure record."""
@@ -175,7 +169,16 @@ class Template(Builder):
         return document
 
     def update_targets(self, items: list[Any]) -> None:
+        """Write the results. A failure record never replaces a good document."""
+        if failed := [item for item in items if _failed(item)]:
+            target = Target(self.target)
+            lacking = set(map(order_key, target.lacking_a_result(list(map(target.key_of, failed)))))
+            items = [i for i in items if not _failed(i) or order_key(target.key_of(i)) in lacking]
         self.target.update(items)
+
+
+def _failed(document: Any) -> bool:
+    return isinstance(document, dict) and "error" in document.get(marks.FIELD, ())
 
 
 def as_fields(result: Any) -> Document:

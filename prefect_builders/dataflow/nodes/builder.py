@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from prefect_builders.builders import Options, Report
-from prefect_builders.builders.checks import check
 from prefect_builders.dataflow.node import ComputationalNode
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
+from prefect_builders.engine.report import BuildFailed
 from prefect_builders.engine.start import run_serially
-from prefect_builders.errors import BuildFailed
+from prefect_builders.engine.validation import check
 
 
 class BuilderNode(ComputationalNode):

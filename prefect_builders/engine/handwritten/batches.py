@@ -12,10 +12,11 @@ from typing import Any
 
 from bson import ObjectId
 
-from prefect_builders.builders.checks import stores_of
-from prefect_builders.builders.templates.template import Template
-from prefect_builders.engine.report import MAX_SLOWEST, Counts, Failure, Timing, show_key
+from prefect_builders.engine.protocol import is_template, stores_of
+from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.plan import show_key
 from prefect_builders.stores.documents.values import get_path
 from prefect_builders.workers.current_item import CurrentItem
 from prefect_builders.workers.faults import headline
@@ -116,7 +117,7 @@ class Results:
 
     def _failures(self) -> Iterator[Failure]:
         """Templates, ours and maggma's, turn an item's error into a result."""
-        ours = isinstance(self.builder, Template)
+        ours = is_template(self.builder)
         if not (ours or is_maggma_template(self.builder)):
             return
         for result in (result for result in self.results if isinstance(result, dict)):

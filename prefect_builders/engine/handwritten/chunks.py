@@ -6,96 +6,124 @@ import hashlib
 import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from prefect_builders.builders.checks import items_of
-from prefect_builders.engine.chunk import Chunk, Outcome, Writer
+from prefect_builders.engine.chunk import Attempt, ChunkSpec, Host, Outcome
 from prefect_builders.engine.handwritten.batches import ITEM_NOTE, Batch, Results, batches, process
 from prefect_builders.engine.handwritten.prechunk import apply_chunk
 from prefect_builders.engine.handwritten.relay import Relay
-from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import items_of
 from prefect_builders.engine.report import Counts
 from prefect_builders.errors import TerminalError, WorkerLost
 from prefect_builders.incremental.ledger import Ledger
 from prefect_builders.workers import LocalPool, Pool, WorkerContext
 
 
-class LedgerChunk(Chunk):
+class LedgerHost(Host):
+    def __init__(self, pool: Pool, ledger: Ledger, relay: Relay | None = None) -> None:
+        super().__init__(pool)
+        self.ledger, self.relay = ledger, relay
+
+
+@dataclass(frozen=True, kw_only=True)
+class LedgerSpec(ChunkSpec):
     """A chunk that is done as a whole, once its last `update_targets` has returned."""
 
-    entry: str
-    digest = ""
+    number: int
+    written: bool = False
+    """Whether only its entry in the ledger is left to do."""
 
-    def __init__(
-        self,
-        label: str,
-        pool: Pool,
-        options: Options,
-        timeout: float | None,
-        idempotent: bool,
-        ledger: Ledger,
-    ) -> None:
-        super().__init__(label, pool, options, timeout, idempotent)
-        self.ledger = ledger
-        self._written = False
+    @property
+    def entry(self) -> str:
+        return f"chunk/{self.number}"
 
-    def _attempt(self, writer: Writer) -> Outcome:
-        if not self._written:
+    @property
+    def digest(self) -> str:
+        return ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrechunkSpec(LedgerSpec):
+    """One of `prechunk`'s chunks. A worker reads, processes and writes it."""
+
+    changes: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSpec(LedgerSpec):
+    """One batch that this process has read and will write. All the workers process it."""
+
+    portable = False
+    batch: Batch
+    processed: Mapping[int, Any] = field(default_factory=dict)
+
+    @property
+    def entry(self) -> str:
+        return f"batch/{self.number}"
+
+    @property
+    def digest(self) -> str:
+        pickles = self.batch.pickles
+        return hashlib.sha256(b"".join(pickles)).hexdigest() if pickles else ""
+
+
+S = TypeVar("S", bound=LedgerSpec)
+
+
+class LedgerAttempt(Attempt[S]):
+    host: LedgerHost
+
+    def run(self) -> Outcome:
+        spec = self.spec
+        if not spec.written:
             self.counts = Counts(chunks=1)
-            if not self.idempotent:
+            if not spec.idempotent:
                 self._refuse_second_write()
             try:
-                self._build(lambda write: self._guarded(writer, write))
+                self._build()
             except WorkerLost as error:
                 if error.label:
                     error.add_note(ITEM_NOTE + error.label)
                 raise
-            self._written = self._may_retry = True
+            self.spec, self.may_retry = replace(spec, written=True), True
         if self.counts.failed:
-            return Outcome(self.counts, f"{self.counts.failed:,} of its items failed")
-        self.ledger.mark(self.entry, "done", self.digest)
-        return Outcome(self.counts)
+            return Outcome(
+                counts=self.counts, problem=f"{self.counts.failed:,} of its items failed"
+            )
+        self.host.ledger.mark(spec.entry, "done", spec.digest)
+        return Outcome(counts=self.counts)
 
     @abstractmethod
-    def _build(self, writer: Writer) -> None: ...
+    def _build(self) -> None: ...
 
     def _refuse_second_write(self) -> None:
-        if self.ledger.state_of(self.entry)[0]:
+        if self.host.ledger.state_of(self.spec.entry)[0]:
             raise TerminalError(
-                f"chunk {self.label} wrote to its targets in an earlier attempt, and the builder "
-                "is not idempotent. Undo what it wrote, and start a new run."
+                f"chunk {self.spec.label} wrote to its targets in an earlier attempt, and the "
+                "builder is not idempotent. Undo what it wrote, and start a new run."
             )
 
-    def _guarded(self, writer: Writer, write: Callable[[], None]) -> None:
-        if not self.idempotent and self._may_retry:
-            self.ledger.mark(self.entry, "writing", self.digest)
-            self._may_retry = False
-        writer(write)
+    def write(self, write: Callable[[], None]) -> None:
+        if not self.spec.idempotent and self.may_retry:
+            self.host.ledger.mark(self.spec.entry, "writing", self.spec.digest)
+            self.may_retry = False
+        super().write(write)
 
-    def outcome_of(self, error: BaseException) -> Outcome:
-        outcome = super().outcome_of(error)
+    def failed(self, error: BaseException) -> Outcome:
+        outcome = super().failed(error)
         blames_item = Counts(failed=ITEM_NOTE in outcome.problem)
         return replace(outcome, counts=outcome.counts + blames_item)
 
 
-class PlannedChunk(LedgerChunk):
-    """One of `prechunk`'s chunks. A worker reads, processes and writes it."""
-
-    def __init__(self, number: int, changes: Mapping[str, Any], *common: Any) -> None:
-        super().__init__(*common)
-        self.entry, self.changes = f"chunk/{number}", changes
-
-    def _build(self, writer: Writer) -> None:
-        with self.pool.lease() as worker:
-            watch = self._watch(on_note=self._count)
-            self._drive(worker, watch, writer, PlannedJob, self.changes, self.idempotent)
-
-    def _count(self, counts: Counts) -> None:
-        self.counts += counts
+class PrechunkAttempt(LedgerAttempt[PrechunkSpec]):
+    def _build(self) -> None:
+        with self.host.pool.lease() as worker:
+            watch = self.watch(self.count)
+            self.drive(worker, watch, PrechunkJob, self.spec.changes, self.spec.idempotent)
 
 
-class PlannedJob:
+class PrechunkJob:
     def __init__(
         self, context: WorkerContext, changes: Mapping[str, Any], idempotent: bool
     ) -> None:
@@ -135,23 +163,16 @@ class PlannedJob:
             self._waiting = None
 
 
-class RelayedChunk(LedgerChunk):
-    """One batch that this process has read and will write. All the workers process it."""
-
-    def __init__(self, number: int, batch: Batch, relay: Relay, *common: Any) -> None:
-        super().__init__(*common)
-        self.entry = f"batch/{number}"
-        self.digest = hashlib.sha256(b"".join(batch.pickles)).hexdigest() if batch.pickles else ""
-        self.batch, self.relay, self.portable = batch, relay, False
-        self._timed: dict[int, Any] = {}
-
-    def _build(self, writer: Writer) -> None:
-        batch = self.batch
-        if self.attempts > 1 and batch.pickles:  # the last attempt may have altered the items
+class BatchAttempt(LedgerAttempt[BatchSpec]):
+    def _build(self) -> None:
+        spec, batch, relay = self.spec, self.spec.batch, self.host.relay
+        assert relay, "a batch is attempted where it was read"
+        if spec.attempt > 1 and batch.pickles:  # the last attempt may have altered the items
             batch = replace(batch, items=list(map(pickle.loads, batch.pickles)))
-        self._may_retry &= bool(batch.pickles) or not isinstance(self.relay.pool, LocalPool)
-        timed = self.relay.process(batch, self._timed, self._watch())
-        spare = self.idempotent and self.options.retries > 0
-        results = Results(self.relay.builder, self.batch, timed, spare)
-        self._write(writer, results.write)
+        self.may_retry &= bool(batch.pickles) or not isinstance(relay.pool, LocalPool)
+        self.spec = replace(spec, processed=(processed := dict(spec.processed)))
+        timed = relay.process(batch, processed, self.watch())
+        spare = spec.idempotent and spec.options.retries > 0
+        results = Results(relay.builder, spec.batch, timed, spare)
+        self.write(results.write)
         self.counts += results.counts

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from prefect_builders.builders.base import Builder, name_of
 from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.protocol import is_ours, name_of
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
 from prefect_builders.stores.documents.encoding import to_bson
@@ -43,7 +43,7 @@ def split(builder: Any, count: int) -> list[Document]:
 def _check_key(builder: Any, key: str) -> None:
     attribute = attribute_for(builder, key)
     used = attribute_use.mentioned(builder, "connect", *attribute_use.WORKING)
-    if not attribute and isinstance(builder, Builder):
+    if not attribute and is_ours(builder):
         name = name_of(builder)
         raise ConfigurationError(
             f"{name}.prechunk gave the key {key!r}, but {name} has no such attribute. "

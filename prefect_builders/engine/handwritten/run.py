@@ -7,15 +7,13 @@ from collections.abc import Iterator, Sized
 from itertools import islice
 from typing import Any
 
-from prefect_builders.builders.base import Builder
-from prefect_builders.builders.checks import items_of, stores_of
-from prefect_builders.builders.templates.template import Template
-from prefect_builders.engine.chunk import Chunk, Outcome
+from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.batches import batches, is_maggma_template
-from prefect_builders.engine.handwritten.chunks import PlannedChunk, RelayedChunk
+from prefect_builders.engine.handwritten.chunks import BatchSpec, LedgerHost, PrechunkSpec
 from prefect_builders.engine.handwritten.prechunk import Unsplittable, apply_chunk, split
 from prefect_builders.engine.handwritten.relay import Relay
+from prefect_builders.engine.protocol import is_ours, is_template, items_of, stores_of
 from prefect_builders.engine.report import Counts
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
@@ -42,10 +40,10 @@ class HandWrittenRun(Run):
     def _plan(self) -> None:
         builder = self.builder
         self._idempotent = getattr(builder, "idempotent", True)
-        self._timeout = builder.timeout if isinstance(builder, Builder) else None
+        self._timeout = builder.timeout if is_ours(builder) else None
         if isinstance(self._timeout, tuple):  # a ported builder's own, such as for `requests`
             self._timeout = None
-        if isinstance(builder, Template) and builder.delete_orphans:
+        if is_template(builder) and builder.delete_orphans:
             raise ConfigurationError(
                 f"{self.name} picks its own items in get_items, so its orphans cannot be known. "
                 "Give it a query instead, or turn delete_orphans off."
@@ -60,13 +58,14 @@ class HandWrittenRun(Run):
             self._timeout, attribute_use.state_outside(builder) or self._clears("connect")
         )
         builder.connect()
-        if isinstance(builder, Template):
+        if is_template(builder):
             builder.ensure_indexes()
         self._open_ledger()
+        self.host = LedgerHost(self.pool, self.ledger)
         self._plan_of_chunks = None if self.ledger.complete else self._split()
         if self.ledger.complete:
             self.logger.info("The run is complete already, so there is nothing to retry.")
-            self._chunks: Iterator[Chunk] = iter(())
+            self._chunks: Iterator[ChunkSpec] = iter(())
         elif self._plan_of_chunks is not None:
             self._chunks = self._planned_chunks(self._plan_of_chunks)
         else:
@@ -85,7 +84,7 @@ class HandWrittenRun(Run):
     def _include_failures(self) -> None:
         """A template would take the failure records that it wrote for finished work."""
         builder = self.builder
-        self._is_template = isinstance(builder, Template) or is_maggma_template(builder)
+        self._is_template = is_template(builder) or is_maggma_template(builder)
         if self._is_template and (self.options.retry_failed or self.setting.retrying):
             self._cleanup.callback(setattr, builder, "retry_failed", builder.retry_failed)
             builder.retry_failed = True
@@ -157,21 +156,24 @@ class HandWrittenRun(Run):
                 return f"{method} calls {min(clears)}"
         return ""
 
-    def _common(self, label: str) -> tuple[Any, ...]:
-        return label, self.pool, self.options, self._timeout, self._idempotent, self.ledger
+    def _common(self, label: str) -> dict[str, Any]:
+        limits = {"timeout": self._timeout, "idempotent": self._idempotent}
+        return {"label": label, "options": self.options, **limits}
 
-    def _planned_chunks(self, plan: list[Document]) -> Iterator[Chunk]:
+    def _planned_chunks(self, plan: list[Document]) -> Iterator[ChunkSpec]:
         self._total = len(plan)
         for number, changes in enumerate(plan, 1):
-            chunk = PlannedChunk(number, changes, *self._common(f"{number}/{len(plan)}"))
+            chunk = PrechunkSpec(
+                number=number, changes=changes, **self._common(f"{number}/{len(plan)}")
+            )
             if self.ledger.is_new or self.ledger.state_of(chunk.entry)[0] != "done":
                 yield chunk
             else:
                 self._done += 1
 
-    def _relayed_chunks(self, items: Any) -> Iterator[Chunk]:
+    def _relayed_chunks(self, items: Any) -> Iterator[ChunkSpec]:
         builder, limit = self.builder, self.options.limit
-        relay = Relay(builder, self.pool, self.logger)
+        self.host = LedgerHost(self.pool, self.ledger, Relay(builder, self.pool, self.logger))
         # Skipping a batch is wrong if its writes were since undone, or its state is needed.
         resumes = not (
             self.ledger.is_new or self._clears_targets() or attribute_use.is_stateful(builder)
@@ -180,7 +182,7 @@ class HandWrittenRun(Run):
             total = len(items) if isinstance(items, Sized) else getattr(builder, "total", None)
             self._total = total and math.ceil(min(total, limit or total) / builder.chunk_size)
             label = f"{number}/{self._total}" if number <= (self._total or 0) else str(number)
-            chunk = RelayedChunk(number, batch, relay, *self._common(label))
+            chunk = BatchSpec(number=number, batch=batch, **self._common(label))
             if (
                 resumes
                 and chunk.digest
@@ -199,7 +201,7 @@ class HandWrittenRun(Run):
     def progress(self) -> tuple[int, int | None]:
         return self._done, self._total
 
-    def _next(self) -> Chunk | None:
+    def _next(self) -> ChunkSpec | None:
         try:
             return next(self._chunks, None)
         except Exception as error:
@@ -208,8 +210,8 @@ class HandWrittenRun(Run):
             self.counts += Counts(errors=(f"reading stopped: {explain(error)}",))
             return None
 
-    def record(self, chunk: Chunk, outcome: Outcome) -> None:
-        super().record(chunk, outcome)
+    def record(self, spec: ChunkSpec, outcome: Outcome) -> None:
+        super().record(spec, outcome)
         self._done += 1
 
     def _settle(self) -> None:

@@ -1,47 +1,99 @@
-"""What a template's supervisor and its worker say to each other."""
+"""The values that pass between a template's run, a chunk's supervisor and its worker."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from prefect_builders.engine.report import Counts, Failure
+from prefect_builders.engine.chunk import ChunkSpec
+from prefect_builders.engine.report import Counts
+from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.findings import Work
 from prefect_builders.incremental.marks import Tag
-from prefect_builders.incremental.planner import Work
+from prefect_builders.incremental.target import Output
+from prefect_builders.stores.documents.values import Document
 
 
-class Verdict(NamedTuple):
-    """Why an item failed, for the next pass to record without running it again."""
+@dataclass(frozen=True, kw_only=True)
+class TemplateSpec(ChunkSpec):
+    """A template's chunk: its stale keys, and the tag to write with their results.
+
+    Attributes
+    ----------
+    trial : int
+        How many items, at the start of `work`, are tried first. If all fail, the chunk stops.
+    vanished : tuple
+        As in `Outcome`, from earlier attempts.
+    shared_target, lasting_records : bool
+        `Target.shared` and `Records.lasting`.
+    may_be_repeated : bool
+        Whether it may be started again with no word of what was written, as Dask does when one
+        of its workers dies. What has the tag is then skipped.
+    """
+
+    tag: Tag
+    work: Sequence[Work] = field(repr=False)
+    trial: int = 0
+    vanished: tuple[Any, ...] = field(default=(), repr=False)
+    shared_target: bool = False
+    lasting_records: bool = True
+    may_be_repeated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """The part of a chunk that one worker is to do. Items are known by their place in the chunk.
+
+    Attributes
+    ----------
+    crashed : mapping
+        Why each of these items took an earlier worker down. They are not run again.
+    on_trial : bool
+        Whether no item has succeeded yet, in a chunk with a trial.
+    """
+
+    spec: TemplateSpec
+    positions: Sequence[int]
+    crashed: Mapping[int, str]
+    on_trial: bool
+
+
+class ItemFailure(NamedTuple):
+    """Why an item failed. `record` is the failure record, if `process_item` returned one."""
 
     error: str
-    retryable: bool = False
     traceback: str = ""
+    retryable: bool = False
+    record: Document | None = None
 
     @classmethod
-    def unstorable(cls, reason: str) -> Verdict:
+    def unstorable(cls, reason: str) -> ItemFailure:
         return cls(f"the result cannot be stored: {reason}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Brief:
-    """The supervisor's orders. Items are known by their position in the chunk."""
+class ItemResult(NamedTuple):
+    """How an item ended, on its way to the stores. With a failure, the output is empty."""
 
-    work: Mapping[int, Work]
-    tag: Tag
-    verdicts: Mapping[int, Verdict]
-    last_attempt: bool
-    probes: int
-    check_written: bool
+    position: int
+    stamp: Document
+    output: Output
+    failure: ItemFailure | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Receipt:
-    """The worker's news: items done for good, postponed, condemned, or given up to others."""
+class Progress:
+    """A worker's news.
+
+    Attributes
+    ----------
+    done, vanished : sequence of int
+        Items that are settled for good, and those of them whose source has gone.
+    postponed : mapping
+        Failures that are left for the next attempt.
+    """
 
     counts: Counts = field(default_factory=Counts)
     done: Sequence[int] = ()
+    vanished: Sequence[int] = ()
     postponed: Mapping[int, Failure] = field(default_factory=dict)
-    verdicts: Mapping[int, Verdict] = field(default_factory=dict)
-    given_up: Sequence[int] = ()
-    suspended: bool = False

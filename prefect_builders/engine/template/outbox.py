@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 
-from prefect_builders.incremental.lineage import Result
+from prefect_builders.engine.template.messages import ItemResult
 
 BATCH_BYTES = 16 * 2**20
 BATCH_SECONDS = 1.0
@@ -21,12 +21,17 @@ class Outbox:
     """
 
     def __init__(
-        self, write: Callable[[Sequence[Result]], None], size: int, *, threaded: bool, in_turn: bool
+        self,
+        write: Callable[[Sequence[ItemResult]], None],
+        size: int,
+        *,
+        threaded: bool,
+        in_turn: bool,
     ) -> None:
         self.blocked = False
         self._write, self._size, self._threaded, self._in_turn = write, size, threaded, in_turn
-        self._filling: list[Result] = []
-        self._sending: list[Result] = []
+        self._filling: list[ItemResult] = []
+        self._sending: list[ItemResult] = []
         self._bytes = 0
         self._due = 0.0
         self._error: Exception | None = None
@@ -47,12 +52,12 @@ class Outbox:
         if self._threaded:
             self._thread.join()
 
-    def add(self, result: Result, urgent: bool = False) -> None:
+    def add(self, result: ItemResult, urgent: bool = False) -> None:
         with self._lock:
             if not self._filling:
                 self._due = time.monotonic() + BATCH_SECONDS
             self._filling.append(result)
-            for row in result.rows:
+            for row in result.output.rows:
                 self._bytes += len(row.data)
             full = urgent or len(self._filling) >= self._size or self._bytes >= BATCH_BYTES
             if full and self._threaded:

@@ -1,171 +1,178 @@
-"""A run of a template: its plan becomes chunks, and orphans go at the end."""
+"""A run of a template: its plan becomes chunks, and what is left over goes at the end."""
 
 from __future__ import annotations
 
-import math
-from collections import deque
-from contextlib import ExitStack
-from itertools import count
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import chain
+from typing import Any
 
-from prefect_builders.builders.base import grouper
-from prefect_builders.builders.templates.template import Template
-from prefect_builders.engine.chunk import Chunk, Outcome
+from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.handwritten import attribute_use
-from prefect_builders.engine.report import Counts, Reason
+from prefect_builders.engine.report import Counts
 from prefect_builders.engine.run import Run
-from prefect_builders.engine.template.chunk import TemplateChunk
-from prefect_builders.incremental import marks
-from prefect_builders.incremental.adoption import adopt
-from prefect_builders.incremental.fingerprint.parts import discounting_changes
-from prefect_builders.incremental.planner import PAGE, Survey, Work
-from prefect_builders.workers import LocalPool
+from prefect_builders.engine.template import bookkeeping
+from prefect_builders.engine.template.messages import TemplateSpec
+from prefect_builders.engine.template.planning import planned
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.findings import Status, Work
+from prefect_builders.incremental.fingerprint import discounting_changes
+from prefect_builders.incremental.leftovers import too_many_removals
+from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.spool import Spool
 
-CHUNKS_PER_WORKER = 2
+CHUNKS_PER_WORKER = 4
 CHUNK_DOCUMENTS = 50_000
-PROBES, LEAST_PROBES = 24, 3
-GUARD_REPLACING, GUARD_ITEMS = 10, 1_000
-SUSPENDED_TO_STOP = 8
+TRIAL_FROM = 100
+TRIAL_ITEMS, LEAST_TRIAL_ITEMS = 24, 3
+STOPPED_TO_GIVE_UP = 8
 
 
 class TemplateRun(Run):
     def _plan(self) -> None:
-        builder = self.builder
+        builder, options, self._began = self.builder, self.options, datetime.now(UTC)
+        fingerprint = builder.build_fingerprint()
         self._open_pool(builder.timeout, attribute_use.state_for_finalize(builder))
+        self._cleanup.enter_context(discounting_changes(builder))
         builder.connect()
-        if isinstance(self.pool, LocalPool):
-            self._cleanup.enter_context(discounting_changes(builder))
-        survey = Survey(builder, self.options, self.setting.run_id, self._warm)
-        self.survey = self._cleanup.enter_context(survey)
-        self.lineage = survey.lineage
-        self._writing = self._cleanup.enter_context(ExitStack())
-        self._writing.enter_context(self.lineage.target.deferred())
-        self._prepare_stores()
-        if self.options.full and not self.options.limit:
-            survey.full_run.begin(survey.tag.run)
-
-        builder.total = len(survey.work)
-        self.counts += Counts(
-            unchanged=survey.unchanged,
-            failed_earlier=survey.failed_earlier,
-            left_out=sum(source.left_out for source in self.lineage.sources),
-            unfinished=survey.beyond_limit,
+        if self.setting.retrying:  # which asks for this run's failures, whatever the builder says
+            options = replace(options, retry_failed=True)
+        self.plan = self._cleanup.enter_context(
+            planned(
+                builder,
+                options,
+                fingerprint=fingerprint,
+                run_id=self.setting.run_id,
+                on_work=(lambda items: None) if self.setting.remote else self.pool.warm,
+            )
         )
-        wanted = max(CHUNKS_PER_WORKER * self.budget.size, survey.work.weight // CHUNK_DOCUMENTS)
-        self._planned = min(self.options.chunks or wanted, len(survey.work))
-        self._unstarted = self._planned
-        self._split = survey.work.split(self._planned)
-        self._handed_over = deque[list[Work]]()
-        self._numbers = count(1)
-        self._suspended: list[tuple[TemplateChunk, Outcome]] = []
-        self._guarded = self._needs_guard()
+        records, findings = self.plan.records, self.plan.findings
+        if refusal := self._removes_too_much():
+            raise ConfigurationError(f"{refusal} Nothing was changed.")
+        self._writing = self._cleanup.enter_context(ExitStack())
+        self._writing.enter_context(records.target.store.deferred())
+        bookkeeping.prepare_stores(builder, self.plan)
+        if options.full and not options.limit:
+            self.plan.full_run.begin(self.plan.tag.run)
 
-    def _warm(self, items: int) -> None:
-        if not self.setting.remote:
-            self.pool.warm(items)
+        builder.total = len(findings.work)
+        self.counts += Counts(
+            unchanged=findings.unchanged,
+            kept=len(findings.kept),
+            failed_earlier=findings.failed_earlier,
+            failures=tuple(findings.earlier_failures),
+            left_out=sum(source.left_out for source in records.lineage.sources),
+            unfinished=findings.beyond_limit,
+        )
+        wanted = max(CHUNKS_PER_WORKER * self.budget.size, findings.work.weight // CHUNK_DOCUMENTS)
+        self._chunk_count = min(options.chunks or wanted, len(findings.work))
+        self._unstarted = enumerate(findings.work.split(self._chunk_count), 1)
+        self._stopped: list[Outcome] = []
+        self._vanished = self._cleanup.enter_context(closing(Spool[Any]()))
 
-    def _prepare_stores(self) -> None:
-        survey, lineage = self.survey, self.lineage
-        if not (len(survey.work) or len(survey.adoptions) or self._lacks_target()):
-            return
-        for keys in grouper(survey.duplicated, PAGE):
-            lineage.delete(keys)
-        Template.ensure_indexes(self.builder)
-        if attribute_use.overrides(self.builder, "ensure_indexes"):
-            self.builder.ensure_indexes()
-        adopt(survey)
-
-    def _lacks_target(self) -> bool:
-        """A build with no results leaves an empty target, which the next step then finds."""
-        lineage = self.lineage
-        return not lineage.target.exists() and all(s.store.exists() for s in lineage.sources)
-
-    def _needs_guard(self) -> bool:
-        """Whether a broken builder could fill most of the target with failure records."""
-        survey = self.survey
-        fresh = len(survey.work) - survey.counts[Reason.FAILED] + survey.failed_earlier
-        large = survey.replacing >= GUARD_REPLACING or fresh >= GUARD_ITEMS
-        return large and fresh >= survey.unchanged and fresh > self.options.max_failures
+    def _removes_too_much(self, gone: int = 0) -> str:
+        if self.options.allow_deletes or self.options.limit:  # a limited run removes nothing
+            return ""
+        return too_many_removals(self.plan.records, self.plan.findings, gone)
 
     @property
     def window(self) -> int:
         return 2 * self.pool.budget.size  # so that a worker never waits for Prefect
 
     def progress(self) -> tuple[int, int | None]:
-        counts = [self.counts, *(chunk.counts for chunk in list(self.in_flight))]
-        return sum(each.built + each.failed for each in counts), len(self.survey.work)
+        counts = [self.counts, *list(self.host.progress.values())]
+        return sum(c.built + c.failed + c.gone for c in counts), len(self.plan.findings.work)
 
-    def _next(self) -> Chunk | None:
-        if self._suspended and self.counts.built:  # so the builder works, and they had bad luck
-            chunk, _ = self._suspended.pop()
-            return self._chunk(list(chunk.todo.values()), chunk.label)
-        if len(self._suspended) >= SUSPENDED_TO_STOP:
+    @property
+    def _failures_allowed(self) -> int:
+        return self.options.failures_allowed(self.plan.findings.items)
+
+    @property
+    def ok(self) -> bool:
+        failed = self.counts.failed + self.counts.failed_earlier
+        return not self.counts.errors and failed <= self._failures_allowed
+
+    def _next(self) -> ChunkSpec | None:
+        if self._stopped and self.counts.built:  # so the builder works, and they had bad luck
+            rest = self._stopped.pop().remaining
+            assert isinstance(rest, TemplateSpec)
+            return replace(rest, trial=0, attempt=1)
+        if len(self._stopped) >= STOPPED_TO_GIVE_UP:
             return None
-        if self._handed_over:
-            return self._chunk(self._handed_over.popleft(), f"{next(self._numbers)} (split)")
-        if work := next(self._split, None):
-            self._unstarted -= 1
-            return self._chunk(work, f"{next(self._numbers)}/{self._planned}")
-        return None
+        number, work = next(self._unstarted, (0, []))
+        return self._spec(number, work) if work else None
 
-    def _chunk(self, work: list[Work], label: str) -> TemplateChunk:
-        chunk = TemplateChunk(label, self.pool, self.options, self.builder, self.survey.tag, work)
-        if self._guarded and not self.counts.built:
-            chunk.probe_first(max(LEAST_PROBES, PROBES // self._planned))
-        if not (self.options.chunks or self.setting.remote):
-            chunk.sharing = self
-        return chunk
+    def _spec(self, number: int, work: list[Work]) -> TemplateSpec:
+        trial = self._trial(work)
+        if trial:
+            work = [work[at] for at in trial] + [w for at, w in enumerate(work) if at not in trial]
+        return TemplateSpec(
+            label=f"{number}/{self._chunk_count}",
+            options=self.options,
+            timeout=self.builder.timeout,
+            idempotent=self.builder.idempotent,
+            tag=self.plan.tag,
+            work=work,
+            trial=len(trial),
+            shared_target=self.plan.records.target.shared,
+            lasting_records=self.plan.records.lasting,
+            may_be_repeated=self.setting.remote,
+        )
 
-    def wants_work(self) -> bool:
-        """Whether a worker is idle with no chunk left to take."""
-        return self.pool.budget.spare and not (self._unstarted or self._handed_over)
+    def _trial(self, work: list[Work]) -> set[int]:
+        """Items from all over a chunk, to try first if the builder may be broken altogether."""
+        findings = self.plan.findings
+        enough = max(TRIAL_FROM, findings.unchanged, self._failures_allowed + 1)
+        if self.counts.built or findings.fresh < enough:
+            return set()
+        fresh = [at for at, item in enumerate(work) if not item[1] & Status.FAILED_BEFORE.value]
+        count = min(max(LEAST_TRIAL_ITEMS, TRIAL_ITEMS // self._chunk_count), len(fresh))
+        return {fresh[len(fresh) * n // count] for n in range(count)}
 
-    def take_over(self, work: list[Work]) -> None:
-        size = math.ceil(len(work) / self.window)
-        self._handed_over.extend(grouper(work, size))
-
-    def record(self, chunk: Chunk, outcome: Outcome) -> None:
-        if outcome.suspended and isinstance(chunk, TemplateChunk):
-            self.in_flight.remove(chunk)
-            self._suspended.append((chunk, outcome))
-        else:
-            super().record(chunk, outcome)
+    def _take_in(self, outcome: Outcome) -> None:
+        if outcome.stopped:
+            self._stopped.append(outcome)
+            return
+        super()._take_in(outcome)
+        for key in outcome.vanished:
+            self._vanished.add(key)
 
     def _settle(self) -> None:
-        if self._suspended:
-            self._stop_early()
-        if self.complete and not self.options.query and self.counts.built:
-            for failure in self.lineage.overwritten(self.survey.everything):
-                self.counts += Counts(failed=1, failures=(failure,))
-        self._remove_leftovers()
+        if self._stopped:
+            self._give_up()
+        if not self._cut_short and (refusal := self._removes_too_much(self.counts.gone)):
+            self.counts += Counts(errors=(f"the source shrank during the run: {refusal}",))
+        if self._cut_short:
+            self.counts += Counts(orphans=self.plan.findings.counts[Reason.ORPHAN])
+        else:
+            if self.counts.built:
+                self.counts += bookkeeping.find_overwritten(self.plan)
+            leftovers = chain(self.plan.findings.leftovers, self._vanished)
+            deleting = self.builder.delete_orphans and self.ok
+            self.counts += bookkeeping.remove_leftovers(self.plan, leftovers, deleting)
         self._writing.close()
-        if self.survey.options.full and not self._cut_short:
-            self.survey.full_run.end()
+        if self.plan.options.full and not self._cut_short:
+            self.plan.full_run.end()
+        self._record_the_run()
 
     @property
     def _cut_short(self) -> bool:
         return bool(self.counts.unfinished or self.counts.errors or self.options.limit)
 
-    def _stop_early(self) -> None:
-        tried = sum((outcome.counts for _, outcome in self._suspended), Counts())
+    def _give_up(self) -> None:
+        self.counts += sum((outcome.counts for outcome in self._stopped), Counts())
         error = (
-            f"stopped early, with the target as it was: the {tried.failed} items tried all failed "
-            f"in the same way. To record them anyway, set max_failures to {len(self.survey.work)}."
+            f"stopped early: the {self.counts.failed:,} items tried all failed. Good documents are "
+            f"as they were. To try every item, set max_failures to {self.plan.findings.items}."
         )
-        untried = len(self.survey.work) - tried.failed - self.counts.failed - self.counts.unfinished
-        self.counts += tried + Counts(
-            errors=(error,), unfinished=untried + self.survey.beyond_limit
-        )
+        unstarted = sum(len(work) for _, work in self._unstarted)
+        self.counts += Counts(errors=(error,), unfinished=unstarted)
 
-    def _remove_leftovers(self) -> None:
-        """Each is checked again first: its source may have come back during the run."""
-        if self._cut_short:
-            self.counts += Counts(orphans=self.survey.counts[Reason.ORPHAN])
-            return
-        owner, deleting = self.survey.tag.owner, self.builder.delete_orphans and self.ok
-        for page in grouper(self.survey.leftovers, PAGE):
-            tags = self.lineage.tags(page)
-            ours = [key for key, tag in tags if not tag or marks.parse_tag(tag).owner == owner]
-            orphans, superseded = self.lineage.leftovers(ours)
-            doomed, kept = (orphans + superseded, []) if deleting else (superseded, orphans)
-            self.lineage.delete(doomed)
-            self.counts += Counts(deleted=len(doomed), orphans=len(kept))
+    def _record_the_run(self) -> None:
+        records, record = self.plan.records, self.plan.records.manifest
+        if not (self._cut_short or self.options.query):
+            record = record.up_to_date_with(records.fingerprint)
+            record = replace(record, last_right=self._began) if self.ok else record
+        summary = {"run": self.setting.run_id, "at": datetime.now(UTC), "ok": self.ok}
+        records.save(replace(record, last_run=summary | self.counts.numbers()))

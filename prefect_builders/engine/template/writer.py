@@ -1,83 +1,172 @@
-"""Writing a batch of a template's results, so that one bad result costs one item."""
+"""Storing a batch of a template's results, so that one bad result costs one item."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
-from prefect_builders.builders.templates.template import Template
 from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.report import Counts
-from prefect_builders.engine.template.messages import Receipt, Verdict
+from prefect_builders.engine.template.messages import (
+    ItemFailure,
+    ItemResult,
+    Progress,
+    TemplateSpec,
+)
 from prefect_builders.errors import InvalidDocument
-from prefect_builders.incremental.lineage import Lineage, Result
+from prefect_builders.incremental import failures, marks
+from prefect_builders.incremental.failures import Failure, FailureLog
+from prefect_builders.incremental.findings import Status
+from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.marks import State
+from prefect_builders.incremental.target import Output
+from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.encoding import Encoded, Refused, to_bson
-from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.workers.faults import headline
 
+_NEW, _LOGGED, _FAILED_BEFORE = map(int, Status)
 
-class TemplateWriter:
+
+class ResultWriter:
+    """A failure is stored only by the last attempt, so a passing fault leaves no trace."""
+
     def __init__(
-        self, builder: Template, lineage: Lineage, tell: Callable[[Receipt], None], last: bool
+        self,
+        builder: TemplateBuilder,
+        lineage: Lineage,
+        spec: TemplateSpec,
+        tell: Callable[[Progress], None],
     ) -> None:
-        self.builder, self.lineage, self.tell, self.last_attempt = builder, lineage, tell, last
+        self.builder, self._lineage, self._spec, self._tell = builder, lineage, spec, tell
+        target = self.target = builder.build_target()
+        target.owner, target.shared = spec.tag.owner, spec.shared_target
+        beside = target.store if spec.lasting_records else MemoryStore()
+        self._log = FailureLog(beside.sibling(failures.SUFFIX, failures.KEY), target.owner)
+        self._mark = marks.new_mark(spec.tag, builder.version)
         self.by_builder = attribute_use.overrides(builder, "update_targets")
-        self._checked = False
-        self.encode = self._weigh if self.by_builder else lineage.target.encode
+
+    def built(self, position: int, stamp: Document, processed: Any) -> ItemResult:
+        """What `process_item` returned, marked and encoded. Raises `InvalidDocument`."""
+        key, status, _ = self._spec.work[position]
+        mark, new = self._mark | stamp, bool(status & _NEW)
+        documents = self.target.documents_for(key, processed, mark)
+        if not documents and (row := self.target.placeholder(key, mark)):
+            return ItemResult(position, stamp, Output(key, new, [row], placeholder=True))
+        if self.by_builder:  # which may write other content, so a digest here would be a guess
+            rows = list(map(self._weigh, documents))
+            return ItemResult(position, stamp, Output(key, new, rows, documents))
+        for document in documents:
+            document[marks.FIELD]["out"] = marks.content_digest(document)
+        rows = list(map(self.target.store.encode, documents))
+        return ItemResult(position, stamp, Output(key, new, rows))
+
+    def failed(self, position: int, stamp: Document, failure: ItemFailure) -> ItemResult:
+        return ItemResult(position, stamp, Output(self._spec.work[position][0], False, ()), failure)
 
     def _weigh(self, document: Document) -> Encoded:
         """A document need not be storable until the builder's own `update_targets` has had it."""
-        key = get_path(document, self.lineage.target.key)
+        key = self.target.key_of(document)
         with suppress(InvalidDocument):
             return Encoded(key, to_bson(document))
         return Encoded(key, b"")
 
-    def store(self, results: Sequence[Result]) -> None:
+    def store(self, results: Sequence[ItemResult]) -> None:
         """Write a batch, and then tell the supervisor."""
-        waits = [r for r in results if r.retryable and not self.last_attempt]
-        postponed = {result.position: result.failure for result in waits if result.failure}
-        results = [result for result in results if result.position not in postponed]
-        verdicts: dict[int, Verdict] = {}
-        self.lineage.write(results, lambda outputs: verdicts.update(self._put(outputs)))
-        results = [result for result in results if result.position not in verdicts]
-        failures = tuple(result.failure for result in results if result.failure)
-        built = sum(1 for result in results if result.rows) - len(failures)
-        counts = Counts() + Counts(built=built, failed=len(failures), failures=failures)
-        done = [result.position for result in results]
-        self.tell(Receipt(counts=counts, done=done, postponed=postponed, verdicts=verdicts))
+        good = [result for result in results if not result.failure]
+        refused = self._write([result.output for result in good])
+        bad = [result for result in results if result.failure]
+        bad += [
+            good[at]._replace(failure=ItemFailure.unstorable(why)) for at, why in refused.items()
+        ]
+        good = [result for at, result in enumerate(good) if at not in refused]
+        self.target.tidy([result.output for result in good])
+        self._forget_failures([result.position for result in good])
 
-    def _put(self, results: Sequence[Result]) -> dict[int, Verdict]:
-        """Write results to the target, and condemn those that it refuses."""
+        postponed = {r.position: _as_failure(r) for r in bad if self._gets_another_attempt(r)}
+        bad = [result for result in bad if result.position not in postponed]
+        self._record_failures(bad)
+        built = sum(1 for result in good if result.output.rows)
+        listed = tuple(map(_as_failure, bad))
+        counts = Counts(built=built, gone=len(good) - built, failed=len(bad), failures=listed)
+        done = [result.position for result in (*good, *bad)]
+        self._tell(Progress(counts=Counts() + counts, done=done, postponed=postponed))
+
+    def note_built(self, positions: Sequence[int]) -> None:
+        """Count items that an earlier start of the chunk wrote."""
+        self._forget_failures(positions)
+        self._tell(Progress(counts=Counts(built=len(positions)), done=positions))
+
+    def note_gone(self, positions: Sequence[int]) -> None:
+        self._forget_failures(positions)
+        self._tell(Progress(counts=Counts(gone=len(positions)), done=positions, vanished=positions))
+
+    def _write(self, outputs: Sequence[Output]) -> dict[int, str]:
+        """Write the outputs to the target, and say why it refused some, by index."""
+        spec = self._spec
+        refused = self.target.in_the_way(outputs, spec.options.take_over, self._log, spec.tag)
+        wanted = {
+            at: output
+            for at, output in enumerate(outputs)
+            if output.rows and not output.placeholder and at not in refused
+        }
         if self.by_builder:
-            return self._put_through_builder(results)
-        verdicts = {}
+            return refused | (self._put_through_builder(wanted) if wanted else {})
         for new in (True, False):
-            owned = [(r.position, row) for r in results if r.new is new for row in r.rows]
+            owned = [
+                (at, row) for at, each in wanted.items() if each.new is new for row in each.rows
+            ]
             try:
-                self.lineage.target.put([row for _, row in owned], new=new)
-            except Refused as refused:
-                for index, reason in refused.reasons.items():
-                    verdicts[owned[index][0]] = Verdict.unstorable(reason)
-        return verdicts
+                self.target.store.put([row for _, row in owned], new=new)
+            except Refused as error:
+                refused |= {owned[index][0]: why for index, why in error.reasons.items()}
+        return refused
 
-    def _put_through_builder(self, results: Sequence[Result]) -> dict[int, Verdict]:
+    def _put_through_builder(self, outputs: dict[int, Output]) -> dict[int, str]:
+        documents = [document for output in outputs.values() for document in output.documents]
         try:
-            self.builder.update_targets([dict(doc) for r in results for doc in r.documents])
+            self.builder.update_targets([dict(document) for document in documents])
         except InvalidDocument as error:
             if not self.builder.idempotent:
                 raise
-            if len(results) == 1:
-                return {results[0].position: Verdict.unstorable(headline(error))}
-            half = len(results) // 2
-            return self._put(results[:half]) | self._put(results[half:])
-        else:
-            self._check_marks(results)
+            if len(outputs) == 1:
+                return dict.fromkeys(outputs, headline(error))
+            pairs, half = list(outputs.items()), len(outputs) // 2
+            refused = self._put_through_builder(dict(pairs[:half]))
+            return refused | self._put_through_builder(dict(pairs[half:]))
+        self.target.restore_marks(documents)
         return {}
 
-    def _check_marks(self, results: Sequence[Result]) -> None:
-        if not self._checked and not any(
-            tag for _, tag in self.lineage.tags([r.key for r in results])
-        ):
-            message = "update_targets does not keep the field _build, so every run rebuilds all."
-            self.builder.logger.warning(message)
-        self._checked = True
+    def _gets_another_attempt(self, result: ItemResult) -> bool:
+        spec, failed_before = self._spec, self._spec.work[result.position][1] & _FAILED_BEFORE
+        retryable = result.failure and result.failure.retryable and not failed_before
+        return bool(retryable) and spec.attempt <= spec.options.retries
+
+    def _forget_failures(self, positions: Sequence[int]) -> None:
+        work = (self._spec.work[position] for position in positions)
+        self._log.remove([key for key, status, _ in work if status & _LOGGED])
+
+    def _record_failures(self, results: Sequence[ItemResult]) -> None:
+        """All go in the log. One with no good document also gets a record in the target."""
+        if not results:
+            return
+        self._log.add([(_as_failure(result), result.stamp) for result in results], self._spec.tag)
+        by_key = {order_key(result.output.key): result for result in results}
+        lacking = self.target.lacking_a_result([result.output.key for result in results])
+        wanted = [self._spec.work[by_key[order_key(key)].position][::2] for key in lacking]
+        tag, records = self._spec.tag._replace(state=State.FAILED), {}
+        # Read again, as the failed call may have altered its item.
+        for key, _, item, _ in self._lineage.read(wanted):
+            result = by_key[order_key(key)]
+            error, traceback, _, record = result.failure or ItemFailure("")
+            record = record or self.builder.build_failure(self.builder.build_envelope(item), error)
+            details = {"tag": str(tag), "error": error, "traceback": traceback}
+            records[order_key(key)] = record | {marks.FIELD: self._mark | result.stamp | details}
+        self.target.put_failure_records(list(records.values()))
+
+
+def _as_failure(result: ItemResult) -> Failure:
+    error, traceback, _, _ = result.failure or ItemFailure("")
+    return Failure(result.output.key, error, traceback)

@@ -2,18 +2,9 @@
 
 from prefect_builders.incremental.fingerprint.parts import (
     Fingerprint,
-    ReachedStore,
+    digest,
     discounting_changes,
     fingerprint,
-    stores_reached,
 )
-from prefect_builders.incremental.fingerprint.plain import digest
 
-__all__ = [
-    "Fingerprint",
-    "ReachedStore",
-    "digest",
-    "discounting_changes",
-    "fingerprint",
-    "stores_reached",
-]
+__all__ = ["Fingerprint", "digest", "discounting_changes", "fingerprint"]

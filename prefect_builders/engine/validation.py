@@ -4,21 +4,13 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Iterable
 from typing import Any
 
-from prefect_builders.builders.base import Builder, name_of
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.options import check_number
+from prefect_builders.engine.protocol import METHODS, is_builder, is_ours, name_of, stores_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.maggma.adapter import is_store
-
-_METHODS = ("get_items", "process_item", "update_targets")
-
-
-def is_builder(value: Any) -> bool:
-    """Whether it is an instance of our Builder, of maggma's, or of anything with their methods."""
-    return not isinstance(value, type) and all(hasattr(type(value), name) for name in _METHODS)
 
 
 def check(builder: Any) -> None:
@@ -27,7 +19,7 @@ def check(builder: Any) -> None:
         raise ConfigurationError(f"{name} is a class. Give an instance: {name}(source, target).")
     if not is_builder(builder):
         raise ConfigurationError(
-            f"a {type(builder).__name__} is not a builder: it needs {', '.join(_METHODS)}."
+            f"a {type(builder).__name__} is not a builder: it needs {', '.join(METHODS)}."
         )
     name = name_of(builder)
     if not all(hasattr(builder, attribute) for attribute in ("sources", "targets", "chunk_size")):
@@ -36,7 +28,7 @@ def check(builder: Any) -> None:
         if not is_store(store):
             raise ConfigurationError(f"{name} was given a {type(store).__name__} for a store.")
     check_number(f"{name}.chunk_size", builder.chunk_size or 0, least=1)
-    if isinstance(builder, Builder) and not isinstance(builder.timeout, tuple):
+    if is_ours(builder) and not isinstance(builder.timeout, tuple):
         check_number(f"{name}.timeout", builder.timeout, least=0, whole=False)
     for method in (*attribute_use.WORKING, "function"):
         if inspect.iscoroutinefunction(getattr(builder, method, None)):
@@ -57,18 +49,3 @@ def _check_spelling(builder: Any) -> None:
         raise ConfigurationError(
             f"{name_of(builder)} defines {near}, which is never called. Rename it to process_item."
         )
-
-
-def stores_of(builder: Any) -> list[Any]:
-    return [*builder.sources, *builder.targets]
-
-
-def items_of(builder: Any) -> Iterable[Any]:
-    """Call `get_items`, and refuse what is not a collection of items."""
-    items = builder.get_items()
-    if items is None or isinstance(items, str | bytes) or is_store(items):
-        what = "None" if items is None else f"a {type(items).__name__}"
-        raise ConfigurationError(
-            f"{name_of(builder)}.get_items returned {what}. Return a list or a cursor, or yield."
-        )
-    return items  # type: ignore[no-any-return]

@@ -5,16 +5,20 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
+from decimal import Decimal
 from operator import add
 from typing import Any
 
-from bson import Decimal128
+from bson import Decimal128, Int64, ObjectId
 
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.documents.encoding import to_json
+from prefect_builders.stores.documents.encoding import from_json_pairs, to_json
 from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.values import Document
 
+_PLAIN = (str, int, Int64, float, bool, ObjectId, datetime)
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -45,6 +49,31 @@ def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[A
         )
     prefix = "{" + labels[0]
     return as_value
+
+
+def group_criteria(properties: Sequence[str], key_field: str, keys: Sequence[Any]) -> Document:
+    """Criteria that every member of these groups matches, and perhaps other documents too."""
+    groups = [_values_in(key, properties, key_field) for key in keys]
+    criteria = {}
+    for name in properties:
+        values = [group[name] for group in groups if name in group]
+        # A query reads other values in ways of its own, so their property narrows nothing.
+        if all(value is None or type(value) in _PLAIN for value in values):
+            criteria[name] = {"$in": values}
+    return criteria
+
+
+def _values_in(key: Any, properties: Sequence[str], key_field: str) -> Document:
+    """The grouping values that a key stands for. Empty if no such group can have that key."""
+    if isinstance(key, str) and key.startswith("{" + _encode(properties[0]) + ":"):
+        with suppress(ValueError):
+            return dict(json.loads(key, object_pairs_hook=from_json_pairs, parse_int=_number))
+    return {key_field: key} if key_field in properties else {}
+
+
+def _number(digits: str) -> int | Decimal:
+    number = int(digits)
+    return number if abs(number) < 2**63 else Decimal(digits)
 
 
 def _as_json(value: Any) -> str:

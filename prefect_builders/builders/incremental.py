@@ -1,0 +1,153 @@
+"""The settings of every builder that works out what is stale by itself."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from prefect_builders.builders.base import Builder
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.identity import Identity
+from prefect_builders.incremental.listing import Place
+from prefect_builders.incremental.plan import Plan
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.maggma.adapter import as_store, is_store
+
+
+class IncrementalBuilder(Builder):
+    """A template or a map-reduce: it has one target, and rebuilds only what is stale.
+
+    Parameters
+    ----------
+    query : dict, optional
+        Build only from source documents that match.
+    projection : list of str, optional
+        Read only these fields, beside the key and `last_updated`.
+    timeout : float
+        Seconds after which an item is killed and recorded as failed. 0 is no limit.
+    store_process_time : bool
+        Record the seconds that each item took in `_process_time`.
+    retry_failed : bool
+        Try failed items again in every run, even if nothing changed.
+    compare_content : bool
+        Notice edits that leave `last_updated` alone. Planning then reads the whole source.
+    archive : bool
+        Its documents outlive their sources, and go on counting downstream.
+    max_delete : float
+        The share of its items that one run may delete or orphan, if they are more than 100.
+    name : str, optional
+        Names the flow, and tells this builder's documents from others' in a shared target.
+    version : optional
+        Change it to rebuild everything. While it is None, any change to the code does.
+    track : list, optional
+        Libraries, by name, and files, as paths, whose changes rebuild everything.
+    untracked : list of str, optional
+        Parameters, attributes and globals that do not decide the results.
+
+    The last six can be class attributes too.
+    """
+
+    archive: bool = False
+    max_delete: float = 0.5
+    name: str = "IncrementalBuilder"
+    version: Any = None
+    track: Sequence[str | Path] = ()
+    untracked: Sequence[str] = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        builder = super().__new__(cls, *args, **kwargs)
+        vars(builder)["_place"] = Place(builder)
+        return builder
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    def __init__(
+        self,
+        sources: Store | Iterable[Store],
+        target: Store,
+        *,
+        query: Document | None = None,
+        projection: list[str] | None = None,
+        timeout: float | None = 0,
+        store_process_time: bool = True,
+        retry_failed: bool = True,
+        compare_content: bool = False,
+        archive: bool | None = None,
+        max_delete: float | None = None,
+        name: str | None = None,
+        version: Any = None,
+        track: Sequence[str | Path] | None = None,
+        untracked: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        excludes = isinstance(projection, Mapping) and not all(projection.values())
+        if isinstance(projection, str) or excludes:
+            raise ConfigurationError(
+                f"projection must list the fields to read, not {projection!r}."
+            )
+        if not isinstance(query, Mapping | None):
+            raise ConfigurationError(f"query must be a dict, not {query!r}.")
+        self.target, self.query, self.projection = target, query, projection
+        self.store_process_time, self.retry_failed = store_process_time, retry_failed
+        self.compare_content = compare_content
+        self.kwargs = getattr(self, "kwargs", kwargs)
+        given: Document = {"archive": archive, "max_delete": max_delete, "name": name or None}
+        given |= {"version": version, "track": track, "untracked": untracked}
+        vars(self).update({setting: value for setting, value in given.items() if value is not None})
+        self._was_given_a_name = bool(name)
+        if not (isinstance(self.max_delete, int | float) and 0 <= self.max_delete <= 1):
+            raise ConfigurationError(
+                f"max_delete must be a share from 0 to 1, not {self.max_delete!r}."
+            )
+        super().__init__(sources, [target], timeout=timeout or None, **kwargs)
+
+    @abstractmethod
+    def plan(self, **options: Any) -> Plan:
+        """What `run` would do with these options, and why. Nothing is written."""
+
+    @abstractmethod
+    def failures(self) -> Iterator[Failure]:
+        """The items whose last attempt failed."""
+
+    @abstractmethod
+    def build_identities(self) -> list[Identity]:
+        """Who it is, or who each of its stages is."""
+
+    def build_default_name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def build_named(self) -> bool:
+        """Whether the user chose its name."""
+        return self._was_given_a_name or self.name != self.build_default_name()
+
+    @property
+    def build_file(self) -> str:
+        return self._listed.file
+
+    @property
+    def _listed(self) -> Place:
+        place: Place = vars(self)["_place"]
+        return place
+
+    def build_listed(self) -> list[Identity]:
+        """The other builders of its target that are listed with it."""
+        beside = self._listed_writers(self.target)
+        return [identity for other in beside for identity in other.build_identities()]
+
+    def build_awaits_upstream(self) -> bool:
+        """Whether a source is missing because a builder listed with it has yet to run."""
+        missing = [source for source in self.sources if not as_store(source).exists()]
+        return bool(missing) and all(map(self._listed_writers, missing))
+
+    def _listed_writers(self, store: Any) -> list[IncrementalBuilder]:
+        wanted = as_store(store).identity
+        others = (other for other in self._listed.others() if is_store(other.target))
+        return [other for other in others if as_store(other.target).identity == wanted]

@@ -1,0 +1,78 @@
+"""What the engine knows of a builder. It imports no builder class, and so runs maggma's too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.protocol import Plannable
+from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.maggma.adapter import is_store
+
+METHODS = ("get_items", "process_item", "update_targets")
+
+
+class TemplateBuilder(Plannable, Protocol):
+    """A builder whose items the engine plans, reads and marks. `Template` says what each is for."""
+
+    target: Any
+    chunk_size: int
+    timeout: float | None
+    total: int | None
+    build_items: Iterator[Any] | None
+
+    @property
+    def idempotent(self) -> bool: ...
+
+    def connect(self) -> None: ...
+
+    def ensure_indexes(self) -> None: ...
+
+    def process_item(self, item: Any) -> Any: ...
+
+    def update_targets(self, items: list[Any]) -> None: ...
+
+    def build_envelope(self, item: Any) -> Document: ...
+
+    def build_failure(self, envelope: Document, error: str, traceback: str = "") -> Document: ...
+
+
+def is_builder(value: Any) -> bool:
+    """Whether it is an instance of our Builder, of maggma's, or of anything with their methods."""
+    return not isinstance(value, type) and all(hasattr(type(value), name) for name in METHODS)
+
+
+def is_ours(builder: Any) -> bool:
+    """Whether it derives from our Builder."""
+    return any(base.__module__.startswith("prefect_builders.") for base in type(builder).__mro__)
+
+
+def is_template(builder: Any) -> bool:
+    return hasattr(type(builder), "build_lineage")
+
+
+def is_staged(builder: Any) -> bool:
+    """Whether it is several templates in a row, which its `run_stages(options, run)` runs."""
+    return hasattr(type(builder), "run_stages")
+
+
+def name_of(builder: Any) -> str:
+    """The builder's `name` attribute if it is text, and otherwise its class's name."""
+    name = getattr(builder, "name", None)
+    return name if name and isinstance(name, str) else type(builder).__name__
+
+
+def stores_of(builder: Any) -> list[Any]:
+    return [*builder.sources, *builder.targets]
+
+
+def items_of(builder: Any) -> Iterable[Any]:
+    """Call `get_items`, and refuse what is not a collection of items."""
+    items = builder.get_items()
+    if items is None or isinstance(items, str | bytes) or is_store(items):
+        what = "None" if items is None else f"a {type(items).__name__}"
+        raise ConfigurationError(
+            f"{name_of(builder)}.get_items returned {what}. Return a list or a cursor, or yield."
+        )
+    return items  # type: ignore[no-any-return]

@@ -1,0 +1,87 @@
+"""A template's chunk, on the supervisor's side: it knows which items are still to do."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import islice
+
+from prefect_builders.engine.chunk import Attempt, Host, Outcome, Writer
+from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts
+from prefect_builders.engine.template.job import TemplateJob
+from prefect_builders.engine.template.messages import Assignment, Progress, TemplateSpec
+from prefect_builders.errors import WorkerLost
+from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.findings import Status
+from prefect_builders.incremental.plan import show_key
+from prefect_builders.workers import Watch
+
+
+class TemplateAttempt(Attempt[TemplateSpec]):
+    """A worker that dies costs the item that it was on. Another worker takes the rest."""
+
+    def __init__(self, host: Host, spec: TemplateSpec, writer: Writer) -> None:
+        super().__init__(host, spec, writer)
+        self._untried = dict.fromkeys(range(len(spec.work)))
+        self._postponed: dict[int, Failure] = {}
+        self._crashed: dict[int, str] = {}
+        self._vanished = list(spec.vanished)
+
+    def run(self) -> Outcome:
+        watch: Watch | None = None
+        while self._untried and not self._failed_its_trial():
+            with self.host.pool.lease() as worker:
+                watch = watch or self.watch(self._receive)
+                try:
+                    self.drive(worker, watch, TemplateJob, self._assignment())
+                except WorkerLost as error:
+                    self.may_retry &= self.spec.idempotent
+                    if error.position is None or not self.may_retry:
+                        raise
+                    self._crashed[error.position] = str(error)
+        counts, problem = self.counts + self._unsettled(), ""
+        if counts.failed:
+            first = counts.failures[0]
+            problem = f"{counts.failed:,} failed, such as {show_key(first.key)}: {first.error}"
+        return Outcome(
+            counts=counts,
+            problem=problem,
+            remaining=self.remaining() if self._untried or self._postponed else None,
+            retryable=bool(self._postponed),
+            stopped=bool(self._untried),
+            vanished=tuple(self._vanished),
+        )
+
+    def failed(self, error: BaseException) -> Outcome:
+        outcome = super().failed(error)
+        counts = outcome.counts + self._unsettled()
+        return replace(outcome, counts=counts, vanished=tuple(self._vanished))
+
+    def remaining(self) -> TemplateSpec:
+        left = sorted([*self._postponed, *self._untried])
+        trial = sum(position < self.spec.trial for position in left) * self._on_trial()
+        work = [self.spec.work[position] for position in left]
+        return replace(super().remaining(), work=work, trial=trial, vanished=tuple(self._vanished))
+
+    def _on_trial(self) -> bool:
+        return bool(self.spec.trial) and not (self.counts.built or self.counts.gone)
+
+    def _failed_its_trial(self) -> bool:
+        return self._on_trial() and next(iter(self._untried)) >= self.spec.trial
+
+    def _assignment(self) -> Assignment:
+        positions, on_trial = list(self._untried), self._on_trial()
+        return Assignment(
+            spec=self.spec, positions=positions, crashed=self._crashed, on_trial=on_trial
+        )
+
+    def _receive(self, progress: Progress) -> None:
+        for position in (*progress.done, *progress.postponed):
+            del self._untried[position]
+        self._postponed.update(progress.postponed)
+        work = (self.spec.work[position] for position in progress.vanished)
+        self._vanished += [key for key, status, _ in work if not status & Status.NEW]
+        self.count(progress.counts)
+
+    def _unsettled(self) -> Counts:
+        examples = tuple(islice(self._postponed.values(), MAX_FAILURES_LISTED))
+        return Counts(failed=len(self._postponed), failures=examples, unfinished=len(self._untried))

@@ -1,0 +1,74 @@
+"""What a template's run writes before its first chunk, and after its last."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.protocol import TemplateBuilder
+from prefect_builders.engine.report import Counts
+from prefect_builders.engine.template.planning import Planned
+from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.flat_target import OVERWRITTEN
+from prefect_builders.incremental.kept import inherit, keep
+from prefect_builders.incremental.leftovers import Fate, settle_leftovers
+from prefect_builders.pages import pages
+from prefect_builders.stores.documents.values import order_key
+
+
+def prepare_stores(builder: TemplateBuilder, plan: Planned) -> None:
+    """Record who the builder is, make its indexes, and do all that needs no processing."""
+    records, findings, target = plan.records, plan.findings, plan.records.target
+    if findings.start_over:
+        target.clear()
+        records.failure_log.clear()
+    if records.manifest != records.before:
+        records.save(records.manifest)
+    for keys in pages(findings.duplicated):
+        target.delete(keys)
+    # A build with no results leaves an empty target, which the next builder then finds.
+    if len(findings.work) or len(findings.kept) or not target.store.exists():
+        target.prepare()
+        records.lineage.prepare()
+        if attribute_use.overrides(builder, "ensure_indexes"):
+            builder.ensure_indexes()
+    for keys in pages(findings.inherited):
+        inherit(records, keys)
+    for owner in findings.replaced_owners:
+        records.forget(owner)
+    for expected in pages(findings.kept):
+        keep(records, expected, plan.tag)
+    for keys in pages(findings.needless_failures):
+        records.failure_log.remove(keys)
+
+
+def remove_leftovers(plan: Planned, keys: Iterable[Any], deleting: bool) -> Counts:
+    fates = Counter[Fate]()
+    for page in pages(keys):
+        fates += settle_leftovers(plan.records, page, deleting, plan.tag)
+    deleted = fates[Fate.DELETE] + fates[Fate.DISCARD]
+    return Counts(deleted=deleted, orphans=fates.total() - deleted)
+
+
+def find_overwritten(plan: Planned) -> Counts:
+    """Two items that give an output the same key overwrite each other. The loser has failed."""
+    records, work, counts = plan.records, plan.findings.work, Counts()
+    log, target = records.failure_log, records.target
+    if not target.may_collide(len(work)):
+        return counts
+    planned = (key for key, _, _ in work)
+    for keys in chain(pages(planned), pages(log.keys_with(OVERWRITTEN))):
+        entries = {order_key(entry["key"]): entry for entry in log.entries_for(keys)}
+        # An entry with a stamp was made by a failed attempt, or by this check: it is counted.
+        suspects = [key for key in keys if not entries.get(order_key(key), {}).get("read")]
+        lost = list(records.lineage.current(target.overwritten(suspects)))
+        stamps = records.lineage.read([(key, hint) for key, _, hint in lost])
+        failures = [(Failure(key, OVERWRITTEN), stamp) for key, stamp, _, _ in stamps]
+        cleared = set(entries) - {order_key(key) for key, _, _ in lost}
+        log.remove([key for key in suspects if order_key(key) in cleared])
+        log.add(failures, plan.tag)
+        counts += Counts(failed=len(failures), failures=tuple(each for each, _ in failures))
+    return counts

@@ -1,0 +1,51 @@
+"""A template's plan, for a run or for a look at what a run would do."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+
+from prefect_builders.engine.options import Options
+from prefect_builders.incremental.findings import Findings
+from prefect_builders.incremental.fingerprint import Fingerprint, digest
+from prefect_builders.incremental.full_run import FullRun
+from prefect_builders.incremental.marks import Tag
+from prefect_builders.incremental.planner import find_work
+from prefect_builders.incremental.protocol import Plannable
+from prefect_builders.incremental.records import Records
+
+
+@dataclass(frozen=True)
+class Planned:
+    """`options` has `full` set if the run goes on with an unfinished full rebuild."""
+
+    records: Records
+    findings: Findings
+    options: Options
+    tag: Tag
+    full_run: FullRun
+
+
+@contextmanager
+def planned(
+    builder: Plannable,
+    options: Options,
+    *,
+    fingerprint: Fingerprint | None = None,
+    run_id: str = "",
+    sources_may_be_missing: bool = False,
+    on_work: Callable[[int], None] = lambda count: None,
+) -> Iterator[Planned]:
+    """Work out what is stale. Nothing is written, and the result lasts as long as the block."""
+    if not sources_may_be_missing:
+        builder.build_lineage().check()
+    with Records(builder, fingerprint, options.take_over) as records:
+        run = digest(run_id or secrets.token_hex(), 8)
+        full_run = FullRun(records.target, options.query, builder.logger)
+        if options.retry_failed and not options.full and (unfinished := full_run.unfinished()):
+            run, options = unfinished, replace(options, full=True)
+        tag = Tag(records.target.owner, records.fingerprint.digest, run, secrets.token_hex(4))
+        with closing(find_work(records, options, tag, on_work)) as findings:
+            yield Planned(records, findings, options, tag, full_run)

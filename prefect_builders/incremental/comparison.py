@@ -1,0 +1,130 @@
+"""Deciding what each candidate needs, however it was found."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.changes import Candidates, Logged, Stored
+from prefect_builders.incremental.failures import Failure, as_failure
+from prefect_builders.incremental.findings import Findings, Status
+from prefect_builders.incremental.foreign import ForeignDocuments
+from prefect_builders.incremental.lineage import Expected, Lineage
+from prefect_builders.incremental.marks import State, Tag
+from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.protocol import PlanOptions
+from prefect_builders.incremental.target import DUPLICATED
+from prefect_builders.stores.documents.values import Document
+
+NO_DETAILS = "it failed in an earlier run"
+_NEW, _LOGGED, _FAILED_BEFORE = map(int, Status)
+
+
+class Comparison:
+    """Sorts candidates into `findings`. Those that are not the builder's own go to `foreign`.
+
+    `tag` is what the run will write. `retry_failed` is the option, or else the builder's setting.
+    """
+
+    def __init__(
+        self,
+        lineage: Lineage,
+        tag: Tag,
+        options: PlanOptions,
+        findings: Findings,
+        foreign: ForeignDocuments,
+        retry_failed: bool,
+    ) -> None:
+        self._lineage, self._tag, self._options = lineage, tag, options
+        self._findings, self._foreign = findings, foreign
+        self._full, self._retry_failed = options.full, retry_failed or options.full
+        self._compared = "rev"
+
+    def compare(self, candidates: Candidates) -> None:
+        self._compared = "read" if candidates.by_content else "rev"
+        settled: set[Any] = set()  # tags under which an unchanged revision needs no second look
+        unchanged = 0
+        for wants, has in candidates.pairs:
+            if not has:
+                self.build(wants, Reason.NEW, _NEW)  # type: ignore[arg-type]
+            elif not wants:
+                self._unexpected(has)
+            elif has[2] in settled and wants[1] == has[1]:
+                unchanged += 1
+            elif self._is_current(wants, has):
+                settled.add(has[2])
+                unchanged += 1
+        self._findings.unchanged += unchanged
+
+    def build(self, wants: Expected, reason: Reason, status: int = 0) -> bool:
+        key, _, hint = wants
+        return self._findings.add_work((key, status, hint), reason, self._lineage.weight(hint))
+
+    def _is_current(self, wants: Expected, has: Stored) -> bool:
+        """Whether the document is good as it is. If not, note what it needs."""
+        text, entry = _opened(has)
+        status = _LOGGED * bool(entry) | _NEW * (text is None)
+        if text in ("", DUPLICATED):
+            self._foreign.add_unmarked(wants, status, duplicated=bool(text))
+            return False
+        tag = marks.parse_tag(text) if text else None
+        if tag and tag.owner != self._tag.owner:
+            self._foreign.add_marked(wants, status, tag)
+            return False
+        same_code = tag and tag.fingerprint == self._tag.fingerprint
+        same_input = marks.same_revision(wants[1], has[1])
+        if entry and self._failed_as_it_is(wants, entry):
+            self._failed_before(wants, status, as_failure(entry))
+        elif not tag:
+            self.build(wants, Reason.NEW, status)
+        elif not same_code and not self._may_keep(tag, same_input, entry):
+            self.build(wants, Reason.BUILDER_CHANGED, status)
+        elif entry or not same_input or tag.state is State.ORPHAN:
+            self.build(wants, Reason.CHANGED, status)
+        elif tag.state is State.FAILED:
+            self._failed_before(wants, status, Failure(wants[0], NO_DETAILS))
+        elif not same_code:
+            self._findings.add_kept(wants)
+        elif self._full and tag.run != self._tag.run:  # or else this run is being retried
+            self.build(wants, Reason.FORCED)
+        else:
+            return True
+        return False
+
+    def _may_keep(self, tag: Tag, same_input: bool, entry: Document | None) -> bool:
+        wanted = self._options.keep_results and not self._full
+        return wanted and same_input and tag.state is State.OK and not entry
+
+    def _failed_as_it_is(self, wants: Expected, entry: Document) -> bool:
+        same_code = entry["fingerprint"] == self._tag.fingerprint
+        return same_code and marks.same_revision(wants[1], entry.get(self._compared))
+
+    def _failed_before(self, wants: Expected, status: int, failure: Failure) -> None:
+        if not self._retry_failed:
+            self._findings.count(Reason.FAILED, wants[0])
+        elif self.build(wants, Reason.FAILED, status | _FAILED_BEFORE):
+            return
+        else:
+            self._findings.beyond_limit -= 1  # it counts once, as a failure
+        self._findings.add_untried_failure(failure)
+
+    def _unexpected(self, has: Stored) -> None:
+        key, (text, entry) = has[0], _opened(has)
+        if self._options.query:  # which hides the key: a clean build may well make it
+            if entry:
+                self._findings.add_untried_failure(as_failure(entry))
+            return
+        if entry:
+            self._findings.needless_failures.add(key)
+        if text is None:
+            return
+        owner = "" if text in ("", DUPLICATED) else marks.parse_tag(text).owner
+        if owner == self._tag.owner:
+            self._findings.leftovers.add(key)
+        else:
+            self._foreign.add_unexpected(key, owner)
+
+
+def _opened(has: Stored) -> tuple[str | None, Document | None]:
+    """The document's tag, or None if there is no document, and its entry in the failure log."""
+    return (has[2].tag, has[2].entry) if isinstance(has[2], Logged) else (has[2], None)

@@ -1,0 +1,78 @@
+"""The failure log: the items whose last attempt failed, in a store beside the target.
+
+A failure never replaces a good document, so this is the only place that knows of every one.
+Format 1 has one document for each item: `format`, `owner`, `key`, `error`, `traceback`, `at`,
+and the `fingerprint` and the stamp (`rev`, `read`) with which it failed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from prefect_builders.incremental.formats import checked
+from prefect_builders.incremental.group_key import group_key
+from prefect_builders.incremental.marks import Tag
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.values import Document
+
+FORMAT = 1
+SUFFIX, KEY = "_failures", "entry"
+_entry = group_key(["owner", "key"], "")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An item that could not be built."""
+
+    key: Any
+    error: str
+    traceback: str = ""
+
+
+class FailureLog:
+    """One builder's entries."""
+
+    def __init__(self, store: Store, owner: str) -> None:
+        self.store, self.owner = store, owner
+
+    def entries(self) -> Iterator[Document]:
+        """In key order."""
+        fields = ["format", "error", "traceback", "fingerprint", "rev", "read"]
+        for entry in self.store.scan("key", fields, {"owner": self.owner}):
+            yield checked(entry, "the failure log", FORMAT)
+
+    def entries_for(self, keys: Sequence[Any]) -> Iterator[Document]:
+        """Those of these keys, in any order."""
+        return (entry for entry, _ in self.store.fetch([_entry([self.owner, key]) for key in keys]))
+
+    def keys_with(self, error: str) -> Iterator[Any]:
+        criteria = {"owner": self.owner, "error": error}
+        yield from [entry["key"] for entry in self.store.query(criteria, ["key"])]
+
+    def add(self, failures: Sequence[tuple[Failure, Document]], tag: Tag) -> None:
+        """Record each failure, with the stamp of what had been read."""
+        if not failures:
+            return
+        common = {"format": FORMAT, "owner": self.owner, "fingerprint": tag.fingerprint}
+        common["at"] = datetime.now(UTC)
+        self.store.prepare([KEY])
+        entries = [
+            {KEY: _entry([self.owner, failure.key]), **common, **vars(failure)}
+            | {"rev": stamp.get("rev"), "read": stamp.get("read")}
+            for failure, stamp in failures
+        ]
+        self.store.update(entries)
+
+    def remove(self, keys: Sequence[Any]) -> None:
+        if keys:
+            self.store.delete([_entry([self.owner, key]) for key in keys])
+
+    def clear(self) -> None:
+        self.store.remove_docs({"owner": self.owner})
+
+
+def as_failure(entry: Document) -> Failure:
+    return Failure(entry["key"], entry["error"], entry.get("traceback") or "")

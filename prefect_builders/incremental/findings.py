@@ -1,0 +1,113 @@
+"""What planning found: the lists that a run works through. They may be too long for memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from enum import IntFlag
+from typing import Any
+
+from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.lineage import Expected
+from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.spool import Spool
+
+SAMPLES = 5
+FAILURES_KEPT = 50
+ANNOUNCED = 1_000  # `on_work` is told of the first items, so that workers start during planning
+
+
+class Status(IntFlag):
+    """What the plan knows about an item to build."""
+
+    NEW = 1
+    """The target has no document for it."""
+    LOGGED = 2
+    """It has an entry in the failure log."""
+    FAILED_BEFORE = 4
+    """It failed just as it is now, so it gets one attempt and no retries."""
+
+
+Work = tuple[Any, int, Any]
+"""A key to build, its `Status`, and its hint."""
+
+
+class Findings:
+    """Close it when the run is over.
+
+    Attributes
+    ----------
+    work : Spool of Work
+        What to build.
+    kept : Spool of Expected
+        Documents that are right as they are, and need only a new mark.
+    leftovers : Spool
+        Keys of this builder's documents that a clean build would not make.
+    duplicated : Spool
+        Keys that the target has more than once.
+    inherited : Spool
+        Keys of documents that become this builder's, as it takes over from their builders.
+    replaced_owners : set of str
+        Those builders.
+    needless_failures : Spool
+        Keys in the failure log that are no longer to be built.
+    fresh : int
+        The work that has not failed before.
+    failed_earlier, earlier_failures
+        The number of failures that the run will not try again, and the first of them.
+    removals : int
+        The documents that would be deleted, or newly marked as orphans.
+    start_over : bool
+        Whether the builder's documents must all go first, as they have other keys.
+    """
+
+    def __init__(self, limit: int | None, on_work: Callable[[int], None]) -> None:
+        self._limit, self._on_work = limit, on_work
+        self.counts = dict.fromkeys(Reason, 0)
+        self.samples = defaultdict[Reason, list[Any]](list)
+        self.unchanged = self.fresh = self.failed_earlier = self.beyond_limit = self.removals = 0
+        self.earlier_failures: list[Failure] = []
+        self.notes: list[str] = []
+        self.start_over = False
+        self.replaced_owners: set[str] = set()
+        self.work, self.kept = Spool[Work](), Spool[Expected]()
+        self.leftovers, self.duplicated = Spool[Any](), Spool[Any]()
+        self.inherited, self.needless_failures = Spool[Any](), Spool[Any]()
+
+    def close(self) -> None:
+        for spool in vars(self).values():
+            if isinstance(spool, Spool):
+                spool.close()
+
+    @property
+    def items(self) -> int:
+        """How many a clean build would make."""
+        return len(self.work) + self.unchanged + self.failed_earlier + self.beyond_limit
+
+    def count(self, reason: Reason, key: Any) -> int:
+        count = self.counts[reason] = self.counts[reason] + 1
+        if count <= SAMPLES:
+            self.samples[reason].append(key)
+        return count
+
+    def add_work(self, work: Work, reason: Reason, weight: int) -> bool:
+        """False if the run's limit leaves the item out."""
+        count = self.count(reason, work[0])
+        if self._limit and len(self.work) >= self._limit:
+            self.beyond_limit += 1
+            return False
+        self.work.add(work, weight)
+        self.fresh += reason is not Reason.FAILED
+        if count <= ANNOUNCED:
+            self._on_work(len(self.work))
+        return True
+
+    def add_kept(self, expected: Expected) -> None:
+        self.count(Reason.KEPT, expected[0])
+        self.kept.add(expected)
+        self.unchanged += 1
+
+    def add_untried_failure(self, failure: Failure) -> None:
+        self.failed_earlier += 1
+        if len(self.earlier_failures) < FAILURES_KEPT:
+            self.earlier_failures.append(failure)

@@ -1,0 +1,61 @@
+"""What a builder says of itself, from which its documents in a target are recognised."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from prefect_builders.incremental.fingerprint import digest
+from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.stores.documents.values import Document
+
+DIGEST_LENGTH = 8
+
+Scope = list[tuple[str, Document | None]]
+"""The identity of each source, with the query on it."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A builder's name, and what it reads.
+
+    Attributes
+    ----------
+    named : bool
+        Whether the user chose the name. Otherwise it is the class's or the function's, which a
+        second builder may have too.
+    lineage : callable, optional
+        Gives the keys that the builder makes now.
+    file : str
+        The name of the file that defines it, if it was loaded from one.
+    part_of, former_owner : str
+        For a later stage of a builder: the owner of the first stage, which settles who this one
+        is, and the owner that format 1 gave it.
+    pairs : str
+        For a map-reduce: the suffix of the store that holds its pairs.
+    """
+
+    name: str
+    named: bool
+    scope: Scope
+    lineage: Callable[[], Lineage] | None = field(default=None, compare=False)
+    file: str = ""
+    part_of: str = ""
+    former_owner: str = ""
+    pairs: str = ""
+
+    @property
+    def name_digest(self) -> str:
+        return digest(self.name, DIGEST_LENGTH)
+
+    @property
+    def scope_digest(self) -> str:
+        return digest(self.scope, DIGEST_LENGTH)
+
+    @property
+    def sources(self) -> list[str]:
+        return [source for source, _ in self.scope]
+
+
+def scope_of(lineage: Lineage) -> Scope:
+    return [(source.store.identity, source.query) for source in lineage.sources]

@@ -1,0 +1,49 @@
+"""Giving documents a new mark without building them again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.lineage import Expected
+from prefect_builders.incremental.marks import Tag
+from prefect_builders.incremental.records import Records
+from prefect_builders.stores.documents.values import Document, order_key
+
+KEPT_RUN = "kept"
+
+
+def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> None:
+    """Mark documents as the present code's: maggma's, or those that `keep_results` accepts.
+
+    One whose source has changed since the plan was made is left for the next run to build.
+    """
+    compared = "read" if records.by_content else "rev"
+    planned = {order_key(key): revision for key, revision, _ in expected}
+    found = records.lineage.read([(key, hint) for key, _, hint in expected])
+    stamps = {order_key(key): stamp for key, stamp, _, _ in found}
+    common = marks.new_mark(tag._replace(run=KEPT_RUN), records.builder.version)
+
+    def new_mark(key: Any, document: Document) -> Document | None:
+        stamp, old = stamps.get(order_key(key)), dict(document.get(marks.FIELD, {}))
+        if not stamp or stamp[compared] != planned[order_key(key)]:
+            return None
+        if old and not marks.same_revision(stamp[compared], old.get(compared)):
+            return None
+        # Builders downstream know the document by this, so it stays, even if it is an old tag.
+        result = marks.result_of(document) or marks.content_digest(document)
+        return old | common | stamp | {"out": result}
+
+    records.target.rewrite_marks([key for key, _, _ in expected], new_mark)
+
+
+def inherit(records: Records, keys: Sequence[Any]) -> None:
+    """Make a replaced builder's documents this one's. They stay as stale as they were."""
+
+    def new_mark(key: Any, document: Document) -> Document:
+        tag = marks.parse_tag(marks.tag_of(document))._replace(owner=records.target.owner)
+        mark: Document = document[marks.FIELD]
+        return mark | {"tag": str(tag)}
+
+    records.target.rewrite_marks(keys, new_mark)

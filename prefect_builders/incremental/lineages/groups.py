@@ -1,0 +1,131 @@
+"""The items of a builder that groups its source's documents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.group_key import group_criteria, group_key
+from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem, in_bundles
+from prefect_builders.incremental.source import SourceDocument, SourceView, getter
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
+from prefect_builders.stores.documents.values import Document, get_path, order_key
+
+
+class Members(list[Document]):
+    """A group's documents. `unlisted` holds keys that its target document must not claim."""
+
+    unlisted: frozenset[Any] = frozenset()
+
+
+@lru_cache(maxsize=64)
+def key_function(properties: tuple[str, ...], key_field: str) -> Callable[[Document], Any]:
+    """A function from a source document to the key of its group."""
+    getters, key = [getter(path) for path in properties], group_key(properties, key_field)
+    return lambda document: key([get(document) for get in getters])
+
+
+def members_field(source: Any) -> str:
+    """Where a group's document lists the keys of its members."""
+    return f"{source.key}s"
+
+
+def _by_first(row: tuple[Any, ...]) -> Any:
+    return order_key(row[0])
+
+
+class ManyToOne(Lineage):
+    """An item is a group's documents. Its hint is their keys.
+
+    Groups are formed here, from one pass over the source, and members are read by key. So the
+    grouping properties need no index, and may hold any value.
+    """
+
+    def __init__(self, source: SourceView, properties: Sequence[str], key_field: str) -> None:
+        super().__init__([source])
+        self.properties, self.key_field = properties, key_field
+        self.group_of = key_function(tuple(properties), key_field)
+
+    @property
+    def source(self) -> SourceView:
+        return self.sources[0]
+
+    def expected(
+        self, by_content: bool = False, near: list[Any] | None = None
+    ) -> Iterator[Expected]:
+        only = group_criteria(self.properties, self.key_field, near) if near else None
+        rows = self.source.rows(self.properties, by_content, only)
+        members = ((self.group_of(fields), key, revision) for key, revision, fields in rows)
+        for _, group in groupby(sort_on_disk(members, _by_first), _by_first):
+            names, keys, revisions = zip(*group, strict=True)
+            yield names[0], marks.combined(keys, revisions), keys
+
+    def selected(self, query: Document) -> Iterator[Any]:
+        matching = self.source.matching(query, self.properties)
+        return sort_on_disk(map(self.group_of, matching), order_key)
+
+    def check(self) -> None:
+        super().check()
+        store = self.source.store
+        for path in self.properties:
+            found = store.query_one({path: {"$exists": True}}, [store.key])
+            if not (found or self.source.is_empty()):
+                fields = [name for name in store.query_one() or () if name not in marks.NOT_CONTENT]
+                raise ConfigurationError(
+                    f"no document in {store.name} has the grouping property {path!r} "
+                    f"(the fields of one: {', '.join(fields[:20])}). Check its spelling."
+                )
+
+    def weight(self, hint: Any) -> int:
+        return len(hint)
+
+    def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
+        def read_members(groups: Sequence[tuple[Any, Any]]) -> Iterator[SourceDocument]:
+            keys = {order_key(key): key for _, keys in groups for key in keys}
+            return self.source.read(list(keys.values()))
+
+        for groups, members in in_bundles(wanted, self.weight, read_members):
+            by_key: dict[Any, list[SourceDocument]] = {}
+            for found in members:
+                by_key.setdefault(order_key(found.key), []).append(found)
+            for group, keys in groups:
+                if item := self._item(group, keys, by_key):
+                    yield item
+
+    def _item(
+        self, group: Any, keys: Any, by_key: dict[Any, list[SourceDocument]]
+    ) -> ReadItem | None:
+        """The group as it is now: members may have left since the plan was made."""
+        members, listed, problem = Members(), [], ""
+        identity, source = order_key(group), self.source
+        for member in dict.fromkeys(map(order_key, keys)):
+            twins = by_key.get(member, ())
+            for found in twins:
+                if order_key(self.group_of(found.document)) == identity:
+                    if len(twins) > 1:
+                        found = found.as_shared()
+                        members.unlisted |= {member}
+                    problem = problem or source.problem(found)
+                    members.append(found.document)
+                    listed.append(found)
+            if len(twins) == 1:  # the function may alter its documents, and no other group has this
+                del by_key[member]
+        if not members:
+            return None
+        keys, revisions, digests, _, _ = zip(*listed, strict=True)
+        stamp = {"rev": marks.combined(keys, revisions), "read": marks.combined(keys, digests)}
+        return group, stamp, members, problem
+
+    def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
+        """A group is superseded if another one now has any of its members."""
+        field = members_field(self.source.store)
+        found = target.fetch(keys, None, [target.key, field])
+        listed = [(get_path(doc, target.key), get_path(doc, field)) for doc, _ in found]
+        groups = [(key, members) for key, members in listed if isinstance(members, list)]
+        present = self.source.present([member for _, members in groups for member in members])
+        return [key for key, members in groups if not present.isdisjoint(map(order_key, members))]

@@ -1,0 +1,60 @@
+"""The items of a map or a flat map."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem
+from prefect_builders.incremental.source import SHARED_KEY, SourceDocument, SourceView, date_of
+from prefect_builders.incremental.streams import same_key
+from prefect_builders.pages import grouper
+from prefect_builders.stores.documents.values import Document, among, order_key
+
+
+class OneToOne(Lineage):
+    """An item is one source document. Its hint says whether its key is shared."""
+
+    def __init__(self, source: SourceView) -> None:
+        super().__init__([source])
+
+    @property
+    def source(self) -> SourceView:
+        return self.sources[0]
+
+    def expected(
+        self, by_content: bool = False, near: list[Any] | None = None
+    ) -> Iterator[Expected]:
+        shared, only = None, among(self.source.store.key, near) if near else None
+        for key, revision, _ in self.source.rows((), by_content, only):
+            if revision is not SHARED_KEY:
+                yield key, revision, False
+            elif not same_key(key, shared):
+                shared = key
+                yield key, revision, True
+
+    def selected(self, query: Document) -> Iterator[Any]:
+        return map(self.source.key_of, self.source.matching(query))
+
+    def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
+        yield from map(self._item, self.source.read([k for k, shared in wanted if not shared]))
+        # A scan can meet one document twice while it is being edited, so count them afresh.
+        for key in (key for key, shared in wanted if shared):
+            for found, *twins in grouper(self.source.read([key]), 2):
+                yield self._item(found.as_shared() if twins else found)
+                break
+
+    def _item(self, found: SourceDocument) -> ReadItem:
+        key, revision, digest, document, _ = found
+        return key, {"rev": revision, "read": digest}, document, self.sources[0].problem(found)
+
+    def absent(self, keys: Sequence[Any]) -> list[Any]:
+        present = self.source.present(keys)
+        return [key for key in keys if order_key(key) not in present]
+
+    def source_dates(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None]]:
+        store = self.source.store
+        if not self.source.compare_content:
+            for document, _ in store.fetch(keys, None, [store.key, store.last_updated_field]):
+                yield self.source.key_of(document), date_of(store, document)

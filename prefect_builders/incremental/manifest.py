@@ -1,0 +1,129 @@
+"""The manifest: one record for each builder, in a store beside its target.
+
+It holds facts that the documents' marks cannot. If it is lost, the marks still say enough to go
+on safely: an owner is a digest of the builder's first name, and one of its first scope.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import datetime
+
+from prefect_builders.incremental.fingerprint import Fingerprint
+from prefect_builders.incremental.formats import checked
+from prefect_builders.incremental.identity import DIGEST_LENGTH, Identity
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
+from prefect_builders.stores.documents.values import Document
+
+FORMAT = 1
+SUFFIX, KEY = "_manifest", "owner"
+MAX_QUERY_BYTES = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """A builder as its last run left it.
+
+    Attributes
+    ----------
+    owner : str
+        Its id in the tags of its documents, which never changes.
+    name, named, file, part_of, pairs
+        As in `Identity`. `name` is empty if the builder is known from its tags alone.
+    sources, target : str
+        The identities of its stores.
+    queries : bytes
+        The query on each source, as BSON. Empty if they are very large.
+    keys : list of str
+        The key fields of the sources and of the target, and how items relate to documents.
+    compared_with : list of str
+        The sources that every document has been compared with. Dates from any others prove
+        nothing, so the next plan goes by content.
+    fingerprint, parts, libraries
+        As in `Fingerprint`. `parts` is that of the last run that left nothing stale.
+    last_run : dict
+        `run`, `at`, `ok` and the counts of the last run that came to its end.
+    last_right : datetime, optional
+        The start of the last run that succeeded and left nothing stale.
+    """
+
+    owner: str
+    name_digest: str
+    scope_digest: str
+    name: str = ""
+    named: bool = False
+    file: str = ""
+    part_of: str = ""
+    pairs: str = ""
+    sources: list[str] = field(default_factory=list)
+    target: str = ""
+    queries: bytes = b""
+    keys: list[str] = field(default_factory=list)
+    compared_with: list[str] = field(default_factory=list)
+    fingerprint: str = ""
+    parts: list[list[str]] = field(default_factory=list)
+    libraries: list[list[str]] = field(default_factory=list)
+    last_run: Document = field(default_factory=dict)
+    last_right: datetime | None = None
+
+    @classmethod
+    def from_tags(cls, owner: str, fingerprint: str = "") -> Manifest:
+        name, scope = owner[:DIGEST_LENGTH], owner[DIGEST_LENGTH : 2 * DIGEST_LENGTH]
+        return cls(owner=owner, name_digest=name, scope_digest=scope, fingerprint=fingerprint)
+
+    @property
+    def label(self) -> str:
+        """What to call the builder in a message."""
+        return repr(self.name) if self.name else "a builder whose name was not recorded"
+
+    def describing(self, identity: Identity, target: str, keys: list[str], code: str) -> Manifest:
+        """The record with the builder's present name, stores, query and fingerprint."""
+        queries = to_bson({"": [query for _, query in identity.scope]})
+        return replace(
+            self,
+            name=identity.name,
+            named=identity.named,
+            name_digest=identity.name_digest,
+            scope_digest=identity.scope_digest,
+            file=identity.file,
+            part_of=identity.part_of,
+            pairs=identity.pairs,
+            sources=identity.sources,
+            target=target,
+            queries=queries if len(queries) <= MAX_QUERY_BYTES else b"",
+            keys=keys,
+            fingerprint=code,
+        )
+
+    def up_to_date_with(self, fingerprint: Fingerprint) -> Manifest:
+        """The record after a run that compared every document, and left none stale."""
+        parts = [list(pair) for pair in fingerprint.parts.items()]
+        libraries = [list(pair) for pair in fingerprint.libraries.items()]
+        return replace(self, compared_with=self.sources, parts=parts, libraries=libraries)
+
+    def recorded_queries(self) -> list[Document | None] | None:
+        return from_bson(self.queries)[""] if self.queries else None
+
+
+def new_owner(identity: Identity, taken: set[str]) -> str:
+    """An id for a builder that is new to a target, where these ids are in use."""
+    owner, number = identity.name_digest + identity.scope_digest, len(taken)
+    while number and f"{owner}{number}" in taken:
+        number += 1
+    return f"{owner}{number or ''}"
+
+
+def is_first_owner(owner: str) -> bool:
+    """Whether the builder had the target to itself when it first ran."""
+    return len(owner) == 2 * DIGEST_LENGTH
+
+
+def read_manifests(store: Store) -> list[Manifest]:
+    names = [each.name for each in fields(Manifest)]
+    found = (checked(entry, "the manifest", FORMAT) for entry in store.query())
+    return [Manifest(**{name: entry[name] for name in names}) for entry in found]
+
+
+def save_manifest(store: Store, manifest: Manifest) -> None:
+    store.update([{"format": FORMAT, **asdict(manifest)}])

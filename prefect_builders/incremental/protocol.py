@@ -1,0 +1,53 @@
+"""What planning needs from a template, and from the options of a run."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Protocol
+
+from prefect_builders.incremental.fingerprint import Fingerprint
+from prefect_builders.incremental.identity import Identity
+from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.target import Target
+from prefect_builders.stores.documents.values import Document
+
+
+class Plannable(Protocol):
+    name: str
+    version: Any
+    logger: logging.Logger
+    retry_failed: bool
+    delete_orphans: bool
+    archive: bool
+    max_delete: float
+
+    def build_lineage(self) -> Lineage: ...
+
+    def build_target(self) -> Target: ...
+
+    def build_fingerprint(self) -> Fingerprint: ...
+
+    def build_identity(self) -> Identity: ...
+
+    def build_listed(self) -> list[Identity]:
+        """The other builders of its target that are listed with it."""
+
+
+class PlanOptions(Protocol):
+    @property
+    def full(self) -> bool: ...
+
+    @property
+    def retry_failed(self) -> bool | None: ...
+
+    @property
+    def take_over(self) -> bool: ...
+
+    @property
+    def keep_results(self) -> bool: ...
+
+    @property
+    def query(self) -> Document | None: ...
+
+    @property
+    def limit(self) -> int | None: ...

@@ -1,0 +1,127 @@
+"""All that is stored about one builder: its documents, its manifest and its failure log."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Self
+
+from prefect_builders.errors import ConfigurationError, StoreConfigurationError
+from prefect_builders.incremental import failures, manifest
+from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
+from prefect_builders.incremental.fingerprint import Fingerprint
+from prefect_builders.incremental.listing import close_listing
+from prefect_builders.incremental.manifest import Manifest
+from prefect_builders.incremental.ownership import Ownership
+from prefect_builders.incremental.protocol import Plannable
+from prefect_builders.incremental.streams import side_by_side
+from prefect_builders.stores import MemoryStore, Store
+
+
+class Records:
+    """Use as a context manager. Entering finds out who the builder is, and writes nothing.
+
+    Attributes
+    ----------
+    before : Manifest
+        The builder as its last run left it.
+    manifest : Manifest
+        The builder as it is now.
+    lasting : bool
+        False if the login may not use the stores beside the target. The marks are then all that
+        a later run knows, which costs it time.
+    """
+
+    def __init__(
+        self, builder: Plannable, fingerprint: Fingerprint | None = None, take_over: bool = False
+    ) -> None:
+        self.builder, self._take_over = builder, take_over
+        self.fingerprint = fingerprint or builder.build_fingerprint()
+        self.lineage, self.target = builder.build_lineage(), builder.build_target()
+        self.lasting = True
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        close_listing()
+        with ExitStack() as self._cleanup:
+            self._cleanup.callback(self.target.close)
+            self._identify()
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _identify(self) -> None:
+        builder, store, code = self.builder, self.target.store, self.fingerprint.digest
+        if any(source.store.identity == store.identity for source in self.lineage.sources):
+            raise ConfigurationError(
+                f"{store.name} is both the source and the target of {builder.name}, so "
+                "the results would overwrite the data. Give it another target."
+            )
+        self._manifests = self._beside(manifest.SUFFIX, manifest.KEY)
+        try:
+            known = manifest.read_manifests(self._manifests)
+        except StoreConfigurationError as error:
+            known = []
+            self._do_without(error)
+        me, listed = builder.build_identity(), builder.build_listed()
+        self.ownership = Ownership(
+            me, code, self.lineage, self.target, known, listed, self._take_over
+        )
+        self.before = self.ownership.own_record()
+        owner = self.target.owner = self.before.owner
+        self.target.shared = self.ownership.has_others(owner)
+        keys = [source.store.key for source in self.lineage.sources[:1]]
+        keys += [store.key, "one" if self.target.keyed_by_item else "many"]
+        self.manifest = self.before.describing(me, store.identity, keys, code)
+        if self._dates_may_be_of_other_sources():
+            self.manifest = replace(self.manifest, compared_with=[])
+        elif not self.before.name:
+            self.manifest = replace(self.manifest, compared_with=me.sources)
+        self.failure_log = FailureLog(self._beside(failures.SUFFIX, failures.KEY), owner)
+
+    def _dates_may_be_of_other_sources(self) -> bool:
+        before, now = self.before, self.manifest
+        if before.name:
+            return before.compared_with != now.sources
+        # Other code means a rebuild anyway, or results that the user vouches for.
+        return before.scope_digest != now.scope_digest and before.fingerprint == now.fingerprint
+
+    @property
+    def by_content(self) -> bool:
+        """Whether documents must be compared by content, as their source is another one now."""
+        return self.manifest.compared_with != self.manifest.sources
+
+    def _beside(self, suffix: str, key: str) -> Store:
+        store = self.target.store.sibling(suffix, key) if self.lasting else MemoryStore(key=key)
+        self._cleanup.callback(store.close)
+        return store
+
+    def _do_without(self, error: Exception) -> None:
+        message = "%s keeps no manifest and no failure log, so its runs are slower: %s"
+        self.builder.logger.warning(message, self.builder.name, error)
+        self.lasting = False
+        self._manifests = self._beside(manifest.SUFFIX, manifest.KEY)
+        self.failure_log = FailureLog(self._beside(failures.SUFFIX, failures.KEY), "")
+        self.failure_log.owner = self.target.owner
+
+    def save(self, record: Manifest) -> None:
+        self.manifest = record
+        try:
+            manifest.save_manifest(self._manifests, record)
+        except StoreConfigurationError as error:
+            self._do_without(error)
+
+    def forget(self, owner: str) -> None:
+        """Remove the records of a builder whose documents are now this one's."""
+        self._manifests.delete([owner])
+        FailureLog(self.failure_log.store, owner).clear()
+
+    def failures(self) -> Iterator[Failure]:
+        """In key order. The target's own failure records stand in where the log has no entry."""
+        logged = ((entry["key"], as_failure(entry)) for entry in self.failure_log.entries())
+        recorded = ((failure.key, failure) for failure in self.target.failure_records())
+        for pair in side_by_side(logged, recorded):
+            yield next(filter(None, pair))[1]

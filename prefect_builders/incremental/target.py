@@ -1,0 +1,203 @@
+"""A builder's documents in its target, known by the keys of their items."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from itertools import dropwhile
+from typing import Any, NamedTuple
+
+from prefect_builders.errors import InvalidDocument
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.failures import Failure, FailureLog
+from prefect_builders.incremental.marks import State, Tag
+from prefect_builders.incremental.source import date_of, getter
+from prefect_builders.incremental.streams import same_key, with_twins
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.encoding import MAX_BYTES, Encoded, Refused, to_bson
+from prefect_builders.stores.documents.values import Document, get_path, order_key
+from prefect_builders.stores.maggma.adapter import as_store
+
+REWRITE_BYTES = 16 * 2**20
+DUPLICATED = "duplicated"
+"""The tag given to a key that the target has more than once."""
+
+Built = tuple[Any, Any, str]
+"""A key that the target has, with its stored revision and tag. A missing tag is empty."""
+NewMark = Callable[[Any, Document], Document | None]
+"""Given an item's key and one of its documents, the mark to give that, or None to leave it."""
+
+
+class Output(NamedTuple):
+    """The documents of one item, ready to be written."""
+
+    key: Any
+    new: bool
+    rows: Sequence[Encoded]
+    documents: Sequence[Document] = ()
+    """The rows as dicts, if the builder writes them in a way of its own."""
+    placeholder: bool = False
+    """Whether the row only says that the item has no documents."""
+
+
+class Target:
+    """A target with one document for each item, under the item's key.
+
+    Attributes
+    ----------
+    owner : str
+        The builder's id in the tags, once that is known.
+    shared : bool
+        Whether other builders are known to write the target too.
+    """
+
+    keyed_by_item = True
+
+    def __init__(self, store: Any) -> None:
+        self.store = as_store(store)
+        self.owner, self.shared = "", False
+        self.key_of = getter(store.key)
+
+    def prepare(self) -> None:
+        """Make the indexes that writing and planning need."""
+        self.store.prepare([self.store.key, marks.REVISION, marks.TAG])
+
+    def close(self) -> None:
+        """Close the stores that it opened beside the target."""
+
+    # Reading
+
+    def built(self, by_content: bool = False) -> Iterator[Built]:
+        """What the target holds, in key order. `by_content` gives `read` for the revision."""
+        revision = marks.READ if by_content else marks.REVISION
+        rows = (
+            zip(keys, revisions, [tag or "" for tag in tags], strict=True)
+            for keys, revisions, tags in self.store.columns([self.store.key, revision, marks.TAG])
+        )
+        keyed = (dropwhile(lambda row: row[0] is None, page) for page in rows)  # they come first
+        return with_twins(keyed, lambda twins: [(twins[0][0], None, DUPLICATED)])
+
+    def tags(self, keys: Sequence[Any]) -> Iterator[tuple[Any, str]]:
+        """The tag of each document under these keys."""
+        found = self.store.fetch(keys, None, [self.store.key, marks.TAG])
+        return ((self.key_of(document), marks.tag_of(document)) for document, _ in found)
+
+    def stores(self) -> list[Store]:
+        """The stores that hold marks."""
+        return [self.store]
+
+    def all_tags(self) -> set[Tag]:
+        """The tags of every builder's documents."""
+        texts = {
+            tag
+            for store in self.stores()
+            for page in store.columns(self._indexed())
+            for tag in set(page[2])
+        }
+        return {marks.parse_tag(text) for text in texts if text}
+
+    def _indexed(self) -> list[str]:
+        return [self.store.key, marks.REVISION, marks.TAG]
+
+    def has_unreachable(self) -> bool:
+        """Whether a document of this builder lacks the key, as after a change of the key field."""
+        criteria = {self.store.key: None, **marks.owned_by(self.owner)}
+        return self.store.query_one(criteria, [marks.TAG]) is not None
+
+    def unmarked(self, keys: Sequence[Any]) -> Iterator[tuple[Any, bool, datetime | None, bool]]:
+        """For documents with no tag: key, whether maggma built it, its date, and if it failed."""
+        fields = [self.store.key, self.store.last_updated_field, *marks.STATE_FIELDS]
+        for doc, _ in self.store.fetch(keys, None, fields):
+            if not marks.tag_of(doc):
+                date = date_of(self.store, doc)
+                yield self.key_of(doc), "_bt" in doc, date, marks.is_failure(doc)
+
+    def failure_records(self) -> Iterator[Failure]:
+        """In key order."""
+        store, criteria = self.stores()[-1], marks.owned_by(self.owner, State.FAILED)
+        by = self._indexed()[0]
+        for record in store.scan(by, [marks.FIELD], criteria):
+            mark = record[marks.FIELD]
+            yield Failure(get_path(record, by), mark["error"], mark.get("traceback", ""))
+
+    # Writing
+
+    def documents_for(self, key: Any, processed: Any, mark: Document) -> list[Document]:
+        """The documents to write for what `process_item` returned."""
+        if processed is None:
+            return []
+        if not (isinstance(processed, dict) and same_key(self.key_of(processed), key)):
+            raise InvalidDocument(
+                f"process_item must return a dict with the item's own {self.store.key}. "
+                "For other keys, or several documents, use FlatMapBuilder."
+            )
+        return [{**processed, marks.FIELD: mark}]
+
+    def placeholder(self, key: Any, mark: Document) -> Encoded | None:
+        """A row that records an item with no documents, if this kind of target keeps one."""
+        return None
+
+    def in_the_way(
+        self, outputs: Sequence[Output], take_over: bool, log: FailureLog, tag: Tag
+    ) -> dict[int, str]:
+        """Why some outputs must not be written, by index. Here the planner has seen to that."""
+        return {}
+
+    def tidy(self, written: Sequence[Output]) -> None:
+        """After a write, remove what the items had before and no longer have."""
+        if dropped := [output.key for output in written if not (output.rows or output.new)]:
+            self.delete(dropped)
+
+    def lacking_a_result(self, keys: Sequence[Any]) -> list[Any]:
+        """Those of the keys whose failure record would replace nothing of worth."""
+        found = self.store.fetch(keys, None, [self.store.key, *marks.STATE_FIELDS])
+        good = {order_key(self.key_of(doc)) for doc, _ in found if not marks.is_failure(doc)}
+        return [key for key in keys if order_key(key) not in good]
+
+    def put_failure_records(self, records: Sequence[Document]) -> None:
+        """They are ours and not the user's, so the store's validator has no say in them."""
+        rows = [Encoded(self.key_of(record), to_bson(record)) for record in records]
+        with suppress(Refused):  # the failure log has them all the same
+            self.store.put([row for row in rows if len(row.data) < MAX_BYTES - 1024])
+
+    def restore_marks(self, documents: Sequence[Document]) -> None:
+        """Mark those that the builder's own `update_targets` wrote without their mark."""
+        meant = {order_key(self.key_of(doc)): doc[marks.FIELD] for doc in documents}
+        stored = Target.tags(self, [self.key_of(document) for document in documents])
+        lacking = [key for key, tag in stored if tag != meant[order_key(key)]["tag"]]
+        Target.rewrite_marks(self, lacking, lambda key, _: meant[order_key(key)])
+
+    def rewrite_marks(self, keys: Sequence[Any], new_mark: NewMark) -> None:
+        """Change the marks of the items' documents, and nothing else in them."""
+        found = ((self.key_of(doc), doc) for doc, _ in self.store.fetch(keys))
+        self._rewrite(self.store, found, new_mark)
+
+    def _rewrite(
+        self, store: Store, found: Iterator[tuple[Any, Document]], new_mark: NewMark
+    ) -> None:
+        rows: list[Encoded] = []
+        size = 0
+        for key, document in found:
+            if mark := new_mark(key, document):
+                rows.append(Encoded(self.key_of(document), to_bson(document | {marks.FIELD: mark})))
+                if (size := size + len(rows[-1].data)) > REWRITE_BYTES:
+                    store.put(rows)
+                    rows, size = [], 0
+        store.put(rows)
+
+    def delete(self, keys: Sequence[Any]) -> None:
+        self.store.delete(keys)
+
+    def clear(self) -> None:
+        """Delete all of this builder's documents."""
+        for store in self.stores():
+            store.remove_docs(marks.owned_by(self.owner))
+
+    def may_collide(self, items: int) -> bool:
+        """Whether it is worth asking `overwritten` about so many items."""
+        return False
+
+    def overwritten(self, keys: Sequence[Any]) -> list[Any]:
+        """Those of the items just built that have lost a document to another item."""
+        return []

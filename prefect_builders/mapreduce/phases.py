@@ -1,0 +1,135 @@
+"""The two templates behind `MapReduceBuilder`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from prefect_builders.builders.base import Builder
+from prefect_builders.builders.incremental import IncrementalBuilder
+from prefect_builders.builders.templates.flat_map import FlatMapBuilder
+from prefect_builders.builders.templates.template import Template
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.flat_target import output_key
+from prefect_builders.incremental.group_key import group_key
+from prefect_builders.incremental.identity import Identity
+from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.mapreduce.pairs import ByEmittedKey, Emitted, PairsTarget, as_emitted
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
+from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.maggma.adapter import as_store
+
+Mapper = Callable[[Any], Iterable[tuple[Any, Any]] | None]
+Reducer = Callable[[Any, list[Any]], Any]
+COMBINE_EVERY = 1_000
+_stored_key = group_key(["key"], "key")
+
+
+class Phase(Template):
+    """It takes its settings from the `MapReduceBuilder` that it is a part of."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return Builder.__new__(cls, *args, **kwargs)  # it is the whole that is listed
+
+    def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
+        self.whole, self._identity, self.name = whole, identity, identity.name
+        shared = "timeout chunk_size retry_failed store_process_time max_delete version logger"
+        for setting in [*shared.split(), "track", "untracked"]:
+            setattr(self, setting, getattr(whole, setting))
+
+    def connect(self) -> None:
+        self.whole.connect()
+
+    def build_identity(self) -> Identity:
+        return self._identity
+
+    def build_listed(self) -> list[Identity]:
+        return self.whole.build_listed()
+
+    def build_awaits_upstream(self) -> bool:
+        return self.whole.build_awaits_upstream()
+
+
+class MapPhase(Phase, FlatMapBuilder):
+    def __init__(
+        self, source: Store, pairs: Store, mappers: Sequence[Mapper], combiner: Reducer | None
+    ) -> None:
+        self.mappers, self.combiner = mappers, combiner
+        super().__init__(source, pairs)
+
+    def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
+        super().join(whole, identity)
+        self.query, self.projection = whole.query, whole.projection
+        self.compare_content = whole.compare_content
+        self.archive, self.delete_orphans = whole.archive, not whole.archive
+
+    def build_target(self) -> PairsTarget:
+        return PairsTarget(self.target)
+
+    def unary_function(self, item: Document) -> Iterator[Document]:
+        emitted: Iterable[Any] = [item]
+        for mapper in self.mappers:
+            emitted = _mapped(mapper, emitted)
+        by_key: dict[Any, Document] = {}
+        for key, value in emitted:
+            if type(key) not in (str, int):
+                key = from_bson(to_bson({"key": key}))["key"]  # as the reducer will see it
+            stored = _stored_key([key])
+            pair = by_key.setdefault(order_key(stored), {"key": stored, "values": []})
+            if stored is not key:
+                pair["emitted"] = key
+            _add(pair["values"], value, key, self.combiner)
+        return iter(by_key.values())
+
+    def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
+        """Nobody else reads the pairs, so they go without a state and timings."""
+        source = envelope["pair"]
+        return [
+            {**envelope, **pair, "pair": output_key(source, n)} for n, pair in enumerate(result)
+        ]
+
+
+def _mapped(mapper: Mapper, inputs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    for given in inputs:
+        for pair in mapper(given) or ():
+            if not (isinstance(pair, tuple | list) and len(pair) == 2):
+                name = getattr(mapper, "__name__", "a mapper")
+                raise TypeError(
+                    f"{name} must yield (key, value) pairs, not a {type(pair).__name__}"
+                )
+            yield pair[0], pair[1]
+
+
+def _add(values: list[Any], value: Any, key: Any, combiner: Reducer | None) -> None:
+    values.append(value)
+    if combiner and len(values) >= COMBINE_EVERY:
+        values[:] = [combiner(as_emitted(key), values.copy())]
+
+
+class ReducePhase(Phase):
+    def __init__(
+        self, pairs: Store, target: Store, reducer: Reducer, combiner: Reducer | None
+    ) -> None:
+        self.reducer, self.combiner = reducer, combiner
+        super().__init__(pairs, target)
+
+    def build_identity(self) -> Identity:
+        """Format 1 knew this phase by the store of pairs, and the query for its own among them."""
+        query = {marks.TAG: {"$regex": f"^1:{self._identity.part_of}:"}}
+        former = replace(self._identity, scope=[(as_store(self.sources[0]).identity, query)])
+        return replace(self._identity, former_owner=former.name_digest + former.scope_digest)
+
+    def build_lineage(self) -> Lineage:
+        return ByEmittedKey(self.sources[0], self._identity.part_of)
+
+    def build_envelope(self, item: Emitted) -> Document:
+        dated = {self.target.last_updated_field: item.newest} if item.newest else {}
+        return {self.target.key: item.stored_key, **dated}
+
+    def unary_function(self, item: Emitted) -> Any:
+        values: list[Any] = []
+        for value in item.values:
+            _add(values, value, item.key, self.combiner)
+        return self.reducer(item.key, values)
