@@ -1,20 +1,25 @@
-"""Real replica sets on loopback ports, for the tests and the benchmarks."""
+"""Real replica sets and sharded clusters on loopback ports, for the tests and the benchmarks."""
 
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pymongo
 from pymongo.errors import ConnectionFailure, OperationFailure
 
-from tests.support.servers import Mongod, wait_for
+from tests.support.servers import Mongod, Service, find_mongod, free_port, wait_for
+
+FAIL_POINTS = ("--setParameter", "enableTestCommands=1")
 
 
 class ReplicaSet:
-    """One or more mongod processes that replicate. `options` go to each of them."""
+    """One or more mongod processes that replicate. `options` go to each of them.
 
-    def __init__(self, folder, *options, size=1, name="rs"):
-        self.name = name
+    The last `arbiters` of the `size` members vote, but hold no data.
+    """
+
+    def __init__(self, folder, *options, size=1, name="rs", arbiters=0):
+        self.name, self.arbiters, self.is_config = name, arbiters, "--configsvr" in options
         if "--wiredTigerCacheSizeGB" not in options:
             options += ("--wiredTigerCacheSizeGB", "0.5")
         if "--oplogSize" not in options:
@@ -61,6 +66,10 @@ class ReplicaSet:
                 "members": [{"_id": n, "host": host} for n, host in enumerate(self.addresses)],
                 "settings": {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 500},
             }
+            for member in config["members"][len(self.members) - self.arbiters :]:
+                member["arbiterOnly"] = True
+            if self.is_config:
+                config["configsvr"] = True
             with self.members[0].client(directConnection=True) as client:
                 client.admin.command("replSetInitiate", config)
             self.primary()
@@ -69,6 +78,55 @@ class ReplicaSet:
 
     def __exit__(self, *_):
         self._started.close()
+
+
+class Mongos(Mongod):
+    def __init__(self, folder, config):
+        self.port = free_port()
+        command = [Path(find_mongod()).with_name("mongos"), "--nounixsocket"]
+        command += ["--configdb", f"{config.name}/{config.addresses[0]}"]
+        command += ["--bind_ip", self.host, "--port", self.port]
+        Service.__init__(self, command, Path(folder) / "mongos.log")
+
+
+class ShardedCluster:
+    """A router in front of two shards, each a replica set of one."""
+
+    def __init__(self, folder):
+        self.config = ReplicaSet(Path(folder) / "config", "--configsvr", name="config")
+        self.shards = [ReplicaSet(Path(folder) / n, "--shardsvr", name=n) for n in ("s0", "s1")]
+        self.router = Mongos(folder, self.config)
+        self.host, self.port, self.client = self.router.host, self.router.port, self.router.client
+
+    def shard(self, database, collection, key):
+        with self.client() as client:
+            client.admin.command("enableSharding", database)
+            client.admin.command("shardCollection", f"{database}.{collection}", key=key)
+
+    def __enter__(self):
+        with ExitStack() as started:
+            for replicas in (self.config, *self.shards):
+                started.enter_context(replicas)
+            started.callback(self.router.start().stop, signal.SIGKILL)
+            with self.client() as client:
+                for shard in self.shards:
+                    client.admin.command("addShard", f"{shard.name}/{shard.addresses[0]}")
+            self._started = started.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._started.close()
+
+
+@contextmanager
+def fail_point(server, name, mode="alwaysOn", **data):
+    """Turn on a fault in a mongod that was started with `FAIL_POINTS`."""
+    with server.client(directConnection=True) as client:
+        client.admin.command("configureFailPoint", name, mode=mode, data=data)
+        try:
+            yield
+        finally:
+            client.admin.command("configureFailPoint", name, mode="off")
 
 
 def _is_primary(member):
