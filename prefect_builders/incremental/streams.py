@@ -14,8 +14,8 @@ S = TypeVar("S", bound=tuple[Any, ...])
 
 
 def same_key(one: Any, other: Any) -> bool:
-    """Equality as MongoDB sees it: 1 is 1.0, and is not True."""
-    if type(one) is type(other) and type(one) is not dict:
+    """Equality as MongoDB sees it: 1 is 1.0, and is not True, and NaN is NaN."""
+    if type(one) is type(other) and type(one) in (int, str):
         return bool(one == other)
     return bool(order_key(one) == order_key(other))
 

@@ -25,7 +25,7 @@ from prefect_builders.stores.documents.arguments import (
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.reach import reach
-from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.timestamps import to_datetime, to_exact_datetime
 from prefect_builders.stores.documents.validation import check_validator
 from prefect_builders.stores.documents.values import (
     MISSING,
@@ -143,6 +143,13 @@ class Store(BulkAccess):
     def ensure_index(self, key: str, unique: bool = False) -> bool:
         """Try to index a field, and say whether such an index now exists."""
 
+    def connect_without_creating(self) -> None:
+        """Connect, but leave a missing file missing, here and at `connect` until the next `close`.
+
+        A run starts with this, so that a plan writes nothing and a mistyped source is noticed.
+        """
+        self.connect()
+
     def query_one(
         self, criteria: Criteria = None, properties: Properties = None, sort: Order = None
     ) -> Document | None:
@@ -213,15 +220,16 @@ class Store(BulkAccess):
         return newer_keys(self, target, criteria, exhaustive)
 
     def sibling(self, suffix: str, key: str) -> Store:
-        """A store beside this one, for bookkeeping. Only a write creates it.
-
-        By default it is in memory, and lasts as long as this object.
-        """
+        """A store beside this one, for bookkeeping. Only a write creates it."""
         with self._lock:
             if suffix not in self._siblings:
-                self._siblings[suffix] = Store._default_sibling(suffix)
+                self._siblings[suffix] = self._new_sibling(suffix)
             self._siblings[suffix].key = key
             return self._siblings[suffix]
+
+    def _new_sibling(self, suffix: str) -> Store:
+        """By default it is in memory, and lasts as long as this object."""
+        return Store._default_sibling(suffix)
 
     @property
     def _lu_func(self) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
@@ -235,7 +243,7 @@ class Store(BulkAccess):
         stamp = get_path(doc, self.last_updated_field)
         if isinstance(stamp, str) and self.last_updated_type == "datetime":
             with suppress(ValueError):  # It stays text, for whoever needs the time to report.
-                set_path(doc, self.last_updated_field, to_datetime(stamp))
+                set_path(doc, self.last_updated_field, to_exact_datetime(stamp))
         return doc
 
     def as_dict(self) -> dict[str, Any]:

@@ -16,7 +16,14 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents import validation
 from prefect_builders.stores.documents.arguments import Criteria, key_lists, projectable
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
-from prefect_builders.stores.documents.encoding import Encoded, check_limits, from_bson, to_bson
+from prefect_builders.stores.documents.encoding import (
+    MAX_BYTES,
+    Encoded,
+    Unreadable,
+    check_limits,
+    from_bson,
+    to_bson,
+)
 from prefect_builders.stores.documents.values import (
     MISSING,
     Document,
@@ -36,6 +43,8 @@ class BulkAccess(ABC):
 
     key: str
     validator: Any
+    max_document_bytes: int | None = MAX_BYTES
+    """The largest document that the store takes, or None for any."""
     _token: str
     _lock: threading.RLock
 
@@ -90,16 +99,27 @@ class BulkAccess(ABC):
         criteria: Criteria = None,
         properties: Sequence[str] | None = None,
     ) -> Iterator[tuple[Document, int]]:
-        """Each document whose key is exactly one of `keys`, with its size, in any order."""
+        """Each document whose key is exactly one of `keys`, with its size, in any order.
+
+        Raises `Unreadable`, after giving the others, if some cannot be decoded.
+        """
         field = self.key
         paths = None if properties is None else projectable([field, *properties])
+        unreadable: list[tuple[Document, str]] = []
         for some in key_lists(keys):
             wanted = set(map(order_key, some))
-            for doc, size in self._sized(both(criteria, among(field, some)), paths):
-                # A query also finds lists that hold a key, and takes a missing field for null.
-                key = get_path(doc, field, MISSING)
-                if key is not MISSING and order_key(key) in wanted:
-                    yield doc, size
+            try:
+                for doc, size in self._sized(both(criteria, among(field, some)), paths):
+                    # A query also finds lists that hold a key, keys that are equal under a
+                    # collation, and a missing field in place of null.
+                    key = get_path(doc, field, MISSING)
+                    if key is not MISSING and order_key(key) in wanted:
+                        yield doc, size
+            except Unreadable as error:
+                found = error.documents
+                unreadable += [bad for bad in found if order_key(get_path(bad[0], field)) in wanted]
+        if unreadable:
+            raise Unreadable(unreadable)
 
     def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
         for doc in self.query(criteria=criteria, properties=paths):
@@ -115,7 +135,7 @@ class BulkAccess(ABC):
     def _encode(self, doc: Any, fields: Sequence[str], validate: bool) -> tuple[bytes, list[Any]]:
         """A document's BSON, and its values for `fields` as they will be stored."""
         data = self._to_bson(doc)
-        check_limits(data)
+        check_limits(data, self.max_document_bytes)
         if type(doc) is not dict:
             doc = from_bson(data)
         for name in doc:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.documents.arguments import Criteria, projectable
-from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import MISSING, both, get_path, order_key
 
 
@@ -44,29 +44,39 @@ def latest(store: DatedStore) -> datetime:
     if isinstance(value, datetime) and store.last_updated_type == "datetime":
         return to_datetime(value)
     # Text with offsets or without padding does not sort in order of time.
-    return max((time for _, time in _times(store, None) if time), default=datetime.min)
+    return max((time for _, time, _ in _times(store, None) if time), default=datetime.min)
 
 
 def newer_keys(
     store: DatedStore, other: DatedStore, criteria: Criteria, exhaustive: bool
 ) -> list[Any]:
     if exhaustive:
-        known = {order_key(key): time or datetime.max for key, time in _times(store, None)}
+        known = {order_key(key): (time, value) for key, time, value in _times(store, None)}
         keys = (
             key
-            for key, time in _times(other, criteria)
-            if order_key(key) not in known or (time and time > known[order_key(key)])
+            for key, time, value in _times(other, criteria)
+            if order_key(key) not in known or _is_later(time, value, *known[order_key(key)])
         )
     else:
         since, field = store.last_updated, other.last_updated_field
         if getattr(other.last_updated_type, "value", other.last_updated_type) == "datetime":
             # The database leaves out the old dates. Times in other forms are compared here.
             criteria = both(criteria, {field: {"$not": {"$lte": since}}})
-        keys = (key for key, time in _times(other, criteria) if time and time > since)
+        keys = (key for key, time, _ in _times(other, criteria) if time and time > since)
     return list({order_key(key): key for key in keys if key is not None}.values())
 
 
-def _times(store: DatedStore, criteria: Criteria) -> Iterator[tuple[Any, datetime | None]]:
+def _is_later(time: datetime | None, value: Any, known: datetime | None, known_value: Any) -> bool:
+    if time is None or known is None:
+        return False
+    # A copy in another form, such as a date made from text, may have lost its remainder.
+    if time == known and type(value) is type(known_value):
+        return remainder(value) > remainder(known_value)
+    return time > known
+
+
+def _times(store: DatedStore, criteria: Criteria) -> Iterator[tuple[Any, datetime | None, Any]]:
+    """Each document's key, its time, and that time as it is stored."""
     field = store.last_updated_field
     for doc in store.query(criteria=criteria, properties=projectable([store.key, field])):
         key, value = get_path(doc, store.key), get_path(doc, field)
@@ -74,4 +84,4 @@ def _times(store: DatedStore, criteria: Criteria) -> Iterator[tuple[Any, datetim
             time = None if value is None else to_datetime(value)
         except ValueError as error:
             raise StoreConfigurationError(f"{store.name}: {field} of {key!r}: {error}") from None
-        yield key, time
+        yield key, time, value

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from enum import Enum
+from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar
 
@@ -148,6 +149,9 @@ class BorrowedStore(Borrowed, Store):
     def close(self) -> None:
         """The owner closes the store."""
 
+    max_document_bytes: Any = cached_property(
+        lambda self: _ask("get", self._loan, "max_document_bytes")
+    )
     name = _fetched("name")
     identity = _fetched("identity")
     last_updated = _fetched("last_updated")

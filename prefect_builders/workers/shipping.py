@@ -19,6 +19,7 @@ import cloudpickle
 from prefect_builders.errors import NotPortable
 from prefect_builders.stores import Store
 from prefect_builders.stores.maggma.adapter import as_store, is_store, portable
+from prefect_builders.stores.maggma.inspection import connect
 from prefect_builders.workers.faults import headline
 from prefect_builders.workers.lending import BorrowedStore, StoreServer
 
@@ -201,5 +202,5 @@ def _open_store(token: int, copy: Any, fields: dict[str, str]) -> Any:
         if getattr(store, name) != value:
             setattr(store, name, value)
     if not isinstance(store, Store):
-        store.connect()  # ours connect when first used
+        connect(store)  # ours connect when first used
     return store

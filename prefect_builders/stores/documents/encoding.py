@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import bson
 from bson import json_util
+from bson.binary import UUID_SUBTYPE, UuidRepresentation
 
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents.conversion import (
@@ -18,7 +19,7 @@ from prefect_builders.stores.documents.conversion import (
     storable,
 )
 from prefect_builders.stores.documents.timestamps import to_datetime
-from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.documents.values import Document, opened
 
 MAX_BYTES = 16 * 2**20
 ID_BYTES = 17  # What the database adds to a document that has no `_id`.
@@ -28,6 +29,8 @@ RELAXED = json_util.RELAXED_JSON_OPTIONS.with_options(
     uuid_representation=CODEC.uuid_representation,
     datetime_conversion=CODEC.datetime_conversion,
 )
+# Under any other representation, bson reads binary subtype 3 as a UUID, and so as subtype 4.
+READING = RELAXED.with_options(uuid_representation=UuidRepresentation.UNSPECIFIED)
 
 
 class Encoded(NamedTuple):
@@ -58,6 +61,23 @@ class Refused(InvalidDocument):
         )
 
 
+class Unreadable(InvalidDocument):
+    """Some documents could not be decoded. `fetch` raises it after giving all the others.
+
+    Attributes
+    ----------
+    documents
+        Each of them with the reason. Its bad bytes are replaced, so use it only for its key.
+    """
+
+    def __init__(self, documents: list[tuple[Document, str]]) -> None:
+        super().__init__(documents)
+        self.documents = documents
+
+    def __str__(self) -> str:
+        return self.documents[0][1]
+
+
 def to_bson(doc: Any, fallback: Fallback | None = None) -> bytes:
     """Encode a document, converting its values only if BSON has no type for one of them."""
     try:
@@ -75,12 +95,14 @@ def from_bson(data: bytes) -> Document:
     return bson.decode(data, CODEC)
 
 
-def check_limits(data: bytes) -> None:
-    """Raise `InvalidDocument` if MongoDB would refuse to store this document."""
+def check_limits(data: bytes, max_bytes: int | None = MAX_BYTES) -> None:
+    """Raise `InvalidDocument` if this document is too large, or MongoDB would refuse its shape."""
     # `_id` is always encoded first, after four bytes of length and one of type.
     has_id = data.startswith(b"_id\0", 5)
-    if len(data) > MAX_BYTES - (0 if has_id else ID_BYTES):
-        raise InvalidDocument(f"it takes {len(data):,} bytes, and MongoDB's limit is 16 MB")
+    if max_bytes and len(data) > max_bytes - (0 if has_id else ID_BYTES):
+        raise InvalidDocument(
+            f"it takes {len(data):,} bytes, and the store's limit is {max_bytes / 2**20:g} MB"
+        )
     if has_id and data[4] in b"\x03\x04\x0b":
         _check_id(from_bson(data)["_id"])
     # Each level of nesting takes 7 bytes, one of them a 3 or 4, so few need to be walked.
@@ -123,8 +145,11 @@ def from_json_pairs(pairs: list[tuple[str, Any]]) -> Any:
         return doc
     if len(doc) == 1 and isinstance(doc.get("$date"), str):
         return to_datetime(doc)
+    if type(doc.get("$date")) is int and doc["$date"] >= 2**63:
+        doc["$date"] -= 2**64  # mongoexport 2.4 wrote the times before 1970 without a sign.
     try:
-        return json_util.object_hook(doc, RELAXED)
+        value = json_util.object_hook(doc, READING)
+        return value.as_uuid() if getattr(value, "subtype", None) == UUID_SUBTYPE else value
     except (*ENCODING_ERRORS, ArithmeticError, LookupError, AttributeError):
         raise ValueError(f"{str(doc)[:80]} is not valid Extended JSON") from None
 
@@ -147,8 +172,8 @@ def jsonable(value: Any, keep_longs: bool = False) -> Any:
     kind = type(value)
     if kind in (str, int, bool) or value is None or (kind is float and math.isfinite(value)):
         return value
-    if kind is dict:
-        return {name: jsonable(item, keep_longs) for name, item in value.items()}
+    if kind is dict or kind is bson.DBRef:
+        return {name: jsonable(item, keep_longs) for name, item in opened(value).items()}
     if kind is list:
         return [jsonable(item, keep_longs) for item in value]
     if kind is bson.Int64:

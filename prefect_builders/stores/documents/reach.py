@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from prefect_builders.stores.documents.values import MISSING, is_position
+from prefect_builders.stores.documents.values import MISSING, is_position, opened
 
 
 class ListAtPosition(list[Any]):
@@ -17,19 +17,20 @@ def reach(value: Any, parts: list[str], dead_ends: bool = False) -> list[Any]:
     """
     for depth, part in enumerate(parts):
         if isinstance(value, list):
-            rest = parts[depth:]
+            rest, items = parts[depth:], list(map(opened, value))
             found = [
-                v for item in value if type(item) is dict for v in reach(item, rest, dead_ends)
+                v for item in items if type(item) is dict for v in reach(item, rest, dead_ends)
             ]
             if not is_position(part):
-                return found + [MISSING for item in value if dead_ends and type(item) is not dict]
+                return found + [MISSING for item in items if dead_ends and type(item) is not dict]
             for item in value[int(part) :][:1]:
                 if len(rest) == 1:
                     found.append(ListAtPosition(item) if type(item) is list else item)
-                elif isinstance(item, dict | list):
+                elif isinstance(opened(item), dict | list):
                     found += reach(item, rest[1:], dead_ends)
             return found
-        value = value.get(part, MISSING) if isinstance(value, dict) else MISSING
+        is_document = type(value) is dict or isinstance(value := opened(value), dict)
+        value = value.get(part, MISSING) if is_document else MISSING
     return [value]
 
 

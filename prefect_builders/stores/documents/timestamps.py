@@ -4,6 +4,7 @@ import re
 import reprlib
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -19,6 +20,7 @@ YEAR_FIRST = re.compile(
     r" ?(?:Z|(?:UTC|GMT)?(?:([-+])(\d\d?)(?::?(\d\d))?)?))?",
     re.IGNORECASE,
 )
+PAST_MILLISECONDS = re.compile(r"(?::\d\d?|T\d{6})[.,]\d{3}(\d+)")
 MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 NAMED_MONTH = re.compile(
     rf"(?:[a-z]+,? )?(?:\d\d?[ -]{MONTH}|{MONTH} \d\d?),?[ -]\d{{4}}"
@@ -32,6 +34,13 @@ def to_datetime(value: Any) -> datetime:
 
     Raises `ValueError` for anything unreadable or ambiguous.
     """
+    moment = to_exact_datetime(value)
+    extra = moment.microsecond % 1000
+    return moment - timedelta(microseconds=extra) if extra else moment
+
+
+def to_exact_datetime(value: Any) -> datetime:
+    """Like `to_datetime`, but with microseconds."""
     try:
         moment = value if type(value) is datetime else _read(value)
         if moment.tzinfo is not None:
@@ -41,8 +50,25 @@ def to_datetime(value: Any) -> datetime:
             f"cannot read {reprlib.repr(value)} as a time: use a datetime, or year-first text "
             "such as '2024-01-31T09:30:00Z'"
         ) from None
-    extra = moment.microsecond % 1000
-    return moment - timedelta(microseconds=extra) if extra else moment
+    return moment
+
+
+def remainder(value: Any) -> float:
+    """What `to_datetime` cuts off a readable time: part of a millisecond, or a `Timestamp`'s count.
+
+    Two times are the same only if their remainders are equal too.
+    """
+    if isinstance(value, datetime):
+        return (value.microsecond % 1000 * 1000 + getattr(value, "nanosecond", 0)) / 1e6
+    if isinstance(value, str):
+        return float(f"0.{found[1]}") if (found := PAST_MILLISECONDS.search(value)) else 0.0
+    if isinstance(value, bson.Timestamp):
+        return float(value.inc)
+    if isinstance(value, float):
+        return float(Decimal(str(value)) * (1000 if abs(value) < SMALLEST_MILLISECONDS else 1) % 1)
+    if isinstance(value, Mapping):
+        return remainder(value.get("string", value.get("$date")))
+    return 0.0
 
 
 def _read(value: Any) -> datetime:

@@ -73,7 +73,7 @@ def _rare_order_key(value: Any) -> Any:
         case bson.Code():
             return (CODE, str(value))
         case bson.DBRef():
-            return order_key(dict(value.as_doc()))
+            return order_key(opened(value))
         case bson.MinKey():
             return (MIN_KEY,)
         case bson.MaxKey():
@@ -94,6 +94,11 @@ def is_position(part: str) -> bool:
     return part.isascii() and part.isdigit()
 
 
+def opened(value: Any) -> Any:
+    """A DBRef as the document that it is to MongoDB, and any other value as it is."""
+    return dict(value.as_doc()) if type(value) is bson.DBRef else value
+
+
 def get_path(doc: Mapping[str, Any], path: str, default: Any = None) -> Any:
     """The whole value at a dotted path. Through a list of documents, the list of their values."""
     if "." not in path:
@@ -104,14 +109,15 @@ def get_path(doc: Mapping[str, Any], path: str, default: Any = None) -> Any:
 
 def _descend(value: Any, parts: list[str]) -> Any:
     for depth, part in enumerate(parts):
-        if type(value) is dict or isinstance(value, Mapping):
+        if type(value) is dict or isinstance(value := opened(value), Mapping):
             value = value.get(part, MISSING)
         elif not isinstance(value, list | tuple):
             return MISSING
         elif is_position(part):
             value = value[int(part)] if int(part) < len(value) else MISSING
         else:
-            found = (_descend(item, parts[depth:]) for item in value if isinstance(item, Mapping))
+            inner = (item for item in value if isinstance(item, Mapping | bson.DBRef))
+            found = (_descend(item, parts[depth:]) for item in inner)
             return [item for item in found if item is not MISSING]
     return value
 
@@ -159,6 +165,12 @@ def _reads_as_operator(value: Any) -> bool:
 
 def column(docs: list[Document], path: str) -> list[Any]:
     """Each document's value at a path."""
-    if "." in path:
+    outer, _, inner = path.partition(".")
+    if "." in inner:
         return [get_path(doc, path) for doc in docs]
+    if inner:  # Planning asks this for millions of documents, so the usual case takes no call.
+        return [
+            parent.get(inner) if type(parent := doc.get(outer)) is dict else get_path(doc, path)
+            for doc in docs
+        ]
     return [doc.get(path) for doc in docs]

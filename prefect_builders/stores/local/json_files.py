@@ -18,16 +18,17 @@ import bson
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores.documents.conversion import MAX_DEPTH
 from prefect_builders.stores.documents.encoding import from_json_pairs
-from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.timestamps import to_exact_datetime
 from prefect_builders.stores.documents.values import Document
 
 MAX_FILE_BYTES = 512 * 2**20
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 SPACE = re.compile(r"[ \t\r\n]*")
+TEXT_OR_INFINITY = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|\+(Infinity)')
 
 # monty's spellings of plain values. Other objects stay dicts: reading data imports no code.
 MONTY: dict[str, Callable[[Document], Any]] = {
-    "datetime.datetime": to_datetime,
+    "datetime.datetime": to_exact_datetime,
     "bson.objectid.ObjectId": lambda d: bson.ObjectId(d["oid"]),
     "uuid.UUID": lambda d: uuid.UUID(d["string"]),
     "pathlib.Path": lambda d: d["string"],
@@ -60,6 +61,8 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 def parse(text: str, path: Path) -> Iterator[tuple[int, Document]]:
     """Each document in an array or in a series of objects, with the line that it starts on."""
+    if "+Infinity" in text:  # As mongoexport wrote it before 4.2.
+        text = TEXT_OR_INFINITY.sub(lambda found: found[1] or f" {found[2]}", text)
     line, counted = 1, 0
     try:
         for start, value in _values(text):
@@ -122,6 +125,9 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
 
 def _from_pairs(pairs: list[tuple[str, Any]]) -> Any:
     value = from_json_pairs(pairs)
+    if type(value) is dict and "$regex" in value:  # In a query, this would be an operator.
+        legacy = value.keys() == {"$regex", "$options"} and set(map(type, value.values())) == {str}
+        return bson.Regex(value["$regex"], value["$options"]) if legacy else value
     if type(value) is not dict or "@class" not in value:
         return value
     name = f"{value.get('@module')}.{value['@class']}"

@@ -6,14 +6,17 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.bulk import key_of
+from prefect_builders.stores.documents.arguments import Criteria
 from prefect_builders.stores.documents.encoding import jsonable, to_bson
-from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.documents.timestamps import remainder, to_datetime
+from prefect_builders.stores.documents.values import Document, get_path, order_key, set_path
 from prefect_builders.stores.feed import NoFeed
 from prefect_builders.stores.local import json_files
 from prefect_builders.stores.local.sqlite_collection import Collection
@@ -50,6 +53,7 @@ class JSONStore(LocalStore):
     # The state of one reading of the files. A pickle leaves it out and reads them again.
     _loaded: Collection | None = None
     _versions: list[Any] | None = None
+    _exact_times: dict[Any, datetime] | None = None
     _recheck = _unsaved = _lines = False
     _deferrals = 0
     _save_after = 0.0
@@ -83,27 +87,60 @@ class JSONStore(LocalStore):
         return "json://" + "|".join(sorted(map(str, self.paths)))
 
     def connect(self, force_reset: bool = False) -> None:
-        """Read the files, unless they are unchanged since they were last read."""
+        """Read the files, unless they are unchanged. A writable store creates a missing file."""
         with self._lock:
-            if not self._unsaved and (force_reset or self._versions != self._stat()):
+            fresh = force_reset or self._loaded is None or self._recheck
+            self._refresh(force_reset)
+            if fresh and not self.read_only:
+                self._create()
+
+    def connect_without_creating(self) -> None:
+        with self._lock:
+            if not self.exists():
+                self._refresh()
+            self.connect()
+
+    def _refresh(self, force: bool = False) -> None:
+        with self._lock:
+            if not self._unsaved and (force or self._versions != self._stat()):
                 self._load()
             self._recheck = False
+
+    def _create(self) -> None:
+        if not self.exists():
+            with self._changing():
+                self._unsaved = True
 
     def close(self) -> None:
         with self._lock:
             self._save()
             self._recheck = True
+            for sibling in self._siblings.values():
+                sibling.close()
 
     def exists(self) -> bool:
         return self._unsaved or all(path.exists() for path in self.paths)
 
-    def sibling(self, suffix: str, key: str) -> SQLiteStore:
-        return SQLiteStore(f"{self.paths[0]}.builders.db", suffix, key=key)
+    def _new_sibling(self, suffix: str) -> SQLiteStore:
+        return SQLiteStore(f"{self.paths[0]}.builders.db", suffix)
+
+    def scan(self, by: str, fields: Sequence[str], criteria: Criteria = None) -> Iterator[Document]:
+        docs = super().scan(by, [self.key, *fields], criteria)
+        return map(self._with_exact_time, docs)
+
+    def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
+        return ((self._with_exact_time(doc), size) for doc, size in super()._sized(criteria, paths))
+
+    def _with_exact_time(self, doc: Document) -> Document:
+        """BSON cuts a time to milliseconds, which would hide a change from a builder."""
+        if self._exact_times:
+            exact = self._exact_times.get(order_key(get_path(doc, self.key)))
+            if exact and to_datetime(exact) == get_path(doc, self.last_updated_field):
+                set_path(doc, self.last_updated_field, exact)
+        return doc
 
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
-        if not self.exists():
-            with self._changing():
-                self._unsaved = True
+        self._create()
         super().prepare(covering, unique=unique)
 
     def replace_if(self, document: Document, condition: Document | None) -> bool:
@@ -132,7 +169,7 @@ class JSONStore(LocalStore):
     @property
     def _documents(self) -> Collection:
         if self._loaded is None or self._recheck:
-            JSONStore.connect(self)
+            self._refresh()
         assert self._loaded is not None
         return self._loaded
 
@@ -155,7 +192,7 @@ class JSONStore(LocalStore):
                 f"{self.name} is read-only. Set read_only=False to write."
             )
         with self._lock:
-            JSONStore.connect(self)  # What others wrote since the last reading must not be lost.
+            self._refresh()  # What others wrote since the last reading must not be lost.
             yield
             if not self._deferrals or time.monotonic() >= self._save_after:
                 self._save()
@@ -174,7 +211,7 @@ class JSONStore(LocalStore):
 
     def _read(self) -> Iterator[bytes]:
         places: dict[Any, tuple[Path, int]] = {}
-        warned = False
+        warned, self._exact_times = False, {}
         for path in self.paths:
             absent = not self.read_only and not path.exists()
             text = "" if absent else json_files.read_text(path, self.encoding)
@@ -187,6 +224,9 @@ class JSONStore(LocalStore):
                     yield self._encode(self._with_time(doc), (), validate=self.read_only)[0]
                 except InvalidDocument as error:
                     raise StoreConfigurationError(f"{path}, line {line}: {error}") from None
+                stamp = get_path(doc, self.last_updated_field)
+                if isinstance(stamp, datetime) and remainder(stamp):
+                    self._exact_times[order_key(get_path(doc, self.key))] = stamp
                 if not (problem := self._key_problem(doc, (path, line), places)) or warned:
                     continue
                 if self.read_only:
@@ -233,7 +273,7 @@ class JSONStore(LocalStore):
         self._save_after = ended + max(SAVE_SECONDS, 10 * (ended - started))
 
     def __getstate__(self) -> dict[str, Any]:
-        reading = ("_loaded", "_versions", "_unsaved", "_deferrals", "_save_after")
+        reading = ("_loaded", "_versions", "_exact_times", "_unsaved", "_deferrals", "_save_after")
         return {
             name: value for name, value in super().__getstate__().items() if name not in reading
         }

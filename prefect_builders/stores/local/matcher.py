@@ -20,6 +20,7 @@ from prefect_builders.stores.documents.values import (
     MISSING,
     NAN,
     Document,
+    opened,
     order_key,
 )
 
@@ -63,7 +64,15 @@ def matcher(criteria: Any) -> Matcher:
 
 
 def is_operators(condition: Any) -> bool:
-    return isinstance(condition, dict) and next(iter(condition), "").startswith("$")
+    return isinstance(condition, dict) and _is_operator(next(iter(condition), ""))
+
+
+def _is_operator(name: str) -> bool:
+    return name.startswith("$") and name not in (
+        "$ref",
+        "$id",
+        "$db",
+    )  # Those are a DBRef's fields.
 
 
 def _clause(name: str, condition: Any) -> Matcher:
@@ -73,7 +82,7 @@ def _clause(name: str, condition: Any) -> Matcher:
         return lambda doc: combine(match(doc) for match in branches)
     if name == "$expr":
         return _expression(condition)
-    _need(not name.startswith("$"), f"{name} is unknown, or works only on MongoDB")
+    _need(not _is_operator(name), f"{name} is unknown, or works only on MongoDB")
     parts, test = name.split("."), _condition(condition)
     return lambda doc: test(reach(doc, parts))
 
@@ -127,7 +136,7 @@ def _operator(name: str, operand: Any, each: Callable[[list[Any]], Any]) -> Test
 
 def item_matcher(condition: Any) -> Matcher:
     """What `$elemMatch` asks of one item of a list."""
-    _need(isinstance(condition, dict), "$elemMatch needs a dict")
+    _need(isinstance(condition := opened(condition), dict), "$elemMatch needs a dict")
     if is_operators(condition) and next(iter(condition)) not in LOGIC:
         test = _condition(condition, each=iter)
         return lambda item: test([item])
@@ -135,7 +144,7 @@ def item_matcher(condition: Any) -> Matcher:
     return lambda item: (
         match({str(at): value for at, value in enumerate(item)})
         if type(item) is list
-        else type(item) is dict and match(item)
+        else type(opened(item)) is dict and match(item)
     )
 
 

@@ -1,11 +1,15 @@
 """MongoDB's projection and sort for the local stores."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from bson import DBRef
+
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.documents.arguments import outermost
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.reach import reach
 from prefect_builders.stores.documents.values import (
     MISSING,
@@ -13,11 +17,13 @@ from prefect_builders.stores.documents.values import (
     Document,
     get_path,
     is_position,
+    opened,
     order_key,
     set_path,
 )
 from prefect_builders.stores.local.matcher import item_matcher
 
+POSITIONAL = re.compile(r"(^|\.)\$(?!(id|ref|db)(\.|$))")
 EMPTY_LIST = (NULL - 1,)  # In a sort, an empty list comes before null.
 
 
@@ -41,7 +47,7 @@ def projector(projection: Document | None) -> Callable[[Document], Document]:
 
 def _rule(path: str, show: Any) -> bool | Callable[[Any], Any]:
     match show:
-        case bool() | int() | float() if "$" not in path:
+        case bool() | int() | float() if not POSITIONAL.search(path):
             return bool(show)
         case {"$slice": int(count)}:
             part = slice(count) if count >= 0 else slice(count, None)
@@ -72,6 +78,8 @@ def _project(doc: Document, tree: Document, keep_others: bool) -> Document:
 def _inside(value: Any, tree: Document, keep_others: bool) -> Any:
     if isinstance(value, dict):
         return _project(value, tree, keep_others)
+    if isinstance(value, DBRef):  # It is one again only if it keeps both of its fields.
+        return from_bson(to_bson({"": _project(opened(value), tree, keep_others)}))[""]
     if isinstance(value, list):
         items = (_inside(item, tree, keep_others) for item in value)
         return [item for item in items if item is not MISSING]

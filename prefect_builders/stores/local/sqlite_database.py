@@ -1,5 +1,6 @@
 """One SQLite database, in a file or in memory: its format, its transactions and its errors."""
 
+import os
 import sqlite3
 import threading
 import time
@@ -52,6 +53,7 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._version = 0
         self._inode: int | None = None
+        self._frozen: tuple[int, ...] | None = None
         if image:
             self._open().deserialize(image)
 
@@ -59,8 +61,12 @@ class Database:
     def reading(self) -> Iterator[sqlite3.Connection | None]:
         """The connection, or None while nothing was ever written."""
         with self._lock, self._translated():
+            if self._frozen and self._frozen != self._frozen_state():
+                self.close()
             absent = self._connection is None and (self.path is None or not self.path.exists())
             yield None if absent or not self._format_of(self._open()) else self._connection
+            if self._frozen and self._frozen != self._frozen_state():
+                raise StoreUnavailable(f"{self.path} was written to while it was being read")
 
     @contextmanager
     def snapshot(self) -> Iterator[sqlite3.Connection | None]:
@@ -101,7 +107,7 @@ class Database:
         with self._lock:
             if self.path and self._connection:
                 self._closer()
-                self._connection, self._version = None, 0
+                self._connection, self._version, self._frozen = None, 0, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path:
@@ -111,12 +117,31 @@ class Database:
 
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
+            self._frozen = self._frozen_state()
+            address = (
+                self.path.as_uri() + "?immutable=1" * bool(self._frozen)
+                if self.path
+                else ":memory:"
+            )
             self._connection = sqlite3.connect(
-                self.path or ":memory:", BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                address, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
             self._closer = weakref.finalize(self, self._connection.close)
             self._inode = self._inode_at_path()
         return self._connection
+
+    def _frozen_state(self) -> tuple[int, ...] | None:
+        """For a file that must be read without locks, what changes when its owner writes to it.
+
+        SQLite keeps its locks in files beside the database, which a read-only folder lacks unless
+        a writer is at work.
+        """
+        if self.path is None or os.access(self.path.parent, os.W_OK, effective_ids=True):
+            return None
+        if Path(f"{self.path}-wal").exists() or not self.path.exists():
+            return None
+        found = self.path.stat()
+        return found.st_ino, found.st_size, found.st_mtime_ns
 
     def _inode_at_path(self) -> int | None:
         return self.path.stat().st_ino if self.path and self.path.exists() else None

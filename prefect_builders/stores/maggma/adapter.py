@@ -4,14 +4,15 @@ from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.base import Store
+from prefect_builders.stores.maggma.gridfs import GridFSWrapper
 from prefect_builders.stores.maggma.inspection import (
     inherits,
     portable,
     remember_passwords,
     server_side,
 )
+from prefect_builders.stores.maggma.json_store import JSONWrapper
 from prefect_builders.stores.maggma.wrappers import (
-    GridFSWrapper,
     MethodWrapper,
     MongoWrapper,
     Wrapper,
@@ -60,6 +61,8 @@ def as_store(obj: Any) -> Store:
 def _wrap(obj: Any) -> Wrapper:
     if inherits(obj, "GridFSStore"):
         return GridFSWrapper(obj)
+    if inherits(obj, "JSONStore"):
+        return JSONWrapper(obj)
     # A subclass may change what its methods do, so only maggma's own class is bypassed.
     plain = type(obj).__module__ == "maggma.stores.mongolike"
     return MongoWrapper(obj) if plain and server_side(obj) is not None else MethodWrapper(obj)

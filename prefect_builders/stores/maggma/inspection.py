@@ -5,7 +5,11 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+from gridfs import GridFS
+from pymongo.collection import Collection
+
 from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.stores.mongo.connection import CURRENT
 from prefect_builders.stores.mongo.connector import anonymous, servers_of
 from prefect_builders.stores.mongo.store import MongoStore
 from prefect_builders.stores.secrets import remember
@@ -44,6 +48,22 @@ def _follows_arguments(obj: Any) -> bool:
     if not type(client).__module__.startswith("pymongo."):
         return False
     return bool(obj.ssh_tunnel) or (servers_of(client) == "localhost:27017" and anonymous(client))
+
+
+def connect(obj: Any) -> None:
+    """Connect a maggma store and have it read from the primary, as ours do."""
+    obj.connect()
+    read_from_primary(obj)
+
+
+def read_from_primary(obj: Any) -> None:
+    handle = getattr(obj, "_coll", None)
+    if isinstance(handle, Collection):
+        obj._coll = handle.with_options(**CURRENT)
+    elif isinstance(handle, GridFS) and inherits(obj, "GridFSStore"):
+        database = obj._files_collection.database.with_options(**CURRENT)
+        obj._coll = GridFS(database, obj.collection_name)
+        obj._files_collection = obj._fs._coll = database[obj._files_collection.name]
 
 
 def portable(obj: Any) -> tuple[Any, ...]:

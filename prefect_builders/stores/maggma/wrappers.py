@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError
@@ -12,16 +11,16 @@ from prefect_builders.stores.documents.arguments import (
     Criteria,
     Order,
     Properties,
-    as_criteria,
     as_order,
-    as_projection,
 )
-from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import NoFeed
-from prefect_builders.stores.local.json_store import JSONStore
-from prefect_builders.stores.local.matcher import matcher
-from prefect_builders.stores.local.projection import projector, sort_key
-from prefect_builders.stores.maggma.inspection import Portable, inherits, server_side
+from prefect_builders.stores.maggma.inspection import (
+    Portable,
+    inherits,
+    read_from_primary,
+    server_side,
+)
 from prefect_builders.stores.mongo.errors import translated
 from prefect_builders.stores.mongo.store import MongoStore
 from prefect_builders.stores.secrets import conceal
@@ -75,6 +74,7 @@ class MongoWrapper(Wrapper, MongoStore):
             self.wrapped.connect()
         else:
             self.wrapped._coll = self._connector.given  # Its own `connect` would go to localhost.
+        read_from_primary(self.wrapped)
 
     def close(self) -> None:
         super().close()
@@ -90,20 +90,16 @@ class MethodWrapper(Wrapper):
         self._server = server_side(wrapped)
         # A reset empties such a store, and it cannot connect again once closed.
         self._in_memory = inherits(wrapped, "MemoryStore") and not inherits(wrapped, "MontyStore")
+        if not inherits(wrapped, "MongoStore"):  # Such as GridFS or S3, which are for large ones.
+            self.max_document_bytes = None
 
     @property
     def name(self) -> str:
-        if inherits(self.wrapped, "JSONStore"):
-            return JSONStore(self.wrapped.paths).name
         return self._server.name if self._server else str(conceal(self.wrapped.name))
 
     @property
     def identity(self) -> str:
-        if self._server:
-            return self._server.identity
-        if inherits(self.wrapped, "JSONStore"):
-            return JSONStore(self.wrapped.paths).identity
-        return super().identity
+        return self._server.identity if self._server else super().identity
 
     @property
     def shared(self) -> bool:
@@ -121,6 +117,7 @@ class MethodWrapper(Wrapper):
                 self.wrapped.connect(force_reset=True)
             else:
                 self.wrapped.connect()
+            read_from_primary(self.wrapped)
             self._open = True
 
     def close(self) -> None:
@@ -185,48 +182,18 @@ class MethodWrapper(Wrapper):
     def sibling(self, suffix: str, key: str) -> Store:
         return self._server.sibling(suffix, key) if self._server else super().sibling(suffix, key)
 
+    def _new_sibling(self, suffix: str) -> Store:
+        if index := server_side(getattr(self.wrapped, "index", None)):  # As an S3 store has.
+            return index.sibling(suffix, self.key)
+        return super()._new_sibling(suffix)
 
-class GridFSWrapper(MethodWrapper):
-    """maggma's `GridFSStore`, which can search only the fields that it copies to its metadata."""
-
-    @property
-    def identity(self) -> str:
-        return f"{super().identity}.files"
-
-    def exists(self) -> bool:
-        return self.sibling("files", "_id").exists()
-
-    def count(self, criteria: Criteria = None) -> int:
-        searchable, rest = self._split(criteria)
-        return sum(1 for _ in self.query(criteria)) if rest else super().count(searchable)
-
-    def query(
-        self,
-        criteria: Criteria = None,
-        properties: Properties = None,
-        sort: Order = None,
-        skip: int = 0,
-        limit: int = 0,
-    ) -> Iterator[Document]:
-        searchable, rest = self._split(criteria)
-        docs: Any = filter(matcher(rest), map(self._with_time, super().query(searchable)))
-        if order := as_order(sort):
-            docs = sorted(docs, key=lambda doc: sort_key(doc, order))
-        project = projector(as_projection(properties))
-        yield from map(project, islice(docs, skip, skip + limit if limit else None))
-
-    def remove_docs(self, criteria: Document) -> None:
-        searchable, rest = self._split(criteria)
-        if not rest:
-            return super().remove_docs(searchable)
-        keys = [get_path(doc, self.key) for doc in self.query(criteria, [self.key])]
-        for key in keys:
-            super().remove_docs({self.key: {"$eq": key}})
+    def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
+        if not (self._server and self.shared):
+            return super().prepare(covering, unique=unique)
+        # maggma's own `ensure_index` waits for a member of the replica set that is down.
+        for field in [self.key, *covering[:1]] if unique else covering[:1]:
+            self._index_on_server(self._server, field)
         return None
 
-    def _split(self, criteria: Criteria) -> tuple[Document, Document]:
-        """The conditions that the server can test, and those left to test here."""
-        known = {self.key, self.last_updated_field, *self.wrapped.searchable_fields}
-        rest = as_criteria(criteria)
-        searchable = {f: rest.pop(f) for f in list(rest) if f in known or f.startswith("metadata.")}
-        return searchable, rest
+    def _index_on_server(self, server: MongoStore, field: str) -> None:
+        server.ensure_index(field)

@@ -8,11 +8,20 @@ from typing import Any
 
 import pymongo
 from pymongo.client_session import ClientSession
+from pymongo.collection import Collection
+from pymongo.database import Database
 from pymongo.errors import PyMongoError
+from pymongo.read_concern import ReadConcern
 
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo.errors import unless_refused
 
 REFRESH_SECONDS = 300.0
+CURRENT: Document = {
+    "read_preference": pymongo.ReadPreference.PRIMARY,
+    "read_concern": ReadConcern(),
+}
+"""Reads that see every write. What lags behind would make a stale target look up to date."""
 
 Client = pymongo.MongoClient[Document]
 
@@ -26,13 +35,12 @@ class Connection:
 
     def __init__(self, client: Client, release: Callable[[], None]) -> None:
         self.client = client
-        # A lone server confirms a write before it is on disk, so a crash could lose work that a
-        # run has reported as done. Replica sets wait for the journal by default.
-        servers = client.topology_description.server_descriptions().values()
-        alone = any(server.server_type_name == "Standalone" for server in servers)
-        self.write_concern = (
-            pymongo.WriteConcern(j=True) if alone and not client.write_concern.document else None
-        )
+        hello: Document = {}
+        with unless_refused():
+            hello = client.admin.command("hello")
+        self._write_concern = _write_concern(client, hello)
+        self.is_router = hello.get("msg") == "isdbgrid"
+        self.replicates = self.is_router or "setName" in hello
         self._sessions: dict[int, Any] = {}
         closed = threading.Event()
         # Neither refers to `self`, so that a connection that nobody closed is still collected.
@@ -42,6 +50,15 @@ class Connection:
             target=_refresh, args=arguments, name="mongo-sessions", daemon=True
         ).start()
 
+    def database(self, name: str) -> Database[Document]:
+        return self.client.get_database(name, write_concern=self._write_concern, **CURRENT)
+
+    def adopt(self, collection: Collection[Document]) -> Collection[Document]:
+        """A collection of the user's own, with its codec and any write concern that it has."""
+        concern = collection.write_concern
+        kept = concern if concern.document and concern.acknowledged else self._write_concern
+        return collection.with_options(write_concern=kept, **CURRENT)
+
     @contextmanager
     def session(self) -> Iterator[ClientSession]:
         with self.client.start_session(causal_consistency=False) as session:
@@ -50,6 +67,20 @@ class Connection:
                 yield session
             finally:
                 del self._sessions[id(session)]
+
+
+def _write_concern(client: Client, hello: Document) -> pymongo.WriteConcern:
+    """One that waits for the journal, so that a crash loses no work that was reported as done."""
+    chosen = client.write_concern
+    if chosen.document and chosen.acknowledged:
+        return chosen
+    # A server's default does so if it is "majority". A lone server's is not, nor is that of a set
+    # whose majority needs all the members that hold data.
+    members, arbiters = len(hello.get("hosts", ())), len(hello.get("arbiters", ()))
+    by_majority = not arbiters or members > (members + arbiters) // 2 + 1
+    if hello.get("msg") == "isdbgrid" or (members and by_majority):
+        return pymongo.WriteConcern()
+    return pymongo.WriteConcern(j=True)
 
 
 def _close(closed: threading.Event, release: Callable[[], None]) -> None:

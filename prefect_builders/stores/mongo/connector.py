@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import pymongo
 from pymongo.collection import Collection
 
-from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.mongo.connection import Client, Connection
 from prefect_builders.stores.mongo.errors import translated
@@ -19,6 +19,7 @@ from prefect_builders.stores.mongo.login import Login, spell_servers
 from prefect_builders.stores.secrets import remember
 
 CONNECT_SECONDS = 5
+ELECTION_SECONDS = 60
 THIS_PROCESS = uuid.uuid4().hex
 
 
@@ -96,16 +97,28 @@ class Connector:
                 client = login.client(settings.name, self.database_name(settings))
                 cleanup.callback(client.close)
             self._prove(client, settings)
-            return Connection(client, cleanup.pop_all().close)
+            with translated(settings.name):
+                connection = Connection(client, (release := ExitStack()).close)
+            release.enter_context(cleanup.pop_all())
+            return connection
 
     def _prove(self, client: Client, settings: Settings) -> None:
-        # Only this waits so briefly. Later calls keep pymongo's 30 s, which outlasts an election.
-        chosen = self.login and self.login.sets("serverSelectionTimeoutMS")
-        with translated(settings.name), pymongo.timeout(None if chosen else CONNECT_SECONDS):
-            # Unlike `ping`, this needs a login where the server has them, yet no privilege.
-            client[self.database_name(settings)].list_collection_names(
-                filter={"name": settings.collection_name}, authorizedCollections=True
-            )
+        def ask(seconds: float | None) -> None:
+            with translated(settings.name), pymongo.timeout(seconds):
+                # Unlike `ping`, this needs a login where the server has them, yet no privilege.
+                client[self.database_name(settings)].list_collection_names(
+                    filter={"name": settings.collection_name}, authorizedCollections=True
+                )
+
+        if self.login and self.login.sets("serverSelectionTimeoutMS"):
+            return ask(None)
+        try:
+            return ask(CONNECT_SECONDS)
+        except StoreUnavailable:
+            # If any server answered, the address is right, and a primary is worth waiting for.
+            if not client.topology_description.has_known_servers:
+                raise
+        return ask(ELECTION_SECONDS)
 
     def _resolve(self, settings: Settings) -> Login:
         self.login = self._carried or Login.resolve(login_arguments(settings), settings.credentials)

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from bson import Timestamp
-from pymongo import ReadPreference
 from pymongo.change_stream import ChangeStream
 from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
@@ -36,8 +35,6 @@ def open_feed(using: Opener) -> Feed | NoFeed:
         hello = collection.database.command("hello")
         if not (_is_router(hello) or "lastWrite" in hello):
             return NoFeed("its server is not part of a replica set")
-        if collection.read_preference != ReadPreference.PRIMARY:
-            return NoFeed("it is read from secondaries, which may lag behind a change stream")
         described = _describe(collection)
         if described.get("type", "collection") != "collection":
             return NoFeed(f"it is a {described['type']}, which has no change stream")

@@ -1,21 +1,22 @@
 """Where a MongoDB server is and how to log in, with all references resolved."""
 
 import re
+import time
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote
 
 import pymongo
 
-from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.mongo.errors import without_context
 from prefect_builders.stores.secrets import MASK, conceal, redact, remember, reveal
 
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]", "::1")
+DNS_PAUSES = (1, 2)
 CLIENT_DEFAULTS = {"uuidRepresentation": "standard", "datetime_conversion": "DATETIME_AUTO"}
 
 
@@ -93,10 +94,7 @@ class Login:
         }
         arguments |= self.mongoclient_kwargs
         try:
-            with warnings.catch_warnings():
-                # pymongo only warns of an option in a URI that it is going to ignore.
-                warnings.filterwarnings("error", category=UserWarning, module="pymongo")
-                return pymongo.MongoClient(self.uri or self.host, self.port, **arguments)
+            return self._start(name, arguments)
         except (
             pymongo.errors.ConfigurationError,
             ValueError,
@@ -109,6 +107,27 @@ class Login:
             problem = "the password in the URI must be percent-encoded"  # pymongo quotes pieces.
         with without_context():
             raise StoreConfigurationError(f"{name}: bad MongoDB address or option: {problem}")
+
+    def _start(self, name: str, arguments: Document) -> pymongo.MongoClient[Document]:
+        """A `mongodb+srv` address is looked up here. DNS that does not answer is asked again."""
+        for pause in (0, *DNS_PAUSES):
+            time.sleep(pause)
+            try:
+                with warnings.catch_warnings():
+                    # pymongo only warns of an option in a URI that it is going to ignore.
+                    warnings.filterwarnings("error", category=UserWarning, module="pymongo")
+                    return pymongo.MongoClient(self.uri or self.host, self.port, **arguments)
+            except pymongo.errors.ConfigurationError as error:
+                if not _is_dns_outage(error.__context__):
+                    raise
+                problem = redact(str(error))
+        raise StoreUnavailable(f"{name}: DNS did not say where MongoDB is: {problem}")
+
+
+def _is_dns_outage(cause: BaseException | None) -> bool:
+    from dns import exception, resolver  # Slow to import, and few addresses need it.
+
+    return isinstance(cause, exception.Timeout | resolver.NoNameservers)
 
 
 def _split(uri: str) -> tuple[str, str]:
@@ -125,19 +144,3 @@ def spell_servers(hosts: Iterable[str], default_port: int = 27017) -> str:
         host, port = found.groups() if found else (address.strip().lower(), default_port)
         spelled.add(f"{'localhost' if host in LOOPBACK else host}:{port}")
     return ",".join(sorted(spelled))
-
-
-def read_settings(path: str | Path) -> Document:
-    """The settings in a JSON or YAML file."""
-    from monty.serialization import loadfn
-    from ruamel.yaml.error import YAMLError
-
-    try:
-        settings = loadfn(path)
-    except OSError as error:
-        raise StoreConfigurationError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, YAMLError):  # Their text quotes the file, which holds a password.
-        settings = None
-    if not isinstance(settings, Mapping):
-        raise StoreConfigurationError(f"{path} does not hold settings as valid JSON or YAML")
-    return dict(settings)

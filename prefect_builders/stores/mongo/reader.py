@@ -1,118 +1,168 @@
-"""The engine's reads on MongoDB, in large batches."""
+"""The engine's reads on MongoDB, in large batches.
+
+Criteria are always judged under the collection's own collation, as in `query`. Order is exact.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import bson
+from bson.binary import UuidRepresentation
+from bson.errors import InvalidBSON
 from pymongo import CursorType
+from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
 
-from prefect_builders.stores.documents.arguments import (
-    as_criteria,
-)
+from prefect_builders.errors import InvalidDocument
+from prefect_builders.stores.documents.arguments import as_criteria
 from prefect_builders.stores.documents.conversion import CODEC
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
+from prefect_builders.stores.documents.encoding import Unreadable
 from prefect_builders.stores.documents.values import (
     Document,
     both,
+    column,
+    get_path,
     is_position,
+    order_key,
 )
 from prefect_builders.stores.mongo.connection import Connection
-from prefect_builders.stores.mongo.indexes import SIMPLE, Indexes
+from prefect_builders.stores.mongo.errors import UNICODE_REMEDY, unless_refused
+from prefect_builders.stores.mongo.indexes import Indexes
 
 SCAN_BATCH = 5_000
 FETCH_BATCH = 1_000  # Replies of the full 16 MB are slower, as they outgrow the processor's cache.
+LENIENT = CODEC.with_options(
+    unicode_decode_error_handler="replace", uuid_representation=UuidRepresentation.UNSPECIFIED
+)
 
 
 class Reader:
-    def __init__(self, collection: Collection[Document], connection: Connection) -> None:
-        self.collection = collection.with_options(codec_options=CODEC)
-        self.connection, self.users_codec = connection, collection.codec_options
+    """One read of the store called `name`, whose key field is `key`."""
+
+    def __init__(
+        self, collection: Collection[Document], connection: Connection, name: str, key: str
+    ) -> None:
+        self.connection, self.name, self.key = connection, name, key
+        chosen = collection.codec_options
+        handler = chosen.unicode_decode_error_handler or "strict"
+        self.codec = CODEC.with_options(
+            tz_aware=chosen.tz_aware, tzinfo=chosen.tzinfo, unicode_decode_error_handler=handler
+        )
+        # A scan passes over bad text. The document is refused when it is fetched.
+        in_scans = "replace" if handler == "strict" else handler
+        scan_codec = CODEC.with_options(unicode_decode_error_handler=in_scans)
+        self.collection = collection.with_options(codec_options=scan_codec)
+
+    @cached_property
+    def indexes(self) -> Indexes:
+        return Indexes(self.collection, self.connection)
 
     def pages(self, by: str, paths: list[str], criteria: Document) -> Iterator[list[Document]]:
+        """`paths` of the matching documents, in the order of whole and exact values of `by`."""
         projection = dict.fromkeys(paths, 1)
         if not any(path.split(".")[0] == "_id" for path in paths):
             projection["_id"] = 0
-        collection = self.collection
         with self.connection.session() as session:
-            options: Document = {"collation": SIMPLE, "session": session}
-            cursor: Any
-            index = Indexes(collection).ordering(by, paths)
-            lists = both(criteria, {"$or": [{path: {"$type": "array"}} for path in prefixes(by)]})
-            if index or collection.find_one(lists, ["_id"], collation=SIMPLE) is None:
-                cursor = collection.find(
-                    criteria,
-                    projection,
-                    sort=[(by, 1)],
-                    hint=None if criteria else index,
-                    batch_size=SCAN_BATCH,
-                    allow_disk_use=True,
-                    cursor_type=_streaming(collection),
-                    **options,
-                )
-            else:
-                # A sort takes a list by its least item. Inside a document, it is compared whole.
-                pipeline: list[Document] = [
-                    {"$match": criteria},
-                    {"$project": projection},
-                    {"$addFields": {"_sorted_by": {"value": {"$ifNull": [f"${by}", None]}}}},
-                    {"$sort": {"_sorted_by": 1}},
-                    {"$project": {"_sorted_by": 0}},
-                ]
-                cursor = collection.aggregate(
-                    pipeline, allowDiskUse=True, batchSize=SCAN_BATCH, **options
-                )
-            # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
-            yield from _pages(cursor)
+            for page in self._in_order(by, projection, criteria, session):
+                if by == self.key:
+                    self._check_keys(column(page, by))
+                yield page
 
-    def columns(
-        self, fields: Sequence[str], otherwise: Iterator[list[list[Any]]]
-    ) -> Iterator[list[list[Any]]]:
-        collection = self.collection
-        with self.connection.session() as session:
-            indexes = Indexes(collection)
-            name = indexes.ordering(fields[0], fields)
-            if not any(i["name"] == name and list(i["key"]) == list(fields) for i in indexes.all):
-                yield from otherwise
-                return
-            # The index's own entries, which spares the server building nested documents.
-            options: Document = {"hint": name, "return_key": True, "batch_size": SCAN_BATCH}
-            options["cursor_type"] = _streaming(collection)
-            cursor = collection.find(
-                sort=[(fields[0], 1)], collation=SIMPLE, session=session, **options
+    def _in_order(
+        self, by: str, projection: Document, criteria: Document, session: ClientSession
+    ) -> Iterator[list[Document]]:
+        def find(**options: Any) -> Iterator[list[Document]]:
+            # The server then prepares a batch while the last is decoded. Older routers refuse to.
+            kind = CursorType.NON_TAILABLE if self.connection.is_router else CursorType.EXHAUST
+            options |= {"batch_size": SCAN_BATCH, "cursor_type": kind, "session": session}
+            # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
+            with self.collection.find(criteria, projection, **options) as cursor:
+                while page := cursor.to_list(SCAN_BATCH):
+                    yield page
+
+        first = None
+        if options := self._server_sort(by, list(filter(projection.get, projection)), criteria):
+            pages = find(**options)
+            with unless_refused():  # Such as a large sort on a server that may not use its disk.
+                first = next(pages, [])
+        if first is None:
+            docs = sort_on_disk(
+                chain.from_iterable(find()), lambda doc: order_key(get_path(doc, by))
             )
-            for page in _pages(cursor):
-                values = list(chain.from_iterable(map(dict.values, page)))
-                yield [values[at :: len(fields)] for at in range(len(fields))]
+            yield from iter(lambda: list(islice(docs, SCAN_BATCH)), [])
+        elif first:
+            yield first
+            yield from pages
+
+    def _server_sort(self, by: str, paths: list[str], criteria: Document) -> Document | None:
+        """The options of a `find` in our order, or None if the server's order would differ."""
+        collation = self.indexes.exact
+        if any(map(is_position, by.split(".")[1:])) or (collation and criteria):
+            return None
+        index = self.indexes.ordering(by, paths)
+        # The server sorts a list by its least item. A view's collation cannot be overridden.
+        lists = {"$or": [{path: {"$type": "array"}} for path in prefixes(by)]}
+        if not index and (collation or self.collection.find_one(both(criteria, lists), ["_id"])):
+            return None
+        return {"sort": [(by, 1)], "hint": None if criteria else index, "collation": collation}
+
+    def _check_keys(self, keys: list[Any]) -> None:
+        """A key whose bad bytes were replaced finds nothing, as if its document were deleted."""
+        for key in [key for key in keys if type(key) is str and "\ufffd" in key]:
+            if self.collection.find_one({self.key: key}, [self.key]) is None:
+                raise InvalidDocument(
+                    f"{self.name}: the key {key!r} is not valid UTF-8. Repair that document's "
+                    f"{self.key}, or leave it out with query=."
+                )
 
     def sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
-        collection = self.collection
-        with self.connection.session() as session:
-            chosen = self.users_codec
-            codec = CODEC.with_options(tz_aware=chosen.tz_aware, tzinfo=chosen.tzinfo)
-            with collection.find_raw_batches(
+        """The matching documents with their sizes, and then `Unreadable` if any was."""
+        unreadable = []
+        with (
+            self.connection.session() as session,
+            self.collection.find_raw_batches(
                 as_criteria(criteria),
                 paths and dict.fromkeys(paths, 1),
-                collation=SIMPLE,
                 batch_size=FETCH_BATCH,
                 session=session,
-            ) as cursor:
-                batch: Any
-                for batch in cursor:
-                    # One at a time, because 16 MB of BSON takes ten times that as Python objects.
-                    start = 0
-                    while start < len(batch):
-                        size = int.from_bytes(batch[start : start + 4], "little")
-                        yield bson.decode(batch[start : start + size], codec), size
-                        start += size
+            ) as cursor,
+        ):
+            batch: Any
+            for batch in cursor:
+                # One at a time, because 16 MB of BSON takes ten times that as Python objects.
+                start = 0
+                while start < len(batch):
+                    size = int.from_bytes(batch[start : start + 4], "little")
+                    data, start = batch[start : start + size], start + size
+                    try:
+                        yield bson.decode(data, self.codec), size
+                    except InvalidBSON as error:
+                        unreadable.append(self._describe(data, error))
+        if unreadable:
+            raise Unreadable(unreadable)
 
+    def _describe(self, data: bytes, error: InvalidBSON) -> tuple[Document, str]:
+        doc = bson.decode(data, LENIENT)
+        which = f"{self.name}: the document with {self.key} {get_path(doc, self.key)!r}"
+        if "codec can't decode" in str(error):
+            return doc, f"{which} holds text that is not valid UTF-8. {UNICODE_REMEDY}"
+        return doc, f"{which} cannot be decoded: {error}"
 
-def _pages(cursor: Any) -> Iterator[list[Document]]:
-    with cursor:
-        while page := cursor.to_list(SCAN_BATCH):
-            yield page
+    def may_hold(self, field: str) -> bool:
+        top = field.split(".")[0]
+        if any(field in index["key"] for index in self.indexes.all):
+            return True
+        with unless_refused():  # A view has no natural order to look at.
+            ends = (
+                self.collection.find_one({}, [top], sort=[("$natural", way)]) for way in (1, -1)
+            )
+            return any(doc and top in doc for doc in ends)
+        return True
 
 
 def prefixes(path: str) -> list[str]:
@@ -120,9 +170,3 @@ def prefixes(path: str) -> list[str]:
     parts = path.split(".")
     inner = [depth for depth in range(1, len(parts)) if not is_position(parts[depth])]
     return [*(".".join(parts[:depth]) for depth in inner), path]
-
-
-def _streaming(collection: Collection[Document]) -> int:
-    """Have the server prepare each batch while the last is decoded. Older routers refuse to."""
-    routed = collection.database.client.is_mongos
-    return CursorType.NON_TAILABLE if routed else CursorType.EXHAUST

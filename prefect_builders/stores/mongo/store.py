@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+import bson
 from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
@@ -26,17 +27,18 @@ from prefect_builders.stores.documents.arguments import (
     projectable,
 )
 from prefect_builders.stores.documents.conversion import CODEC
-from prefect_builders.stores.documents.encoding import Encoded
-from prefect_builders.stores.documents.values import Document, is_position
+from prefect_builders.stores.documents.encoding import Encoded, from_bson
+from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.keep_open import is_kept_open
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.connector import Connector, login_arguments
-from prefect_builders.stores.mongo.errors import translated
+from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, translated
 from prefect_builders.stores.mongo.feed import open_feed
 from prefect_builders.stores.mongo.indexes import Indexes
-from prefect_builders.stores.mongo.login import Login, read_settings
+from prefect_builders.stores.mongo.login import Login
 from prefect_builders.stores.mongo.reader import Reader
+from prefect_builders.stores.mongo.settings_files import read_db_file, read_launchpad_file
 from prefect_builders.stores.mongo.writer import Writer
 from prefect_builders.stores.secrets import Reference, Secret, remember, reveal
 
@@ -123,24 +125,12 @@ class MongoStore(BSONStore):
     @classmethod
     def from_db_file(cls, filename: str | Path, **kwargs: Any) -> Self:
         """A store from a JSON or YAML file of its arguments, which `kwargs` override."""
-        settings = read_settings(filename)
-        if "collection" in settings:
-            settings["collection_name"] = settings.pop("collection")
-        settings.pop("aliases", None)  # pymatgen-db's query shortcuts, not an argument.
-        for role in ("admin", "readonly"):  # pymatgen-db's logins; the first one present is used.
-            user, password = settings.pop(f"{role}_user", ""), settings.pop(f"{role}_password", "")
-            if user and not settings.get("username"):
-                settings |= {"username": user, "password": password}
-        return cls.from_dict(settings | kwargs)
+        return cls.from_dict(read_db_file(filename) | kwargs)
 
     @classmethod
     def from_launchpad_file(cls, lp_file: str | Path, collection_name: str, **kwargs: Any) -> Self:
         """A store in the database that a FireWorks launchpad file describes."""
-        pad = read_settings(lp_file)
-        names = {"name": "database", "authsource": "auth_source"}
-        names |= {name: name for name in ("username", "password", "mongoclient_kwargs")}
-        names |= {"host": "uri"} if pad.get("uri_mode") else {"host": "host", "port": "port"}
-        settings = {ours: pad[theirs] for theirs, ours in names.items() if pad.get(theirs)}
+        settings = read_launchpad_file(lp_file)
         return cls(**{"database": None, "collection_name": collection_name, **settings, **kwargs})
 
     @classmethod
@@ -198,13 +188,11 @@ class MongoStore(BSONStore):
     def _collection(self) -> Collection[Document]:
         """The pymongo collection."""
         connection = self._connected()
-        if self._connector.given is not None and not self._is_sibling:
-            return self._connector.given
         with translated(self.name):
-            database = connection.client[self._connector.database_name(self)]
-            return database.get_collection(
-                self.collection_name, write_concern=connection.write_concern
-            )
+            if self._connector.given is not None and not self._is_sibling:
+                return connection.adopt(self._connector.given)
+            database = connection.database(self._connector.database_name(self))
+            return database[self.collection_name]
 
     @contextmanager
     def _using(self) -> Iterator[Collection[Document]]:
@@ -215,12 +203,13 @@ class MongoStore(BSONStore):
     @contextmanager
     def _reading(self) -> Iterator[Reader]:
         with translated(self.name):
-            yield Reader(self._collection, self._connected())
+            yield Reader(self._collection, self._connected(), self.name, self.key)
 
     @contextmanager
     def _writing(self) -> Iterator[Writer]:
-        with self._using() as collection:
-            yield Writer(collection, self.name, self)
+        with translated(self.name, writing=True):
+            collection = self._collection.with_options(codec_options=CODEC)
+            yield Writer(collection, self._connected(), self.name, self.key, self.fetch)
 
     def count(self, criteria: Criteria = None, hint: Order = None) -> int:
         """The number of matching documents. `hint` names an index by its fields."""
@@ -261,7 +250,7 @@ class MongoStore(BSONStore):
             try:
                 return self._collection.distinct(field, as_criteria(criteria))
             except OperationFailure as error:
-                if error.code not in RESULT_TOO_LARGE:
+                if error.code not in (*RESULT_TOO_LARGE, OUTSIDE_STABLE_API):
                     raise
         return super().distinct(field, criteria)
 
@@ -272,12 +261,8 @@ class MongoStore(BSONStore):
             self._collection.delete_many(as_criteria(criteria))
 
     def ensure_index(self, key: str, unique: bool = False) -> bool:
-        fields = as_fields([key])
         with self._using() as collection:
-            indexes = Indexes(collection)
-            if unique:
-                return indexes.is_unique(key, simple=False) or indexes.create(fields, unique=True)
-            return bool(indexes.starting_with(fields, simple=False)) or indexes.create(fields)
+            return Indexes(collection, self._connected()).ensure(as_fields([key])[0], unique)
 
     def sibling(self, suffix: str, key: str) -> MongoStore:
         database = self._connector.database_name(self)
@@ -294,19 +279,29 @@ class MongoStore(BSONStore):
         return bool(names)
 
     def scan(self, by: str, fields: Sequence[str], criteria: Criteria = None) -> Iterator[Document]:
-        if any(map(is_position, by.split(".")[1:])):  # The server cannot sort on these as we do.
-            return super().scan(by, fields, criteria)
-        return chain.from_iterable(
-            self._pages(by, projectable([by, *fields]), as_criteria(criteria))
-        )
+        return chain.from_iterable(self._pages(by, fields, criteria))
 
-    def _pages(self, by: str, paths: list[str], criteria: Document) -> Iterator[list[Document]]:
+    def _pages(
+        self, by: str, fields: Sequence[str], criteria: Criteria
+    ) -> Iterator[list[Document]]:
         with self._reading() as reader:
-            yield from reader.pages(by, paths, criteria)
+            yield from reader.pages(by, projectable([by, *fields]), self._as_sent(criteria))
 
-    def columns(self, fields: Sequence[str]) -> Iterator[list[list[Any]]]:
-        with self._reading() as reader:
-            yield from reader.columns(fields, super().columns(fields))
+    def fetch(
+        self,
+        keys: Sequence[Any],
+        criteria: Criteria = None,
+        properties: Sequence[str] | None = None,
+    ) -> Iterator[tuple[Document, int]]:
+        return super().fetch(keys, self._as_sent(criteria), properties)
+
+    def _as_sent(self, criteria: Criteria) -> Document:
+        """Criteria as `query` would send them. The client's options say what a UUID becomes."""
+        if not criteria:
+            return {}
+        with translated(self.name):
+            codec = self._collection.codec_options
+            return from_bson(bson.encode(as_criteria(criteria), codec_options=codec))
 
     def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
         with self._reading() as reader:
@@ -336,15 +331,8 @@ class MongoStore(BSONStore):
             writer.prepare(covering, unique=unique)
 
     def may_hold(self, field: str) -> bool:
-        top = field.split(".")[0]
-        with self._using() as collection:
-            if any(field in index["key"] for index in Indexes(collection).all):
-                return True
-            try:
-                ends = [collection.find_one({}, [top], sort=[("$natural", way)]) for way in (1, -1)]
-            except OperationFailure:  # A view has no natural order to look at.
-                return True
-        return any(doc and top in doc for doc in ends)
+        with self._reading() as reader:
+            return reader.may_hold(field)
 
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))

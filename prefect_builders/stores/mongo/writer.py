@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import bson
@@ -12,9 +14,8 @@ from pymongo import ReplaceOne
 from pymongo.collection import Collection
 from pymongo.errors import BulkWriteError, DuplicateKeyError
 
-from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
+from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
-from prefect_builders.stores.bulk import BulkAccess
 from prefect_builders.stores.documents.arguments import (
     as_criteria,
     key_lists,
@@ -27,9 +28,12 @@ from prefect_builders.stores.documents.values import (
     get_path,
     order_key,
 )
-from prefect_builders.stores.mongo.errors import DUPLICATE_KEY, TRANSIENT_CODES
-from prefect_builders.stores.mongo.indexes import SIMPLE, Indexes
+from prefect_builders.stores.mongo.connection import Connection
+from prefect_builders.stores.mongo.errors import DOCUMENT_CODES, DUPLICATE_KEY
+from prefect_builders.stores.mongo.indexes import Indexes
 from prefect_builders.stores.mongo.reader import prefixes
+
+SHARD_KEY = re.compile(r"shard key(?: pattern)?:? ({.*?})")
 
 
 class Raw(RawBSONDocument):
@@ -41,28 +45,49 @@ class Raw(RawBSONDocument):
 
 
 class Writer:
-    def __init__(self, collection: Collection[Document], name: str, store: BulkAccess) -> None:
-        self.collection, self.name, self.key, self.fetch = collection, name, store.key, store.fetch
+    """One write to the store called `name`, whose key field is `key`."""
+
+    def __init__(
+        self,
+        collection: Collection[Document],
+        connection: Connection,
+        name: str,
+        key: str,
+        fetch: Callable[..., Iterator[tuple[Document, int]]],
+    ) -> None:
+        self.collection, self.connection = collection, connection
+        self.name, self.key, self.fetch = name, key, fetch
+
+    @cached_property
+    def indexes(self) -> Indexes:
+        return Indexes(self.collection, self.connection)
+
+    def _exact(self, fields: Sequence[str]) -> Document | None:
+        """The collation under which a write finds only these very values.
+
+        `_id` has no index but under the collection's own. There the server itself refuses to put
+        "A" in place of "a".
+        """
+        return None if list(fields) == ["_id"] else self.indexes.exact
 
     def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
         if not rows:
             return
-        collection = self.collection
-        if not new and self.key != "_id" and self._replaced_by_id(collection, rows):
+        by_id = not (new or self.key == "_id" or self.connection.is_router)
+        if by_id and self._replaced_by_id(rows):
             return
-        indexes = Indexes(collection)
         pending = list(range(len(rows)))
         reasons: dict[int, str] = {}
-        if new and indexes.is_unique(self.key):
+        if new and self.indexes.is_unique(self.key):
             documents = [Raw(row.data) for row in rows]
-            errors = self._errors(collection.insert_many, documents)
+            errors = self._errors(self.collection.insert_many, documents)
             pending, reasons = _split_duplicates(errors)
         again = [((rows[at].key,), rows[at].data) for at in pending]
-        refused = self._upsert(indexes, [self.key], again)
+        refused = self._upsert([self.key], again)
         if reasons := reasons | {pending[at]: reason for at, reason in refused.items()}:
             raise Refused(reasons)
 
-    def _replaced_by_id(self, collection: Collection[Document], rows: Sequence[Encoded]) -> bool:
+    def _replaced_by_id(self, rows: Sequence[Encoded]) -> bool:
         """Try the server's short cut for `_id`, which more than pays for looking those up."""
         found = self.fetch([row.key for row in rows], None, ["_id"])
         ids = {order_key(get_path(doc, self.key)): doc["_id"] for doc, _ in found}
@@ -72,27 +97,27 @@ class Writer:
             ReplaceOne({"_id": ids[order_key(key)]}, Raw(data)) for key, data in rows
         ]
         with suppress(BulkWriteError):  # Writing by key meets it again, and explains it.
-            result = collection.bulk_write(requests, ordered=False)
-            return result.acknowledged and result.matched_count == len(rows)
+            result = self.collection.bulk_write(requests, ordered=False)
+            return result.matched_count == len(rows)
         return False
 
     def replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
-        collection = self.collection
-        indexes = Indexes(collection)
-        if "_id" not in fields and not indexes.starting_with(fields):
-            indexes.create(fields, collation=SIMPLE)  # Else each upsert reads the collection.
-        return self._upsert(indexes, fields, rows)
+        if "_id" not in fields and not self.indexes.starting_with(fields):
+            self.indexes.create_exact(fields)  # Else each upsert reads the collection.
+        return self._upsert(fields, rows)
 
     def replace_if(self, row: Encoded, condition: Document | None) -> bool:
         own = {self.key: _equal(row.key)}
         if condition is not None:
             criteria = as_criteria(both(own, condition))
-            result = self.collection.replace_one(criteria, Raw(row.data), collation=SIMPLE)
+            result = self.collection.replace_one(
+                criteria, Raw(row.data), collation=self._exact([self.key])
+            )
             return bool(result.matched_count)
         # Only a unique index stops two inserts at the same moment.
-        if self.key != "_id" and not Indexes(self.collection).is_unique(self.key):
+        if self.key != "_id" and not self.indexes.is_unique(self.key):
             self.prepare([])
-            if not Indexes(self.collection).is_unique(self.key):
+            if not self.indexes.is_unique(self.key):
                 raise StoreConfigurationError(
                     f"{self.name}: {self.key!r} needs a unique index, which could not be made. "
                     "Remove duplicate keys, or use a login that may create indexes."
@@ -105,10 +130,8 @@ class Writer:
             return False
         return True
 
-    def _upsert(
-        self, indexes: Indexes, fields: Sequence[str], rows: Sequence[Row]
-    ) -> dict[int, str]:
-        collation, write = indexes.collation, indexes.collection.bulk_write
+    def _upsert(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
+        collation, write = self._exact(fields), self.collection.bulk_write
         requests: list[ReplaceOne[Raw]] = [
             ReplaceOne(
                 dict(zip(fields, map(_equal, values), strict=True)), Raw(data), True, collation
@@ -127,36 +150,54 @@ class Writer:
                 write(requests, ordered=False)
         except BulkWriteError as failure:
             errors: list[Document] = failure.details["writeErrors"]
-            transient = [error for error in errors if error["code"] in TRANSIENT_CODES]
-            if faults := transient + failure.details["writeConcernErrors"]:
-                message = f"{self.name}: MongoDB did not confirm a write: {faults[0]['errmsg']}"
-                raise StoreUnavailable(message) from None
+            documents_at_fault = all(error["code"] in DOCUMENT_CODES for error in errors)
+            if failure.details["writeConcernErrors"] or not documents_at_fault:
+                raise
             return errors
         return []
 
     def delete(self, keys: Sequence[Any]) -> None:
         # A plain query also finds lists that hold a key, and takes a missing field for null.
         no_lists = {path: {"$not": {"$type": "array"}} for path in prefixes(self.key)}
-        collection = self.collection
+        collation = self._exact([self.key])
+        if self.indexes.exact and not collation:  # Deleting "A" would then delete "a".
+            keys = [doc["_id"] for doc, _ in self.fetch(keys, None, ["_id"])]
         for some in key_lists(keys):
             plain = among(self.key, [key for key in some if not isinstance(key, list)])
             criteria = both(plain, no_lists, {self.key: {"$exists": True}})
-            collection.delete_many(as_criteria(criteria), collation=SIMPLE)
+            self.collection.delete_many(as_criteria(criteria), collation=collation)
             if lists := [key for key in some if isinstance(key, list)]:
                 whole = {"$expr": {"$in": [f"${self.key}", {"$literal": lists}]}}
-                collection.delete_many(as_criteria(whole), collation=SIMPLE)
+                self.collection.delete_many(as_criteria(whole), collation=collation)
 
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
-        fields = list(dict.fromkeys(covering))
-        collection = self.collection
-        indexes = Indexes(collection)
-        if unique and not indexes.is_unique(self.key):
-            # Sparse, so that documents without the key do not count as duplicates.
-            made = indexes.create([self.key], unique=True, sparse=True, collation=SIMPLE)
-            if not made and not indexes.starting_with([self.key]):
-                indexes.create([self.key], collation=SIMPLE)
-        if fields and not indexes.complete(fields):
-            indexes.create(fields, collation=SIMPLE)
+        fields, indexes = list(dict.fromkeys(covering)), self.indexes
+        if unique and self.key == "_id":
+            self._check_shard_key_is_id()
+        elif unique and not (indexes.is_unique(self.key) or indexes.create_unique(self.key)):
+            # The server allows a unique index only if it starts with the shard key.
+            if found := SHARD_KEY.search(indexes.refusal):
+                self._refuse_sharding(found[1])
+            if not indexes.starting_with([self.key]):
+                indexes.create_exact([self.key])
+        if fields and fields != ["_id"] and not indexes.complete(fields):
+            indexes.create_exact(fields)
+        if indexes.exact:
+            for field in dict.fromkeys([self.key, *fields[:1]] if unique else fields[:1]):
+                indexes.ensure(field)
+
+    def _check_shard_key_is_id(self) -> None:
+        """Few logins may read the shard key, but a plan shows whether it is just `_id`."""
+        if self.connection.is_router and not self.indexes.exact:
+            plan = self.indexes.plan(hint="_id_", projection={"_id": 1})
+            if {"SHARDING_FILTER", "FETCH"} <= {stage["stage"] for stage in plan}:
+                self._refuse_sharding("another field")
+
+    def _refuse_sharding(self, shard_key: str) -> None:
+        raise StoreConfigurationError(
+            f"{self.name} is sharded on {shard_key}, so MongoDB cannot keep its key {self.key!r} "
+            f'unique. Shard it on {{"{self.key}": "hashed"}} or {{"{self.key}": 1}}.'
+        )
 
 
 def _equal(value: Any) -> Any:

@@ -102,11 +102,9 @@ def test_stores_without_a_feed_say_why(mongo, replicated, tmp_path):
 
     view = replicated("view")
     view._collection.database.create_collection("view", viewOn="items", pipeline=[])
-    lagging = replicated("a", mongoclient_kwargs={"readPreference": "secondaryPreferred"})
     for store, why in [
         (mongo("a"), "replica set"),
         (view, "view"),
-        (lagging, "secondaries"),
         (JSONStore(tmp_path / "a.json"), "JSON"),
         (Filtered(), "Filtered"),
     ]:

@@ -6,6 +6,7 @@ from datetime import datetime
 import pytest
 from maggma import stores as maggma
 
+from prefect_builders import MapBuilder
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.maggma.adapter import as_store, is_store, portable
@@ -97,3 +98,41 @@ def test_what_counts_as_a_store():
     assert list(map(is_store, candidates)) == [True, True, False, False]
     with pytest.raises(StoreConfigurationError, match="expected a store, got str"):
         as_store("shop.items")
+
+
+class Inflate(MapBuilder):
+    def unary_function(self, item):
+        return {"text": "x" * 17 * 2**20}
+
+
+def test_gridfs_takes_results_over_16_mb(mongod, database):
+    source = MemoryStore(key="k")
+    source.update({"k": 1, "last_updated": DAY})
+    target = maggma.GridFSStore(database, "large", mongod.host, mongod.port)
+    with pytest.raises(StoreConfigurationError, match="Set key="):
+        Inflate(source, target).run()
+    target.key = "k"
+    assert [Inflate(source, target).run().built for _ in range(2)] == [1, 0]
+    with target:
+        assert len(target.query_one()["text"]) == 17 * 2**20
+
+
+@pytest.mark.parametrize("kind", [maggma.MongoStore, maggma.GridFSStore, maggma.JSONStore])
+def test_siblings_last_and_only_a_write_creates_anything(kind, mongod, database, tmp_path):
+    def opened():
+        if kind is maggma.JSONStore:
+            return as_store(kind(str(tmp_path / "items.json"), read_only=False, key="k"))
+        return as_store(kind(database, "items", mongod.host, mongod.port, key="k"))
+
+    store, again = opened(), opened()
+    store.connect_without_creating()
+    manifest = store.sibling("_manifest", "id")
+    with store, mongod.client() as client:
+        assert (store.count(), manifest.count()) == (0, 0)
+        assert (store.exists(), manifest.exists()) == (False, False)
+        assert [*client[database].list_collection_names(), *tmp_path.iterdir()] == []
+        store.update({"k": 1})
+        with pickle.loads(pickle.dumps(manifest)) as in_a_worker:
+            in_a_worker.update({"id": 1})
+    with again:
+        assert (again.exists(), again.sibling("_manifest", "id").count()) == (True, 1)

@@ -178,6 +178,7 @@ def test_encode_refuses_what_mongodb_would(doc, reason):
 def test_reading_creates_nothing(store, tmp_path):
     ledger = store.sibling("ledger", "id")
     for empty in (store, ledger):
+        empty.connect_without_creating()
         empty.connect()
         empty.delete([1])
         assert [*empty.scan("k", []), *empty.fetch([1]), *empty.query({"k": 1})] == []

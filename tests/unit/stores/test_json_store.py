@@ -1,5 +1,7 @@
 import gzip
 import json
+import math
+import uuid
 from datetime import datetime
 
 import bson
@@ -10,6 +12,7 @@ from monty.json import MontyEncoder
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores import JSONStore
+from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.local import json_files
 
 DOCS = [
@@ -162,3 +165,48 @@ def test_deferred_saves_on_exit(path):
         assert store.count() == 1
         assert not path.exists()
     assert json.loads(path.read_text()) == [{"k": 1}]
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        (
+            '{"$binary": "AAAAAAAAAAAAAAAAAAAAAQ==", "$type": "03"}',
+            bson.Binary(bytes(15) + b"\1", 3),
+        ),
+        (
+            '{"$binary": {"base64": "AAAAAAAAAAAAAAAAAAAAAA==", "subType": "03"}}',
+            bson.Binary(bytes(16), 3),
+        ),
+        ('{"$binary": "AAAAAAAAAAAAAAAAAAAAAQ==", "$type": "04"}', uuid.UUID(int=1)),
+        ('{"$binary": "AA==", "$type": "ffffff80"}', bson.Binary(b"\0", 128)),
+        ('{"$regex": "^a", "$options": "i"}', bson.Regex("^a", "i")),
+        ('{"$regularExpression": {"pattern": "^a", "options": "i"}}', bson.Regex("^a", "i")),
+        ('{"$date": 1000}', datetime(1970, 1, 1, 0, 0, 1)),
+        ('{"$date": 18446744073709550616}', datetime(1969, 12, 31, 23, 59, 59)),
+        ('{"$date": {"$numberLong": "-1000"}}', datetime(1969, 12, 31, 23, 59, 59)),
+        ('{"$date": "2014-01-01T01:00:00.000+0100"}', datetime(2014, 1, 1)),
+        (
+            '[+Infinity, -Infinity, NaN, "\\" +Infinity"]',
+            [math.inf, -math.inf, math.nan, '" +Infinity'],
+        ),
+        ('{"$numberDouble": "-0.0"}', -0.0),
+        ('{"$numberLong": "1"}', bson.Int64(1)),
+        ('{"$numberDecimal": "1.10"}', bson.Decimal128("1.10")),
+        ('{"$timestamp": {"t": 1, "i": 2}}', bson.Timestamp(1, 2)),
+        ('{"$ref": "users", "$id": {"$numberLong": "1"}}', bson.DBRef("users", bson.Int64(1))),
+        ('[{"$minKey": 1}, {"$undefined": true}]', [bson.MinKey(), None]),
+    ],
+)
+def test_what_any_mongoexport_wrote_is_read_and_kept(tmp_path, written, value):
+    path = tmp_path / "export.jsonl"
+    path.write_text(f'{{"k": 1, "v": {written}}}\n')
+    for _ in range(2):
+        with JSONStore(path, read_only=False, key="k") as store:
+            assert to_bson(store.query_one({"k": 1})) == to_bson({"k": 1, "v": value})
+            store.update({"k": 2})
+
+
+def test_a_writable_store_creates_its_file_when_it_connects(tmp_path):
+    JSONStore(tmp_path / "new.json", read_only=False).connect()
+    assert json.loads((tmp_path / "new.json").read_text()) == []

@@ -7,28 +7,24 @@ import threading
 from datetime import UTC, datetime
 
 import pytest
-from pymongo.monitoring import CommandListener
+from monty.json import MontyDecoder
 
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores import MongoStore, MongoURIStore
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Refused
 from prefect_builders.stores.mongo import connector, private, reader
+from tests.support.commands import Commands
 from tests.support.servers import wait_for
 
 CASELESS = {"locale": "en", "strength": 2}
-
-
-class Commands(CommandListener):
-    def __init__(self):
-        self.sent = []
-
-    def started(self, event):
-        self.sent.append(event.command)
-
-    def succeeded(self, event):
-        pass
-
-    failed = succeeded
+SPEC_OF_0_1_0 = """
+{"@module": "prefect_builders.stores", "@class": "MongoStore", "database": "shop",
+"collection_name": "items", "host": "db", "port": 27017, "username": "ann",
+"password": {"@module": "prefect_builders.stores", "@class": "BlockSecret",
+"slug": "secret/shop"}, "ssh_tunnel": null, "safe_update": false, "auth_source": null,
+"mongoclient_kwargs": {}, "default_sort": null, "uri": null, "credentials": null, "key": "k",
+"last_updated_field": "last_updated"}
+"""
 
 
 @pytest.fixture
@@ -236,3 +232,10 @@ def test_may_hold(store):
 
 def test_pymongo_still_has_the_exit_hook_that_workers_skip():
     assert "atexit.register(_shutdown_resources)" in inspect.getsource(private.monitor)
+
+
+def test_a_spec_from_0_1_0_loads():
+    spec = json.loads(SPEC_OF_0_1_0)
+    store = MontyDecoder().process_decoded(spec)
+    assert (store.name, store.password.slug, store.key) == ("shop.items", "secret/shop", "k")
+    assert store.as_dict() == spec
