@@ -6,7 +6,14 @@ from typing import Any
 
 from prefect_builders.dataflow.node import Node
 from prefect_builders.errors import ConfigurationError, NotPortable
-from prefect_builders.workers import Budget, PickledPayload, Pool, ProcessPool, Watch, WorkerContext
+from prefect_builders.workers import (
+    Budget,
+    PickledPayload,
+    Pool,
+    ProcessPool,
+    Supervision,
+    WorkerContext,
+)
 
 
 def pool_for(node: Node) -> Pool:
@@ -23,7 +30,7 @@ def pool_for(node: Node) -> Pool:
 def execute_in(pool: Pool, node: Node, timeout: float) -> None:
     """Execute the pool's copy, and put its outputs on the node."""
     with pool.lease() as worker:
-        vars(node).update(worker.call(_execute, watch=Watch(item_timeout=timeout)))
+        vars(node).update(worker.call(_execute, supervision=Supervision(item_timeout=timeout)))
 
 
 def _execute(context: WorkerContext) -> dict[str, Any]:

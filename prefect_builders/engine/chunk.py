@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts
 from prefect_builders.errors import ConfigurationError, TerminalError, WorkerLost
-from prefect_builders.workers import LocalPool, Pool, Watch, Worker, WorkerContext, explain
+from prefect_builders.workers import LocalPool, Pool, Supervision, Worker, WorkerContext, explain
 
 Writer = Callable[[Callable[[], None]], None]
 """Makes a write happen. The flow's is the `update_targets` task, which retries it."""
@@ -67,7 +67,7 @@ class Outcome:
     vanished: tuple[Any, ...] = field(default=(), repr=False)
 
 
-class Host:
+class LoadedBuilder:
     """A builder as its chunks reach it: loaded on a pool of workers. It can be pickled for Dask.
 
     Attributes
@@ -101,8 +101,8 @@ S = TypeVar("S", bound=ChunkSpec)
 class Attempt(ABC, Generic[S]):
     """One attempt at a chunk, on the side of the supervisor, which watches a worker do it."""
 
-    def __init__(self, host: Host, spec: S, writer: Writer) -> None:
-        self.host, self.spec, self._writer = host, spec, writer
+    def __init__(self, loaded: LoadedBuilder, spec: S, writer: Writer) -> None:
+        self.loaded, self.spec, self._writer = loaded, spec, writer
         self.counts = spec.done
         self.may_retry = True
 
@@ -124,19 +124,23 @@ class Attempt(ABC, Generic[S]):
         return replace(self.spec, attempt=self.spec.attempt + 1, done=self.counts)
 
     def count(self, counts: Counts) -> None:
-        self.counts = self.host.progress[self.spec.label] = self.counts + counts
+        self.counts = self.loaded.progress[self.spec.label] = self.counts + counts
 
-    def watch(self, on_note: Callable[[Any], None] = lambda note: None) -> Watch:
-        return Watch(self.spec.timeout, self.spec.options.chunk_timeout, time.monotonic(), on_note)
+    def supervision(self, on_note: Callable[[Any], None] = lambda note: None) -> Supervision:
+        return Supervision(
+            self.spec.timeout, self.spec.options.chunk_timeout, time.monotonic(), on_note
+        )
 
-    def drive(self, worker: Worker, watch: Watch, job: type[Job], *arguments: Any) -> None:
+    def drive(
+        self, worker: Worker, supervision: Supervision, job: type[Job], *arguments: Any
+    ) -> None:
         """Run a job on a worker to its end."""
-        finished = worker.call(_begin, job, arguments, watch=watch)
+        finished = worker.call(_begin, job, arguments, supervision=supervision)
         while True:
-            self.write(lambda: worker.call(_write, watch=watch))
+            self.write(lambda: worker.call(_write, supervision=supervision))
             if finished:
                 return
-            finished = worker.call(_advance, watch=watch)
+            finished = worker.call(_advance, supervision=supervision)
 
     def write(self, write: Callable[[], None]) -> None:
         try:
@@ -148,14 +152,14 @@ class Attempt(ABC, Generic[S]):
 
 
 def _begin(context: WorkerContext, job: Callable[..., Job], arguments: tuple[Any, ...]) -> bool:
-    context.held = job(context, *arguments)
+    context.job = job(context, *arguments)
     return _advance(context)
 
 
 def _advance(context: WorkerContext) -> bool:
-    job: Job = context.held
+    job: Job = context.job
     return job.advance()
 
 
 def _write(context: WorkerContext) -> None:
-    context.held.write()
+    context.job.write()

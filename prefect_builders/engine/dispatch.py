@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from prefect_builders.engine.chunk import Attempt, ChunkSpec, Host, Outcome, Writer
+from prefect_builders.engine.chunk import Attempt, ChunkSpec, LoadedBuilder, Outcome, Writer
 from prefect_builders.engine.handwritten.chunks import (
     BatchAttempt,
     BatchSpec,
@@ -27,7 +27,7 @@ def _directly(write: Callable[[], None]) -> None:
 
 
 def run_chunk(
-    builder: Host, spec: ChunkSpec, writer: Writer = _directly, *, raising: bool = False
+    builder: LoadedBuilder, spec: ChunkSpec, writer: Writer = _directly, *, raising: bool = False
 ) -> Outcome:
     """Make one attempt at a chunk. An error that ends it is in the outcome, unless `raising`."""
     attempt = _ATTEMPTS[type(spec)](builder, spec, writer)
@@ -39,6 +39,6 @@ def run_chunk(
         return attempt.failed(error)
 
 
-def lost_chunk(builder: Host, spec: ChunkSpec, error: Exception) -> Outcome:
+def lost_chunk(builder: LoadedBuilder, spec: ChunkSpec, error: Exception) -> Outcome:
     """The outcome of a chunk whose supervisor was lost before it could give one."""
     return _ATTEMPTS[type(spec)](builder, spec, _directly).failed(error)

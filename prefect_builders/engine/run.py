@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from prefect_builders.engine.chunk import ChunkSpec, Host, Outcome
+from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of, stores_of
 from prefect_builders.engine.report import Counts, Report
@@ -52,7 +52,7 @@ class Run(ABC):
     """Use as a context manager: `connect`, `prechunk`, `record` each chunk, `finalize`."""
 
     pool: Pool
-    host: Host
+    loaded: LoadedBuilder
 
     def __init__(self, builder: Any, options: Options, setting: Setting) -> None:
         self.builder, self.options, self.setting = builder, options, setting
@@ -122,7 +122,7 @@ class Run(ABC):
     def record(self, spec: ChunkSpec, outcome: Outcome) -> None:
         """Take in the outcome of a chunk's last attempt."""
         self.in_flight.remove(spec.label)
-        self.host.progress.pop(spec.label, None)
+        self.loaded.progress.pop(spec.label, None)
         self._take_in(outcome)
 
     def _take_in(self, outcome: Outcome) -> None:
@@ -171,7 +171,7 @@ class Run(ABC):
                 raise ConfigurationError(
                     f"{self.name} needs worker processes for a timeout or Dask, but {stay_because}."
                 )
-            if self.setting.remote and pickled.store_server.lends:
+            if self.setting.remote and pickled.store_server.has_proxies:
                 raise ConfigurationError(f"{self.name} uses a store that lives in one process.")
             if not stay_because:
                 levels = {self.logger.name: self.logger.getEffectiveLevel()}
@@ -182,5 +182,5 @@ class Run(ABC):
         self._use(LocalPool(self.builder))
 
     def _use(self, pool: Pool) -> None:
-        self.pool, self.host = pool, Host(pool)
+        self.pool, self.loaded = pool, LoadedBuilder(pool)
         self._cleanup.callback(pool.close)

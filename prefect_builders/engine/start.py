@@ -59,5 +59,5 @@ def _run_stage(builder: Any, options: Options, log_level: int | None) -> Report:
         run.connect()
         run.prechunk()
         while spec := run.next_chunk():
-            run.record(spec, run_chunk(run.host, spec, raising=True))
+            run.record(spec, run_chunk(run.loaded, spec, raising=True))
         return run.finalize()

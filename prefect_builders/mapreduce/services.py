@@ -13,11 +13,11 @@ from prefect_builders.workers import (
     Budget,
     PickledPayload,
     ProcessPool,
-    Watch,
+    Supervision,
     Worker,
     WorkerContext,
     cores,
-    spread,
+    map_on_workers,
 )
 
 
@@ -108,7 +108,7 @@ class Each:
     def __call__(self, elements: Iterable[Any]) -> list[Any]:
         def process(worker: Worker, numbered: list[tuple[int, Any]]) -> list[Any]:
             try:
-                results = worker.call(_apply, numbered, watch=Watch(self.timeout))
+                results = worker.call(_apply, numbered, supervision=Supervision(self.timeout))
             except WorkerLost as error:
                 if error.position is not None:
                     error.add_note(f"at element {error.position}")
@@ -120,7 +120,7 @@ class Each:
         with closing(
             ProcessPool(PickledPayload(self.function), Budget(self.workers or cores()))
         ) as pool:
-            return spread(pool, list(elements), {}, process)
+            return map_on_workers(pool, list(elements), {}, process)
 
 
 def _apply(context: WorkerContext, numbered: list[tuple[int, Any]]) -> list[Any] | Exception:

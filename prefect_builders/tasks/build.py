@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from prefect_builders.builders import Options, Report
-from prefect_builders.engine.chunk import ChunkSpec, Host, Outcome
+from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import BuildersError, StoreUnavailable, TerminalError, WorkerLost
@@ -21,8 +21,8 @@ class Chunk:
     It is no dataclass, or Prefect would search all its keys for futures.
     """
 
-    def __init__(self, host: Host, spec: ChunkSpec) -> None:
-        self.host, self.spec, self.label = host, spec, spec.label
+    def __init__(self, loaded: LoadedBuilder, spec: ChunkSpec) -> None:
+        self.loaded, self.spec, self.label = loaded, spec, spec.label
 
 
 class ChunkFailed(BuildersError):
@@ -47,8 +47,8 @@ def process_item(chunk: Chunk, logger_name: str) -> Outcome:
     retry_writes = _may_heal if chunk.spec.idempotent else None
     name = f"update_targets {chunk.label}"
     writer = as_task(update_targets, chunk.spec.options, retry_writes, task_run_name=name)
-    with forwarding(logger_name), when_abandoned(chunk.host.pool.close):
-        outcome = run_chunk(chunk.host, chunk.spec, writer)
+    with forwarding(logger_name), when_abandoned(chunk.loaded.pool.close):
+        outcome = run_chunk(chunk.loaded, chunk.spec, writer)
     chunk.spec = outcome.remaining or chunk.spec
     if outcome.problem:
         raise ChunkFailed(outcome)

@@ -38,8 +38,8 @@ def map_chunks(task: Task[..., Outcome], run: Run) -> Iterator[tuple[ChunkSpec, 
             # A cancelled run raises here, as chunks on other machines would not end of themselves.
             has_room = len(run.in_flight) < run.window
             spec = run.next_chunk() if has_room or run.cancelled else None
-        chunk = Chunk(run.host, spec) if spec else None
-        if chunk and chunk.spec.portable and run.host.portable:
+        chunk = Chunk(run.loaded, spec) if spec else None
+        if chunk and chunk.spec.portable and run.loaded.portable:
             submit(chunk)
         elif chunk:
             yield chunk.spec, _outcome(chunk, task(chunk, run.logger.name, return_state=True))
@@ -59,4 +59,4 @@ def _outcome(chunk: Chunk, state: State[Any]) -> Outcome:
     if isinstance(result, Outcome):
         return result
     error = WorkerLost(f"chunk {chunk.label} ended {state.name}: {state.message}")
-    return lost_chunk(chunk.host, chunk.spec, error)
+    return lost_chunk(chunk.loaded, chunk.spec, error)

@@ -2,10 +2,10 @@
 
 from prefect_builders.workers.context import WorkerContext
 from prefect_builders.workers.faults import explain, explained
-from prefect_builders.workers.parallel_map import spread
+from prefect_builders.workers.parallel_map import map_on_workers
+from prefect_builders.workers.pickling import PickledPayload
 from prefect_builders.workers.pool import Budget, LocalPool, Pool, ProcessPool, cores
-from prefect_builders.workers.process import Watch, Worker
-from prefect_builders.workers.shipping import PickledPayload
+from prefect_builders.workers.process import Supervision, Worker
 
 __all__ = [
     "Budget",
@@ -13,11 +13,11 @@ __all__ = [
     "PickledPayload",
     "Pool",
     "ProcessPool",
-    "Watch",
+    "Supervision",
     "Worker",
     "WorkerContext",
     "cores",
     "explain",
     "explained",
-    "spread",
+    "map_on_workers",
 ]

@@ -16,12 +16,12 @@ from prefect_builders.stores.secrets import redact
 from prefect_builders.workers.context import WorkerContext
 from prefect_builders.workers.current_item import CurrentItem
 from prefect_builders.workers.faults import explain
-from prefect_builders.workers.lending import Borrowed
-from prefect_builders.workers.shipping import dumps_home
+from prefect_builders.workers.pickling import dumps_for_supervisor
+from prefect_builders.workers.store_proxies import Proxy
 from prefect_builders.workers.tuning import tune_process
 
 
-class Line(logging.Handler):
+class SupervisorPipe(logging.Handler):
     """The pipe to the supervisor. Any thread may use it, and log records travel on it too."""
 
     def __init__(self, descriptor: int) -> None:
@@ -30,7 +30,7 @@ class Line(logging.Handler):
         self._turn = threading.RLock()
 
     def send(self, kind: str, payload: Any) -> None:
-        data = dumps_home((kind, payload))
+        data = dumps_for_supervisor((kind, payload))
         with self._turn:
             self.pipe.send_bytes(data)
 
@@ -66,24 +66,24 @@ def main(pipe: int, lifeline: int, current_item: int) -> None:
         os.set_inheritable(descriptor, False)
     die_with_supervisor(lifeline)
     tune_process()
-    line = Line(pipe)
-    sys.path[:], levels, payload = line.pipe.recv()
-    logging.getLogger().addHandler(line)
+    supervisor = SupervisorPipe(pipe)
+    sys.path[:], levels, payload = supervisor.pipe.recv()
+    logging.getLogger().addHandler(supervisor)
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
-    Borrowed.request = line.request
+    Proxy.request = supervisor.request
     context = WorkerContext(
         lambda: pickle.loads(payload),
-        lambda note: line.send("note", note),
+        lambda note: supervisor.send("note", note),
         CurrentItem(current_item),
     )
     while True:
-        message = line.pipe.recv_bytes()
+        message = supervisor.pipe.recv_bytes()
         try:
             function, arguments = pickle.loads(message)
-            line.send("result", function(context, *arguments))
+            supervisor.send("result", function(context, *arguments))
         except (Exception, SystemExit) as error:  # noqa: BLE001
-            line.send("error", explain(error))
+            supervisor.send("error", explain(error))
         context.current_item.end()
 
 

@@ -16,25 +16,25 @@ class WorkerContext:
     ----------
     unpack : callable
         Makes the object that the pool was given. A worker process gets a new copy each time.
-    tell : callable
+    notify : callable
         Sends a note to the supervisor while the call goes on.
     current_item : CurrentItem
         Announces each item, so that a timeout or a crash is charged to the right one.
-    held : Any
+    job : Any
         Work in progress that the next call picks up.
     """
 
     def __init__(
         self,
         unpack: Callable[[], Any],
-        tell: Callable[[Any], None],
+        notify: Callable[[Any], None],
         current_item: CurrentItem,
         connected: bool = False,
     ) -> None:
         self.unpack = unpack
-        self.tell = tell
+        self.notify = notify
         self.current_item = current_item
-        self.held: Any = None
+        self.job: Any = None
         self._connected = connected
 
     @cached_property

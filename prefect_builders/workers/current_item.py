@@ -10,7 +10,6 @@ from typing import NamedTuple
 SIZE = 256
 _ITEM = struct.Struct("=dq200p")
 _NO_ITEM = bytes(8)
-_WANTED = SIZE - 1
 
 
 class StartedItem(NamedTuple):
@@ -37,12 +36,3 @@ class CurrentItem:
     def read(self) -> StartedItem | None:
         started, position, label = _ITEM.unpack_from(self._memory)
         return StartedItem(started, position, label.decode(errors="ignore")) if started else None
-
-    @property
-    def wanted(self) -> bool:
-        """Whether another worker is idle, and would take some of this one's work."""
-        return bool(self._memory[_WANTED])
-
-    @wanted.setter
-    def wanted(self, value: bool) -> None:
-        self._memory[_WANTED] = value

@@ -15,7 +15,7 @@ from prefect_builders.workers.process import Worker
 SLICES_PER_WORKER = 4
 
 
-def spread(
+def map_on_workers(
     pool: Pool,
     items: Sequence[Any],
     results: dict[int, Any],

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from prefect_builders.errors import Cancelled
+from prefect_builders.workers.pickling import PickledPayload
 from prefect_builders.workers.process import GRACE_SECONDS, LocalWorker, Worker, WorkerProcess
-from prefect_builders.workers.shipping import PickledPayload
 
 
 def cores() -> int:
@@ -31,20 +31,9 @@ class Budget:
     def __init__(self, size: int) -> None:
         self.size = size
         self._slots = threading.Semaphore(size)
-        self._claims: set[object] = set()
 
-    @property
-    def spare(self) -> bool:
-        return len(self._claims) < self.size
-
-    @contextmanager
-    def slot(self) -> Iterator[None]:
-        self._claims.add(claim := object())
-        try:
-            with self._slots:
-                yield
-        finally:
-            self._claims.remove(claim)
+    def slot(self) -> AbstractContextManager[object]:
+        return self._slots
 
 
 class Pool(ABC):
@@ -141,10 +130,10 @@ class ProcessPool(Pool):
                 self._idle.pop().kill(GRACE_SECONDS)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _VisitingPool, (self.pickled, self.log_levels)
+        return _RemotePool, (self.pickled, self.log_levels)
 
 
-class _VisitingPool(ProcessPool):
+class _RemotePool(ProcessPool):
     """A pool sent to another machine with a task. No one there will close it, so it keeps none."""
 
     keeps_workers = False

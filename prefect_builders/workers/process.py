@@ -21,7 +21,7 @@ from typing import Any, Protocol, TypeVar
 from prefect_builders.errors import Cancelled, WorkerLost
 from prefect_builders.workers import current_item
 from prefect_builders.workers.context import WorkerContext
-from prefect_builders.workers.shipping import PickledPayload
+from prefect_builders.workers.pickling import PickledPayload
 
 T = TypeVar("T")
 POLL_SECONDS = 0.05
@@ -35,14 +35,13 @@ _START = (
 
 
 @dataclass(frozen=True)
-class Watch:
+class Supervision:
     """What to look out for during a call. Times are in seconds, and 0 or None is no limit."""
 
     item_timeout: float | None = None
     chunk_timeout: float | None = None
     since: float = 0.0
     on_note: Callable[[Any], None] = lambda note: None
-    wanted: Callable[[], bool] = lambda: False
 
 
 class Worker(Protocol):
@@ -51,7 +50,7 @@ class Worker(Protocol):
     prepared: object
     """The caller's own record of what it has set up on this worker."""
 
-    def call(self, function: Callable[..., T], *arguments: Any, watch: Watch) -> T: ...
+    def call(self, function: Callable[..., T], *arguments: Any, supervision: Supervision) -> T: ...
 
 
 class LocalWorker:
@@ -63,8 +62,8 @@ class LocalWorker:
             lambda: payload, lambda note: None, current_item.CurrentItem(), connected=True
         )
 
-    def call(self, function: Callable[..., T], *arguments: Any, watch: Watch) -> T:
-        self._context.tell = watch.on_note
+    def call(self, function: Callable[..., T], *arguments: Any, supervision: Supervision) -> T:
+        self._context.notify = supervision.on_note
         return function(self._context, *arguments)
 
 
@@ -78,7 +77,7 @@ class WorkerProcess:
     def __init__(self, pickled: PickledPayload, log_levels: dict[str, int]) -> None:
         self.prepared: object = None
         self._pickled = pickled
-        self._greeting: bytes | None = pickle.dumps((sys.path, log_levels, pickled.data))
+        self._setup: bytes | None = pickle.dumps((sys.path, log_levels, pickled.data))
         self._cancelled = False
         self._reaping = threading.Lock()
         self._pipe, far_end = Pipe()
@@ -98,14 +97,14 @@ class WorkerProcess:
     def alive(self) -> bool:
         return not self._pipe.closed and self._process.poll() is None
 
-    def call(self, function: Callable[..., T], *arguments: Any, watch: Watch) -> T:
+    def call(self, function: Callable[..., T], *arguments: Any, supervision: Supervision) -> T:
         message = self._pickled.dumps((function, arguments))
         try:
-            if self._greeting:
-                self._pipe.send_bytes(self._greeting)
-                self._greeting = None
+            if self._setup:
+                self._pipe.send_bytes(self._setup)
+                self._setup = None
             self._pipe.send_bytes(message)
-            kind, payload = self._await_answer(watch)
+            kind, payload = self._await_answer(supervision)
         except (EOFError, OSError):
             raise self._lost() from None
         except BaseException:
@@ -116,13 +115,12 @@ class WorkerProcess:
         result: T = payload
         return result
 
-    def _await_answer(self, watch: Watch) -> tuple[str, Any]:
+    def _await_answer(self, supervision: Supervision) -> tuple[str, Any]:
         while True:
-            self._current_item.wanted = watch.wanted()
             if self._pipe.poll(POLL_SECONDS):
                 kind, payload = pickle.loads(self._pipe.recv_bytes())
                 if kind == "note":
-                    watch.on_note(payload)
+                    supervision.on_note(payload)
                 elif kind == "log":
                     name, level, text = payload
                     logging.getLogger(name).log(level, "%s", text)
@@ -132,17 +130,17 @@ class WorkerProcess:
                     return kind, payload
             elif not self.alive:  # a child that it forked can keep the pipe open
                 raise EOFError
-            self._check_deadlines(watch)
+            self._check_deadlines(supervision)
 
-    def _check_deadlines(self, watch: Watch) -> None:
+    def _check_deadlines(self, supervision: Supervision) -> None:
         now, item = time.monotonic(), self._current_item.read()
-        late = item and watch.item_timeout and now > item.started + watch.item_timeout
+        late = item and supervision.item_timeout and now > item.started + supervision.item_timeout
         # Read twice, as the worker may have been writing it the first time.
         if item and late and item == self._current_item.read():
-            reason = f"timed out after {watch.item_timeout:g} s"
+            reason = f"timed out after {supervision.item_timeout:g} s"
             raise WorkerLost(reason, item.position, item.label)
-        if watch.chunk_timeout and now > watch.since + watch.chunk_timeout:
-            raise WorkerLost(f"the chunk timed out after {watch.chunk_timeout:g} s")
+        if supervision.chunk_timeout and now > supervision.since + supervision.chunk_timeout:
+            raise WorkerLost(f"the chunk timed out after {supervision.chunk_timeout:g} s")
 
     def _lost(self) -> Exception:
         with suppress(subprocess.TimeoutExpired):
@@ -169,7 +167,7 @@ class WorkerProcess:
 
     def kill(self, grace: float = 0) -> None:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0 if self._greeting else grace)
+            self._process.wait(0 if self._setup else grace)
         self._end_group()
         self._pipe.close()
 

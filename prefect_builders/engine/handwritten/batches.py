@@ -96,12 +96,12 @@ class Results:
     """A processed batch, ready for `update_targets`."""
 
     def __init__(
-        self, builder: Any, batch: Batch, timed: Sequence[tuple[Any, float]], spare: bool
+        self, builder: Any, batch: Batch, timed: Sequence[tuple[Any, float]], keep_copy: bool
     ) -> None:
         self.builder = builder
         self.results = [result for result, _ in timed if result is not None]
         # A write that fails may have altered its results first, so a retry takes a copy.
-        self._spare = _pickled(self.results) if spare else b""
+        self._copy = _pickled(self.results) if keep_copy else b""
         self._tried = False
         failures = tuple(self._failures())
         slow = heapq.nlargest(MAX_SLOWEST, range(len(timed)), lambda at: timed[at][1])
@@ -127,7 +127,7 @@ class Results:
                 yield Failure(key, error.removeprefix("Exception: "))
 
     def write(self) -> None:
-        results = pickle.loads(self._spare) if self._tried and self._spare else list(self.results)
+        results = pickle.loads(self._copy) if self._tried and self._copy else list(self.results)
         self._tried = True
         self.builder.update_targets(results)
 

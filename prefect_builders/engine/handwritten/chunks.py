@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from prefect_builders.engine.chunk import Attempt, ChunkSpec, Host, Outcome
+from prefect_builders.engine.chunk import Attempt, ChunkSpec, LoadedBuilder, Outcome
+from prefect_builders.engine.handwritten.batch_processor import BatchProcessor
 from prefect_builders.engine.handwritten.batches import ITEM_NOTE, Batch, Results, batches, process
 from prefect_builders.engine.handwritten.prechunk import apply_chunk
-from prefect_builders.engine.handwritten.relay import Relay
 from prefect_builders.engine.protocol import items_of
 from prefect_builders.engine.report import Counts
 from prefect_builders.errors import TerminalError, WorkerLost
@@ -20,10 +20,10 @@ from prefect_builders.incremental.ledger import Ledger
 from prefect_builders.workers import LocalPool, Pool, WorkerContext
 
 
-class LedgerHost(Host):
-    def __init__(self, pool: Pool, ledger: Ledger, relay: Relay | None = None) -> None:
+class LoadedWithLedger(LoadedBuilder):
+    def __init__(self, pool: Pool, ledger: Ledger, processor: BatchProcessor | None = None) -> None:
         super().__init__(pool)
-        self.ledger, self.relay = ledger, relay
+        self.ledger, self.processor = ledger, processor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ S = TypeVar("S", bound=LedgerSpec)
 
 
 class LedgerAttempt(Attempt[S]):
-    host: LedgerHost
+    loaded: LoadedWithLedger
 
     def run(self) -> Outcome:
         spec = self.spec
@@ -91,14 +91,14 @@ class LedgerAttempt(Attempt[S]):
             return Outcome(
                 counts=self.counts, problem=f"{self.counts.failed:,} of its items failed"
             )
-        self.host.ledger.mark(spec.entry, "done", spec.digest)
+        self.loaded.ledger.mark(spec.entry, "done", spec.digest)
         return Outcome(counts=self.counts)
 
     @abstractmethod
     def _build(self) -> None: ...
 
     def _refuse_second_write(self) -> None:
-        if self.host.ledger.state_of(self.spec.entry)[0]:
+        if self.loaded.ledger.state_of(self.spec.entry)[0]:
             raise TerminalError(
                 f"chunk {self.spec.label} wrote to its targets in an earlier attempt, and the "
                 "builder is not idempotent. Undo what it wrote, and start a new run."
@@ -106,7 +106,7 @@ class LedgerAttempt(Attempt[S]):
 
     def write(self, write: Callable[[], None]) -> None:
         if not self.spec.idempotent and self.may_retry:
-            self.host.ledger.mark(self.spec.entry, "writing", self.spec.digest)
+            self.loaded.ledger.mark(self.spec.entry, "writing", self.spec.digest)
             self.may_retry = False
         super().write(write)
 
@@ -118,9 +118,9 @@ class LedgerAttempt(Attempt[S]):
 
 class PrechunkAttempt(LedgerAttempt[PrechunkSpec]):
     def _build(self) -> None:
-        with self.host.pool.lease() as worker:
-            watch = self.watch(self.count)
-            self.drive(worker, watch, PrechunkJob, self.spec.changes, self.spec.idempotent)
+        with self.loaded.pool.lease() as worker:
+            supervision = self.supervision(self.count)
+            self.drive(worker, supervision, PrechunkJob, self.spec.changes, self.spec.idempotent)
 
 
 class PrechunkJob:
@@ -144,7 +144,7 @@ class PrechunkJob:
             timed = process(
                 builder, self.context.current_item, list(enumerate(batch.items, batch.first))
             )
-            self._waiting = Results(builder, batch, timed, spare=self.idempotent)
+            self._waiting = Results(builder, batch, timed, keep_copy=self.idempotent)
             if self.idempotent and not batch.is_last:
                 try:
                     self.write()
@@ -159,20 +159,20 @@ class PrechunkJob:
             raise error
         if self._waiting:
             self._waiting.write()
-            self.context.tell(self._waiting.counts)
+            self.context.notify(self._waiting.counts)
             self._waiting = None
 
 
 class BatchAttempt(LedgerAttempt[BatchSpec]):
     def _build(self) -> None:
-        spec, batch, relay = self.spec, self.spec.batch, self.host.relay
-        assert relay, "a batch is attempted where it was read"
+        spec, batch, processor = self.spec, self.spec.batch, self.loaded.processor
+        assert processor, "a batch is attempted where it was read"
         if spec.attempt > 1 and batch.pickles:  # the last attempt may have altered the items
             batch = replace(batch, items=list(map(pickle.loads, batch.pickles)))
-        self.may_retry &= bool(batch.pickles) or not isinstance(relay.pool, LocalPool)
+        self.may_retry &= bool(batch.pickles) or not isinstance(processor.pool, LocalPool)
         self.spec = replace(spec, processed=(processed := dict(spec.processed)))
-        timed = relay.process(batch, processed, self.watch())
-        spare = spec.idempotent and spec.options.retries > 0
-        results = Results(relay.builder, spec.batch, timed, spare)
+        timed = processor.process(batch, processed, self.supervision())
+        keep_copy = spec.idempotent and spec.options.retries > 0
+        results = Results(processor.builder, spec.batch, timed, keep_copy)
         self.write(results.write)
         self.counts += results.counts

@@ -9,10 +9,10 @@ from typing import Any
 
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.handwritten.batch_processor import BatchProcessor
 from prefect_builders.engine.handwritten.batches import batches, is_maggma_template
-from prefect_builders.engine.handwritten.chunks import BatchSpec, LedgerHost, PrechunkSpec
+from prefect_builders.engine.handwritten.chunks import BatchSpec, LoadedWithLedger, PrechunkSpec
 from prefect_builders.engine.handwritten.prechunk import Unsplittable, apply_chunk, split
-from prefect_builders.engine.handwritten.relay import Relay
 from prefect_builders.engine.protocol import is_ours, is_template, items_of, stores_of
 from prefect_builders.engine.report import Counts
 from prefect_builders.engine.run import Run
@@ -61,7 +61,7 @@ class HandWrittenRun(Run):
         if is_template(builder):
             builder.ensure_indexes()
         self._open_ledger()
-        self.host = LedgerHost(self.pool, self.ledger)
+        self.loaded = LoadedWithLedger(self.pool, self.ledger)
         self._plan_of_chunks = None if self.ledger.complete else self._split()
         if self.ledger.complete:
             self.logger.info("The run is complete already, so there is nothing to retry.")
@@ -69,7 +69,7 @@ class HandWrittenRun(Run):
         elif self._plan_of_chunks is not None:
             self._chunks = self._planned_chunks(self._plan_of_chunks)
         else:
-            self._chunks = self._relayed_chunks(items_of(builder))
+            self._chunks = self._batch_chunks(items_of(builder))
 
     def _narrow(self) -> None:
         if self.options.full:
@@ -129,7 +129,7 @@ class HandWrittenRun(Run):
             builder, "prechunk"
         ):
             return None
-        if not isinstance(pool, ProcessPool) or pool.pickled.store_server.lends:
+        if not isinstance(pool, ProcessPool) or pool.pickled.store_server.has_proxies:
             return None
         if (saved := self.ledger.saved_plan()) is not None:
             return saved
@@ -171,9 +171,11 @@ class HandWrittenRun(Run):
             else:
                 self._done += 1
 
-    def _relayed_chunks(self, items: Any) -> Iterator[ChunkSpec]:
+    def _batch_chunks(self, items: Any) -> Iterator[ChunkSpec]:
         builder, limit = self.builder, self.options.limit
-        self.host = LedgerHost(self.pool, self.ledger, Relay(builder, self.pool, self.logger))
+        self.loaded = LoadedWithLedger(
+            self.pool, self.ledger, BatchProcessor(builder, self.pool, self.logger)
+        )
         # Skipping a batch is wrong if its writes were since undone, or its state is needed.
         resumes = not (
             self.ledger.is_new or self._clears_targets() or attribute_use.is_stateful(builder)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import islice
 
-from prefect_builders.engine.chunk import Attempt, Host, Outcome, Writer
+from prefect_builders.engine.chunk import Attempt, LoadedBuilder, Outcome, Writer
 from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts
 from prefect_builders.engine.template.job import TemplateJob
 from prefect_builders.engine.template.messages import Assignment, Progress, TemplateSpec
@@ -13,26 +13,26 @@ from prefect_builders.errors import WorkerLost
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.findings import Status
 from prefect_builders.incremental.plan import show_key
-from prefect_builders.workers import Watch
+from prefect_builders.workers import Supervision
 
 
 class TemplateAttempt(Attempt[TemplateSpec]):
     """A worker that dies costs the item that it was on. Another worker takes the rest."""
 
-    def __init__(self, host: Host, spec: TemplateSpec, writer: Writer) -> None:
-        super().__init__(host, spec, writer)
+    def __init__(self, loaded: LoadedBuilder, spec: TemplateSpec, writer: Writer) -> None:
+        super().__init__(loaded, spec, writer)
         self._untried = dict.fromkeys(range(len(spec.work)))
         self._postponed: dict[int, Failure] = {}
         self._crashed: dict[int, str] = {}
         self._vanished = list(spec.vanished)
 
     def run(self) -> Outcome:
-        watch: Watch | None = None
+        supervision: Supervision | None = None
         while self._untried and not self._failed_its_trial():
-            with self.host.pool.lease() as worker:
-                watch = watch or self.watch(self._receive)
+            with self.loaded.pool.lease() as worker:
+                supervision = supervision or self.supervision(self._receive)
                 try:
-                    self.drive(worker, watch, TemplateJob, self._assignment())
+                    self.drive(worker, supervision, TemplateJob, self._assignment())
                 except WorkerLost as error:
                     self.may_retry &= self.spec.idempotent
                     if error.position is None or not self.may_retry:

@@ -27,7 +27,7 @@ class TemplateJob:
         self.context, self.assignment, self.spec = context, assignment, assignment.spec
         self.builder: TemplateBuilder = context.connected_payload()
         lineage = self.builder.build_lineage()
-        self._writer = writer = ResultWriter(self.builder, lineage, self.spec, self._tell)
+        self._writer = writer = ResultWriter(self.builder, lineage, self.spec, self._notify)
         self._reader = ItemReader(self.builder, lineage, self.spec.work, writer.note_gone)
         self._outbox = Outbox(
             writer.store,
@@ -41,8 +41,8 @@ class TemplateJob:
         self._slowest: list[tuple[float, int]] = [(0.0, -1)] * MAX_SLOWEST
         self._steps = self._process_all()
 
-    def _tell(self, progress: Progress) -> None:
-        self.context.tell(progress)
+    def _notify(self, progress: Progress) -> None:
+        self.context.notify(progress)
 
     def advance(self) -> bool:
         with self._outbox:
@@ -63,7 +63,7 @@ class TemplateJob:
             yield from self._process([at for at in others if at >= trial])
         work = self.spec.work
         slowest = tuple(Timing(t, show_key(work[at][0])) for t, at in self._slowest if at >= 0)
-        self._tell(Progress(counts=Counts(slowest=slowest)))
+        self._notify(Progress(counts=Counts(slowest=slowest)))
 
     def _unwritten(self) -> Sequence[int]:
         positions, work = self.assignment.positions, self.spec.work

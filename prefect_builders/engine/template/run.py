@@ -81,7 +81,7 @@ class TemplateRun(Run):
         return 2 * self.pool.budget.size  # so that a worker never waits for Prefect
 
     def progress(self) -> tuple[int, int | None]:
-        counts = [self.counts, *list(self.host.progress.values())]
+        counts = [self.counts, *list(self.loaded.progress.values())]
         return sum(c.built + c.failed + c.gone for c in counts), len(self.plan.findings.work)
 
     @property

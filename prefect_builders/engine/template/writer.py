@@ -38,9 +38,9 @@ class ResultWriter:
         builder: TemplateBuilder,
         lineage: Lineage,
         spec: TemplateSpec,
-        tell: Callable[[Progress], None],
+        notify: Callable[[Progress], None],
     ) -> None:
-        self.builder, self._lineage, self._spec, self._tell = builder, lineage, spec, tell
+        self.builder, self._lineage, self._spec, self._notify = builder, lineage, spec, notify
         target = self.target = builder.build_target()
         target.owner, target.shared = spec.tag.owner, spec.shared_target
         beside = target.store if spec.lasting_records else MemoryStore()
@@ -92,16 +92,18 @@ class ResultWriter:
         listed = tuple(map(_as_failure, bad))
         counts = Counts(built=built, gone=len(good) - built, failed=len(bad), failures=listed)
         done = [result.position for result in (*good, *bad)]
-        self._tell(Progress(counts=Counts() + counts, done=done, postponed=postponed))
+        self._notify(Progress(counts=Counts() + counts, done=done, postponed=postponed))
 
     def note_built(self, positions: Sequence[int]) -> None:
         """Count items that an earlier start of the chunk wrote."""
         self._forget_failures(positions)
-        self._tell(Progress(counts=Counts(built=len(positions)), done=positions))
+        self._notify(Progress(counts=Counts(built=len(positions)), done=positions))
 
     def note_gone(self, positions: Sequence[int]) -> None:
         self._forget_failures(positions)
-        self._tell(Progress(counts=Counts(gone=len(positions)), done=positions, vanished=positions))
+        self._notify(
+            Progress(counts=Counts(gone=len(positions)), done=positions, vanished=positions)
+        )
 
     def _write(self, outputs: Sequence[Output]) -> dict[int, str]:
         """Write the outputs to the target, and say why it refused some, by index."""

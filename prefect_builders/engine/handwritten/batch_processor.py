@@ -21,10 +21,10 @@ from prefect_builders.workers import (
     LocalPool,
     Pool,
     ProcessPool,
-    Watch,
+    Supervision,
     Worker,
     WorkerContext,
-    spread,
+    map_on_workers,
 )
 
 
@@ -32,7 +32,7 @@ class _Stateful(Exception):
     """`process_item` changed attributes in a way that its code does not show."""
 
 
-class Relay:
+class BatchProcessor:
     def __init__(self, builder: Any, pool: Pool, logger: logging.Logger) -> None:
         self.builder, self.pool, self.logger = builder, pool, logger
         self._needed = attribute_use.mentioned(builder, *attribute_use.PROCESSING)
@@ -43,7 +43,9 @@ class Relay:
             message = "process_item changes self.%s, so one worker takes the items in order."
             logger.warning(message, min(self._carried_back))
 
-    def process(self, batch: Batch, done: dict[int, Any], watch: Watch) -> list[tuple[Any, float]]:
+    def process(
+        self, batch: Batch, done: dict[int, Any], supervision: Supervision
+    ) -> list[tuple[Any, float]]:
         """The timed results of the batch. `done` keeps those of earlier attempts."""
 
         def process_slice(worker: Worker, pairs: list[tuple[int, Any]]) -> list[Any]:
@@ -54,7 +56,7 @@ class Relay:
             # A worker's first slice is watched. Pickling large state for each would cost too much.
             watched = set() if known else (self._needed & set(state)) - self._carried_back
             arguments = (news, numbered, self._carried_back, watched)
-            timed, changed = worker.call(_process, *arguments, watch=watch)
+            timed, changed = worker.call(_process, *arguments, supervision=supervision)
             if unforeseen := set(changed) - arguments[2]:
                 raise _Stateful(unforeseen)
             vars(self.builder).update(changed)
@@ -64,14 +66,14 @@ class Relay:
         try:
             state = self._refreshed_state()
             workers = 1 if self._carried_back else None
-            return spread(self.pool, batch.items, done, process_slice, workers)
+            return map_on_workers(self.pool, batch.items, done, process_slice, workers)
         except NotPortable as error:
-            self._come_home(error, watch)
+            self._use_this_process(error, supervision)
         except _Stateful as found:
             self._carried_back = self._carried_back | found.args[0]
             self._state.clear()
             done.clear()
-        return self.process(batch, done, watch)
+        return self.process(batch, done, supervision)
 
     def _refreshed_state(self) -> dict[str, bytes]:
         """Every attribute at first, and later those that `process_item` names."""
@@ -90,9 +92,13 @@ class Relay:
                     self._state[name] = data
         return dict(self._state)
 
-    def _come_home(self, error: NotPortable, watch: Watch) -> None:
+    def _use_this_process(self, error: NotPortable, supervision: Supervision) -> None:
         reason = f"an item, a result or the builder's state {error}"
-        if watch.item_timeout or watch.chunk_timeout or isinstance(self.pool, LocalPool):
+        if (
+            supervision.item_timeout
+            or supervision.chunk_timeout
+            or isinstance(self.pool, LocalPool)
+        ):
             raise ConfigurationError(f"a timeout needs worker processes, but {reason}.")
         self.logger.warning("Processing in one process, because %s.", reason)
         self.pool = LocalPool(self.builder)

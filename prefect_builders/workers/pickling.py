@@ -21,7 +21,7 @@ from prefect_builders.stores import Store
 from prefect_builders.stores.maggma.adapter import as_store, is_store, portable
 from prefect_builders.stores.maggma.inspection import connect
 from prefect_builders.workers.faults import headline
-from prefect_builders.workers.lending import BorrowedStore, StoreServer
+from prefect_builders.workers.store_proxies import StoreProxy, StoreServer
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PREFECT = ("prefect.", "prefect_builders.flows.")
@@ -65,7 +65,7 @@ class PickledPayload:
     def dumps(self, value: Any) -> bytes:
         with _registry_lock, ExitStack() as undo:
             return _dump(
-                value, lambda file: _Outbound(file, self.store_server, self._by_value, undo)
+                value, lambda file: _ToWorker(file, self.store_server, self._by_value, undo)
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,9 +75,9 @@ class PickledPayload:
         vars(self).update(state, store_server=StoreServer(self.dumps))
 
 
-def dumps_home(value: Any) -> bytes:
+def dumps_for_supervisor(value: Any) -> bytes:
     """Pickle a worker's answer for its supervisor."""
-    return _dump(value, _Homebound)
+    return _dump(value, _ToSupervisor)
 
 
 def _dump(value: Any, pickler: Callable[[io.BytesIO], Any]) -> bytes:
@@ -89,7 +89,7 @@ def _dump(value: Any, pickler: Callable[[io.BytesIO], Any]) -> bytes:
     return file.getvalue()
 
 
-class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
+class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self, file: io.BytesIO, store_server: StoreServer, by_value: bool, undo: ExitStack
     ) -> None:
@@ -135,12 +135,12 @@ class _Outbound(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_store(self, store: Any) -> Any:
         fields = {"key": store.key, "last_updated_field": store.last_updated_field}
         if not as_store(store).shared:
-            return BorrowedStore, (self.store_server.lend(store), fields, store.validator)
+            return StoreProxy, (self.store_server.token_for_proxy(store), fields, store.validator)
         recipe = store.__reduce_ex__(5) if isinstance(store, Store) else portable(store)
         return _open_store, (self.store_server.name(store), _Recipe(recipe), fields)
 
 
-class _Homebound(cloudpickle.Pickler):  # type: ignore[misc]
+class _ToSupervisor(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # A class that came by value goes home by name: a copy would overwrite the original.
         named = isinstance(value, type) and "<locals>" not in value.__qualname__

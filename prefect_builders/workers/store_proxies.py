@@ -1,4 +1,4 @@
-"""Stores that live in one process (memory, a JSON file) are lent to workers, not copied.
+"""Stores that live in one process (memory, a JSON file) are not copied: workers get proxies.
 
 A worker's calls on such a store travel to the supervisor, which makes them on the real one.
 """
@@ -26,7 +26,7 @@ _ENGINE.add("sibling")
 
 
 class StoreServer:
-    """The supervisor's side: makes a worker's calls on the objects that it lent."""
+    """The supervisor's side: makes a worker's calls on the objects behind its proxies."""
 
     def __init__(self, dumps: Callable[[Any], bytes]) -> None:
         self._dumps = dumps
@@ -34,15 +34,15 @@ class StoreServer:
         self._cursors: dict[int, Iterator[Any]] = {}
         self._numbers = count()
         self._lock = threading.RLock()  # other people's stores may not be thread-safe
-        self.lends = False
+        self.has_proxies = False
 
     def name(self, value: Any) -> int:
         """A token for the object, which is kept alive so that the token stays its own."""
         self._objects[id(value)] = value
         return id(value)
 
-    def lend(self, value: Any) -> int:
-        self.lends = True
+    def token_for_proxy(self, value: Any) -> int:
+        self.has_proxies = True
         return self.name(value)
 
     def serve(self, action: str, token: int, *details: Any) -> bytes:
@@ -62,7 +62,7 @@ class StoreServer:
             return value
         if callable(value) and hasattr(value, "__self__"):
             return _Method(token, name)
-        return Borrowed(self.lend(value))
+        return Proxy(self.token_for_proxy(value))
 
     def _call(self, token: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self._attribute(token, name)(*args, **kwargs)
@@ -86,22 +86,22 @@ class StoreServer:
         self._cursors.pop(number, None)
 
 
-class Borrowed:
+class Proxy:
     """The worker's side: stands in for an object that stayed with the supervisor."""
 
     request: ClassVar[Callable[..., bytes]]  # set when the worker process starts
 
     def __init__(self, token: int) -> None:
-        self._loan = token
+        self._proxy_token = token
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return _ask("get", self._loan, name)
+        return _ask("get", self._proxy_token, name)
 
 
 def _ask(*question: Any) -> Any:
-    succeeded, answer = pickle.loads(Borrowed.request(*question))
+    succeeded, answer = pickle.loads(Proxy.request(*question))
     if not succeeded:
         raise answer
     return answer
@@ -129,18 +129,18 @@ class _Cursor(Iterator[Any]):
 
 
 def _forwarded(name: str) -> Any:
-    return property(lambda self: _Method(self._loan, name))
+    return property(lambda self: _Method(self._proxy_token, name))
 
 
 def _fetched(name: str) -> Any:
-    return property(lambda self: _ask("get", self._loan, name))
+    return property(lambda self: _ask("get", self._proxy_token, name))
 
 
-class BorrowedStore(Borrowed, Store):
-    """A lent store. It validates and encodes here, and leaves the rest to its owner."""
+class StoreProxy(Proxy, Store):
+    """Stands in for a store. It validates and encodes here, and leaves the rest to its owner."""
 
     def __init__(self, token: int, fields: dict[str, str], validator: Any) -> None:
-        Borrowed.__init__(self, token)
+        Proxy.__init__(self, token)
         Store.__init__(self, fields["key"], fields["last_updated_field"], validator=validator)
 
     def connect(self, force_reset: bool = False) -> None:
