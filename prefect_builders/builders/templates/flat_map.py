@@ -22,7 +22,7 @@ class FlatMapBuilder(MapBuilder):
 
     @classmethod
     def from_function(
-        cls, function: Callable[[Document], Any], source: Store, target: Store, **kwargs: Any
+        cls, function: Callable[..., Any], source: Store, target: Store, **kwargs: Any
     ) -> MapBuilder:
         """A flat map that applies `function`. The keywords are those of the class."""
         return FlatFunctionBuilder(function, source, target, **kwargs)

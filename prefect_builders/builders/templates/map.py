@@ -44,7 +44,7 @@ class MapBuilder(Template):
 
     @classmethod
     def from_function(
-        cls, function: Callable[[Document], Any], source: Store, target: Store, **kwargs: Any
+        cls, function: Callable[..., Any], source: Store, target: Store, **kwargs: Any
     ) -> MapBuilder:
         """A builder that applies `function`. The keywords are those of the class."""
         return FunctionBuilder(function, source, target, **kwargs)
@@ -72,7 +72,7 @@ class FunctionBuilder(MapBuilder):
 
     def __init__(
         self,
-        function: Callable[[Document], Any],
+        function: Callable[..., Any],
         source: Store,
         target: Store,
         **kwargs: Any,
@@ -87,8 +87,8 @@ class FunctionBuilder(MapBuilder):
     def build_default_name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__).strip("<>")
 
-    def unary_function(self, item: Document) -> Any:
-        return self.function(item)
+    def unary_function(self, item: Document, **answers: Any) -> Any:
+        return self.function(item, **answers)
 
 
 class CopyBuilder(MapBuilder):

@@ -14,6 +14,7 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.answers import answers_of, current_stamp
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.fingerprint import Fingerprint, fingerprint
 from prefect_builders.incremental.identity import Identity, scope_of
@@ -147,10 +148,15 @@ class Template(IncrementalBuilder):
         """The item's target document, or its failure record."""
         envelope, started = self.build_envelope(item), time.perf_counter()
         try:
-            return self.build_documents(self.unary_function(item), envelope, started)
+            result = self.unary_function(item, **self.build_answers(item))
+            return self.build_documents(result, envelope, started)
         except (Exception, SystemExit) as error:  # noqa: BLE001
             record = self.build_failure(envelope, headline(error), user_traceback(error))
             return self._timed(record, started)
+
+    def build_answers(self, item: Any) -> Document:
+        """The answers of the look-ups for the item that is being processed, by their names."""
+        return answers_of(current_stamp.get())
 
     def build_documents(self, result: Any, envelope: Document, started: float) -> Any:
         """Put the function's result into its envelope."""

@@ -15,6 +15,7 @@ from prefect_builders.engine.template.reader import ItemReader
 from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.answers import current_stamp
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.store import LocalStore
@@ -94,6 +95,7 @@ class TemplateJob:
             return self._writer.failed(position, stamp, ItemFailure(crash, retryable=True))
         if problem:
             return self._writer.failed(position, stamp, ItemFailure(problem))
+        processing = current_stamp.set(stamp)
         try:
             processed = None if item is None else self.builder.process_item(item)
             details = processed.get(marks.FIELD, ()) if isinstance(processed, dict) else ()
@@ -105,4 +107,6 @@ class TemplateJob:
             failure = ItemFailure.unstorable(headline(error))
         except Exception as error:  # noqa: BLE001
             failure = ItemFailure(headline(error), user_traceback(error), retryable=True)
+        finally:
+            current_stamp.reset(processing)
         return self._writer.failed(position, stamp, failure)
