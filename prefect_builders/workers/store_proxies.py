@@ -150,7 +150,7 @@ class StoreProxy(Proxy, Store):
         """The owner closes the store."""
 
     max_document_bytes: Any = cached_property(
-        lambda self: _ask("get", self._loan, "max_document_bytes")
+        lambda self: _ask("get", self._proxy_token, "max_document_bytes")
     )
     name = _fetched("name")
     identity = _fetched("identity")
