@@ -159,6 +159,6 @@ def _template(builder: Any) -> Template:
             "This command is for MapBuilder, GroupBuilder and the other templates."
         )
     for store in stores_of(builder):
-        as_store(store).connect()
+        as_store(store).connect_without_creating()
     template: Template = builder
     return template

@@ -93,7 +93,7 @@ def _run_flow(
         raise ConfigurationError(f"--{name.replace('_', '-')} does not apply to {flow.name}.")
     # A wrong address should not wait for a temporary server. A real one should hear of it.
     for store in () if has_server() else _stores_to_check(runnable):
-        as_store(store).connect()
+        as_store(store).connect_without_creating()
     with prefect_session(verbose), terminal.progress_bars() as show, explained():
         display.set(show)
         try:

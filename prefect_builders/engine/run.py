@@ -82,7 +82,7 @@ class Run(ABC):
                     "Use MongoDB stores, or run without Dask."
                 )
             self._connections.callback(store.close)
-            store.connect()
+            store.connect_without_creating()
 
     def prechunk(self) -> None:
         """Work out what there is to do. If it fails, it can be called again."""

@@ -203,4 +203,5 @@ def _by_source(rows: Iterable[tuple[Any, ...]]) -> Iterator[Built]:
     for _, group in groupby(rows, itemgetter(0)):
         outputs = list(group)
         _, source, revision, tag, count = outputs[0]
-        yield source, revision if outputs == outputs[:1] * (count or 1) else None, tag
+        agreeing = all(output[2:] == outputs[0][2:] for output in outputs[1:])
+        yield source, revision if agreeing and len(outputs) == (count or 1) else None, tag

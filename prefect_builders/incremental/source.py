@@ -13,7 +13,8 @@ from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import with_twins
 from prefect_builders.pages import grouper
-from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.encoding import Unreadable
+from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, both, column, get_path, order_key
 from prefect_builders.stores.maggma.adapter import as_store
 
@@ -32,6 +33,8 @@ class SourceDocument(NamedTuple):
     revision: Revision
     digest: str
     document: Document
+    unreadable: str
+    """Why it could not be decoded, if so. Then it must not be built."""
     size: int
 
     def as_shared(self) -> SourceDocument:
@@ -135,26 +138,36 @@ class SourceView:
             instant = None if date is None else to_datetime(date)
         except ValueError:
             return marks.combined("unreadable", date)
+        time = [instant, rest] if instant and (rest := remainder(date)) else instant
         if instant is None or self.compare_content:
             content = {k: v for k, v in document.items() if k not in self._not_content}
             content.pop(self.store.last_updated_field, None)
-            return marks.combined(instant, result, content)
-        return marks.combined(instant, result) if result else instant
+            return marks.combined(time, result, content)
+        return marks.combined(time, result) if result or time is not instant else instant
 
     def read(self, keys: Sequence[Any]) -> Iterator[SourceDocument]:
         """The documents of those keys that are there, in any order."""
         for page in grouper(keys, PAGE):
-            for document, size in self.store.fetch(page, self.query, self._properties):
+            for document, size, unreadable in self._fetch(page, self._properties):
                 if marks.is_live(document):
-                    revision = self.revision(document)
+                    key, revision = self.key_of(document), self.revision(document)
                     digest = marks.content_digest(document, self._not_content)
                     document.pop(marks.FIELD, None)
-                    yield SourceDocument(self.key_of(document), revision, digest, document, size)
+                    yield SourceDocument(key, revision, digest, document, unreadable, size)
+
+    def _fetch(
+        self, keys: Sequence[Any], properties: Sequence[str] | None
+    ) -> Iterator[tuple[Document, int, str]]:
+        try:
+            for document, size in self.store.fetch(keys, self.query, properties):
+                yield document, size, ""
+        except Unreadable as error:
+            yield from ((document, 0, reason) for document, reason in error.documents)
 
     def present(self, keys: Sequence[Any]) -> set[Any]:
         """The `order_key` of each of these keys that is there."""
-        found = self.store.fetch(keys, self.query, [self.store.key, *marks.STATE_FIELDS])
-        return {order_key(self.key_of(doc)) for doc, _ in found if marks.is_live(doc)}
+        found = self._fetch(keys, [self.store.key, *marks.STATE_FIELDS])
+        return {order_key(self.key_of(doc)) for doc, _, _ in found if marks.is_live(doc)}
 
     def matching(self, query: Document, fields: Sequence[str] = ()) -> Iterator[Document]:
         """The documents that also match `query`, in key order."""
@@ -166,8 +179,8 @@ class SourceView:
 
     def problem(self, found: SourceDocument) -> str:
         """Why nothing can be built from this document, if that is so."""
-        if not isinstance(found.revision, str):
-            return ""
+        if found.unreadable or not isinstance(found.revision, str):
+            return found.unreadable
         if found.revision == SHARED_KEY:
             return f"several documents in {self.store.name} have the key {show_key(found.key)}"
         if (date := self._date_of(found.document)) is not None:

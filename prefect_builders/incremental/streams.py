@@ -6,16 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby, islice
 from operator import eq, itemgetter
 from typing import Any, TypeVar
+from uuid import UUID
+
+from bson import Int64, ObjectId
 
 from prefect_builders.stores.documents.values import order_key
 
 R = TypeVar("R", bound=tuple[Any, ...])
 S = TypeVar("S", bound=tuple[Any, ...])
+PLAIN = {int, str, Int64, ObjectId, UUID}
+"""Types of key whose `==` is MongoDB's. That of floats is not, as NaN differs from itself."""
 
 
 def same_key(one: Any, other: Any) -> bool:
     """Equality as MongoDB sees it: 1 is 1.0, and is not True, and NaN is NaN."""
-    if type(one) is type(other) and type(one) in (int, str):
+    if type(one) is type(other) and type(one) in PLAIN:
         return bool(one == other)
     return bool(order_key(one) == order_key(other))
 
@@ -30,7 +35,7 @@ def with_twins(
 
     def replaced(rows: list[R]) -> Iterable[R]:
         keys = list(map(itemgetter(0), rows))
-        if not any(map(eq, keys, islice(keys, 1, None))):
+        if PLAIN.issuperset(map(type, keys)) and not any(map(eq, keys, islice(keys, 1, None))):
             return rows
         runs = (list(run) for _, run in groupby(rows, lambda row: order_key(row[0])))
         return chain.from_iterable(replace(run) if len(run) > 1 else run for run in runs)

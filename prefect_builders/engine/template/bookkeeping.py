@@ -22,6 +22,7 @@ from prefect_builders.stores.documents.values import order_key
 def prepare_stores(builder: TemplateBuilder, plan: Planned) -> None:
     """Record who the builder is, make its indexes, and do all that needs no processing."""
     records, findings, target = plan.records, plan.findings, plan.records.target
+    target.store.check_as_target()
     if findings.start_over:
         target.clear()
         records.failure_log.clear()

@@ -117,7 +117,7 @@ class ManyToOne(Lineage):
                 del by_key[member]
         if not members:
             return None
-        keys, revisions, digests, _, _ = zip(*listed, strict=True)
+        keys, revisions, digests, *_ = zip(*listed, strict=True)
         stamp = {"rev": marks.combined(keys, revisions), "read": marks.combined(keys, digests)}
         return group, stamp, members, problem
 

@@ -46,7 +46,7 @@ class OneToOne(Lineage):
                 break
 
     def _item(self, found: SourceDocument) -> ReadItem:
-        key, revision, digest, document, _ = found
+        key, revision, digest, document, _, _ = found
         return key, {"rev": revision, "read": digest}, document, self.sources[0].problem(found)
 
     def absent(self, keys: Sequence[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -32,13 +32,12 @@ class GridFSWrapper(MethodWrapper):
     def exists(self) -> bool:
         return self.sibling("files", "_id").exists()
 
-    def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
-        if unique and self.key == "_id":
+    def check_as_target(self) -> None:
+        if self.key == "_id":
             raise StoreConfigurationError(
                 f"{self.name}: with the key '_id', each write to a GridFSStore removes all its "
                 "other files. Set key= on the store."
             )
-        super().prepare(covering, unique=unique)
 
     def _index_on_server(self, server: MongoStore, field: str) -> None:
         server.sibling("files", "_id").ensure_index(f"metadata.{field}")

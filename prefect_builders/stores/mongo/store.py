@@ -326,6 +326,10 @@ class MongoStore(BSONStore):
         with self._writing() as writer:
             writer.delete(keys)
 
+    def check_as_target(self) -> None:
+        with self._writing() as writer:
+            writer.check_sharding()
+
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
         with self._writing() as writer:
             writer.prepare(covering, unique=unique)

@@ -172,26 +172,29 @@ class Writer:
 
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
         fields, indexes = list(dict.fromkeys(covering)), self.indexes
-        if unique and self.key == "_id":
-            self._check_shard_key_is_id()
-        elif unique and not (indexes.is_unique(self.key) or indexes.create_unique(self.key)):
-            # The server allows a unique index only if it starts with the shard key.
-            if found := SHARD_KEY.search(indexes.refusal):
-                self._refuse_sharding(found[1])
-            if not indexes.starting_with([self.key]):
-                indexes.create_exact([self.key])
+        if unique and not (self._make_key_unique() or indexes.starting_with([self.key])):
+            indexes.create_exact([self.key])
         if fields and fields != ["_id"] and not indexes.complete(fields):
             indexes.create_exact(fields)
         if indexes.exact:
             for field in dict.fromkeys([self.key, *fields[:1]] if unique else fields[:1]):
                 indexes.ensure(field)
 
-    def _check_shard_key_is_id(self) -> None:
-        """Few logins may read the shard key, but a plan shows whether it is just `_id`."""
-        if self.connection.is_router and not self.indexes.exact:
+    def _make_key_unique(self) -> bool:
+        unique = self.key == "_id" or self.indexes.is_unique(self.key)
+        return unique or self.indexes.create_unique(self.key)
+
+    def check_sharding(self) -> None:
+        """Few logins may read the shard key, so a wrong one is found by its effects."""
+        if not self.connection.is_router:
+            return
+        if self.key == "_id" and not self.indexes.exact:
             plan = self.indexes.plan(hint="_id_", projection={"_id": 1})
             if {"SHARDING_FILTER", "FETCH"} <= {stage["stage"] for stage in plan}:
-                self._refuse_sharding("another field")
+                self._refuse_sharding("another field")  # The index did not hold the shard key.
+        # The server allows a unique index only if it starts with the shard key.
+        if not self._make_key_unique() and (found := SHARD_KEY.search(self.indexes.refusal)):
+            self._refuse_sharding(found[1])
 
     def _refuse_sharding(self, shard_key: str) -> None:
         raise StoreConfigurationError(

@@ -130,7 +130,7 @@ class TestThreeMembers:
             store._collection.insert_many(documents())
         replicas.kill(secondaries[0])
         for each in (target, theirs):
-            assert CopyBuilder(source, each).run().built == 10
+            assert CopyBuilder(source, each).run(take_over=True).built == 10
         assert "k_1" in source._collection.index_information()
 
 
@@ -194,3 +194,4 @@ class TestSharded:
             ):
                 kind(source, target).run()
         assert target.count() == 0
+        assert sorted(target._collection.database.list_collection_names()) == ["source", "target"]

@@ -266,7 +266,7 @@ def test_a_read_only_file_is_read(tmp_path, migrated, monkeypatch):
     # Permissions would not stop root.
     connect = sqlite3.connect
     monkeypatch.setattr(
-        sqlite3, "connect", lambda path, *a, **k: connect(f"file:{path}?mode=ro", *a, uri=True, **k)
+        sqlite3, "connect", lambda path, *a, **k: connect(f"{path}?mode=ro", *a, **k)
     )
     with store:
         assert store.query_one({"a": 2})["k"] == 1

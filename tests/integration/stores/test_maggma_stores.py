@@ -6,9 +6,9 @@ from datetime import datetime
 import pytest
 from maggma import stores as maggma
 
-from prefect_builders import MapBuilder
+from prefect_builders import ConfigurationError, CopyBuilder, MapBuilder
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores import MemoryStore
+from prefect_builders.stores import JSONStore, MemoryStore
 from prefect_builders.stores.maggma.adapter import as_store, is_store, portable
 from prefect_builders.stores.secrets import redact
 
@@ -136,3 +136,14 @@ def test_siblings_last_and_only_a_write_creates_anything(kind, mongod, database,
             in_a_worker.update({"id": 1})
     with again:
         assert (again.exists(), again.sibling("_manifest", "id").count()) == (True, 1)
+
+
+@pytest.mark.parametrize("kind", [JSONStore, maggma.JSONStore])
+def test_a_run_does_not_create_a_missing_json_source(kind, tmp_path):
+    source, target = (kind(str(tmp_path / name), read_only=False) for name in ("a.json", "b.json"))
+    with pytest.raises(ConfigurationError, match=r"a\.json"):
+        CopyBuilder(source, target).run()
+    assert list(tmp_path.iterdir()) == []
+    kind(str(tmp_path / "a.json"), read_only=False).connect()
+    CopyBuilder(source, target).run()
+    assert (tmp_path / "b.json").exists()

@@ -1,5 +1,7 @@
 """Builders agree with the server on what is equal, what matches and what differs."""
 
+import json
+import math
 import uuid
 from datetime import datetime
 
@@ -88,6 +90,71 @@ def test_a_uuid_in_a_query_follows_the_clients_representation(mongo):
         == source.count(query)
         == 1
     )
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        (bson.Timestamp(1700000000, 1), bson.Timestamp(1700000000, 2)),
+        ("2024-01-01T00:00:00.0001Z", "2024-01-01T00:00:00.0009Z"),
+        ("2024-01-01T00:00:00.000000001", "2024-01-01T00:00:00.000000002"),
+        (1700000000.0001, 1700000000.0009),
+    ],
+)
+def test_a_revision_loses_no_precision(mongo, times):
+    source, target, groups, earlier = (mongo(name, key="k") for name in "abcd")
+    earlier.update({"k": 1, "last_updated": times[0]})
+    for n, time in enumerate(times):
+        source.update({"k": 1, "n": n, "last_updated": time})
+        for builder in (CopyBuilder(source, target), Count(source, groups, ["k"])):
+            assert [builder.run().built for _ in range(2)] == [1, 0]
+    assert earlier.newer_in(source, exhaustive=True) == [1]
+
+
+def test_nor_does_one_from_a_json_file(tmp_path):
+    path, target = tmp_path / "source.jsonl", MemoryStore(key="k")
+    builder = CopyBuilder(JSONStore(path, key="k"), target)
+    for n in (1, 9):
+        path.write_text(json.dumps({"k": 1, "n": n, "last_updated": f"2024-01-01T00:00:00.000{n}"}))
+        assert [builder.run().built for _ in range(2)] == [1, 0]
+    assert target.query_one()["n"] == 9
+
+
+@pytest.mark.parametrize("dated", [True, False])
+def test_bad_text_fails_only_its_own_document(mongo, dated):
+    source = with_latin_1(mongo("source", key="k"), "city")
+    source.last_updated_field = "last_updated" if dated else "none"
+    copies, groups = mongo("copies", key="k"), mongo("groups", key="k")
+    for builder, built in ((CopyBuilder(source, copies), 49), (Count(source, groups, ["city"]), 1)):
+        report = builder.run()
+        assert (report.built, report.failed) == (built, 1)
+        assert "with k '7' holds text that is not valid UTF-8" in report.summary()
+    with pytest.raises(InvalidDocument, match="unicode_decode_error_handler"):
+        list(source.query())
+
+
+def test_nan_is_one_key_and_one_group(any_store):
+    source, copies, pairs, texts = (any_store(name, key="k") for name in "abcd")
+    values = any_store("e", key="name")
+    names = {math.nan: math.nan, 1: float("nan"), 2: bson.Decimal128("NaN"), 3: "x", 4: None}
+    builders = [CopyBuilder(source, copies), Twice(source, pairs)]
+    builders += [Count(source, texts, ["name"]), Count(source, values, ["name"])]
+    for at in (THEN, NOW):
+        source.update(
+            [{"k": k, "name": name, "at": at, "last_updated": at} for k, name in names.items()]
+        )
+        assert [builder.run().built for builder in builders] == [5, 5, 3, 3]
+    assert [builder.run().built for builder in builders] == [0] * 4
+    assert (copies.count(), pairs.count()) == (5, 10)
+    assert sizes(texts) == sizes(values) == [1, 1, 3]
+
+
+def test_two_documents_with_the_key_nan_share_it(mongo):
+    source = mongo("source", key="k")
+    source._collection.insert_many({"k": k, "last_updated": THEN} for k in (math.nan, math.nan, 1))
+    report = CopyBuilder(source, MemoryStore(key="k")).run()
+    assert (report.built, report.failed) == (1, 1)
+    assert "several documents" in report.summary()
 
 
 def test_a_path_leads_into_a_dbref(any_store):

@@ -64,7 +64,7 @@ class StoreReader(InputNode):
 
     def execute(self) -> None:
         store, columns = as_store(self.store), self.parameters.columns.value
-        store.connect()
+        store.connect_without_creating()
         if not store.exists():
             raise ConfigurationError(
                 f"{store.name} does not exist. Check its name, and that it has been written to."
