@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 
 _NOT_DATA = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, io.TextIOWrapper)
 

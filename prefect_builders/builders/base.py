@@ -13,8 +13,7 @@ from prefect_builders.engine.start import run_serially
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.parameters import arguments, is_secret, parameters
-from prefect_builders.stores import Store
-from prefect_builders.stores.maggma.adapter import as_store
+from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.secrets import conceal, remember
 
 

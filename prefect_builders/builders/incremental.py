@@ -13,9 +13,8 @@ from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.identity import Identity
 from prefect_builders.incremental.listing import Place
 from prefect_builders.incremental.plan import Plan
-from prefect_builders.stores import Store
+from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.documents.values import Document
-from prefect_builders.stores.maggma.adapter import as_store, is_store
 
 
 class IncrementalBuilder(Builder):

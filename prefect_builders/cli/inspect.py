@@ -19,7 +19,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_graph, runnable_of
-from prefect_builders.stores.maggma.adapter import as_store
+from prefect_builders.stores import as_store
 from prefect_builders.workers import explained
 
 _RARE = (Reason.FORCED, Reason.SUPERSEDED)

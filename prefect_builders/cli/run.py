@@ -16,9 +16,9 @@ from prefect_builders.engine.report import BuildFailed
 from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_graph, runnable_of
+from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.conversion import storable
 from prefect_builders.stores.documents.encoding import jsonable
-from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.workers import explained
 
 

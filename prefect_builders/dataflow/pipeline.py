@@ -11,7 +11,7 @@ from prefect_builders.dataflow.nodes.builder import BuilderNode
 from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.validation import check
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.maggma.adapter import as_store
+from prefect_builders.stores import as_store
 
 
 class Pipeline(DataFlow):

@@ -9,8 +9,8 @@ from typing import Any
 
 from prefect_builders.dataflow.node import Node
 from prefect_builders.dataflow.store_order import inner_stores
+from prefect_builders.stores import as_store
 from prefect_builders.stores.keep_open import can_keep_open, keep_open
-from prefect_builders.stores.maggma.adapter import as_store
 
 
 class SharedStores:

@@ -7,8 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from prefect_builders.dataflow.node import Node
-from prefect_builders.stores import Store
-from prefect_builders.stores.maggma.adapter import as_store, is_store
+from prefect_builders.stores import Store, as_store, is_store
 
 JSON = "json://"
 

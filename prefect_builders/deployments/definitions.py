@@ -20,7 +20,7 @@ from prefect_builders.flows.cluster import check_networked
 from prefect_builders.flows.deployable import find_variable
 from prefect_builders.loading.files import load, split_name
 from prefect_builders.loading.runnables import is_graph, runnable_of
-from prefect_builders.stores.maggma.adapter import as_store
+from prefect_builders.stores import as_store
 
 _loading = ContextVar("loading", default=False)
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.protocol import Plannable
+from prefect_builders.stores import is_store
 from prefect_builders.stores.documents.values import Document
-from prefect_builders.stores.maggma.adapter import is_store
 
 METHODS = ("get_items", "process_item", "update_targets")
 

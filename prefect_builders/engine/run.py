@@ -16,7 +16,7 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of, stores_of
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.errors import Cancelled, ConfigurationError, NotPortable
-from prefect_builders.stores.maggma.adapter import as_store
+from prefect_builders.stores import as_store
 from prefect_builders.workers import Budget, LocalPool, PickledPayload, Pool, ProcessPool, cores
 
 

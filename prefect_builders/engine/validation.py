@@ -10,7 +10,7 @@ from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.options import check_number
 from prefect_builders.engine.protocol import METHODS, is_builder, is_ours, name_of, stores_of
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 
 
 def check(builder: Any) -> None:

@@ -21,8 +21,7 @@ from prefect_builders.incremental.fingerprint.parameters import (
     parameters,
     with_parameters,
 )
-from prefect_builders.stores import MemoryStore
-from prefect_builders.stores.maggma.adapter import as_store, is_store
+from prefect_builders.stores import MemoryStore, as_store, is_store
 from prefect_builders.stores.secrets import SECRET_NAME, conceal, redact
 
 _SIMPLE = (bool, int, float, str)

@@ -15,7 +15,7 @@ from prefect_builders.engine.protocol import name_of, stores_of
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import keeps_books
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.maggma.adapter import as_store
+from prefect_builders.stores import as_store
 from prefect_builders.workers import Budget
 
 

@@ -13,10 +13,10 @@ from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import with_twins
 from prefect_builders.pages import grouper
+from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.encoding import Unreadable
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, both, column, get_path, order_key
-from prefect_builders.stores.maggma.adapter import as_store
 
 PAGE = 20_000
 SHARED_KEY = "#shared"

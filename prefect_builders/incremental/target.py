@@ -14,10 +14,9 @@ from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.source import date_of, getter
 from prefect_builders.incremental.streams import same_key, with_twins
-from prefect_builders.stores import Store
+from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Encoded, Refused, to_bson
 from prefect_builders.stores.documents.values import Document, get_path, order_key
-from prefect_builders.stores.maggma.adapter import as_store
 
 REWRITE_BYTES = 16 * 2**20
 DUPLICATED = "duplicated"

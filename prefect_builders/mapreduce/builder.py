@@ -16,8 +16,7 @@ from prefect_builders.incremental.fingerprint import digest, source_code
 from prefect_builders.incremental.identity import DIGEST_LENGTH, Identity
 from prefect_builders.incremental.records import Records
 from prefect_builders.mapreduce.phases import Mapper, MapPhase, ReducePhase, Reducer
-from prefect_builders.stores import Store
-from prefect_builders.stores.maggma.adapter import as_store
+from prefect_builders.stores import Store, as_store
 
 
 class MapReduceBuilder(IncrementalBuilder):

@@ -16,10 +16,9 @@ from prefect_builders.incremental.group_key import group_key
 from prefect_builders.incremental.identity import Identity
 from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.mapreduce.pairs import ByEmittedKey, Emitted, PairsTarget, as_emitted
-from prefect_builders.stores import Store
+from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document, order_key
-from prefect_builders.stores.maggma.adapter import as_store
 
 Mapper = Callable[[Any], Iterable[tuple[Any, Any]] | None]
 Reducer = Callable[[Any, list[Any]], Any]

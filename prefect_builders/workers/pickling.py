@@ -17,9 +17,8 @@ from typing import Any
 import cloudpickle
 
 from prefect_builders.errors import NotPortable
-from prefect_builders.stores import Store
-from prefect_builders.stores.maggma.adapter import as_store, is_store, portable
-from prefect_builders.stores.maggma.inspection import connect
+from prefect_builders.stores import Store, as_store, is_store
+from prefect_builders.stores.maggma.inspection import connect, portable
 from prefect_builders.workers.faults import headline
 from prefect_builders.workers.store_proxies import StoreProxy, StoreServer
 

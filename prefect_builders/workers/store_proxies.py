@@ -14,9 +14,8 @@ from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar
 
-from prefect_builders.stores import Store
+from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.bulk import BulkAccess
-from prefect_builders.stores.maggma.adapter import as_store, is_store
 
 PAGE_ROWS = 2_000
 PAGE_BYTES = 8 * 2**20

@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from prefect_builders.incremental.fingerprint import source_code
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 
 PROCESSING = ("process_item", "unary_function")
 WORKING = ("get_items", *PROCESSING, "update_targets")

@@ -16,7 +16,7 @@ import cloudpickle
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.batches import Batch, process
 from prefect_builders.errors import ConfigurationError, NotPortable
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 from prefect_builders.workers import (
     LocalPool,
     Pool,

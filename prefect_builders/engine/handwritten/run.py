@@ -24,9 +24,8 @@ from prefect_builders.incremental.fingerprint.parameters import (
     is_operational,
     parameters,
 )
-from prefect_builders.stores import MemoryStore, Store
+from prefect_builders.stores import MemoryStore, Store, as_store
 from prefect_builders.stores.documents.values import Document
-from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.workers import ProcessPool, explain
 
 CHUNKS_PER_WORKER = 4

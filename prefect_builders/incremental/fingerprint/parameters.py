@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 from prefect_builders.stores.secrets import SECRET_NAME
 
 B = TypeVar("B")

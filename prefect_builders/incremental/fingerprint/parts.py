@@ -26,7 +26,7 @@ from typing import Any
 
 from prefect_builders.incremental.fingerprint import source_code, syntax
 from prefect_builders.incremental.fingerprint.parameters import is_operational, parameters
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 from prefect_builders.stores.secrets import conceal
 
 _SCALARS = (type(None), int, float, complex, str, bytes, date, time, timedelta, Decimal, PurePath)

@@ -11,7 +11,7 @@ from typing import Any
 
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.parameters import is_operational, is_secret
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 from prefect_builders.stores.secrets import conceal
 
 _NOT_CODE = {"ctx", "annotation", "returns", "type_comment", "type_params", "kind", "simple"}

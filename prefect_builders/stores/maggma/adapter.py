@@ -7,7 +7,6 @@ from prefect_builders.stores.base import Store
 from prefect_builders.stores.maggma.gridfs import GridFSWrapper
 from prefect_builders.stores.maggma.inspection import (
     inherits,
-    portable,
     remember_passwords,
     server_side,
 )
@@ -17,8 +16,6 @@ from prefect_builders.stores.maggma.wrappers import (
     MongoWrapper,
     Wrapper,
 )
-
-__all__ = ["as_store", "is_store", "portable"]
 
 METHODS = ("connect", "close", "query", "update", "remove_docs")
 CACHE = "_prefect_builders_wrapper"

@@ -9,7 +9,8 @@ from maggma import stores as maggma
 from prefect_builders import ConfigurationError, CopyBuilder, MapBuilder
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores import JSONStore, MemoryStore
-from prefect_builders.stores.maggma.adapter import as_store, is_store, portable
+from prefect_builders.stores.maggma.adapter import as_store, is_store
+from prefect_builders.stores.maggma.inspection import portable
 from prefect_builders.stores.secrets import redact
 
 DAY = datetime(2024, 1, 1)

@@ -19,9 +19,8 @@ from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.stores import Store
+from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import MISSING, Document, get_path, order_key
-from prefect_builders.stores.maggma.adapter import as_store
 
 
 class StoreReader(InputNode):
