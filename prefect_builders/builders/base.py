@@ -73,7 +73,7 @@ class Builder(ABC):
             {
                 name: v
                 for name, v in parameters(self).items()
-                if isinstance(v, str) or is_secret(name)
+                if isinstance(v, str) or is_secret(name, v)
             }
         )
         for store in self.sources + self.targets:
@@ -124,7 +124,9 @@ class Builder(ABC):
         from monty.json import jsanitize
 
         given = {k: v for k, v in parameters(self).items() if k in arguments(self)}
-        values = {name: conceal(value) for name, value in given.items() if not is_secret(name)}
+        values = {
+            name: conceal(value) for name, value in given.items() if not is_secret(name, value)
+        }
         plain = jsanitize(values, strict=True, allow_bson=True, recursive_msonable=True)
         return {"@module": type(self).__module__, "@class": type(self).__name__, **plain}
 

@@ -14,6 +14,8 @@ MASK = "********"
 SECRET_NAME = re.compile(
     r"(password|passwd|passphrase|secret|secret_\w*key|api_?key|token)$", re.IGNORECASE
 )
+_TEXT_TOKEN = re.compile(r"(?<!api)(?<!api_)(?<!auth_)(?<!access_)token$", re.IGNORECASE)
+_WORD = re.compile(r".{1,5}|\W*(?:[^\W\d_][^\W\d_A-Z]{0,19}|[A-Z]{1,12})\W*", re.DOTALL)
 URI_LOGIN = re.compile(r"(://[^\s:/@]*:)[^\s/]+@")
 URI_OPTION = re.compile(r"((?:password|secret|token)(?:=|:|%3A))([^&,;\s]+)", re.IGNORECASE)
 _OPEN_LOGIN = re.compile(r"://[^/@:\[]*:(?!\d+\b)[^@]*$")  # A colon with no port or @ after it.
@@ -97,10 +99,16 @@ def reveal(value: Any) -> Any:
     return value.get_secret_value() if hasattr(value, "get_secret_value") else value
 
 
+def is_word(name: str, value: Any) -> bool:
+    """Whether a "token" is one of a text, such as "a" or "<pad>", and not one that gives access."""
+    return bool(_TEXT_TOKEN.search(name) and isinstance(value, str) and _WORD.fullmatch(value))
+
+
 def remember(value: Any, name: str = "") -> None:
     """Note the passwords in an argument called `name`, so that `redact` masks them."""
     if hasattr(value, "get_secret_value"):
         value = value.get_secret_value()
+        name = name if isinstance(value, str) and "://" in value else "secret"
     if isinstance(value, Mapping):
         for inner, item in value.items():
             remember(item, str(inner))
@@ -108,7 +116,8 @@ def remember(value: Any, name: str = "") -> None:
         for item in value:
             remember(item, name)
     elif isinstance(value, str):
-        for password in [value] if SECRET_NAME.search(name) else _passwords_in(value):
+        named = SECRET_NAME.search(name) and not is_word(name, value)
+        for password in [value] if named else _passwords_in(value):
             spellings = (str, quote_plus, unquote, unquote_plus, lambda text: quote(text, safe=""))
             _seen.update(spell(password) for spell in spellings)
             _seen.add(repr(password)[1:-1])

@@ -2,9 +2,18 @@
 
 from prefect_builders.incremental.fingerprint.parts import (
     Fingerprint,
-    digest,
+    ReachedStore,
     discounting_changes,
     fingerprint,
+    stores_reached,
 )
+from prefect_builders.incremental.fingerprint.plain import digest
 
-__all__ = ["Fingerprint", "digest", "discounting_changes", "fingerprint"]
+__all__ = [
+    "Fingerprint",
+    "ReachedStore",
+    "digest",
+    "discounting_changes",
+    "fingerprint",
+    "stores_reached",
+]

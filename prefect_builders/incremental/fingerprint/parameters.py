@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores import is_store
-from prefect_builders.stores.secrets import SECRET_NAME
+from prefect_builders.incremental.fingerprint.changes import copy_notes
+from prefect_builders.incremental.fingerprint.settings import is_connection
+from prefect_builders.stores.secrets import SECRET_NAME, is_word
 
 B = TypeVar("B")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _OPERATIONAL = {
-    "archive",
-    "batch_size",
-    "checks",
     "chunk_size",
-    "concurrency",
-    "max_delete",
-    "rate_limit",
-    "track",
-    "untracked",
     "compare_content",
     "delete_orphans",
     "query",
@@ -33,21 +25,24 @@ _OPERATIONAL = {
 }
 
 
-def is_secret(name: str) -> bool:
-    """`token` alone counts, but not `pad_token` and its kin, which decide results."""
+def is_secret(name: str, value: Any = None) -> bool:
+    """Whether a parameter is kept out of output. `pad_token`, and `token="a"`, are only words."""
+    if hasattr(type(value), "get_secret_value"):
+        return True
     text_token = name.endswith("_token") and not name.endswith(
         ("api_token", "auth_token", "access_token")
     )
     return name.endswith(("api_key", "credentials")) or bool(
-        SECRET_NAME.search(name) and not text_token
+        SECRET_NAME.search(name) and not (text_token or is_word(name, value))
     )
 
 
 def is_operational(name: str, value: Any = None) -> bool:
-    """Whether a setting decides where and how a build runs, and not what it gives."""
-    stores = value if isinstance(value, list | tuple) and value else [value]
-    connection = isinstance(value, logging.Logger) or all(map(is_store, stores))
-    return name in _OPERATIONAL or is_secret(name) or connection
+    """Whether a parameter stays off the form and out of the ledger's name.
+
+    Fingerprints do not ask this: they never go by spelling.
+    """
+    return name in _OPERATIONAL or is_secret(name) or is_connection(value)
 
 
 def declared(builder: Any) -> dict[str, inspect.Parameter]:
@@ -87,6 +82,7 @@ def clone(builder: B) -> B:
     """A shallow copy. `copy.copy` would rerun the constructor of a maggma builder."""
     twin = object.__new__(type(builder))
     vars(twin).update(vars(builder))
+    copy_notes(builder, twin)
     return twin
 
 

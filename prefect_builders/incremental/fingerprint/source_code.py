@@ -5,10 +5,13 @@ from __future__ import annotations
 import ast
 import inspect
 import linecache
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from types import FunctionType
+from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
@@ -38,7 +41,8 @@ def remember_behind(*callables: Any) -> None:
 @lru_cache(maxsize=32)
 def _parse(text: str) -> ast.Module:
     try:
-        return ast.parse(text)
+        with warnings.catch_warnings(action="ignore"):  # the import gave them already
+            return ast.parse(text)
     except SyntaxError:
         return ast.Module([], [])
 
@@ -48,7 +52,44 @@ def module_of(function: FunctionType) -> ast.Module:
 
 
 def module_in(file: str) -> ast.Module:
+    linecache.checkcache(file)
     return _parse("".join(linecache.getlines(file)))
+
+
+def is_as_written(function: FunctionType) -> bool:
+    """Whether the remembered text is that of the running code, and not of a later edit."""
+    code = function.__code__
+    if not Path(code.co_filename).is_file():  # a notebook's cell, which is never edited in place
+        return True
+    written = _compiled(remember(function)).get((code.co_name, code.co_firstlineno), [])
+    return bytecode(code) in map(bytecode, written)
+
+
+@lru_cache(maxsize=32)
+def _compiled(text: str) -> dict[tuple[str, int], list[CodeType]]:
+    places: dict[tuple[str, int], list[CodeType]] = {}
+    with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+        for code in nested(compile(_parse(text), "", "exec", dont_inherit=True)):
+            places.setdefault((code.co_name, code.co_firstlineno), []).append(code)
+    return places
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the functions and classes inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def bytecode(code: Any) -> Any:
+    """Compiled code as plain data, without its name and its place in a file."""
+    if isinstance(code, frozenset):
+        return sorted(map(ascii, code))
+    if not isinstance(code, CodeType):
+        return ascii(code)
+    names = [code.co_names, code.co_varnames, code.co_freevars, code.co_argcount]
+    return [code.co_code, code.co_exceptiontable, names, list(map(bytecode, code.co_consts))]
 
 
 def definitions(function: FunctionType) -> list[Definition]:
@@ -83,8 +124,15 @@ def function_behind(member: Any) -> FunctionType | None:
 
 def users_classes(kind: type) -> list[type]:
     """The class and its bases, without those of this package and of Python."""
-    theirs = {"prefect_builders", "builtins", "abc", "typing"}
-    return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in theirs]
+    return [base for base in kind.__mro__ if not _is_ours_or_pythons(base)]
+
+
+def _is_ours_or_pythons(kind: type) -> bool:
+    """A class that is made by calling `type` may claim to be from `abc`."""
+    package = kind.__module__.partition(".")[0]
+    if package in ("builtins", "abc", "typing"):
+        return hasattr(sys.modules[package], kind.__name__)
+    return package == "prefect_builders"
 
 
 def methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
@@ -125,15 +173,3 @@ def changed_in_place(tree: ast.AST) -> Iterator[ast.Name | ast.Attribute]:
             changed = changed.value
         if isinstance(changed, ast.Name | ast.Attribute):
             yield changed
-
-
-def names_changed_in_place(
-    function: FunctionType, kind: type[ast.Name | ast.Attribute]
-) -> set[str]:
-    """The variables, or the attributes, that the function alters."""
-    return {
-        node.id if isinstance(node, ast.Name) else node.attr
-        for definition in definitions(function)
-        for node in changed_in_place(definition)
-        if isinstance(node, kind)
-    }

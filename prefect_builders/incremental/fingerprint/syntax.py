@@ -1,148 +1,188 @@
-"""The user's code as plain data, without what cannot change a result. Fingerprints digest it."""
+"""A function's code without what cannot change a result, and the names that it uses."""
 
 from __future__ import annotations
 
 import ast
-import logging
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType
+from collections.abc import Iterator, Mapping, Set
+from types import ModuleType
 from typing import Any
 
-from prefect_builders.incremental.fingerprint import source_code
-from prefect_builders.incremental.fingerprint.parameters import is_operational, is_secret
-from prefect_builders.stores import is_store
-from prefect_builders.stores.secrets import conceal
+from prefect_builders.incremental.fingerprint.plain import hashed
+from prefect_builders.incremental.fingerprint.settings import LOGIN
+from prefect_builders.stores.maggma.adapter import METHODS
+from prefect_builders.stores.secrets import MASK, URI_LOGIN, Reference
 
 _NOT_CODE = {"ctx", "annotation", "returns", "type_comment", "type_params", "kind", "simple"}
 
-
-def of_function(function: FunctionType) -> tuple[list[Any], dict[str, Any]]:
-    """Its body and what it uses from its file; and the globals that other notebook cells set."""
-    nodes, sets_up = source_code.definitions(function), function.__name__ == "__init__"
-    parts = [_tree([getattr(n, "decorator_list", []), n.body], sets_up) for n in nodes]
-    module, scope = source_code.module_of(function), function.__globals__
-    used, undefined = _used(nodes, module, scope, sets_up)
-    in_cell = "__file__" not in scope
-    elsewhere = {name: scope[name] for name in undefined if in_cell and name in scope}
-    return [parts, _tree(used)], elsewhere
+Dotted = tuple[str, ...]
 
 
-def of_class(kind: type) -> Any:
-    """Its definition and what that uses, if its file can be read."""
-    module = sys.modules.get(kind.__module__)
-    tree = source_code.module_in(getattr(module, "__file__", None) or "")
-    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
-    if found := [node for node in classes if node.name == kind.__name__]:
-        return _tree([found, _used(found, tree, vars(module))[0]])
-    return kind.__name__
-
-
-def _used(
-    nodes: Sequence[ast.AST], module: ast.Module, scope: Mapping[str, Any], sets_up: bool = False
-) -> tuple[list[ast.stmt], set[str]]:
-    """The statements that make what the nodes use, directly or not; and the names left over."""
-    making: dict[str, list[ast.stmt]] = {}
-    for statement in _top_level(module.body):
-        for name in _made_by(statement) | _registered_in(statement, module):
-            making.setdefault(name, []).append(statement)
-    used: dict[str, list[ast.stmt]] = {}
-    waiting = list(nodes)
-    while waiting:
-        for name in _free_names(waiting.pop()) - set(used):
-            setting = is_secret(name.lower()) or (sets_up and is_operational(name.lower()))
-            if not (setting or _is_connection(scope.get(name))):
-                used[name] = making.get(name, [])
-                waiting += used[name]
-    statements = [statement for name in sorted(used) for statement in used[name]]
-    return statements, {
-        name for name in used if not used[name] and not isinstance(scope.get(name), ModuleType)
-    }
-
-
-def _is_connection(value: Any) -> bool:
-    builder = hasattr(type(value), "update_targets")
-    return builder or isinstance(value, logging.Logger) or is_store(value)
-
-
-def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """A script's main block counts line by line, and an import name by name."""
-    for statement in body:
-        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
-            yield from _top_level(statement.body)
-        elif isinstance(statement, ast.ImportFrom):
-            yield from (ast.ImportFrom(statement.module, [name], 0) for name in statement.names)
-        elif isinstance(statement, ast.Import):
-            yield from (ast.Import([name]) for name in statement.names)
-        else:
-            yield statement
-
-
-def _made_by(statement: ast.stmt) -> set[str]:
-    match statement:
-        case ast.Import([alias]) | ast.ImportFrom(_, [alias]):
-            return {alias.asname or alias.name}
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-            return {statement.name}
-        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "add_argument"))):
-            return {name}
-    stored = [n.value for n in ast.walk(statement) if source_code.is_attribute_store(n)]
-    changed = [*source_code.changed_in_place(statement), *stored]
-    return _names(statement, ast.Store) | {n.id for n in changed if isinstance(n, ast.Name)}
-
-
-def _registered_in(statement: ast.stmt, module: ast.Module) -> set[str]:
-    """The registries that a definition's decorators add it to."""
-    used = {n for each in getattr(statement, "decorator_list", []) for n in _names(each, ast.Load)}
-    decorators = (n for n in module.body if isinstance(n, ast.FunctionDef) and n.name in used)
-    changed = (node for each in decorators for node in source_code.changed_in_place(each))
-    return {node.id for node in changed if isinstance(node, ast.Name)}
-
-
-def _free_names(tree: ast.AST) -> set[str]:
-    if not isinstance(tree, source_code.Definition):
-        return _names(tree, ast.Load)
-    arguments = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-    body = tree.body if isinstance(tree.body, list) else [tree.body]
-    parts = [*body, *tree.args.defaults, *getattr(tree, "decorator_list", [])]
-    return (
-        {n for part in parts for n in _names(part, ast.Load)} - arguments - _names(tree, ast.Store)
+def is_secret_class(kind: Any) -> bool:
+    return isinstance(kind, type) and (
+        hasattr(kind, "get_secret_value") or issubclass(kind, Reference)
     )
 
 
-def _names(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
-    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, use)}
+def without_login(text: str) -> str:
+    """A URI's own syntax says which part of it is a password."""
+    return URI_LOGIN.sub(rf"\1{MASK}@", text) if "://" in text else text
 
 
-def _tree(node: Any, sets_up: bool = False) -> Any:
-    """The node without docstrings, annotations, layout and stores.
+class Syntax:
+    """What a piece of code says. A name from outside it is a number, so renaming is no edit.
 
-    A constructor, which `sets_up` the builder, loses its operational settings too.
+    Parameters
+    ----------
+    outer : set of str
+        The names that it takes from its module or from an enclosing function.
+    scope : mapping
+        Their values, by which a call that makes a store or a secret is known.
+    own : str, optional
+        The name of its first parameter, which in a method is `self`.
+    settings : set of str
+        In a builder's constructor, the attributes whose assignment is left out.
     """
-    match node:
-        case list():
-            return [part for each in node if (part := _tree(each, sets_up)) is not None]
-        case ast.Expr(ast.Constant()) | ast.Pass():
-            return None
-        case ast.keyword(str(name)) | ast.Assign([ast.Attribute(ast.Name("self"), name)]) if (
-            is_secret(name) or (sets_up and is_operational(name))
-        ):
-            return None
-        case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if name.endswith("Store"):
-            return "a store"
-        case ast.ClassDef(name, bases, _, body, decorators):  # a model's annotations are its code
-            fields = [[n.target, n.annotation] for n in body if isinstance(n, ast.AnnAssign)]
-            return [name, _tree([bases, decorators, fields, body])]
-        case ast.AnnAssign(target, _, value):
-            return _tree(ast.Assign([target], value), sets_up) if value else None
-        case ast.JoinedStr(parts):  # some versions put empty strings between the fields
-            return ["f", _tree([part for part in parts if getattr(part, "value", None) != ""])]
-        case ast.Constant(value):
-            return ascii(conceal(value))
-        case ast.AST():
-            found = [(k, _tree(v, sets_up)) for k, v in ast.iter_fields(node) if k not in _NOT_CODE]
-            return [
-                type(node).__name__,
-                sorted(pair for pair in found if pair[1] not in (None, [])),
-            ]
-    return node
+
+    def __init__(
+        self,
+        outer: Set[str],
+        scope: Mapping[str, Any],
+        own: str | None = None,
+        settings: Set[str] = frozenset(),
+    ) -> None:
+        self._outer, self._scope, self._own, self._settings = outer, scope, own, settings
+        self._numbers: dict[str, int] = {}
+        self.digest = ""
+        self.uses: dict[Dotted, None] = {}
+        """Each name with the attributes taken from it, such as `("helpers", "clean")`."""
+        self.imports: list[tuple[str, str, Dotted]] = []
+        """The name that each import binds, its module, and what it takes from that."""
+        self.words: set[str] = set()
+        """The attributes that it reads, from any object."""
+        self.texts: set[str] = set()
+        self.called: set[str] = set()
+        self.own_reads: set[str] = set()
+        """The attributes that it reads from `self`."""
+        self.hands_on_self = False
+
+    def read(self, code: Any) -> Syntax:
+        self.digest = hashed(self._tree(code))
+        self._scope = {}
+        return self
+
+    def is_outer(self, name: str) -> bool:
+        return name in self._outer
+
+    def _tree(self, node: Any) -> Any:
+        match node:
+            case list():
+                return [part for each in node if (part := self._tree(each)) is not None]
+            case ast.Expr(ast.Constant()) | ast.Pass():
+                return None
+            case ast.Constant(str(text)):
+                self.texts.add(text)
+                return ascii(without_login(text))
+            case ast.Constant(value):
+                return ascii(value)
+            case ast.Name() | ast.Attribute():
+                return self._dotted(node)
+            case ast.Assign([ast.Attribute(ast.Name(self._own), name)]) if name in self._settings:
+                return None
+            case ast.AnnAssign(target, _, value):
+                return self._tree(ast.Assign([target], value)) if value else None
+            case ast.Call():
+                return self._call(node)
+            case ast.ClassDef():  # a model's annotations are its code
+                fields = [n.annotation for n in node.body if isinstance(n, ast.AnnAssign)]
+                names = [n.target for n in node.body if isinstance(n, ast.AnnAssign)]
+                return [self._fields(node), self._tree([names, fields])]
+            case ast.JoinedStr(parts):
+                return self._formatted(parts)
+            case ast.Import() | ast.ImportFrom():
+                self.imports += _imports(node)
+            case ast.Global() | ast.Nonlocal():
+                return type(node).__name__
+            case ast.Dict(keys, values):  # the key of `**other` is None, and its place matters
+                return ["Dict", [self._tree(key) for key in keys], self._tree(values)]
+            case ast.arguments(kw_defaults=defaults):
+                return [self._fields(node), [default is None for default in defaults]]
+            case ast.MatchSingleton(value):
+                return ascii(value)
+        return self._fields(node) if isinstance(node, ast.AST) else node
+
+    def _fields(self, node: ast.AST) -> Any:
+        """Empty fields are left out, because each Python version adds some."""
+        names = sorted(set(node._fields) - _NOT_CODE)
+        found = [(name, self._tree(getattr(node, name, None))) for name in names]
+        return [type(node).__name__, [pair for pair in found if pair[1] not in (None, [])]]
+
+    def _formatted(self, parts: list[ast.expr]) -> Any:
+        """Python versions differ in where they split an f-string's text."""
+        pieces: list[Any] = [""]
+        for part in parts:
+            if isinstance(part, ast.Constant):
+                pieces[-1] += part.value
+            else:
+                pieces += [self._tree(part), ""]
+        return ["f", pieces]
+
+    def _dotted(self, node: ast.expr) -> Any:
+        base, path = split_dotted(node)
+        read = path if isinstance(getattr(node, "ctx", None), ast.Load) else path[:-1]
+        self.words.update(read)
+        if not isinstance(base, ast.Name):
+            match base, path:
+                case ast.Call(ast.Name("type"), [ast.Name(self._own)]), ("__name__", *_):
+                    self.own_reads.add("__name__")
+            return [self._tree(base), path]
+        self.uses[base.id, *path] = None
+        if base.id == self._own:
+            self.own_reads.update(read[1:2] if read[:1] == ("__class__",) else read[:1])
+            self.hands_on_self |= path[:1] in ((), ("__dict__",))
+        if base.id in self._outer:
+            return [self._numbers.setdefault(base.id, len(self._numbers)), path]
+        return [base.id, path]
+
+    def _call(self, node: ast.Call) -> Any:
+        base, path = split_dotted(node.func)
+        self.called.update(path[-1:])
+        name = base.id if isinstance(base, ast.Name) else ""
+        callee = self._scope.get(name) if name in self._outer else None
+        for attribute in path:
+            callee = vars(callee).get(attribute) if isinstance(callee, ModuleType) else None
+        left_out: Set[str] = self._settings if path[-1:] == ("__init__",) else set()
+        if is_secret_class(callee):
+            return "a secret"
+        if isinstance(callee, type) and all(hasattr(callee, method) for method in METHODS):
+            if self._settings:  # the builder keeps it, and a store may move
+                return "a store"
+            left_out = LOGIN
+        match (name, *path)[-1], node.args:
+            case "super", _:
+                return ["super", self._tree(node.args[:1])]
+            case "import_module" | "__import__", [ast.Constant(str(module)), *_]:
+                self.imports.append(("", module, ()))
+        keywords = [keyword for keyword in node.keywords if keyword.arg not in left_out]
+        given = node.args
+        if path[-1:] == ("__init__",):  # `Base.__init__(self)` does not give the builder away
+            given = [each for each in given if getattr(each, "id", "") != self._own]
+        return self._fields(ast.Call(node.func, given, keywords))
+
+
+def split_dotted(node: ast.expr) -> tuple[ast.expr, Dotted]:
+    path: Dotted = ()
+    while isinstance(node, ast.Attribute):
+        path = (node.attr, *path)
+        node = node.value
+    return node, path
+
+
+def _imports(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str, Dotted]]:
+    for alias in node.names:
+        if isinstance(node, ast.ImportFrom):
+            yield alias.asname or alias.name, "." * node.level + (node.module or ""), (alias.name,)
+        elif alias.asname:
+            yield alias.asname, alias.name, ()
+        else:  # `import a.b` loads `a.b` and binds `a`
+            package = alias.name.partition(".")[0]
+            yield package, package, ()

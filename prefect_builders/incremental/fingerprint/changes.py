@@ -1,0 +1,98 @@
+"""What runs in this process have done to values, such as filling a cache."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import CellType
+from typing import Any, NamedTuple
+
+from prefect_builders.incremental.fingerprint.plain import hashed
+from prefect_builders.incremental.fingerprint.values import Reading
+
+MISSING: Any = object()
+
+
+class Slot(NamedTuple):
+    """A variable or an attribute. Its holder is a module's dict, a cell, an object, or None."""
+
+    holder: Any
+    name: str
+    value: Any
+
+    def now(self) -> Slot:
+        if isinstance(self.holder, CellType):
+            with suppress(ValueError):  # the cell is still empty
+                return self._replace(value=self.holder.cell_contents)
+            return self
+        names = getattr(self.holder, "__dict__", self.holder) or {}
+        return self._replace(value=names.get(self.name, self.value))
+
+
+@dataclass
+class _Note:
+    subject: Any  # it is held, so that no other object can take its id
+    after: Any
+    before: Reading
+
+
+_notes: dict[tuple[int, str], _Note] = {}
+_first_seen: dict[Any, str] = {}
+
+
+def discounted(slot: Slot, reading: Reading) -> Reading:
+    """The reading from before the runs, if the value is still as the last one left it."""
+    for key in ((id(slot.holder), slot.name), (id(slot.value), "")):
+        if (note := _notes.get(key)) and note.after == _state(reading):
+            return note.before
+    return reading
+
+
+def note_change(old: Slot, new: Slot, before: Reading, after: Reading) -> None:
+    """A value that was altered in place is noted itself, because other builders may share it."""
+    place = (id(new.holder), new.name)
+    subject, key = new.holder, place
+    if new.value is old.value and place not in _notes:
+        subject, key = new.value, (id(new.value), "")
+    if _state(before) == _state(after):
+        _notes.pop(key, None)
+        return
+    _keep(key, subject, _state(after), replace(before, stores=()))
+
+
+def copy_notes(original: Any, twin: Any) -> None:
+    """A shallow copy has the attributes that runs gave to its original."""
+    for (holder, name), note in list(_notes.items()):
+        if holder == id(original):
+            _keep((id(twin), name), twin, note.after, note.before)
+
+
+def _keep(key: tuple[int, str], subject: Any, after: Any, before: Reading) -> None:
+    with suppress(TypeError):  # lists, dicts and cells have no weak references
+        subject = weakref.ref(subject, lambda _: _notes.pop(key, None))
+    _notes[key] = _Note(subject, after, before)
+
+
+def with_history(key: Any, digest: str) -> str:
+    """The digest of something on disk that the process may have loaded long ago.
+
+    Once that has changed, results may come from the old or the new. They then get a digest of
+    both, which rebuilds them now and again in the next process.
+    """
+    first = _first_seen.setdefault(key, digest)
+    return digest if digest == first else hashed([first, digest])
+
+
+def forget_unused() -> None:
+    """Let go of the lists, dicts and cells that nothing but a note holds."""
+    unused = _Note([], None, Reading(""))
+    for key, note in list(_notes.items()):
+        weak = isinstance(note.subject, weakref.ref)
+        if not weak and sys.getrefcount(note.subject) <= sys.getrefcount(unused.subject):
+            _notes.pop(key, None)
+
+
+def _state(reading: Reading) -> Any:
+    return reading.digest, list(map(id, reading.code))

@@ -1,0 +1,77 @@
+"""What a user's class holds, without what Python adds to it, which differs between versions."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.incremental.fingerprint.origins import place_of
+from prefect_builders.incremental.fingerprint.settings import is_builder_class
+
+_ADDED = {"_abc_impl", "_is_protocol", "_is_runtime_protocol", "__annotate__", "__annotate_func__"}
+_DATACLASS_FIELD = ("default", "default_factory", "init", "repr", "compare", "kw_only", "metadata")
+_ATTRS_FIELD = ("default", "converter", "validator")
+_MODEL_FIELD = (
+    *("annotation", "default", "default_factory", "metadata", "exclude", "discriminator"),
+    *("alias", "validation_alias", "serialization_alias", "validate_default", "description"),
+)
+
+
+def members(kind: type) -> Iterator[tuple[str, Any]]:
+    """The methods and attributes that its author wrote or assigned."""
+    generated = {*_ADDED, *getattr(kind, "_fields", ())} if issubclass(kind, tuple) else _ADDED
+    for name, member in sorted(vars(kind).items()):
+        if name in generated or isinstance(member, GetSetDescriptorType | MemberDescriptorType):
+            continue
+        function = source_code.function_behind(member)
+        special = name.startswith("__") and name.endswith("__")
+        if issubclass(kind, Enum):
+            special |= name.startswith("_") or name in kind.__members__
+        if function:
+            code = function.__code__
+            made_up = code.co_filename.startswith(("<string>", "<attrs"))
+            if special and made_up and f"{kind.__name__}." not in code.co_qualname:
+                continue
+            if code.co_name == name and place_of(function).is_standard:
+                continue
+        if special and not (function and not place_of(function).is_standard):
+            continue
+        yield name, member
+
+
+def declaration(kind: type) -> list[Any]:
+    """Its bases, and the fields that a dataclass, a model or an enum is made from."""
+    found: list[Any] = [kind.__bases__, type(kind)]
+    if is_builder_class(kind):
+        return found
+    if issubclass(kind, Enum):
+        return [*found, {name: member.value for name, member in kind.__members__.items()}]
+    if isinstance(fields := vars(kind).get("__pydantic_fields__"), dict):
+        found += [_pick(fields, _MODEL_FIELD), vars(kind).get("__private_attributes__")]
+    else:
+        found += [annotations_of(kind), sorted(vars(kind).get("__required_keys__", ()))]
+    if dataclasses.is_dataclass(kind):
+        options = vars(kind).get("__dataclass_params__")
+        found += [_pick({f.name: f for f in dataclasses.fields(kind)}, _DATACLASS_FIELD)]
+        found += [getattr(options, name, None) for name in ("eq", "order", "frozen")]
+    return [*found, _pick({a.name: a for a in vars(kind).get("__attrs_attrs__", ())}, _ATTRS_FIELD)]
+
+
+def _pick(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, list[Any]]:
+    return {key: [getattr(field, name, None) for name in names] for key, field in fields.items()}
+
+
+def annotations_of(thing: Any) -> dict[str, Any]:
+    """Evaluated if they can be: a name in one may exist only for type checkers."""
+    with suppress(Exception):
+        return typing.get_type_hints(thing, include_extras=True)
+    with suppress(Exception):
+        return inspect.get_annotations(thing)
+    return {}

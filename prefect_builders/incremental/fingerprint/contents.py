@@ -1,0 +1,104 @@
+"""What tells a library's object from another of its class, apart from the library's version."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import re
+import sys
+import typing
+from collections.abc import Iterator
+from datetime import date, time, timedelta, tzinfo
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from types import CodeType, MethodType, UnionType
+from typing import Any
+from uuid import UUID
+
+from prefect_builders.incremental.fingerprint import source_code
+
+_SHOWN_IN_FULL = (Decimal, Fraction, UUID, timedelta, range, slice, itertools.count)
+_VERSION_FIELDS = ("@version", "_sklearn_version")
+
+
+def known_contents(value: Any) -> list[Any] | None:
+    """The parts of an object of a kind whose inner layout changes from version to version."""
+    match value:
+        case Enum():
+            return [type(value), value.name, value.value]
+        case date() | time():
+            zone: tzinfo | None = getattr(value, "tzinfo", None)
+            return [type(value), value.isoformat(), getattr(zone, "key", None)]
+        case _ if isinstance(value, _SHOWN_IN_FULL):
+            return [type(value), str(value)]
+        case re.Pattern():
+            return ["pattern", value.pattern, int(value.flags)]
+        case MethodType():
+            return ["method", value.__func__, value.__self__]
+        case functools.partial() | functools.partialmethod():
+            return ["partial", value.func, value.args, value.keywords]
+        case staticmethod() | classmethod():
+            return [type(value), value.__func__]
+        case property():
+            return [type(value), value.fget, value.fset, value.fdel]
+        case functools.cached_property():
+            return [type(value), value.func]
+        case functools.singledispatchmethod():
+            return [type(value), value.dispatcher]
+        case CodeType():
+            return ["code", source_code.bytecode(value)]
+    return _annotation(value) or _array(value)
+
+
+def _annotation(value: Any) -> list[Any] | None:
+    if origin := typing.get_origin(value):
+        union = origin in (typing.Union, UnionType)
+        name = "Annotated" if origin is typing.Annotated else origin
+        return ["union" if union else name, typing.get_args(value)]
+    if isinstance(value, typing.ForwardRef):
+        return ["reference", value.__forward_arg__]
+    if type(value).__module__ in ("typing", "typing_extensions"):  # a TypeVar, NewType or alias
+        return [str(value).rpartition(".")[2], getattr(value, "__value__", None)]
+    return None
+
+
+def _array(value: Any) -> list[Any] | None:
+    """Arrays and tables as their bytes. A library that is not imported has no objects here."""
+    pandas, numpy, torch = map(sys.modules.get, ("pandas", "numpy", "torch"))
+    if pandas and isinstance(value, pandas.DataFrame):
+        return ["table", value.columns, [column for _, column in value.items()], value.index]
+    if pandas and isinstance(value, pandas.Series | pandas.Index):
+        names = [value.name, value.index] if isinstance(value, pandas.Series) else [*value.names]
+        kind = [str(value.dtype), getattr(value.dtype, "categories", None)]
+        return ["column", names, kind, value.to_numpy()]
+    if torch and isinstance(value, torch.Tensor):
+        return ["tensor", value.numpy(force=True)]
+    if not numpy or not (
+        type(value) in (numpy.ndarray, numpy.memmap) or isinstance(value, numpy.generic)
+    ):
+        return None
+    if fields := value.dtype.names:  # the gaps between the fields hold anything
+        return ["records", {name: value[name] for name in fields}]
+    if value.dtype.hasobject:
+        return ["array", value.shape, value.ravel().tolist()]
+    flat = numpy.ascontiguousarray(value).reshape(-1)
+    return ["array", value.shape, value.dtype.str, memoryview(flat.view("uint8"))]
+
+
+def saved_state(value: Any) -> list[Any]:
+    """What pickling the object would save. It raises for a lock, a socket and the like."""
+    if dataclasses.is_dataclass(value):
+        return [{field.name: getattr(value, field.name) for field in dataclasses.fields(value)}]
+    if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
+        raise TypeError("only some Python versions can save an iterator")
+    monty = hasattr(type(value), "as_dict") and hasattr(type(value), "from_dict")
+    saved = (None, (), value.as_dict()) if monty else value.__reduce_ex__(4)
+    if isinstance(saved, str):
+        return [saved]
+    parts = [list(part) if isinstance(part, Iterator) else part for part in saved]
+    return [
+        {k: v for k, v in part.items() if k not in _VERSION_FIELDS} if type(part) is dict else part
+        for part in parts
+    ]

@@ -1,0 +1,118 @@
+"""What a builder says in `track` and `untracked`."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+from collections.abc import Iterable, Set
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint.changes import with_history
+from prefect_builders.incremental.fingerprint.definitions import of_file
+from prefect_builders.incremental.fingerprint.origins import distribution_of, find
+from prefect_builders.incremental.fingerprint.plain import hashed
+
+
+@dataclass
+class Tracked:
+    parts: list[tuple[str, str]] = field(default_factory=list)
+    """A readable name and a digest for each entry."""
+    libraries: dict[str, str] = field(default_factory=dict)
+
+    def add(self, label: str, where: Any, digest: str) -> None:
+        self.parts.append((label, with_history(where, digest)))
+
+    def add_library(self, name: str, version: str) -> None:
+        self.libraries[name] = version
+        self.add(f"library {name}", name, hashed([name, version]))
+
+
+def untracked_by(builder: Any) -> frozenset[str]:
+    return frozenset(_listed(builder, "untracked", (str,), 'names, such as ["headers"]'))
+
+
+def check_untracked(names: Set[str], known: Set[str]) -> None:
+    for name in sorted(names - known):
+        close = difflib.get_close_matches(name, sorted(filter(str.isidentifier, known)), 1)
+        raise ConfigurationError(
+            f"untracked names {name!r}, but the builder has no such parameter or attribute, and "
+            "its code uses no such variable." + "".join(f" Did you mean {c!r}?" for c in close)
+        )
+
+
+def tracked_by(builder: Any) -> Tracked:
+    """A `Path` is a file or a folder. Text is a library, a module of the user's, or a path."""
+    tracked = Tracked()
+    example = 'libraries and files, such as ["pymatgen", Path("model.pkl")]'
+    for entry in _listed(builder, "track", (str, os.PathLike), example):
+        if isinstance(entry, str) and _add_package(entry, tracked):
+            continue
+        path = Path(entry).expanduser()
+        if not (entry and (path.is_file() or path.is_dir())):
+            other = ", and no installed library or module has that name" * isinstance(entry, str)
+            raise ConfigurationError(
+                f"track names {str(entry)!r}, but there is no file {path.absolute()}{other}."
+            )
+        try:
+            tracked.add(f"file {path.name}", path.absolute(), _content(path))
+        except OSError as error:
+            raise ConfigurationError(f"track names {path}, which cannot be read: {error}") from None
+    return tracked
+
+
+def _listed(builder: Any, setting: str, kinds: tuple[type, ...], what: str) -> list[Any]:
+    given = getattr(builder, setting, None)
+    if given is None or callable(given):  # the user's class may have a method of this name
+        return []
+    entries = [given] if isinstance(given, kinds) else given
+    if not isinstance(entries, list | tuple | Set) or not all(
+        isinstance(entry, kinds) for entry in entries
+    ):
+        raise ConfigurationError(f"{setting} must be a list of {what}, not {given!r}.")
+    return sorted(entries, key=str) if isinstance(entries, Set) else list(entries)
+
+
+def _add_package(name: str, tracked: Tracked) -> bool:
+    if not name or os.sep in name or Path(name).is_file():
+        return False
+    place = find(name.partition(".")[0])
+    installed = distribution_of(place) if place else None
+    if installed and installed.from_index and "." not in name:
+        tracked.add_library(installed.name, installed.version)
+    elif files := _files_of(name) if place and place.file else []:
+        code = [(file.name, of_file(str(file))) for file in files]
+        tracked.add(f"module {name}", files[0], hashed(code))
+    elif found := next(iter(importlib.metadata.distributions(name=name)), None):
+        tracked.add_library(found.name, found.version)
+    else:
+        return False
+    return True
+
+
+def _files_of(module: str) -> list[Path]:
+    """The code of a module, or of a package with all its modules."""
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return []
+    if spec and (folders := spec.submodule_search_locations):
+        return [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
+    return [Path(spec.origin)] if spec and spec.origin and spec.origin.endswith(".py") else []
+
+
+def _content(path: Path) -> str:
+    if path.is_dir():
+        return hashed([(each.name, _content(each)) for each in _visible(path.iterdir())])
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _visible(paths: Iterable[Path]) -> list[Path]:
+    listed = (path for path in paths if not path.name.startswith((".", "__pycache__")))
+    return sorted(path for path in listed if path.is_file() or path.is_dir())

@@ -1,0 +1,57 @@
+"""Following an import or a dotted name into the user's modules. No library is imported."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+
+from prefect_builders.incremental.fingerprint.changes import Slot
+from prefect_builders.incremental.fingerprint.definitions import of_file
+from prefect_builders.incremental.fingerprint.origins import Origins, Place, find, place_of
+from prefect_builders.incremental.fingerprint.syntax import Dotted, Syntax
+
+
+def imported(syntax: Syntax, scope: dict[str, Any], origins: Origins) -> Iterator[Slot]:
+    """What the code uses of the modules that it imports when it is called."""
+    for bound, module, taken in syntax.imports:
+        try:
+            name = importlib.util.resolve_name(module, scope.get("__package__"))
+        except ImportError:  # the function will raise it too
+            continue
+        paths = [use[1:] for use in syntax.uses if use[0] == bound] or [()]
+        for path in paths:
+            first, *rest = (*name.split("."), *taken, *path)
+            place = find(first)
+            if place and origins.is_users(place):
+                yield followed(Slot(None, first, _load(first, origins)), tuple(rest), origins)
+
+
+def followed(slot: Slot, path: Dotted, origins: Origins) -> Slot:
+    """The variable that `a.b.c` ends in, or the whole module if that cannot be told."""
+    for name in path:
+        module = slot.value
+        if not (isinstance(module, ModuleType) and origins.is_users(place_of(module))):
+            break
+        if name in vars(module):
+            slot = Slot(vars(module), name, vars(module)[name])
+        elif hasattr(module, "__path__") and (inner := _load(f"{module.__name__}.{name}", origins)):
+            slot = Slot(None, name, inner)
+        else:
+            break
+    return slot
+
+
+def _load(name: str, origins: Origins) -> Any:
+    """The user's module. If only the workers can import it, the digest of its code."""
+    with suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(name):
+            if not origins.is_users(Place(name, spec.origin if spec.has_location else None)):
+                return None  # a library in a namespace package
+            with suppress(Exception):
+                return importlib.import_module(name)
+            return of_file(spec.origin or "")
+    return None

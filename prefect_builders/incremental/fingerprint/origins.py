@@ -1,0 +1,172 @@
+"""Whose code a module is: the user's, a library's or Python's."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+_STANDARD = (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__))  # noqa: PTH120
+_SITES = {"site-packages", "dist-packages"}
+_PROJECT_MARKS = ("pyproject.toml", "setup.py", ".git")
+_NAME_AND_VERSION = re.compile(r"^(Name|Version): *(\S+)", re.MULTILINE)
+_IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
+
+
+class Place(NamedTuple):
+    """A module's name and file."""
+
+    name: str
+    file: str | None
+
+    @property
+    def package(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def is_standard(self) -> bool:
+        named = self.package in sys.stdlib_module_names
+        return named and (not self.file or self.file.startswith(_STANDARD))
+
+    @property
+    def label(self) -> str:
+        """A script has the name of its file, however it was loaded."""
+        return Path(self.file).stem if self.file and self.name.startswith("_") else self.name
+
+
+class Distribution(NamedTuple):
+    name: str
+    version: str
+    from_index: bool
+    """False if it was installed from a folder, a file or a repository, as users' own are."""
+
+
+def place_of(thing: Any) -> Place:
+    """Where a function, class or module was defined, or whose globals a dict holds."""
+    if isinstance(thing, FunctionType):
+        thing = thing.__globals__  # `functools.wraps` overwrites `__module__`
+    elif isinstance(thing, ModuleType):
+        thing = vars(thing)
+    elif not isinstance(thing, dict):
+        name = str(getattr(thing, "__module__", None) or type(thing).__module__)
+        return Place(name, getattr(sys.modules.get(name), "__file__", None))
+    return Place(str(thing.get("__name__", "")), thing.get("__file__"))
+
+
+def find(package: str) -> Place | None:
+    """Where a top-level module is, without importing it."""
+    if module := sys.modules.get(package):
+        return place_of(module)
+    spec = importlib.util.find_spec(package) if package.isidentifier() else None
+    return Place(package, spec.origin if spec.has_location else None) if spec else None
+
+
+class Origins:
+    """Tells the user's code from libraries, and notes the libraries that it is asked about.
+
+    Code is the user's unless a package index supplied it. The `homes`, where the builder itself is
+    defined, are the user's even then. The `untracked` packages never are.
+    """
+
+    def __init__(self, homes: Iterable[Place], untracked: Iterable[str] = ()) -> None:
+        self._foreign = {"prefect_builders", *untracked}
+        self._homes = {found.name for home in homes if (found := distribution_of(home))}
+        self._known: dict[Any, bool] = {}
+        self.libraries: dict[str, str] = {}
+        self.packages: set[str] = set()
+
+    def is_users(self, place: Place) -> bool:
+        if place not in self._known:
+            self._known[place] = self._decide(place)
+        return self._known[place]
+
+    def _decide(self, place: Place) -> bool:
+        if place.is_standard or place.package == "prefect_builders":
+            return False
+        self.packages.add(place.package)
+        found, foreign = distribution_of(place), place.package in self._foreign
+        if found and (foreign or (found.from_index and found.name not in self._homes)):
+            self.libraries[found.name] = found.version
+            return False
+        return not foreign
+
+    def is_users_class(self, kind: type) -> bool:
+        """A class that a library made to order, as `make_dataclass` does, is the user's too."""
+        if id(kind) not in self._known:
+            users = self.is_users(place_of(kind))
+            found: Any = sys.modules.get(kind.__module__)
+            for name in kind.__qualname__.split("."):
+                found = getattr(found, "__dict__", {}).get(name)
+            compiled = kind.__flags__ & _IMMUTABLE_TYPE
+            self._known[id(kind)] = not compiled and (users or found is None)
+        return self._known[id(kind)]
+
+
+def public_name(thing: Any) -> str:
+    """The name of a library's function or class. Python moves its own among private modules."""
+    place = place_of(thing)
+    first, *rest = place.name.split(".")
+    if first == "prefect_builders":  # our own layout is free to change
+        rest = []
+    module = [first.lstrip("_"), *(name for name in rest if not name.startswith("_"))]
+    return ".".join([*module, str(getattr(thing, "__qualname__", None) or thing.__name__)])
+
+
+def distribution_of(place: Place) -> Distribution | None:
+    """The installed distribution that lists the module's file. An editable one does not."""
+    root = _import_root(place) if place.file else None
+    if not (root and root.is_dir()):
+        return None
+    folder = _listed_in(place, root, root.stat().st_mtime_ns)
+    return _described_in(folder) if folder else None
+
+
+@lru_cache(maxsize=4096)
+def _listed_in(place: Place, root: Path, _changed: int) -> Path | None:
+    listed = f"\n{Path(place.file or '').relative_to(root).as_posix()},"
+    likely = f"{place.package.lower()}-"
+    for folder in sorted(root.glob("*-info"), key=lambda f: not f.name.lower().startswith(likely)):
+        read = importlib.metadata.PathDistribution(folder).read_text
+        if record := read("RECORD"):
+            if listed in f"\n{record}":
+                return folder
+        elif root.name in _SITES:  # a system's package manager keeps the list of files elsewhere
+            packages = (read("top_level.txt") or "").split()
+            if place.package in packages or folder.name.lower().startswith(likely):
+                return folder
+    return None
+
+
+def _described_in(folder: Path) -> Distribution:
+    read = importlib.metadata.PathDistribution(folder).read_text
+    head = (read("METADATA") or read("PKG-INFO") or read("") or "").partition("\n\n")[0]
+    fields = dict(_NAME_AND_VERSION.findall(head))  # the full parser takes milliseconds
+    # conda's packages keep a note of the folder in which they were built.
+    from_index = read("direct_url.json") is None or (read("INSTALLER") or "").strip() == "conda"
+    return Distribution(fields.get("Name", folder.stem), fields.get("Version", ""), from_index)
+
+
+def _import_root(place: Place) -> Path:
+    file = Path(place.file or "")
+    depth = place.name.count(".") + (file.stem == "__init__")
+    return file.parents[min(depth, len(file.parents) - 1)]
+
+
+@lru_cache(maxsize=1024)
+def folders_of(place: Place) -> Mapping[str, str]:
+    """The module's folder and those above it in its project, each with the way there."""
+    if not place.file:
+        return {}
+    file = Path(place.file).absolute()
+    root = _import_root(Place(place.name, str(file)))
+    marked = (f for f in (root, *root.parents) if any((f / m).exists() for m in _PROJECT_MARKS))
+    project = next(marked, root)
+    return {str(f): "../" * up for up, f in enumerate(file.parents) if f.is_relative_to(project)}

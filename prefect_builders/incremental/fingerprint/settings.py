@@ -1,0 +1,65 @@
+"""What our own builder classes declare about their attributes."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from prefect_builders.stores.maggma.adapter import is_store
+
+OPERATIONAL = frozenset(
+    {
+        "archive",
+        "batch_size",
+        "checks",
+        "chunk_size",
+        "compare_content",
+        "concurrency",
+        "delete_orphans",
+        "idempotent",
+        "kwargs",
+        "logger",
+        "max_delete",
+        "name",
+        "query",
+        "query_by_key",
+        "rate_limit",
+        "retry_failed",
+        "source",
+        "sources",
+        "store_process_time",
+        "target",
+        "targets",
+        "timeout",
+        "track",
+        "untracked",
+        "version",
+    }
+)
+"""They decide where and how a build runs. One counts only if the user's own code reads it."""
+
+DECISIVE = frozenset({"cache_on", "lookups"})
+"""They count whenever they are set, however they were given."""
+
+BOOKKEEPING = frozenset({"_arguments", "build_items", "build_keys", "total", "whole"})
+"""The engine's notes. One counts only if the user's class has an attribute of that name too."""
+
+_FOR_READING = frozenset({"chunk_size", "query", "source", "sources", "target", "targets"})
+EXPECTED_READS = {
+    **dict.fromkeys(("__init__", "ensure_indexes", "finalize", "prechunk"), OPERATIONAL),
+    **dict.fromkeys(("get_items", "update_targets"), _FOR_READING),
+}
+"""The settings that each of these methods reads for the purpose that they have anyway."""
+
+LOGIN = frozenset({"credentials", "password", "username"})
+"""The keywords by which a store takes its login."""
+
+
+def is_connection(value: Any) -> bool:
+    """Whether it is a logger, a store or a list of stores."""
+    several = value if isinstance(value, list | tuple) and value else [value]
+    return isinstance(value, logging.Logger) or all(map(is_store, several))
+
+
+def is_builder_class(kind: Any) -> bool:
+    return isinstance(kind, type) and hasattr(kind, "update_targets")

@@ -1,0 +1,253 @@
+"""A digest of any value, with the user's code and the stores that it holds."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import marshal
+import os
+import sys
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, is_dataclass
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from typing import Any
+
+from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.incremental.fingerprint.classes import annotations_of
+from prefect_builders.incremental.fingerprint.contents import known_contents, saved_state
+from prefect_builders.incremental.fingerprint.origins import Origins, place_of, public_name
+from prefect_builders.incremental.fingerprint.plain import hashed
+from prefect_builders.incremental.fingerprint.settings import is_builder_class
+from prefect_builders.incremental.fingerprint.syntax import is_secret_class, without_login
+from prefect_builders.stores.maggma.adapter import is_store
+
+MAX_OBJECTS = 2_000_000
+"""In one value. 1 KB of an array, or 20 members of a flat list, cost about as much as one."""
+
+_FLAT = {type(None), bool, int, float, str, bytes}
+_MAPS = (dict, OrderedDict, defaultdict, Counter, MappingProxyType)
+_PLAIN = (*_FLAT, PurePath, Enum, list, tuple, dict, set, frozenset)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A value as it was at one moment."""
+
+    digest: str
+    code: tuple[Any, ...] = ()
+    """The user's functions, classes, modules and builders in it. The digest has their order."""
+    stores: tuple[Any, ...] = ()
+    complete: bool = True
+    """False if it holds something that cannot be looked into, such as a connection."""
+
+
+ABSENT, TOO_LARGE = Reading("absent"), Reading("too large")
+
+
+class _TooLarge(BaseException):
+    """Not an `Exception`, which here means that an object cannot be looked into."""
+
+
+class Reader:
+    """Reads one value. `folders` are those of `origins.folders_of`, for paths in the project."""
+
+    def __init__(self, origins: Origins, folders: Mapping[str, str], untracked: Set[str]) -> None:
+        self._origins, self._folders, self._untracked = origins, folders, untracked
+        self._code: dict[int, tuple[int, Any]] = {}
+        self._stores: list[Any] = []
+        self._done: dict[int, tuple[Any, str]] = {}  # the object is kept, so its id stays its own
+        self._constants: dict[type, dict[int, str]] = {}
+        self._left, self._complete, self._in_library = MAX_OBJECTS, True, False
+        self.attributes: set[str] = set()
+        """The names of the attributes of the user's objects."""
+
+    def read(self, value: Any) -> Reading:
+        try:
+            digest = hashed(self._describe(value))
+        except (_TooLarge, RecursionError):
+            return TOO_LARGE
+        code = tuple(each for _, each in self._code.values())
+        return Reading(digest, code, tuple(self._stores), self._complete)
+
+    def _spend(self, objects: int) -> None:
+        self._left -= objects
+        if self._left < 0:
+            raise _TooLarge
+
+    def _describe(self, value: Any) -> Any:
+        self._spend(1)
+        kind = type(value)
+        if kind is str:
+            return self._text(value)
+        if value is None or kind in (bool, float, complex):
+            return value
+        if kind is int:
+            return (hex(value),)  # Python refuses to print a very long one in decimals
+        if id(value) not in self._done:
+            self._done[id(value)] = value, f"cycle {len(self._done)}"
+            self._done[id(value)] = value, hashed(self._look_into(value))
+        return [self._done[id(value)][1]]
+
+    def _text(self, text: str) -> Any:
+        """A path inside the project counts from its module, so that the project can move."""
+        for folder, name in self._folders.items() if text.startswith(os.sep) else ():
+            if f"{text}{os.sep}".startswith(f"{folder}{os.sep}"):
+                return name, text.removeprefix(folder)
+        return without_login(text)
+
+    def _each(self, members: Any) -> Any:
+        if len(members) > 100 and set(map(type, members)) <= _FLAT:
+            self._spend(len(members) // 20)
+            # Version 2 of the format is fixed, and does not record which members are one object.
+            return hashlib.sha256(marshal.dumps(list(members), 2)).hexdigest()
+        return [self._describe(member) for member in list(members)]
+
+    def _look_into(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (list, tuple, deque):
+            return [kind.__name__, self._each(value), getattr(value, "maxlen", None)]
+        if kind in _MAPS:  # the order counts: a function may take the first rule that matches
+            default = self._describe(getattr(value, "default_factory", None))
+            return [kind.__name__, self._each(value.keys()), self._each(value.values()), default]
+        if kind in (set, frozenset):
+            return ["set", self._each(sorted(value, key=_order))]
+        if kind in (bytes, bytearray, memoryview):
+            self._spend(len(value) // 1000)
+            return hashlib.sha256(value).hexdigest()
+        if isinstance(value, PurePath):
+            return ["path", self._text(str(value))]
+        if is_store(value):
+            self._stores.append(value)
+            return "a store"
+        if is_secret_class(kind) or isinstance(value, logging.Logger | logging.LoggerAdapter):
+            return "a secret or a logger"
+        if self._is_users_code(value):
+            return ["code", self._code.setdefault(id(value), (len(self._code), value))[0]]
+        if isinstance(value, ModuleType):
+            return ["module", value.__name__]
+        if isinstance(value, type):
+            return public_name(value)
+        return self._object(value)
+
+    def _is_users_code(self, value: Any) -> bool:
+        if isinstance(value, FunctionType | ModuleType):
+            return self._origins.is_users(place_of(value))
+        if isinstance(value, type):
+            return self._origins.is_users_class(value)
+        return is_builder_class(type(value))
+
+    def _object(self, value: Any) -> Any:
+        """A connection has counters and clocks deep inside, so only its public settings count."""
+        users = self._origins.is_users_class(type(value))
+        if self._in_library and not users:
+            return self._each(self._contents(value))
+        if (whole := self._attempt(lambda: self._each(self._contents(value)))) is not None:
+            return whole
+        kept = {}
+        for name, each in self._tracked(getattr(value, "__dict__", {})).items():
+            if users or self._is_users(each) or (name[0] != "_" and isinstance(each, _PLAIN)):
+                kept[name] = self._attempt(partial(self._describe, each))
+            elif name[0] != "_":
+                kept[name] = self._attempt(partial(self._describe, each), in_library=True)
+        kind = type(value)  # Python renames its own classes of this sort
+        return ["opaque" if place_of(kind).is_standard else self._describe(kind), kept]
+
+    def _attempt(self, describe: Callable[[], Any], in_library: bool = False) -> Any:
+        """The description, or None if it meets a lock, a socket or the like."""
+        outer, done, code = self._in_library, len(self._done), len(self._code)
+        self._in_library = in_library
+        try:
+            return describe()
+        except RecursionError:
+            raise
+        except Exception:  # noqa: BLE001 - pickling may raise anything
+            while len(self._done) > done:
+                self._done.popitem()
+            while len(self._code) > code:
+                self._code.popitem()
+            self._complete = False
+            return None
+        finally:
+            self._in_library = outer
+
+    def _is_users(self, value: Any) -> bool:
+        return self._is_users_code(value) or self._is_users_code(type(value)) or is_store(value)
+
+    def _contents(self, value: Any) -> list[Any]:
+        kind = type(value)
+        users = self._origins.is_users_class(kind)
+        if name := None if users or isinstance(value, Enum) else self._constant(value):
+            return [place_of(kind).package, name.strip("_")]
+        if (known := known_contents(value)) is not None:
+            return known
+        if users and all(map(self._is_transparent, kind.__mro__)):
+            state: Any = object.__getstate__(value)
+            parts = state if isinstance(state, tuple) else [state]
+            return [kind, *(self._tracked(part or {}) for part in parts)]
+        if not users and callable(value) and (called := self._callable(value)):
+            return called
+        record = is_dataclass(value) or isinstance(value, (*_PLAIN, Namespace, SimpleNamespace))
+        self._in_library |= not (users or record)
+        return [kind, *saved_state(value)]
+
+    def _is_transparent(self, base: type) -> bool:
+        """Whether all that this base adds to an object is in the object's attributes."""
+        empty = base is object or base.__module__ in ("abc", "typing", "collections.abc")
+        compiled = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+        return empty or (self._origins.is_users_class(base) and not compiled)
+
+    def _tracked(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        self.attributes.update(attributes)
+        return {n: attributes[n] for n in sorted(attributes) if n not in self._untracked}
+
+    def _constant(self, value: Any) -> str | None:
+        """The name under which a library itself keeps the object, such as `os.environ`."""
+        kind = type(value)
+        if kind not in self._constants:
+            names = dict(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+            found = {id(v): n for n, v in names.items() if type(v) is kind}
+            self._constants[kind] = {} if kind.__module__ == "builtins" else found
+        return self._constants[kind].get(id(value))
+
+    def _callable(self, value: Any) -> list[Any] | None:
+        """A library's function by its name, with whatever it was given to wrap."""
+        place = place_of(value if isinstance(value, FunctionType) else type(value))
+        wrapped = getattr(value, "__wrapped__", None)
+        if place.is_standard and wrapped:  # what such a decorator adds differs between versions
+            return [wrapped, dict(getattr(value, "registry", {}))]
+        if wrapped and self._is_users(source_code.function_behind(value)):
+            return [place.package, wrapped, annotations_of(wrapped), _closure(value, _PLAIN)]
+        if isinstance(value, FunctionType):
+            made = "<locals>" in value.__qualname__ and not place.is_standard
+            return [public_name(value), _closure(value, (object,)) if made else None]
+        owner = getattr(value, "__self__", None)
+        if not isinstance(getattr(value, "__name__", None), str) or (
+            owner is None and getattr(value, "__dict__", None) and not wrapped
+        ):
+            return None
+        if owner is None or isinstance(owner, ModuleType):
+            self._origins.is_users(place_of(value))
+            return [public_name(value)]
+        return [value.__name__, owner]
+
+
+def _closure(value: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
+    found = source_code.closed_over(value) if isinstance(value, FunctionType) else {}
+    return {name: each for name, each in found.items() if isinstance(each, kinds)}
+
+
+def _order(member: Any) -> str:
+    """A key to sort a set by, which holds no address in memory."""
+    if isinstance(member, tuple | frozenset):
+        keys = map(_order, member)
+        return ascii(sorted(keys) if isinstance(member, frozenset) else list(keys))
+    kind: Any = type(member)
+    if kind.__repr__ is object.__repr__:
+        state = getattr(member, "__dict__", {})
+        return ascii([kind.__name__, [v for v in state.values() if type(v) in _FLAT]])
+    return ascii(member).partition(" at 0x")[0] if callable(member) else ascii(member)
