@@ -65,7 +65,7 @@ def counted(builder: Any, use: Use) -> Iterator[tuple[str, Slot]]:
             counts = True
         elif name in overwritten:
             counts = is_connection(held[name])
-        elif name in BOOKKEEPING and not _is_users(builder, name):
+        elif (name in BOOKKEEPING or name.startswith("build_")) and not _is_users(builder, name):
             counts = False
         else:
             method = callable(getattr(kind, name, None))

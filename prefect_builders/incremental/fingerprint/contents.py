@@ -8,13 +8,13 @@ import itertools
 import re
 import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, MappingView
 from datetime import date, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from types import CodeType, MethodType, UnionType
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from prefect_builders.incremental.fingerprint import source_code
@@ -47,6 +47,8 @@ def known_contents(value: Any) -> list[Any] | None:
             return [type(value), value.func]
         case functools.singledispatchmethod():
             return [type(value), value.dispatcher]
+        case MappingView():
+            return ["view", list(cast(Iterable[Any], value))]
         case CodeType():
             return ["code", source_code.bytecode(value)]
     return _annotation(value) or _array(value)

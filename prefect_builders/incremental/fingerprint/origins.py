@@ -58,7 +58,10 @@ def place_of(thing: Any) -> Place:
     elif not isinstance(thing, dict):
         name = str(getattr(thing, "__module__", None) or type(thing).__module__)
         return Place(name, getattr(sys.modules.get(name), "__file__", None))
-    return Place(str(thing.get("__name__", "")), thing.get("__file__"))
+    name = str(thing.get("__name__", ""))
+    if name == "__main__":  # under `python -m`, the spec says which package it is part of
+        name = getattr(thing.get("__spec__"), "name", name)
+    return Place(name, thing.get("__file__"))
 
 
 def find(package: str) -> Place | None:

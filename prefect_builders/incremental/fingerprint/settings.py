@@ -41,8 +41,8 @@ OPERATIONAL = frozenset(
 DECISIVE = frozenset({"cache_on", "lookups"})
 """They count whenever they are set, however they were given."""
 
-BOOKKEEPING = frozenset({"_arguments", "build_items", "build_keys", "total", "whole"})
-"""The engine's notes. One counts only if the user's class has an attribute of that name too."""
+BOOKKEEPING = frozenset({"_arguments", "_identity", "_place", "_was_given_a_name", "total", "whole"})
+"""The engine's notes, beside those that start with `build_`. They count only as the user's own."""
 
 _FOR_READING = frozenset({"chunk_size", "query", "source", "sources", "target", "targets"})
 EXPECTED_READS = {

@@ -221,7 +221,10 @@ class Reader:
         if place.is_standard and wrapped:  # what such a decorator adds differs between versions
             return [wrapped, dict(getattr(value, "registry", {}))]
         if wrapped and self._is_users(source_code.function_behind(value)):
-            return [place.package, wrapped, annotations_of(wrapped), _closure(value, _PLAIN)]
+            kept = getattr(value, "__dict__", {}).items()
+            options = {name: each for name, each in kept if type(each) in (bool, int, float)}
+            options |= _closure(value, _PLAIN)
+            return [place.package, wrapped, annotations_of(wrapped), options]
         if isinstance(value, FunctionType):
             made = "<locals>" in value.__qualname__ and not place.is_standard
             return [public_name(value), _closure(value, (object,)) if made else None]

@@ -60,7 +60,9 @@ class Walk:
         written = [source_code.function_behind(each) or type(each) for each in given]
         self._tops = [*given, *filter(inspect.isfunction, written)]
         owners = [base for base in type(builder).__mro__ if is_builder_class(base)]
-        homes = [place_of(each) for each in (*written, *owners)]
+        # A script's class does not know its file once it has been pickled, but its methods do.
+        methods = [f for _, f in source_code.methods(owners[0]) if _is_beside(f, owners[0])]
+        homes = [place_of(each) for each in (*written, *methods, *owners)]
         self.origins = Origins(homes, untracked)
         self._folders = folders_of(next(filter(self.origins.is_users, homes), homes[0]))
         for name, value in sorted(settings.items()):
@@ -238,6 +240,10 @@ class Walk:
         loaded = (place_of(scope or {}), slot.name, id(slot.value), function and function.__code__)
         self.steps.append(Step(label, with_history(loaded, code.digest)))
         self._uses(code, scope or {}, {})
+
+
+def _is_beside(function: FunctionType, kind: type) -> bool:
+    return function.__globals__.get("__name__") == kind.__module__
 
 
 def _top_functions(builder: Any) -> Iterator[Any]:

@@ -51,6 +51,7 @@ def different_values():
         *(np.ma.array([1], mask=[1]), np.datetime64("2020"), np.mean, np.median, np.add, np.sin),
         *(pd.DataFrame({"a": [1]}), pd.DataFrame({"a": [2]}), pd.DataFrame({"b": [1]})),
         *(pd.DataFrame({"a": [1]}, index=[5]), pd.Series(["x"]), pd.Series(["y"])),
+        *({name: 1}.keys() for name in "ab"),
         *(functools.partial(pow, 2), functools.partial(pow, 3)),
         *(held(threading.Lock(), n) for n in (1, 2)),
         *(SimpleNamespace(lock=threading.Lock(), _n=n) for n in (1, 2)),

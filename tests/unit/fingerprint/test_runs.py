@@ -9,6 +9,8 @@ from prefect_builders import MapBuilder
 from prefect_builders.incremental.fingerprint import discounting_changes, fingerprint
 from prefect_builders.incremental.fingerprint.parameters import clone
 from prefect_builders.stores import MemoryStore
+from prefect_builders.mapreduce import MapReduceBuilder
+from tests.support.shop import docs
 
 CACHE = {}
 MODEL = None
@@ -112,3 +114,34 @@ def test_nothing_is_kept_alive():
     run(Busy())
     gc.collect()
     assert [each() for each in gone] == [None, None]
+
+
+def test_a_plan_and_every_later_run_agree():
+    class Connected(MapBuilder):
+        def connect(self):
+            super().connect()
+            if not hasattr(self, "client"):
+                self.client, self.seen = id(self), []
+
+        def unary_function(self, item):
+            self.seen.append(self.client)
+            return {"a": item["a"]}
+
+    source, target = MemoryStore(key="k"), MemoryStore(key="k")
+    source.update(docs())
+    builder = Connected(source, target)
+    assert [builder.run().built, builder.plan().to_build, builder.run().built] == [6, 0, 0]
+    assert Connected(source, target).plan().to_build == 0
+
+
+def test_a_map_reduce_may_untrack_what_only_one_phase_uses():
+    def counting(trace, scale):
+        mappers = [lambda doc: [(doc["g"], doc["a"])] if trace else []]
+        return MapReduceBuilder(
+            source, target, mappers, lambda _, a: {"a": sum(a) * scale}, untracked=["trace"]
+        )
+
+    source, target = MemoryStore(key="k"), MemoryStore(key="g")
+    source.update(docs())
+    reports = [counting(*each).run() for each in [("a", 1), ("b", 1), ("b", 2)]]
+    assert [(report.mapped, report.built) for report in reports] == [(6, 2), (0, 0), (0, 2)]

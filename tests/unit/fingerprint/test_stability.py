@@ -66,6 +66,14 @@ def test_the_builders_own_package_is_followed_wherever_it_came_from(tmp_path):
     assert (taken.digest, taken.libraries) == (PINNED, {})
 
 
+def test_a_module_of_an_installed_package_may_be_run_as_a_script(tmp_path):
+    show = "from prefect_builders.incremental.fingerprint import *\nprint(fingerprint(job, {}))"
+    write(tmp_path, installed(FILES | {"acme/script.py": SCRIPT + show}))
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    shown = subprocess.check_output([sys.executable, "-m", "acme.script"], env=env, text=True)
+    assert "function acme.helpers.clean" in shown
+
+
 def test_a_package_that_the_user_installed_is_followed_like_a_loose_one(tmp_path):
     files = FILES | {"script.py": SCRIPT}
     own = installed(files, **{"direct_url.json": '{"url": "file:///acme", "dir_info": {}}'})
