@@ -41,7 +41,9 @@ OPERATIONAL = frozenset(
 DECISIVE = frozenset({"cache_on", "lookups"})
 """They count whenever they are set, however they were given."""
 
-BOOKKEEPING = frozenset({"_arguments", "_identity", "_place", "_was_given_a_name", "total", "whole"})
+BOOKKEEPING = frozenset(
+    {"_arguments", "_identity", "_place", "_was_given_a_name", "total", "whole"}
+)
 """The engine's notes, beside those that start with `build_`. They count only as the user's own."""
 
 _FOR_READING = frozenset({"chunk_size", "query", "source", "sources", "target", "targets"})

@@ -8,8 +8,8 @@ from functools import cached_property
 from prefect_builders import MapBuilder
 from prefect_builders.incremental.fingerprint import discounting_changes, fingerprint
 from prefect_builders.incremental.fingerprint.parameters import clone
-from prefect_builders.stores import MemoryStore
 from prefect_builders.mapreduce import MapReduceBuilder
+from prefect_builders.stores import MemoryStore
 from tests.support.shop import docs
 
 CACHE = {}
