@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 
 OPERATIONAL = frozenset(
     {

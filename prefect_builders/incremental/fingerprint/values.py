@@ -24,7 +24,7 @@ from prefect_builders.incremental.fingerprint.origins import Origins, place_of, 
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
 from prefect_builders.incremental.fingerprint.syntax import is_secret_class, without_login
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 
 MAX_OBJECTS = 2_000_000
 """In one value. 1 KB of an array, or 20 members of a flat list, cost about as much as one."""

@@ -20,7 +20,7 @@ from prefect_builders.incremental.fingerprint.settings import (
 )
 from prefect_builders.incremental.fingerprint.syntax import Syntax
 from prefect_builders.incremental.fingerprint.values import ABSENT, Reader, Reading
-from prefect_builders.stores.maggma.adapter import is_store
+from prefect_builders.stores import is_store
 
 _OWN_FUNCTIONS = ("function", "mappers", "reducer", "combiner")  # what our builders are made of
 
