@@ -1,0 +1,122 @@
+import pytest
+
+from prefect_builders import ConfigurationError, GroupBuilder, MapBuilder
+from tests.support.shop import THEN, Sum, column, docs, edit
+from tests.support.templates import Map, total
+
+
+def test_an_orphan_is_marked_and_left_out_downstream(any_store):
+    source, copies, sums = (any_store(n, key=k) for n, k in zip("abc", "kkg", strict=True))
+    source.update(docs())
+
+    def build(**settings):
+        Map(source, copies, **settings).run()
+        Sum(copies, sums).run()
+        return column(sums, "sum")
+
+    build()
+    source.remove_docs({"k": 2})
+    assert build() == {0: 6, 1: 12}
+    assert copies.query_one({"k": 2})["a"] == 3
+    assert copies.distinct("k", {"_build.orphaned": {"$ne": None}}) == [2]
+    assert build(archive=True) == {0: 9, 1: 12}
+    assert build() == {0: 6, 1: 12}
+    source.update(docs())
+    assert build() == {0: 9, 1: 12}
+
+
+def test_an_archive_outlives_its_sources(make, pair):
+    make(*pair, archive=True).run()
+    pair[0].remove_docs({"k": 2})
+    assert make(*pair, archive=True).run().ok
+    assert total(pair[1]) == 21
+
+
+def test_an_archive_deletes_nothing(pair):
+    with pytest.raises(ConfigurationError, match="archive=True keeps"):
+        Map(*pair, archive=True, delete_orphans=True)
+
+
+@pytest.mark.parametrize("deleting", [False, True])
+def test_a_half_restored_source_stops_the_run(make, sqlite, deleting):
+    pair = sqlite("source", key="k"), sqlite("target", key="k")
+    pair[0].update(docs(120))
+    builder = make(*pair, delete_orphans=deleting)
+    builder.run()
+    pair[0].remove_docs({"k": {"$gte": 10}})
+    assert "--allow-deletes" in builder.plan().notes[-1]
+    with pytest.raises(ConfigurationError, match=r"110 of its 120 items.*Nothing was changed"):
+        builder.run()
+    assert total(pair[1]) == 7260
+    assert builder.run(allow_deletes=True).ok
+    assert builder.run().ok
+    assert total(pair[1]) == 55
+
+
+@pytest.mark.parametrize(("left", "limit"), [(150, 0.5), (10, 1)])
+def test_removals_within_max_delete_go_through(sqlite, left, limit):
+    pair = sqlite("source", key="k"), sqlite("target", key="k")
+    pair[0].update(docs(300))
+    Map(*pair).run()
+    pair[0].remove_docs({"k": {"$gte": left}})
+    assert Map(*pair, max_delete=limit).run().orphans == 300 - left
+
+
+def meddling(pair, at, action):
+    def copy(doc):
+        if doc["k"] == at:
+            action()
+        return {"a": doc["a"]}
+
+    return MapBuilder.from_function(copy, *pair, version=1, untracked=["function"])
+
+
+def test_a_source_that_is_dropped_during_a_run_is_an_error(mongo):
+    pair = mongo("source", key="k"), mongo("target", key="k")
+    pair[0].update(docs())
+    with pytest.raises(ConfigurationError, match="does not exist"):
+        meddling(pair, 0, pair[0]._collection.drop).run(chunks=2)
+
+
+def test_an_item_that_goes_during_a_run_is_accounted_for(pair):
+    meddling(pair, None, None).run()
+    report = meddling(pair, 0, lambda: pair[0].remove_docs({"k": 5})).run(full=True, chunks=2)
+    assert (report.ok, report.built, report.gone, report.orphans) == (True, 5, 1, 1)
+    assert total(pair[1]) == 15
+
+
+def test_a_source_that_is_emptied_during_a_run_fails_it(sqlite):
+    pair = sqlite("source", key="k"), sqlite("target", key="k")
+    pair[0].update(docs(200))
+    report = meddling(pair, 0, lambda: pair[0].remove_docs({})).run(chunks=4, max_failures=200)
+    assert not report.ok
+    assert "the source shrank during the run" in report.errors[0]
+
+
+def test_a_group_that_is_refilled_during_a_run_is_not_deleted(pair):
+    source, target = pair
+
+    class Refilling(GroupBuilder):
+        def unary_function(self, items):
+            if items[0]["a"] == 50:
+                source.update({"k": 9, "a": 7, "g": 1, "last_updated": THEN})
+            return {"sum": sum(item["a"] for item in items)}
+
+    builder = Refilling(source, target, ["g"], delete_orphans=True, version=1)
+    builder.run()
+    source.remove_docs({"g": 1})
+    edit(source, 0, a=50)
+    assert (builder.run().deleted, target.count()) == (0, 2)
+    builder.run()
+    assert column(target, "sum", by="g") == {0: 58, 1: 7}
+
+
+def test_a_missing_source_is_an_error_unless_it_is_yet_to_be_built(make, pair, store):
+    middle = store("middle", key="k")
+    with pytest.raises(ConfigurationError, match="middle does not exist"):
+        make(middle, pair[1]).plan()
+    first, second = Map(pair[0], middle), make(middle, pair[1])
+    assert (first.plan().to_build, second.plan().to_build) == (6, 0)
+    with pytest.raises(ConfigurationError, match="middle does not exist"):
+        second.run()
+    assert not pair[1].exists()

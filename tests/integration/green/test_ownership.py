@@ -1,0 +1,193 @@
+import pytest
+
+from prefect_builders import ConfigurationError, FlatMapBuilder
+from prefect_builders.dataflow import Pipeline
+from prefect_builders.loading.files import load
+from prefect_builders.mapreduce import MapReduceBuilder
+from tests.support.shop import column, contents, docs, edit
+from tests.support.templates import Map, total
+
+
+def window(first, last):
+    return {"k": {"$gte": first, "$lte": last}}
+
+
+def refused(builder, words, **options):
+    before = contents(builder.target)
+    with pytest.raises(ConfigurationError, match=words):
+        builder.run(**options)
+    assert contents(builder.target) == before
+
+
+def test_what_leaves_a_moving_query_is_an_orphan(make, pair):
+    totals = []
+    for first in range(4):
+        assert make(*pair, query=window(first, first + 2)).run().ok
+        totals.append(total(pair[1]))
+    assert totals == [6, 9, 12, 15]
+
+
+def test_a_query_that_jumps_needs_a_name_or_take_over(make, pair):
+    make(*pair, query=window(0, 1)).run()
+    refused(make(*pair, query=window(4, 5)), "name= of its own.*--take-over")
+    make(*pair, query=window(4, 5)).run(take_over=True)
+    assert total(pair[1]) == 11
+    make(*pair, query=window(4, 5), name="recent").run()
+    make(*pair, query=window(2, 3), name="recent").run()
+    assert total(pair[1]) == 7
+
+
+def test_a_renamed_builder_never_forgets_its_documents(make, pair):
+    make(*pair).run()
+    renamed = make(*pair, name="renamed").run()
+    assert (renamed.built, renamed.mapped) == (0, 0)
+    pair[0].remove_docs({})
+    pair[0].update([{**doc, "last_updated": "2024-1-1"} for doc in docs(5)])
+    assert make(*pair, factor=2, name="renamed").run().ok
+    assert total(pair[1]) == 30
+
+
+def test_a_rename_with_an_edit_is_refused_until_it_takes_over(make, pair):
+    make(*pair).run()
+    pair[0].remove_docs({"k": 5})
+    refused(make(*pair, factor=2, name="renamed"), "--take-over")
+    assert make(*pair, factor=2, name="renamed").run(take_over=True).ok
+    assert make(*pair, factor=2, name="renamed").run().built == 0
+    assert total(pair[1]) == 30
+
+
+@pytest.mark.parametrize("kind", ["map", "group", "join", "map-reduce"])
+def test_two_builders_do_not_erase_each_other(make, pair):
+    make(*pair, name="x", query=window(0, 3)).run()
+    refused(make(*pair, factor=2, name="y", query=window(2, 5)), "that 'x.*--take-over")
+    make(*pair, factor=2, name="y", query=window(2, 5)).run(take_over=True)
+    assert total(pair[1]) == 3 + 2 * 18
+    refused(make(*pair, name="x", query=window(0, 3)), "that 'y")
+
+
+def test_a_document_passes_to_another_builder_that_is_not_listed(pair):
+    for g in (0, 1):
+        Map(*pair, name=f"g{g}", query={"g": g}).run()
+    edit(pair[0], 2, g=1)
+    assert Map(*pair, name="g1", query={"g": 1}).run().built == 1
+    assert Map(*pair, name="g0", query={"g": 0}).run().orphans == 0
+
+
+def test_builders_listed_together_need_no_names(make, pair):
+    for _ in range(2):
+        builders = [make(*pair, query=window(0, 2)), make(*pair, query=window(3, 5))]
+        assert all(builder.run().ok for builder in builders)
+    assert make(*pair, query=window(0, 2)).run().built == 0
+    assert total(pair[1]) == 21
+
+
+def test_a_pipeline_refuses_two_builders_that_nothing_tells_apart(pair):
+    with pytest.raises(ConfigurationError, match="Give each a name="):
+        Pipeline([Map(*pair), Map(*pair, factor=2)])
+
+
+def test_unnamed_map_reduces_with_their_own_keys_do_not_harm_each_other(pair):
+    def counting(g):
+        def emit(doc):
+            yield f"g{g}", 1
+
+        return MapReduceBuilder(*pair, [emit], lambda k, ones: {"a": sum(ones)}, query={"g": g})
+
+    counting(0).run()
+    refused(counting(1), "name= of its own")
+    for builder in [counting(0), counting(1)] * 2:
+        builder.run()
+    assert column(pair[1], "a") == {"g0": 3, "g1": 3}
+
+
+def test_named_flat_maps_that_leave_their_keys_to_us_are_both_kept(pair):
+    def tagged(name):
+        return FlatMapBuilder.from_function(lambda doc: [{"by": name}], *pair, name=name)
+
+    assert [tagged(name).run().built for name in "xyxy"] == [6, 6, 0, 0]
+    assert [pair[1].count({"by": name}) for name in "xy"] == [6, 6]
+
+
+def test_a_builder_that_its_file_no_longer_has_may_have_been_renamed(tmp_path):
+    def run(name):
+        (tmp_path / "tags.py").write_text(
+            "from prefect_builders import FlatMapBuilder\n"
+            "from prefect_builders.stores import SQLiteStore\n"
+            f"a, b = (SQLiteStore({str(tmp_path / 'x.db')!r}, n, key='k') for n in 'ab')\n"
+            "a.update({'k': 1})\n"
+            f"tag = lambda doc: [{{'by': {name!r}}}]\n"
+            f"__builder__ = FlatMapBuilder.from_function(tag, a, b, name={name!r})\n"
+        )
+        return load(str(tmp_path / "tags.py")).run()
+
+    run("old")
+    with pytest.raises(ConfigurationError, match="'old' built from the same source"):
+        run("newer")
+
+
+@pytest.mark.parametrize("kind", ["map", "join", "map-reduce"])
+def test_documents_that_no_builder_wrote_are_not_replaced(make, pair):
+    pair[1].update([{"k": k, "name": "a customer"} for k in (1, 4, 9)])
+    refused(make(*pair), r"2 documents .* no builder wrote, under keys such as 1, 4\. ")
+    assert make(*pair).run(take_over=True).ok
+    assert (total(pair[1]), pair[1].query_one({"k": 9})["name"]) == (21, "a customer")
+
+
+def test_a_swapped_source_and_target_are_refused(pair):
+    Map(*pair).run()
+    refused(Map(*reversed(pair)), "no builder wrote")
+
+
+def test_a_flat_map_spares_documents_under_the_keys_that_it_chooses(pair):
+    pair[1].update({"k": "out 1", "name": "a customer"})
+    builder = FlatMapBuilder.from_function(lambda doc: [{"k": f"out {doc['k']}"}], *pair)
+    report = builder.run()
+    assert (report.built, report.failed) == (5, 1)
+    assert "--take-over" in report.failures[0].error
+    assert pair[1].query_one({"k": "out 1"})["name"] == "a customer"
+    assert builder.run(take_over=True).built == 1
+
+
+@pytest.mark.parametrize("kind", ["map", "flat map", "join", "map-reduce"])
+def test_the_target_follows_another_source_with_the_same_dates(make, pair, store):
+    make(*pair).run()
+    other = store("other", key="k")
+    other.update([{**doc, "a": 10} if doc["k"] == 0 else doc for doc in docs()])
+    assert "content was compared" in make(other, pair[1]).plan().notes[0]
+    report = make(other, pair[1]).run()
+    assert (report.built, total(pair[1])) == (1, 30)
+    assert make(other, pair[1]).plan().notes == ()
+
+
+@pytest.mark.parametrize("kind", ["map", "group", "flat map", "join"])
+def test_moving_both_stores_rebuilds_nothing(make, pair, store):
+    make(*pair).run()
+    moved = store("moved source", key="k"), store("moved target", key="k")
+    for old, new in zip(pair, moved, strict=True):
+        new.update(list(old.query()))
+    assert [make(*moved).run().built for _ in range(2)] == [0, 0]
+
+
+def test_another_key_field_is_refused_until_it_takes_over(make, pair, store):
+    make(*pair).run()
+    count, rekeyed = pair[1].count(), store("target", key="id")
+    with pytest.raises(ConfigurationError, match="another key field"):
+        make(pair[0], rekeyed).run()
+    assert make(pair[0], rekeyed).run(take_over=True).ok
+    assert (rekeyed.count(), total(rekeyed)) == (count, 21)
+
+
+def test_a_lost_manifest_costs_nothing(make, pair):
+    make(*pair, name="mine").run()
+    pair[1].sibling("_manifest", "owner").remove_docs({})
+    pair[0].remove_docs({"k": 5})
+    assert make(*pair, name="mine").run().built == 0
+    assert total(pair[1]) == 15
+
+
+def test_an_update_targets_that_drops_the_mark_still_follows_edits(pair):
+    class Plain(Map):
+        def update_targets(self, items):
+            self.target.update([{"k": item["k"], "a": item["a"]} for item in items])
+
+    assert [Plain(*pair, factor=factor).run().built for factor in (1, 1, 2)] == [6, 0, 6]
