@@ -10,6 +10,7 @@ from prefect_builders.dataflow.dataflow import DataFlow
 from prefect_builders.dataflow.nodes.builder import BuilderNode
 from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.validation import check
+from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import as_store
 
@@ -31,8 +32,22 @@ class Pipeline(DataFlow):
             check(builder)
             if any(builder is earlier for earlier in listed[:position]):
                 raise ConfigurationError(f"one {name_of(builder)} is listed twice.")
+        _check_told_apart(listed)
         self.add_nodes(map(BuilderNode, _distinct_names(listed), listed))
         self.graph()  # refuses a cycle
+
+
+def _check_told_apart(builders: list[Any]) -> None:
+    """Two builders of a target with one name, source and query would take each other's place."""
+    seen = set()
+    for builder in (each for each in builders if isinstance(each, IncrementalBuilder)):
+        identity, target = builder.build_identities()[0], as_store(builder.target)
+        if (known := (identity.name, identity.scope_digest, target.identity)) in seen:
+            raise ConfigurationError(
+                f"two builders called {builder.name} build {target.name} from the same source and "
+                "query, so their documents cannot be told apart. Give each a name=."
+            )
+        seen.add(known)
 
 
 def _distinct_names(builders: list[Any]) -> list[str]:
