@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.dataflow.dataflow import DataFlow
 from prefect_builders.dataflow.nodes.builder import BuilderNode
 from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.validation import check
-from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import as_store
 

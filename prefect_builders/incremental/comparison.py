@@ -113,6 +113,8 @@ class Comparison:
         if self._options.query:  # which hides the key: a clean build may well make it
             if entry:
                 self._findings.add_untried_failure(as_failure(entry))
+            else:
+                self._findings.outside_query += 1
             return
         if entry:
             self._findings.needless_failures.add(key)

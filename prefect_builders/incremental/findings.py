@@ -68,6 +68,7 @@ class Findings:
         self.unchanged = self.fresh = self.failed_earlier = self.beyond_limit = self.removals = 0
         self.earlier_failures: list[Failure] = []
         self.notes: list[str] = []
+        self.outside_query = 0
         self.start_over = False
         self.replaced_owners: set[str] = set()
         self.work, self.kept = Spool[Work](), Spool[Expected]()
@@ -82,7 +83,8 @@ class Findings:
     @property
     def items(self) -> int:
         """How many a clean build would make."""
-        return len(self.work) + self.unchanged + self.failed_earlier + self.beyond_limit
+        untried = self.failed_earlier + self.beyond_limit + self.outside_query
+        return len(self.work) + self.unchanged + untried
 
     def count(self, reason: Reason, key: Any) -> int:
         count = self.counts[reason] = self.counts[reason] + 1

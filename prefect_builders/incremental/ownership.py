@@ -52,10 +52,13 @@ class Ownership:
         """The builder's record as it was left, or an empty one if it is new here."""
         if found := self._exact(self.manifests) or self._exact(self._records):
             return self._confirmed(found)
-        if not self.me.part_of:
-            free = [record for record in self._records if not self.listed_as(record)]
-            if found := self._same_name(free) or self._renamed(free):
-                return found
+        free = [record for record in self._records if not self.listed_as(record)]
+        if self.me.part_of:  # which would have matched, had the manifest not been lost
+            found = self._same_name([record for record in free if not record.name])
+        else:
+            found = self._same_name(free) or self._renamed(free)
+        if found:
+            return found
         return Manifest.from_tags(new_owner(self.me, {record.owner for record in self._records}))
 
     def listed_as(self, record: Manifest) -> Identity | None:
@@ -92,10 +95,10 @@ class Ownership:
     def _exact(self, records: list[Manifest]) -> Manifest | None:
         me = self.me
         for record in records:
-            if me.part_of:
-                if record.part_of == me.part_of or record.owner == me.former_owner:
-                    return record
-            elif (record.name_digest, record.scope_digest) == (me.name_digest, me.scope_digest):
+            if me.part_of and (record.part_of == me.part_of or record.owner == me.former_owner):
+                return record
+            same = (record.name_digest, record.scope_digest) == (me.name_digest, me.scope_digest)
+            if same and not record.part_of:
                 return record
         return None
 
@@ -146,8 +149,15 @@ class Ownership:
         for record in alike:
             if record.fingerprint == self.fingerprint:
                 return record
-        unclear = [r for r in alike if r.owner in self._fingerprints and self.may_be_me(r)]
+        others = (r for r in free if r.owner in self._fingerprints and self.may_be_me(r))
+        unclear = [record for record in others if record in alike or self._shares_items(record)]
         return self._if_taking_over(unclear, _RENAMED) if unclear else None
+
+    def _shares_items(self, record: Manifest) -> bool:
+        """Only for a flat map, where no clash of keys would show it."""
+        if self.target.keyed_by_item or record.sources != self.me.sources:
+            return False
+        return bool(self._overlap(record.owner).shared)
 
     def _if_taking_over(self, records: list[Manifest], question: str) -> Manifest:
         names = {"target": self.target.store.name, "me": repr(self.me.name)}
@@ -172,8 +182,8 @@ _SAME_NAME = (
     "A builder with a name= is never asked this. Nothing was changed."
 )
 _RENAMED = (
-    "{target} holds documents that {other} built from the same source and query as {me}, with "
-    "other code. If {me} replaces that builder, run it with --take-over (take_over=True). If both "
+    "{target} holds documents that {other} built from the same source documents as {me} "
+    "reads. If {me} replaces that builder, run it with --take-over (take_over=True). If both "
     "are meant to write there, give each a name=, and list both in one file. Nothing was changed."
 )
 _SEVERAL = (

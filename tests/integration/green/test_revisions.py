@@ -1,9 +1,9 @@
 """Equal results stop a cascade, results can be kept, and revisions come from what was read."""
 
+from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import start
-from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.mapreduce import MapReduceBuilder
 from tests.support.shop import THEN, Sum, column, edit
 from tests.support.templates import Map, total

@@ -93,7 +93,7 @@ def test_it_builds_on(release, tmp_path, mongod, database, monkeypatch, kind, ke
     _, old_totals, _ = run(release, "fill")
     built, totals, failed = run(ROOT, keep_results=keep)
     assert {name: keys for name, keys in failed.items() if keys} == {"copies": [6], "reduced": [6]}
-    assert totals == old_totals
+    assert totals == old_totals | {"shared 0": 21}  # the second builder had not run at that point
     assert set(built.values()) == {0} if keep else all(built.values())
     built, totals, _ = run(ROOT, "edit")
     assert list(built.values()) == [1, 2, 1, 0, 3, 0, 0]

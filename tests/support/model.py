@@ -1,0 +1,315 @@
+"""Random events in the life of a project with all five templates, checked after every run.
+
+A run is either green and equal to a clean build, which is computed here in plain Python, or it is
+not green and has lost no good document. `python -m tests.support.model STEPS` gives a long run.
+"""
+
+import importlib
+import os
+import random
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+from bson import ObjectId
+
+from prefect_builders import ConfigurationError
+from prefect_builders.incremental.listing import listing_of
+from prefect_builders.stores import SQLiteStore
+from tests.support.shop import DAY, THEN
+
+KEYS = [0, 1, 2, 2.5, "mp-1", "mp-10", "é", ObjectId("65a100000000000000000001"), {"a": 1}, THEN]
+GROUPS = [0, 1, "x", None, {"id": 1}, ["p", "q"]]
+WINDOWS = [(0, 9), (0, 6), (2, 8), (0, 3), (6, 9)]
+STEPS_IN_A_PROJECT = 250
+
+HELPERS = """
+import os
+
+def worth(doc):
+    if str(doc["slot"]) in os.environ.get("OUTAGE", "").split():
+        raise ConnectionError("the service is down")
+    return doc["a"] + {helper}
+"""
+BUILDERS = """
+import model_helpers
+from prefect_builders import FlatMapBuilder, GroupBuilder, MapBuilder, ProjectionBuilder
+from prefect_builders.mapreduce import MapReduceBuilder
+
+def value(doc, factor):
+    return model_helpers.worth(doc) * factor + {code}
+
+class Scale(MapBuilder):
+    def __init__(self, source, target, factor, role="scale", **kwargs):
+        self.factor, self.role = factor, role
+        super().__init__(source, target, **kwargs)
+
+    def unary_function(self, item):
+        a = value(item, self.factor)
+        return dict(by=self.role, item=item["slot"], out=a, slot=item["slot"], a=a, g=item["g"])
+
+def Rest(*arguments, **kwargs):
+    return Scale(*arguments, role="rest", **kwargs)
+
+class Total(GroupBuilder):
+    def __init__(self, source, target, factor, **kwargs):
+        self.factor = factor
+        super().__init__(source, target, ["g"], **kwargs)
+
+    def unary_function(self, items):
+        total = sum(value(item, self.factor) for item in items)
+        return dict(by="total", item=repr(items[0]["g"]), out=total)
+
+class Repeat(FlatMapBuilder):
+    def __init__(self, source, target, factor, **kwargs):
+        self.factor = factor
+        super().__init__(source, target, **kwargs)
+
+    def unary_function(self, item):
+        out = value(item, self.factor)
+        return [dict(by="repeat", item=item["slot"], out=out)] * item["a"]
+
+class Join(ProjectionBuilder):
+    def __init__(self, sources, target, factor, **kwargs):
+        self.factor = factor
+        super().__init__(sources, target, **kwargs)
+
+    def unary_function(self, item):
+        found = [doc for doc in item if doc]
+        return dict(by="join", item=found[0]["slot"], out=[value(d, self.factor) for d in found])
+
+def Words(source, target, factor, delete_orphans, **kwargs):
+    def emit(doc):
+        out = value(doc, factor)
+        return [(n, out) for n in range(doc["a"])]
+
+    def collect(word, values):
+        return dict(by="words", item=word, out=sorted(values))
+
+    return MapReduceBuilder(source, target, [emit], collect, **kwargs)
+"""
+ROLES = {
+    "scale": ("source", "scaled"),
+    "rest": ("source", "scaled"),
+    "total": ("scaled", "totals"),
+    "repeat": ("source", "repeats"),
+    "join": (("source", "scaled"), "joined"),
+    "words": ("source", "words"),
+}
+
+
+def checkouts(folder):
+    """The project's code in four versions, each in a folder of its own, by (code, helper)."""
+    found = {}
+    for version in [(0, 0), (0, 1), (1, 0), (1, 1)]:
+        (place := Path(folder) / "{}-{}".format(*version)).mkdir()
+        (place / "model_helpers.py").write_text(HELPERS.format(helper=version[1]))
+        (place / "model_builders.py").write_text(BUILDERS.format(code=version[0]))
+        with mock.patch.object(sys, "path", [str(place), *sys.path]):
+            importlib.import_module("model_builders")
+        found[version] = {n: sys.modules.pop(n) for n in ("model_helpers", "model_builders")}
+    return found
+
+
+def is_live(doc):
+    return not doc.get("_build", {}).get("tag", "").endswith((":failed", ":orphan"))
+
+
+class Project:
+    """`make(name, key=...)` gives a store. `endings` counts how the runs ended."""
+
+    def __init__(self, make, code, seed):
+        self.random, self.code = random.Random(seed), code
+        self.stores = {n: make(f"{n}{seed}", key="k") for n in ["source", "scaled", "joined"]}
+        self.stores |= {n: make(f"{n}{seed}", key="id") for n in ["totals", "repeats", "words"]}
+        self.settings = {
+            role: {"factor": 2, "name": None, "delete_orphans": False, "window": WINDOWS[0]}
+            for role in ROLES
+        }
+        self.settings["rest"]["name"] = "rest"
+        self.version, self.outage, self.day = (0, 0), [], 0
+        self.settled, self.endings = set(), Counter()
+        for _ in range(6):
+            self.write()
+        self.run("scale")
+
+    def step(self):
+        weights = {self.write: 22, self.delete: 6, self.run: 40, self.edit_code: 3}
+        weights |= {self.change_setting: 6, self.change_query: 5, self.rename: 3}
+        weights |= {self.start_or_end_outage: 6, self.write_by_hand: 2, self.lose_documents: 2}
+        self.random.choices(list(weights), list(weights.values()))[0]()
+
+    def close(self):
+        for store in self.stores.values():
+            store.close()
+
+    # Events
+
+    def document(self):
+        choice, slot = self.random.choice, self.random.randrange(len(KEYS))
+        self.day += 1
+        doc = {"k": KEYS[slot], "slot": slot, "g": choice(GROUPS), "active": choice([1, 1, 1, 0])}
+        doc["a"] = None if self.random.random() < 0.03 else choice([0, 1, 2, 3])
+        date = THEN + DAY * self.day * choice([1, -1])
+        return doc | choice([{"last_updated": date}, {"last_updated": str(date)}, {}])
+
+    def write(self):
+        self.stores["source"].update(self.document())
+
+    def delete(self):
+        self.stores["source"].delete([self.random.choice(KEYS)])
+
+    def write_by_hand(self):
+        self.stores[self.random.choice(["scaled", "joined"])].update(self.document() | {"a": 1})
+
+    def lose_documents(self):
+        store = self.stores[ROLES[self.role()][1]]
+        store.delete([doc[store.key] for doc in store.query() if self.random.random() < 0.5])
+
+    def edit_code(self):
+        """In the builders' own module, or in the helper that they import."""
+        self.version = self.random.choice(list(self.code))
+
+    def change_setting(self):
+        name, values = self.random.choice([("factor", [2, 3]), ("delete_orphans", [False, True])])
+        self.settings[self.role()][name] = self.random.choice(values)
+
+    def change_query(self):
+        self.settings[role := self.role()]["window"] = self.random.choice(WINDOWS)
+        self.settled.discard(role)
+
+    def rename(self):
+        """With any edits since the last run, but no new query: that would be a new builder."""
+        if (role := self.role()) in self.settled:
+            self.settings[role]["name"] = f"{role} {self.random.randrange(3)}"
+            self.run(role, renamed=True)
+
+    def start_or_end_outage(self):
+        self.outage = [] if self.outage else self.random.sample(range(len(KEYS)), 3)
+
+    def role(self):
+        return self.random.choice(list(ROLES))
+
+    # Runs
+
+    def query(self, role):
+        first, last = self.settings[role]["window"]
+        window = {"slot": {"$gte": first, "$lte": last}}
+        return window | {"scale": {"active": 1}, "rest": {"active": 0}}.get(role, {})
+
+    def builder(self, role):
+        sources, target = ROLES[role]
+        settings = {n: v for n, v in self.settings[role].items() if n != "window"}
+        if role == "join":
+            source = [self.stores[name] for name in sources]
+        else:
+            source, settings["query"] = self.stores[sources], self.query(role)
+        maker = getattr(sys.modules["model_builders"], role.title())
+        return maker(source, self.stores[target], **settings)
+
+    def attempt(self, role, from_file, **options):
+        environment = {"OUTAGE": " ".join(map(str, self.outage))}
+        sys.modules.update(self.code[self.version])
+        with listing_of("project.py") if from_file else nullcontext():
+            listed = {each: self.builder(each) for each in (ROLES if from_file else [role])}
+        with mock.patch.dict(os.environ, environment):
+            return listed[role].run(chunks=self.random.randint(1, 3), **options)
+
+    def run(self, role=None, renamed=False):
+        role = role or self.role()
+        # Only a file shows that a chosen name was replaced, and not joined by a second builder.
+        from_file = renamed or role not in ("scale", "rest") or self.random.random() < 0.7
+        options = self.random.choice([{}] * 6 + [{"full": True}, {"retry_failed": False}])
+        target = self.stores[ROLES[role][1]]
+        before = list(target.query())
+        try:
+            report, refusal = self.attempt(role, from_file, **options), ""
+        except ConfigurationError as error:
+            refusal = str(error)
+        if refusal:
+            self.endings["refused"] += 1
+            assert list(target.query()) == before, refusal
+            if "grouping property" in refusal:
+                return
+            assert "--take-over" in refusal, refusal
+            report = self.attempt(role, from_file, take_over=True, **options)
+        else:
+            by_hand = [doc for doc in before if "_build" not in doc]
+            assert list(target.query({"_build": {"$exists": False}})) == by_hand
+        self.settled.add(role)
+        self.endings["green" if report.ok else "red"] += 1
+        self.check(role, report, results(before, role), results(target.query(), role), options)
+
+    def check(self, role, report, before, after, options):
+        clean, bad = self.clean_build(role)
+        if report.ok:
+            assert not bad, (role, bad)
+            assert after == clean, (role, after, clean)
+            return
+        assert bad or self.outage or "retry_failed" in options, report.summary()
+        for item in (item for item in before if item in clean or item in bad):
+            if role == "words":  # its documents mix items, of which those that failed are as before
+                continue
+            assert item in after, (role, item)
+            assert after[item] in (before[item], clean.get(item)), (role, item)
+
+    def clean_build(self, role):
+        """Each item's results from the sources as they are now, and the items that cannot work."""
+        names = ROLES[role][0]
+        query = None if role == "join" else self.query(role)
+        stores = [self.stores[name] for name in (names if role == "join" else [names])]
+        items = defaultdict(list)
+        for doc in (doc for store in stores for doc in store.query(query) if is_live(doc)):
+            items[repr(doc["g"]) if role == "total" else doc["slot"]].append(doc)
+        bad = {item for item, docs in items.items() if any(doc["a"] is None for doc in docs)}
+        (code, helper), factor = self.version, self.settings[role]["factor"]
+        clean = defaultdict(list)
+        for item, docs in (pair for pair in items.items() if pair[0] not in bad):
+            values = [(doc["a"] + helper) * factor + code for doc in docs]
+            if role == "words":
+                for word in range(docs[0]["a"]):
+                    clean[word] = [sorted([*(clean[word] or [[]])[0], *values])]
+            elif count := docs[0]["a"] if role == "repeat" else 1:
+                clean[item] = [values if role == "join" else sum(values)] * count
+        return dict(clean), bad
+
+
+def results(documents, role):
+    found = defaultdict(list)
+    for doc in documents:
+        if is_live(doc) and doc.get("by") == role:
+            found[doc["item"]].append(doc["out"])
+    return dict(found)
+
+
+def live(make, folder, steps, first_seed=0, project=Project):
+    """Take projects through so many steps in all, and count how their runs ended."""
+    code, endings = checkouts(folder), Counter()
+    try:
+        for seed, done in enumerate(range(0, steps, STEPS_IN_A_PROJECT), first_seed):
+            current = project(make, code, seed)
+            for step in range(min(STEPS_IN_A_PROJECT, steps - done)):
+                try:
+                    current.step()
+                except Exception as error:
+                    error.add_note(f"seed {seed}, step {step}")
+                    raise
+            endings += current.endings
+            current.close()
+    finally:
+        for name in code[0, 0]:
+            sys.modules.pop(name, None)
+    return endings
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+
+        def sqlite(name, key):
+            project = name.lstrip("abcdefghijklmnopqrstuvwxyz")
+            return SQLiteStore(f"{temporary}/{project}.db", name, key=key)
+
+        print(dict(live(sqlite, temporary, *map(int, sys.argv[1:]))))
