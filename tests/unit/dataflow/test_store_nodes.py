@@ -106,6 +106,17 @@ def test_failure_records_are_not_rows(executed):
     assert executed(StoreReader("r", target, columns=["k"])).dataset["k"].tolist() == [1]
 
 
+@pytest.mark.parametrize("options", [{}, {"columns": ["n"]}, {"query": {"n": {"$gt": 0}}}])
+def test_marked_orphans_are_not_rows(store, executed, options):
+    (source := MemoryStore(key="k")).update([{"k": k, "last_updated": 1} for k in (1, 2, 3)])
+    builder = MapBuilder.from_function(lambda doc: {"n": doc["k"]}, source, store)
+    builder.run()
+    source.remove_docs({"k": 2})
+    builder.run()
+    assert store.count() == 3
+    assert executed(StoreReader("r", store, **options)).dataset["n"].tolist() == [1, 3]
+
+
 def test_a_changed_row_that_is_written_back_counts_as_changed():
     (store := MemoryStore(key="k")).update(
         [{"k": k, "n": 0, "last_updated": pd.Timestamp("2000")} for k in (0, 1)]

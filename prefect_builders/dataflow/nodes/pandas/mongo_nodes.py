@@ -20,7 +20,7 @@ from prefect_builders.stores.secrets import Secret, reveal
 
 
 class MongoCSVReader(StoreReader):
-    """Read a MongoDB collection, in the order of `_id`.
+    """Read a MongoDB collection, in the order of `_id`, without failure records and orphans.
 
     Parameters
     ----------

@@ -24,7 +24,7 @@ from prefect_builders.stores.documents.values import MISSING, Document, get_path
 
 
 class StoreReader(InputNode):
-    """Read a store's documents, in key order. A builder's failure records are left out.
+    """Read a store's documents, in key order, without a builder's failure records and orphans.
 
     Parameters
     ----------
@@ -71,11 +71,11 @@ class StoreReader(InputNode):
         needed = [store.key, marks.FIELD, "_bt", "state", "error", *(columns or ())]
         fields = sorted({name.partition(".")[0] for name in needed}) if columns else None
         found = list(store.query(criteria=self.parameters.query.value, properties=fields))
-        rows = [document for document in found if not marks.is_failure(document)]
-        if len(rows) < len(found):
-            self.logger.warning(
-                "%s: %d failure records left out.", store.name, len(found) - len(rows)
-            )
+        rows = list(filter(marks.is_live, found))
+        if failures := sum(map(marks.is_failure, found)):
+            self.logger.warning("%s: %d failure records left out.", store.name, failures)
+        if orphans := len(found) - len(rows) - failures:
+            self.logger.info("%s: %d orphans left out.", store.name, orphans)
         rows.sort(key=lambda document: order_key(get_path(document, store.key)))
         for name in columns or ():
             if rows and all(get_path(row, name, MISSING) is MISSING for row in rows):
