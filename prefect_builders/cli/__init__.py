@@ -10,6 +10,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
+from prefect_builders.cli.exit import leave
 from prefect_builders.cli.terminal import complain, discard
 from prefect_builders.errors import BuildersError, ConfigurationError, StoreUnavailable
 from prefect_builders.workers.tuning import tune_process
@@ -50,4 +51,4 @@ def main() -> None:
     except BuildersError as error:
         status = complain(error, 1)
     gc.freeze()  # or the interpreter's last collection walks all of Prefect
-    sys.exit(status)
+    leave(status)

@@ -84,7 +84,7 @@ def _run_flow(
 ) -> Any:
     from prefect.exceptions import CancelledRun
 
-    from prefect_builders.cli.session import has_server, prefect_session
+    from prefect_builders.cli.session import call_flow, has_server, prefect_session
     from prefect_builders.flows.as_flow import as_flow
     from prefect_builders.flows.monitor import display
 
@@ -97,7 +97,7 @@ def _run_flow(
     with prefect_session(verbose), terminal.progress_bars() as show, explained():
         display.set(show)
         try:
-            return flow(**answers)
+            return call_flow(flow, answers)
         except BuildFailed as failed:
             return failed.report
         except CancelledRun:

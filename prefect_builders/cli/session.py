@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import logging
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import prefect
+from httpx import HTTPError
 from prefect import settings
 from prefect.client.orchestration import get_client
 
+from prefect_builders.cli.exit import reasons_not_to_wait
 from prefect_builders.cli.terminal import note
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.flows import server
+from prefect_builders.flows.flow_run import Ending, ending
 
 
 def has_server() -> bool:
@@ -39,7 +45,48 @@ def prefect_session(verbosity: int) -> Iterator[None]:
         _print_logs(verbosity)
         if current.api.url:
             _check_api(current.api.url)
+            reasons_not_to_wait.append(server.is_lost)  # for its last logs and events
         yield
+
+
+class _ServerLost(Exception):
+    """Breaks off one of Prefect's attempts to record how a run ended."""
+
+
+def call_flow(flow: Any, answers: dict[str, Any]) -> Any:
+    """Call a flow. If the server is lost, the work's own result stands for the flow's.
+
+    After the work, Prefect makes several requests, and would retry each for a minute. Only a
+    signal can interrupt them, as the flow has to run in the main thread.
+    """
+    ending.set(ended := Ending())
+    returned = threading.Event()
+
+    def break_off(*_: object) -> None:
+        if ended.reached.is_set() and not returned.is_set():
+            raise _ServerLost
+
+    def watch() -> None:
+        ended.reached.wait()
+        while not server.wait_unless_lost(returned):
+            signal.pthread_kill(main_thread, signal.SIGUSR2)
+
+    main_thread = threading.get_ident()
+    signal.signal(signal.SIGUSR2, break_off)
+    server.in_background(watch)
+    try:
+        try:
+            return flow(**answers)
+        finally:
+            returned.set()
+    except (_ServerLost, HTTPError):
+        returned.set()
+        if not ended.reached.is_set():
+            raise
+    note("The Prefect server stopped answering, so it may not know how this run ended.")
+    if ended.error:
+        raise ended.error
+    return ended.result
 
 
 def _check_api(url: str) -> None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import glob
+from contextlib import ExitStack
 from datetime import timedelta
 from uuid import UUID
 
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import StateType
 from prefect.events import AutomationCore, EventTrigger, Posture, ResourceSpecification
 from prefect.events.actions import ChangeFlowRunState, RunDeployment
 
-from prefect_builders.flows.publishing import CHANGED, EVENT, resource_id
+from prefect_builders.deployments.options import DeploymentOptions
+from prefect_builders.flows.events import EVENT, READY, resource_id
 
 HEARTBEAT = "prefect.flow-run.heartbeat"
 # Not a wildcard: Running can arrive after the first heartbeat, and would call off the watch.
@@ -18,6 +21,40 @@ _QUIET_STATES = (
     *("Completed", "Failed", "TimedOut", "Cancelled", "Crashed"),
     *("AwaitingRetry", "Paused", "Suspended"),
 )
+_CRASH_WATCH, _RUN_AFTER = "crash silent runs", "run after"
+
+
+def install(
+    client: SyncPrefectClient,
+    deployment: UUID,
+    name: str,
+    options: DeploymentOptions,
+    undo: ExitStack,
+) -> list[UUID]:
+    """Make or update a deployment's automations, and return those that it no longer needs.
+
+    They are updated in place, because Prefect Cloud limits how many there may be at once.
+    """
+    wanted = {_CRASH_WATCH: crash_watch(deployment, name, options.crash_after)}
+    if options.after:
+        wanted[_RUN_AFTER] = run_after(deployment, name, options.after)
+    present, unwanted = client.read_resource_related_automations(owner(deployment)), list[UUID]()
+    for kind in (_CRASH_WATCH, _RUN_AFTER):
+        ours = [each for each in present if each.name.startswith(f"{name}: {kind}")]
+        if kind in wanted and ours:
+            before = ours.pop()
+            client.update_automation(before.id, _for_update(wanted[kind]))
+            undo.callback(client.update_automation, before.id, _for_update(before))
+        elif kind in wanted:
+            undo.callback(client.delete_automation, client.create_automation(wanted[kind]))
+        unwanted += [each.id for each in ours]
+    return unwanted
+
+
+def _for_update(automation: AutomationCore) -> AutomationCore:
+    """The server refuses an update that names an id or an owner."""
+    fields = AutomationCore.model_fields.keys() - {"owner_resource"}
+    return AutomationCore.model_validate(automation.model_dump(mode="json", include=fields))
 
 
 def owner(deployment: UUID) -> str:
@@ -39,7 +76,7 @@ def crash_watch(deployment: UUID, name: str, seconds: int) -> AutomationCore:
     message = f"No heartbeat for {seconds} s: its process or its machine is gone."
     crash = ChangeFlowRunState(name=None, state=StateType.CRASHED, message=message, force=False)
     return AutomationCore(
-        name=f"{name}: crash silent runs",
+        name=f"{name}: {_CRASH_WATCH}",
         trigger=trigger,
         actions=[crash],
         owner_resource=owner(deployment),
@@ -47,14 +84,14 @@ def crash_watch(deployment: UUID, name: str, seconds: int) -> AutomationCore:
 
 
 def run_after(deployment: UUID, name: str, builders: list[str]) -> AutomationCore:
-    """Start a run when one of the builders has built or deleted something."""
+    """Start a run when one of the builders has ended well, with something new to read."""
     patterns = [glob.escape(resource_id(builder)) for builder in builders]
     trigger = EventTrigger(
-        match=ResourceSpecification({"prefect.resource.id": patterns, CHANGED: "true"}),
+        match=ResourceSpecification({"prefect.resource.id": patterns, READY: "true"}),
         expect={EVENT},
     )
     return AutomationCore(
-        name=f"{name}: run after {', '.join(builders)}",
+        name=f"{name}: {_RUN_AFTER} {', '.join(builders)}",
         trigger=trigger,
         actions=[RunDeployment.model_validate({"deployment_id": deployment})],
         owner_resource=owner(deployment),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,6 +92,17 @@ def location_of(place: str, branch: str | None, credentials: str | None) -> Code
     if credentials and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", credentials):
         raise ConfigurationError("git credentials are a block's type and name, as in secret/NAME.")
     return Repository(place, branch, credentials)
+
+
+def where_is(file: str, pull_steps: Sequence[Mapping[str, Any]]) -> str:
+    """The file that a deployment runs, in words that are equal for one file. Any branch will do."""
+    place = split_name(file)[0]
+    inputs = {
+        name: v for step in pull_steps for given in step.values() for name, v in given.items()
+    }
+    if repository := inputs.get("repository"):
+        return f"{os.path.normpath(place)} in {repository.rstrip('/').removesuffix('.git')}"
+    return os.path.normpath(Path(inputs.get("directory", "."), place))
 
 
 def is_installed(file: str) -> bool:

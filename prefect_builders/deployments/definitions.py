@@ -18,6 +18,8 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.cluster import check_networked
 from prefect_builders.flows.deployable import find_variable
+from prefect_builders.flows.description import collection_name, describe, parts_of
+from prefect_builders.flows.status_page import links_to
 from prefect_builders.loading.files import load, split_name
 from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.stores import as_store
@@ -37,6 +39,20 @@ class Definition:
     @property
     def full_name(self) -> str:
         return f"{self.flow.name}/{self.name}"
+
+    @property
+    def description(self) -> str:
+        """What the user said of the flow, what it reads and writes, and where its status is."""
+        runnable = runnable_of(self.flow)
+        targets = [store for part in parts_of(runnable) for store in part.writes]
+        texts = [self.flow.description, describe(runnable), links_to(targets)]
+        return "\n\n".join(dict.fromkeys(filter(None, texts)))
+
+    @property
+    def collections(self) -> list[str]:
+        """The names of its stores. As tags, they let the UI's filter find the deployment."""
+        parts = parts_of(runnable_of(self.flow))
+        return [collection_name(store) for part in parts for store in part.reads + part.writes]
 
 
 def file_of(target: object) -> str:

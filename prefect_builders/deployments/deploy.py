@@ -70,7 +70,7 @@ def deploy(
         placement = Placement(pool, queue, job_variables_for(work_pool, variables))
         location = given if source else _default_location(file, work_pool, given)
         definitions = define(file, location, chosen, settings)
-        return [register(client, each, chosen, schedule, placement) for each in definitions]
+        return register(client, definitions, chosen, schedule, placement)
 
 
 def _default_location(file: str, pool: WorkPool, here: CodeLocation) -> CodeLocation:

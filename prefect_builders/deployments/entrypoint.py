@@ -59,6 +59,12 @@ class Entrypoint:
         return as_flow(loaded, select=select, **settings)
 
 
+def file_in(path: str) -> str:
+    """The file that an entrypoint loads, be it one of ours or `FILE:FLOW`."""
+    module, _, attribute = path.rpartition(".")
+    return Entrypoint.parse(attribute).file if module == __name__ else path
+
+
 def builders_of(obj: Any) -> dict[str, Any]:
     """The builders that a loaded object or its flow runs, by the names that select them."""
     runnable = runnable_of(obj)

@@ -19,8 +19,10 @@ class DeploymentOptions:
     ----------
     name
         The deployment's name. By default, that of the file.
+    replace
+        Replace a deployment of that name even though it runs another file.
     tags
-        Tags for the deployment and its runs.
+        Tags for the deployment and its runs, beside the names of its collections.
     cron
         Run on a cron schedule, such as "0 3 * * *".
     interval
@@ -30,7 +32,7 @@ class DeploymentOptions:
     timezone
         The schedule's time zone, such as Europe/Paris. The default is UTC.
     after
-        Run whenever a builder of this name has changed something.
+        Run whenever a builder of this name has changed something and ended well.
     select
         Deploy only the builder of this name.
     upstream
@@ -46,6 +48,7 @@ class DeploymentOptions:
     """
 
     name: str | None = None
+    replace: bool = False
     tags: list[str] = field(default_factory=list)
     cron: str | None = None
     interval: str | None = None

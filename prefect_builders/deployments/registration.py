@@ -1,9 +1,9 @@
-"""Telling Prefect about a deployment. What it knew of one with that name is replaced."""
+"""Telling Prefect about a deployment. If it refuses a part, all stays as it was."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -17,7 +17,9 @@ from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
 from prefect_builders.deployments import automations
+from prefect_builders.deployments.code_locations import where_is
 from prefect_builders.deployments.definitions import Definition
+from prefect_builders.deployments.entrypoint import file_in
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.deployments.schedules import Schedule
 from prefect_builders.errors import ConfigurationError
@@ -72,47 +74,94 @@ def prefect_api() -> Iterator[SyncPrefectClient]:
         raise ConfigurationError(redact(f"lost Prefect at {url}: {error}")) from None
 
 
-def existing(client: SyncPrefectClient, definition: Definition) -> DeploymentResponse | None:
-    try:
-        return client.read_deployment_by_name(definition.full_name)
-    except ObjectNotFound:
-        return None
-
-
 def register(
     client: SyncPrefectClient,
-    definition: Definition,
+    definitions: list[Definition],
     options: DeploymentOptions,
     schedule: Schedule | None,
     placement: Placement,
-) -> Deployment:
-    before = existing(client, definition)
-    deployment = client.create_deployment(
+) -> list[Deployment]:
+    """Make or update deployments.
+
+    Prefect has no transactions, so the steps that can be undone come first, and the one that sets
+    a schedule going comes after them.
+    """
+    known = [(each, _existing(client, each, options, placement)) for each in definitions]
+    made, unwanted = list[Deployment](), list[UUID]()
+    with ExitStack() as undo:
+        for definition, before in known:
+            id = before.id if before else _reserve(client, definition, undo)
+            made.append(Deployment(definition.full_name, id))
+            unwanted += automations.install(client, id, definition.full_name, options, undo)
+        for definition, before in known:
+            # A person's pause is kept. That of `serve`, as it shut down, is not.
+            paused = bool(before and before.work_pool_name and before.paused)
+            _save(client, definition, options.tags, schedule, placement, paused)
+        undo.pop_all()
+    for automation in unwanted:
+        client.delete_automation(automation)
+    return made
+
+
+def _existing(
+    client: SyncPrefectClient,
+    definition: Definition,
+    options: DeploymentOptions,
+    placement: Placement,
+) -> DeploymentResponse | None:
+    """The deployment that this one updates. One that is not its own is refused."""
+    try:
+        before = client.read_deployment_by_name(definition.full_name)
+    except ObjectNotFound:
+        return None
+    if before.work_pool_name and not placement.pool:
+        raise ConfigurationError(
+            f"{definition.full_name} is deployed on the pool {before.work_pool_name}. "
+            "Serve it under another name, or delete that deployment."
+        )
+    old = where_is(file_in(before.entrypoint or ""), before.pull_steps or [])
+    new = where_is(file_in(definition.entrypoint), [definition.pull_step])
+    if before.entrypoint and old != new and not options.replace:
+        raise ConfigurationError(
+            redact(
+                f"the deployment {definition.full_name} runs {old}, and this is {new}. "
+                "To keep both, give another --name. If the file has moved, add --replace."
+            )
+        )
+    return before
+
+
+def _reserve(client: SyncPrefectClient, definition: Definition, undo: ExitStack) -> UUID:
+    """A deployment that runs nothing yet, as automations need its id."""
+    id = client.create_deployment(
+        client.create_flow_from_name(definition.flow.name), definition.name
+    )
+    undo.callback(client.delete_deployment, id)
+    return id
+
+
+def _save(
+    client: SyncPrefectClient,
+    definition: Definition,
+    tags: list[str],
+    schedule: Schedule | None,
+    placement: Placement,
+    paused: bool,
+) -> None:
+    client.create_deployment(
         client.create_flow_from_name(definition.flow.name),
         definition.name,
-        description=definition.flow.description,
-        tags=options.tags,
+        description=definition.description,
+        tags=list(dict.fromkeys([*tags, *definition.collections])),
         entrypoint=definition.entrypoint,
         pull_steps=[definition.pull_step],
         parameter_openapi_schema=definition.flow.parameters.model_dump_for_openapi(),
         enforce_parameter_schema=True,
         schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule else [],
-        # A person's pause is kept. That of `serve`, as it shut down, is not.
-        paused=bool(before and before.work_pool_name and before.paused),
+        paused=paused,
         concurrency_limit=1,
         concurrency_options=ConcurrencyOptions(collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
         work_pool_name=placement.pool,
         work_queue_name=placement.queue,
         job_variables=placement.job_variables,
     )
-    _automate(client, deployment, definition.full_name, options)
-    return Deployment(definition.full_name, deployment)
-
-
-def _automate(
-    client: SyncPrefectClient, deployment: UUID, name: str, options: DeploymentOptions
-) -> None:
-    client.delete_resource_owned_automations(automations.owner(deployment))
-    client.create_automation(automations.crash_watch(deployment, name, options.crash_after))
-    if options.after:
-        client.create_automation(automations.run_after(deployment, name, options.after))

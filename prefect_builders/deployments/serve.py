@@ -17,13 +17,11 @@ from prefect_builders.deployments.prefect_private import add_registered
 from prefect_builders.deployments.registration import (
     Deployment,
     Placement,
-    existing,
     prefect_api,
     register,
 )
 from prefect_builders.deployments.schedules import schedule_of
 from prefect_builders.engine.options import split_options
-from prefect_builders.errors import ConfigurationError
 
 
 def serve(
@@ -48,15 +46,7 @@ def serve(
     schedule = schedule_of(chosen)
     with prefect_api() as client:
         definitions = define(file, Folder(str(Path.cwd())), chosen, settings)
-        for each in definitions:
-            if (before := existing(client, each)) and before.work_pool_name:
-                raise ConfigurationError(
-                    f"{each.full_name} is deployed on the pool {before.work_pool_name}. "
-                    "Serve it under another name, or delete that deployment."
-                )
-        deployments = [
-            register(client, each, chosen, schedule, Placement()) for each in definitions
-        ]
+        deployments = register(client, definitions, chosen, schedule, Placement())
     runner = Runner(heartbeat_seconds=HEARTBEAT_SECONDS)
     for each, deployment in zip(definitions, deployments, strict=True):
         add_registered(runner, each.name, deployment.id)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts
-from prefect_builders.errors import ConfigurationError, TerminalError, WorkerLost
+from prefect_builders.errors import Cancelled, ConfigurationError, TerminalError, WorkerLost
 from prefect_builders.workers import LocalPool, Pool, Supervision, Worker, WorkerContext, explain
 
 Writer = Callable[[Callable[[], None]], None]
@@ -64,6 +64,7 @@ class Outcome:
     retryable: bool = False
     stopped: bool = False
     misconfigured: bool = False
+    cancelled: bool = False
     vanished: tuple[Any, ...] = field(default=(), repr=False)
 
 
@@ -118,6 +119,7 @@ class Attempt(ABC, Generic[S]):
             remaining=self.remaining(),
             retryable=self.may_retry and not isinstance(error, TerminalError),
             misconfigured=isinstance(error, ConfigurationError),
+            cancelled=isinstance(error, Cancelled),
         )
 
     def remaining(self) -> S:

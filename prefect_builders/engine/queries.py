@@ -1,13 +1,25 @@
-"""A narrowing query, as it arrives from a command line or a form."""
+"""A narrowing query, as it arrives from a command line or a form, and why it matches nothing."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from datetime import datetime
+from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
-from prefect_builders.errors import ConfigurationError
-from prefect_builders.stores.documents.encoding import from_json_pairs
+from bson import ObjectId
 
+from prefect_builders.errors import BuildersError, ConfigurationError
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.encoding import from_json_pairs
+from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.maggma.adapter import as_store
+
+MAX_HINTED_FIELDS = 10
+_COMPARISONS = ("$eq", "$in", "$gt", "$gte", "$lt", "$lte", "$all")
 _SERVER_SIDE_CODE = {"$where", "$function", "$accumulator"}
 
 
@@ -37,3 +49,71 @@ def read_query(value: Any) -> Any:
         return from_json_pairs([(name, read_query(member)) for name, member in value.items()])
     except ValueError as error:
         raise ConfigurationError(f"query: {str(error).removeprefix('query: ')}") from None
+
+
+def why_no_match(query: Document, builder: Any) -> str:
+    """If none of a builder's source documents match, say so, with the likely causes."""
+    sources, own = list(map(as_store, builder.sources)), getattr(builder, "query", None)
+    # A hand-written builder may mean something by a query that its stores do not understand.
+    with suppress(BuildersError), ExitStack() as stack:
+        for source in sources:
+            stack.callback(source.close)
+            source.connect()
+        if not _matches(query, sources):
+            return _no_match(query, sources)
+        if isinstance(own, dict) and own and not _matches({"$and": [query, own]}, sources):
+            return "The query matches only documents that the builder's own query leaves out."
+    return ""
+
+
+def _matches(query: Document, sources: Sequence[Store]) -> bool:
+    return not sources or any(each.query_one(query, [each.key]) is not None for each in sources)
+
+
+def _no_match(query: Document, sources: Sequence[Store]) -> str:
+    names = " or ".join(source.name for source in sources)
+    conditions = islice(_conditions(query), MAX_HINTED_FIELDS)
+    hints = dict.fromkeys(_hint(path, wanted, sources) for path, wanted in conditions)
+    return " ".join([f"The query matches no document of {names}.", *filter(None, hints)])
+
+
+def _conditions(query: Document) -> Iterator[tuple[str, Any]]:
+    """Each field that the query names, with a value that it is compared to."""
+    for name, condition in query.items():
+        if name in ("$and", "$or"):
+            yield from (each for part in condition for each in _conditions(part))
+        elif not name.startswith("$"):
+            operands = condition if isinstance(condition, dict) else {"$eq": condition}
+            compared = [operands[each] for each in _COMPARISONS if each in operands]
+            yield name, _first(compared[0]) if compared else None
+
+
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and value else value
+
+
+def _hint(path: str, wanted: Any, sources: Sequence[Store]) -> str:
+    holders = (source.query_one({path: {"$exists": True}}, [path]) for source in sources)
+    if (holder := next((each for each in holders if each is not None), None)) is None:
+        known = [p for source in sources for p in _paths(source.query_one() or {})]
+        near = get_close_matches(path, known, n=1)
+        return f"No document has the field {path!r}." + (
+            f" Did you mean {near[0]!r}?" if near else ""
+        )
+    stored = _first(get_path(holder, path))
+    if isinstance(wanted, str) and isinstance(stored, ObjectId):
+        return f'{path!r} holds ObjectIds, not text. Write {{"$oid": {json.dumps(wanted)}}}.'
+    if isinstance(wanted, str) and isinstance(stored, datetime):
+        return f'{path!r} holds dates, not text. Write {{"$date": "2026-01-31T00:00:00Z"}}.'
+    if isinstance(wanted, str) and type(stored) in (int, float):
+        return f"{path!r} holds numbers, not text. Leave out the quotes."
+    if type(wanted) in (int, float) and isinstance(stored, str):
+        return f"{path!r} holds text, not numbers. Put the value in quotes."
+    return ""
+
+
+def _paths(document: Document, prefix: str = "") -> Iterator[str]:
+    for name, value in document.items():
+        yield prefix + name
+        if isinstance(inner := _first(value), dict):
+            yield from _paths(inner, f"{prefix}{name}.")

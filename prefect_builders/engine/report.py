@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, fields, replace
+from pathlib import PurePath
 from typing import NamedTuple, Self
 
 from prefect_builders.errors import BuildersError
@@ -12,6 +14,8 @@ from prefect_builders.incremental.plan import show_key
 MAX_FAILURES_LISTED = 50
 MAX_SLOWEST = 5
 ERRORS_IN_SUMMARY = 3
+_FRAME = re.compile(r'^ *File "(.+)", line (\d+)', re.MULTILINE)
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3|^<frozen")
 
 
 class Timing(NamedTuple):
@@ -37,12 +41,15 @@ class Counts:
         Planned items that had nothing to build: their source had gone, or the builder dropped them.
     deleted, orphans : int
         Target documents that were removed, and orphans that were left in place.
+    new_orphans : int
+        The orphans whose mark this run changed, which is news for builders downstream.
     failed_earlier : int
         Failures from earlier runs that this one did not try again.
     left_out : int
         Source documents that are another builder's failure records.
     unfinished : int
-        Stale items that were not reached.
+        Stale items that were not reached. For a hand-written builder, the items that a failed
+        chunk had read and not written.
     chunks, failed_chunks : int
         Chunks in all, and those that could not finish.
     failures, errors : tuple
@@ -59,6 +66,7 @@ class Counts:
     gone: int = 0
     deleted: int = 0
     orphans: int = 0
+    new_orphans: int = 0
     failed_earlier: int = 0
     left_out: int = 0
     unfinished: int = 0
@@ -109,9 +117,22 @@ class Report(Counts):
         }
         shown = always | {words: count for words, count in if_any.items() if count}
         counts = ", ".join(f"{count:,} {words}" for words, count in shown.items())
-        items = (f"{show_key(failure.key)}: {failure.error}" for failure in self.failures)
+        items = map(_in_one_line, self.failures)
         errors = [*self.errors, *items][:ERRORS_IN_SUMMARY]
         return "\n  ".join([f"{self.builder}: {counts} ({self.seconds:.1f} s)", *errors])
+
+
+def place_in(traceback: str) -> str:
+    """The last file and line of the user's own in a traceback, such as `shop.py:12`."""
+    frames = _FRAME.findall(traceback)
+    theirs = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
+    return f"{PurePath(theirs[-1][0]).name}:{theirs[-1][1]}" if theirs else ""
+
+
+def _in_one_line(failure: Failure) -> str:
+    places = [place_in(failure.traceback), failure.chunk and f"chunk {failure.chunk}"]
+    where = ", ".join(filter(None, places))
+    return f"{show_key(failure.key)}: {failure.error}" + (f" ({where})" if where else "")
 
 
 class BuildFailed(BuildersError):

@@ -8,7 +8,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
@@ -111,6 +111,15 @@ class Run(ABC):
     def progress(self) -> tuple[int, int | None]:
         """The work done, and the work in all if that is known. Any thread may ask."""
 
+    def outline(self) -> str:
+        """The plan in a few words, for the logs."""
+        chunks = self.progress()[1]
+        return "build what get_items gives" + (f", in {chunks:,} chunks" if chunks else "")
+
+    def built_so_far(self) -> int:
+        """Including what the unfinished chunks in this process have written."""
+        return sum(counts.built for counts in [self.counts, *list(self.loaded.progress.values())])
+
     def next_chunk(self) -> ChunkSpec | None:
         """A chunk to attempt, if one is ready. More may come while others are in flight."""
         if self.cancelled:
@@ -123,7 +132,8 @@ class Run(ABC):
         """Take in the outcome of a chunk's last attempt."""
         self.in_flight.remove(spec.label)
         self.loaded.progress.pop(spec.label, None)
-        self._take_in(outcome)
+        failures = tuple(replace(each, chunk=spec.label) for each in outcome.counts.failures)
+        self._take_in(replace(outcome, counts=replace(outcome.counts, failures=failures)))
 
     def _take_in(self, outcome: Outcome) -> None:
         self.counts += outcome.counts

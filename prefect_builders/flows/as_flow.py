@@ -12,6 +12,7 @@ from prefect import Flow
 from prefect_builders.engine.options import Scope, options_in
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import builder_flow
+from prefect_builders.flows.description import describe
 from prefect_builders.loading.runnables import Selection, is_chain, is_graph, runnable_of
 
 _OURS = options_in(Scope.FLOW).keys()
@@ -53,7 +54,10 @@ def as_flow(
     flow = copy.copy(flow)
     if factory:
         ours = {name: settings.pop(name) for name in accepted & settings.keys()}
-        flow.fn = factory(runnable, **_made_with(flow, accepted) | ours).fn
+        remade = factory(runnable, **_made_with(flow, accepted) | ours)
+        if flow.description == describe(runnable_of(flow)):  # and not the user's own
+            flow.description = remade.description
+        flow.fn = remade.fn
     return flow.with_options(**settings)
 
 

@@ -3,41 +3,51 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from prefect import Flow
-from prefect.context import FlowRunContext
-from prefect.states import Cancelled as CancelledState
-from prefect.task_runners import ThreadPoolTaskRunner
 
 from prefect_builders.builders import Options, Report
 from prefect_builders.engine.options import split_options
 from prefect_builders.engine.protocol import name_of
-from prefect_builders.engine.report import BuildFailed
+from prefect_builders.engine.queries import why_no_match
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import in_stages, start
 from prefect_builders.engine.validation import check
-from prefect_builders.errors import Cancelled
+from prefect_builders.flows import status_page
 from prefect_builders.flows.cluster import fitted
 from prefect_builders.flows.deployable import DeployableFlow
-from prefect_builders.flows.form import Form
-from prefect_builders.flows.monitor import Monitor
+from prefect_builders.flows.description import describe
+from prefect_builders.flows.flow_run import run_to_end
+from prefect_builders.flows.form import PLAN_ONLY, Form
+from prefect_builders.flows.monitor import monitoring
+from prefect_builders.flows.plan_only import Look, plan_only
 from prefect_builders.flows.publishing import publish
+from prefect_builders.flows.status_page import BUILDING, Status
+from prefect_builders.flows.summary import Inputs
 from prefect_builders.tasks.build import Tasks
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.mapping import map_chunks
 from prefect_builders.workers import explained
 
 
-def build(builder: Any, options: Options, setting: Setting) -> Report:
-    """One run of a builder, as tasks of the flow run in progress."""
-    report = in_stages(builder, options, partial(_build_stage, setting=setting))
-    publish(report)
-    if not report.ok:
-        raise BuildFailed(report)
-    return report
+def build(builder: Any, label: str, inputs: Inputs, setting: Setting) -> tuple[Report, str]:
+    """One run of a builder, as tasks of the flow run in progress. `label` names it on its pages.
+
+    It returns the report with a message for the run's state, or raises `BuildFailed`.
+    """
+    post, started = partial(status_page.post, label, builder.targets), Status(BUILDING)
+    try:
+        post(started)
+        report = in_stages(builder, inputs.options, partial(_build_stage, setting=setting))
+    except BaseException as error:
+        post(status_page.after_error(error))
+        raise
+    post(status_page.after_report(report, inputs, started))
+    query = None if report.built or report.failed else inputs.options.query
+    note = why_no_match(query, builder) if query else ""
+    return publish(report, inputs, setting.retrying, [note] if note else [])
 
 
 def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
@@ -46,7 +56,7 @@ def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
         with explained():
             run.connect()
         tasks.prechunk(run)
-        with Monitor(run):
+        with monitoring(run):
             for chunk, outcome in map_chunks(tasks.process_item, run):
                 run.record(chunk, outcome)
         return tasks.finalize(run)
@@ -70,18 +80,21 @@ def builder_flow(builder: Any, **settings: Any) -> Flow[..., Report]:
     check(builder)
     given, flow_settings = split_options(settings)
     defaults = Options(**given)
-    form = Form(defaults, builder)
+    form, name = Form(defaults, builder), name_of(builder)
 
     def run_builder(**answers: Any) -> Any:
-        try:
-            return build(form.builder(answers), form.options(answers), current_setting())
-        except Cancelled as error:
-            return CancelledState(message=str(error))
+        def work(setting: Setting) -> tuple[Any, str]:
+            chosen, inputs = form.builder(answers), form.inputs(answers)
+            if answers.get(PLAN_ONLY):
+                plans, message = plan_only(name, {name: Look(chosen, name)}, inputs)
+                return plans.get(name), message
+            return build(chosen, name, inputs, setting)
 
-    doc = (type(builder).__doc__ or "").strip().partition("\n")[0]
+        return run_to_end(work, repeatable=getattr(builder, "idempotent", True))
+
     ours: dict[str, Any] = {
-        "name": flow_name(name_of(builder)),
-        "description": doc,
+        "name": flow_name(name),
+        "description": describe(builder),
         "persist_result": False,
     }
     flow = DeployableFlow(form.attach_to(run_builder), **ours | flow_settings)
@@ -92,10 +105,3 @@ def builder_flow(builder: Any, **settings: Any) -> Flow[..., Report]:
 def flow_name(name: str) -> str:
     """The name without the characters that Prefect refuses."""
     return re.sub(r"[/%&><]", "-", name)
-
-
-def current_setting() -> Setting:
-    context = FlowRunContext.get()
-    assert context and context.flow_run, "builds are called from a flow"  # noqa: PT018
-    setting = Setting(run_id=str(context.flow_run.id), retrying=context.flow_run.run_count > 1)
-    return replace(setting, remote=not isinstance(context.task_runner, ThreadPoolTaskRunner))

@@ -8,9 +8,12 @@ from prefect import Flow
 
 from prefect_builders.builders import Options
 from prefect_builders.copies import copied
+from prefect_builders.engine.run import Setting
 from prefect_builders.errors import TerminalError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.deployable import DeployableFlow
+from prefect_builders.flows.description import describe
+from prefect_builders.flows.flow_run import run_to_end
 from prefect_builders.mapreduce.chain import ChainReducer, Stage, StageFailed
 from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers.faults import user_traceback
@@ -51,14 +54,18 @@ def chain_flow(
             # The cause goes as text, as its own message may hold a password.
             raise failed(f"{error}\n{user_traceback(cause)}".rstrip()) from None
 
-    def run_chain() -> Any:
+    def work(setting: Setting) -> tuple[Any, str]:
         data = _Sealed(*chain.arguments())
         for stage in stages:
             name = flow_name(stage.name)
             data = as_task(run_stage, options, _may_heal, name=name)(stage, data)
-        return data.values[0]
+        return data.values[0], f"All {len(stages)} stages are done."
+
+    def run_chain() -> Any:
+        return run_to_end(work, repeatable=True)
 
     ours: dict[str, Any] = {"name": flow_name(f"{stages[-1].name} chain"), "persist_result": False}
+    ours["description"] = describe(chain)
     vars(run_chain).update(chain=chain, options=options)
     return DeployableFlow(run_chain, **ours | flow_settings)
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from prefect import Flow
-from prefect.states import Cancelled as CancelledState
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from prefect_builders.builders import Options
 from prefect_builders.dataflow import DataFlow, GraphReport
 from prefect_builders.engine.options import check_number, split_options
-from prefect_builders.engine.report import BuildFailed
-from prefect_builders.errors import Cancelled, ConfigurationError
+from prefect_builders.engine.run import Setting
+from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.deployable import DeployableFlow
-from prefect_builders.flows.form import Form
-from prefect_builders.flows.graph_run import GraphRun
+from prefect_builders.flows.description import describe
+from prefect_builders.flows.flow_run import run_to_end
+from prefect_builders.flows.form import PLAN_ONLY, Form
+from prefect_builders.flows.graph_run import GraphRun, labels_of
+from prefect_builders.flows.plan_only import Look, plan_only
 from prefect_builders.flows.publishing import publish
 
 
@@ -48,14 +50,15 @@ def dataflow_flow(
     form = Form(defaults)
 
     def run_graph(**answers: Any) -> Any:
-        try:
-            report = GraphRun(dataflow, form.options(answers), node_timeout).run()
-        except Cancelled as error:
-            return CancelledState(message=str(error))
-        publish(report)
-        if not report.ok:
-            raise BuildFailed(report)
-        return report
+        def work(setting: Setting) -> tuple[Any, str]:
+            inputs = form.inputs(answers)
+            if answers.get(PLAN_ONLY):
+                return plan_only(dataflow.id, _looks(dataflow), inputs)
+            report = GraphRun(dataflow, inputs.options, node_timeout, setting).run()
+            return publish(report, inputs, setting.retrying)
+
+        repeatable = all(getattr(builder, "idempotent", True) for builder in builders)
+        return run_to_end(work, repeatable=repeatable)
 
     def run_nodes() -> Any:
         return run_graph()
@@ -63,12 +66,23 @@ def dataflow_flow(
     if not (builders := list(dataflow.builders().values())):
         _refuse_builder_settings(dataflow, defaults, flow_settings.get("task_runner"))
     ours: dict[str, Any] = {"name": flow_name(dataflow.id), "persist_result": False}
+    ours["description"] = describe(dataflow)
     function = form.attach_to(run_graph) if builders else run_nodes
     flow = DeployableFlow(function, **ours | flow_settings)
     vars(flow.fn).update(
         dataflow=dataflow, builders=builders, options=defaults, node_timeout=node_timeout
     )
     return flow
+
+
+def _looks(dataflow: DataFlow) -> dict[str, Look]:
+    graph, builders, labels = dataflow.graph(), dataflow.builders(), labels_of(dataflow)
+    return {
+        name: Look(
+            builder, labels[name], frozenset(graph.upstream(graph.needs[name]) & builders.keys())
+        )
+        for name, builder in builders.items()
+    }
 
 
 def _refuse_builder_settings(dataflow: DataFlow, options: Options, task_runner: Any) -> None:

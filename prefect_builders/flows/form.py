@@ -18,9 +18,15 @@ from prefect_builders.flows.builder_parameters import (
     own_parameters,
     with_answers,
 )
+from prefect_builders.flows.summary import Inputs
 
 RUN_FIELDS = options_in(Scope.RUN)
-_RESERVED = {*RUN_FIELDS, "return_state", "wait_for"}
+PLAN_ONLY = "plan_only"
+_PLAN_ONLY_HELP = (
+    "Only look: show what a run would do, and update the status page. "
+    "Nothing is written to the database."
+)
+_RESERVED = {*RUN_FIELDS, PLAN_ONLY, "return_state", "wait_for"}
 
 
 class Form:
@@ -39,6 +45,7 @@ class Form:
     def attach_to(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Give a function of `**answers` the form's fields as its signature."""
         fields = [_own_field(name, parameter) for name, parameter in self._own.items()]
+        fields.append(_switch(PLAN_ONLY, _PLAN_ONLY_HELP))
         fields += [_option_field(o, getattr(self._defaults, n)) for n, o in RUN_FIELDS.items()]
         function.__signature__ = inspect.Signature(fields)  # type: ignore[attr-defined]
         function.__annotations__ = {field.name: field.annotation for field in fields}
@@ -48,9 +55,16 @@ class Form:
         chosen = {n: answers[n] for n in RUN_FIELDS if answers.get(n, MISSING) is not MISSING}
         if isinstance(query := chosen.get("query"), str):
             query = parse_query(query) if query.strip() else None
-        return replace(self._defaults, **chosen | {"query": read_query(query)})
+        if "query" in chosen:
+            chosen["query"] = read_query(query)
+        return replace(self._defaults, **chosen)
 
-    def changes(self, answers: Mapping[str, Any]) -> dict[str, Any]:
+    def inputs(self, answers: Mapping[str, Any]) -> Inputs:
+        usual = {name: parameter.value for name, parameter in self._own.items()}
+        changes = self._changes(answers)
+        return Inputs(self.options(answers), usual | changes, {n: usual[n] for n in changes})
+
+    def _changes(self, answers: Mapping[str, Any]) -> dict[str, Any]:
         """The builder's parameters that this run sets to another value than the code's."""
         return {
             name: answer
@@ -60,31 +74,31 @@ class Form:
         }
 
     def builder(self, answers: Mapping[str, Any]) -> Any:
-        changes = self.changes(answers)
+        changes = self._changes(answers)
         return with_answers(self._builder, changes) if changes else self._builder
 
 
 def _option_field(option: Option, value: Any) -> inspect.Parameter:
     if option.default is False:
-        return switch(option.name, option.help)
+        return _switch(option.name, option.help)
     if option.name == "query":  # the UI gives an object a JSON editor, and the server checks it
         return _empty_field(option.name, dict[str, Any] | str, {"type": "object"}, option.help)
     most = None if option.most == math.inf else option.most
     kind: Any = Annotated[option.kind, Field(ge=option.least, le=most)]
-    help = option.help if value is None else f"{option.help} {_if_left_empty(value)}"
+    help = option.help if value is None else f"{option.help} {_if_empty('the usual value', value)}"
     return _empty_field(option.name, kind, _schema(kind), help)
 
 
 def _own_field(name: str, parameter: BuilderParameter) -> inspect.Parameter:
     finite = Annotated[float, Field(allow_inf_nan=False)]
     kind = finite if parameter.kind is float else parameter.kind
-    help = f"{parameter.help} {_if_left_empty(parameter.value)}"
+    help = f"{parameter.help} {_if_empty('the value in the code', parameter.value)}"
     return _empty_field(name, kind, _schema(kind), help)
 
 
-def _if_left_empty(value: Any) -> str:
+def _if_empty(meaning: str, value: Any) -> str:
     shown = json.dumps(value, ensure_ascii=False)
-    return f"Leave it empty for the value in the code, which was {shown} at the last deploy."
+    return f"Leave it empty for {meaning}, which was {shown} at the last deploy."
 
 
 def _schema(kind: Any) -> dict[str, Any]:
@@ -94,7 +108,7 @@ def _schema(kind: Any) -> dict[str, Any]:
     return schema | {"enum": list(get_args(kind))} if "const" in schema else schema
 
 
-def switch(name: str, help: str) -> inspect.Parameter:
+def _switch(name: str, help: str) -> inspect.Parameter:
     return _field(name, Annotated[bool, Field(description=help)], False)
 
 

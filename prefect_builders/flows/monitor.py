@@ -1,85 +1,98 @@
-"""A thread that shows a run's progress, and stops the run if it is cancelled."""
+"""Showing a run's progress, and stopping the run if it is cancelled."""
 
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from contextvars import ContextVar, copy_context
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from uuid import UUID
 
-from httpx import HTTPError
-from prefect.client.orchestration import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
-from prefect.context import FlowRunContext
-from prefect.exceptions import ObjectNotFound
+from prefect.logging import get_run_logger
 
 from prefect_builders.engine.run import Run
+from prefect_builders.errors import Cancelled
+from prefect_builders.flows import server
 
 DISPLAY_SECONDS = 0.2
-SERVER_SECONDS = 3.0
+LOG_SECONDS = 30.0
 
 Display = Callable[[str, int, int | None], None]
 display: ContextVar[Display | None] = ContextVar("display", default=None)
 """Set it to be told the builder's name, the work done and the work in all, as a run goes on."""
 
+_monitored: set[Run] = set()
 
-class Monitor:
+
+@contextmanager
+def monitoring(run: Run) -> Iterator[None]:
+    """Keep the terminal's bar, the UI's bar and the logs up with a run that has been planned."""
+    bar, show, logger = _ProgressBar(run), display.get(), get_run_logger()
+
+    def draw() -> None:
+        done, total = run.progress()
+        if show and total != 0:
+            show(run.name, done, total)
+
+    def poll() -> None:
+        if server.is_cancelled():
+            run.cancel()
+        bar.update(server.run_client())
+
+    def log() -> None:
+        logger.info(
+            "%s: %s, %s built.", run.name, in_words(*run.progress()), f"{run.built_so_far():,}"
+        )
+
+    logger.info("The plan for %s: %s.", run.name, run.outline())
+    _monitored.add(run)
+    try:
+        # Builders that run side by side take turns, so that the rate of requests stays the same.
+        with (
+            server.repeating(draw, lambda: DISPLAY_SECONDS),
+            server.repeating(poll, lambda: server.POLL_SECONDS * max(len(_monitored), 1)),
+            server.repeating(log, lambda: LOG_SECONDS * max(len(_monitored) / 10, 1)),
+        ):
+            yield
+    except BaseException as error:
+        words = f"{run.built_so_far():,} built"
+        logger.info("%s stopped with %s. What was written stays.", run.name, words)
+        if isinstance(error, Cancelled):
+            raise Cancelled(f"{error}, with {words}") from None
+        raise
+    finally:
+        _monitored.discard(run)
+    draw()
+    server.save("the progress bar", lambda client: bar.update(client, finished=True))
+
+
+def in_words(done: int, total: int | None) -> str:
+    return f"{done:,} of {total:,} done" if total else f"{done:,} done"
+
+
+class _ProgressBar:
+    """The progress artifact."""
+
     def __init__(self, run: Run) -> None:
-        self.run = run
-        self._stop = threading.Event()
-        self._artifact: UUID | None = None
-        self._thread = threading.Thread(target=copy_context().run, args=[self._watch], daemon=True)
+        self._run, self._lock = run, threading.Lock()
+        self._id: UUID | None = None
+        self._shown: tuple[int, int | None] = (0, 0)
 
-    def __enter__(self) -> None:
-        self._thread.start()
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        self._stop.set()
-        self._thread.join(SERVER_SECONDS if failure else None)  # Ctrl-C must not wait on a server
-
-    def _watch(self) -> None:
-        show, due, stopped = display.get(), 0.0, False
-        while not stopped:
-            stopped = self._stop.wait(DISPLAY_SECONDS)
-            done, total = self.run.progress()
-            if show and total != 0:
-                show(self.run.name, done, total)
-            if stopped or time.monotonic() > due:
-                # A server that is away, or a client closed by now, must not fail a build.
-                with suppress(HTTPError, ObjectNotFound, RuntimeError):
-                    self._publish(done, total or (done if stopped else None))
-                    if not stopped and is_cancelled():
-                        self.run.cancel()
-                due = time.monotonic() + SERVER_SECONDS
-
-    def _publish(self, done: int, total: int | None) -> None:
-        if not (total or done):
-            return
-        percent = min(100.0, 100 * done / total) if total else 0.0
-        words = f"{done:,} of {total:,}" if total else f"{done:,} done"
-        context = FlowRunContext.get()
-        assert context and context.flow_run  # noqa: PT018
-        with get_client(sync_client=True) as client:
-            if self._artifact:
-                client.update_artifact(
-                    self._artifact, ArtifactUpdate(data=percent, description=words)
-                )
+    def update(self, client: SyncPrefectClient, finished: bool = False) -> None:
+        with self._lock:
+            done, total = self._run.progress()
+            total = total or self._shown[1] or (done if finished else None)
+            if not (total or done) or (done, total) == self._shown:
+                return
+            percent, words = min(100 * done / total, 100.0) if total else 0.0, in_words(done, total)
+            if self._id:
+                client.update_artifact(self._id, ArtifactUpdate(data=percent, description=words))
             else:
+                run = server.this_run().id
                 bar = ArtifactCreate(
-                    type="progress",
-                    data=percent,
-                    description=words,
-                    flow_run_id=context.flow_run.id,
+                    type="progress", data=percent, description=words, flow_run_id=run
                 )
-                self._artifact = client.create_artifact(bar).id
-
-
-def is_cancelled() -> bool:
-    """A deployment's runner signals its flow, but nothing tells a flow started by hand."""
-    context = FlowRunContext.get()
-    if not (context and context.flow_run):
-        return False
-    state = context.client.read_flow_run(context.flow_run.id).state  # type: ignore[union-attr]
-    return bool(state and (state.is_cancelling() or state.is_cancelled()))
+                self._id = client.create_artifact(bar).id
+            self._shown = done, total

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
+from httpx import HTTPError
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled as CancelledState
@@ -14,57 +16,95 @@ from prefect_builders.builders import Options
 from prefect_builders.dataflow import BuilderNode
 from prefect_builders.engine.run import Setting
 from prefect_builders.errors import Cancelled, TerminalError
+from prefect_builders.flows import server
 from prefect_builders.flows.builder import build, flow_name
 from prefect_builders.flows.deployable import DeployableFlow
+from prefect_builders.flows.flow_run import completed
+from prefect_builders.flows.form import Form
 from prefect_builders.flows.monitor import display
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.tasks.stopper import Stopper
 from prefect_builders.workers import explained
 
 
-def run_subflow(
-    node: BuilderNode,
-    options: Options,
-    setting: Setting,
-    timeout: float | None,
-    stopper: Stopper,
-    after: list[State[Any]],
-) -> State[Any]:
-    """Build, and leave the report on the node. Raises what the build raised."""
-    own = Stopper()
-    stopper.add(own.stop)
-    setting = replace(setting, on_start=lambda run: own.add(run.cancel))
-    if show := display.get():
-        display.set(lambda _, done, total: show(node.node_id, done, total))
+class Subflow:
+    """A builder's run inside a larger one. If the server is lost, it runs without a subflow."""
 
-    def run_builder() -> Any:
-        timer = threading.Timer(timeout or 0, own.stop)
+    def __init__(
+        self,
+        node: BuilderNode,
+        label: str,
+        options: Options,
+        setting: Setting,
+        timeout: float | None,
+        stopper: Stopper,
+    ) -> None:
+        self._node, self._label, self._options = node, label, options
+        self._timeout, self._stopper, self._own = timeout, stopper, Stopper()
+        stopper.add(self._own.stop)
+        self._setting = replace(setting, on_start=lambda run: self._own.add(run.cancel))
+        self._turn = threading.Lock()  # taken once, by the subflow or by `run` in its place
+        self._built = Future[None]()
+
+    def run(self, after: list[State[Any]]) -> State[Any] | None:
+        """Build, and leave the report on the node. Raises what the build raised."""
+        if show := display.get():
+            display.set(lambda _, done, total: show(self._node.node_id, done, total))
+        heard, recorded = threading.Event(), threading.Event()
+        flow = self._flow(heard)
+        call = server.in_background(lambda: flow(return_state=True, wait_for=after), recorded)
+        call.add_done_callback(lambda _: heard.set())
+        answered = server.wait_unless_lost(heard)
+        if self._turn.acquire(blocking=False):
+            if answered and not isinstance(call.exception(), HTTPError):
+                raise Cancelled(call.result().message or call.result().name)
+            self._build()
+            return None
+        self._built.exception()
+        server.wait_unless_lost(recorded)
+        self._built.result()
+        state = call.result() if call.done() and not call.exception() else None
+        return state if state and state.is_completed() else None
+
+    def _flow(self, began: threading.Event) -> Any:
+        def run_builder() -> Any:
+            if not self._turn.acquire(blocking=False):
+                return CancelledState(message="It was built while the server was away.")
+            began.set()
+            try:
+                message = self._build()
+            except BaseException as error:
+                self._built.set_exception(error)
+                if isinstance(error, Cancelled):
+                    return CancelledState(message=str(error))
+                raise
+            self._built.set_result(None)
+            return completed(self._node.report, message)
+
+        # A retry finds a subflow's earlier run by this name, whatever order the threads start in.
+        run_builder.__qualname__ = f"run_builder_{digest(self._node.node_id)}"
+        parent = FlowRunContext.get()
+        assert parent and parent.flow, "subflows are called from a flow"  # noqa: PT018
+        return DeployableFlow(
+            run_builder,
+            name=flow_name(self._node.node_id),
+            task_runner=parent.flow.task_runner,
+            persist_result=False,
+            retries=0,
+        )
+
+    def _build(self) -> str:
+        builder, timer = self._node.builder, threading.Timer(self._timeout or 0, self._own.stop)
         try:
-            if timeout:
+            if self._timeout:
                 timer.start()
             with explained():
-                node.report = build(node.builder, options, setting)
-        except Cancelled as error:
-            if own.stopped and not stopper.stopped:
-                raise TerminalError(f"timed out after {timeout:g} s") from None
-            return CancelledState(message=str(error))
+                inputs = Form(self._options, builder).inputs({})
+                self._node.report, message = build(builder, self._label, inputs, self._setting)
+        except Cancelled:
+            if self._own.stopped and not self._stopper.stopped:
+                raise TerminalError(f"timed out after {self._timeout:g} s") from None
+            raise
         finally:
             timer.cancel()
-        return node.report
-
-    # A retry finds a subflow's earlier run by this name, whatever order the threads start in.
-    run_builder.__qualname__ = f"run_builder_{digest(node.node_id)}"
-    parent = FlowRunContext.get()
-    assert parent and parent.flow, "subflows are called from a flow"  # noqa: PT018
-    subflow: Any = DeployableFlow(
-        run_builder,
-        name=flow_name(node.node_id),
-        task_runner=parent.flow.task_runner,
-        persist_result=False,
-        retries=0,
-    )
-    state: State[Any] = subflow(return_state=True, wait_for=after)
-    if not state.is_completed():
-        failure = state.result(raise_on_failure=False) if state.is_failed() else None
-        raise failure if isinstance(failure, Exception) else Cancelled(state.message or state.name)
-    return state
+        return message

@@ -8,7 +8,7 @@ and the `fingerprint` and the stamp (`rev`, `read`) with which it failed.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -25,11 +25,12 @@ _entry = group_key(["owner", "key"], "")
 
 @dataclass(frozen=True)
 class Failure:
-    """An item that could not be built."""
+    """An item that could not be built. In a run's report, `chunk` says which chunk had it."""
 
     key: Any
     error: str
     traceback: str = ""
+    chunk: str = field(default="", compare=False)
 
 
 class FailureLog:

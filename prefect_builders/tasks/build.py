@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
+
+from prefect.client.schemas.objects import State
+from prefect.states import Cancelled
+from prefect.transactions import CommitMode, transaction
 
 from prefect_builders.builders import Options, Report
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import BuildersError, StoreUnavailable, TerminalError, WorkerLost
-from prefect_builders.tasks.abandonment import when_abandoned
+from prefect_builders.tasks.dask_private import when_abandoned
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers import explained
@@ -42,14 +47,22 @@ def prechunk(run: Run) -> None:
         run.prechunk()
 
 
-def process_item(chunk: Chunk, logger_name: str) -> Outcome:
+def process_item(chunk: Chunk, logger_name: str) -> Outcome | State[Any]:
     """Have a worker build what is left of a chunk."""
     retry_writes = _may_heal if chunk.spec.idempotent else None
     name = f"update_targets {chunk.label}"
-    writer = as_task(update_targets, chunk.spec.options, retry_writes, task_run_name=name)
+    task = as_task(update_targets, chunk.spec.options, retry_writes, task_run_name=name)
+
+    def writer(write: Callable[[], None]) -> None:
+        # A write stands whatever becomes of its chunk. Uncommitted, it would show as RolledBack.
+        with transaction(commit_mode=CommitMode.EAGER):
+            task(write)
+
     with forwarding(logger_name), when_abandoned(chunk.loaded.pool.close):
         outcome = run_chunk(chunk.loaded, chunk.spec, writer)
     chunk.spec = outcome.remaining or chunk.spec
+    if outcome.cancelled:
+        return Cancelled(message=outcome.problem, data=ChunkFailed(outcome))
     if outcome.problem:
         raise ChunkFailed(outcome)
     return outcome

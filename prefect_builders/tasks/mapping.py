@@ -21,7 +21,7 @@ from prefect_builders.workers import explained
 POLL_SECONDS = 0.1
 
 
-def map_chunks(task: Task[..., Outcome], run: Run) -> Iterator[tuple[ChunkSpec, Outcome]]:
+def map_chunks(task: Task[..., Any], run: Run) -> Iterator[tuple[ChunkSpec, Outcome]]:
     """Each chunk with its outcome, as they finish.
 
     `Task.map` needs all the chunks at the start. A run makes them as they are needed, so that

@@ -4,13 +4,16 @@ import sys
 from contextlib import closing
 
 import pytest
+from prefect.client.orchestration import get_client
 from prefect.flows import load_flow_from_entrypoint
 
 from prefect_builders import ConfigurationError, deploy
+from prefect_builders.deployments import automations as our_automations
 from prefect_builders.deployments.code_locations import location_of
 from prefect_builders.deployments.entrypoint import Entrypoint
+from prefect_builders.flows.backlog import skip_surplus_runs
 from prefect_builders.loading.files import load
-from tests.support.operating import Api, Project
+from tests.support.operating import Api, Project, poll
 
 PIPELINE = """
 class Second(Multiply):
@@ -46,6 +49,17 @@ read, save = StoreReader("read", store("items")), StoreWriter("save", __builder_
 saving = DataFlow("saving")
 saving.add_edge(read @ "dataset" > save @ "dataset")
 """
+DESCRIBED = '''
+def halved(item):
+    """Halves n.
+
+    Odd numbers round down.
+    """
+    return {"n": item["n"] // 2}
+
+half = MapBuilder.from_function(halved, store("doubled"), store("halves"))
+__builders__ = [__builder__, half, shuffled, MapBuilder.from_function(dict, store("a"), store("b"))]
+'''
 CONTAINER = {
     "job_configuration": {"image": "{{ image }}", "env": "{{ env }}", "cpu": "{{ cpu }}"},
     "variables": {
@@ -95,7 +109,10 @@ def test_the_command_deploys_and_deploying_again_updates_in_place(api, project):
     assert f"Deployed {project.name}/shop: {api.server.url}" in done.stdout
     schedule = first["schedules"][0]["schedule"]
     assert (schedule["cron"], schedule["timezone"]) == ("0 3 * * *", "Europe/Paris")
-    assert (first["work_queue_name"], sorted(first["tags"])) == ("night", ["a", "b"])
+    assert (first["work_queue_name"], sorted(first["tags"])) == (
+        "night",
+        ["a", "b", "doubled", "items"],
+    )
     assert first["job_variables"]["env"]["LEVEL"] == "3"
     assert first["job_variables"]["stream_output"] is False
     assert first["entrypoint"].endswith(".file=shop%2Epy&retries=5")
@@ -107,10 +124,81 @@ def test_the_command_deploys_and_deploying_again_updates_in_place(api, project):
     [again] = deploy("shop.py", pool=pool)
     second = api.deployment(again.name)
     assert (second["id"], second["paused"]) == (first["id"], True)
-    assert (second["schedules"], second["tags"]) == ([], [])
+    assert (second["schedules"], sorted(second["tags"])) == ([], ["doubled", "items"])
     assert second["work_queue_name"] in ("default", None)
     assert "stream_output" not in second["job_variables"]
     assert len(automations(api, first["id"])) == 1
+
+
+def test_the_description_has_the_stores_and_whole_docstrings(api, project):
+    add(project, DESCRIBED)
+    [made] = deploy("shop.py", pool=api.pool())
+    description = api.deployment(made.name)["description"]
+    assert "` halved ` reads ` shop.db:doubled ` and writes ` shop.db:halves `" in description
+    assert "Halves n.\n\nOdd numbers round down.\n" in description
+    assert "multiplier : int\n    What to multiply by." in description
+    assert description.count("```text") == 2
+
+
+def test_another_file_of_the_same_name_is_refused(api, project, tmp_path):
+    pool, twin = api.pool(), Project(tmp_path / "twin", name=project.name)
+    [made] = deploy("shop.py", pool=pool)
+    assert deploy(project.code / "shop.py", pool=pool) == [made]
+    for arguments in (
+        {"target": "shop.py", "source": twin.code},
+        {"target": twin.code / "shop.py"},
+    ):
+        with pytest.raises(ConfigurationError, match=r"another --name.*--replace"):
+            deploy(**arguments, pool=pool)
+    assert "twin" not in str(api.deployment(made.name))
+    assert deploy("shop.py", pool=pool, source=twin.code, replace=True) == [made]
+    assert "twin" in str(api.deployment(made.name)["pull_steps"])
+
+
+def test_a_refused_automation_changes_nothing(api, project, monkeypatch):
+    def unacceptable(*arguments):
+        automation = run_after(*arguments)
+        automation.actions[0].parameters = {"query": "{{ a template that is never closed"}
+        return automation
+
+    def state():
+        found = automations(api, made.id)
+        return api.deployment(made.name), {
+            each["name"]: each["trigger"]["within"] for each in found
+        }
+
+    pool, run_after = api.pool(), our_automations.run_after
+    deploy("shop.py", pool=pool, after="Export")
+    [made] = deploy("shop.py", pool=pool, after="Import")
+    before = state()
+    assert f"{made.name}: run after Import" in before[1]
+    monkeypatch.setattr(our_automations, "run_after", unacceptable)
+    for name in ("shop", "new"):
+        with pytest.raises(ConfigurationError, match="Prefect refused"):
+            deploy("shop.py", pool=pool, name=name, interval="1h", after="B", crash_after=99)
+    assert (state(), api.deployment(f"{project.name}/new")) == (before, None)
+
+
+def test_one_scheduled_run_waits_and_no_persons_run_is_dropped(api, project):
+    [made] = deploy("shop.py", pool=api.pool(), interval="1s")
+    by_hand = {api.start(made.id), api.start(made.id)}
+    api.post(f"deployments/{made.id}/schedule", min_runs=4, max_runs=4)
+    scheduled = poll(lambda: len(runs := api.runs(made.id)) >= 6 and runs)
+    scheduled = [run["id"] for run in scheduled if run["id"] not in by_hand][:4]
+    for run in scheduled:
+        api.set_state(run, "SCHEDULED", "AwaitingConcurrencySlot")
+    api.request("PATCH", f"flow_runs/{scheduled[3]}", {"parameters": {"full": True}})
+    with get_client(sync_client=True) as client:
+        skip_surplus_runs(client, client.read_flow_run(scheduled[0]))
+    assert [api.state(run)["name"] == "Skipped" for run in scheduled] == [False, True, True, False]
+    assert {api.state(run)["type"] for run in by_hand} == {"SCHEDULED"}
+
+
+def test_an_entrypoint_and_a_form_of_the_first_release_still_run(api, project):
+    path = "prefect_builders.deployments.entrypoint.file=shop%2Epy&workers=1&max_failures=3"
+    sent = {"full": False, "retry_failed": False, "query": None, "limit": None, "chunks": None}
+    project.fill()
+    assert load_flow_from_entrypoint(path)(**sent, workers=1, multiplier=2).built == 12
 
 
 def test_the_server_refuses_bad_answers(api, project):

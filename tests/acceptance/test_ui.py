@@ -9,8 +9,9 @@ from contextlib import closing, contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from prefect_builders import builder_flow, deploy
+from prefect_builders import MongoDBCredentials, builder_flow, deploy
 from prefect_builders.loading.files import load
+from prefect_builders.stores import BlockSecret
 from tests.support.operating import Api, Project, poll, pool_worker
 
 HOSTILE = [
@@ -18,6 +19,7 @@ HOSTILE = [
     "[link](http://127.0.0.1:9/x) ![image](/x.png) http://127.0.0.1:9/bare",
     "a | b `c` ``d`` **e** # f",
 ]
+TYPED_BLOCK = "block_types/slug/mongodb-credentials/block_documents/name/typed"
 expect.set_options(timeout=30_000)
 
 
@@ -49,13 +51,20 @@ def browse(server):
         browser.close()
 
 
-def submit(page, deployment, multiplier, folder):
+def submit(page, deployment, folder, multiplier=None, query=None, retry_failed=None):
     page.goto(f"/v2/deployments/deployment/{deployment}")
     page.get_by_role("button", name="Run", exact=True).click()
     page.get_by_role("menuitem", name=re.compile("custom run", re.IGNORECASE)).click()
     expect(page.get_by_text("What to multiply by.")).to_be_visible()
-    page.get_by_role("spinbutton", name="multiplier").fill(str(multiplier))
-    page.screenshot(path=folder / "form.png")
+    expect(page.get_by_text('such as {"type": "fruit"}')).to_be_visible()
+    if multiplier:
+        page.get_by_role("spinbutton", name="multiplier").press_sequentially(str(multiplier))
+    if query:
+        page.locator(".cm-content").first.press_sequentially(query)
+    if retry_failed:
+        page.get_by_label("Select retry_failed").click()
+        page.get_by_role("option", name=retry_failed).click()
+    page.screenshot(path=folder / "form.png", full_page=True)
     for _ in range(5):  # the server answers 503 while its SQLite file is busy
         with page.expect_response("**/create_flow_run") as created:
             page.get_by_role("button", name="Submit").click()
@@ -79,16 +88,28 @@ def test_change_the_multiplier_see_the_summary_and_retry_one_chunk(api, project,
     settings = {"source": project.fill().code, "chunks": 4, "workers": 2, "retries": 0}
     [made] = deploy("shop.py", pool=pool, **settings)
     with pool_worker(api.server, pool, tmp_path), browse(api.server) as page:
-        api.completes(run := submit(page, made.id, 5, tmp_path))
+        api.completes(run := submit(page, made.id, tmp_path, multiplier=5))
         assert project.built() == {k: 5 * k for k in range(12)}
         see_summary(page, run, built=12, failed=0)
 
         (tmp_path / "fail-7").touch()
-        run = submit(page, made.id, 3, tmp_path)
+        code = project.code / "shop.py"  # the form was deployed before this edit
+        code.write_text(code.read_text().replace("multiplier: int = 2", "multiplier: int = 3"))
+        run = submit(page, made.id, tmp_path, query='{"k": {"$gte": 0}}', retry_failed="true")
+        sent = api.get(f"flow_runs/{run}")["parameters"]
+        assert (sent["query"], sent["retry_failed"]) == ({"k": {"$gte": 0}}, True)
         assert api.ending(run)["type"] == "FAILED"
         see_summary(page, run, built=11, failed=1)
         expect(page.get_by_role("row", name="7 ValueError: no price")).to_be_visible()
         page.screenshot(path=tmp_path / "summary.png")
+        page.goto(f"/v2/deployments/deployment/{made.id}?tab=Description")
+        page.goto(page.get_by_role("link", name="doubled").first.get_attribute("href"))
+        expect(page.get_by_text("Not fresh: 1 failed").first).to_be_visible()
+        page.screenshot(path=tmp_path / "statuses.png")
+        page.goto(f"/v2/runs/flow-run/{run}?tab=Artifacts")
+        page.get_by_role("link", name=re.compile("status-doubled")).first.click()
+        expect(page.get_by_role("heading", name="Not fresh: 1 failed")).to_be_visible()
+        page.screenshot(path=tmp_path / "status.png")
 
         (tmp_path / "fail-7").unlink()
         project.keys_seen()
@@ -101,6 +122,40 @@ def test_change_the_multiplier_see_the_summary_and_retry_one_chunk(api, project,
         page.screenshot(path=tmp_path / "retried.png")
     assert project.keys_seen() == [7]
     assert project.built() == {k: 3 * k for k in range(12)}
+
+
+def test_find_a_deployment_by_its_collection_and_save_credentials(api, project, tmp_path):
+    MongoDBCredentials.register_type_and_schema()
+    pool, other = api.pool(), Project(tmp_path / "other")
+    deploy("shop.py", pool=pool, source=project.code)
+    deploy("shop.py:shuffled", pool=pool, source=other.code)
+    with browse(api.server) as page:
+        page.goto("/v2/deployments")
+        expect(page.get_by_role("link", name="shop-shuffled")).to_be_visible()
+        page.screenshot(path=tmp_path / "list.png")
+        page.get_by_text("Filter by tags").or_(page.get_by_placeholder("Filter by tags")).click()
+        page.keyboard.type("doubled\n")
+        page.keyboard.press("Escape")
+        expect(page.get_by_role("link", name="shop-shuffled")).to_be_hidden()
+        page.get_by_role("link", name="shop", exact=True).click()
+        page.get_by_role("tab", name="Description").click()
+        expect(page.get_by_text("reads shop.db:items and writes shop.db:doubled")).to_be_visible()
+        expect(page.get_by_text("What to multiply by.")).to_be_visible()
+        page.screenshot(path=tmp_path / "description.png")
+
+        page.goto("/v2/blocks/catalog/mongodb-credentials/create")
+        page.get_by_label("Name", exact=True).press_sequentially("typed")
+        page.get_by_label("Host").press_sequentially("mongodb://ann:pasted-word@db")
+        page.get_by_label("Password (Optional)").press_sequentially("typed-word")
+        page.screenshot(path=tmp_path / "block.png", full_page=True)
+        page.get_by_role("button", name=re.compile("Save|Create")).click()
+        expect(page.get_by_text("Paste this snippet")).to_be_visible()
+        assert "-word" not in page.get_by_role("main").inner_text()
+    saved = api.get(TYPED_BLOCK)
+    assert "-word" not in str(saved)
+    assert BlockSecret("mongodb-credentials/typed").resolve().keys() == {"host", "password"}
+    typed = {"schema": saved["block_schema"]["fields"], "values": {"host": "mongodb://a:b@db"}}
+    assert not api.post("ui/schemas/validate", **typed)["valid"]  # for a UI that asks
 
 
 def retry(page):
@@ -116,12 +171,12 @@ def test_keys_and_errors_stay_text_in_both_uis(api, project):
     project.fill([{"k": text, "n": 1, "error": text, "last_updated": 1} for text in texts])
     flow = builder_flow(load(str(project.code / "shop.py")), workers=1, chunks=1, retries=0)
     run = str(flow(return_state=True).state_details.flow_run_id)
-    [summary] = [each["id"] for each in api.artifacts(run) if each["type"] == "markdown"]
+    [summary] = [each["id"] for each in api.artifacts(run) if each["description"] == "Summary"]
     with browse(api.server) as page:
         for ui in ("", "/v2"):
             page.goto(f"{ui}/artifacts/artifact/{summary}")
             failures = page.locator("table", has_text="ValueError")
-            expect(failures.locator("td > code")).to_have_count(2 * len(texts))
+            expect(failures.locator("td > code")).to_have_count(5 * len(texts))
             for text in [*map(repr, HOSTILE), *(f"ValueError: {text}" for text in HOSTILE)]:
                 expect(failures.get_by_text(text, exact=True)).to_be_visible()
             assert page.locator("td :not(code)").count() == 0

@@ -2,6 +2,8 @@
 
 from tests.support.servers import wait_for
 
+ENDED = ("COMPLETED", "FAILED", "CANCELLED")
+
 
 def _run_id(state):
     return str(state.state_details.flow_run_id)
@@ -12,7 +14,7 @@ def task_runs(server, state, count):
 
     def ended():
         runs = server.post("task_runs/filter", flow_runs={"id": {"any_": [_run_id(state)]}})
-        done = {r["name"]: r for r in runs if r["state_type"] in ("COMPLETED", "FAILED")}
+        done = {r["name"]: r for r in runs if r["state_type"] in ENDED}
         return len(done) >= count and done
 
     return wait_for(ended)

@@ -119,4 +119,8 @@ class PrefectServer(Service):
         return False
 
     def post(self, path, **body):
-        return httpx.post(f"{self.api}/{path}", json=body, timeout=30).raise_for_status().json()
+        def answer():  # 503 while the server's SQLite file is busy
+            response = httpx.post(f"{self.api}/{path}", json=body, timeout=30)
+            return response.status_code != 503 and response
+
+        return wait_for(answer).raise_for_status().json()

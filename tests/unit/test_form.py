@@ -102,7 +102,7 @@ def test_an_option_of_one_run_is_not_a_setting_of_the_flow(builder):
 
 
 def test_no_field_is_a_secret_a_place_or_code(builder):
-    own = set(builder_flow(builder).parameters.properties) - set(RUN_FIELDS)
+    own = set(builder_flow(builder).parameters.properties) - {*RUN_FIELDS, "plan_only"}
     assert own == {"multiplier", "rounding", "label", "exact", "field", "region"}
 
 
@@ -115,7 +115,7 @@ def test_no_field_is_the_password_of_a_maggma_store():
             source = stores.MongoStore("shop", "items", username=user, password=pw)
             super().__init__(source, stores.MemoryStore())
 
-    assert set(builder_flow(Copy()).parameters.properties) - set(RUN_FIELDS) == {"user"}
+    assert set(builder_flow(Copy()).parameters.properties) - {*RUN_FIELDS, "plan_only"} == {"user"}
 
 
 @pytest.mark.parametrize(

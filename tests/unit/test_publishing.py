@@ -6,13 +6,13 @@ from markdown_it import MarkdownIt
 import prefect_builders.tasks.logs  # noqa: F401 - it installs the filter
 from prefect_builders import ConfigurationError
 from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts, Report, Timing
-from prefect_builders.flows.publishing import summary_of
+from prefect_builders.flows.summary import Inputs, summary_of
 from prefect_builders.incremental.failures import Failure
 
 
 def cells(report):
     """The parsed content of each table cell and heading."""
-    tokens = MarkdownIt("commonmark").enable("table").parse(summary_of(report))
+    tokens = MarkdownIt("commonmark").enable("table").parse(summary_of(report, Inputs(), []))
     return [token.children for token in tokens if token.type == "inline"]
 
 
@@ -29,16 +29,17 @@ def test_the_summary_has_counts_rate_and_slowest_items():
     ["<b>x</b>", "[a](/b)", "`", "``` ` ``", "a | b", r"a \| *b*", r"\\| *b*", "a\n\n# b", "\\"],
 )
 def test_an_error_is_one_code_span(error):
-    [span] = cells(Report(builder="B", failed=1, failures=(Failure(1, error),)))[-1]
+    found = cells(Report(builder="B", failed=1, failures=(Failure(1, error),)))
+    [span] = found[[cell and cell[0].content for cell in found].index("chunk") + 2]
     assert span.type == "code_inline"
     assert span.content.replace("\\", "") == " ".join(error.split()).replace("\\", "")
 
 
 def test_the_table_of_failures_is_bounded():
     failures = tuple(Failure("k" * 10_000, "e" * 10_000) for _ in range(500))
-    summary = summary_of(Report(builder="B") + Counts(failed=500, failures=failures))
+    summary = summary_of(Report(builder="B") + Counts(failed=500, failures=failures), Inputs(), [])
     assert f"Failures ({MAX_FAILURES_LISTED} of 500)" in summary
-    assert len(summary) < 25_000
+    assert len(summary) < 26_000
 
 
 def test_prefects_log_of_our_error_has_its_cause_and_no_traceback():

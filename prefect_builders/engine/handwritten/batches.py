@@ -109,6 +109,7 @@ class Results:
             built=len(self.results) - len(failures),
             failed=len(failures),
             failures=failures,
+            unfinished=-len(batch.items),  # they were counted as such when they were read
             slowest=tuple(
                 Timing(timed[at][1], describe(builder, batch.items[at], batch.first + at))
                 for at in slow
@@ -124,7 +125,8 @@ class Results:
             if marks.FIELD in result if ours else result.get("state") == "failed":
                 error = headline(Exception(result.get("error") or "it failed or timed out"))
                 key = get_path(result, self.builder.target.key)
-                yield Failure(key, error.removeprefix("Exception: "))
+                traceback = result[marks.FIELD].get("traceback", "") if ours else ""
+                yield Failure(key, error.removeprefix("Exception: "), traceback)
 
     def write(self) -> None:
         results = pickle.loads(self._copy) if self._tried and self._copy else list(self.results)

@@ -112,8 +112,11 @@ class LedgerAttempt(Attempt[S]):
 
     def failed(self, error: BaseException) -> Outcome:
         outcome = super().failed(error)
-        blames_item = Counts(failed=ITEM_NOTE in outcome.problem)
-        return replace(outcome, counts=outcome.counts + blames_item)
+        if ITEM_NOTE not in outcome.problem:
+            return outcome
+        counts = outcome.counts + Counts(failed=1, unfinished=-min(outcome.counts.unfinished, 1))
+        errors = (f"chunk {self.spec.label}: {outcome.problem}",)
+        return replace(outcome, counts=replace(counts, errors=errors))
 
 
 class PrechunkAttempt(LedgerAttempt[PrechunkSpec]):
@@ -141,6 +144,7 @@ class PrechunkJob:
     def _process_all(self) -> Iterator[bool]:
         builder = self.builder
         for batch in batches(iter(items_of(builder)), builder.chunk_size):
+            self.context.notify(Counts(unfinished=len(batch.items)))  # until they are written
             timed = process(
                 builder, self.context.current_item, list(enumerate(batch.items, batch.first))
             )
@@ -169,6 +173,7 @@ class BatchAttempt(LedgerAttempt[BatchSpec]):
         assert processor, "a batch is attempted where it was read"
         if spec.attempt > 1 and batch.pickles:  # the last attempt may have altered the items
             batch = replace(batch, items=list(map(pickle.loads, batch.pickles)))
+        self.counts += Counts(unfinished=len(batch.items))
         self.may_retry &= bool(batch.pickles) or not isinstance(processor.pool, LocalPool)
         self.spec = replace(spec, processed=(processed := dict(spec.processed)))
         timed = processor.process(batch, processed, self.supervision())

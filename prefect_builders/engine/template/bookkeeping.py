@@ -51,7 +51,8 @@ def remove_leftovers(plan: Planned, keys: Iterable[Any], deleting: bool) -> Coun
     for page in pages(keys):
         fates += settle_leftovers(plan.records, page, deleting, plan.tag)
     deleted = fates[Fate.DELETE] + fates[Fate.DISCARD]
-    return Counts(deleted=deleted, orphans=fates.total() - deleted)
+    marked = fates[Fate.MARK] + fates[Fate.UNMARK]
+    return Counts(deleted=deleted, orphans=fates.total() - deleted, new_orphans=marked)
 
 
 def find_overwritten(plan: Planned) -> Counts:

@@ -84,6 +84,12 @@ class TemplateRun(Run):
         counts = [self.counts, *list(self.loaded.progress.values())]
         return sum(c.built + c.failed + c.gone for c in counts), len(self.plan.findings.work)
 
+    def outline(self) -> str:
+        findings = self.plan.findings
+        reasons = [f"{count:,} {reason}" for reason, count in findings.counts.items() if count]
+        found = ", ".join([*reasons, f"{findings.unchanged:,} unchanged"])
+        return f"{len(findings.work):,} to build, in {self._chunk_count:,} chunks ({found})"
+
     @property
     def _failures_allowed(self) -> int:
         return self.options.failures_allowed(self.plan.findings.items)

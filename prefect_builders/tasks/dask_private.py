@@ -1,4 +1,8 @@
-"""Stopping a chunk on a Dask worker once its run was cancelled or killed."""
+"""All that we use of Dask beyond its public interface, which a new version may change.
+
+A chunk on a Dask worker must stop once its run was cancelled or killed. Dask gives a task no
+way to ask, so we read `worker.state.tasks`, the worker's own record.
+"""
 
 from __future__ import annotations
 

@@ -1,0 +1,58 @@
+"""Keeping the scheduled runs of a slow build from piling up."""
+
+from __future__ import annotations
+
+import json
+import time
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.states import Cancelled
+
+AT_ONCE = 20
+PAUSE_SECONDS = 0.5
+"""Between further requests, to stay within Prefect Cloud's rate limit."""
+
+
+def skip_surplus_runs(client: SyncPrefectClient, running: FlowRun) -> None:
+    """Of the automatic runs that wait for this one, keep the first with each set of parameters.
+
+    One run builds all that is stale, so the others would find nothing to do.
+    """
+    now, kept, skipped = datetime.now(UTC), dict[str, FlowRun](), 0
+    soon: dict[str, Any] = {
+        "deployment_id": {"any_": [running.deployment_id]},
+        "state": {"type": {"any_": ["SCHEDULED"]}},
+        "expected_start_time": {"before_": now + timedelta(minutes=1)},  # workers ask early
+    }
+    order = FlowRunSort.EXPECTED_START_TIME_ASC
+    for run in client.read_flow_runs(flow_run_filter=FlowRunFilter(**soon), sort=order):
+        if not (_is_automatic(run) and _is_waiting(run, now)):
+            continue
+        first = kept.setdefault(
+            json.dumps([run.parameters, run.job_variables], sort_keys=True), run
+        )
+        if first is not run:
+            message = f"The run {first.name} is waiting already, and will do the same work."
+            client.set_flow_run_state(run.id, Cancelled(name="Skipped", message=message))
+            skipped += 1
+            time.sleep(PAUSE_SECONDS if skipped >= AT_ONCE else 0)
+
+
+def _is_automatic(run: FlowRun) -> bool:
+    """Started by a schedule or an automation, and not being retried by a person."""
+    triggered = bool(run.created_by and run.created_by.type == "AUTOMATION")
+    return (
+        (run.auto_scheduled or triggered)
+        and not run.run_count
+        and run.state_name != "AwaitingRetry"
+    )
+
+
+def _is_waiting(run: FlowRun, now: datetime) -> bool:
+    due = run.expected_start_time is not None and run.expected_start_time <= now
+    return due or run.state_name == "AwaitingConcurrencySlot"

@@ -1,0 +1,85 @@
+"""What a flow reads and writes, and what its author says of it, for its page in the UI."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from prefect_builders.engine.protocol import is_builder, name_of
+from prefect_builders.flows import markdown
+from prefect_builders.flows.builder_parameters import users_classes
+from prefect_builders.incremental.fingerprint.parameters import parameters
+from prefect_builders.loading.runnables import is_chain, is_graph
+from prefect_builders.stores.maggma.adapter import as_store, is_store
+
+
+@dataclass(frozen=True)
+class Part:
+    """A builder, a node or a chain's stage, with the object that holds the user's code."""
+
+    name: str
+    code: Any
+    reads: list[Any]
+    writes: list[Any]
+
+
+def parts_of(runnable: Any) -> list[Part]:
+    if is_builder(runnable):
+        return [Part(name_of(runnable), runnable, _reads(runnable), list(runnable.targets))]
+    if is_chain(runnable):
+        return [Part(stage.name, stage, [], []) for stage in runnable.stages()]
+    if not is_graph(runnable):
+        return []
+    builders, nodes = runnable.builders(), runnable.nodes
+    return [
+        Part(name, builders.get(name, node), list(node._reads()), list(node._writes()))
+        for name, node in ((name, nodes[name]) for name in runnable.graph().order())
+    ]
+
+
+def collection_name(store: Any) -> str:
+    return getattr(store, "collection_name", None) or as_store(store).name
+
+
+def describe(runnable: Any) -> str:
+    """A line for each part, and then its docstrings, whole. No store is connected."""
+    sections = []
+    for part in parts_of(runnable):
+        uses = [("reads", part.reads), ("writes", part.writes)]
+        does = " and ".join(f"{verb} {_names(stores)}" for verb, stores in uses if stores)
+        sections.append(f"{markdown.text(part.name)} {does}".rstrip())
+        sections += map(markdown.block, dict.fromkeys(_docstrings(part.code)))
+    return "\n\n".join(sections)
+
+
+def _reads(builder: Any) -> list[Any]:
+    """Its sources, and the stores that it only looks into."""
+    stores = {id(s): s for s in [*builder.sources, *filter(is_store, vars(builder).values())]}
+    only_written = {*map(id, builder.targets)} - {*map(id, builder.sources)}
+    return [store for key, store in stores.items() if key not in only_written]
+
+
+def _names(stores: list[Any]) -> str:
+    return ", ".join(markdown.text(as_store(store).name) for store in stores)
+
+
+def _docstrings(code: Any) -> Iterator[str]:
+    """That of the user's class, and those of the functions that the object was given."""
+    if documented := [kind for kind in users_classes(type(code)) if kind.__doc__]:
+        yield inspect.cleandoc(documented[0].__doc__ or "")
+    for value in (parameters(code) if is_builder(code) else vars(code)).values():
+        for given in value if isinstance(value, list | tuple) else [value]:
+            function = given.func if isinstance(given, partial) else given
+            if _is_users_function(function) and function.__doc__:
+                yield inspect.cleandoc(function.__doc__)
+
+
+def _is_users_function(value: Any) -> bool:
+    if not (callable(value) and (inspect.isroutine(value) or inspect.isclass(value))):
+        return False
+    package = (getattr(value, "__module__", None) or "builtins").partition(".")[0]
+    return package not in {*sys.stdlib_module_names, "prefect_builders"}

@@ -1,0 +1,62 @@
+"""The event that a run emits with its report, for `--after` and for users' automations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowFilter, FlowRunFilter
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.events import emit_event
+
+from prefect_builders.engine.report import Report
+from prefect_builders.flows import server
+from prefect_builders.flows.form import PLAN_ONLY
+
+EVENT = "prefect-builders.run.finished"
+OK = "prefect-builders.ok"
+CHANGED = "prefect-builders.changed"
+READY = "prefect-builders.ready"
+"""The run ended well, and the target has changed since the last run that did."""
+RUNS_LOOKED_AT = 50
+
+
+def resource_id(builder_name: str) -> str:
+    return f"prefect-builders.builder.{builder_name}"
+
+
+def emit_finished(report: Report, resumed: bool) -> None:
+    """`resumed` says that an earlier attempt at this run may have written something."""
+    changed = bool(report.built or report.deleted or report.new_orphans)
+    # What a failed run wrote was held back from followers, so the next good run releases it.
+    held_back = [True]
+    if report.ok and not (changed or resumed):
+        server.save("the run's event", lambda client: held_back.append(_follows_bad_run(client)))
+    labels = {OK: report.ok, CHANGED: changed, READY: report.ok and held_back[-1]}
+    resource = {
+        "prefect.resource.id": resource_id(report.builder),
+        "prefect.resource.name": report.builder,
+        **{label: str(value).lower() for label, value in labels.items()},
+    }
+    emit_event(
+        EVENT, resource, payload={"ok": report.ok, "seconds": report.seconds, **report.numbers()}
+    )
+
+
+def _follows_bad_run(client: SyncPrefectClient) -> bool:
+    """Whether the last run of this flow, or of this deployment, failed or was cut short."""
+    this = server.this_run()
+    ended: dict[str, Any] = {
+        "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]}},
+        "start_time": {"is_null_": False},
+    }
+    same_flow: dict[str, Any] = {"id": {"any_": [this.flow_id]}}
+    runs = client.read_flow_runs(
+        flow_filter=FlowFilter(**same_flow),
+        flow_run_filter=FlowRunFilter(**ended),
+        sort=FlowRunSort.END_TIME_DESC,
+        limit=RUNS_LOOKED_AT,
+    )
+    builds = [run for run in runs if not run.parameters.get(PLAN_ONLY)]
+    own = [run for run in builds if run.deployment_id == this.deployment_id]
+    return any(not (run.state and run.state.is_completed()) for run in builds[:1] + own[:1])

@@ -1,0 +1,102 @@
+"""What every run of our flows does around its work: its turn, its logs and its final state."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from threading import Event
+from typing import Any
+
+from prefect.client.schemas.objects import State
+from prefect.context import FlowRunContext
+from prefect.logging import get_run_logger
+from prefect.states import Cancelled as CancelledState
+from prefect.states import Completed
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from prefect_builders.engine.run import Setting
+from prefect_builders.errors import Cancelled
+from prefect_builders.flows import server
+from prefect_builders.flows.backlog import skip_surplus_runs
+from prefect_builders.stores.secrets import redact
+from prefect_builders.tasks.logs import rate_limited
+
+Work = Callable[[Setting], tuple[Any, str]]
+"""Does a flow's work, and returns its result with a message for the Completed state."""
+
+
+@dataclass
+class Ending:
+    """How the work ended, which is known before Prefect has recorded it."""
+
+    reached: Event = field(default_factory=Event)
+    result: Any = None
+    error: BaseException | None = None
+
+
+ending: ContextVar[Ending | None] = ContextVar("ending", default=None)
+"""Set it to learn how the outermost flow's work ended, even if the server never does."""
+
+
+def run_to_end(work: Work, *, repeatable: bool) -> State[Any]:
+    """The body of a flow. `repeatable` says that doing part of the work twice does no harm."""
+    run = server.this_run()
+    told = (None if run.parent_task_run_id else ending.get()) or Ending()
+    told.reached.clear()
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(rate_limited())
+            if _holds_lease():
+                stack.enter_context(server.repeating(_skip_surplus, lambda: server.POLL_SECONDS))
+                server.in_background(_skip_surplus)
+            told.result, message = _outliving_lease(work, repeatable)
+    except BaseException as error:
+        told.error = error
+        if isinstance(error, Cancelled):
+            return CancelledState(message=str(error))
+        raise
+    else:
+        told.error = None
+        return completed(told.result, message)
+    finally:
+        told.reached.set()
+
+
+def completed(result: Any, message: str) -> State[Any]:
+    return Completed(data=result, message=redact(message))
+
+
+def _skip_surplus() -> None:
+    skip_surplus_runs(server.run_client(), server.this_run())
+
+
+def _holds_lease() -> bool:
+    """Whether this is the run of a deployment that limits how many run at once."""
+    state = server.this_run().state
+    return bool(state and state.state_details.deployment_concurrency_lease_id)
+
+
+def _outliving_lease(work: Work, repeatable: bool) -> tuple[Any, str]:
+    """Carry on when Prefect interrupts the run because it cannot renew the deployment's lease.
+
+    A server forgets its leases when it restarts. The interruption is a `CancelledError`, which
+    otherwise only the flow's timeout raises. It comes once, and the stores know what is done.
+    """
+    context, started = FlowRunContext.get(), time.monotonic()
+    assert context and context.flow  # noqa: PT018
+    run = server.this_run()
+    remote = not isinstance(context.task_runner, ThreadPoolTaskRunner)
+    setting = Setting(run_id=str(run.id), retrying=run.run_count > 1, remote=remote)
+    try:
+        return work(setting)
+    except asyncio.CancelledError:
+        timeout = context.flow.timeout_seconds
+        timed_out = timeout and time.monotonic() - started > timeout - 1  # its clock began earlier
+        if timed_out or not (repeatable and _holds_lease()):
+            raise
+    get_run_logger().warning("Prefect lost this run's lease. The run carries on with what is left.")
+    return work(replace(setting, retrying=True))

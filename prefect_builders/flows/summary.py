@@ -1,0 +1,109 @@
+"""A run's summary, in Markdown. Its size does not depend on the number of items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect_builders.engine.options import OPTIONS, Options
+from prefect_builders.engine.report import MAX_FAILURES_LISTED, Report, place_in
+from prefect_builders.flows.markdown import table, text
+from prefect_builders.incremental.plan import show_key
+from prefect_builders.stores.documents.encoding import to_json
+
+MAX_QUERY = 2_000
+_ALWAYS = ("built", "unchanged", "failed", "deleted")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run was asked to do.
+
+    Attributes
+    ----------
+    options : Options
+    parameters : dict
+        The builder's own parameters that its form shows, with their values in this run.
+    changed : dict
+        Those of them that this run set to another value than the code's, with the code's.
+    """
+
+    options: Options = field(default_factory=Options)
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    changed: Mapping[str, Any] = field(default_factory=dict)
+
+
+def summary_of(report: Report, inputs: Inputs, notes: list[str]) -> str:
+    parts = [counts_of(report), *map(sentence, notes), *_steps(report), *problems_of(report)]
+    parts += inputs_of(inputs)
+    if report.slowest:
+        rows = [[text(item), f"{seconds:.3f}"] for seconds, item in report.slowest]
+        parts += ["### Slowest items", table(["item", "seconds"], rows)]
+    return "\n\n".join(parts)
+
+
+def sentence(note: str) -> str:
+    return text(note, MAX_QUERY)
+
+
+def counts_of(report: Report) -> str:
+    counts = {n: f"{c:,}" for n, c in report.numbers().items() if c or n in _ALWAYS}
+    counts |= {"seconds": f"{report.seconds:,.1f}", "items a second": f"{report.rate:,.0f}"}
+    return table([name.replace("_", " ") for name in counts], [list(counts.values())])
+
+
+def problems_of(report: Report) -> Iterator[str]:
+    """The errors and the failed items, each with its builder."""
+    reports = _reports(report)
+    errors = [
+        list(map(text, [error.partition('\n  File "')[0], place_in(error), name]))
+        for name, each in reports.items()
+        for error in each.errors
+    ]
+    if errors:
+        yield "### Errors"
+        yield table(["error", "raised at", "builder"], errors[:MAX_FAILURES_LISTED])
+    share = max(MAX_FAILURES_LISTED // max(sum(bool(r.failures) for r in reports.values()), 1), 1)
+    rows = [
+        list(map(text, [show_key(f.key), f.error, place_in(f.traceback), name, f.chunk]))
+        for name, each in reports.items()
+        for f in each.failures[:share]
+    ]
+    if rows:
+        yield f"### Failures ({len(rows)} of {report.failed + report.failed_earlier:,})"
+        yield table(["key", "error", "raised at", "builder", "chunk"], rows)
+
+
+def inputs_of(inputs: Inputs) -> Iterator[str]:
+    """The query, the options that are not at their defaults, and the builder's parameters."""
+    given = {n: v for n in OPTIONS if (v := getattr(inputs.options, n)) != OPTIONS[n].default}
+    query = given.pop("query", None)
+    rows = [["query", text(to_json(query), MAX_QUERY) if query else "none: the whole source"]]
+    for name, value in inputs.parameters.items():
+        usual = (
+            f" (the code has {text(to_json(inputs.changed[name]))})"
+            if name in inputs.changed
+            else ""
+        )
+        rows.append([text(name), text(to_json(value)) + usual])
+    rows += [[text(name), text(to_json(value))] for name, value in given.items()]
+    yield from ["### Query and parameters", table(["name", "value"], rows)]
+
+
+def _reports(report: Report) -> dict[str, Report]:
+    """Those of a pipeline's builders, or else the report itself."""
+    if steps := getattr(report, "steps", None):
+        return {name: step.report for name, step in steps.items() if step.report}
+    return {report.builder: report}
+
+
+def _steps(report: Report) -> Iterator[str]:
+    """A row for each builder or node of a pipeline."""
+    rows = []
+    for name, step in getattr(report, "steps", {}).items():
+        counts = [f"{getattr(step.report, n):,}" if step.report else "" for n in _ALWAYS]
+        why = "" if step.report else text(step.error)
+        rows.append([text(name), step.state, *counts, f"{step.seconds:,.1f}", why])
+    if rows:
+        yield from ["### Steps", table(["step", "state", *_ALWAYS, "seconds", "why"], rows)]
