@@ -98,6 +98,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             keys = [show_key(key, 40) for key in plan.samples.get(reason, ())]
             samples = ", ".join(keys + ["…"] * (count > len(keys)))
             yield f"  {reason:<16}{count:>10,}  {samples}".rstrip()
+    yield from (f"  {note}" for note in plan.notes)
 
 
 def failures(

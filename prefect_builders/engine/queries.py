@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import datetime
 from difflib import get_close_matches
 from itertools import islice
@@ -55,10 +55,7 @@ def why_no_match(query: Document, builder: Any) -> str:
     """If none of a builder's source documents match, say so, with the likely causes."""
     sources, own = list(map(as_store, builder.sources)), getattr(builder, "query", None)
     # A hand-written builder may mean something by a query that its stores do not understand.
-    with suppress(BuildersError), ExitStack() as stack:
-        for source in sources:
-            stack.callback(source.close)
-            source.connect()
+    with suppress(BuildersError):
         if not _matches(query, sources):
             return _no_match(query, sources)
         if isinstance(own, dict) and own and not _matches({"$and": [query, own]}, sources):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from prefect_builders.flows.plan_only import Look, plan_only
 from prefect_builders.flows.publishing import publish
 from prefect_builders.flows.status_page import BUILDING, Status
 from prefect_builders.flows.summary import Inputs
+from prefect_builders.stores import as_store
 from prefect_builders.tasks.build import Tasks
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.mapping import map_chunks
@@ -45,9 +47,17 @@ def build(builder: Any, label: str, inputs: Inputs, setting: Setting) -> tuple[R
         post(status_page.after_error(error))
         raise
     post(status_page.after_report(report, inputs, started))
-    query = None if report.built or report.failed else inputs.options.query
-    note = why_no_match(query, builder) if query else ""
-    return publish(report, inputs, setting.retrying, [note] if note else [])
+    return publish(report, inputs, setting.retrying, _notes(builder, inputs.options, report))
+
+
+def _notes(builder: Any, options: Options, report: Report) -> list[str]:
+    if not options.query or report.built or report.failed or not report.ok:
+        return []
+    with ExitStack() as stack:
+        for source in map(as_store, builder.sources):
+            stack.callback(source.close)
+            source.connect()
+        return list(filter(None, [why_no_match(options.query, builder)]))
 
 
 def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:

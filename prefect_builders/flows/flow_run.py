@@ -42,7 +42,7 @@ ending: ContextVar[Ending | None] = ContextVar("ending", default=None)
 """Set it to learn how the outermost flow's work ended, even if the server never does."""
 
 
-def run_to_end(work: Work, *, repeatable: bool) -> State[Any]:
+def run_to_end(work: Work, *, repeatable: bool) -> Any:
     """The body of a flow. `repeatable` says that doing part of the work twice does no harm."""
     run = server.this_run()
     told = (None if run.parent_task_run_id else ending.get()) or Ending()
@@ -61,7 +61,9 @@ def run_to_end(work: Work, *, repeatable: bool) -> State[Any]:
         raise
     else:
         told.error = None
-        return completed(told.result, message)
+        # After an attempt that failed in this process, Prefect would raise its error for a state.
+        retried = run.run_count > 1 and run.empirical_policy.retries
+        return told.result if retried else completed(told.result, message)
     finally:
         told.reached.set()
 

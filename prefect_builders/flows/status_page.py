@@ -17,7 +17,6 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactCollectionFilter
 from prefect.client.schemas.objects import ArtifactCollection
-from prefect.settings import get_current_settings
 
 from prefect_builders.engine.report import Report
 from prefect_builders.errors import BuildersError, Cancelled
@@ -136,7 +135,7 @@ def _post(client: SyncPrefectClient, builder: str, target: Any, status: Status) 
 
 def links_to(targets: Iterable[Any]) -> str:
     """A search for each target's page. Its whole key may be known only where the build runs."""
-    search = f"{get_current_settings().ui_url}/artifacts?name="
+    search = "../../artifacts?name="  # from a deployment's page, in whichever UI shows it
     links = dict.fromkeys(
         f"[{text(collection_name(t))}]({search}{_start_of_key(t)})" for t in targets
     )

@@ -79,7 +79,7 @@ def inputs_of(inputs: Inputs) -> Iterator[str]:
     """The query, the options that are not at their defaults, and the builder's parameters."""
     given = {n: v for n in OPTIONS if (v := getattr(inputs.options, n)) != OPTIONS[n].default}
     query = given.pop("query", None)
-    rows = [["query", text(to_json(query), MAX_QUERY) if query else "none: the whole source"]]
+    rows = [["query", text(to_json(query), MAX_QUERY) if query else "none"]]
     for name, value in inputs.parameters.items():
         usual = (
             f" (the code has {text(to_json(inputs.changed[name]))})"

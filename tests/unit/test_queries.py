@@ -4,7 +4,6 @@ import pytest
 from bson import ObjectId
 
 from prefect_builders import CopyBuilder
-from prefect_builders.engine.queries import why_no_match
 from prefect_builders.stores import MemoryStore
 
 ID = ObjectId("65a1" * 6)
@@ -28,5 +27,6 @@ def test_why_a_query_matches_nothing(query, hint):
     items, sold = MemoryStore("items", key="k"), datetime(2021, 1, 1)
     fruit = {"k": 1, "type": "fruit", "owner": ID, "sold": sold, "shop": {"town": "Rome"}}
     items.update([fruit, {"k": 2, "type": "root"}])
-    said = why_no_match(query, CopyBuilder(items, MemoryStore(), query={"type": "fruit"}))
+    builder = CopyBuilder(items, MemoryStore(), query={"type": "fruit"})
+    said = " ".join(builder.plan(query=query).notes)
     assert (hint in said, bool(said)) == (True, bool(hint))

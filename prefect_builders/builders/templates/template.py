@@ -6,11 +6,13 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.queries import why_no_match
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
@@ -117,7 +119,9 @@ class Template(IncrementalBuilder):
         """What `run` would do with these options, and why. Nothing is written."""
         unbuilt = self.build_awaits_upstream()
         with planned(self, Options(**options), sources_may_be_missing=unbuilt) as plan:
-            return as_plan(plan.records, plan.findings)
+            found, query = as_plan(plan.records, plan.findings), plan.options.query
+            note = why_no_match(query, self) if query and not (unbuilt or found.to_build) else ""
+            return replace(found, notes=(*found.notes, note)) if note else found
 
     def failures(self) -> Iterator[Failure]:
         """The items whose last attempt failed, in key order."""
