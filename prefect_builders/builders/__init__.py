@@ -8,6 +8,7 @@ from prefect_builders.builders.templates.projection import ProjectionBuilder
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Report
 from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.plan import Plan, Reason
 from prefect_builders.pages import grouper
 
@@ -17,6 +18,7 @@ __all__ = [
     "Failure",
     "FlatMapBuilder",
     "GroupBuilder",
+    "Lookup",
     "MapBuilder",
     "Options",
     "Plan",

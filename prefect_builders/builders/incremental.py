@@ -12,6 +12,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.identity import Identity
 from prefect_builders.incremental.listing import Place
+from prefect_builders.incremental.lookups.lookup import Lookup, check_lookups, lookups_of
 from prefect_builders.incremental.plan import Plan
 from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.documents.values import Document
@@ -34,6 +35,8 @@ class IncrementalBuilder(Builder):
         Try failed items again in every run, even if nothing changed.
     compare_content : bool
         Notice edits that leave `last_updated` alone. Planning then reads the whole source.
+    lookups : dict of Lookup, optional
+        The documents that an item refers to in other stores. The function gets each as a keyword.
     archive : bool
         Its documents outlive their sources, and go on counting downstream.
     max_delete : float
@@ -47,9 +50,10 @@ class IncrementalBuilder(Builder):
     untracked : list of str, optional
         Parameters, attributes and globals that do not decide the results.
 
-    The last six can be class attributes too.
+    The last seven can be class attributes too.
     """
 
+    lookups: Mapping[str, Lookup] | None = None
     archive: bool = False
     max_delete: float = 0.5
     name: str = "IncrementalBuilder"
@@ -78,6 +82,7 @@ class IncrementalBuilder(Builder):
         store_process_time: bool = True,
         retry_failed: bool = True,
         compare_content: bool = False,
+        lookups: Mapping[str, Lookup] | None = None,
         archive: bool | None = None,
         max_delete: float | None = None,
         name: str | None = None,
@@ -93,12 +98,14 @@ class IncrementalBuilder(Builder):
             )
         if not isinstance(query, Mapping | None):
             raise ConfigurationError(f"query must be a dict, not {query!r}.")
+        if lookups is not None:
+            check_lookups(lookups)
         self.target, self.query, self.projection = target, query, projection
         self.store_process_time, self.retry_failed = store_process_time, retry_failed
         self.compare_content = compare_content
         self.kwargs = getattr(self, "kwargs", kwargs)
         given: Document = {"archive": archive, "max_delete": max_delete, "name": name or None}
-        given |= {"version": version, "track": track, "untracked": untracked}
+        given |= {"version": version, "track": track, "untracked": untracked, "lookups": lookups}
         vars(self).update({setting: value for setting, value in given.items() if value is not None})
         self._was_given_a_name = bool(name)
         if not (isinstance(self.max_delete, int | float) and 0 <= self.max_delete <= 1):
@@ -106,6 +113,9 @@ class IncrementalBuilder(Builder):
                 f"max_delete must be a share from 0 to 1, not {self.max_delete!r}."
             )
         super().__init__(sources, [target], timeout=timeout or None, **kwargs)
+        for lookup in lookups_of(self).values():
+            if not any(lookup.store is source for source in self.sources):
+                self.sources.append(lookup.store)
 
     @abstractmethod
     def plan(self, **options: Any) -> Plan:
@@ -118,6 +128,22 @@ class IncrementalBuilder(Builder):
     @abstractmethod
     def build_identities(self) -> list[Identity]:
         """Who it is, or who each of its stages is."""
+
+    def build_lookups(self) -> dict[str, Lookup]:
+        """In order of their names. Their stores are among `sources`, which orders a pipeline."""
+        lookups = lookups_of(self)
+        for name, lookup in lookups.items():
+            if as_store(lookup.store).identity == as_store(self.target).identity:
+                raise ConfigurationError(
+                    f"the look-up {name!r} reads the target of {self.name}, so each run would "
+                    "change its own input. Look into the source, or add a second builder."
+                )
+            if not any(lookup.store is source for source in self.sources):
+                raise ConfigurationError(
+                    f"{self.name} was given the look-up {name!r} after it was made. "
+                    "Pass lookups= to its constructor, or to super().__init__."
+                )
+        return lookups
 
     def build_default_name(self) -> str:
         return type(self).__name__

@@ -22,7 +22,7 @@ from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.stores import as_store
 from prefect_builders.workers import explained
 
-_RARE = (Reason.FORCED, Reason.SUPERSEDED)
+_RARE = (Reason.LOOKUP_CHANGED, Reason.FORCED, Reason.SUPERSEDED)
 _NO_BOOKS = "finds its own items, so there are no books to look into"
 
 

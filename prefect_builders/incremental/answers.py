@@ -5,6 +5,7 @@ They go with the item's stamp and not with the item, which the user's code may c
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from prefect_builders.stores.documents.values import Document
@@ -14,12 +15,12 @@ current_stamp: ContextVar[Document | None] = ContextVar("current_stamp", default
 
 
 class AnsweredStamp(Document):
-    """The stamp of an item with look-ups. `answers` holds the function's keywords."""
+    """The stamp of an item with look-ups. `make_answers` gives the function's keywords."""
 
-    __slots__ = ("answers",)
-    answers: Document
+    __slots__ = ("make_answers",)
+    make_answers: Callable[[], Document]
 
 
 def answers_of(stamp: Document | None) -> Document:
-    """Each look-up's answer by its name: a document, None or a list. Empty without look-ups."""
-    return stamp.answers if isinstance(stamp, AnsweredStamp) else {}
+    """Each look-up's answer by its name: a document, None or a list. Each call copies them."""
+    return stamp.make_answers() if isinstance(stamp, AnsweredStamp) else {}

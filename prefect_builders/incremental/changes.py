@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from prefect_builders.incremental.lineage import Expected
@@ -35,12 +35,13 @@ class Candidates(NamedTuple):
 def scan(records: Records, query: Document | None) -> Candidates:
     """Every key of the sources and the target. A `query` hides the sources' other keys."""
     by_content, lineage = records.by_content, records.lineage
-    expected = lineage.expected(by_content)
+    stored = with_failures(records.target.built(by_content), records.failure_log.entries())
+    first = list(islice(stored, 1))
+    expected = lineage.expected(by_content) if first else lineage.expected_keys()
     if query:
         selected = ((key,) for key in lineage.selected(query))
         expected = (wants for wants, chosen in side_by_side(expected, selected) if wants and chosen)
-    stored = with_failures(records.target.built(by_content), records.failure_log.entries())
-    return Candidates(side_by_side(expected, stored), by_content)
+    return Candidates(side_by_side(expected, chain(first, stored)), by_content)
 
 
 def with_failures(built: Iterator[Stored], entries: Iterator[Document]) -> Iterator[Stored]:

@@ -80,7 +80,9 @@ class Comparison:
         elif not same_code and not self._may_keep(tag, same_input, entry):
             self.build(wants, Reason.BUILDER_CHANGED, status)
         elif entry or not same_input or tag.state is State.ORPHAN:
-            self.build(wants, Reason.CHANGED, status)
+            lookups = self._lineage.differing_lookups(wants[1], has[1])
+            self._findings.lookups.update(lookups)
+            self.build(wants, Reason.LOOKUP_CHANGED if lookups else Reason.CHANGED, status)
         elif tag.state is State.FAILED:
             self._failed_before(wants, status, Failure(wants[0], NO_DETAILS))
         elif not same_code:

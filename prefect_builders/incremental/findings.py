@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from enum import IntFlag
 from typing import Any
@@ -51,6 +51,8 @@ class Findings:
         Those builders.
     needless_failures : Spool
         Keys in the failure log that are no longer to be built.
+    lookups : Counter
+        By the name of each look-up, the items that are stale because of its answer.
     fresh : int
         The work that has not failed before.
     failed_earlier, earlier_failures
@@ -69,6 +71,7 @@ class Findings:
         self.earlier_failures: list[Failure] = []
         self.notes: list[str] = []
         self.outside_query = 0
+        self.lookups = Counter[str]()
         self.start_over = False
         self.replaced_owners: set[str] = set()
         self.work, self.kept = Spool[Work](), Spool[Expected]()

@@ -58,6 +58,22 @@ class Lineage(ABC):
     def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
         """The items for these keys and hints, in any order. Those that have vanished are absent."""
 
+    def read_to_build(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
+        """As `read`, with the answers of any look-ups in the stamps."""
+        return self.read(wanted)
+
+    def look_up(self, item: Any) -> Document:
+        """The answers for an item that no run has read, by the names of the look-ups."""
+        return {}
+
+    def differing_lookups(self, expected: Revision, stored: Any) -> list[str]:
+        """The look-ups whose answers differ between two revisions, if nothing else does."""
+        return []
+
+    def expected_keys(self) -> Iterator[Expected]:
+        """As `expected`, for a caller that compares no revision. They may then be wrong."""
+        return self.expected()
+
     def current(self, keys: Sequence[Any], by_content: bool = False) -> Iterator[Expected]:
         """Those of the keys that a clean build would make now, in any order."""
         for some in (some for page in pages(keys) for some in key_lists(page)):

@@ -15,6 +15,7 @@ class Reason(StrEnum):
 
     NEW = "new"
     CHANGED = "changed"
+    LOOKUP_CHANGED = "look-up changed"
     BUILDER_CHANGED = "builder changed"
     FORCED = "full rebuild"
     FAILED = "failed"

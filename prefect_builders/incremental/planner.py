@@ -35,7 +35,7 @@ def find_work(
             comparison = Comparison(lineage, tag, options, findings, foreign, retry_failed)
             if _has_other_keys(records, options):
                 findings.start_over = True
-                for wants in lineage.expected():
+                for wants in lineage.expected_keys():
                     comparison.build(wants, Reason.BUILDER_CHANGED, int(Status.NEW))
             else:
                 comparison.compare(changes.scan(records, options.query))
@@ -79,6 +79,8 @@ def _notes(records: Records, findings: Findings) -> Iterator[str]:
         if (present := fingerprint.libraries.get(library, version)) != version:
             rebuilds = "which rebuilds nothing unless it is in track=[...]"
             yield f"{library} was {version} and is {present}, {rebuilds}"
+    for name, count in sorted(findings.lookups.items()):
+        yield f"the look-up {name!r} has another answer for {count:,} item{'s' * (count != 1)}"
     if records.by_content:
         yield "the source is not the one that the target was built from, so content was compared"
     if refusal := too_many_removals(records, findings):

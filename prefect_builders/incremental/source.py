@@ -68,6 +68,8 @@ class SourceView:
         self.compare_content = compare_content
         self.left_out = 0
         """The failure records that the last scan of the whole view passed over."""
+        self.bytes_read = 0
+        """The size of all that `read` has given, by which its caller can bound what it holds."""
         self.key_of = getter(store.key)
         self._date_of = getter(store.last_updated_field)
         self._needed = [store.key, store.last_updated_field]
@@ -76,6 +78,10 @@ class SourceView:
         # An `_id` that nobody asked for is no content: it changes whenever a file is loaded again.
         asked_for_id = "_id" in [store.key.partition(".")[0], *(projection or ())]
         self._not_content = marks.NOT_CONTENT - ({"_id"} if asked_for_id else set())
+
+    def also_read(self, fields: Sequence[str]) -> None:
+        """Have `read` give these fields too, whatever the projection."""
+        self._properties = self._properties and [*self._properties, *fields]
 
     def rows(
         self, fields: Sequence[str] = (), by_content: bool = False, only: Document | None = None
@@ -153,6 +159,7 @@ class SourceView:
                     key, revision = self.key_of(document), self.revision(document)
                     digest = marks.content_digest(document, self._not_content)
                     document.pop(marks.FIELD, None)
+                    self.bytes_read += size
                     yield SourceDocument(key, revision, digest, document, unreadable, size)
 
     def _fetch(

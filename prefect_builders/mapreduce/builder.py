@@ -28,6 +28,7 @@ class MapReduceBuilder(IncrementalBuilder):
         The target gets one document for each key. The pairs live in a store beside it.
     mappers : list of callable
         The first takes a document and each later one a pair. All yield any number of pairs.
+        The first also gets the answers of `lookups`, as keywords.
     reducer : callable
         `reducer(key, values)` returns the fields of the key's document. The values come in the
         order of the source's keys.

@@ -20,7 +20,7 @@ from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document, order_key
 
-Mapper = Callable[[Any], Iterable[tuple[Any, Any]] | None]
+Mapper = Callable[..., Iterable[tuple[Any, Any]] | None]
 Reducer = Callable[[Any, list[Any]], Any]
 COMBINE_EVERY = 1_000
 _stored_key = group_key(["key"], "key")
@@ -62,14 +62,16 @@ class MapPhase(Phase, FlatMapBuilder):
         super().join(whole, identity)
         self.query, self.projection = whole.query, whole.projection
         self.compare_content = whole.compare_content
+        if lookups := whole.build_lookups():
+            self.lookups, self.sources = lookups, whole.sources
         self.archive, self.delete_orphans = whole.archive, not whole.archive
 
     def build_target(self) -> PairsTarget:
         return PairsTarget(self.target)
 
-    def unary_function(self, item: Document) -> Iterator[Document]:
-        emitted: Iterable[Any] = [item]
-        for mapper in self.mappers:
+    def unary_function(self, item: Document, **answers: Any) -> Iterator[Document]:
+        emitted = _mapped(self.mappers[0], [item], **answers)
+        for mapper in self.mappers[1:]:
             emitted = _mapped(mapper, emitted)
         by_key: dict[Any, Document] = {}
         for key, value in emitted:
@@ -90,9 +92,9 @@ class MapPhase(Phase, FlatMapBuilder):
         ]
 
 
-def _mapped(mapper: Mapper, inputs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+def _mapped(mapper: Mapper, inputs: Iterable[Any], /, **answers: Any) -> Iterator[tuple[Any, Any]]:
     for given in inputs:
-        for pair in mapper(given) or ():
+        for pair in mapper(given, **answers) or ():
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 name = getattr(mapper, "__name__", "a mapper")
                 raise TypeError(

@@ -9,6 +9,7 @@ from prefect_builders.builders.templates.template import Template
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.incremental.lineages.groups import ManyToOne, key_function, members_field
+from prefect_builders.incremental.lineages.with_lookups import with_lookups
 from prefect_builders.incremental.source import SourceView, date_of
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, get_path, order_key
@@ -67,7 +68,8 @@ class GroupBuilder(Template):
     def build_lineage(self) -> Lineage:
         projection = self.projection and [*self.projection, *self.grouping_properties]
         source = SourceView(self.source, self.query, projection, self.compare_content)
-        return ManyToOne(source, self.grouping_properties, self.target.key)
+        groups = ManyToOne(source, self.grouping_properties, self.target.key)
+        return with_lookups(groups, self.build_lookups())
 
     def build_envelope(self, item: list[Document]) -> Document:
         source, target, properties = self.source, self.target, self.grouping_properties

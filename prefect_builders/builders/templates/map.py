@@ -10,6 +10,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
+from prefect_builders.incremental.lineages.with_lookups import with_lookups
 from prefect_builders.incremental.source import SourceView, date_of
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, get_path
@@ -50,7 +51,8 @@ class MapBuilder(Template):
         return FunctionBuilder(function, source, target, **kwargs)
 
     def build_lineage(self) -> Lineage:
-        return OneToOne(SourceView(self.source, self.query, self.projection, self.compare_content))
+        source = SourceView(self.source, self.query, self.projection, self.compare_content)
+        return with_lookups(OneToOne(source), self.build_lookups())
 
     def build_envelope(self, item: Document) -> Document:
         envelope = {self.target.key: get_path(item, self.source.key)}
@@ -92,7 +94,10 @@ class FunctionBuilder(MapBuilder):
 
 
 class CopyBuilder(MapBuilder):
-    """Copies the source's documents, or their `projection`, to the target."""
+    """Copies the source's documents, or their `projection`, to the target.
 
-    def unary_function(self, item: Document) -> Document:
-        return item
+    The answer of each look-up is added as a field of that name.
+    """
+
+    def unary_function(self, item: Document, **answers: Any) -> Document:
+        return {**item, **answers}

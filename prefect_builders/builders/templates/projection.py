@@ -51,6 +51,10 @@ class ProjectionBuilder(Template):
         self.mappings = [dict(f) if isinstance(f, Mapping) else {n: n for n in f} for f in fields]
         self.query_by_key = query_by_key
         super().__init__(source_stores, target_store, None, None, **kwargs)
+        if self.build_lookups():
+            raise ConfigurationError(
+                "a ProjectionBuilder takes no lookups. Give them to a MapBuilder after it."
+            )
 
     def build_lineage(self) -> Lineage:
         def view(store: Store, mapping: dict[str, str]) -> SourceView:

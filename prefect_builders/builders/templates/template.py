@@ -160,7 +160,11 @@ class Template(IncrementalBuilder):
 
     def build_answers(self, item: Any) -> Document:
         """The answers of the look-ups for the item that is being processed, by their names."""
-        return answers_of(current_stamp.get())
+        if self.lookups is None:
+            return {}
+        if (stamp := current_stamp.get()) is None:  # the user calls it, as in a test
+            return self.build_lineage().look_up(item)
+        return answers_of(stamp)
 
     def build_documents(self, result: Any, envelope: Document, started: float) -> Any:
         """Put the function's result into its envelope."""

@@ -51,7 +51,7 @@ class ItemReader:
         yield from ((position, {}, None, UNREADABLE) for position in waiting.values())
 
     def _take(self, waiting: dict[Any, int], wanted: list[Any]) -> Iterator[PlacedItem]:
-        for key, stamp, item, problem in self._lineage.read(wanted):
+        for key, stamp, item, problem in self._lineage.read_to_build(wanted):
             # A key that comes twice has a new twin, which the next run reports.
             if (position := waiting.pop(order_key(key), None)) is not None:
                 yield position, stamp, item, problem

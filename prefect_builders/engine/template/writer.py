@@ -51,6 +51,7 @@ class ResultWriter:
     def built(self, position: int, stamp: Document, processed: Any) -> ItemResult:
         """What `process_item` returned, marked and encoded. Raises `InvalidDocument`."""
         key, status, _ = self._spec.work[position]
+        stamp = dict(stamp)  # without the answers of look-ups, which may be large
         mark, new = self._mark | stamp, bool(status & _NEW)
         documents = self.target.documents_for(key, processed, mark)
         if not documents and (row := self.target.placeholder(key, mark)):
@@ -64,7 +65,8 @@ class ResultWriter:
         return ItemResult(position, stamp, Output(key, new, rows))
 
     def failed(self, position: int, stamp: Document, failure: ItemFailure) -> ItemResult:
-        return ItemResult(position, stamp, Output(self._spec.work[position][0], False, ()), failure)
+        output = Output(self._spec.work[position][0], False, ())
+        return ItemResult(position, dict(stamp), output, failure)
 
     def _weigh(self, document: Document) -> Encoded:
         """A document need not be storable until the builder's own `update_targets` has had it."""

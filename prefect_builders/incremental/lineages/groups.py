@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from prefect_builders.errors import ConfigurationError
@@ -58,12 +59,18 @@ class ManyToOne(Lineage):
     def expected(
         self, by_content: bool = False, near: list[Any] | None = None
     ) -> Iterator[Expected]:
+        return map(itemgetter(0), self.outlined((), by_content, near))
+
+    def outlined(
+        self, fields: Sequence[str], by_content: bool, near: list[Any] | None
+    ) -> Iterator[tuple[Expected, Sequence[Any]]]:
+        """What `expected` gives, each with these fields of its members."""
         only = group_criteria(self.properties, self.key_field, near) if near else None
-        rows = self.source.rows(self.properties, by_content, only)
-        members = ((self.group_of(fields), key, revision) for key, revision, fields in rows)
+        rows = self.source.rows([*self.properties, *fields], by_content, only)
+        members = ((self.group_of(doc), key, rev, fields and doc) for key, rev, doc in rows)
         for _, group in groupby(sort_on_disk(members, _by_first), _by_first):
-            names, keys, revisions = zip(*group, strict=True)
-            yield names[0], marks.combined(keys, revisions), keys
+            names, keys, revisions, outlines = zip(*group, strict=True)
+            yield (names[0], marks.combined(keys, revisions), keys), outlines
 
     def selected(self, query: Document) -> Iterator[Any]:
         matching = self.source.matching(query, self.properties)

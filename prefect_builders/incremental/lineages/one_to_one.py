@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from operator import itemgetter
 from typing import Any
 
 from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem
@@ -26,13 +27,19 @@ class OneToOne(Lineage):
     def expected(
         self, by_content: bool = False, near: list[Any] | None = None
     ) -> Iterator[Expected]:
+        return map(itemgetter(0), self.outlined((), by_content, near))
+
+    def outlined(
+        self, fields: Sequence[str], by_content: bool, near: list[Any] | None
+    ) -> Iterator[tuple[Expected, Document]]:
+        """What `expected` gives, each with these fields of its item."""
         shared, only = None, among(self.source.store.key, near) if near else None
-        for key, revision, _ in self.source.rows((), by_content, only):
+        for key, revision, outline in self.source.rows(fields, by_content, only):
             if revision is not SHARED_KEY:
-                yield key, revision, False
+                yield (key, revision, False), outline
             elif not same_key(key, shared):
                 shared = key
-                yield key, revision, True
+                yield (key, revision, True), outline
 
     def selected(self, query: Document) -> Iterator[Any]:
         return map(self.source.key_of, self.source.matching(query))

@@ -1,0 +1,172 @@
+"""The items of a builder that has look-ups."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.answers import AnsweredStamp
+from prefect_builders.incremental.lineage import (
+    BUNDLE_BYTES,
+    BUNDLE_DOCUMENTS,
+    Expected,
+    Lineage,
+    ReadItem,
+    in_bundles,
+)
+from prefect_builders.incremental.lineages.groups import ManyToOne
+from prefect_builders.incremental.lineages.one_to_one import OneToOne
+from prefect_builders.incremental.lookups.lookup import Lookup
+from prefect_builders.incremental.lookups.references import References
+from prefect_builders.incremental.lookups.table import SEVERAL, Answer, Fetched, Table
+from prefect_builders.incremental.marks import Revision
+from prefect_builders.incremental.source import SourceView
+from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.documents.values import Document
+
+R = TypeVar("R")
+SEPARATOR = "|"
+
+
+def with_lookups(lineage: OneToOne | ManyToOne, lookups: Mapping[str, Lookup]) -> Lineage:
+    return WithLookups(lineage, lookups) if lookups else lineage
+
+
+class WithLookups(Lineage):
+    """Another lineage's items, each with a digest of every answer at the end of its revision.
+
+    So an item is stale exactly when its source or one of its answers differs.
+    """
+
+    def __init__(self, inner: OneToOne | ManyToOne, lookups: Mapping[str, Lookup]) -> None:
+        self._inner, self._lookups = inner, lookups
+        self._paths = [path for lookup in lookups.values() for path in lookup.on_paths]
+        inner.source.also_read(self._paths)
+
+    @property
+    def sources(self) -> Sequence[SourceView]:
+        return self._inner.sources
+
+    @sources.setter
+    def sources(self, sources: Sequence[SourceView]) -> None:
+        self._inner = copy.copy(self._inner)  # a copy of this lineage shares it
+        self._inner.sources = sources
+
+    def expected(
+        self, by_content: bool = False, near: list[Any] | None = None
+    ) -> Iterator[Expected]:
+        rows = self._inner.outlined(self._paths, by_content, near)
+        for (key, revision, hint), _, answers in self._answered(self._tables(False), rows):
+            yield key, f"#{revision}{_digests(answers)}", hint
+
+    def expected_keys(self) -> Iterator[Expected]:
+        return self._inner.expected()
+
+    def differing_lookups(self, expected: Revision, stored: Any) -> list[str]:
+        (source, *now), (was, *before) = (str(text).split(SEPARATOR) for text in (expected, stored))
+        if source != was or len(now) != len(before):
+            return []
+        return [name for name, a, b in zip(self._lookups, now, before, strict=True) if a != b]
+
+    def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
+        return self._read(wanted, with_documents=False)
+
+    def read_to_build(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
+        return self._read(wanted, with_documents=True)
+
+    def _read(self, wanted: Sequence[tuple[Any, Any]], with_documents: bool) -> Iterator[ReadItem]:
+        tables = self._tables(with_documents)
+        rows = ((row, row[2]) for row in self._inner.read(wanted))
+        for (key, stamp, item, problem), references, answers in self._answered(tables, rows):
+            digests = _digests(answers)
+            stamp["rev"], stamp["read"] = f"#{stamp['rev']}{digests}", f"#{stamp['read']}{digests}"
+            if SEVERAL in digests and not problem:
+                problem = _ambiguity(tables, references, answers)
+            if with_documents:
+                stamp = AnsweredStamp(stamp)
+                stamp.make_answers = partial(_values, tables, answers)
+            yield key, stamp, item, problem
+
+    def look_up(self, item: Any) -> Document:
+        tables = self._tables(True)
+        [(_, references, answers)] = self._answered(tables, [(None, item)])
+        if problem := _ambiguity(tables, references, answers):
+            raise ConfigurationError(problem)
+        return _values(tables, answers)
+
+    def _tables(self, with_documents: bool) -> list[Table]:
+        return [Table(name, lookup, with_documents) for name, lookup in self._lookups.items()]
+
+    def _answered(
+        self, tables: list[Table], rows: Iterable[tuple[R, Any]]
+    ) -> Iterator[tuple[R, list[References], list[Answer]]]:
+        """Each row with its item's references and answers, one of each for every table."""
+        lacking: list[References] = []
+
+        def fetch(bundle: Sequence[tuple[R, list[References]]]) -> Iterator[Fetched]:
+            lacking[:] = [t.lacking([refs[n] for _, refs in bundle]) for n, t in enumerate(tables)]
+            for table, references in zip(tables, lacking, strict=True):
+                yield from table.fetch(references)
+
+        for page in self._pages(tables, rows):
+            for bundle, fetched in in_bundles(page, lambda _: 1, fetch):
+                for table, references in zip(tables, lacking, strict=True):
+                    table.keep(references, fetched)
+                for row, refs in bundle:
+                    yield row, refs, list(map(Table.answer, tables, refs))
+
+    def _pages(
+        self, tables: list[Table], rows: Iterable[tuple[R, Any]]
+    ) -> Iterator[list[tuple[R, list[References]]]]:
+        """As many rows as can wait in memory while their references are fetched."""
+        source, readers = self._inner.source, [table.references_of for table in tables]
+        page, weight, start = [], 0, source.bytes_read
+        for row, item in rows:
+            references = [read(item) for read in readers]
+            page.append((row, references))
+            weight += max(len(item) if type(item) is not dict else 1, *map(len, references))
+            if weight >= BUNDLE_DOCUMENTS // 5 or source.bytes_read - start > BUNDLE_BYTES // 4:
+                yield page
+                page, weight, start = [], 0, source.bytes_read
+        yield page
+
+    def check(self) -> None:
+        self._inner.check()
+        for table in self._tables(False):
+            table.check()
+
+    def prepare(self) -> None:
+        self._inner.prepare()
+        for lookup in self._lookups.values():
+            if (store := as_store(lookup.store)).exists():
+                # One each: an index on two fields refuses a document with a list in both.
+                for path in lookup.to_paths:
+                    store.prepare([path], unique=False)
+
+    def selected(self, query: Document) -> Iterator[Any]:
+        return self._inner.selected(query)
+
+    def absent(self, keys: Sequence[Any]) -> list[Any]:
+        return self._inner.absent(keys)
+
+    def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
+        return self._inner.superseded(keys, target)
+
+    def weight(self, hint: Any) -> int:
+        return self._inner.weight(hint)
+
+
+def _digests(answers: list[Answer]) -> str:
+    return "".join([SEPARATOR + answer.digest for answer in answers])
+
+
+def _values(tables: list[Table], answers: list[Answer]) -> Document:
+    return {table.name: table.value(answer) for table, answer in zip(tables, answers, strict=True)}
+
+
+def _ambiguity(tables: list[Table], references: list[References], answers: list[Answer]) -> str:
+    each = zip(tables, references, answers, strict=True)
+    return next((table.ambiguity(refs) for table, refs, a in each if a.digest == SEVERAL), "")
