@@ -69,3 +69,16 @@ def test_a_renamed_builder_keeps_its_outputs(pair):
     Count(*pair).run()
     edit(pair[0], 2, a=1)
     assert (Count(*pair, name="Renamed").run().built, pair[1].count()) == (1, 4)
+
+
+def test_an_output_may_choose_the_key_of_its_source(pair):
+    source, target = pair
+    source.remove_docs({})
+    source.update({"k": "hat", "names": ["hat", "cap"], "last_updated": "2020-1-1"})
+    Named(*pair).run()
+    assert target.distinct("k") == ["cap", "hat"]
+
+
+def test_from_function_makes_a_flat_map(pair):
+    builder = FlatMapBuilder.from_function(lambda doc: [{"n": 1}, {"n": 2}], *pair)
+    assert (builder.run().built, pair[1].count()) == (3, 6)

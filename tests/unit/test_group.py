@@ -144,3 +144,17 @@ def test_a_property_that_no_document_has_is_refused(pair):
         Count(*pair, ["g", "colour"]).run()
     with pytest.raises(ConfigurationError, match="store it with a MapBuilder first"):
         Count(*pair, [len])
+
+
+def test_maggmas_ways_to_ask_for_stale_groups(pair):
+    edit(pair[0], 2, a=10)
+    builder = Sum(*pair)
+    assert builder.get_ids_to_process() == [0, 2, 4]
+    assert builder.get_groups_from_keys([0, 1, 2]) == {(0,), (1,)}
+
+    class Choosy(Sum):
+        def get_ids_to_process(self):
+            return [1]
+
+    with pytest.raises(ConfigurationError, match="which a run would not call"):
+        Choosy(*pair)

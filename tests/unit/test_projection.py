@@ -43,3 +43,12 @@ def test_a_mistyped_source_cannot_strip_its_fields(stores, any_store):
         ProjectionBuilder([left, any_store("rihgt", key="id")], target, name="joined").run()
     with pytest.raises(ConfigurationError, match="each of the 2 sources"):
         ProjectionBuilder(*stores, ["a", "b"])
+
+
+def test_maggmas_process_item_is_refused(stores):
+    class Ported(ProjectionBuilder):
+        def process_item(self, items):
+            return [doc | {"seen": True} for doc in super().process_item(items)]
+
+    with pytest.raises(ConfigurationError, match="Override unary_function"):
+        Ported(*stores)

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from prefect_builders.builders.templates.template import Template
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.incremental.lineages.groups import ManyToOne, key_function, members_field
 from prefect_builders.incremental.lineages.with_lookups import with_lookups
 from prefect_builders.incremental.source import SourceView, date_of
-from prefect_builders.stores import Store
+from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 
@@ -50,6 +52,12 @@ class GroupBuilder(Template):
             raise ConfigurationError(
                 'give one of grouping_properties and grouping_keys, such as ["type"].'
             )
+        for method in ("get_ids_to_process", "get_groups_from_keys"):
+            if getattr(type(self), method) is not getattr(GroupBuilder, method):
+                raise ConfigurationError(
+                    f"{type(self).__name__} overrides {method}, which a run would not call: it "
+                    "works out the stale groups itself. Choose the documents with query=."
+                )
         self.source = source
         several = isinstance(properties, Iterable) and not isinstance(properties, str)
         names: list[Any] = list(properties) if several else [properties]
@@ -83,3 +91,13 @@ class GroupBuilder(Template):
         if dates := [date for member in item if (date := date_of(source, member))]:
             envelope[target.last_updated_field] = max(dates)
         return envelope
+
+    def get_ids_to_process(self) -> list[Any]:
+        """The source keys of the stale groups' members, as in maggma."""
+        with planned(self, Options()) as plan:
+            return [key for _, _, members in plan.findings.work for key in members]
+
+    def get_groups_from_keys(self, keys: Iterable[Any]) -> set[tuple[Any, ...]]:
+        """The grouping values of these source documents, as in maggma."""
+        found = as_store(self.source).fetch(list(keys), None, self.grouping_properties)
+        return {tuple(get_path(doc, p) for p in self.grouping_properties) for doc, _ in found}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,6 +48,12 @@ class ProjectionBuilder(Template):
             raise ConfigurationError(
                 f"fields_to_project needs a list or a dict for each of the {len(source_stores)} "
                 f"sources, and is {fields_to_project!r}."
+            )
+        if "items" in inspect.signature(self.process_item).parameters:
+            raise ConfigurationError(
+                f"{type(self).__name__} has maggma's process_item(items), which takes the "
+                "documents of many keys. Override unary_function(item) instead, in which "
+                "super().unary_function(item) gives the joined fields of one key."
             )
         self.mappings = [dict(f) if isinstance(f, Mapping) else {n: n for n in f} for f in fields]
         self.query_by_key = query_by_key

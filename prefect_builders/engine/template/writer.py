@@ -22,8 +22,9 @@ from prefect_builders.incremental.findings import Status
 from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.target import Output
+from prefect_builders.incremental.unique_values import DUPLICATE_ADVICE, remove_blocking_leftovers
 from prefect_builders.stores import MemoryStore
-from prefect_builders.stores.documents.encoding import Encoded, Refused, to_bson
+from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refused, to_bson
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.workers.faults import headline
 
@@ -119,14 +120,29 @@ class ResultWriter:
         if self.by_builder:
             return refused | (self._put_through_builder(wanted) if wanted else {})
         for new in (True, False):
-            owned = [
+            rows = [
                 (at, row) for at, each in wanted.items() if each.new is new for row in each.rows
             ]
-            try:
-                self.target.store.put([row for _, row in owned], new=new)
-            except Refused as error:
-                refused |= {owned[index][0]: why for index, why in error.reasons.items()}
+            refused |= self._put(rows, new)
         return refused
+
+    def _put(self, rows: list[tuple[int, Encoded]], new: bool) -> dict[int, str]:
+        """A row that a unique index refuses is tried again once what held its value has gone."""
+        try:
+            self.target.store.put([row for _, row in rows], new=new)
+        except Refused as error:
+            reasons = error.reasons
+        else:
+            return {}
+        blocked = {index: why for index, why in reasons.items() if isinstance(why, Duplicate)}
+        refused = {rows[index][0]: why for index, why in reasons.items() if index not in blocked}
+        duplicates = [(rows[index][1], why) for index, why in blocked.items()]
+        deleting = self.builder.delete_orphans
+        freed = remove_blocking_leftovers(self.target, self._lineage, duplicates, deleting)
+        self._notify(Progress(counts=Counts(deleted=freed)))
+        if blocked and (freed or len(reasons) < len(rows)):
+            return refused | self._put([rows[index] for index in blocked], new)
+        return refused | {rows[index][0]: why + DUPLICATE_ADVICE for index, why in blocked.items()}
 
     def _put_through_builder(self, outputs: dict[int, Output]) -> dict[int, str]:
         documents = [document for output in outputs.values() for document in output.documents]

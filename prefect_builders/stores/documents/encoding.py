@@ -40,6 +40,18 @@ class Encoded(NamedTuple):
     data: bytes
 
 
+class Duplicate(str):
+    """The reason for refusing a document, when another has its values for a unique index."""
+
+    fields: list[str]
+
+    @classmethod
+    def of(cls, fields: list[str], reason: str) -> "Duplicate":
+        duplicate = cls(reason)
+        duplicate.fields = fields
+        return duplicate
+
+
 class Refused(InvalidDocument):
     """The database refused some documents and wrote the others.
 

@@ -11,7 +11,7 @@ import bson
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
-from prefect_builders.stores.documents.encoding import from_bson, to_bson
+from prefect_builders.stores.documents.encoding import Duplicate, from_bson, to_bson
 from prefect_builders.stores.documents.values import MISSING, Document, get_path, order_key
 from prefect_builders.stores.local.change_log import logged
 from prefect_builders.stores.local.matcher import matcher
@@ -67,7 +67,7 @@ class Collection:
                 try:
                     ids.append(self._write(connection, own_id, indexes, old, data))
                 except InvalidDocument as error:
-                    reasons[position] = str(error)
+                    reasons[position] = error.args[0]
         return reasons
 
     def replace_if(self, field: str, row: Row, condition: Document | None) -> bool:
@@ -215,7 +215,8 @@ class Collection:
         for index, entry in has - had:
             sql = "SELECT 1 FROM entries WHERE index_id = ? AND token = ?"
             if index.unique and connection.execute(sql, (index.id, entry)).fetchone():
-                raise InvalidDocument(f"duplicate key: another document has its {index.fields[0]}")
+                reason = f"duplicate key: another document has its {index.fields[0]}"
+                raise InvalidDocument(Duplicate.of(list(index.fields), reason))
         if old:
             connection.execute("UPDATE documents SET data = ? WHERE id = ?", (data, row))
         else:

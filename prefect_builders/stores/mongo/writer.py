@@ -20,7 +20,7 @@ from prefect_builders.stores.documents.arguments import (
     as_criteria,
     key_lists,
 )
-from prefect_builders.stores.documents.encoding import Encoded, Refused, to_json
+from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refused, to_json
 from prefect_builders.stores.documents.values import (
     Document,
     among,
@@ -217,5 +217,7 @@ def _split_duplicates(errors: list[Document]) -> tuple[list[int], dict[int, str]
 
 
 def _reason(error: Document) -> str:
+    if error["code"] == DUPLICATE_KEY and "keyPattern" in error:
+        return Duplicate.of(list(error["keyPattern"]), str(error["errmsg"])[:1000])
     details = error.get("errInfo", {}).get("details")
     return (f"{error['errmsg']}: {to_json(details)}" if details else str(error["errmsg"]))[:1000]

@@ -120,3 +120,22 @@ def test_a_missing_source_is_an_error_unless_it_is_yet_to_be_built(make, pair, s
     with pytest.raises(ConfigurationError, match="middle does not exist"):
         second.run()
     assert not pair[1].exists()
+
+
+def test_a_unique_value_passes_from_a_deleted_document_to_a_new_one(pair):
+    source, target = pair
+    Map(*pair).run()
+    assert target.ensure_index("a", unique=True)
+    source.remove_docs({"k": 2})
+    source.update({"k": 9, "a": 3, "g": 0})
+    assert "set delete_orphans=True" in Map(*pair).run().failures[0].error
+    report = Map(*pair, delete_orphans=True).run()
+    assert (report.ok, report.built, report.deleted, total(target)) == (True, 1, 1, 21)
+
+
+def test_a_unique_value_passes_along_documents_in_any_order(pair):
+    Map(*pair).run()
+    assert pair[1].ensure_index("a", unique=True)
+    for k in range(6):
+        edit(pair[0], k, a=k + 2)
+    assert Map(*pair).run(chunks=1).built == 6

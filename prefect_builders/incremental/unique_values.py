@@ -1,0 +1,39 @@
+"""A value under one of the target's own unique indexes, passing from one document to another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.flat_target import ORIGIN
+from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.target import Target
+from prefect_builders.stores.documents.encoding import Duplicate, Encoded, from_bson
+from prefect_builders.stores.documents.values import among, both, get_path
+
+DUPLICATE_ADVICE = (
+    ". If an orphan has that value, set delete_orphans=True. If two documents have swapped "
+    "their values, delete one of them from the target."
+)
+
+
+def remove_blocking_leftovers(
+    target: Target, lineage: Lineage, refused: Sequence[tuple[Encoded, Duplicate]], deleting: bool
+) -> int:
+    """Delete now those of the values' holders that the end of the run would, and count them."""
+    item_key, holders = target.store.key if target.keyed_by_item else ORIGIN, []
+    for row, duplicate in refused:
+        document = from_bson(row.data)
+        same = (among(field, _members(get_path(document, field))) for field in duplicate.fields)
+        found = target.store.query(both(marks.owned_by(target.owner), *same), [item_key])
+        holders += [get_path(holder, item_key) for holder in found]
+    if not (absent := lineage.absent(holders) if holders else []):
+        return 0
+    doomed = absent if deleting else lineage.superseded(absent, target.store)
+    target.delete(doomed)
+    return len(doomed)
+
+
+def _members(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
