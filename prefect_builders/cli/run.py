@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from prefect_builders.builders import Options, Report
 from prefect_builders.cli import arguments, terminal
-from prefect_builders.deployments.dask import task_runner_for
+from prefect_builders.cli.local import run_here
 from prefect_builders.engine.options import Scope, check_number, options_in
 from prefect_builders.engine.protocol import is_builder, stores_of
 from prefect_builders.engine.report import BuildFailed
@@ -31,6 +31,8 @@ def run(
     downstream: arguments.Downstream = False,
     node_timeout: float | None = None,
     dask: str | None = None,
+    local: bool = False,
+    pdb: bool = False,
     as_json: arguments.AsJson = False,
     verbose: Annotated[int, Parameter(alias="-v", count=True)] = 0,
     **flags: Unpack[arguments.RunFlags],
@@ -43,6 +45,11 @@ def run(
         Seconds after which an attempt at a dataflow's node is killed.
     dask
         The address of a Dask scheduler, whose cluster then builds the chunks.
+    local
+        Run on this machine's cores without Prefect, which starts much sooner.
+    pdb
+        Run in this process without Prefect, retries or timeouts, and stop in the debugger at a
+        failing item or a breakpoint().
     verbose
         Show the logs, and with -vv the debugging logs too.
     """
@@ -51,14 +58,17 @@ def run(
     settings = {name: options[name] for name in options if name in options_in(Scope.FLOW)}
     answers = {name: options[name] for name in options if name not in settings}
     check_number("node_timeout", node_timeout, least=0, whole=False)
+    if dask and (local or pdb):
+        raise ConfigurationError("--dask needs Prefect, so it cannot go with --local or --pdb.")
     settings |= _given(node_timeout=node_timeout)
     selection = _given(select=select, upstream=upstream, downstream=downstream)
     with terminal.output_to_stderr(as_json):
         loaded = load(file)
         runnable = runnable_of(loaded, **selection)
-        if dask:
-            settings["task_runner"] = task_runner_for(dask)
-        result = _run_flow(loaded, runnable, settings | selection, answers, verbose)
+        if local or pdb:
+            result = run_here(loaded, runnable, options, node_timeout, verbose, pdb)
+        else:
+            result = _run_flow(loaded, runnable, settings | selection, answers, verbose, dask)
     if not isinstance(result, Report):  # a chain's, or that of a flow that is not ours
         terminal.write(json.dumps(jsonable(storable(result, fallback=repr)), indent=2))
         return 0
@@ -80,14 +90,22 @@ def _stores_to_check(runnable: Any) -> list[Any]:
 
 
 def _run_flow(
-    loaded: Any, runnable: Any, settings: dict[str, Any], answers: dict[str, Any], verbose: int
+    loaded: Any,
+    runnable: Any,
+    settings: dict[str, Any],
+    answers: dict[str, Any],
+    verbose: int,
+    dask: str | None,
 ) -> Any:
     from prefect.exceptions import CancelledRun
 
     from prefect_builders.cli.session import call_flow, has_server, prefect_session
+    from prefect_builders.deployments.dask import task_runner_for
     from prefect_builders.flows.as_flow import as_flow
     from prefect_builders.flows.monitor import display
 
+    if dask:
+        settings = settings | {"task_runner": task_runner_for(dask)}
     flow = as_flow(loaded, **settings)
     for name in (name for name in answers if name not in flow.parameters.properties):
         raise ConfigurationError(f"--{name.replace('_', '-')} does not apply to {flow.name}.")

@@ -16,7 +16,7 @@ from prefect import settings
 from prefect.client.orchestration import get_client
 
 from prefect_builders.cli.exit import reasons_not_to_wait
-from prefect_builders.cli.terminal import note
+from prefect_builders.cli.terminal import note, print_logs
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows import server
 from prefect_builders.flows.flow_run import Ending, ending
@@ -97,20 +97,13 @@ def _check_api(url: str) -> None:
             )
 
 
-class _Console(logging.Handler):
-    """Shows what a builder warns of. Prefect's own account of a failure repeats the summary."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        from_prefect = Path(record.pathname).is_relative_to(Path(prefect.__file__).parent)
-        if self.level < logging.WARNING or not from_prefect:
-            note(self.format(record))
+def _is_not_prefects(record: logging.LogRecord) -> bool:
+    return not Path(record.pathname).is_relative_to(Path(prefect.__file__).parent)
 
 
 def _print_logs(verbosity: int) -> None:
-    """As in mrun: warnings by default, -v for information and -vv for debugging."""
-    console = _Console([logging.WARNING, logging.INFO, logging.DEBUG][min(verbosity, 2)])
-    console.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
-    logging.getLogger().handlers[:] = [console]
+    """Prefect's own account of a failure repeats the summary, so it takes -v to see it."""
+    print_logs(verbosity, lambda record: bool(verbosity) or _is_not_prefects(record))
     if verbosity > 1:
         for name in ("prefect", "prefect.flow_runs", "prefect.task_runs"):
             logging.getLogger(name).setLevel(logging.DEBUG)

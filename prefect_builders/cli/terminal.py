@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import sys
@@ -49,6 +50,22 @@ def note(text: str) -> None:
 def complain(error: Exception, status: int) -> int:
     note(f"error: {error}")
     return status
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(self.format(record))
+
+
+def print_logs(
+    verbosity: int, wanted: Callable[[logging.LogRecord], bool] = lambda record: True
+) -> int:
+    """As in mrun: warnings by default, -v for information and -vv for debugging."""
+    console = _Console([logging.WARNING, logging.INFO, logging.DEBUG][min(verbosity, 2)])
+    console.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
+    console.addFilter(wanted)
+    logging.getLogger().handlers[:] = [console]
+    return console.level
 
 
 def say_json(value: Any) -> None:

@@ -6,6 +6,7 @@ import copy
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 from prefect_builders.copies import deep_copy
@@ -17,6 +18,7 @@ from prefect_builders.dataflow.scheduler import Scheduler
 from prefect_builders.dataflow.shared_stores import SharedStores
 from prefect_builders.dataflow.store_order import collections_of, store_links
 from prefect_builders.dataflow.type_checks import describe, fits, is_optional
+from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import BuildFailed, Report
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.workers.faults import headline
@@ -130,6 +132,13 @@ class DataFlow:
         """Whether a run's query applies to a builder. Later ones read other kinds of document."""
         graph = self.graph()
         return graph.upstream(graph.needs[name]).isdisjoint(self.builders())
+
+    def options_for(self, name: str, options: Options) -> Options:
+        """A run's options as they apply to one node."""
+        if (retries := self.nodes[name]._retries) is not None:
+            options = replace(options, retries=retries)
+        narrowed = not options.query or self.takes_query(name)
+        return options if narrowed else replace(options, query=None)
 
     def execute(self) -> GraphReport:
         """Run the nodes here and now, one at a time, without Prefect, retries or timeouts.

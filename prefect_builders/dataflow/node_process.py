@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import Any
 
 from prefect_builders.dataflow.node import Node
-from prefect_builders.errors import ConfigurationError, NotPortable
+from prefect_builders.errors import Cancelled, ConfigurationError, NotPortable
 from prefect_builders.workers import (
     Budget,
     PickledPayload,
@@ -14,6 +15,19 @@ from prefect_builders.workers import (
     Supervision,
     WorkerContext,
 )
+from prefect_builders.workers.stopper import Stopper
+
+
+def execute_node(node: Node, timeout: float | None, stopper: Stopper) -> None:
+    """In this process, unless it has a timeout."""
+    if stopper.stopped:
+        raise Cancelled("the run was stopped")
+    if not timeout:
+        node.execute()
+        return
+    with closing(pool_for(node)) as pool:
+        stopper.add(pool.close)
+        execute_in(pool, node, timeout)
 
 
 def pool_for(node: Node) -> Pool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from difflib import get_close_matches
 from itertools import islice
@@ -12,6 +12,7 @@ from typing import Any
 
 from bson import ObjectId
 
+from prefect_builders.engine.report import Report
 from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_json_pairs
@@ -49,6 +50,17 @@ def read_query(value: Any) -> Any:
         return from_json_pairs([(name, read_query(member)) for name, member in value.items()])
     except ValueError as error:
         raise ConfigurationError(f"query: {str(error).removeprefix('query: ')}") from None
+
+
+def notes_on_query(builder: Any, query: Document | None, report: Report) -> list[str]:
+    """After a run that built nothing: why, if its query matches nothing."""
+    if not query or report.built or report.failed or not report.ok:
+        return []
+    with ExitStack() as stack:
+        for source in map(as_store, builder.sources):
+            stack.callback(source.close)
+            source.connect()
+        return list(filter(None, [why_no_match(query, builder)]))
 
 
 def why_no_match(query: Document, builder: Any) -> str:

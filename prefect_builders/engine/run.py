@@ -32,6 +32,8 @@ class Setting:
         Whether an earlier attempt was made.
     serial : bool
         Work in the calling thread, unless a timeout needs a process to kill.
+    in_process : bool
+        Start no worker process, whatever the timeouts, which then do not apply.
     remote : bool
         Chunks are sent to other machines.
     budget : Budget, optional
@@ -43,6 +45,7 @@ class Setting:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     retrying: bool = False
     serial: bool = False
+    in_process: bool = False
     remote: bool = False
     budget: Budget | None = None
     on_start: Callable[[Run], None] = lambda run: None
@@ -171,6 +174,9 @@ class Run(ABC):
 
     def _open_pool(self, timeout: float | None, stay_because: str = "") -> None:
         """Pack the builder for worker processes, or keep it in this one if it must stay."""
+        if self.setting.in_process:
+            self._use(LocalPool(self.builder))
+            return
         must_leave = timeout or self.options.chunk_timeout or self.setting.remote
         if must_leave or not (self.setting.serial or stay_because):
             try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from prefect import Flow
 from prefect_builders.builders import Options, Report
 from prefect_builders.engine.options import split_options
 from prefect_builders.engine.protocol import name_of
-from prefect_builders.engine.queries import why_no_match
+from prefect_builders.engine.queries import notes_on_query
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import in_stages, start
 from prefect_builders.engine.validation import check
@@ -27,7 +26,6 @@ from prefect_builders.flows.plan_only import Look, plan_only
 from prefect_builders.flows.publishing import publish
 from prefect_builders.flows.status_page import BUILDING, Status
 from prefect_builders.flows.summary import Inputs
-from prefect_builders.stores import as_store
 from prefect_builders.tasks.build import Tasks
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.mapping import map_chunks
@@ -47,17 +45,8 @@ def build(builder: Any, label: str, inputs: Inputs, setting: Setting) -> tuple[R
         post(status_page.after_error(error))
         raise
     post(status_page.after_report(report, inputs, started))
-    return publish(report, inputs, setting.retrying, _notes(builder, inputs.options, report))
-
-
-def _notes(builder: Any, options: Options, report: Report) -> list[str]:
-    if not options.query or report.built or report.failed or not report.ok:
-        return []
-    with ExitStack() as stack:
-        for source in map(as_store, builder.sources):
-            stack.callback(source.close)
-            source.connect()
-        return list(filter(None, [why_no_match(options.query, builder)]))
+    notes = notes_on_query(builder, inputs.options.query, report)
+    return publish(report, inputs, setting.retrying, notes)
 
 
 def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:

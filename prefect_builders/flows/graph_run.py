@@ -23,8 +23,8 @@ from prefect_builders.flows.markdown import block
 from prefect_builders.flows.status_page import FRESH, STOPPED, Status
 from prefect_builders.flows.subflow import Subflow
 from prefect_builders.tasks.node import run_node
-from prefect_builders.tasks.stopper import Stopper
 from prefect_builders.workers import Budget, cores
+from prefect_builders.workers.stopper import Stopper
 
 
 def labels_of(dataflow: DataFlow) -> dict[str, str]:
@@ -70,9 +70,7 @@ class GraphRun:
         return GraphReport.of(self.dataflow.id, steps, time.monotonic() - started)
 
     def _visit(self, name: str) -> Report | None:
-        node, options = self.dataflow.nodes[name], self.options
-        if node._retries is not None:
-            options = replace(options, retries=node._retries)
+        node, options = self.dataflow.nodes[name], self.dataflow.options_for(name, self.options)
         timeout = self.node_timeout if node._timeout is None else node._timeout
         states = (self._states[before] for before in self.graph.needs[name])
         after = [state for state in states if state]  # arrows in the UI
@@ -84,8 +82,6 @@ class GraphRun:
                 )
                 self._post(name, fresh)
                 return None
-            if options.query and not self.dataflow.takes_query(name):
-                options = replace(options, query=None)
             # Two builders of one class must not take each other's ledger for their own.
             setting = replace(self.setting, run_id=f"{self.setting.run_id}:{name}")
             self._posted.add(name)  # by its own run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from uuid import UUID
@@ -12,14 +12,13 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.logging import get_run_logger
 
+from prefect_builders.engine.local import DISPLAY_SECONDS, Display
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import Cancelled
 from prefect_builders.flows import server
 
-DISPLAY_SECONDS = 0.2
 LOG_SECONDS = 30.0
 
-Display = Callable[[str, int, int | None], None]
 display: ContextVar[Display | None] = ContextVar("display", default=None)
 """Set it to be told the builder's name, the work done and the work in all, as a run goes on."""
 

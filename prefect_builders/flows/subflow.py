@@ -23,8 +23,8 @@ from prefect_builders.flows.flow_run import completed
 from prefect_builders.flows.form import Form
 from prefect_builders.flows.monitor import display
 from prefect_builders.incremental.fingerprint import digest
-from prefect_builders.tasks.stopper import Stopper
 from prefect_builders.workers import explained
+from prefect_builders.workers.stopper import Stopper
 
 
 class Subflow:

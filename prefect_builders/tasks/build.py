@@ -12,8 +12,9 @@ from prefect.transactions import CommitMode, transaction
 from prefect_builders.builders import Options, Report
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.dispatch import run_chunk
+from prefect_builders.engine.retries import plan_may_heal, write_may_heal
 from prefect_builders.engine.run import Run
-from prefect_builders.errors import BuildersError, StoreUnavailable, TerminalError, WorkerLost
+from prefect_builders.errors import BuildersError
 from prefect_builders.tasks.dask_private import when_abandoned
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.policy import as_task
@@ -49,7 +50,7 @@ def prechunk(run: Run) -> None:
 
 def process_item(chunk: Chunk, logger_name: str) -> Outcome | State[Any]:
     """Have a worker build what is left of a chunk."""
-    retry_writes = _may_heal if chunk.spec.idempotent else None
+    retry_writes = write_may_heal if chunk.spec.idempotent else None
     name = f"update_targets {chunk.label}"
     task = as_task(update_targets, chunk.spec.options, retry_writes, task_run_name=name)
 
@@ -80,23 +81,15 @@ def finalize(run: Run) -> Report:
         return run.finalize()
 
 
-def _may_heal(error: BaseException) -> bool:
-    return not isinstance(error, TerminalError | WorkerLost)  # a dead worker holds no results
-
-
 def _left_work(error: BaseException) -> bool:
     return isinstance(error, ChunkFailed) and error.outcome.retryable
-
-
-def _interrupted(error: BaseException) -> bool:
-    return isinstance(error, StoreUnavailable)
 
 
 class Tasks:
     """The tasks, with one run's retry settings."""
 
     def __init__(self, options: Options) -> None:
-        self.prechunk = as_task(prechunk, options, _interrupted, task_run_name="prechunk")
+        self.prechunk = as_task(prechunk, options, plan_may_heal, task_run_name="prechunk")
         self.process_item = as_task(
             process_item, options, _left_work, task_run_name="process_item {chunk.label}"
         )

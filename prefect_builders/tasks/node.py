@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from typing import Any
 
 from prefect.client.schemas.objects import State
 
 from prefect_builders.builders import Options
 from prefect_builders.dataflow import DataFlow, Node
-from prefect_builders.dataflow.node_process import execute_in, pool_for
-from prefect_builders.errors import Cancelled, TerminalError
+from prefect_builders.dataflow.node_process import execute_node
+from prefect_builders.engine.retries import node_may_heal
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.policy import as_task
-from prefect_builders.tasks.stopper import Stopper
 from prefect_builders.workers import explain
+from prefect_builders.workers.stopper import Stopper
 
 
 def run_node(
@@ -27,31 +26,16 @@ def run_node(
 ) -> State[Any]:
     """Execute a node, with fresh inputs for each attempt. Raises the last attempt's error."""
 
-    def attempt() -> None:
-        if stopper.stopped:
-            raise Cancelled("the run was stopped")
-        with dataflow.attempt(node):
-            if timeout:
-                with closing(pool_for(node)) as pool:
-                    stopper.add(pool.close)
-                    execute_in(pool, node, timeout)
-            else:
-                node.execute()
-
     def execute() -> None:
         try:
-            with forwarding(node.logger.name):
-                return attempt()
+            with forwarding(node.logger.name), dataflow.attempt(node):
+                return execute_node(node, timeout, stopper)
         except (Exception, SystemExit) as error:  # noqa: BLE001
             failure = explain(error)
         raise failure  # out here, it has no link to the original, which may hold a password
 
     name = node.node_id
-    task: Any = as_task(execute, options, _may_heal, name=name, task_run_name=lambda: name)
+    task: Any = as_task(execute, options, node_may_heal, name=name, task_run_name=lambda: name)
     state: State[Any] = task(return_state=True, wait_for=after)
     state.result()
     return state
-
-
-def _may_heal(error: BaseException) -> bool:
-    return not isinstance(error, TerminalError)

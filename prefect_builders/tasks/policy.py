@@ -10,11 +10,10 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.retries import JITTER, delays
 
 P = ParamSpec("P")
 R = TypeVar("R")
-JITTER = 0.5
-LONGEST_DELAY = 60.0
 
 
 def as_task(
@@ -32,10 +31,9 @@ def as_task(
         def condition(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
             return isinstance(state.data, BaseException) and may_retry(state.data)
 
-        delays = [min(options.retry_delay * 2**n, LONGEST_DELAY) for n in range(options.retries)]
         settings |= {
             "retries": options.retries,
-            "retry_delay_seconds": delays,
+            "retry_delay_seconds": delays(options),
             "retry_jitter_factor": JITTER,
             "retry_condition_fn": condition,
         }

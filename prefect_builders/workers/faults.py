@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +13,9 @@ from prefect_builders.stores.secrets import redact
 PACKAGE = str(Path(__file__).parents[1])
 MAX_MESSAGE = 2_000
 MAX_FRAMES = 12
+
+observers: list[Callable[[BaseException], None]] = []
+"""They see each error that `user_traceback` describes, while its frames can still be examined."""
 
 
 def _clean(text: str, limit: int) -> str:
@@ -34,6 +37,8 @@ def user_traceback(error: BaseException) -> str:
     """The traceback without this package's frames, which tell the user nothing."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not frame.filename.startswith(PACKAGE + "/")]
+    for observe in observers if theirs else ():
+        observe(error)
     return _clean("".join(traceback.format_list(theirs[-MAX_FRAMES:])), 4 * MAX_MESSAGE)
 
 

@@ -1,0 +1,99 @@
+"""One run of a pipeline or a dataflow, with the flow's retries and timeouts and without Prefect."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import replace
+from functools import partial
+
+from prefect_builders.dataflow.dataflow import DataFlow
+from prefect_builders.dataflow.node import Node
+from prefect_builders.dataflow.node_process import execute_node
+from prefect_builders.dataflow.nodes.builder import BuilderNode
+from prefect_builders.dataflow.report import GraphReport
+from prefect_builders.dataflow.scheduler import Scheduler
+from prefect_builders.dataflow.shared_stores import SharedStores
+from prefect_builders.engine import retries
+from prefect_builders.engine.local import Display, run_locally
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.report import BuildFailed, Report
+from prefect_builders.engine.run import Run, Setting
+from prefect_builders.errors import Cancelled, TerminalError
+from prefect_builders.workers import Budget, cores
+from prefect_builders.workers.stopper import Stopper
+
+
+class LocalGraphRun:
+    """Each step has a thread, unless the setting is serial. `stop` ends it from any thread."""
+
+    def __init__(
+        self,
+        dataflow: DataFlow,
+        options: Options,
+        setting: Setting | None = None,
+        show: Display | None = None,
+        node_timeout: float | None = None,
+    ) -> None:
+        self.dataflow, self.options = dataflow, options
+        self.setting = replace(setting or Setting(), budget=Budget(options.workers or cores()))
+        self._show, self._node_timeout = show, node_timeout
+        self._stores = SharedStores(dataflow.nodes.values())
+        self._stopper = Stopper()
+
+    def run(self) -> GraphReport:
+        started = time.monotonic()
+        threads = 0 if self.setting.serial else self.options.workers or max(cores(), 2)
+        turns = self._stores.must_take_turns
+        scheduler = Scheduler(self.dataflow.graph(), self._visit, threads, turns)
+        try:
+            steps = scheduler.run()
+        except BaseException:
+            self.stop()
+            scheduler.wait()
+            raise
+        return GraphReport.of(self.dataflow.id, steps, time.monotonic() - started)
+
+    def stop(self) -> None:
+        self._stopper.stop()
+
+    def _visit(self, name: str) -> Report | None:
+        node, options = self.dataflow.nodes[name], self.dataflow.options_for(name, self.options)
+        timeout = self._node_timeout if node._timeout is None else node._timeout
+        timeout = None if self.setting.in_process else timeout
+        with self._stores.used_by(node):
+            if isinstance(node, BuilderNode):
+                return self._build(node, options, timeout)
+            attempt = partial(self._attempt, node, timeout)
+            retries.retried(attempt, options, retries.node_may_heal, lambda: self._stopper.stopped)
+            return None
+
+    def _attempt(self, node: Node, timeout: float | None) -> None:
+        with self.dataflow.attempt(node):
+            execute_node(node, timeout, self._stopper)
+
+    def _build(self, node: BuilderNode, options: Options, timeout: float | None) -> Report:
+        own, name, show = Stopper(), node.node_id, self._show
+        self._stopper.add(own.stop)
+
+        def on_start(run: Run) -> None:
+            own.add(run.cancel)
+            self.setting.on_start(run)
+
+        # Two builders of one class must not take each other's ledger for their own.
+        setting = replace(self.setting, run_id=f"{self.setting.run_id}:{name}", on_start=on_start)
+        shown = (lambda _, done, total: show(name, done, total)) if show else None
+        timer = threading.Timer(timeout or 0, own.stop)
+        try:
+            if timeout:
+                timer.start()
+            node.report = run_locally(node.builder, options, setting, shown)
+        except Cancelled:
+            if own.stopped and not self._stopper.stopped:
+                raise TerminalError(f"timed out after {timeout:g} s") from None
+            raise
+        finally:
+            timer.cancel()
+        if not node.report.ok:
+            raise BuildFailed(node.report)
+        return node.report

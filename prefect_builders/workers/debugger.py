@@ -1,0 +1,56 @@
+"""Stopping in pdb where the user's code raises, or calls `breakpoint()`."""
+
+from __future__ import annotations
+
+import pdb
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prefect_builders.workers import faults
+
+
+class _Debugger(pdb.Pdb):
+    """Its `quit` ends the run. pdb's own would raise an error that passes for the item's."""
+
+    has_quit = False
+
+    def do_quit(self, arg: str) -> bool:
+        self.has_quit = True
+        self.set_quit()
+        return True
+
+    do_q = do_exit = do_EOF = do_quit
+
+    def interaction(self, *arguments: Any) -> None:
+        super().interaction(*arguments)
+        if self.has_quit:
+            raise KeyboardInterrupt
+
+
+def _at_breakpoint(*_: Any, **__: Any) -> None:
+    _Debugger(nosigint=True).set_trace(sys._getframe(1))
+
+
+@contextmanager
+def debugging() -> Iterator[None]:
+    """Within the block, in this process only. `continue` lets a failure take its usual course."""
+    last: list[BaseException] = []
+
+    def at_error(error: BaseException) -> None:
+        if any(error is each for each in last):  # one error may fail a whole batch
+            return
+        last[:] = [error]
+        debugger = _Debugger(nosigint=True)
+        debugger.message(faults.headline(error))
+        debugger.reset()
+        debugger.interaction(None, error.__traceback__)
+
+    usual, sys.breakpointhook = sys.breakpointhook, _at_breakpoint
+    faults.observers.append(at_error)
+    try:
+        yield
+    finally:
+        faults.observers.remove(at_error)
+        sys.breakpointhook = usual

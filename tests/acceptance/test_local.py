@@ -1,0 +1,125 @@
+"""`run --local` and `run --pdb`."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from prefect_builders.stores import SQLiteStore
+from tests.support.command import COMMAND, command
+from tests.support.servers import wait_for
+
+HEAD = """
+import atexit, os, pathlib, sys, time
+from prefect_builders import Builder, CopyBuilder, MapBuilder
+from prefect_builders.stores import SQLiteStore
+
+source, target, last = (SQLiteStore("shop.db", name, key="k") for name in "abc")
+atexit.register(lambda: "prefect" in sys.modules and pathlib.Path("imported").touch())
+
+def first_time(name):
+    seen = os.path.exists(name)
+    pathlib.Path(name).touch()
+    return not seen
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    with SQLiteStore(tmp_path / "shop.db", "a", key="k") as source:
+        source.update([{"k": k} for k in range(4)])
+    yield lambda code: (tmp_path / "job.py").write_text(HEAD + code)
+    assert not (tmp_path / "imported").exists()
+
+
+def stored(tmp_path, name):
+    with SQLiteStore(tmp_path / "shop.db", name, key="k") as store:
+        return {doc["k"]: doc for doc in store.query()}
+
+
+def test_a_pipeline_runs_on_workers_and_retries_items_and_writes(job, tmp_path):
+    job("""
+def flaky(doc):
+    if doc["k"] == 2 and first_time("item"):
+        raise ConnectionError("try again")
+    return {"parent": os.getppid()}
+
+class ByHand(Builder):
+    def get_items(self):
+        return target.query()
+
+    def update_targets(self, items):
+        if first_time("write"):
+            raise ConnectionError("try again")
+        last.update(items)
+
+__builders__ = [ByHand(target, last), MapBuilder.from_function(flaky, source, target)]
+print(os.getpid(), file=sys.stderr)
+""")
+    done = command("run", "job.py", "--local", "--json", "--retry-delay", 0, cwd=tmp_path)
+    assert (done.returncode, json.loads(done.stdout)["built"]) == (0, 8), done.stderr
+    parents = {doc["parent"] for doc in stored(tmp_path, "c").values()}
+    assert parents == {int(done.stderr.split()[0])}
+    assert (tmp_path / "item").exists()
+    assert (tmp_path / "write").exists()
+
+
+def test_a_lasting_failure_is_red_and_holds_back_what_follows(job, tmp_path):
+    job("""
+def ratio(doc):
+    return {"r": 1 / doc["k"]}
+
+__builders__ = [MapBuilder.from_function(ratio, source, target), CopyBuilder(target, last)]
+""")
+    done = command("run", "job.py", "--local", "--retry-delay", 0, "-n", 1, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "3 built, 0 unchanged, 1 failed" in done.stdout
+    assert "CopyBuilder: skipped" in done.stdout
+
+
+def test_ctrl_c_stops_a_local_run(job, tmp_path):
+    job("""
+def slow(doc):
+    first_time("began")
+    time.sleep(600)
+
+__builder__ = MapBuilder.from_function(slow, source, target)
+""")
+    with subprocess.Popen([COMMAND, "run", "job.py", "--local"], cwd=tmp_path) as process:
+        wait_for((tmp_path / "began").exists)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 128 + signal.SIGINT
+    assert not stored(tmp_path, "b")
+
+
+def debug(tmp_path, typed, *arguments):
+    line = [COMMAND, "run", "job.py", "--pdb", *arguments]
+    return subprocess.run(line, cwd=tmp_path, input=typed, capture_output=True, text=True)
+
+
+def test_pdb_stops_at_a_failing_item_whatever_the_timeout(job, tmp_path):
+    job("""
+def ratio(doc):
+    return {"r": 1 / (doc["k"] - 2)}
+
+__builder__ = MapBuilder.from_function(ratio, source, target, timeout=30)
+""")
+    done = debug(tmp_path, "p ('key', doc['k'])\nc\n")
+    assert done.stdout.count("('key', 2)") == 1
+    assert done.returncode == 1
+    assert "3 built, 0 unchanged, 1 failed" in done.stdout
+
+
+def test_quitting_at_a_breakpoint_fails_no_item(job, tmp_path):
+    job("""
+def ratio(doc):
+    breakpoint()
+    return {}
+
+__builder__ = MapBuilder.from_function(ratio, source, target)
+""")
+    done = debug(tmp_path, "p ('key', doc['k'])\nq\n", "--query", '{"k": 3}')
+    assert "('key', 3)" in done.stdout
+    assert done.returncode == 128 + signal.SIGINT
+    assert not stored(tmp_path, "b")
