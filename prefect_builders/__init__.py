@@ -1,7 +1,14 @@
 """Incremental, parallel builders for document stores, run as Prefect flows."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError(
+        "prefect-builders needs Linux or macOS, because it relies on their process groups and file "
+        "locks. On Windows, install it inside WSL: https://learn.microsoft.com/windows/wsl/install"
+    )
 
 from prefect_builders.builders import (
     Builder,

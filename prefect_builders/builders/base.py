@@ -33,6 +33,9 @@ class Builder(ABC):
     ----------
     idempotent : bool
         Set it to False if writing a batch twice does harm. No write is then repeated.
+    build_mode : str, optional
+        Where the methods run: "chunks", "batches", "one worker" or "one process". By default it
+        is the most parallel of these that gives the result of a serial run.
     total : int or None
         `get_items` may set it to the number of items, for the progress display.
     logger : logging.Logger
@@ -41,6 +44,7 @@ class Builder(ABC):
 
     idempotent: ClassVar[bool] = True
     timeout: float | None = None
+    build_mode: str | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         builder = super().__new__(cls)

@@ -11,10 +11,10 @@ from typing import Any, Unpack
 from prefect_builders.builders import Failure, Plan, Reason
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.cli import arguments, terminal
+from prefect_builders.engine.modes import is_incremental, plan_of
 from prefect_builders.engine.options import check_number
 from prefect_builders.engine.protocol import is_builder, name_of, stores_of
 from prefect_builders.engine.queries import read_query
-from prefect_builders.engine.start import keeps_books
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.loading.files import load
@@ -23,7 +23,6 @@ from prefect_builders.stores import as_store
 from prefect_builders.workers import explained
 
 _RARE = (Reason.LOOKUP_CHANGED, Reason.FORCED, Reason.SUPERSEDED)
-_NO_BOOKS = "finds its own items, so there are no books to look into"
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def plan(
         if is_graph(runnable):
             found = [_step_plan(runnable, name, options) for name in _builders(runnable)]
         else:
-            found = _template(runnable).plan(**options)
+            found = plan_of(_connected(runnable), **options)
     if as_json:
         terminal.say_json(found)
     elif isinstance(found, Plan):
@@ -78,12 +77,10 @@ def plan(
 
 def _step_plan(dataflow: Any, name: str, options: dict[str, Any]) -> StepPlan:
     builder, after = dataflow.nodes[name].builder, list(dataflow.graph().needs[name])
-    if not keeps_books(builder):
-        return StepPlan(name, after, note=_NO_BOOKS)
-    if after and not _all_exist(builder.sources):
+    if is_incremental(builder) and after and not _all_exist(builder.sources):
         return StepPlan(name, after, note=f"to be planned after {' and '.join(after)}")
     narrowed = options if dataflow.takes_query(name) else options | {"query": None}
-    return StepPlan(name, after, replace(_template(builder).plan(**narrowed), builder=name))
+    return StepPlan(name, after, replace(plan_of(_connected(builder), **narrowed), builder=name))
 
 
 def _all_exist(stores: list[Any]) -> bool:
@@ -91,14 +88,18 @@ def _all_exist(stores: list[Any]) -> bool:
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:
-    totals = f"{plan.to_build:,} to build, {plan.to_delete:,} to delete"
-    yield f"{plan.builder}: {totals}, {plan.unchanged:,} unchanged"
+    if plan.to_build is None:
+        yield f"{plan.builder}: it finds its own items when it runs"
+    else:
+        totals = f"{plan.to_build:,} to build, {plan.to_delete:,} to delete"
+        yield f"{plan.builder}: {totals}, {plan.unchanged:,} unchanged"
     for reason, count in plan.counts.items():
         if count or reason not in _RARE:
             keys = [show_key(key, 40) for key in plan.samples.get(reason, ())]
             samples = ", ".join(keys + ["…"] * (count > len(keys)))
             yield f"  {reason:<16}{count:>10,}  {samples}".rstrip()
     yield from (f"  {note}" for note in plan.notes)
+    yield f"  {plan.kind}, in the mode {plan.mode}, because {plan.mode_reason}"
 
 
 def failures(
@@ -122,7 +123,7 @@ def failures(
     with terminal.output_to_stderr(as_json), explained():
         runnable = runnable_of(load(file), select, upstream, downstream)
         if several := is_graph(runnable):
-            builders = {n: b for n, b in _builders(runnable).items() if keeps_books(b)}
+            builders = {n: b for n, b in _builders(runnable).items() if is_incremental(b)}
         else:
             builders = {name_of(runnable): _template(runnable)}
         found = [_failures_of(name, builder, limit) for name, builder in builders.items()]
@@ -151,15 +152,19 @@ def _builders(dataflow: Any) -> dict[str, Any]:
     return builders
 
 
-def _template(builder: Any) -> Template:
+def _connected(builder: Any) -> Any:
     if not is_builder(builder):
         raise ConfigurationError(f"this command is for builders, not a {type(builder).__name__}.")
-    if not keeps_books(builder):
-        raise ConfigurationError(
-            f"{name_of(builder)} {_NO_BOOKS}. "
-            "This command is for MapBuilder, GroupBuilder and the other templates."
-        )
     for store in stores_of(builder):
         as_store(store).connect_without_creating()
+    return builder
+
+
+def _template(builder: Any) -> Template:
+    if not is_incremental(_connected(builder)):
+        raise ConfigurationError(
+            f"{name_of(builder)} finds its own items, so no failures are kept for it. "
+            "This command is for MapBuilder, GroupBuilder and the other templates."
+        )
     template: Template = builder
     return template

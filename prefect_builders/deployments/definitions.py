@@ -14,9 +14,9 @@ from prefect_builders.deployments.code_locations import CodeLocation
 from prefect_builders.deployments.entrypoint import Entrypoint, builders_of
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.engine.protocol import is_builder, name_of
+from prefect_builders.engine.run import check_networked
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import flow_name
-from prefect_builders.flows.cluster import check_networked
 from prefect_builders.flows.deployable import find_variable
 from prefect_builders.flows.description import collection_name, describe, parts_of
 from prefect_builders.flows.status_page import links_to

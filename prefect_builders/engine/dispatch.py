@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from prefect_builders.engine.chunk import Attempt, ChunkSpec, LoadedBuilder, Outcome, Writer
 from prefect_builders.engine.handwritten.chunks import (
     BatchAttempt,
     BatchSpec,
+    LoadedWithLedger,
     PrechunkAttempt,
     PrechunkSpec,
 )
+from prefect_builders.engine.handwritten.prechunk import adjusted
+from prefect_builders.engine.modes import decide
+from prefect_builders.engine.protocol import name_of
+from prefect_builders.engine.run import pool_for
 from prefect_builders.engine.template.attempt import TemplateAttempt
 from prefect_builders.engine.template.messages import TemplateSpec
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import ledger
+from prefect_builders.incremental.fingerprint.parameters import clone
+from prefect_builders.stores import MemoryStore, as_store
+from prefect_builders.workers import Budget
 
 _ATTEMPTS: dict[type[ChunkSpec], Callable[..., Attempt[Any]]] = {
     TemplateSpec: TemplateAttempt,
@@ -27,9 +38,15 @@ def _directly(write: Callable[[], None]) -> None:
 
 
 def run_chunk(
-    builder: LoadedBuilder, spec: ChunkSpec, writer: Writer = _directly, *, raising: bool = False
+    builder: Any, spec: ChunkSpec, writer: Writer = _directly, *, raising: bool = False
 ) -> Outcome:
-    """Make one attempt at a chunk. An error that ends it is in the outcome, unless `raising`."""
+    """Make one attempt at a chunk. An error that ends it is in the outcome, unless `raising`.
+
+    `builder` is a run's `LoadedBuilder`, or a plain builder, which gets a worker for this call.
+    """
+    if not isinstance(builder, LoadedBuilder):
+        with _loaded(builder, spec) as loaded:
+            return run_chunk(loaded, spec, writer, raising=raising)
     attempt = _ATTEMPTS[type(spec)](builder, spec, writer)
     try:
         return attempt.run()
@@ -42,3 +59,28 @@ def run_chunk(
 def lost_chunk(builder: LoadedBuilder, spec: ChunkSpec, error: Exception) -> Outcome:
     """The outcome of a chunk whose supervisor was lost before it could give one."""
     return _ATTEMPTS[type(spec)](builder, spec, _directly).failed(error)
+
+
+@contextmanager
+def _loaded(builder: Any, spec: ChunkSpec) -> Iterator[LoadedBuilder]:
+    if (
+        isinstance(spec, TemplateSpec)
+        and builder.build_fingerprint().digest != spec.tag.fingerprint
+    ):
+        raise ConfigurationError(
+            f"chunk {spec.label} was planned for other code or parameters than "
+            f"{name_of(builder)} has here. Plan again."
+        )
+    builder = clone(builder)  # a chunk may set its attributes
+    with ExitStack() as stack:
+        if isinstance(spec, PrechunkSpec):
+            stack.enter_context(adjusted(builder, spec.options))
+        pool = pool_for(builder, decide(builder, spec.options), Budget(1))
+        stack.callback(pool.close)
+        builder.connect()
+        if not isinstance(spec, PrechunkSpec):
+            yield LoadedBuilder(pool)
+            return
+        beside = as_store(builder.targets[0]) if builder.targets else MemoryStore()
+        store = stack.enter_context(closing(beside.sibling(ledger.SUFFIX, ledger.KEY)))
+        yield LoadedWithLedger(pool, ledger.Ledger.of_run(store, spec.run))

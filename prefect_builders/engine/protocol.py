@@ -1,4 +1,4 @@
-"""What the engine knows of a builder. It imports no builder class, and so runs maggma's too."""
+"""What the engine knows of a builder. It imports no builder class."""
 
 from __future__ import annotations
 
@@ -39,13 +39,8 @@ class TemplateBuilder(Plannable, Protocol):
 
 
 def is_builder(value: Any) -> bool:
-    """Whether it is an instance of our Builder, of maggma's, or of anything with their methods."""
+    """Whether it is an instance of our Builder, or of anything with its three methods."""
     return not isinstance(value, type) and all(hasattr(type(value), name) for name in METHODS)
-
-
-def is_ours(builder: Any) -> bool:
-    """Whether it derives from our Builder."""
-    return any(base.__module__.startswith("prefect_builders.") for base in type(builder).__mro__)
 
 
 def is_template(builder: Any) -> bool:

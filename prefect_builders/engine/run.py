@@ -12,12 +12,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
+from prefect_builders.engine.modes import Decision, Mode, decide
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of, stores_of
 from prefect_builders.engine.report import Counts, Report
-from prefect_builders.errors import Cancelled, ConfigurationError, NotPortable
+from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.stores import as_store
-from prefect_builders.workers import Budget, LocalPool, PickledPayload, Pool, ProcessPool, cores
+from prefect_builders.workers import Budget, LocalPool, Pool, ProcessPool, cores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ class Run(ABC):
     def __init__(self, builder: Any, options: Options, setting: Setting) -> None:
         self.builder, self.options, self.setting = builder, options, setting
         self.name = name_of(builder)
-        self.logger: logging.Logger = getattr(builder, "logger", logging.getLogger(self.name))
+        self.logger = logger_of(builder)
         self.budget = setting.budget or Budget(options.workers or cores())
         self.counts = Counts()
         self.in_flight: set[str] = set()
@@ -78,12 +79,9 @@ class Run(ABC):
             self._cleanup.close()
 
     def connect(self) -> None:
+        if self.setting.remote:
+            check_networked(self.builder)
         for store in map(as_store, stores_of(self.builder)):
-            if self.setting.remote and not store.networked:
-                raise ConfigurationError(
-                    f"{store.name} cannot be reached from other machines. "
-                    "Use MongoDB stores, or run without Dask."
-                )
             self._connections.callback(store.close)
             store.connect_without_creating()
 
@@ -172,31 +170,39 @@ class Run(ABC):
         seconds = time.monotonic() - self._started
         return Report(builder=self.name, ok=self.ok, seconds=seconds) + self.counts
 
-    def _open_pool(self, timeout: float | None, stay_because: str = "") -> None:
-        """Pack the builder for worker processes, or keep it in this one if it must stay."""
-        if self.setting.in_process:
-            self._use(LocalPool(self.builder))
-            return
-        must_leave = timeout or self.options.chunk_timeout or self.setting.remote
-        if must_leave or not (self.setting.serial or stay_because):
-            try:
-                pickled = PickledPayload(self.builder)
-            except NotPortable as error:
-                stay_because = f"it {error}"
-            if must_leave and stay_because:
-                raise ConfigurationError(
-                    f"{self.name} needs worker processes for a timeout or Dask, but {stay_because}."
-                )
-            if self.setting.remote and pickled.store_server.has_proxies:
-                raise ConfigurationError(f"{self.name} uses a store that lives in one process.")
-            if not stay_because:
-                levels = {self.logger.name: self.logger.getEffectiveLevel()}
-                self._use(ProcessPool(pickled, self.budget, levels))
-                return
-        if stay_because and not self.setting.serial:
-            self.logger.warning("%s runs in one process, because %s.", self.name, stay_because)
-        self._use(LocalPool(self.builder))
+    def _open_pool(self) -> None:
+        """Decide on the mode, and load the builder where that says."""
+        setting = self.setting
+        if setting.in_process:
+            self._adopt(Decision(Mode.ONE_PROCESS, "the run asks for it"))
+        else:
+            self._adopt(decide(self.builder, self.options, setting.serial, setting.remote))
+        self.pool = pool_for(self.builder, self.decision, self.budget)
+        self.loaded = LoadedBuilder(self.pool)
+        self._cleanup.callback(self.pool.close)
 
-    def _use(self, pool: Pool) -> None:
-        self.pool, self.loaded = pool, LoadedBuilder(pool)
-        self._cleanup.callback(pool.close)
+    def _adopt(self, decision: Decision) -> None:
+        self.decision = decision
+        level = logging.WARNING if decision.unexpected else logging.DEBUG
+        self.logger.log(level, "%s runs in the mode %s.", self.name, decision)
+
+
+def logger_of(builder: Any) -> logging.Logger:
+    return getattr(builder, "logger", None) or logging.getLogger(name_of(builder))
+
+
+def pool_for(builder: Any, decision: Decision, budget: Budget) -> Pool:
+    if not decision.pickled:
+        return LocalPool(builder)
+    logger = logger_of(builder)
+    return ProcessPool(decision.pickled, budget, {logger.name: logger.getEffectiveLevel()})
+
+
+def check_networked(builder: Any, without: str = "Dask") -> None:
+    """Refuse stores that only this machine can reach."""
+    for store in map(as_store, stores_of(builder)):
+        if not store.networked:
+            raise ConfigurationError(
+                f"{store.name} cannot be reached from other machines. "
+                f"Use MongoDB stores, or run without {without}."
+            )

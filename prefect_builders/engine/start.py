@@ -9,29 +9,18 @@ from functools import partial
 from typing import Any
 
 from prefect_builders.engine.dispatch import run_chunk
-from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.run import HandWrittenRun
+from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import is_staged, is_template
+from prefect_builders.engine.protocol import is_staged
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.engine.validation import check
 
 
-def keeps_books(builder: Any) -> bool:
-    """Whether it leaves the choice of items to us, and so has `plan` and `failures`."""
-    if is_staged(builder):
-        return True
-    if not is_template(builder):
-        return False
-    extends_ours = "get_items" in attribute_use.mentioned(builder, "get_items")
-    steers_ours = attribute_use.changed(builder, "get_items") & {"query", "projection"}
-    return not attribute_use.overrides(builder, "get_items") or (extends_ours and not steers_ours)
-
-
 def start(builder: Any, options: Options, setting: Setting) -> Run:
-    kind = TemplateRun if keeps_books(builder) else HandWrittenRun
+    kind = TemplateRun if is_incremental(builder) else HandWrittenRun
     return kind(builder, options, setting)
 
 

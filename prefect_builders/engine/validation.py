@@ -6,9 +6,11 @@ import difflib
 import inspect
 from typing import Any
 
+from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.modes import declared_mode
 from prefect_builders.engine.options import check_number
-from prefect_builders.engine.protocol import METHODS, is_builder, is_ours, name_of, stores_of
+from prefect_builders.engine.protocol import METHODS, is_builder, name_of, stores_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import is_store
 
@@ -28,8 +30,8 @@ def check(builder: Any) -> None:
         if not is_store(store):
             raise ConfigurationError(f"{name} was given a {type(store).__name__} for a store.")
     check_number(f"{name}.chunk_size", builder.chunk_size or 0, least=1)
-    if is_ours(builder) and not isinstance(builder.timeout, tuple):
-        check_number(f"{name}.timeout", builder.timeout, least=0, whole=False)
+    check_number(f"{name}.timeout", adapt(builder).timeout, least=0, whole=False)
+    declared_mode(builder)
     for method in (*attribute_use.WORKING, "function"):
         if inspect.iscoroutinefunction(getattr(builder, method, None)):
             raise ConfigurationError(f"{name}.{method} is async. Make it a plain method.")

@@ -31,6 +31,12 @@ class Ledger:
     def __init__(self, store: Store, builder: str, run: str) -> None:
         self.store, self.builder, self.run = store, builder, f"{builder}/{run}"
 
+    @classmethod
+    def of_run(cls, store: Store, entry: str) -> Ledger:
+        """The ledger of a run that is under way, by its `run`."""
+        builder, _, run = entry.rpartition("/")
+        return cls(store, builder, run)
+
     def _runs(self) -> list[Document]:
         return [
             checked(run) for run in self.store.query({"builder": self.builder}, sort={"at": -1})

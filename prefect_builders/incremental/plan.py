@@ -30,17 +30,26 @@ class Plan:
 
     Attributes
     ----------
+    to_build, to_delete, unchanged : int or None
+        None for a hand-written builder, which finds its items only when it runs.
+    kind : str
+        "template" or "hand-written".
+    mode, mode_reason : str
+        Where its methods would run, such as "chunks" or "one process", and why.
     notes : tuple of str
         What the counts do not show, such as the part of the builder that has changed.
     """
 
     builder: str
-    to_build: int
-    to_delete: int
-    unchanged: int
+    to_build: int | None
+    to_delete: int | None
+    unchanged: int | None
     counts: Mapping[Reason, int]
     samples: Mapping[Reason, list[Any]]
     notes: tuple[str, ...] = ()
+    kind: str = "template"
+    mode: str = ""
+    mode_reason: str = ""
 
 
 def show_key(key: Any, limit: int = 120) -> str:

@@ -35,7 +35,7 @@ class Phase(Template):
     def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
         self.whole, self._identity, self.name = whole, identity, identity.name
         shared = "timeout chunk_size retry_failed store_process_time max_delete version logger"
-        for setting in [*shared.split(), "track", "untracked"]:
+        for setting in [*shared.split(), "track", "untracked", "build_mode"]:
             setattr(self, setting, getattr(whole, setting))
 
     def connect(self) -> None:

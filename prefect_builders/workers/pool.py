@@ -15,13 +15,18 @@ from prefect_builders.errors import Cancelled
 from prefect_builders.workers.pickling import PickledPayload
 from prefect_builders.workers.process import GRACE_SECONDS, LocalWorker, Worker, WorkerProcess
 
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
-def cores() -> int:
+
+def cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The number of cores that this process may use, a container's CPU limit included."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(usable or 1, math.ceil(quota / period))
+    for files in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # with no limit, version 2 says "max" and 1 says -1
+            words = (word for file in files for word in (cgroup / file).read_text().split())
+            quota, period = map(int, words)
+            if quota > 0:
+                return min(usable or 1, math.ceil(quota / period))
     return usable or 1
 
 

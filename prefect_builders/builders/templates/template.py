@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from prefect_builders.builders.incremental import IncrementalBuilder
+from prefect_builders.engine.modes import with_mode
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.queries import why_no_match
 from prefect_builders.engine.template.planning import planned
@@ -120,6 +121,7 @@ class Template(IncrementalBuilder):
         unbuilt = self.build_awaits_upstream()
         with planned(self, Options(**options), sources_may_be_missing=unbuilt) as plan:
             found, query = as_plan(plan.records, plan.findings), plan.options.query
+            found = with_mode(found, self, plan.options)
             note = why_no_match(query, self) if query and not (unbuilt or found.to_build) else ""
             return replace(found, notes=(*found.notes, note)) if note else found
 

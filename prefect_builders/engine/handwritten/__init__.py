@@ -1,1 +1,1 @@
-"""Runs of a builder that finds its own items, whether ours or maggma's."""
+"""Runs of a builder that finds its own items."""

@@ -12,6 +12,7 @@ from functools import cached_property
 from types import CodeType, FunctionType
 from typing import Any
 
+from prefect_builders.engine.adapter import LIBRARIES
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.stores import is_store
 
@@ -29,19 +30,19 @@ def owner_of(builder: Any, method: str) -> str:
 
 
 def overrides(builder: Any, method: str) -> bool:
-    """Whether the method is the user's, and not ours or maggma's."""
-    return owner_of(builder, method) not in ("prefect_builders", "maggma", "builtins")
+    """Whether the method is the user's, and not a library's."""
+    return owner_of(builder, method) not in (*LIBRARIES, "builtins")
 
 
 def mentioned(builder: Any, *methods: str) -> set[str]:
     """The names that these methods use, and the methods that they call."""
-    return {name for _, f in _reachable(builder, methods) for name in _names(f.__code__)}
+    return {name for _, f in reachable(type(builder), methods) for name in names_in(f.__code__)}
 
 
 def changed(builder: Any, *methods: str) -> set[str]:
     """The builder's attributes that these methods assign or alter, stores and caches aside."""
     names = set()
-    for method, function in _reachable(builder, methods):
+    for method, function in reachable(type(builder), methods):
         if not isinstance(getattr(type(builder), method), cached_property):
             for definition in source_code.definitions(function):
                 names |= _attributes_changed(definition, function.__code__.co_varnames[:1])
@@ -74,7 +75,7 @@ def is_stateful(builder: Any) -> bool:
 def _changed_outside(builder: Any, *methods: str) -> set[str]:
     """The globals and class attributes that these methods change, stores aside."""
     kind, found = type(builder), dict[str, Any]()
-    for _, function in _reachable(builder, methods):
+    for _, function in reachable(type(builder), methods):
         own, local = function.__code__.co_varnames[:1], function.__code__.co_varnames
         for tree in source_code.definitions(function):
             for node in ast.walk(tree):
@@ -104,20 +105,21 @@ def _attributes_changed(tree: ast.AST, selves: tuple[str, ...]) -> set[str]:
     return names
 
 
-def _reachable(builder: Any, methods: tuple[str, ...]) -> Iterator[tuple[str, FunctionType]]:
-    defined = list(source_code.methods(type(builder)))
+def reachable(kind: type, methods: tuple[str, ...]) -> Iterator[tuple[str, FunctionType]]:
+    """These methods of a class, and those that they may call."""
+    defined = list(source_code.methods(kind))
     seen, waiting = set(methods), list(methods)
     while waiting:
         wanted = waiting.pop()
         for name, function in defined:
             if name == wanted:
                 yield name, function
-                called = _names(function.__code__) - seen - {"__init__"}
+                called = names_in(function.__code__) - seen - {"__init__"}
                 seen |= called
                 waiting += called
 
 
-def _names(code: CodeType) -> set[str]:
+def names_in(code: CodeType) -> set[str]:
     """Its names, and its strings, which `getattr` may use as names."""
     names = {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
-    return names.union(*(_names(c) for c in code.co_consts if isinstance(c, CodeType)))
+    return names.union(*(names_in(c) for c in code.co_consts if isinstance(c, CodeType)))

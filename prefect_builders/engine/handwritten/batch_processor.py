@@ -15,6 +15,7 @@ import cloudpickle
 
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.batches import Batch, process
+from prefect_builders.engine.modes import Mode, declared_mode
 from prefect_builders.errors import ConfigurationError, NotPortable
 from prefect_builders.stores import is_store
 from prefect_builders.workers import (
@@ -33,15 +34,16 @@ class _Stateful(Exception):
 
 
 class BatchProcessor:
-    def __init__(self, builder: Any, pool: Pool, logger: logging.Logger) -> None:
+    def __init__(self, builder: Any, pool: Pool, mode: Mode, logger: logging.Logger) -> None:
         self.builder, self.pool, self.logger = builder, pool, logger
         self._needed = attribute_use.mentioned(builder, *attribute_use.PROCESSING)
-        self._carried_back = attribute_use.changed(builder, *attribute_use.PROCESSING)
+        self._in_order = mode is not Mode.BATCHES
+        changed = attribute_use.changed(builder, *attribute_use.PROCESSING)
+        self._carried_back = changed if self._in_order else set()
+        # A builder that declares batches vouches that what its workers change does not matter.
+        self._watched = set() if declared_mode(builder) is Mode.BATCHES else self._needed
         self._as_connected = dict(vars(builder))
         self._state: dict[str, bytes] = {}
-        if self._carried_back and isinstance(pool, ProcessPool):
-            message = "process_item changes self.%s, so one worker takes the items in order."
-            logger.warning(message, min(self._carried_back))
 
     def process(
         self, batch: Batch, done: dict[int, Any], supervision: Supervision
@@ -54,7 +56,7 @@ class BatchProcessor:
             news = {name: data for name, data in state.items() if known.get(name) is not data}
             worker.prepared = None  # in doubt until the call has returned
             # A worker's first slice is watched. Pickling large state for each would cost too much.
-            watched = set() if known else (self._needed & set(state)) - self._carried_back
+            watched = set() if known else (self._watched & set(state)) - self._carried_back
             arguments = (news, numbered, self._carried_back, watched)
             timed, changed = worker.call(_process, *arguments, supervision=supervision)
             if unforeseen := set(changed) - arguments[2]:
@@ -65,7 +67,7 @@ class BatchProcessor:
 
         try:
             state = self._refreshed_state()
-            workers = 1 if self._carried_back else None
+            workers = 1 if self._in_order or self._carried_back else None
             return map_on_workers(self.pool, batch.items, done, process_slice, workers)
         except NotPortable as error:
             self._use_this_process(error, supervision)
@@ -117,7 +119,7 @@ def _process(
     attributes.update({name: pickle.loads(data) for name, data in state.items() if data})
     watched = {name for name in watched if state.get(name) and not is_store(attributes[name])}
     before = {name: _snapshot(attributes[name]) for name in watched}
-    timed = process(builder, context.current_item, numbered)
+    timed = process(builder, context, numbered)
     changed = {name for name in watched if _snapshot(attributes.get(name)) != before[name]}
     return timed, {name: attributes[name] for name in wanted | changed if name in attributes}
 

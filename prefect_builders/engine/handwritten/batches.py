@@ -12,17 +12,30 @@ from typing import Any
 
 from bson import ObjectId
 
-from prefect_builders.engine.protocol import is_template, stores_of
+from prefect_builders.engine.adapter import adapt
+from prefect_builders.engine.protocol import stores_of
 from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
-from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.stores.documents.values import get_path
-from prefect_builders.workers.current_item import CurrentItem
+from prefect_builders.workers import WorkerContext
 from prefect_builders.workers.faults import headline
 
 BATCH_BYTES = 64 * 2**20
-ITEM_NOTE = "while processing "
+
+
+@dataclass(frozen=True)
+class ItemsRead:
+    """A worker's note that it holds this many items, whose results are not written yet."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class ItemRaised:
+    """A worker's note that the error which follows came from the item of this number."""
+
+    number: int
 
 
 @dataclass(frozen=True)
@@ -72,10 +85,10 @@ def describe(builder: Any, item: Any, number: int) -> str:
 
 
 def process(
-    builder: Any, current_item: CurrentItem, numbered: Sequence[tuple[int, Any]]
+    builder: Any, context: WorkerContext, numbered: Sequence[tuple[int, Any]]
 ) -> list[tuple[Any, float]]:
     """Each item's result, and the seconds that it took. An error gets a note naming its item."""
-    results = []
+    results, current_item = [], context.current_item
     for number, item in numbered:
         label = describe(builder, item, number)
         started = current_item.begin(number, label)
@@ -84,7 +97,8 @@ def process(
             if isinstance(result, GeneratorType):
                 result = list(result)  # its work is done here, and a write can be tried twice
         except (Exception, SystemExit) as error:
-            error.add_note(ITEM_NOTE + label)
+            error.add_note(f"while processing {label}")
+            context.notify(ItemRaised(number))
             raise
         finally:
             current_item.end()
@@ -117,12 +131,10 @@ class Results:
         )
 
     def _failures(self) -> Iterator[Failure]:
-        """Templates, ours and maggma's, turn an item's error into a result."""
-        ours = is_template(self.builder)
-        if not (ours or is_maggma_template(self.builder)):
-            return
-        for result in (result for result in self.results if isinstance(result, dict)):
-            if marks.FIELD in result if ours else result.get("state") == "failed":
+        """A template turns an item's error into a result."""
+        adapter = adapt(self.builder)
+        for result in self.results:
+            if isinstance(result, dict) and adapter.is_failure(result):
                 error = headline(Exception(result.get("error") or "it failed or timed out"))
                 key = get_path(result, self.builder.target.key)
                 traceback = result[marks.FIELD].get("traceback", "") if ours else ""
@@ -132,8 +144,3 @@ class Results:
         results = pickle.loads(self._copy) if self._tried and self._copy else list(self.results)
         self._tried = True
         self.builder.update_targets(results)
-
-
-def is_maggma_template(builder: Any) -> bool:
-    bases = (base for base in type(builder).__mro__ if base.__module__.startswith("maggma."))
-    return any("unary_function" in vars(base) for base in bases)

@@ -9,9 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from prefect_builders.engine.chunk import Attempt, ChunkSpec, LoadedBuilder, Outcome
+from prefect_builders.engine.chunk import Attempt, ChunkSpec, LoadedBuilder, Outcome, Writer
 from prefect_builders.engine.handwritten.batch_processor import BatchProcessor
-from prefect_builders.engine.handwritten.batches import ITEM_NOTE, Batch, Results, batches, process
+from prefect_builders.engine.handwritten.batches import (
+    Batch,
+    ItemRaised,
+    ItemsRead,
+    Results,
+    batches,
+    process,
+)
 from prefect_builders.engine.handwritten.prechunk import apply_chunk
 from prefect_builders.engine.protocol import items_of
 from prefect_builders.engine.report import Counts
@@ -30,6 +37,8 @@ class LoadedWithLedger(LoadedBuilder):
 class LedgerSpec(ChunkSpec):
     """A chunk that is done as a whole, once its last `update_targets` has returned."""
 
+    run: str
+    """The run's entry in the ledger."""
     number: int
     written: bool = False
     """Whether only its entry in the ledger is left to do."""
@@ -52,7 +61,10 @@ class PrechunkSpec(LedgerSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSpec(LedgerSpec):
-    """One batch that this process has read and will write. All the workers process it."""
+    """One batch that this process has read and will write. All the workers process it.
+
+    It holds the items themselves, so it is the one kind of chunk that is never stored or sent.
+    """
 
     portable = False
     batch: Batch
@@ -74,6 +86,11 @@ S = TypeVar("S", bound=LedgerSpec)
 class LedgerAttempt(Attempt[S]):
     loaded: LoadedWithLedger
 
+    def __init__(self, loaded: LoadedBuilder, spec: S, writer: Writer) -> None:
+        super().__init__(loaded, spec, writer)
+        self._unwritten = 0
+        self._failed_items: set[int] = set()
+
     def run(self) -> Outcome:
         spec = self.spec
         if not spec.written:
@@ -83,8 +100,9 @@ class LedgerAttempt(Attempt[S]):
             try:
                 self._build()
             except WorkerLost as error:
-                if error.label:
-                    error.add_note(ITEM_NOTE + error.label)
+                if error.position is not None:
+                    self._failed_items.add(error.position)
+                    error.add_note(f"while processing {error.label}")
                 raise
             self.spec, self.may_retry = replace(spec, written=True), True
         if self.counts.failed:
@@ -96,6 +114,15 @@ class LedgerAttempt(Attempt[S]):
 
     @abstractmethod
     def _build(self) -> None: ...
+
+    def _receive(self, note: ItemsRead | ItemRaised | Counts) -> None:
+        if isinstance(note, ItemRaised):
+            self._failed_items.add(note.number)
+        elif isinstance(note, ItemsRead):
+            self._unwritten = note.count
+        else:
+            self._unwritten = 0
+            self.count(note)
 
     def _refuse_second_write(self) -> None:
         if self.loaded.ledger.state_of(self.spec.entry)[0]:
@@ -112,17 +139,17 @@ class LedgerAttempt(Attempt[S]):
 
     def failed(self, error: BaseException) -> Outcome:
         outcome = super().failed(error)
-        if ITEM_NOTE not in outcome.problem:
-            return outcome
-        counts = outcome.counts + Counts(failed=1, unfinished=-min(outcome.counts.unfinished, 1))
-        errors = (f"chunk {self.spec.label}: {outcome.problem}",)
-        return replace(outcome, counts=replace(counts, errors=errors))
+        failed = len(self._failed_items)
+        lost = Counts(failed=failed, unfinished=max(0, self._unwritten - failed))
+        errors = (f"chunk {self.spec.label}: {outcome.problem}",) if failed else ()
+        counts = outcome.counts + lost
+        return replace(outcome, counts=replace(counts, errors=errors or counts.errors))
 
 
 class PrechunkAttempt(LedgerAttempt[PrechunkSpec]):
     def _build(self) -> None:
         with self.loaded.pool.lease() as worker:
-            supervision = self.supervision(self.count)
+            supervision = self.supervision(self._receive)
             self.drive(worker, supervision, PrechunkJob, self.spec.changes, self.spec.idempotent)
 
 
@@ -144,10 +171,8 @@ class PrechunkJob:
     def _process_all(self) -> Iterator[bool]:
         builder = self.builder
         for batch in batches(iter(items_of(builder)), builder.chunk_size):
-            self.context.notify(Counts(unfinished=len(batch.items)))  # until they are written
-            timed = process(
-                builder, self.context.current_item, list(enumerate(batch.items, batch.first))
-            )
+            self.context.notify(ItemsRead(len(batch.items)))
+            timed = process(builder, self.context, list(enumerate(batch.items, batch.first)))
             self._waiting = Results(builder, batch, timed, keep_copy=self.idempotent)
             if self.idempotent and not batch.is_last:
                 try:
@@ -173,11 +198,11 @@ class BatchAttempt(LedgerAttempt[BatchSpec]):
         assert processor, "a batch is attempted where it was read"
         if spec.attempt > 1 and batch.pickles:  # the last attempt may have altered the items
             batch = replace(batch, items=list(map(pickle.loads, batch.pickles)))
-        self.counts += Counts(unfinished=len(batch.items))
         self.may_retry &= bool(batch.pickles) or not isinstance(processor.pool, LocalPool)
         self.spec = replace(spec, processed=(processed := dict(spec.processed)))
-        timed = processor.process(batch, processed, self.supervision())
+        self._receive(ItemsRead(len(batch.items)))
+        timed = processor.process(batch, processed, self.supervision(self._receive))
         keep_copy = spec.idempotent and spec.options.retries > 0
         results = Results(processor.builder, spec.batch, timed, keep_copy)
         self.write(results.write)
-        self.counts += results.counts
+        self._receive(results.counts)

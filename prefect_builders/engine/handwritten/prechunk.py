@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.handwritten import attribute_use
-from prefect_builders.engine.protocol import is_ours, name_of
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import name_of
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
 from prefect_builders.stores.documents.encoding import to_bson
@@ -43,7 +46,7 @@ def split(builder: Any, count: int) -> list[Document]:
 def _check_key(builder: Any, key: str) -> None:
     attribute = attribute_for(builder, key)
     used = attribute_use.mentioned(builder, "connect", *attribute_use.WORKING)
-    if not attribute and is_ours(builder):
+    if not attribute and adapt(builder).is_ours:
         name = name_of(builder)
         raise ConfigurationError(
             f"{name}.prechunk gave the key {key!r}, but {name} has no such attribute. "
@@ -61,3 +64,19 @@ def apply_chunk(builder: Any, changes: Mapping[str, Any]) -> None:
         if key == "query" and isinstance(value, dict | None):
             value = both(getattr(builder, attribute), value)
         setattr(builder, attribute, value)
+
+
+@contextmanager
+def adjusted(builder: Any, options: Options, retrying: bool = False) -> Iterator[None]:
+    """Give the builder the run's query and its wish for failed items, for as long as the block."""
+    with ExitStack() as undo:
+        if options.query:
+            if not (attribute := attribute_for(builder, "query")):
+                raise ConfigurationError(f"{name_of(builder)} has no query attribute to narrow.")
+            undo.callback(setattr, builder, attribute, getattr(builder, attribute))
+            apply_chunk(builder, {"query": options.query})
+        # A template would take the failure records that it wrote for finished work.
+        if adapt(builder).records_failures and (options.retry_failed or retrying):
+            undo.callback(setattr, builder, "retry_failed", builder.retry_failed)
+            builder.retry_failed = True
+        yield

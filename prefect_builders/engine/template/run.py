@@ -9,7 +9,6 @@ from itertools import chain
 from typing import Any
 
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
-from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.report import Counts
 from prefect_builders.engine.run import Run
 from prefect_builders.engine.template import bookkeeping
@@ -33,7 +32,7 @@ class TemplateRun(Run):
     def _plan(self) -> None:
         builder, options, self._began = self.builder, self.options, datetime.now(UTC)
         fingerprint = builder.build_fingerprint()
-        self._open_pool(builder.timeout, attribute_use.state_for_finalize(builder))
+        self._open_pool()
         self._cleanup.enter_context(discounting_changes(builder))
         builder.connect()
         if self.setting.retrying:  # which asks for this run's failures, whatever the builder says

@@ -1,0 +1,123 @@
+"""What a builder's methods call, read from their code: whose method it is, not only its name."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from prefect_builders.engine.adapter import LIBRARIES
+from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.stores import is_store
+
+_REMOVING = {"remove_docs", "delete_many", "drop", "drop_collection", "drop_database"}
+_COLLECTION_DROP_KEYWORDS = {"session", "comment", "encrypted_fields"}
+
+
+def reaches_inherited(builder: Any, method: str) -> bool:
+    """Whether a call of the method arrives at its base class's, through any overrides."""
+    return method not in vars(builder) and _arrives(builder, method, type(builder).__mro__)
+
+
+def _arrives(builder: Any, method: str, classes: tuple[type, ...]) -> bool:
+    """Whether it does so when Python looks for the method in these classes."""
+    owner = next((each for each in classes if method in vars(each)), None)
+    if owner is None or owner.__module__.partition(".")[0] in LIBRARIES:
+        return owner is not None
+    order = type(builder).__mro__
+    above = order[order.index(owner) + 1 :]
+    for function in _with_helpers(owner, method):
+        for receiver in _receivers(function, method):
+            if isinstance(receiver, ast.Call):
+                rest = above if getattr(receiver.func, "id", "") == "super" else ()
+            else:
+                base = _value(receiver, function, builder)
+                rest = base.__mro__ if any(base is each for each in above) else ()
+            if _arrives(builder, method, rest):
+                return True
+    return False
+
+
+def _with_helpers(owner: type, method: str) -> Iterator[FunctionType]:
+    """The class's own method, and the other methods that it uses."""
+    inherited = {
+        function
+        for base in owner.__mro__[1:]
+        for name, function in source_code.methods(base)
+        if name == method
+    }
+    return (each for _, each in attribute_use.reachable(owner, (method,)) if each not in inherited)
+
+
+def _receivers(function: FunctionType, method: str) -> Iterator[ast.expr]:
+    """The `x` of each `x.method`."""
+    trees = source_code.definitions(function)
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(node, ast.Attribute) and node.attr == method:
+            yield node.value
+    if not trees and {"super", method} <= attribute_use.names_in(function.__code__):
+        yield ast.Call(ast.Name("super"), [], [])  # typed at a prompt, so it has no source
+
+
+def _value(node: ast.expr, function: FunctionType, builder: Any) -> Any:
+    """What a name or a chain of attributes stands for, if that can be seen without running it."""
+    if isinstance(node, ast.Attribute):
+        return getattr(_value(node.value, function, builder), "__dict__", {}).get(node.attr)
+    if not isinstance(node, ast.Name):
+        return None
+    if node.id in function.__code__.co_varnames:
+        return builder if node.id == function.__code__.co_varnames[0] else None
+    return source_code.closed_over(function).get(node.id, function.__globals__.get(node.id))
+
+
+def clears_targets(builder: Any) -> str:
+    """Words for a removal that is meant to happen once in a run, if there is one."""
+    # A stateful `update_targets` that removes documents may do so only the first time.
+    stateful = attribute_use.changed(builder, "update_targets")
+    return removal_in(builder, "connect", "get_items", *(["update_targets"] if stateful else []))
+
+
+def removal_in(builder: Any, *methods: str) -> str:
+    """Words for a call in these methods that removes documents, if there is one."""
+    for method in methods:
+        functions = {each for _, each in attribute_use.reachable(type(builder), (method,))}
+        found = {name for each in _with_globals(functions) for name in _removals(each, builder)}
+        if found:
+            return f"{method} calls {min(found)}"
+    return ""
+
+
+def _with_globals(functions: set[FunctionType]) -> set[FunctionType]:
+    """These, and the functions of their own package that they use."""
+    waiting = list(functions)
+    while waiting:
+        user = waiting.pop()
+        package = str(user.__module__).partition(".")[0]
+        for used in map(user.__globals__.get, attribute_use.names_in(user.__code__)):
+            own = isinstance(used, FunctionType) and str(used.__module__).split(".")[0] == package
+            if own and used not in functions:
+                functions.add(used)  # type: ignore[arg-type]
+                waiting.append(used)  # type: ignore[arg-type]
+    return functions
+
+
+def _removals(function: FunctionType, builder: Any) -> set[str]:
+    if not (trees := source_code.definitions(function)):
+        return _REMOVING & attribute_use.names_in(function.__code__)
+    value = functools.partial(_value, function=function, builder=builder)
+    found = set()
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        match node:
+            case ast.Call(ast.Attribute(receiver, "drop"), arguments, keywords):
+                # A table's `drop` must be told which labels. A collection's takes none.
+                labels = arguments or {each.arg for each in keywords} - _COLLECTION_DROP_KEYWORDS
+                parts = (part for part in ast.walk(receiver) if isinstance(part, ast.expr))
+                read = any(isinstance(part, ast.Call) for part in ast.walk(receiver))
+                if not labels or (not read and any(is_store(value(part)) for part in parts)):
+                    found.add("drop")
+            case ast.Attribute(attr=name) if name in _REMOVING - {"drop"}:
+                found.add(name)
+    return found
