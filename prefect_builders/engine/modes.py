@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from prefect_builders.engine.adapter import adapt
-from prefect_builders.engine.handwritten import attribute_use, calls
+from prefect_builders.engine.handwritten import attribute_use, method_calls
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import is_staged, is_template, name_of
 from prefect_builders.errors import ConfigurationError, NotPortable
@@ -57,7 +57,7 @@ def is_incremental(builder: Any) -> bool:
         return True
     return (
         is_template(builder)
-        and calls.reaches_inherited(builder, "get_items")
+        and method_calls.reaches_inherited(builder, "get_items")
         and not attribute_use.changed(builder, "get_items") & {"query", "projection"}
     )
 
@@ -131,12 +131,12 @@ def plan_of(builder: Any, **options: Any) -> Plan:
 def _why_in_one_process(builder: Any) -> str:
     if is_incremental(builder):
         return attribute_use.state_for_finalize(builder)
-    return attribute_use.state_outside(builder) or calls.removal_in(builder, "connect")
+    return attribute_use.state_outside(builder) or method_calls.removal_in(builder, "connect")
 
 
 def _has_prechunk(builder: Any) -> bool:
     return attribute_use.overrides(builder, "prechunk") and (
-        adapt(builder).inherits_a_sound_prechunk or not calls.reaches_inherited(builder, "prechunk")
+        adapt(builder).inherits_a_sound_prechunk or not method_calls.reaches_inherited(builder, "prechunk")
     )
 
 
@@ -154,6 +154,6 @@ def _for_hand_written(builder: Any, options: Options, serial: bool, has_proxies:
         return without_chunks(builder, reason)
     if declared:
         return Decision(declared, DECLARED)
-    if reason := attribute_use.state_for_finalize(builder) or calls.clears_targets(builder):
+    if reason := attribute_use.state_for_finalize(builder) or method_calls.clears_targets(builder):
         return without_chunks(builder, reason, unexpected=True)
     return Decision(Mode.CHUNKS, "it has a prechunk")

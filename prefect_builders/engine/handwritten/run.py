@@ -9,7 +9,7 @@ from typing import Any
 
 from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
-from prefect_builders.engine.handwritten import attribute_use, calls
+from prefect_builders.engine.handwritten import attribute_use, method_calls
 from prefect_builders.engine.handwritten.batch_processor import BatchProcessor
 from prefect_builders.engine.handwritten.batches import batches
 from prefect_builders.engine.handwritten.chunks import BatchSpec, LoadedWithLedger, PrechunkSpec
@@ -135,7 +135,7 @@ class HandWrittenRun(Run):
         # Skipping a batch is wrong if its writes were since undone, or its state is needed.
         resumes = not (
             self.ledger.is_new
-            or calls.clears_targets(builder)
+            or method_calls.clears_targets(builder)
             or attribute_use.is_stateful(builder)
         )
         for number, batch in enumerate(batches(islice(items, limit), builder.chunk_size), 1):

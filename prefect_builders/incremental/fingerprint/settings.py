@@ -11,6 +11,7 @@ OPERATIONAL = frozenset(
     {
         "archive",
         "batch_size",
+        "build_mode",
         "checks",
         "chunk_size",
         "compare_content",
