@@ -8,8 +8,8 @@ from typing import Any
 
 from prefect.logging import get_run_logger
 
+from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Scope, options_in
-from prefect_builders.engine.start import keeps_books
 from prefect_builders.flows import status_page
 from prefect_builders.flows.markdown import table, text
 from prefect_builders.flows.publishing import save_summary
@@ -38,7 +38,7 @@ def plan_only(name: str, looks: Mapping[str, Look], inputs: Inputs) -> tuple[dic
     plans, statuses = dict[str, Plan](), dict[str, Status]()
     for each, look in looks.items():
         waits = sorted(before for before in look.after if statuses[before].verdict != FRESH)
-        if not keeps_books(look.builder):
+        if not is_incremental(look.builder):
             statuses[each] = Status("Not known: it finds its own items, so only a run can tell")
             continue
         try:

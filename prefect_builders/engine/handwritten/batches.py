@@ -123,7 +123,6 @@ class Results:
             built=len(self.results) - len(failures),
             failed=len(failures),
             failures=failures,
-            unfinished=-len(batch.items),  # they were counted as such when they were read
             slowest=tuple(
                 Timing(timed[at][1], describe(builder, batch.items[at], batch.first + at))
                 for at in slow
