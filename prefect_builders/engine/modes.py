@@ -136,7 +136,8 @@ def _why_in_one_process(builder: Any) -> str:
 
 def _has_prechunk(builder: Any) -> bool:
     return attribute_use.overrides(builder, "prechunk") and (
-        adapt(builder).inherits_a_sound_prechunk or not method_calls.reaches_inherited(builder, "prechunk")
+        adapt(builder).inherits_a_sound_prechunk
+        or not method_calls.reaches_inherited(builder, "prechunk")
     )
 
 

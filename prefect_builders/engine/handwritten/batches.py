@@ -15,6 +15,7 @@ from bson import ObjectId
 from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.protocol import stores_of
 from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
+from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.stores.documents.values import get_path
@@ -136,7 +137,7 @@ class Results:
             if isinstance(result, dict) and adapter.is_failure(result):
                 error = headline(Exception(result.get("error") or "it failed or timed out"))
                 key = get_path(result, self.builder.target.key)
-                traceback = result[marks.FIELD].get("traceback", "") if ours else ""
+                traceback = get_path(result, f"{marks.FIELD}.traceback") or ""
                 yield Failure(key, error.removeprefix("Exception: "), traceback)
 
     def write(self) -> None:
