@@ -14,6 +14,8 @@ from prefect_builders.incremental.identity import Identity
 from prefect_builders.incremental.listing import Place
 from prefect_builders.incremental.lookups.lookup import Lookup, check_lookups, lookups_of
 from prefect_builders.incremental.plan import Plan
+from prefect_builders.incremental.reads.guard import ConstructorReads, watch_stores
+from prefect_builders.incremental.reads.tracking import undeclared_stores
 from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.documents.values import Document
 
@@ -63,7 +65,8 @@ class IncrementalBuilder(Builder):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         builder = super().__new__(cls, *args, **kwargs)
-        vars(builder)["_place"] = Place(builder)
+        vars(builder).update(_place=Place(builder), build_constructor_reads=ConstructorReads())
+        watch_stores()
         return builder
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -144,6 +147,12 @@ class IncrementalBuilder(Builder):
                     "Pass lookups= to its constructor, or to super().__init__."
                 )
         return lookups
+
+    def build_inputs(self) -> list[Any]:
+        """Every store whose changes can make it stale: `sources`, and those that its code reads."""
+        known = {as_store(source).identity for source in self.sources}
+        others = {as_store(store).identity: store for store in undeclared_stores(self)}
+        return [*self.sources, *(others[each] for each in others if each not in known)]
 
     def build_default_name(self) -> str:
         return type(self).__name__

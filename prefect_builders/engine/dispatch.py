@@ -22,6 +22,7 @@ from prefect_builders.engine.template.attempt import TemplateAttempt
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import ledger
+from prefect_builders.incremental.fingerprint import fingerprint
 from prefect_builders.incremental.fingerprint.parameters import clone
 from prefect_builders.stores import MemoryStore, as_store
 from prefect_builders.workers import Budget
@@ -65,7 +66,7 @@ def lost_chunk(builder: LoadedBuilder, spec: ChunkSpec, error: Exception) -> Out
 def _loaded(builder: Any, spec: ChunkSpec) -> Iterator[LoadedBuilder]:
     if (
         isinstance(spec, TemplateSpec)
-        and builder.build_fingerprint().digest != spec.tag.fingerprint
+        and fingerprint(builder, builder.build_settings()).digest != spec.code
     ):
         raise ConfigurationError(
             f"chunk {spec.label} was planned for other code or parameters than "

@@ -42,6 +42,8 @@ class Manifest:
         nothing, so the next plan goes by content.
     fingerprint, parts, libraries
         As in `Fingerprint`. `parts` is that of the last run that left nothing stale.
+    reads : list of dict
+        A `Version` of each store that its code reads by itself.
     last_run : dict
         `run`, `at`, `ok` and the counts of the last run that came to its end.
     last_right : datetime, optional
@@ -64,6 +66,7 @@ class Manifest:
     fingerprint: str = ""
     parts: list[list[str]] = field(default_factory=list)
     libraries: list[list[str]] = field(default_factory=list)
+    reads: list[Document] = field(default_factory=list)
     last_run: Document = field(default_factory=dict)
     last_right: datetime | None = None
 

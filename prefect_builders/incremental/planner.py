@@ -79,6 +79,7 @@ def _notes(records: Records, findings: Findings) -> Iterator[str]:
         if (present := fingerprint.libraries.get(library, version)) != version:
             rebuilds = "which rebuilds nothing unless it is in track=[...]"
             yield f"{library} was {version} and is {present}, {rebuilds}"
+    yield from fingerprint.advice()
     for name, count in sorted(findings.lookups.items()):
         yield f"the look-up {name!r} has another answer for {count:,} item{'s' * (count != 1)}"
     if records.by_content:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from typing import Any, Protocol
 
-from prefect_builders.incremental.fingerprint import Fingerprint
 from prefect_builders.incremental.identity import Identity
 from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.target import Target
 from prefect_builders.stores.documents.values import Document
 
@@ -25,7 +25,7 @@ class Plannable(Protocol):
 
     def build_target(self) -> Target: ...
 
-    def build_fingerprint(self) -> Fingerprint: ...
+    def build_fingerprint(self) -> TemplateFingerprint: ...
 
     def build_identity(self) -> Identity: ...
 

@@ -10,11 +10,11 @@ from typing import Self
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import failures, manifest
 from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
-from prefect_builders.incremental.fingerprint import Fingerprint
 from prefect_builders.incremental.listing import close_listing
 from prefect_builders.incremental.manifest import Manifest
 from prefect_builders.incremental.ownership import Ownership
 from prefect_builders.incremental.protocol import Plannable
+from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.stores import MemoryStore, Store
 
@@ -34,7 +34,10 @@ class Records:
     """
 
     def __init__(
-        self, builder: Plannable, fingerprint: Fingerprint | None = None, take_over: bool = False
+        self,
+        builder: Plannable,
+        fingerprint: TemplateFingerprint | None = None,
+        take_over: bool = False,
     ) -> None:
         self.builder, self._take_over = builder, take_over
         self.fingerprint = fingerprint or builder.build_fingerprint()
@@ -54,7 +57,7 @@ class Records:
         self._cleanup.close()
 
     def _identify(self) -> None:
-        builder, store, code = self.builder, self.target.store, self.fingerprint.digest
+        builder, store, code = self.builder, self.target.store, self.fingerprint.code
         if any(source.store.identity == store.identity for source in self.lineage.sources):
             raise ConfigurationError(
                 f"{store.name} is both the source and the target of {builder.name}, so "

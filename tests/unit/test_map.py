@@ -223,6 +223,8 @@ def test_an_edit_during_a_run_is_caught_by_the_next(pair):
     _, target = pair
 
     class Meddling(Multiply):
+        untracked = ("source",)
+
         def unary_function(self, item):
             if item["a"] == 1:
                 edit(self.source, 0, a=40)

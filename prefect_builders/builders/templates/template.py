@@ -19,11 +19,11 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.answers import answers_of, current_stamp
 from prefect_builders.incremental.failures import Failure
-from prefect_builders.incremental.fingerprint import Fingerprint, fingerprint
 from prefect_builders.incremental.identity import Identity, scope_of
 from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.incremental.plan import Plan
 from prefect_builders.incremental.planner import as_plan
+from prefect_builders.incremental.reads.tracking import TemplateFingerprint, template_fingerprint
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target import Target
 from prefect_builders.pages import grouper
@@ -107,8 +107,8 @@ class Template(IncrementalBuilder):
         fields = [[s.key, s.last_updated_field] for s in (*self.sources[:1], self.target)]
         return {"projection": sorted(self.projection or ()), "fields": fields}
 
-    def build_fingerprint(self) -> Fingerprint:
-        return fingerprint(self, self.build_settings())
+    def build_fingerprint(self) -> TemplateFingerprint:
+        return template_fingerprint(self, self.build_settings())
 
     def ensure_indexes(self) -> None:
         """Make the indexes that reading, writing and planning need. An override may add more."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from prefect_builders.builders import Options, Report
+from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.dataflow.node import ComputationalNode
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.engine.report import BuildFailed
@@ -51,7 +52,8 @@ class BuilderNode(ComputationalNode):
             raise BuildFailed(self.report)
 
     def _reads(self) -> Iterable[Any]:
-        return list(self.builder.sources)
+        incremental = isinstance(self.builder, IncrementalBuilder)
+        return list(self.builder.build_inputs() if incremental else self.builder.sources)
 
     def _writes(self) -> Iterable[Any]:
         return list(self.builder.targets)

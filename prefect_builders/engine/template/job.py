@@ -17,6 +17,7 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.answers import current_stamp
 from prefect_builders.incremental.plan import show_key
+from prefect_builders.incremental.reads.guard import only_reading
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.store import LocalStore
 from prefect_builders.workers import WorkerContext
@@ -46,7 +47,7 @@ class TemplateJob:
         self.context.notify(progress)
 
     def advance(self) -> bool:
-        with self._outbox:
+        with only_reading(self.spec.readable, self.builder), self._outbox:
             return next(self._steps, True)
 
     def write(self) -> None:

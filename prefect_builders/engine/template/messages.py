@@ -27,6 +27,8 @@ class TemplateSpec(ChunkSpec):
         As in `Outcome`, from earlier attempts.
     shared_target, lasting_records : bool
         `Target.shared` and `Records.lasting`.
+    code, readable
+        As in `TemplateFingerprint`.
     may_be_repeated : bool
         Whether it may be started again with no word of what was written, as Dask does when one
         of its workers dies. What has the tag is then skipped.
@@ -38,6 +40,8 @@ class TemplateSpec(ChunkSpec):
     vanished: tuple[Any, ...] = field(default=(), repr=False)
     shared_target: bool = False
     lasting_records: bool = True
+    code: str = ""
+    readable: Sequence[str] = ()
     may_be_repeated: bool = False
 
 

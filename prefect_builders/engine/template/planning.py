@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 
 from prefect_builders.engine.options import Options
 from prefect_builders.incremental.findings import Findings
-from prefect_builders.incremental.fingerprint import Fingerprint, digest
+from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.planner import find_work
 from prefect_builders.incremental.protocol import Plannable
+from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.records import Records
 
 
@@ -33,7 +34,7 @@ def planned(
     builder: Plannable,
     options: Options,
     *,
-    fingerprint: Fingerprint | None = None,
+    fingerprint: TemplateFingerprint | None = None,
     run_id: str = "",
     sources_may_be_missing: bool = False,
     on_work: Callable[[int], None] = lambda count: None,
@@ -46,6 +47,8 @@ def planned(
         full_run = FullRun(records.target, options.query, builder.logger)
         if options.retry_failed and not options.full and (unfinished := full_run.unfinished()):
             run, options = unfinished, replace(options, full=True)
+        if records.fingerprint.reads_changed(records.before.parts):
+            options = replace(options, keep_results=False)  # which vouches only for the code
         tag = Tag(records.target.owner, records.fingerprint.digest, run, secrets.token_hex(4))
         with closing(find_work(records, options, tag, on_work)) as findings:
             yield Planned(records, findings, options, tag, full_run)

@@ -19,6 +19,8 @@ from prefect_builders.incremental.findings import Status, Work
 from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.leftovers import too_many_removals
 from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.reads.guard import only_reading
+from prefect_builders.incremental.reads.tracking import drop_outdated_copies, versions_after
 from prefect_builders.incremental.spool import Spool
 
 CHUNKS_PER_WORKER = 4
@@ -32,9 +34,11 @@ class TemplateRun(Run):
     def _plan(self) -> None:
         builder, options, self._began = self.builder, self.options, datetime.now(UTC)
         fingerprint = builder.build_fingerprint()
+        drop_outdated_copies(builder, fingerprint)
         self._open_pool()
         self._cleanup.enter_context(discounting_changes(builder))
-        builder.connect()
+        with only_reading(fingerprint.readable, builder):
+            builder.connect()
         if self.setting.retrying:  # which asks for this run's failures, whatever the builder says
             options = replace(options, retry_failed=True)
         self.plan = self._cleanup.enter_context(
@@ -55,6 +59,8 @@ class TemplateRun(Run):
         if options.full and not options.limit:
             self.plan.full_run.begin(self.plan.tag.run)
 
+        for advice in fingerprint.advice() if len(findings.work) else ():
+            self.logger.warning("%s: %s", self.name, advice)
         builder.total = len(findings.work)
         self.counts += Counts(
             unchanged=findings.unchanged,
@@ -122,6 +128,8 @@ class TemplateRun(Run):
             trial=len(trial),
             shared_target=self.plan.records.target.shared,
             lasting_records=self.plan.records.lasting,
+            code=self.plan.records.fingerprint.code,
+            readable=self.plan.records.fingerprint.readable,
             may_be_repeated=self.setting.remote,
         )
 
@@ -179,5 +187,7 @@ class TemplateRun(Run):
         if not (self._cut_short or self.options.query):
             record = record.up_to_date_with(records.fingerprint)
             record = replace(record, last_right=self._began) if self.ok else record
+        run = self.plan.tag.attempt if len(self.plan.findings.work) else ""
+        record = replace(record, reads=versions_after(self.builder, records.fingerprint, run))
         summary = {"run": self.setting.run_id, "at": datetime.now(UTC), "ok": self.ok}
         records.save(replace(record, last_run=summary | self.counts.numbers()))

@@ -2,18 +2,14 @@
 
 from prefect_builders.incremental.fingerprint.parts import (
     Fingerprint,
-    ReachedStore,
     discounting_changes,
     fingerprint,
-    stores_reached,
 )
 from prefect_builders.incremental.fingerprint.plain import digest
 
 __all__ = [
     "Fingerprint",
-    "ReachedStore",
     "digest",
     "discounting_changes",
     "fingerprint",
-    "stores_reached",
 ]

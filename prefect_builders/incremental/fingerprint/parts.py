@@ -1,4 +1,4 @@
-"""A builder's fingerprint, and the stores that its code can reach.
+"""A builder's fingerprint.
 
 The digest is stored in every target document, so a change to the rules in this package rebuilds
 every collection of every user. `tests/unit/fingerprint/test_stability.py` pins it.
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import (
@@ -46,16 +46,14 @@ class Fingerprint:
     """The version of each library that the code uses. Only tracked ones are among the parts."""
 
 
-class ReachedStore(NamedTuple):
-    name: str
-    """The parameter, attribute or variable that holds it, as `untracked` would name it."""
-    store: Any
-
-
 def fingerprint(builder: Any, settings: Mapping[str, Any]) -> Fingerprint:
     """Digest the builder's values, its template's `settings`, and its version or its code."""
+    return fingerprint_of(Walk(builder, settings, untracked_by(builder)))
+
+
+def fingerprint_of(walk: Walk) -> Fingerprint:
+    builder = walk.builder
     untracked, tracked = untracked_by(builder), tracked_by(builder)
-    walk = Walk(builder, settings, untracked)
     if unknown := untracked - walk.names:
         # One phase of a map-reduce has only some of the whole's functions.
         whole = vars(builder).get("whole")
@@ -108,13 +106,3 @@ def discounting_changes(builder: Any) -> Iterator[None]:
                 if not dunder and (id(owner), name) not in walk.readings:
                     slot = Slot(owner, name, MISSING)
                     note_change(slot, slot.now(), ABSENT, walk.read(slot.now()))
-
-
-def stores_reached(builder: Any) -> list[ReachedStore]:
-    """The stores that the user's code can get at, whether or not it reads them.
-
-    The builder's own sources and targets are among them only if its code takes them up outside
-    the constructor. Those that `untracked` names never are, nor are those of declared look-ups.
-    """
-    found = Walk(builder, {}, untracked_by(builder)).stores.items()
-    return [ReachedStore(name, store) for (name, _), store in found if name != "lookups"]

@@ -16,7 +16,8 @@ from pydantic import SecretStr
 
 from prefect_builders import MapBuilder
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.fingerprint import fingerprint, stores_reached, values
+from prefect_builders.incremental.fingerprint import fingerprint, values
+from prefect_builders.incremental.fingerprint.walk import Walk
 from prefect_builders.stores import EnvSecret, MemoryStore, MongoStore
 from prefect_builders.stores.secrets import redact
 from tests.support.project import importable, write
@@ -241,7 +242,7 @@ def test_the_stores_that_code_can_reach():
     builder.connect()
     expected = {"RATES": RATES, "closed": closed, "others": given, "held": given, "late": late}
     expected |= {"opened": late, "target": builder.target}
-    found = dict(stores_reached(builder))
-    assert {n: id(s) for n, s in found.items()} == {n: id(s) for n, s in expected.items()}
-    builder.untracked = ["RATES"]
-    assert "RATES" not in dict(stores_reached(builder))
+    assert dict(Walk(builder, {}, frozenset()).stores.keys()) == {
+        n: id(s) for n, s in expected.items()
+    }
+    assert "RATES" not in dict(Walk(builder, {}, frozenset({"RATES"})).stores.keys())

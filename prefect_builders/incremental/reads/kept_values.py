@@ -1,0 +1,78 @@
+"""Emptying what earlier runs in this process have kept, as it may come from an outdated store."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CellType
+from typing import Any
+
+from prefect_builders.incremental.fingerprint.changes import MISSING, Slot
+from prefect_builders.incremental.fingerprint.declarations import untracked_by
+from prefect_builders.incremental.fingerprint.walk import Walk
+
+
+def forget_kept_values(builder: Any) -> list[str]:
+    """Leave the builder's values as a new process would have them. Names those that it cannot."""
+    walk = Walk(builder, {}, untracked_by(builder))
+    stuck = []
+    for slot, present, before in list(walk.readings.values()):
+        _clear_cache(slot.value)
+        if present.digest == before.digest:
+            continue
+        for empty in _emptied(slot.value):
+            if walk.read(slot._replace(value=empty)).digest == before.digest:
+                _put_back(slot, empty)
+                break
+        else:
+            stuck.append(slot.name)
+    return stuck
+
+
+def _clear_cache(value: Any) -> None:
+    """That of a function under `functools.lru_cache`, which may be a method or a property."""
+    inner: Any = value.fget if isinstance(value, property) else value
+    inner = inner.__func__ if isinstance(inner, staticmethod | classmethod) else inner
+    if hasattr(type(inner), "cache_clear") or "cache_clear" in getattr(inner, "__dict__", ()):
+        inner.cache_clear()
+
+
+def _emptied(value: Any, look_inside: bool = True) -> Iterator[Any]:
+    """What a value may have been before it was filled. The original is left as it is."""
+    yield from (MISSING, None)
+    if type(value) in (bool, int, float, str, tuple):
+        yield type(value)()
+    elif isinstance(value, dict | list | set):
+        empty = copy.copy(value)
+        empty.clear()
+        yield empty
+    elif look_inside and not callable(value):
+        for name, held in list(getattr(value, "__dict__", {}).items()):
+            for empty in _emptied(held, look_inside=False):
+                with suppress(TypeError):  # it cannot be copied
+                    twin = copy.copy(value)
+                    _assign(vars(twin), name, empty)
+                    yield twin
+
+
+def _put_back(slot: Slot, empty: Any) -> None:
+    """In place where that is possible, since other code may hold the same object."""
+    holder, same_kind = slot.holder, type(empty) is type(slot.value)
+    if same_kind and isinstance(empty, dict | list | set):
+        slot.value.clear()
+    elif same_kind and hasattr(empty, "__dict__"):
+        vars(slot.value).clear()
+        vars(slot.value).update(vars(empty))
+    elif isinstance(holder, dict):
+        _assign(holder, slot.name, empty)
+    else:
+        name = "cell_contents" if isinstance(holder, CellType) else slot.name
+        delattr(holder, name) if empty is MISSING else setattr(holder, name, empty)
+
+
+def _assign(scope: dict[str, Any], name: str, value: Any) -> None:
+    if value is MISSING:
+        del scope[name]
+    else:
+        scope[name] = value

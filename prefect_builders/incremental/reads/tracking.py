@@ -1,0 +1,146 @@
+"""A template's whole fingerprint: its code and values, and the stores that the code reads."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from prefect_builders.errors import ConfigurationError, StoreConfigurationError
+from prefect_builders.incremental import manifest
+from prefect_builders.incremental.fingerprint.declarations import untracked_by
+from prefect_builders.incremental.fingerprint.parts import LENGTH, Fingerprint, fingerprint_of
+from prefect_builders.incremental.fingerprint.plain import hashed
+from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.reads.kept_values import forget_kept_values
+from prefect_builders.incremental.reads.uses import stores_exempt, stores_read
+from prefect_builders.incremental.reads.versions import Version, has_changed, version_of
+from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.documents.values import Document
+
+PART = "store "
+_seen = defaultdict[str, set[str]](set)
+"""The digests that each store has had in this process's runs, by its identity."""
+
+
+class Read(NamedTuple):
+    """A store that the code reads. `name` is its name there, or empty if it has none."""
+
+    name: str
+    store: Store
+    version: Version
+
+
+@dataclass(frozen=True)
+class TemplateFingerprint(Fingerprint):
+    """`digest` changes with the stores in `reads`, and `code` is what it would be without them."""
+
+    code: str
+    reads: list[Read] = field(compare=False)
+    readable: tuple[str, ...] = field(compare=False)
+    """The identities of those stores, and of the untracked ones."""
+
+    def reads_changed(self, recorded_parts: list[list[str]]) -> bool:
+        """Whether a store is known to have changed since a manifest recorded these parts."""
+        stores = (part for part in recorded_parts if part[0].startswith(PART))
+        return any(self.parts.get(name, digest) != digest for name, digest in stores)
+
+    def advice(self) -> Iterator[str]:
+        for name, store, _ in self.reads:
+            exempt = f' If it decides no result, give untracked=["{name}"].' * bool(name)
+            yield (
+                f"its code reads {store.name}, so any change there rebuilds everything. "
+                f"A Lookup would rebuild only the items concerned.{exempt}"
+            )
+
+
+def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateFingerprint:
+    """Take it before the builder's code runs, so that no read is older than its version."""
+    walk = Walk(builder, settings, untracked_by(builder))
+    code, exempt = fingerprint_of(walk), {as_store(s).identity for s in stores_exempt(walk)}
+    stores = {
+        store.identity: (name, store)
+        for name, given in _stores(walk)
+        if (store := as_store(given)).identity not in exempt
+        and not _is_among(store, builder.targets)
+    }
+    recorded = _recorded_versions(builder) if stores else {}
+    reads, parts = [], defaultdict[str, list[str]](list)
+    for identity, (name, store) in stores.items():
+        store.connect_without_creating()
+        version = version_of(store, recorded.get(identity))
+        reads.append(Read(name, store, version))
+        parts[PART + (name or "read by the constructor")].append(version.digest + version.disturbed)
+    read_parts = {label: hashed(digests, LENGTH) for label, digests in sorted(parts.items())}
+    digest = hashed([code.digest, *read_parts.values()], LENGTH) if reads else code.digest
+    all_parts, readable = {**code.parts, **read_parts}, (*stores, *exempt)
+    return TemplateFingerprint(digest, all_parts, code.libraries, code.digest, reads, readable)
+
+
+def _stores(walk: Walk) -> Iterator[tuple[str, Any]]:
+    loaded = _constructor_reads(walk.builder).values()
+    yield from (("", store) for store in loaded if not _is_among(store, walk.builder.sources[:1]))
+    yield from stores_read(walk)
+
+
+def undeclared_stores(builder: Any) -> list[Any]:
+    """The stores that the builder's code reads by itself. None of them is opened."""
+    found = _stores(Walk(builder, {}, untracked_by(builder)))
+    return [store for _, store in found if not _is_among(store, builder.targets)]
+
+
+def _is_among(store: Any, stores: list[Any]) -> bool:
+    return any(as_store(each).identity == as_store(store).identity for each in stores)
+
+
+def _constructor_reads(builder: Any) -> Any:
+    return vars(vars(builder).get("whole", builder)).get("build_constructor_reads", {})
+
+
+def _recorded_versions(builder: Any) -> dict[str, Version]:
+    """From the manifests of the target. What was true of a store is so for every builder."""
+    entries: list[Document] = []
+    with (
+        suppress(StoreConfigurationError),
+        closing(as_store(builder.target).sibling(manifest.SUFFIX, manifest.KEY)) as store,
+    ):
+        records = sorted(manifest.read_manifests(store), key=lambda r: r.name == builder.name)
+        entries = [entry for record in records for entry in record.reads]
+    return {entry["store"]: Version(**entry) for entry in entries}
+
+
+def drop_outdated_copies(builder: Any, fingerprint: TemplateFingerprint) -> None:
+    """Before a run, see that the builder holds nothing from an earlier state of a store."""
+    loaded = _constructor_reads(builder)
+    in_constructor = {as_store(store).identity for store in loaded.values()}
+    for _, store, version in fingerprint.reads:
+        _seen[version.store].add(version.digest)
+        if version.store not in in_constructor:
+            continue
+        if loaded.versions.setdefault(version.store, version.digest) != version.digest:
+            raise ConfigurationError(
+                f"{store.name} has changed since the constructor of {builder.name} read it. Make "
+                "the builder again, read the store in connect(), or declare a Lookup."
+            )
+    changed = [read.store for read in fingerprint.reads if len(_seen[read.version.store]) > 1]
+    if changed and (stuck := forget_kept_values(builder)):
+        raise ConfigurationError(
+            f"{changed[0].name} has changed since an earlier run of {builder.name}, which left "
+            f"something in {stuck[0]!r} that may come from it. Run it in a new process, or declare "
+            f'a Lookup. If {stuck[0]!r} decides no result, give untracked=["{stuck[0]}"].'
+        )
+
+
+def versions_after(builder: Any, fingerprint: TemplateFingerprint, run: str) -> list[Document]:
+    """What the manifest is to record. `run` is empty if the run processed nothing."""
+    versions = []
+    for _, store, version in fingerprint.reads:
+        if run and has_changed(store, version):
+            message = "%s changed while %s was reading it, so the next run rebuilds everything."
+            builder.logger.warning(message, store.name, builder.name)
+            _seen[version.store].add(run)
+            version = replace(version, disturbed=run)
+        versions.append(asdict(version))
+    return versions

@@ -1,0 +1,118 @@
+"""Which of the stores that a builder can reach its code reads, as far as that code shows.
+
+A store counts unless the code only writes it. `guard` stops any read that is missed here.
+"""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice, pairwise
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from prefect_builders.incremental.fingerprint.declarations import untracked_by
+from prefect_builders.incremental.fingerprint.parameters import parameters
+from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.stores import is_store
+
+NO_READS = frozenset(
+    {"update", "remove_docs", "put", "delete", "ensure_index", "connect", "close"}
+    | {"key", "last_updated_field", "last_updated_type", "name", "collection_name", "_lu_func"}
+)
+NO_RESULTS = frozenset({"__init__", "ensure_indexes", "finalize", "prechunk"})
+"""Methods whose code is passed over. `guard` notes what a constructor really reads."""
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD")
+_TESTS = ("POP_JUMP", "TO_BOOL")
+DEPTH, BREADTH = 4, 100
+
+
+def stores_read(walk: Walk) -> Iterator[tuple[str, Any]]:
+    """Each store with a name that `untracked` would take for it. One may come twice."""
+    builder = walk.builder
+    codes = [node.__code__ for node in walk.nodes if isinstance(node, FunctionType)]
+    codes = [code for code in codes if code.co_name not in NO_RESULTS]
+    for slot, present, _ in walk.readings.values():
+        for store in present.stores:
+            if (slot.name, id(store)) not in walk.stores or slot.name == "lookups":
+                continue
+            if names := [name for name, held in _held(slot.name, slot.value) if held is store]:
+                read = any(_reads(code, name) for code in codes for name in names)
+            else:  # In a list or a dict, it has no name to look for.
+                read = not _is_among(store, builder.sources)
+                read = read and any(_reads(code, slot.name, True) for code in codes)
+            if read:
+                yield slot.name, store
+    # The fingerprint passes over the source where `get_items` uses it.
+    if "source" not in untracked_by(builder) and is_store(source := vars(builder).get("source")):
+        methods = [code for code in codes if code.co_name == "get_items"]
+        yield from [("source", source)] * any(_reads(code, "source") for code in methods)
+
+
+def _is_among(store: Any, stores: list[Any]) -> bool:
+    return any(store is each for each in stores)
+
+
+def _held(name: str, value: Any) -> list[tuple[str, Any]]:
+    """A value and its attributes, each under the name that code has for it."""
+    attributes = {} if is_store(value) else getattr(value, "__dict__", {})
+    return [(name, value), *attributes.items()]
+
+
+def _reads(code: CodeType, name: str, any_use: bool = False) -> bool:
+    """Whether the code does more with what it calls `name` than test it, or write to it."""
+    if any(_reads(inner, name, any_use) for inner in code.co_consts if type(inner) is CodeType):
+        return True
+    if name not in (*code.co_names, *code.co_varnames, *code.co_freevars):
+        return False
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for step, then in pairwise(steps):
+        # Since Python 3.13, one instruction can load two variables.
+        *earlier, last = (
+            step.argval if type(step.argval) is tuple and step.argval else [step.argval]
+        )
+        if not any(load in step.opname for load in _LOADS):
+            continue
+        writes = then.opname in ("LOAD_ATTR", "LOAD_METHOD") and then.argval in NO_READS
+        if name in earlier or (last == name and (any_use or not (writes or _tests(then)))):
+            return True
+    return False
+
+
+def _tests(step: dis.Instruction) -> bool:
+    return step.opname.startswith(_TESTS)
+
+
+def stores_exempt(walk: Walk) -> Iterator[Any]:
+    """The stores in what `untracked` names."""
+    if not (names := untracked_by(walk.builder)):
+        return
+    scopes = [parameters(walk.builder), *map(_variables, walk.nodes)]
+    scopes += [getattr(slot.value, "__dict__", {}) for slot, _, _ in walk.readings.values()]
+    for scope in scopes:
+        for name, value in list(scope.items()):
+            if {name, str(name).lstrip("_")} & names:
+                yield from _stores_in(value, DEPTH)
+
+
+def _variables(node: Any) -> dict[str, Any]:
+    if not isinstance(node, FunctionType):
+        return dict(vars(node))
+    found = dict(node.__globals__)
+    for name, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the cell is still empty
+            found[name] = cell.cell_contents
+    named = node.__code__.co_varnames[: node.__code__.co_argcount]
+    defaults = zip(reversed(named), reversed(node.__defaults__ or ()), strict=False)
+    return found | dict(defaults) | (node.__kwdefaults__ or {})
+
+
+def _stores_in(value: Any, depth: int) -> Iterator[Any]:
+    if is_store(value):
+        yield value
+    elif depth and not isinstance(value, ModuleType):
+        inner = value if isinstance(value, list | tuple | set) else ()
+        inner = value.values() if isinstance(value, dict) else inner  # type: ignore[assignment]
+        for each in islice(chain(inner, getattr(value, "__dict__", {}).values()), BREADTH):
+            yield from _stores_in(each, depth - 1)

@@ -1,0 +1,67 @@
+"""A digest of all that a store holds. While its change feed is quiet, it is not read again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from prefect_builders.incremental import marks
+from prefect_builders.stores import Store
+from prefect_builders.stores.feed import Changes, NoFeed, Position, PositionLost
+
+FEED_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Version:
+    """It is part of the manifest's format.
+
+    Attributes
+    ----------
+    store : str
+        The store's identity.
+    position : dict, optional
+        A place in its change feed at which it had that `digest`.
+    disturbed : str
+        The last run during which it changed. That run's results may come from any state in
+        between, so they must not pass for current even if the change is undone.
+    """
+
+    store: str
+    digest: str
+    position: Position | None = None
+    disturbed: str = ""
+
+
+def version_of(store: Store, before: Version | None) -> Version:
+    if before and (position := _position_if_quiet(store, before)):
+        return replace(before, position=position)
+    feed, disturbed = store.feed(), before.disturbed if before else ""
+    if isinstance(feed, NoFeed):
+        return Version(store.identity, _digest(store), None, disturbed)
+    start = feed.now()
+    digest, confirmed = _digest(store), feed.confirm(start)
+    position = None if isinstance(confirmed, PositionLost) else confirmed
+    return Version(store.identity, digest, position, disturbed)
+
+
+def has_changed(store: Store, since: Version) -> bool:
+    if since.position:
+        return not _position_if_quiet(store, since)
+    return _digest(store) != since.digest
+
+
+def _position_if_quiet(store: Store, since: Version) -> Position | None:
+    if not since.position or isinstance(feed := store.feed(), NoFeed):
+        return None
+    changes = feed.read(since.position, 0, FEED_SECONDS)
+    if not (isinstance(changes, Changes) and changes.complete and not changes.ids):
+        return None
+    confirmed = feed.confirm(changes.position)
+    return None if isinstance(confirmed, PositionLost) else confirmed
+
+
+def _digest(store: Store) -> str:
+    # A store that lives in one process is filled afresh in each, with new `_id`s.
+    left_out = marks.BOOKKEEPING if store.shared or store.key == "_id" else marks.NOT_CONTENT
+    total = sum(int(marks.content_digest(document, left_out), 16) for document in store.query())
+    return f"{total % 2**64:016x}"
