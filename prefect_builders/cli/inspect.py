@@ -22,7 +22,7 @@ from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.stores import as_store
 from prefect_builders.workers import explained
 
-_RARE = (Reason.LOOKUP_CHANGED, Reason.FORCED, Reason.SUPERSEDED)
+_RARE = (Reason.REPAIRED, Reason.LOOKUP_CHANGED, Reason.FORCED, Reason.SUPERSEDED)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             keys = [show_key(key, 40) for key in plan.samples.get(reason, ())]
             samples = ", ".join(keys + ["…"] * (count > len(keys)))
             yield f"  {reason:<16}{count:>10,}  {samples}".rstrip()
-    yield from (f"  {note}" for note in plan.notes)
+    yield from (f"  {note}" for note in (plan.method, *plan.notes) if note)
     yield f"  {plan.kind}, in the mode {plan.mode}, because {plan.mode_reason}"
 
 

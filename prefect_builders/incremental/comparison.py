@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.changes import Candidates, Logged, Stored
+from prefect_builders.incremental.changes import DAMAGED, Candidates, Logged, Stored
 from prefect_builders.incremental.failures import Failure, as_failure
 from prefect_builders.incremental.findings import Findings, Status
 from prefect_builders.incremental.foreign import ForeignDocuments
@@ -17,7 +17,7 @@ from prefect_builders.incremental.target import DUPLICATED
 from prefect_builders.stores.documents.values import Document
 
 NO_DETAILS = "it failed in an earlier run"
-_NEW, _LOGGED, _FAILED_BEFORE = map(int, Status)
+_NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, Status)
 
 
 class Comparison:
@@ -64,6 +64,9 @@ class Comparison:
         """Whether the document is good as it is. If not, note what it needs."""
         text, entry = _opened(has)
         status = _LOGGED * bool(entry) | _NEW * (text is None)
+        if has[1] is DAMAGED:
+            self.build(wants, Reason.REPAIRED, status | _DAMAGED)
+            return False
         if text in ("", DUPLICATED):
             self._foreign.add_unmarked(wants, status, duplicated=bool(text))
             return False
@@ -79,7 +82,7 @@ class Comparison:
             self.build(wants, Reason.NEW, status)
         elif not same_code and not self._may_keep(tag, same_input, entry):
             self.build(wants, Reason.BUILDER_CHANGED, status)
-        elif entry or not same_input or tag.state is State.ORPHAN:
+        elif entry or not same_input or tag.state in (State.ORPHAN, State.ARCHIVED):
             lookups = self._lineage.differing_lookups(wants[1], has[1])
             self._findings.lookups.update(lookups)
             self.build(wants, Reason.LOOKUP_CHANGED if lookups else Reason.CHANGED, status)

@@ -45,6 +45,9 @@ class FailureLog:
         for entry in self.store.scan("key", fields, {"owner": self.owner}):
             yield checked(entry, "the failure log", FORMAT)
 
+    def count(self) -> int:
+        return self.store.count({"owner": self.owner})
+
     def entries_for(self, keys: Sequence[Any]) -> Iterator[Document]:
         """Those of these keys, in any order."""
         return (entry for entry, _ in self.store.fetch([_entry([self.owner, key]) for key in keys]))

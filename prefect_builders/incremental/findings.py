@@ -26,6 +26,8 @@ class Status(IntFlag):
     """It has an entry in the failure log."""
     FAILED_BEFORE = 4
     """It failed just as it is now, so it gets one attempt and no retries."""
+    DAMAGED = 8
+    """Someone edited its documents, so it may replace one that has lost its mark."""
 
 
 Work = tuple[Any, int, Any]
@@ -41,8 +43,12 @@ class Findings:
         What to build.
     kept : Spool of Expected
         Documents that are right as they are, and need only a new mark.
+    relinked : Spool of Expected
+        Unchanged documents whose sources have other `_id`s now.
     leftovers : Spool
         Keys of this builder's documents that a clean build would not make.
+    unsettled : Spool
+        Those of them that are still to be marked or deleted.
     duplicated : Spool
         Keys that the target has more than once.
     inherited : Spool
@@ -59,6 +65,8 @@ class Findings:
         The number of failures that the run will not try again, and the first of them.
     removals : int
         The documents that would be deleted, or newly marked as orphans.
+    standing_orphans : int
+        Orphans that are already marked, and were no candidates.
     start_over : bool
         Whether the builder's documents must all go first, as they have other keys.
     """
@@ -72,7 +80,8 @@ class Findings:
         self.notes: list[str] = []
         self.outside_query = 0
         self.lookups = Counter[str]()
-        self.start_over = False
+        self.start_over, self.standing_orphans = False, 0
+        self.relinked, self.unsettled = Spool[Expected](), Spool[Any]()
         self.replaced_owners: set[str] = set()
         self.work, self.kept = Spool[Work](), Spool[Expected]()
         self.leftovers, self.duplicated = Spool[Any](), Spool[Any]()

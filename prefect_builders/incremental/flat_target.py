@@ -20,6 +20,7 @@ from prefect_builders.incremental.streams import same_key
 from prefect_builders.incremental.target import Built, NewMark, Output, Target
 from prefect_builders.pages import KEYS_PER_PAGE, pages
 from prefect_builders.stores import Store
+from prefect_builders.stores.documents.arguments import projectable
 from prefect_builders.stores.documents.encoding import Encoded, to_bson
 from prefect_builders.stores.documents.values import Document, among, get_path, order_key, set_path
 
@@ -86,19 +87,24 @@ class FlatTarget(Target):
         return _by_source(found)
 
     def _made_from(
-        self, keys: Sequence[Any], store: Store, whole: bool = False
+        self, keys: Sequence[Any], store: Store, fields: Sequence[str] | None = ()
     ) -> Iterator[tuple[Any, Document]]:
         """This builder's documents for these sources, each with the key of its source."""
+        properties = None if fields is None else projectable([store.key, *PLANNED, *fields])
         for page in pages(keys):
             wanted = set(map(order_key, page))
-            for output in store.query(
-                among(ORIGIN, page), None if whole else [store.key, *PLANNED]
-            ):
+            for output in store.query(among(ORIGIN, page), properties):
                 source = get_path(output, ORIGIN)
                 if self._is_ours(marks.tag_of(output)) and order_key(source) in wanted:
                     yield source, output
 
-    def _built_from(self, keys: Sequence[Any]) -> Iterator[Built]:
+    def documents(
+        self, keys: Sequence[Any], fields: Sequence[str] | None = None
+    ) -> Iterator[tuple[Any, Document]]:
+        for store in self.stores():
+            yield from self._made_from(keys, store, fields)
+
+    def built_for(self, keys: Sequence[Any]) -> Iterator[Built]:
         rows = (
             (order_key(source), *(get_path(output, field) for field in PLANNED))
             for store in self.stores()
@@ -108,7 +114,7 @@ class FlatTarget(Target):
 
     def tags(self, keys: Sequence[Any]) -> Iterator[tuple[Any, str]]:
         """The tag of each item. It is empty while the item's outputs disagree or some are lost."""
-        return ((key, "" if rev is None else tag) for key, rev, tag in self._built_from(keys))
+        return ((key, "" if rev is None else tag) for key, rev, tag in self.built_for(keys))
 
     def documents_for(self, key: Any, processed: Any, mark: Document) -> list[Document]:
         if isinstance(processed, dict):
@@ -148,7 +154,7 @@ class FlatTarget(Target):
             if self._is_ours(marks.tag_of(held)):
                 if not same_key(source, outputs[at].key):
                     displaced[order_key(source)] = source
-            elif not take_over:
+            elif not (take_over or (outputs[at].repairs and not marks.tag_of(held))):
                 refused[at] = (
                     f"{self.store.name} has a document {show_key(self.key_of(held))} that this "
                     "builder did not write. Give the output another key, or replace the document "
@@ -161,6 +167,7 @@ class FlatTarget(Target):
     def tidy(self, written: Sequence[Output]) -> None:
         if rows := [row for output in written if output.placeholder for row in output.rows]:
             self._placeholders.prepare([ORIGIN])
+            self._placeholders.prepare([marks.LINKS], unique=False)
             self._placeholders.put(rows)
         again = [output for output in written if not output.new]
         kept = {order_key(row.key) for output in again for row in output.rows}
@@ -172,7 +179,7 @@ class FlatTarget(Target):
 
     def rewrite_marks(self, keys: Sequence[Any], new_mark: NewMark) -> None:
         for store in self.stores():
-            self._rewrite(store, self._made_from(keys, store, whole=True), new_mark)
+            self._rewrite(store, self._made_from(keys, store, None), new_mark)
 
     def delete(self, keys: Sequence[Any]) -> None:
         self._remove(keys, set())

@@ -18,7 +18,7 @@ from prefect_builders.stores.documents.encoding import from_json_pairs, to_json
 from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document
 
-_PLAIN = (str, int, Int64, float, bool, ObjectId, datetime)
+PLAIN = (str, int, Int64, float, bool, ObjectId, datetime)
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -53,17 +53,17 @@ def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[A
 
 def group_criteria(properties: Sequence[str], key_field: str, keys: Sequence[Any]) -> Document:
     """Criteria that every member of these groups matches, and perhaps other documents too."""
-    groups = [_values_in(key, properties, key_field) for key in keys]
+    groups = [values_in(key, properties, key_field) for key in keys]
     criteria = {}
     for name in properties:
         values = [group[name] for group in groups if name in group]
         # A query reads other values in ways of its own, so their property narrows nothing.
-        if all(value is None or type(value) in _PLAIN for value in values):
+        if all(value is None or type(value) in PLAIN for value in values):
             criteria[name] = {"$in": values}
     return criteria
 
 
-def _values_in(key: Any, properties: Sequence[str], key_field: str) -> Document:
+def values_in(key: Any, properties: Sequence[str], key_field: str) -> Document:
     """The grouping values that a key stands for. Empty if no such group can have that key."""
     if isinstance(key, str) and key.startswith("{" + _encode(properties[0]) + ":"):
         with suppress(ValueError):

@@ -17,6 +17,8 @@ KEPT_RUN = "kept"
 def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> None:
     """Mark documents as the present code's: maggma's, or those that `keep_results` accepts.
 
+    It also renews the links of documents whose sources were loaded again with new `_id`s.
+
     One whose source has changed since the plan was made is left for the next run to build.
     """
     compared = "read" if records.by_content else "rev"
@@ -33,7 +35,9 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> None:
             return None
         # Builders downstream know the document by this, so it stays, even if it is an old tag.
         result = marks.result_of(document) or marks.content_digest(document)
-        return old | common | stamp | {"out": result}
+        # The digest of what was read stays too, or an edit since the plan could go unseen.
+        mark = old | common | stamp | {"out": result, "read": old.get("read", stamp["read"])}
+        return mark | {"kept": marks.content_digest(document)} if ":" in result else mark
 
     records.target.rewrite_marks([key for key, _, _ in expected], new_mark)
 

@@ -23,8 +23,7 @@ class Fate(Enum):
     DISCARD = auto()
     """It is only a failure record, so deleting it loses nothing."""
     MARK = auto()
-    UNMARK = auto()
-    """It was marked before the builder became an archive."""
+    ARCHIVE = auto()
     LEAVE = auto()
 
 
@@ -44,10 +43,10 @@ def sort_leftovers(
             yield key, reason, Fate.DISCARD
         elif deleting or reason is Reason.SUPERSEDED:
             yield key, reason, Fate.DELETE
-        elif (state is State.ORPHAN) != archive:
+        elif state is (State.ARCHIVED if archive else State.ORPHAN):
             yield key, reason, Fate.LEAVE
         else:
-            yield key, reason, Fate.UNMARK if archive else Fate.MARK
+            yield key, reason, Fate.ARCHIVE if archive else Fate.MARK
 
 
 def settle_leftovers(
@@ -61,11 +60,13 @@ def settle_leftovers(
         text = marks.tag_of(document)
         old = marks.parse_tag(text) if text else tag._replace(fingerprint="maggma")
         mark = {n: v for n, v in document.get(marks.FIELD, {}).items() if n != "orphaned"}
+        mark |= records.lineage.leftover_stamp(document)
+        new = old._replace(attempt=tag.attempt)  # by which the run knows the write for its own
         if records.builder.archive:
-            return mark | {"tag": str(old._replace(state=State.OK))}
-        return mark | {"tag": str(old._replace(state=State.ORPHAN)), "orphaned": datetime.now(UTC)}
+            return mark | {"tag": str(new._replace(state=State.ARCHIVED))}
+        return mark | {"tag": str(new._replace(state=State.ORPHAN)), "orphaned": datetime.now(UTC)}
 
-    changing = [key for key, _, fate in fates if fate in (Fate.MARK, Fate.UNMARK)]
+    changing = [key for key, _, fate in fates if fate in (Fate.MARK, Fate.ARCHIVE)]
     records.target.rewrite_marks(changing, new_mark)
     return Counter(fate for _, _, fate in fates)
 

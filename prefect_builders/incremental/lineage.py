@@ -9,9 +9,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.followed import Followed, Touched, source_role
+from prefect_builders.incremental.links import links_from
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.source import SourceView
 from prefect_builders.pages import pages
@@ -30,12 +33,15 @@ Expected = tuple[Any, Revision, Any]
 ReadItem = tuple[Any, Document, Any, str]
 """A key, its stamp, what `process_item` takes, and why it cannot be built, if so.
 
-The stamp is the part of the mark that says what was read: `rev` and `read`.
+The stamp is the part of the mark that says what was read: `rev`, `read` and the links, `from`.
 """
 
 
 class Lineage(ABC):
     """The relation between a builder's keys and its sources."""
+
+    revision_is_content = False
+    """Whether no edit can hide behind a revision, so that reading an item would tell no more."""
 
     def __init__(self, sources: Sequence[SourceView]) -> None:
         self.sources = sources
@@ -91,6 +97,22 @@ class Lineage(ABC):
         """Those of the absent keys that are no orphans, as their sources now count elsewhere."""
         return []
 
+    def followed(self) -> list[Followed]:
+        """The stores whose changes can make items stale."""
+        return [
+            Followed(source_role(at), source.store, partial(self.touched, at), source.query)
+            for at, source in enumerate(self.sources)
+        ]
+
+    def touched(self, number: int, ids: list[Any]) -> Touched | None:
+        """The items that these documents of a source concern, where an item has their key."""
+        keys = self.sources[number].changed(ids)
+        return None if keys is None else Touched(keys, links_from(source_role(number), ids))
+
+    def leftover_stamp(self, document: Document) -> Document:
+        """What to change in the mark of a document that becomes an orphan."""
+        return {}
+
     def weight(self, hint: Any) -> int:
         """How many source documents the item has."""
         return 1
@@ -104,6 +126,9 @@ class Lineage(ABC):
     def source_dates(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None]]:
         """For each key, the `last_updated` that proves maggma's document current, if one can."""
         return iter(())
+
+    def prepare_to_follow(self) -> None:  # noqa: B027
+        """Make the indexes that `expected` needs for a few keys, beyond those of `prepare`."""
 
     def prepare(self) -> None:
         """Make the indexes that `read` needs."""

@@ -44,6 +44,8 @@ class Manifest:
         As in `Fingerprint`. `parts` is that of the last run that left nothing stale.
     reads : list of dict
         A `Version` of each store that its code reads by itself.
+    checkpoint : dict
+        A `Checkpoint`, with its position in each change feed. Empty if it has none.
     last_run : dict
         `run`, `at`, `ok` and the counts of the last run that came to its end.
     last_right : datetime, optional
@@ -67,6 +69,7 @@ class Manifest:
     parts: list[list[str]] = field(default_factory=list)
     libraries: list[list[str]] = field(default_factory=list)
     reads: list[Document] = field(default_factory=list)
+    checkpoint: Document = field(default_factory=dict)
     last_run: Document = field(default_factory=dict)
     last_right: datetime | None = None
 

@@ -25,6 +25,7 @@ REVISION = "_build.rev"
 READ = "_build.read"
 WRITTEN = "_build.out"
 BOOKKEEPING = (FIELD, "_bt", "_process_time")
+LINKS = "_build.from"
 NOT_CONTENT = frozenset({"_id", *BOOKKEEPING})
 STATE_FIELDS = (TAG, "_bt", "state", "error")
 """What `is_failure` and `is_live` look at."""
@@ -37,6 +38,8 @@ class State(StrEnum):
     OK = "ok"
     FAILED = "failed"
     ORPHAN = "orphan"
+    ARCHIVED = "archived"
+    """An archive's orphan, which goes on counting downstream."""
 
 
 class Tag(NamedTuple):
@@ -54,9 +57,9 @@ class Tag(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def parse_tag(text: str) -> Tag:
-    """Format 1 had the same tag, without the state `orphan`."""
+    """Format 1 had the same tag, with only the states `ok` and `failed`."""
     match text.split(":"):
-        case ["1" | "2", owner, fingerprint, run, attempt, "ok" | "failed" | "orphan" as state]:
+        case ["1" | "2", owner, fingerprint, run, attempt, state] if state in list(State):
             return Tag(owner, fingerprint, run, attempt, State(state))
     raise ConfigurationError(
         f"a document's {TAG} is {text[:80]!r}, but this release reads up to format {FORMAT}. "
@@ -72,6 +75,10 @@ def owned_by(owner: str, state: str = "") -> Document:
 def tag_of(document: Document) -> str:
     mark = document.get(FIELD)
     return mark.get("tag", "") if isinstance(mark, dict) else ""
+
+
+def owner_of(document: Document) -> str:
+    return parse_tag(text).owner if (text := tag_of(document)) else ""
 
 
 def result_of(document: Document) -> str:
@@ -97,6 +104,16 @@ def is_live(document: Document) -> bool:
 def content_digest(document: Document, left_out: Container[str] = NOT_CONTENT) -> str:
     content = {name: value for name, value in document.items() if name not in left_out}
     return hashlib.blake2b(to_bson(content, fallback=repr), digest_size=8).hexdigest()
+
+
+def is_as_written(document: Document) -> bool:
+    """False if the content no longer has the digest in its mark.
+
+    A failure record has none, and neither has what a builder's own `update_targets` wrote.
+    """
+    mark = document[FIELD] if tag_of(document) else {}
+    digest = mark.get("kept") or mark.get("out")
+    return not digest or digest == content_digest(document)
 
 
 def combined(*parts: Any) -> str:

@@ -17,6 +17,7 @@ class Reason(StrEnum):
     CHANGED = "changed"
     LOOKUP_CHANGED = "look-up changed"
     BUILDER_CHANGED = "builder changed"
+    REPAIRED = "repaired"
     FORCED = "full rebuild"
     FAILED = "failed"
     KEPT = "kept"
@@ -36,6 +37,8 @@ class Plan:
         "template" or "hand-written".
     mode, mode_reason : str
         Where its methods would run, such as "chunks" or "one process", and why.
+    method : str
+        How the candidates were found, and why: from change feeds, or by a scan.
     notes : tuple of str
         What the counts do not show, such as the part of the builder that has changed.
     """
@@ -50,6 +53,7 @@ class Plan:
     kind: str = "template"
     mode: str = ""
     mode_reason: str = ""
+    method: str = ""
 
 
 def show_key(key: Any, limit: int = 120) -> str:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import changes
 from prefect_builders.incremental.comparison import Comparison
+from prefect_builders.incremental.feed_reading import FeedReading
 from prefect_builders.incremental.findings import Findings, Status
 from prefect_builders.incremental.foreign import ForeignDocuments
 from prefect_builders.incremental.leftovers import Fate, sort_leftovers, too_many_removals
@@ -15,6 +16,7 @@ from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.plan import Plan, Reason
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.second_look import SecondLook
 from prefect_builders.pages import pages
 
 PARTS_NAMED = 5
@@ -24,6 +26,7 @@ def find_work(
     records: Records,
     options: PlanOptions,
     tag: Tag,
+    reading: FeedReading,
     on_work: Callable[[int], None] = lambda count: None,
 ) -> Findings:
     """Compare the target with the sources, for a run that would write `tag`."""
@@ -38,7 +41,12 @@ def find_work(
                 for wants in lineage.expected_keys():
                     comparison.build(wants, Reason.BUILDER_CHANGED, int(Status.NEW))
             else:
-                comparison.compare(changes.scan(records, options.query))
+                if reading.scan_because:
+                    candidates = changes.scan(records, options.query)
+                else:
+                    candidates = changes.from_feeds(records, reading, findings)
+                second_look = SecondLook(records, reading, tag, options, findings)
+                comparison.compare(second_look.at(candidates))
             foreign.settle(comparison.build)
         _count_leftovers(records, findings)
         findings.notes += _notes(records, findings)
@@ -67,6 +75,8 @@ def _count_leftovers(records: Records, findings: Findings) -> None:
         for key, reason, fate in sort_leftovers(records, page, deleting, findings.replaced_owners):
             findings.count(reason, key)
             findings.removals += fate in (Fate.DELETE, Fate.MARK)
+            if fate is not Fate.LEAVE:
+                findings.unsettled.add(key)
 
 
 def _notes(records: Records, findings: Findings) -> Iterator[str]:
@@ -88,8 +98,9 @@ def _notes(records: Records, findings: Findings) -> Iterator[str]:
         yield refusal
 
 
-def as_plan(records: Records, findings: Findings) -> Plan:
+def as_plan(records: Records, findings: Findings, reading: FeedReading) -> Plan:
     builder, counts = records.builder, findings.counts
     deleted = counts[Reason.SUPERSEDED] + counts[Reason.ORPHAN] * builder.delete_orphans
     work, samples, notes = len(findings.work), dict(findings.samples), tuple(findings.notes)
-    return Plan(builder.name, work, deleted, findings.unchanged, counts, samples, notes)
+    unchanged = findings.unchanged
+    return Plan(builder.name, work, deleted, unchanged, counts, samples, notes, method=reading.method)

@@ -70,6 +70,7 @@ class SourceView:
         """The failure records that the last scan of the whole view passed over."""
         self.bytes_read = 0
         """The size of all that `read` has given, by which its caller can bound what it holds."""
+        self._has_changed = self._has_new_failures = False
         self.key_of = getter(store.key)
         self._date_of = getter(store.last_updated_field)
         self._needed = [store.key, store.last_updated_field]
@@ -170,6 +171,26 @@ class SourceView:
                 yield document, size, ""
         except Unreadable as error:
             yield from ((document, 0, reason) for document, reason in error.documents)
+
+    def changed(self, ids: Sequence[Any]) -> list[Any] | None:
+        """The keys of those that count among the documents that a feed named.
+
+        None if one has no usable key, which a scan then reports.
+        """
+        found = list(self.store.by_id(ids, self.query, [self.store.key, *marks.STATE_FIELDS]))
+        self._has_changed = True
+        self._has_new_failures |= any(map(marks.is_failure, found))
+        if set(map(type, map(self.key_of, found))) & {type(None), list}:
+            return None
+        return [self.key_of(document) for document in found if marks.is_live(document)]
+
+    def carry_over(self, left_out: int) -> None:
+        """Set `left_out` without a scan, from what it was before the `changed` documents."""
+        self.left_out = left_out
+        if self._has_new_failures or (left_out and self._has_changed):
+            failed = {"$or": [{marks.TAG: {"$regex": ":failed$"}}, {"state": "failed"}]}
+            found = self.store.query(both(self.query, failed), list(marks.STATE_FIELDS))
+            self.left_out = sum(map(marks.is_failure, found))
 
     def present(self, keys: Sequence[Any]) -> set[Any]:
         """The `order_key` of each of these keys that is there."""

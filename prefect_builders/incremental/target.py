@@ -38,6 +38,8 @@ class Output(NamedTuple):
     """The rows as dicts, if the builder writes them in a way of its own."""
     placeholder: bool = False
     """Whether the row only says that the item has no documents."""
+    repairs: bool = False
+    """Whether a document without a mark, under one of its keys, is known to have been its own."""
 
 
 class Target:
@@ -62,6 +64,12 @@ class Target:
         """Make the indexes that writing and planning need."""
         self.store.prepare([self.store.key, marks.REVISION, marks.TAG])
 
+    def prepare_to_follow(self) -> None:
+        """Make the index that `linked` needs."""
+        for store in self.stores():
+            if store.exists():
+                store.prepare([marks.LINKS], unique=False)
+
     def close(self) -> None:
         """Close the stores that it opened beside the target."""
 
@@ -76,6 +84,35 @@ class Target:
         )
         keyed = (dropwhile(lambda row: row[0] is None, page) for page in rows)  # they come first
         return with_twins(keyed, lambda twins: [(twins[0][0], None, DUPLICATED)])
+
+    def built_for(self, keys: Sequence[Any]) -> Iterator[Built]:
+        """What `built` has for these keys, in any order."""
+        rows: dict[Any, Built] = {}
+        for key, document in self.documents(keys, [marks.REVISION, marks.TAG]):
+            row = key, get_path(document, marks.REVISION), marks.tag_of(document)
+            rows[order_key(key)] = (key, None, DUPLICATED) if order_key(key) in rows else row
+        return iter(rows.values())
+
+    def documents(
+        self, keys: Sequence[Any], fields: Sequence[str] | None = None
+    ) -> Iterator[tuple[Any, Document]]:
+        """The items' documents, each with its item's key. They are whole unless given `fields`."""
+        return ((self.key_of(doc), doc) for doc, _ in self.store.fetch(keys, None, fields))
+
+    def item_of(self, document: Document) -> Any:
+        """The key of the item that a document belongs to."""
+        return get_path(document, self._indexed()[0])
+
+    def linked(self, links: list[int]) -> Iterator[Any]:
+        """The keys of the items whose marks have any of these links. Some may come twice."""
+        for store in self.stores() if links else ():
+            found = store.query({marks.LINKS: {"$in": links}}, [self._indexed()[0], marks.TAG])
+            ours = (doc for doc in found if marks.owner_of(doc) == self.owner)
+            yield from (key for key in map(self.item_of, ours) if key is not None)
+
+    def keys_of_ids(self, store: Store, ids: list[Any]) -> Iterator[Any]:
+        """The keys of the items that these documents, in one of `stores`, belong to."""
+        return map(self.item_of, store.by_id(ids, None, [self._indexed()[0]]))
 
     def tags(self, keys: Sequence[Any]) -> Iterator[tuple[Any, str]]:
         """The tag of each document under these keys."""

@@ -67,7 +67,7 @@ class MapReduceBuilder(IncrementalBuilder):
             raise ConfigurationError(f"{self.name} needs a target other than its source.")
         maps, reduces = self.build_identities()
         suffix = self._pairs_suffix(reduces)
-        with closing(as_store(self.target).sibling(suffix, "pair")) as pairs:
+        with closing(as_store(self.target).sibling(suffix, "_id")) as pairs:
             mapping = MapPhase(self.source, pairs, self.mappers, self.combiner)
             mapping.join(self, maps)
             with Records(mapping, take_over=take_over) as records:
@@ -87,8 +87,8 @@ class MapReduceBuilder(IncrementalBuilder):
             records = [record for record in manifest.read_manifests(store) if record.pairs]
         if namesakes := [record.pairs for record in records if record.name == identity.name]:
             return namesakes[0]
-        with closing(target.sibling(own, "pair")) as store:
-            if store.query_one(properties=["pair"]):
+        with closing(target.sibling(own, "_id")) as store:
+            if store.query_one(properties=["_id"]):
                 return own
         return next((record.pairs for record in records if record.sources == identity.sources), own)
 

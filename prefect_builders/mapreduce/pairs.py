@@ -1,7 +1,8 @@
 """The store of pairs between a map-reduce's two phases, as the one writes and the other reads it.
 
 A pair document holds what one source document emitted for one key:
-`{"pair": ..., "key": ..., "values": [...]}`.
+`{"_id": ..., "key": ..., "values": [...]}`. Its `_id` spells out both of those, so a change feed
+tells which key a deleted pair had.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from typing import Any
 
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.flat_target import ORIGIN, FlatTarget
+from prefect_builders.incremental.followed import Touched
+from prefect_builders.incremental.group_key import PLAIN, group_key, values_in
 from prefect_builders.incremental.lineage import BUNDLE_DOCUMENTS, Expected, Lineage, ReadItem
 from prefect_builders.incremental.source import SourceView
 from prefect_builders.stores import Store
@@ -25,6 +28,7 @@ from prefect_builders.stores.documents.values import Document, among, both, get_
 
 BY_KEY = ["key", marks.TAG, marks.WRITTEN]
 _REDUCED = ["key", "emitted", "values", "last_updated", ORIGIN, marks.TAG, marks.WRITTEN]
+pair_id = group_key(["source", "key"], "")
 
 
 class PairsTarget(FlatTarget):
@@ -75,8 +79,10 @@ class _Revision:
 class ByEmittedKey(Lineage):
     """An item is all of one owner's pairs with one key. Its hint is their number."""
 
+    revision_is_content = True
+
     def __init__(self, pairs: Any, owner: str) -> None:
-        super().__init__([SourceView(pairs, marks.owned_by(owner, "ok"), None, False)])
+        super().__init__([SourceView(pairs, marks.owned_by(owner, "(ok|archived)"), None, False)])
         self.pairs, self._owner = self.sources[0].store, owner
         self._ours = self.sources[0].query
 
@@ -100,7 +106,12 @@ class ByEmittedKey(Lineage):
             yield from ((at, key, result or tag) for at, key, tag, result in rows if tag in ours)
 
     def _is_ours(self, tag: marks.Tag) -> bool:
-        return tag.owner == self._owner and tag.state is marks.State.OK
+        return tag.owner == self._owner and tag.state in (marks.State.OK, marks.State.ARCHIVED)
+
+    def touched(self, number: int, ids: list[Any]) -> Touched | None:
+        keys = [values_in(id, ["source", "key"], "").get("key") for id in ids]
+        # An older release left pairs whose `_id` says nothing.
+        return Touched(keys, []) if all(type(key) in PLAIN for key in keys) else None
 
     def selected(self, query: Document) -> Iterator[Any]:
         return (pair["key"] for pair in self.pairs.scan("key", [], both(self._ours, query)))

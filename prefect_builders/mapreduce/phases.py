@@ -11,11 +11,10 @@ from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.flat_target import output_key
 from prefect_builders.incremental.group_key import group_key
 from prefect_builders.incremental.identity import Identity
 from prefect_builders.incremental.lineage import Lineage
-from prefect_builders.mapreduce.pairs import ByEmittedKey, Emitted, PairsTarget, as_emitted
+from prefect_builders.mapreduce.pairs import ByEmittedKey, Emitted, PairsTarget, as_emitted, pair_id
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document, order_key
@@ -86,10 +85,8 @@ class MapPhase(Phase, FlatMapBuilder):
 
     def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
         """Nobody else reads the pairs, so they go without a state and timings."""
-        source = envelope["pair"]
-        return [
-            {**envelope, **pair, "pair": output_key(source, n)} for n, pair in enumerate(result)
-        ]
+        source = envelope["_id"]
+        return [{**envelope, **pair, "_id": pair_id([source, pair["key"]])} for pair in result]
 
 
 def _mapped(mapper: Mapper, inputs: Iterable[Any], /, **answers: Any) -> Iterator[tuple[Any, Any]]:

@@ -121,6 +121,14 @@ class BulkAccess(ABC):
         if unreadable:
             raise Unreadable(unreadable)
 
+    def by_id(
+        self, ids: Sequence[Any], criteria: Criteria = None, properties: Sequence[str] | None = None
+    ) -> Iterator[Document]:
+        """The documents with these `_id`s, which is how a feed names them, in any order."""
+        paths = None if properties is None else projectable(["_id", *properties])
+        for some in key_lists(ids):
+            yield from (doc for doc, _ in self._sized(both(among("_id", some), criteria), paths))
+
     def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
         for doc in self.query(criteria=criteria, properties=paths):
             yield doc, len(to_bson(doc, fallback=repr))

@@ -66,10 +66,12 @@ def test_text_dates_compare_as_instants(pair):
         {"@module": "datetime", "@class": "datetime", "string": "2020-01-01 00:00:00"},
     ],
 )
-def test_one_instant_is_one_revision(quick, spelling):
-    Multiply(*quick).run()
-    edit(quick[0], 0, last_updated=spelling)
-    assert Multiply(*quick).run().built == 0
+def test_one_instant_is_one_revision(mongo, spelling):
+    source, target = mongo("source", key="k"), mongo("target", key="k")  # They have no feed.
+    source.update(docs())
+    Multiply(source, target).run()
+    edit(source, 0, last_updated=spelling)
+    assert Multiply(source, target).run().built == 0
 
 
 def test_an_unreadable_date_fails_its_key(pair):

@@ -120,7 +120,7 @@ class Template(IncrementalBuilder):
         """What `run` would do with these options, and why. Nothing is written."""
         unbuilt = self.build_awaits_upstream()
         with planned(self, Options(**options), sources_may_be_missing=unbuilt) as plan:
-            found, query = as_plan(plan.records, plan.findings), plan.options.query
+            found, query = as_plan(plan.records, plan.findings, plan.reading), plan.options.query
             found = with_mode(found, self, plan.options)
             note = why_no_match(query, self) if query and not (unbuilt or found.to_build) else ""
             return replace(found, notes=(*found.notes, note)) if note else found

@@ -11,12 +11,14 @@ from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.report import Counts
 from prefect_builders.engine.template.planning import Planned
+from prefect_builders.incremental.checkpoint import Tally
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.flat_target import OVERWRITTEN
 from prefect_builders.incremental.kept import inherit, keep
 from prefect_builders.incremental.leftovers import Fate, settle_leftovers
+from prefect_builders.incremental.own_writes import OwnWrites
 from prefect_builders.pages import pages
-from prefect_builders.stores.documents.values import order_key
+from prefect_builders.stores.documents.values import Document, order_key
 
 
 def prepare_stores(builder: TemplateBuilder, plan: Planned) -> None:
@@ -40,7 +42,7 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned) -> None:
         inherit(records, keys)
     for owner in findings.replaced_owners:
         records.forget(owner)
-    for expected in pages(findings.kept):
+    for expected in pages(chain(findings.kept, findings.relinked)):
         keep(records, expected, plan.tag)
     for keys in pages(findings.needless_failures):
         records.failure_log.remove(keys)
@@ -53,6 +55,27 @@ def remove_leftovers(plan: Planned, keys: Iterable[Any], deleting: bool) -> Coun
     deleted = fates[Fate.DELETE] + fates[Fate.DISCARD]
     marked = fates[Fate.MARK] + fates[Fate.UNMARK]
     return Counts(deleted=deleted, orphans=fates.total() - deleted, new_orphans=marked)
+
+
+def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: int) -> Document:
+    """The checkpoint to store after a run that built or logged every item that it planned."""
+    records, findings, reading = plan.records, plan.findings, plan.reading
+    if not reading.places:
+        return {}
+    if reading.scan_because:  # Made only now, since an index is quicker to build than to keep up.
+        records.target.prepare_to_follow()
+        records.lineage.prepare_to_follow()
+    logged = records.failure_log.count()
+    left_out = [source.left_out for source in records.lineage.sources]
+    tally = Tally(items=findings.items - counts.gone, orphans=counts.orphans, left_out=left_out)
+    settled = counts.deleted + counts.orphans - findings.standing_orphans
+    exact = (
+        counts.gone == vanished  # or the builder dropped some, and no link leads to those
+        and settled >= len(findings.leftovers)  # or the source of one has come back
+        and counts.failed + counts.failed_earlier <= logged
+    )
+    made = own_writes.checkpoint(tally if exact else None, logged)
+    return made.as_stored() if made else records.manifest.checkpoint
 
 
 def find_overwritten(plan: Planned) -> Counts:

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 from prefect_builders.engine.options import Options
+from prefect_builders.incremental.feed_reading import FeedReading, read_feeds
 from prefect_builders.incremental.findings import Findings
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun
@@ -27,6 +28,7 @@ class Planned:
     options: Options
     tag: Tag
     full_run: FullRun
+    reading: FeedReading
 
 
 @contextmanager
@@ -50,5 +52,6 @@ def planned(
         if records.fingerprint.reads_changed(records.before.parts):
             options = replace(options, keep_results=False)  # which vouches only for the code
         tag = Tag(records.target.owner, records.fingerprint.digest, run, secrets.token_hex(4))
-        with closing(find_work(records, options, tag, on_work)) as findings:
-            yield Planned(records, findings, options, tag, full_run)
+        reading = read_feeds(records, options)
+        with closing(find_work(records, options, tag, reading, on_work)) as findings:
+            yield Planned(records, findings, options, tag, full_run, reading)

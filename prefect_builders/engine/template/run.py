@@ -18,6 +18,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.findings import Status, Work
 from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.leftovers import too_many_removals
+from prefect_builders.incremental.own_writes import OwnWrites
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.reads.guard import only_reading
 from prefect_builders.incremental.reads.tracking import drop_outdated_copies, versions_after
@@ -53,6 +54,11 @@ class TemplateRun(Run):
         records, findings = self.plan.records, self.plan.findings
         if refusal := self._removes_too_much():
             raise ConfigurationError(f"{refusal} Nothing was changed.")
+        reading = self.plan.reading
+        (self.logger.warning if reading.lost else self.logger.debug)(
+            "%s %s", self.name, reading.method
+        )
+        self._own_writes = OwnWrites(records, reading, findings, self.plan.tag)
         self._writing = self._cleanup.enter_context(ExitStack())
         self._writing.enter_context(records.target.store.deferred())
         bookkeeping.prepare_stores(builder, self.plan)
@@ -164,6 +170,7 @@ class TemplateRun(Run):
             leftovers = chain(self.plan.findings.leftovers, self._vanished)
             deleting = self.builder.delete_orphans and self.ok
             self.counts += bookkeeping.remove_leftovers(self.plan, leftovers, deleting)
+            self.counts += Counts(orphans=self.plan.findings.standing_orphans)
         self._writing.close()
         if self.plan.options.full and not self._cut_short:
             self.plan.full_run.end()
@@ -185,7 +192,9 @@ class TemplateRun(Run):
     def _record_the_run(self) -> None:
         records, record = self.plan.records, self.plan.records.manifest
         if not (self._cut_short or self.options.query):
-            record = record.up_to_date_with(records.fingerprint)
+            vanished = len(self._vanished)
+            checkpoint = bookkeeping.checkpoint(self.plan, self._own_writes, self.counts, vanished)
+            record = replace(record.up_to_date_with(records.fingerprint), checkpoint=checkpoint)
             record = replace(record, last_right=self._began) if self.ok else record
         run = self.plan.tag.attempt if len(self.plan.findings.work) else ""
         record = replace(record, reads=versions_after(self.builder, records.fingerprint, run))

@@ -28,7 +28,7 @@ from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refus
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.workers.faults import headline
 
-_NEW, _LOGGED, _FAILED_BEFORE = map(int, Status)
+_NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, Status)
 
 
 class ResultWriter:
@@ -53,17 +53,17 @@ class ResultWriter:
         """What `process_item` returned, marked and encoded. Raises `InvalidDocument`."""
         key, status, _ = self._spec.work[position]
         stamp = dict(stamp)  # without the answers of look-ups, which may be large
-        mark, new = self._mark | stamp, bool(status & _NEW)
+        mark, new, repairs = self._mark | stamp, bool(status & _NEW), bool(status & _DAMAGED)
         documents = self.target.documents_for(key, processed, mark)
         if not documents and (row := self.target.placeholder(key, mark)):
             return ItemResult(position, stamp, Output(key, new, [row], placeholder=True))
         if self.by_builder:  # which may write other content, so a digest here would be a guess
             rows = list(map(self._weigh, documents))
-            return ItemResult(position, stamp, Output(key, new, rows, documents))
+            return ItemResult(position, stamp, Output(key, new, rows, documents, repairs=repairs))
         for document in documents:
             document[marks.FIELD]["out"] = marks.content_digest(document)
         rows = list(map(self.target.store.encode, documents))
-        return ItemResult(position, stamp, Output(key, new, rows))
+        return ItemResult(position, stamp, Output(key, new, rows, repairs=repairs))
 
     def failed(self, position: int, stamp: Document, failure: ItemFailure) -> ItemResult:
         output = Output(self._spec.work[position][0], False, ())

@@ -10,12 +10,16 @@ from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.followed import Touched, source_role
 from prefect_builders.incremental.group_key import group_criteria, group_key
 from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem, in_bundles
+from prefect_builders.incremental.links import links_from, links_to
 from prefect_builders.incremental.source import SourceDocument, SourceView, getter
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.values import Document, get_path, order_key
+
+FORMER_MEMBER = "former member"
 
 
 class Members(list[Document]):
@@ -125,8 +129,29 @@ class ManyToOne(Lineage):
         if not members:
             return None
         keys, revisions, digests, *_ = zip(*listed, strict=True)
-        stamp = {"rev": marks.combined(keys, revisions), "read": marks.combined(keys, digests)}
+        stamp: Document = {
+            "rev": marks.combined(keys, revisions),
+            "read": marks.combined(keys, digests),
+        }
+        stamp["from"] = links_to(source_role(0), [doc["_id"] for doc in members if "_id" in doc])
         return group, stamp, members, problem
+
+    def touched(self, number: int, ids: list[Any]) -> Touched | None:
+        source = self.source
+        if (keys := source.changed(ids)) is None:
+            return None
+        # By key, because a document that shares its key also fails the group of its twin.
+        found = source.store.fetch(keys, source.query, [*self.properties, *marks.STATE_FIELDS])
+        groups = [self.group_of(document) for document, _ in found if marks.is_live(document)]
+        return Touched(groups, links_from(source_role(0), ids) + links_from(FORMER_MEMBER, keys))
+
+    def leftover_stamp(self, document: Document) -> Document:
+        """A member that comes back, under any `_id` and in any group, supersedes the orphan."""
+        members = get_path(document, members_field(self.source.store))
+        return {"from": links_to(FORMER_MEMBER, members)} if isinstance(members, list) else {}
+
+    def prepare_to_follow(self) -> None:
+        self.source.store.prepare(self.properties, unique=False)
 
     def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
         """A group is superseded if another one now has any of its members."""

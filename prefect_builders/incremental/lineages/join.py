@@ -9,7 +9,9 @@ from operator import itemgetter
 from typing import Any
 
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.followed import source_role
 from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem, in_bundles
+from prefect_builders.incremental.links import linker
 from prefect_builders.incremental.source import SourceDocument, SourceView
 from prefect_builders.stores.documents.values import Document, among, order_key
 
@@ -60,5 +62,10 @@ class Join(Lineage):
             documents[number] = found.document
             revisions.append((number, found.revision))
             digests.append((number, found.digest))
-        stamp = {"rev": marks.combined(revisions), "read": marks.combined(digests)}
+        links = [
+            linker(source_role(number))(found.document["_id"])
+            for number, found, _ in rows
+            if "_id" in found.document
+        ]
+        stamp = {"rev": marks.combined(revisions), "read": marks.combined(digests), "from": links}
         return rows[0][1].key, stamp, documents, problem

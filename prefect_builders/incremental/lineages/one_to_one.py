@@ -7,11 +7,15 @@ from datetime import datetime
 from operator import itemgetter
 from typing import Any
 
+from prefect_builders.incremental.followed import source_role
 from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem
+from prefect_builders.incremental.links import linker
 from prefect_builders.incremental.source import SHARED_KEY, SourceDocument, SourceView, date_of
 from prefect_builders.incremental.streams import same_key
 from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.values import Document, among, order_key
+
+_link = linker(source_role(0))
 
 
 class OneToOne(Lineage):
@@ -54,7 +58,10 @@ class OneToOne(Lineage):
 
     def _item(self, found: SourceDocument) -> ReadItem:
         key, revision, digest, document, _, _ = found
-        return key, {"rev": revision, "read": digest}, document, self.sources[0].problem(found)
+        stamp: Document = {"rev": revision, "read": digest}
+        if "_id" in document:
+            stamp["from"] = _link(document["_id"])
+        return key, stamp, document, self.sources[0].problem(found)
 
     def absent(self, keys: Sequence[Any]) -> list[Any]:
         present = self.source.present(keys)

@@ -295,6 +295,11 @@ class MongoStore(BSONStore):
     ) -> Iterator[tuple[Document, int]]:
         return super().fetch(keys, self._as_sent(criteria), properties)
 
+    def by_id(
+        self, ids: Sequence[Any], criteria: Criteria = None, properties: Sequence[str] | None = None
+    ) -> Iterator[Document]:
+        return super().by_id(ids, self._as_sent(criteria), properties)
+
     def _as_sent(self, criteria: Criteria) -> Document:
         """Criteria as `query` would send them. The client's options say what a UUID becomes."""
         if not criteria:

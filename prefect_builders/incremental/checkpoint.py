@@ -1,0 +1,66 @@
+"""What a run leaves in the manifest, so that the next one can plan from change feeds.
+
+A checkpoint makes one claim: an item is stale only if it is in the failure log, or if a feed has a
+change to it after its position. The target's feed is among them. So no later write can make the
+claim false, whoever makes it, and overlapping runs may save their checkpoints in any order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+
+from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.feed import Position
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tally:
+    """What a scan would count, as of a checkpoint.
+
+    Attributes
+    ----------
+    items : int
+        Those that have a document, or an entry in the failure log.
+    orphans, left_out
+        As in a report. `left_out` has a number for each source.
+    """
+
+    items: int
+    orphans: int
+    left_out: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """It is part of the manifest's format.
+
+    Attributes
+    ----------
+    basis : str
+        A digest of the code, the queries and the settings for which the claim was made.
+    positions : list of dict
+        The `role`, the `store` and the `position`, for each store that had a feed.
+    logged : int
+        The entries in the failure log.
+    tally : Tally, optional
+        None if there are items that only a scan finds, such as those that the builder drops.
+    """
+
+    basis: str
+    positions: list[Document]
+    logged: int
+    tally: Tally | None
+
+    @classmethod
+    def from_stored(cls, stored: Document) -> Checkpoint | None:
+        if not stored:
+            return None
+        fields: Document = {**stored, "tally": stored["tally"] and Tally(**stored["tally"])}
+        return cls(**fields)
+
+    def as_stored(self) -> Document:
+        return asdict(self)
+
+    def position(self, role: str, store: str) -> Position | None:
+        found = (each for each in self.positions if (each["role"], each["store"]) == (role, store))
+        return next((each["position"] for each in found), None)

@@ -1,0 +1,181 @@
+"""Reading a builder's change feeds at the start of a run, and choosing how to find candidates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.checkpoint import Checkpoint, Tally
+from prefect_builders.incremental.followed import Followed, depends_on_the_clock
+from prefect_builders.incremental.protocol import PlanOptions
+from prefect_builders.incremental.records import Records
+from prefect_builders.pages import pages
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.values import order_key
+from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, PositionLost
+
+# A change costs about three times as much to trace as a document costs to compare.
+CHANGES_PER_ITEM = 1 / 3
+LEAST_CHANGES, MOST_CHANGES = 10_000, 200_000
+LEAST_SECONDS, SECONDS_PER_ITEM = 5.0, 20e-6
+
+
+class Place(NamedTuple):
+    """Where one store's feed stood when the run began."""
+
+    role: str
+    store: Store
+    feed: Feed
+    position: Position
+    is_target: bool
+
+
+@dataclass
+class FeedReading:
+    """What the feeds say. Its sets of keys are dicts from the `order_key` of each.
+
+    Attributes
+    ----------
+    touched, doubted
+        The items that changes in the followed stores concern, and those to compare by content.
+    scan_because : str
+        Why the candidates come from a scan. Empty if they are `touched` and the failed items.
+    doubt_because : str
+        Why every item is compared by content, if it is.
+    lost : bool
+        Whether that is for want of a position that the builder once had.
+    explains_sources : bool
+        Whether `touched` has all that the sources made stale, so that any other fault in the
+        target is someone's edit.
+    """
+
+    basis: str
+    before: Checkpoint | None
+    places: list[Place] = field(default_factory=list)
+    changes: int = 0
+    touched: dict[Any, Any] = field(default_factory=dict)
+    doubted: dict[Any, Any] = field(default_factory=dict)
+    scan_because: str = ""
+    doubt_because: str = ""
+    lost: bool = False
+    explains_sources: bool = True
+
+    @property
+    def tally(self) -> Tally | None:
+        return self.before.tally if self.before else None
+
+    @property
+    def seconds(self) -> float:
+        """How long a feed may take, before a scan would have been quicker."""
+        return max(LEAST_SECONDS, SECONDS_PER_ITEM * (self.tally.items if self.tally else 0))
+
+    @property
+    def method(self) -> str:
+        """The way that planning took, and why, in words for users."""
+        if self.doubt_because:
+            return f"compared everything by content, because {self.doubt_because}"
+        if self.scan_because:
+            return f"scanned by last_updated, because {self.scan_because}"
+        return (
+            f"read the change feeds: {self.changes:,} changed document{'s' * (self.changes != 1)}"
+        )
+
+    def scan(self, because: str, *, sources_known: bool = False) -> None:
+        self.scan_because = self.scan_because or because
+        self.explains_sources &= sources_known
+
+    def doubt(self, because: str, *, sources_known: bool = False) -> None:
+        self.doubt_because = self.doubt_because or because
+        self.scan(because, sources_known=sources_known)
+
+
+def read_feeds(records: Records, options: PlanOptions) -> FeedReading:
+    """It must come before any document is read, or a change in between would be lost."""
+    builder, followed = records.builder, records.lineage.followed()
+    queries = [[each.role, each.query] for each in followed]
+    settings = [records.fingerprint.digest, builder.archive, builder.delete_orphans]
+    basis = marks.content_digest({"": [*settings, records.manifest.keys, queries]})
+    reading = FeedReading(basis, Checkpoint.from_stored(records.before.checkpoint))
+    if not records.lasting:
+        reading.scan(f"the login may not keep a manifest beside {records.target.store.name}")
+        return reading
+    for each in followed:
+        _trace(records, reading, each, _read(reading, each.role, each.store, is_target=False))
+    for number, store in enumerate(records.target.stores()):
+        if ids := _read(reading, f"target {number}", store, is_target=True):
+            because = f"{store.name} was written by something other than a finished run"
+            reading.scan(because, sources_known=True)
+            reading.doubted |= _by_order(records.target.keys_of_ids(store, ids))
+    _check_basis(records, reading, followed, options)
+    return reading
+
+
+def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> list[Any]:
+    """The `_id`s that changed in a store. If it cannot tell, `reading` notes what to do instead."""
+    feed, before = store.feed(), reading.before
+    if isinstance(feed, NoFeed):
+        reading.scan(f"{store.name} has no change feed: {feed.reason}")
+        return []
+    position, answer = before and before.position(role, store.identity), None
+    if not position:
+        reading.doubt(f"no run has left a position in the change feed of {store.name}")
+    elif reading.explains_sources or not reading.doubt_because:
+        items = reading.tally.items if reading.tally else 0
+        limit = min(max(LEAST_CHANGES, int(items * CHANGES_PER_ITEM)), MOST_CHANGES)
+        answer = feed.read(position, limit, reading.seconds)
+    if isinstance(answer, Changes) and answer.complete:
+        reading.places.append(Place(role, store, feed, answer.position, is_target))
+        reading.changes += len(answer.ids)
+        return answer.ids
+    if isinstance(answer, PositionLost):
+        reading.lost = True
+        reading.doubt(f"the position in the change feed of {store.name} is lost: {answer.reason}")
+    elif answer:
+        because = f"the change feed of {store.name} would take longer"
+        reading.doubt(because, sources_known=is_target)
+    reading.places.append(Place(role, store, feed, feed.now(), is_target))
+    return []
+
+
+def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list[Any]) -> None:
+    """Note the items that read the changed documents, now or before."""
+    for page in pages(ids):
+        if (touched := followed.touched(page)) is None:
+            reading.doubt(f"a change in {followed.store.name} cannot be traced to its items")
+            return
+        keys, linked = _by_order(touched.keys), _by_order(records.target.linked(touched.links))
+        reading.touched |= keys | linked
+        reading.doubted |= keys | linked if touched.links_by_content else keys
+        if len(reading.touched) > MOST_CHANGES:
+            reading.doubt(f"the changes in {followed.store.name} concern too many items to list")
+            return
+
+
+def _check_basis(
+    records: Records, reading: FeedReading, followed: list[Followed], options: PlanOptions
+) -> None:
+    """Note what else can make items stale, or the counts wrong, without a change in any feed."""
+    before, tally = reading.before, reading.tally
+    if not (before and reading.places):
+        return
+    if before.basis != reading.basis or records.by_content:
+        reading.scan("the builder or its query has changed")
+    if any(depends_on_the_clock(each.query) for each in followed):
+        reading.scan("the query depends on the clock")
+    if options.full or options.query or options.take_over:
+        reading.scan("the run is a full rebuild, has a query, or takes over")
+    if (logged := records.failure_log.count()) < before.logged:
+        reading.doubt("the failure log has lost entries")
+    elif logged > before.logged:
+        reading.scan("a run that did not finish has recorded failures")
+    if not tally:
+        reading.scan("the last run left items without a document")
+    elif tally.orphans and records.builder.delete_orphans:
+        reading.scan("orphans are waiting to be deleted", sources_known=True)
+    elif logged > MOST_CHANGES:
+        reading.scan("so many items have failed", sources_known=True)
+
+
+def _by_order(keys: Any) -> dict[Any, Any]:
+    return {order_key(key): key for key in keys}

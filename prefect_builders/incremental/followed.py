@@ -1,0 +1,58 @@
+"""A store that a builder follows: one whose changes can make its items stale."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.values import Document
+
+# A document can begin or cease to match these without being written.
+UNSTEADY_OPERATORS = frozenset({"$where", "$function", "$rand", "$sampleRate"})
+CLOCKS = ("$$NOW", "$$CLUSTER_TIME")
+
+
+class Touched(NamedTuple):
+    """The items that some changed documents concern.
+
+    Attributes
+    ----------
+    keys
+        The items that read those documents as they are now. They are compared by content.
+    links
+        The items whose marks have any of these read them before.
+    links_by_content
+        Whether those are compared by content too. An item's revision shows that a source document
+        has left it, but not that a document which it refers to was edited.
+    """
+
+    keys: list[Any]
+    links: list[int]
+    links_by_content: bool = False
+
+
+class Followed(NamedTuple):
+    """`touched` takes the `_id`s of changed documents, and gives None if only a scan can tell.
+
+    `role` names the store's part in the builder, such as "source 0". Unlike the store's address,
+    it stays the same when the store moves.
+    """
+
+    role: str
+    store: Store
+    touched: Callable[[list[Any]], Touched | None]
+    query: Document | None = None
+
+
+def source_role(number: int) -> str:
+    return f"source {number}"
+
+
+def depends_on_the_clock(query: Any) -> bool:
+    if isinstance(query, dict):
+        inner = any(map(depends_on_the_clock, query.values()))
+        return inner or not UNSTEADY_OPERATORS.isdisjoint(query)
+    if isinstance(query, list | tuple):
+        return any(map(depends_on_the_clock, query))
+    return isinstance(query, str) and query.startswith(CLOCKS)

@@ -1,0 +1,122 @@
+"""Making a run's checkpoint, with the target's positions moved past the run's own writes.
+
+The positions from the start of the run are always safe to keep. But the next run would then take
+every write since for someone else's, and scan.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.checkpoint import Checkpoint, Tally
+from prefect_builders.incremental.feed_reading import MOST_CHANGES, FeedReading, Place
+from prefect_builders.incremental.findings import Findings, Status
+from prefect_builders.incremental.marks import State, Tag
+from prefect_builders.incremental.records import Records
+from prefect_builders.pages import pages
+from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.feed import Changes, Position, PositionLost
+
+MANY_WRITES = 5_000
+
+
+class OwnWrites:
+    """Make it before the run's first write. `tag` is what the run writes."""
+
+    def __init__(
+        self, records: Records, reading: FeedReading, findings: Findings, tag: Tag
+    ) -> None:
+        self._records, self._target, self._reading = records, records.target, reading
+        self._findings, self._attempt = findings, tag.attempt
+        self._writes = len(findings.work) + len(findings.kept)
+        self._writes += len(findings.relinked) + len(findings.unsettled)
+        self._places = [place for place in reading.places if place.is_target]
+        self._wrote_everything = self._writes > MANY_WRITES and not findings.unchanged
+        # A feed names a deleted document by an `_id` that can no longer be looked up.
+        self._leftovers: dict[Any, Any] = {}
+        self._replaced: dict[Any, Any] = {}
+        if self._places and self._writes <= MOST_CHANGES and not self._wrote_everything:
+            self._leftovers = self._keys_by_id(findings.unsettled)
+            if not self._target.keyed_by_item:
+                again = (key for key, status, _ in findings.work if not status & Status.NEW.value)
+                self._replaced = self._keys_by_id(again)
+
+    def _keys_by_id(self, keys: Iterable[Any]) -> dict[Any, Any]:
+        found = (self._target.documents(page, ["_id"]) for page in pages(keys))
+        return {order_key(doc.get("_id")): key for key, doc in chain.from_iterable(found)}
+
+    def checkpoint(self, tally: Tally | None, logged: int) -> Checkpoint | None:
+        """For a run that has built or logged all it planned. None if a store lost its history."""
+        reading = self._reading
+        positions = {place.role: place.position for place in reading.places}
+        if self._wrote_everything and self._places and tally:
+            positions |= self._after_sweep(tally.items - logged)
+        elif 0 < self._writes <= MOST_CHANGES:
+            positions |= {place.role: self._after_own_changes(place) for place in self._places}
+        stored = []
+        for role, store, feed, first, is_target in reading.places:
+            if self._writes > MANY_WRITES and not is_target:
+                # Or the next run would have to pass over those writes in a shared oplog.
+                answer = feed.read(positions[role], 0, reading.seconds + self._writes * 20e-6)
+                if isinstance(answer, Changes) and not answer.ids:
+                    positions[role] = answer.position
+            confirmed = feed.confirm(positions[role])
+            moved = positions[role] is not first and not is_target
+            if moved and isinstance(feed.confirm(first), PositionLost):
+                return None  # What the run read in between may have been undone.
+            if isinstance(confirmed, PositionLost):
+                return None
+            stored.append({"role": role, "store": store.identity, "position": confirmed})
+        return Checkpoint(basis=reading.basis, positions=stored, logged=logged, tally=tally)
+
+    def _is_own(self, text: str) -> bool:
+        return bool(text) and marks.parse_tag(text).attempt == self._attempt
+
+    def _after_own_changes(self, place: Place) -> Position:
+        """The feed's present position if all changes were this run's, or else the earlier one."""
+        changes = place.feed.read(place.position, MOST_CHANGES, self._reading.seconds + 10)
+        if not (isinstance(changes, Changes) and changes.complete):
+            return place.position
+        missing = set(map(order_key, changes.ids))
+        for document in place.store.by_id(changes.ids):
+            if not (self._is_own(marks.tag_of(document)) and marks.is_as_written(document)):
+                return place.position
+            missing.discard(order_key(document["_id"]))
+        missing -= self._leftovers.keys()
+        if missing - self._replaced.keys():
+            return place.position
+        # Outputs that an item no longer has, as long as it has all of its new ones.
+        keys = {order_key(self._replaced[id]): self._replaced[id] for id in missing}
+        whole = sum(self._is_own(text) for _, text in self._target.tags(list(keys.values())))
+        return changes.position if whole == len(keys) else place.position
+
+    def _after_sweep(self, expected: int) -> dict[str, Position]:
+        """The present positions, if the target holds just what this run wrote.
+
+        Reading all of it takes a fraction of the time that reading its feed would.
+        """
+        positions = {place.role: place.feed.now() for place in self._places}
+        logged = {order_key(entry["key"]) for entry in self._records.failure_log.entries()}
+        sizes = Counter[int]()  # documents, by the number that their item has
+        for store in self._target.stores():
+            for document in store.query():
+                if not self._counts(document, logged):
+                    continue
+                if not (self._is_own(marks.tag_of(document)) and marks.is_as_written(document)):
+                    return {}
+                sizes[document[marks.FIELD].get("of") or 1] += 1
+        whole = all(count % size == 0 for size, count in sizes.items())
+        items = sum(count // size for size, count in sizes.items())
+        return positions if whole and items == expected else {}
+
+    def _counts(self, document: Document, logged: set[Any]) -> bool:
+        if not (text := marks.tag_of(document)):
+            return False
+        tag = marks.parse_tag(text)
+        if tag.owner != self._target.owner or tag.state is not State.OK:
+            return False
+        return not logged or order_key(self._target.item_of(document)) not in logged

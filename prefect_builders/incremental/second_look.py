@@ -1,0 +1,112 @@
+"""Comparing by content those candidates whose revision shows no change, but may hide one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.changes import DAMAGED, Candidate, Candidates, Logged, Stored
+from prefect_builders.incremental.feed_reading import FeedReading
+from prefect_builders.incremental.findings import Findings
+from prefect_builders.incremental.lineage import Expected
+from prefect_builders.incremental.marks import State, Tag
+from prefect_builders.incremental.protocol import PlanOptions
+from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.target import DUPLICATED
+from prefect_builders.pages import KEYS_PER_PAGE
+from prefect_builders.stores.documents.values import Document, order_key
+
+
+class SecondLook:
+    """Passes candidates on to the comparison, with their stored revisions corrected.
+
+    One whose sources have other content than was read gets None. One whose document is not what
+    the builder wrote gets `DAMAGED`. `tag` is what the run will write.
+    """
+
+    def __init__(
+        self,
+        records: Records,
+        reading: FeedReading,
+        tag: Tag,
+        options: PlanOptions,
+        findings: Findings,
+    ) -> None:
+        self._records, self._reading, self._tag = records, reading, tag
+        self._options, self._findings = options, findings
+
+    def at(self, candidates: Candidates) -> Candidates:
+        reading = self._reading
+        if not (reading.doubt_because or reading.doubted or reading.explains_sources):
+            return candidates
+        return candidates._replace(pairs=self._corrected(candidates.pairs))
+
+    def _corrected(self, pairs: Iterator[Candidate]) -> Iterator[Candidate]:
+        everything, doubted = bool(self._reading.doubt_because), self._reading.doubted
+        explained = self._reading.explains_sources
+        page: list[tuple[Expected, Stored]] = []
+        for wants, has in pairs:
+            if not wants:
+                yield wants, has
+            elif not has or has[2] == "" or (has[1] is None and type(has[2]) is str):
+                yield wants, self._if_damaged(wants[0], has) if explained else has
+            elif (everything or order_key(wants[0]) in doubted) and self._seems_current(wants, has):
+                page.append((wants, has))
+                if len(page) == KEYS_PER_PAGE:
+                    yield from self._examined(page)
+                    page = []
+            else:
+                yield wants, has
+        yield from self._examined(page)
+
+    def _if_damaged(self, key: Any, has: Stored | None) -> Stored | None:
+        """An item that was whole at the checkpoint, and untouched since, has been tampered with."""
+        if order_key(key) in self._reading.touched or (has and has[2] == DUPLICATED):
+            return has
+        return key, DAMAGED, has and has[2]  # type: ignore[return-value]
+
+    def _seems_current(self, wants: Expected, has: Stored) -> bool:
+        if isinstance(has[2], Logged):
+            return bool(has[2].entry.get("read"))
+        tag, options = marks.parse_tag(has[2]), self._options
+        if tag.owner != self._tag.owner or tag.state not in (State.OK, State.FAILED):
+            return False
+        if options.full and tag.run != self._tag.run:
+            return False
+        same_code = tag.fingerprint == self._tag.fingerprint
+        return (same_code or options.keep_results) and marks.same_revision(wants[1], has[1])
+
+    def _examined(self, page: list[tuple[Expected, Stored]]) -> Iterator[Candidate]:
+        if not page:
+            return
+        stamps = self._stamps([wants for wants, _ in page])
+        stored: dict[Any, Document] = {}
+        edited = set()
+        for key, document in self._records.target.documents([wants[0] for wants, _ in page]):
+            stored[order_key(key)] = document[marks.FIELD] if marks.tag_of(document) else {}
+            if not marks.is_as_written(document):
+                edited.add(order_key(key))
+        for wants, (key, revision, tag) in page:
+            stamp, mark = stamps.get(place := order_key(key), {}), stored.get(place, {})
+            if isinstance(tag, Logged):
+                if tag.entry["read"] != stamp.get("read"):
+                    tag = Logged(tag.tag, tag.entry | {"rev": None, "read": None})
+            elif "read" in mark and mark["read"] != stamp.get("read"):
+                revision = None
+            elif place in edited:
+                revision = DAMAGED
+            elif mark.get("from") != stamp.get("from") and self._is_this_codes(tag):
+                self._findings.relinked.add(wants)
+            yield wants, (key, revision, tag)
+
+    def _stamps(self, expected: list[Expected]) -> dict[Any, Document]:
+        """What a build would now record of each item's sources."""
+        if (lineage := self._records.lineage).revision_is_content:
+            return {order_key(key): {"read": revision} for key, revision, _ in expected}
+        found = lineage.read([(key, hint) for key, _, hint in expected])
+        return {order_key(key): stamp for key, stamp, _, _ in found}
+
+    def _is_this_codes(self, text: str) -> bool:
+        tag = marks.parse_tag(text)
+        return tag.fingerprint == self._tag.fingerprint and tag.state is State.OK
