@@ -131,7 +131,7 @@ class Project:
         }
         self.settings["rest"]["name"] = "rest"
         self.version, self.outage, self.day = (0, 0), [], 0
-        self.settled, self.endings = set(), Counter()
+        self.settled, self.once_built, self.endings = set(), set(), Counter()
         for _ in range(6):
             self.write()
         self.run("scale")
@@ -237,8 +237,12 @@ class Project:
             assert "--take-over" in refusal, refusal
             report = self.attempt(role, from_file, take_over=True, **options)
         else:
-            by_hand = [doc for doc in before if "_build" not in doc]
-            assert list(target.query({"_build": {"$exists": False}})) == by_hand
+            # One that took the place of a builder's document may be repaired.
+            left = list(target.query({"_build": {"$exists": False}}))
+            for doc in (doc for doc in before if "_build" not in doc):
+                assert doc in left or (target.name, repr(doc[target.key])) in self.once_built
+        built = target.query({"_build": {"$exists": True}})
+        self.once_built |= {(target.name, repr(doc[target.key])) for doc in built}
         self.settled.add(role)
         self.endings["green" if report.ok else "red"] += 1
         self.check(role, report, results(before, role), results(target.query(), role), options)
