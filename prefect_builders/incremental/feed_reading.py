@@ -142,7 +142,7 @@ def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list
     """Note the items that read the changed documents, now or before."""
     for page in pages(ids):
         if (touched := followed.touched(page)) is None:
-            reading.doubt(f"a change in {followed.store.name} cannot be traced to its items")
+            reading.scan(f"a change in {followed.store.name} cannot be traced to its items")
             return
         keys, linked = _by_order(touched.keys), _by_order(records.target.linked(touched.links))
         reading.touched |= keys | linked

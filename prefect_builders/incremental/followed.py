@@ -33,8 +33,9 @@ class Touched(NamedTuple):
 
 
 class Followed(NamedTuple):
-    """`touched` takes the `_id`s of changed documents, and gives None if only a scan can tell.
+    """`touched` takes the `_id`s of changed documents, and says which items they concern.
 
+    It gives None if it cannot tell. The run then scans, so the revisions must show such a change.
     `role` names the store's part in the builder, such as "source 0". Unlike the store's address,
     it stays the same when the store moves.
     """

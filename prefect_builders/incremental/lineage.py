@@ -107,7 +107,7 @@ class Lineage(ABC):
     def touched(self, number: int, ids: list[Any]) -> Touched | None:
         """The items that these documents of a source concern, where an item has their key."""
         keys = self.sources[number].changed(ids)
-        return None if keys is None else Touched(keys, links_from(source_role(number), ids))
+        return Touched(keys, links_from(source_role(number), ids))
 
     def leftover_stamp(self, document: Document) -> Document:
         """What to change in the mark of a document that becomes an orphan."""

@@ -103,4 +103,6 @@ def as_plan(records: Records, findings: Findings, reading: FeedReading) -> Plan:
     deleted = counts[Reason.SUPERSEDED] + counts[Reason.ORPHAN] * builder.delete_orphans
     work, samples, notes = len(findings.work), dict(findings.samples), tuple(findings.notes)
     unchanged = findings.unchanged
-    return Plan(builder.name, work, deleted, unchanged, counts, samples, notes, method=reading.method)
+    return Plan(
+        builder.name, work, deleted, unchanged, counts, samples, notes, method=reading.method
+    )

@@ -172,16 +172,14 @@ class SourceView:
         except Unreadable as error:
             yield from ((document, 0, reason) for document, reason in error.documents)
 
-    def changed(self, ids: Sequence[Any]) -> list[Any] | None:
-        """The keys of those that count among the documents that a feed named.
-
-        None if one has no usable key, which a scan then reports.
-        """
+    def changed(self, ids: Sequence[Any]) -> list[Any]:
+        """The keys of those that count among the documents that a feed named."""
         found = list(self.store.by_id(ids, self.query, [self.store.key, *marks.STATE_FIELDS]))
         self._has_changed = True
         self._has_new_failures |= any(map(marks.is_failure, found))
-        if set(map(type, map(self.key_of, found))) & {type(None), list}:
-            return None
+        for key in map(self.key_of, found):
+            if key is None or isinstance(key, list):
+                self._refuse_key(key)
         return [self.key_of(document) for document in found if marks.is_live(document)]
 
     def carry_over(self, left_out: int) -> None:

@@ -53,7 +53,7 @@ def remove_leftovers(plan: Planned, keys: Iterable[Any], deleting: bool) -> Coun
     for page in pages(keys):
         fates += settle_leftovers(plan.records, page, deleting, plan.tag)
     deleted = fates[Fate.DELETE] + fates[Fate.DISCARD]
-    marked = fates[Fate.MARK] + fates[Fate.UNMARK]
+    marked = fates[Fate.MARK] + fates[Fate.ARCHIVE]
     return Counts(deleted=deleted, orphans=fates.total() - deleted, new_orphans=marked)
 
 

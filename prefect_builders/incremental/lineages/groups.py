@@ -138,8 +138,7 @@ class ManyToOne(Lineage):
 
     def touched(self, number: int, ids: list[Any]) -> Touched | None:
         source = self.source
-        if (keys := source.changed(ids)) is None:
-            return None
+        keys = source.changed(ids)
         # By key, because a document that shares its key also fails the group of its twin.
         found = source.store.fetch(keys, source.query, [*self.properties, *marks.STATE_FIELDS])
         groups = [self.group_of(document) for document, _ in found if marks.is_live(document)]

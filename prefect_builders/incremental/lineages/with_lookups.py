@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.answers import AnsweredStamp
+from prefect_builders.incremental.followed import Followed
 from prefect_builders.incremental.lineage import (
     BUNDLE_BYTES,
     BUNDLE_DOCUMENTS,
@@ -145,6 +146,19 @@ class WithLookups(Lineage):
                 # One each: an index on two fields refuses a document with a list in both.
                 for path in lookup.to_paths:
                     store.prepare([path], unique=False)
+
+    def followed(self) -> list[Followed]:
+        """A change in a look-up's store takes a scan, whose revisions cover the answers."""
+        return self._inner.followed() + [
+            Followed(f"look-up {name}", as_store(lookup.store), lambda ids: None, lookup.query)
+            for name, lookup in self._lookups.items()
+        ]
+
+    def leftover_stamp(self, document: Document) -> Document:
+        return self._inner.leftover_stamp(document)
+
+    def prepare_to_follow(self) -> None:
+        self._inner.prepare_to_follow()
 
     def selected(self, query: Document) -> Iterator[Any]:
         return self._inner.selected(query)
