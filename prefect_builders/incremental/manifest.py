@@ -102,10 +102,12 @@ class Manifest:
             fingerprint=code,
         )
 
-    def up_to_date_with(self, fingerprint: Fingerprint) -> Manifest:
+    def up_to_date_with(self, fingerprint: Fingerprint, full: bool) -> Manifest:
         """The record after a run that compared every document, and left none stale."""
         parts = [list(pair) for pair in fingerprint.parts.items()]
         libraries = [list(pair) for pair in fingerprint.libraries.items()]
+        if parts == self.parts and not full:  # most documents were built with the recorded ones
+            libraries = self.libraries
         return replace(self, compared_with=self.sources, parts=parts, libraries=libraries)
 
     def recorded_queries(self) -> list[Document | None] | None:

@@ -14,6 +14,7 @@ from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.engine.modes import with_mode
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.queries import why_no_match
+from prefect_builders.engine.template.by_hand import ItemsInHand
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
@@ -26,9 +27,8 @@ from prefect_builders.incremental.planner import as_plan
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint, template_fingerprint
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target import Target
-from prefect_builders.pages import grouper
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.documents.values import Document
 from prefect_builders.workers.faults import headline, user_traceback
 
 
@@ -66,7 +66,7 @@ class Template(IncrementalBuilder):
         retry_failed: bool = True,
         **kwargs: Any,
     ) -> None:
-        self.delete_orphans = delete_orphans
+        self.delete_orphans, self.build_in_hand = delete_orphans, ItemsInHand()
         super().__init__(
             sources,
             target,
@@ -140,15 +140,10 @@ class Template(IncrementalBuilder):
         """The stale items. An override may alter or filter what `super().get_items()` gives."""
         if self.build_keys is not None:
             yield from (item for _, _, item, _ in self.build_lineage().read(self.build_keys))
-            return
-        if self.build_items is not None:
+        elif self.build_items is not None:
             yield from self.build_items
-            return
-        with planned(self, Options()) as plan:
-            self.total = len(plan.findings.work)
-            for work in grouper(plan.findings.work, self.chunk_size):
-                wanted = [(key, hint) for key, _, hint in work]
-                yield from (item for _, _, item, _ in plan.records.lineage.read(wanted))
+        else:
+            yield from self.build_in_hand.stale_items(self)
 
     def process_item(self, item: Any) -> Any:
         """The item's target document, or its failure record."""
@@ -186,15 +181,7 @@ class Template(IncrementalBuilder):
 
     def update_targets(self, items: list[Any]) -> None:
         """Write the results. A failure record never replaces a good document."""
-        if failed := [item for item in items if _failed(item)]:
-            target = Target(self.target)
-            lacking = set(map(order_key, target.lacking_a_result(list(map(target.key_of, failed)))))
-            items = [i for i in items if not _failed(i) or order_key(target.key_of(i)) in lacking]
-        self.target.update(items)
-
-
-def _failed(document: Any) -> bool:
-    return isinstance(document, dict) and "error" in document.get(marks.FIELD, ())
+        self.target.update(self.build_in_hand.to_write(items, Target(self.target)))
 
 
 def as_fields(result: Any) -> Document:

@@ -192,9 +192,10 @@ class TemplateRun(Run):
     def _record_the_run(self) -> None:
         records, record = self.plan.records, self.plan.records.manifest
         if not (self._cut_short or self.options.query):
+            record = record.up_to_date_with(records.fingerprint, self.plan.options.full)
             vanished = len(self._vanished)
             checkpoint = bookkeeping.checkpoint(self.plan, self._own_writes, self.counts, vanished)
-            record = replace(record.up_to_date_with(records.fingerprint), checkpoint=checkpoint)
+            record = replace(record, checkpoint=checkpoint)
             record = replace(record, last_right=self._began) if self.ok else record
         run = self.plan.tag.attempt if len(self.plan.findings.work) else ""
         record = replace(record, reads=versions_after(self.builder, records.fingerprint, run))

@@ -1,0 +1,51 @@
+"""A template whose `get_items` and `update_targets` are called by the user, or as hand-written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import TemplateBuilder
+from prefect_builders.engine.template.planning import planned
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.target import Target
+from prefect_builders.pages import grouper
+from prefect_builders.stores.documents.values import Document, order_key
+
+
+class ItemsInHand:
+    """Keeps the mark of each item that was given out, until its result comes back."""
+
+    def __init__(self) -> None:
+        self._marks: dict[Any, Document] = {}
+
+    def stale_items(self, builder: TemplateBuilder) -> Iterator[Any]:
+        """Documents with no mark are among them, as nothing says what code built those."""
+        with planned(builder, Options()) as plan:
+            findings, mark = plan.findings, marks.new_mark(plan.tag, builder.version)
+            builder.total = len(findings.work) + len(findings.kept)
+            for some in grouper(chain(findings.work, findings.kept), builder.chunk_size):
+                for key, stamp, item, _ in plan.records.lineage.read([each[::2] for each in some]):
+                    if plan.records.target.keyed_by_item:
+                        self._marks[order_key(key)] = mark | dict(stamp)
+                    yield item
+
+    def to_write(self, results: list[Any], target: Target) -> list[Any]:
+        """The results with their marks, less failure records that would replace good documents."""
+        failed = [target.key_of(result) for result in results if _failed(result)]
+        lacking = set(map(order_key, target.lacking_a_result(failed) if failed else ()))
+        written = []
+        for result in results:
+            key = order_key(target.key_of(result)) if isinstance(result, dict) else None
+            mark = self._marks.pop(key, None)
+            if not _failed(result):
+                written.append(result | {marks.FIELD: mark} if mark else result)
+            elif key in lacking:
+                written.append(result)
+        return written
+
+
+def _failed(result: Any) -> bool:
+    return isinstance(result, dict) and "error" in result.get(marks.FIELD, ())
