@@ -52,7 +52,7 @@ def test_a_reduce_that_overlaps_another_run_writes_the_revision_that_it_read(pai
                 source.update({"k": 9, "a": 1000, "last_updated": THEN})
                 builder().run()
             while spec := run.next_chunk():
-                run.record(spec, run_chunk(run.host, spec))
+                run.record(spec, run_chunk(run.loaded, spec))
             return run.finalize()
 
     builder().run_stages(Options(), slow_reduce)
