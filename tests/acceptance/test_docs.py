@@ -1,8 +1,8 @@
 """Every page's examples, in order, in an empty folder.
 
 A `python` block that starts with `# name.py` is saved as that file. The page's other `python`
-blocks are one script. Each `$ prefect-builders` line of a `console` block must succeed, and print
-what the page shows, apart from times.
+blocks are one script. Each `$ prefect-builders` or `$ python` line of a `console` block must print
+what the page shows, apart from times, and succeed unless it ends in `# exits with 1`.
 """
 
 import re
@@ -16,6 +16,7 @@ from tests.support.servers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"^\$ ((?:prefect-builders|python) .*)\n((?:[^$].*\n)*)", re.MULTILINE)
 
 
 def without_times(text):
@@ -30,11 +31,11 @@ def test_examples(page, tmp_path):
     script = []
     for language, text in BLOCK.findall(page.read_text()):
         if language == "console":
-            for line, shown in re.findall(
-                r"^\$ prefect-builders (.*)\n((?:[^$].*\n)*)", text, re.M
-            ):
-                done = command(*shlex.split(line), cwd=tmp_path)
-                assert done.returncode == 0, done.stderr
+            for line, shown in COMMAND.findall(text):
+                program, *arguments = shlex.split(line, comments=True)
+                python = {"program": sys.executable} if program == "python" else {}
+                done = command(*arguments, cwd=tmp_path, **python)
+                assert done.returncode == line.endswith("# exits with 1"), done.stderr
                 assert not shown.strip() or without_times(done.stdout) == without_times(shown)
         elif file := re.match(r"# (\S+\.py)\n", text):
             (tmp_path / file[1]).write_text(text)
