@@ -22,7 +22,7 @@ from prefect_builders.builders import (
     grouper,
 )
 from prefect_builders.engine.report import BuildFailed
-from prefect_builders.errors import BuildersError, ConfigurationError
+from prefect_builders.errors import BuildersError, ConfigurationError, RetryLater
 from prefect_builders.stores import Sort, Store, StoreError
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ __all__ = [
     "MapBuilder",
     "ProjectionBuilder",
     "Report",
+    "RetryLater",
     "Sort",
     "Store",
     "StoreError",

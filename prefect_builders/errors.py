@@ -1,5 +1,8 @@
 """The package's exceptions. A `TerminalError` cannot heal, so it is never retried."""
 
+import time
+from email.utils import parsedate_to_datetime
+
 
 class BuildersError(Exception):
     """An error whose message is complete: it names the cause and needs no traceback."""
@@ -54,3 +57,23 @@ class NotPortable(ConfigurationError):
 
 class Cancelled(TerminalError):
     """The run was told to stop."""
+
+
+class RetryLater(Exception):
+    """Raise it in a template's function when a service says to wait, as with status 429.
+
+    All the run's workers pause, and then the call is made again. That uses up no retry.
+
+    Parameters
+    ----------
+    seconds : float or str, optional
+        How long to pause: a number, or the text of a `Retry-After` header. By default a second.
+    """
+
+    def __init__(self, seconds: float | str | None = None) -> None:
+        try:
+            wait = 1.0 if seconds is None else float(seconds)
+        except ValueError:
+            wait = parsedate_to_datetime(str(seconds)).timestamp() - time.time()
+        self.seconds = max(0.0, wait)
+        super().__init__(self.seconds)

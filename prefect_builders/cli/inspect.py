@@ -93,6 +93,9 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     else:
         totals = f"{plan.to_build:,} to build, {plan.to_delete:,} to delete"
         yield f"{plan.builder}: {totals}, {plan.unchanged:,} unchanged"
+    if plan.calls or plan.saved:
+        saved = f", {plan.saved:,} saved by the cache" * bool(plan.saved)
+        yield f"  {plan.calls:,} call{'s' * (plan.calls != 1)} to make{saved}"
     for reason, count in plan.counts.items():
         if count or reason not in _RARE:
             keys = [show_key(key, 40) for key in plan.samples.get(reason, ())]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
+from prefect_builders.calls.function import Function
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.protocol import Plannable
 from prefect_builders.stores import is_store
@@ -32,6 +33,12 @@ class TemplateBuilder(Plannable, Protocol):
     def process_item(self, item: Any) -> Any: ...
 
     def update_targets(self, items: list[Any]) -> None: ...
+
+    def build_function(self) -> Function: ...
+
+    def build_fields(self, result: Any) -> Any: ...
+
+    def build_documents(self, result: Any, envelope: Document, started: float) -> Any: ...
 
     def build_envelope(self, item: Any) -> Document: ...
 

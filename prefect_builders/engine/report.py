@@ -50,6 +50,9 @@ class Counts:
     unfinished : int
         Stale items that were not reached. For a hand-written builder, the items that a failed
         chunk had read and not written.
+    calls, saved : int
+        Calls of a function that is batched, async, limited or cached, repeated ones included, and
+        the items that got their result from the cache.
     chunks, failed_chunks : int
         Chunks in all, and those that could not finish.
     failures, errors : tuple
@@ -70,6 +73,8 @@ class Counts:
     failed_earlier: int = 0
     left_out: int = 0
     unfinished: int = 0
+    calls: int = 0
+    saved: int = 0
     chunks: int = 0
     failed_chunks: int = 0
     failures: tuple[Failure, ...] = field(default=(), repr=False)
@@ -113,6 +118,8 @@ class Report(Counts):
             "failed in earlier runs": self.failed_earlier,
             "left out (failed upstream)": self.left_out,
             "not reached": self.unfinished,
+            "call" if self.calls == 1 else "calls": self.calls,
+            "saved by the cache": self.saved,
             f"of {self.chunks} chunks failed": self.failed_chunks,
         }
         shown = always | {words: count for words, count in if_any.items() if count}

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from prefect_builders.calls.event_loop import wait_for
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.modes import Decision, Mode, decide
 from prefect_builders.engine.options import Options
@@ -164,7 +165,7 @@ class Run(ABC):
         """Do what has to wait for all chunks."""
 
     def _call_finalize(self) -> None:
-        self.builder.finalize()
+        wait_for(self.builder.finalize())
 
     def report(self) -> Report:
         seconds = time.monotonic() - self._started

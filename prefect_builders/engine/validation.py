@@ -10,7 +10,7 @@ from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.modes import declared_mode
 from prefect_builders.engine.options import check_number
-from prefect_builders.engine.protocol import METHODS, is_builder, name_of, stores_of
+from prefect_builders.engine.protocol import METHODS, is_builder, is_template, name_of, stores_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import is_store
 
@@ -32,10 +32,37 @@ def check(builder: Any) -> None:
     check_number(f"{name}.chunk_size", builder.chunk_size or 0, least=1)
     check_number(f"{name}.timeout", adapt(builder).timeout, least=0, whole=False)
     declared_mode(builder)
-    for method in (*attribute_use.WORKING, "function"):
+    if is_template(builder):
+        _check_calls(builder)
+    plain = METHODS if is_template(builder) else (*attribute_use.WORKING, "function", "connect")
+    for method in plain:
         if inspect.iscoroutinefunction(getattr(builder, method, None)):
-            raise ConfigurationError(f"{name}.{method} is async. Make it a plain method.")
+            raise ConfigurationError(
+                f"{name}.{method} is async. Make it a plain method, or derive from a template, "
+                "whose function may be async."
+            )
     _check_spelling(builder)
+
+
+def _check_calls(builder: Any) -> None:
+    function = builder.build_function()
+    function.check()
+    if not (function.batch_size or function.cache_on):
+        return
+    name, option = name_of(builder), "batch_function" if function.batch_size else "cache_on"
+    if attribute_use.overrides(builder, "process_item"):
+        raise ConfigurationError(
+            f"{name} has its own process_item, which {option} would bypass. Move that code into "
+            "the function."
+        )
+    if function.batch_size and attribute_use.overrides(builder, "unary_function"):
+        raise ConfigurationError(f"{name} has both unary_function and batch_function. Keep one.")
+    read = [f"{path}." for path in builder.projection or ()]
+    read += [f"{builder.source.key}.", f"{builder.source.last_updated_field}."]
+    for field in function.cache_on or ():
+        overlaps = (f"{field}.".startswith(path) or path.startswith(f"{field}.") for path in read)
+        if builder.projection and not any(overlaps):
+            raise ConfigurationError(f"{name}: add {field!r} to projection, as it is in cache_on.")
 
 
 def _check_spelling(builder: Any) -> None:

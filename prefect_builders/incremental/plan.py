@@ -41,6 +41,9 @@ class Plan:
         How the candidates were found, and why: from change feeds, or by a scan.
     notes : tuple of str
         What the counts do not show, such as the part of the builder that has changed.
+    calls, saved : int
+        If the function is batched, async, limited or cached: the calls that the run would make if
+        none failed, and the items that would get their result from the cache.
     """
 
     builder: str
@@ -54,6 +57,8 @@ class Plan:
     mode: str = ""
     mode_reason: str = ""
     method: str = ""
+    calls: int = 0
+    saved: int = 0
 
 
 def show_key(key: Any, limit: int = 120) -> str:

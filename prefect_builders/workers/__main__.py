@@ -77,14 +77,15 @@ def main(pipe: int, lifeline: int, current_item: int) -> None:
         lambda note: supervisor.send("note", note),
         CurrentItem(current_item),
     )
-    while True:
-        message = supervisor.pipe.recv_bytes()
-        try:
-            function, arguments = pickle.loads(message)
-            supervisor.send("result", function(context, *arguments))
-        except (Exception, SystemExit) as error:  # noqa: BLE001
-            supervisor.send("error", explain(error))
-        context.current_item.end()
+    with context.at_exit:
+        while True:
+            message = supervisor.pipe.recv_bytes()
+            try:
+                function, arguments = pickle.loads(message)
+                supervisor.send("result", function(context, *arguments))
+            except (Exception, SystemExit) as error:  # noqa: BLE001
+                supervisor.send("error", explain(error))
+            context.current_item.end()
 
 
 if __name__ == "__main__":

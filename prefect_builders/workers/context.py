@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any
 
 from prefect_builders.workers.current_item import CurrentItem
+
+Connection = Callable[[Any], AbstractContextManager[None]]
 
 
 class WorkerContext:
@@ -35,6 +38,7 @@ class WorkerContext:
         self.notify = notify
         self.current_item = current_item
         self.job: Any = None
+        self.at_exit = ExitStack()
         self._connected = connected
 
     @cached_property
@@ -42,9 +46,15 @@ class WorkerContext:
         """One copy of the pool's object, kept for the life of the worker."""
         return self.unpack()
 
-    def connected_payload(self) -> Any:
-        """`payload`, after its `connect()` if it is a new copy."""
+    def connected_payload(self, connected: Connection | None = None) -> Any:
+        """`payload`, after its `connect()` if it is a new copy.
+
+        `connected` does that instead, with a block that lasts until the worker exits.
+        """
         if not self._connected:
-            self.payload.connect()
+            if connected:
+                self.at_exit.enter_context(connected(self.payload))
+            else:
+                self.payload.connect()
             self._connected = True
         return self.payload

@@ -24,9 +24,9 @@ class CurrentItem:
     def __init__(self, descriptor: int = -1) -> None:
         self._memory = mmap.mmap(descriptor, SIZE)
 
-    def begin(self, position: int, label: str = "") -> float:
+    def begin(self, position: int, label: str = "", since: float = 0) -> float:
         """Announce an item, and return the time at which its `timeout` starts to count."""
-        now = time.monotonic()
+        now = since or time.monotonic()
         _ITEM.pack_into(self._memory, 0, now, position, label.encode(errors="replace"))
         return now
 

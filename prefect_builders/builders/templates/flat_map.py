@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from prefect_builders.builders.templates.map import FunctionBuilder, MapBuilder
+from prefect_builders.builders.templates.map import (
+    BatchFunctionBuilder,
+    FunctionBuilder,
+    MapBuilder,
+)
 from prefect_builders.builders.templates.template import Template, as_fields
 from prefect_builders.incremental.flat_target import FlatTarget, output_key
 from prefect_builders.stores import Store
@@ -27,16 +31,22 @@ class FlatMapBuilder(MapBuilder):
         """A flat map that applies `function`. The keywords are those of the class."""
         return FlatFunctionBuilder(function, source, target, **kwargs)
 
+    @classmethod
+    def from_batch_function(
+        cls, function: Callable[..., Any], source: Store, target: Store, **kwargs: Any
+    ) -> MapBuilder:
+        """A flat map whose `batch_function` is `function`. The keywords are those of the class."""
+        return FlatBatchFunctionBuilder(function, source, target, **kwargs)
+
     def build_target(self) -> FlatTarget:
         return FlatTarget(self.target)
 
+    def build_fields(self, result: Any) -> list[Document]:
+        return [each if isinstance(each, dict) else as_fields(each) for each in _outputs(result)]
+
     def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
-        if isinstance(result, Mapping):
-            raise TypeError(
-                "the function must yield dicts or return a list, and it returned a dict"
-            )
         field, outputs, keys = self.target.key, [], []
-        for output in result or ():
+        for output in _outputs(result):
             outputs.append(as_fields(output))
             keys.append(get_path(output if isinstance(output, dict) else outputs[-1], field))
         for number in self._copying_the_key(outputs, keys, envelope[field]):
@@ -59,5 +69,15 @@ class FlatMapBuilder(MapBuilder):
         return having if len(having) > 1 or any(dated) else []
 
 
+def _outputs(result: Any) -> Iterable[Any]:
+    if isinstance(result, Mapping):
+        raise TypeError("the function must yield dicts or return a list, and it returned a dict")
+    return result or ()
+
+
 class FlatFunctionBuilder(FunctionBuilder, FlatMapBuilder):
     """What `FlatMapBuilder.from_function` returns."""
+
+
+class FlatBatchFunctionBuilder(BatchFunctionBuilder, FlatMapBuilder):
+    """What `FlatMapBuilder.from_batch_function` returns."""

@@ -15,8 +15,11 @@ from prefect_builders.engine.modes import with_mode
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.queries import why_no_match
 from prefect_builders.engine.template.by_hand import ItemsInHand
+from prefect_builders.calls.event_loop import wait_for
+from prefect_builders.calls.function import Function, is_async
+from prefect_builders.engine.template.call_plan import planned_calls
 from prefect_builders.engine.template.planning import planned
-from prefect_builders.errors import ConfigurationError
+from prefect_builders.errors import ConfigurationError, RetryLater
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.answers import answers_of, current_stamp
 from prefect_builders.incremental.failures import Failure
@@ -42,12 +45,20 @@ class Template(IncrementalBuilder):
         marked, and builders downstream leave them out.
     timeout : float
         Seconds after which an item is killed and recorded as failed. 0 is no limit.
+    concurrency : int, optional
+        The calls of the function that are in flight at once, in the whole run. By default each
+        worker makes one at a time.
+    rate_limit : float, optional
+        The most calls in a second, in the whole run.
     query, projection, store_process_time, retry_failed, **kwargs
         As for every `IncrementalBuilder`.
 
     The members that start with `build_` are the engine's. The prefix keeps them clear of the
     names in users' subclasses.
     """
+
+    concurrency: int | None = None
+    rate_limit: float | None = None
 
     build_keys: list[tuple[Any, Any]] | None = None
     """The keys, each with its hint, that one of `prechunk`'s chunks restricts `get_items` to."""
@@ -64,9 +75,14 @@ class Template(IncrementalBuilder):
         timeout: float = 0,
         store_process_time: bool = True,
         retry_failed: bool = True,
+        *,
+        concurrency: int | None = None,
+        rate_limit: float | None = None,
         **kwargs: Any,
     ) -> None:
         self.delete_orphans, self.build_in_hand = delete_orphans, ItemsInHand()
+        given = {"concurrency": concurrency, "rate_limit": rate_limit}
+        vars(self).update({setting: value for setting, value in given.items() if value is not None})
         super().__init__(
             sources,
             target,
@@ -82,7 +98,7 @@ class Template(IncrementalBuilder):
 
     @abstractmethod
     def unary_function(self, item: Any) -> Any:
-        """Return the fields of the item's target document."""
+        """Return the fields of the item's target document. It may be async."""
 
     @abstractmethod
     def build_lineage(self) -> Lineage:
@@ -94,6 +110,14 @@ class Template(IncrementalBuilder):
 
     def build_target(self) -> Target:
         return Target(self.target)
+
+    def build_function(self) -> Function:
+        return Function(
+            call=self.unary_function,
+            is_async=is_async(self.unary_function),
+            concurrency=self.concurrency,
+            rate_limit=self.rate_limit,
+        )
 
     def build_identity(self) -> Identity:
         scope = scope_of(self.build_lineage())
@@ -122,6 +146,9 @@ class Template(IncrementalBuilder):
         with planned(self, Options(**options), sources_may_be_missing=unbuilt) as plan:
             found, query = as_plan(plan.records, plan.findings, plan.reading), plan.options.query
             found = with_mode(found, self, plan.options)
+            if not self.build_function().is_plain:
+                with planned_calls(self, plan) as calls:
+                    found = replace(found, calls=calls.calls, saved=calls.saved)
             note = why_no_match(query, self) if query and not (unbuilt or found.to_build) else ""
             return replace(found, notes=(*found.notes, note)) if note else found
 
@@ -149,11 +176,21 @@ class Template(IncrementalBuilder):
         """The item's target document, or its failure record."""
         envelope, started = self.build_envelope(item), time.perf_counter()
         try:
-            result = self.unary_function(item, **self.build_answers(item))
+            result = self.build_result(item, self.build_answers(item))
             return self.build_documents(result, envelope, started)
         except (Exception, SystemExit) as error:  # noqa: BLE001
             record = self.build_failure(envelope, headline(error), user_traceback(error))
+            if isinstance(error, RetryLater):
+                record[marks.FIELD]["retry_later"] = error.seconds
             return self._timed(record, started)
+
+    def build_result(self, item: Any, answers: Document) -> Any:
+        """What the function gives for one item, with no limit and no cache."""
+        return wait_for(self.unary_function(item, **answers))
+
+    def build_fields(self, result: Any) -> Any:
+        """The function's result as plain values, which `build_documents` takes in its place."""
+        return as_fields(result)
 
     def build_answers(self, item: Any) -> Document:
         """The answers of the look-ups for the item that is being processed, by their names."""

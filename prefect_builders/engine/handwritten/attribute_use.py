@@ -16,7 +16,7 @@ from prefect_builders.engine.adapter import LIBRARIES
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.stores import is_store
 
-PROCESSING = ("process_item", "unary_function")
+PROCESSING = ("process_item", "unary_function", "batch_function")
 WORKING = ("get_items", *PROCESSING, "update_targets")
 _CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
 

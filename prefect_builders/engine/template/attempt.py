@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import islice
 
+from prefect_builders.calls.in_flight import CallBegan, CallEnded
+from prefect_builders.calls.suspects import Suspects
 from prefect_builders.engine.chunk import Attempt, LoadedBuilder, Outcome, Writer
 from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts
+from prefect_builders.engine.template.call_job import CallJob
 from prefect_builders.engine.template.job import TemplateJob
 from prefect_builders.engine.template.messages import Assignment, Progress, TemplateSpec
 from prefect_builders.errors import WorkerLost
@@ -24,30 +27,37 @@ class TemplateAttempt(Attempt[TemplateSpec]):
         self._untried = dict.fromkeys(range(len(spec.work)))
         self._postponed: dict[int, Failure] = {}
         self._crashed: dict[int, str] = {}
+        self._suspects = Suspects()
+        self._gave_up = ""
         self._vanished = list(spec.vanished)
 
     def run(self) -> Outcome:
         supervision: Supervision | None = None
-        while self._untried and not self._failed_its_trial():
+        job = TemplateJob if self.spec.plain else CallJob
+        while self._untried and not (self._gave_up or self._failed_its_trial()):
             with self.loaded.pool.lease() as worker:
                 supervision = supervision or self.supervision(self._receive)
                 try:
-                    self.drive(worker, supervision, TemplateJob, self._assignment())
+                    self.drive(worker, supervision, job, self._assignment())
                 except WorkerLost as error:
                     self.may_retry &= self.spec.idempotent
                     if error.position is None or not self.may_retry:
                         raise
-                    self._crashed[error.position] = str(error)
+                    self._crashed |= self._suspects.blame(error.position, str(error))
+                finally:
+                    self.count(Counts(calls=self._suspects.take_calls()))
         counts, problem = self.counts + self._unsettled(), ""
         if counts.failed:
             first = counts.failures[0]
             problem = f"{counts.failed:,} failed, such as {show_key(first.key)}: {first.error}"
+        if self._gave_up and self._untried:
+            counts += Counts(errors=(self._gave_up,))
         return Outcome(
             counts=counts,
             problem=problem,
             remaining=self.remaining() if self._untried or self._postponed else None,
-            retryable=bool(self._postponed),
-            stopped=bool(self._untried),
+            retryable=bool(self._postponed) and not self._gave_up,
+            stopped=bool(self._untried) and not self._gave_up,
             vanished=tuple(self._vanished),
         )
 
@@ -71,10 +81,18 @@ class TemplateAttempt(Attempt[TemplateSpec]):
     def _assignment(self) -> Assignment:
         positions, on_trial = list(self._untried), self._on_trial()
         return Assignment(
-            spec=self.spec, positions=positions, crashed=self._crashed, on_trial=on_trial
+            spec=self.spec,
+            positions=positions,
+            crashed=self._crashed,
+            suspects=self._suspects.groups(),
+            on_trial=on_trial,
         )
 
-    def _receive(self, progress: Progress) -> None:
+    def _receive(self, progress: Progress | CallBegan | CallEnded) -> None:
+        if not isinstance(progress, Progress):
+            self._suspects.note(progress)
+            return
+        self._gave_up = self._gave_up or progress.gave_up
         for position in (*progress.done, *progress.postponed):
             del self._untried[position]
         self._postponed.update(progress.postponed)

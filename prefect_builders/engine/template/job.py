@@ -5,46 +5,65 @@ from __future__ import annotations
 import heapq
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+from prefect_builders.calls import usage
+from prefect_builders.calls.connection import connected
+from prefect_builders.calls.limits import Limits
+from prefect_builders.calls.waits import GAVE_UP, REFUSED_TO_GIVE_UP, Waits
 from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
 from prefect_builders.engine.template.messages import Assignment, ItemFailure, ItemResult, Progress
 from prefect_builders.engine.template.outbox import Outbox
+from prefect_builders.engine.template.processing import process, result_of
 from prefect_builders.engine.template.reader import ItemReader
 from prefect_builders.engine.template.writer import ResultWriter
-from prefect_builders.errors import InvalidDocument
-from prefect_builders.incremental import marks
-from prefect_builders.incremental.answers import current_stamp
+from prefect_builders.errors import RetryLater, StoreError
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.reads.guard import only_reading
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.store import LocalStore
 from prefect_builders.workers import WorkerContext
-from prefect_builders.workers.faults import headline, user_traceback
+
+LOOK_FOR_PAUSE_SECONDS = 0.25
 
 
 class TemplateJob:
+    write_seconds = 1.0
+
     def __init__(self, context: WorkerContext, assignment: Assignment) -> None:
         self.context, self.assignment, self.spec = context, assignment, assignment.spec
-        self.builder: TemplateBuilder = context.connected_payload()
-        lineage = self.builder.build_lineage()
+        self.builder: TemplateBuilder = context.connected_payload(connected)
+        self._lineage = lineage = self.builder.build_lineage()
         self._writer = writer = ResultWriter(self.builder, lineage, self.spec, self._notify)
         self._reader = ItemReader(self.builder, lineage, self.spec.work, writer.note_gone)
         self._outbox = Outbox(
-            writer.store,
+            self._store,
             self.builder.chunk_size,
+            self.write_seconds,
             # The user's own `update_targets` must not run beside their `process_item`.
             threaded=not writer.by_builder,
             # SQLite gives up the GIL at every row, so a write beside other work slows both.
             in_turn=isinstance(writer.target.store, LocalStore),
         )
-        self._has_succeeded = False
+        self._function = function = self.builder.build_function()
+        tag, beside = self.spec.tag, writer.beside.sibling(usage.SUFFIX, usage.KEY)
+        shared = usage.SharedUsage(beside, tag.owner)
+        self._limits = Limits(
+            shared, tag.attempt, self.spec.label, function.concurrency, function.rate_limit
+        )
+        self._trial = self.spec.trial if assignment.on_trial else 0
+        self._has_succeeded = self._gave_up = False
+        self._refused, self._next_look = 0, 0.0
         self._slowest: list[tuple[float, int]] = [(0.0, -1)] * MAX_SLOWEST
         self._steps = self._process_all()
 
     def _notify(self, progress: Progress) -> None:
         self.context.notify(progress)
+
+    def _store(self, results: Sequence[ItemResult]) -> None:
+        self._writer.store(results)
 
     def advance(self) -> bool:
         with only_reading(self.spec.readable, self.builder), self._outbox:
@@ -58,14 +77,15 @@ class TemplateJob:
         positions, crashed = self._unwritten(), self.assignment.crashed
         # These go first, so that a second crash does not find them unrecorded.
         yield from self._process([at for at in positions if at in crashed], urgent=True)
-        others = [at for at in positions if at not in crashed]
-        trial = self.spec.trial if self.assignment.on_trial else 0
-        yield from self._process([at for at in others if at < trial])
-        if self._has_succeeded or not trial:
-            yield from self._process([at for at in others if at >= trial])
+        yield from self._process_untried([at for at in positions if at not in crashed])
         work = self.spec.work
         slowest = tuple(Timing(t, show_key(work[at][0])) for t, at in self._slowest if at >= 0)
         self._notify(Progress(counts=Counts(slowest=slowest)))
+
+    def _process_untried(self, positions: Sequence[int]) -> Iterator[bool]:
+        yield from self._process([at for at in positions if at < self._trial])
+        if (self._has_succeeded or not self._trial) and not self._gave_up:
+            yield from self._process([at for at in positions if at >= self._trial])
 
     def _unwritten(self) -> Sequence[int]:
         positions, work = self.assignment.positions, self.spec.work
@@ -77,37 +97,67 @@ class TemplateJob:
         self._writer.note_built(done)
         return sorted(set(positions).difference(done))
 
-    def _process(self, positions: Sequence[int], urgent: bool = False) -> Iterator[bool]:
-        current = self.context.current_item
+    def _process(
+        self, positions: Sequence[int], urgent: bool = False, waits: Waits | None = None
+    ) -> Iterator[bool]:
+        current, now = self.context.current_item, time.monotonic()
         for position, stamp, item, problem in self._reader.items(positions):
+            if now >= self._next_look:
+                self._wait_out_pause()
             started = current.begin(position)
             result = self._result(position, stamp, item, problem)
             current.end()
-            if (seconds := time.monotonic() - started) > self._slowest[0][0]:
-                heapq.heapreplace(self._slowest, (seconds, position))
+            if (now := time.monotonic()) - started > self._slowest[0][0]:
+                self._note_time(position, now - started)
+            if isinstance(result, RetryLater):
+                yield from self._put_off(position, stamp, result, waits or Waits())
+                if self._gave_up:
+                    return
+                continue
             self._has_succeeded |= not result.failure
+            self._refused = 0
             self._outbox.add(result, urgent)
             if self._outbox.blocked:
                 yield False
 
-    def _result(self, position: int, stamp: Document, item: Any, problem: str) -> ItemResult:
+    def _result(
+        self, position: int, stamp: Document, item: Any, problem: str
+    ) -> ItemResult | RetryLater:
         """Whatever goes wrong with an item becomes its result's `failure` here."""
         if crash := self.assignment.crashed.get(position):
             return self._writer.failed(position, stamp, ItemFailure(crash, retryable=True))
         if problem:
             return self._writer.failed(position, stamp, ItemFailure(problem))
-        processing = current_stamp.set(stamp)
         try:
-            processed = None if item is None else self.builder.process_item(item)
-            details = processed.get(marks.FIELD, ()) if isinstance(processed, dict) else ()
-            if "error" not in details:
-                return self._writer.built(position, stamp, processed)
-            mark = processed[marks.FIELD]  # type: ignore[index]
-            failure = ItemFailure(mark["error"], mark["traceback"], True, processed)
-        except InvalidDocument as error:
-            failure = ItemFailure.unstorable(headline(error))
+            processed = None if item is None else process(self.builder, stamp, item)
+            return result_of(self._writer, position, stamp, processed)
+        except RetryLater as pause:
+            return pause
         except Exception as error:  # noqa: BLE001
-            failure = ItemFailure(headline(error), user_traceback(error), retryable=True)
-        finally:
-            current_stamp.reset(processing)
-        return self._writer.failed(position, stamp, failure)
+            return self._writer.failed(position, stamp, ItemFailure.of(error))
+
+    def _note_time(self, position: int, seconds: float) -> None:
+        heapq.heappushpop(self._slowest, (seconds, position))
+
+    def _put_off(
+        self, position: int, stamp: Document, pause: RetryLater, waits: Waits
+    ) -> Iterator[bool]:
+        """Pause all workers, and then read the item again, as the call may have altered it."""
+        if error := waits.refusal(pause):
+            self._outbox.add(self._writer.failed(position, stamp, ItemFailure.raised(error)))
+            self._refused += 1
+            if self._refused >= REFUSED_TO_GIVE_UP:
+                self._give_up()
+        else:
+            self._limits.pause(pause.seconds)
+            self._next_look = 0.0
+            yield from self._process([position], waits=waits)
+
+    def _wait_out_pause(self) -> None:
+        with suppress(StoreError):  # the next write finds out too, and is retried
+            self._limits.wait_out_pause()
+        self._next_look = time.monotonic() + LOOK_FOR_PAUSE_SECONDS
+
+    def _give_up(self) -> None:
+        self._gave_up = True
+        self._notify(Progress(gave_up=GAVE_UP))

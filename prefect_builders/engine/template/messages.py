@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from prefect_builders.engine.chunk import ChunkSpec
 from prefect_builders.engine.report import Counts
+from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.findings import Work
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.target import Output
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.workers.faults import headline, user_traceback
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,10 @@ class TemplateSpec(ChunkSpec):
     may_be_repeated : bool
         Whether it may be started again with no word of what was written, as Dask does when one
         of its workers dies. What has the tag is then skipped.
+    plain : bool
+        `Function.is_plain`.
+    calls_afresh : bool
+        Whether the run is a full rebuild, and so uses no earlier run's results from the cache.
     """
 
     tag: Tag
@@ -43,6 +49,8 @@ class TemplateSpec(ChunkSpec):
     code: str = ""
     readable: Sequence[str] = ()
     may_be_repeated: bool = False
+    plain: bool = True
+    calls_afresh: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +61,8 @@ class Assignment:
     ----------
     crashed : mapping
         Why each of these items took an earlier worker down. They are not run again.
+    suspects : sequence of sequences
+        Items that were in flight together when a worker went down. Each group is run by itself.
     on_trial : bool
         Whether no item has succeeded yet, in a chunk with a trial.
     """
@@ -60,6 +70,7 @@ class Assignment:
     spec: TemplateSpec
     positions: Sequence[int]
     crashed: Mapping[int, str]
+    suspects: Sequence[Sequence[int]]
     on_trial: bool
 
 
@@ -74,6 +85,18 @@ class ItemFailure(NamedTuple):
     @classmethod
     def unstorable(cls, reason: str) -> ItemFailure:
         return cls(f"the result cannot be stored: {reason}")
+
+    @classmethod
+    def raised(cls, error: BaseException) -> ItemFailure:
+        """For what the user's function raised."""
+        return cls(headline(error), user_traceback(error), retryable=True)
+
+    @classmethod
+    def of(cls, error: Exception) -> ItemFailure:
+        """For what was raised on the way from an item to its encoded documents."""
+        if isinstance(error, InvalidDocument):
+            return cls.unstorable(headline(error))
+        return cls.raised(error)
 
 
 class ItemResult(NamedTuple):
@@ -95,9 +118,12 @@ class Progress:
         Items that are settled for good, and those of them whose source has gone.
     postponed : mapping
         Failures that are left for the next attempt.
+    gave_up : str
+        Why the other items are not to be tried.
     """
 
     counts: Counts = field(default_factory=Counts)
     done: Sequence[int] = ()
     vanished: Sequence[int] = ()
     postponed: Mapping[int, Failure] = field(default_factory=dict)
+    gave_up: str = ""

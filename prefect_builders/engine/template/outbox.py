@@ -10,7 +10,6 @@ from contextvars import copy_context
 from prefect_builders.engine.template.messages import ItemResult
 
 BATCH_BYTES = 16 * 2**20
-BATCH_SECONDS = 1.0
 
 
 class Outbox:
@@ -24,12 +23,14 @@ class Outbox:
         self,
         write: Callable[[Sequence[ItemResult]], None],
         size: int,
+        seconds: float,
         *,
         threaded: bool,
         in_turn: bool,
     ) -> None:
         self.blocked = False
         self._write, self._size, self._threaded, self._in_turn = write, size, threaded, in_turn
+        self._seconds = seconds
         self._filling: list[ItemResult] = []
         self._sending: list[ItemResult] = []
         self._bytes = 0
@@ -55,7 +56,7 @@ class Outbox:
     def add(self, result: ItemResult, urgent: bool = False) -> None:
         with self._lock:
             if not self._filling:
-                self._due = time.monotonic() + BATCH_SECONDS
+                self._due = time.monotonic() + self._seconds
             self._filling.append(result)
             for row in result.output.rows:
                 self._bytes += len(row.data)
@@ -66,7 +67,13 @@ class Outbox:
                 self._changed.wait_for(lambda: self.blocked or not self._filling)
                 if urgent or self._in_turn:
                     self._changed.wait_for(lambda: self.blocked or not self._sending)
-        if not (self._threaded or self.blocked) and (full or time.monotonic() >= self._due):
+        if not self._threaded:
+            self.send_if_due(full)
+
+    def send_if_due(self, full: bool = False) -> None:
+        """Write an old batch, if there is no thread to do that."""
+        is_due = self._filling and (full or time.monotonic() >= self._due)
+        if is_due and not (self._threaded or self.blocked):
             self._take()
             self._send()
 
@@ -97,7 +104,7 @@ class Outbox:
             with self._changed:
                 self._changed.notify_all()
                 while self._open and not (self._filling and time.monotonic() >= self._due):
-                    self._changed.wait(BATCH_SECONDS / 4)
+                    self._changed.wait(self._seconds / 4)
                 if self.blocked or not self._open:
                     return
                 self._take()

@@ -8,10 +8,12 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
+from prefect_builders.calls.connection import connected
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.report import Counts
 from prefect_builders.engine.run import Run
 from prefect_builders.engine.template import bookkeeping
+from prefect_builders.engine.template.call_plan import planned_calls, prepare_calls
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
@@ -39,7 +41,7 @@ class TemplateRun(Run):
         self._open_pool()
         self._cleanup.enter_context(discounting_changes(builder))
         with only_reading(fingerprint.readable, builder):
-            builder.connect()
+            self._cleanup.enter_context(connected(builder))
         if self.setting.retrying:  # which asks for this run's failures, whatever the builder says
             options = replace(options, retry_failed=True)
         self.plan = self._cleanup.enter_context(
@@ -59,6 +61,7 @@ class TemplateRun(Run):
             "%s %s", self.name, reading.method
         )
         self._own_writes = OwnWrites(records, reading, findings, self.plan.tag)
+        self._split_work()
         self._writing = self._cleanup.enter_context(ExitStack())
         self._writing.enter_context(records.target.store.deferred())
         bookkeeping.prepare_stores(builder, self.plan)
@@ -76,11 +79,21 @@ class TemplateRun(Run):
             left_out=sum(source.left_out for source in records.lineage.sources),
             unfinished=findings.beyond_limit,
         )
-        wanted = max(CHUNKS_PER_WORKER * self.budget.size, findings.work.weight // CHUNK_DOCUMENTS)
-        self._chunk_count = min(options.chunks or wanted, len(findings.work))
-        self._unstarted = enumerate(findings.work.split(self._chunk_count), 1)
         self._stopped: list[Outcome] = []
         self._vanished = self._cleanup.enter_context(closing(Spool[Any]()))
+
+    def _split_work(self) -> None:
+        work, function = self.plan.findings.work, self.builder.build_function()
+        wanted = CHUNKS_PER_WORKER * self.budget.size
+        if function.concurrency:  # the slots are shared out as needed, so one chunk each will do
+            wanted = min(function.concurrency, self.budget.size)
+        count = min(self.options.chunks or max(wanted, work.weight // CHUNK_DOCUMENTS), len(work))
+        chunks = work.split(count)
+        if function.batch_size or function.cache_on:
+            calls = self._cleanup.enter_context(planned_calls(self.builder, self.plan, count))
+            count, chunks = len(calls.sizes), calls.chunks()
+        prepare_calls(self.builder, self.plan)
+        self._chunk_count, self._unstarted = count, enumerate(chunks, 1)
 
     def _removes_too_much(self, gone: int = 0) -> str:
         if self.options.allow_deletes or self.options.limit:  # a limited run removes nothing
@@ -137,6 +150,8 @@ class TemplateRun(Run):
             code=self.plan.records.fingerprint.code,
             readable=self.plan.records.fingerprint.readable,
             may_be_repeated=self.setting.remote,
+            plain=self.builder.build_function().is_plain,
+            calls_afresh=self.plan.options.full,
         )
 
     def _trial(self, work: list[Work]) -> set[int]:

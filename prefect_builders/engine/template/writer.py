@@ -44,7 +44,7 @@ class ResultWriter:
         self.builder, self._lineage, self._spec, self._notify = builder, lineage, spec, notify
         target = self.target = builder.build_target()
         target.owner, target.shared = spec.tag.owner, spec.shared_target
-        beside = target.store if spec.lasting_records else MemoryStore()
+        self.beside = beside = target.store if spec.lasting_records else MemoryStore()
         self._log = FailureLog(beside.sibling(failures.SUFFIX, failures.KEY), target.owner)
         self._mark = marks.new_mark(spec.tag, builder.version)
         self.by_builder = attribute_use.overrides(builder, "update_targets")
@@ -76,8 +76,8 @@ class ResultWriter:
             return Encoded(key, to_bson(document))
         return Encoded(key, b"")
 
-    def store(self, results: Sequence[ItemResult]) -> None:
-        """Write a batch, and then tell the supervisor."""
+    def store(self, results: Sequence[ItemResult]) -> list[int]:
+        """Write a batch, and then tell the supervisor. Gives the positions of those that failed."""
         good = [result for result in results if not result.failure]
         refused = self._write([result.output for result in good])
         bad = [result for result in results if result.failure]
@@ -96,6 +96,7 @@ class ResultWriter:
         counts = Counts(built=built, gone=len(good) - built, failed=len(bad), failures=listed)
         done = [result.position for result in (*good, *bad)]
         self._notify(Progress(counts=Counts() + counts, done=done, postponed=postponed))
+        return [*postponed, *(result.position for result in bad)]
 
     def note_built(self, positions: Sequence[int]) -> None:
         """Count items that an earlier start of the chunk wrote."""

@@ -1,0 +1,74 @@
+"""What a builder's workers are using of its limits: one document, in a store beside the target.
+
+Format 1 has `format`, `owner`, a `revision` that each write raises, and the fields of `Usage`.
+Times are seconds since 1970, by each machine's own clock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from prefect_builders.incremental.formats import checked
+from prefect_builders.stores import Store
+
+FORMAT = 1
+SUFFIX, KEY = "_calls", "owner"
+
+
+class Share(NamedTuple):
+    """One chunk's part of a run's `concurrency`. It lapses at `until`, in case its worker died."""
+
+    run: str
+    chunk: str
+    held: int
+    wanted: int
+    until: float
+
+
+class Usage(NamedTuple):
+    """The state of the limits.
+
+    Attributes
+    ----------
+    next_call : float
+        The first moment that `rate_limit` allows and that no worker has reserved.
+    paused_until : float
+        The end of the pause that `RetryLater` asked for.
+    failing_run, failing
+        How many items of that run have failed alone, out of their batches, since a call succeeded.
+    """
+
+    next_call: float = 0.0
+    paused_until: float = 0.0
+    shares: tuple[Share, ...] = ()
+    failing_run: str = ""
+    failing: int = 0
+
+
+class SharedUsage:
+    """One builder's document, which any worker on any machine may change."""
+
+    def __init__(self, store: Store, owner: str) -> None:
+        self._store, self._owner = store, owner
+
+    def read(self) -> Usage:
+        return self._read()[1]
+
+    def change(self, changed: Callable[[Usage], Usage]) -> Usage:
+        """Replace it with what `changed` makes of it, again if another worker came between."""
+        while True:
+            revision, before = self._read()
+            if (after := changed(before)) == before:
+                return after
+            document = {KEY: self._owner, "format": FORMAT, "revision": revision + 1}
+            document |= after._asdict() | {"shares": list(map(list, after.shares))}
+            if self._store.replace_if(document, {"revision": revision} if revision else None):
+                return after
+
+    def _read(self) -> tuple[int, Usage]:
+        if not (found := self._store.query_one({KEY: self._owner})):
+            return 0, Usage()
+        checked(found, "the record of calls", FORMAT)
+        found["shares"] = tuple(Share(*share) for share in found["shares"])
+        return found["revision"], Usage(*(found[name] for name in Usage._fields))
