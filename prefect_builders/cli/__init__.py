@@ -26,6 +26,7 @@ _COMMANDS = {
     "run": ("run", "Build what is stale, as a Prefect flow."),
     "plan": ("inspect", "Show what a run would do, and why."),
     "failures": ("inspect", "List the failed keys, with their errors."),
+    "prune": ("prune", "Remove cached results that are no longer needed."),
     "serve": ("deploy", "Make deployments, and run them from this process."),
     "deploy": ("deploy", "Make deployments that a work pool runs."),
     "graph": ("graph", "Draw a pipeline or a dataflow."),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from prefect_builders.calls.connection import connected
 from prefect_builders.engine.chunk import Attempt, ChunkSpec, LoadedBuilder, Outcome, Writer
 from prefect_builders.engine.handwritten.chunks import (
     BatchAttempt,
@@ -78,7 +79,10 @@ def _loaded(builder: Any, spec: ChunkSpec) -> Iterator[LoadedBuilder]:
             stack.enter_context(adjusted(builder, spec.options))
         pool = pool_for(builder, decide(builder, spec.options), Budget(1))
         stack.callback(pool.close)
-        builder.connect()
+        if isinstance(spec, TemplateSpec):
+            stack.enter_context(connected(builder))
+        else:
+            builder.connect()
         if not isinstance(spec, PrechunkSpec):
             yield LoadedBuilder(pool)
             return

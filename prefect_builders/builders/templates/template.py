@@ -11,12 +11,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from prefect_builders.builders.incremental import IncrementalBuilder
+from prefect_builders.calls.event_loop import wait_for
+from prefect_builders.calls.function import Function, is_async
 from prefect_builders.engine.modes import with_mode
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.queries import why_no_match
 from prefect_builders.engine.template.by_hand import ItemsInHand
-from prefect_builders.calls.event_loop import wait_for
-from prefect_builders.calls.function import Function, is_async
 from prefect_builders.engine.template.call_plan import planned_calls
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError, RetryLater

@@ -21,7 +21,7 @@ from prefect_builders.engine.template.processing import process, result_of
 from prefect_builders.engine.template.reader import PlacedItem
 from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import StoreError
-from prefect_builders.incremental.answers import answers_of
+from prefect_builders.incremental.answers import AnsweredStamp, answers_of
 from prefect_builders.stores.documents.values import Document
 
 CACHE_PAGE = 200
@@ -104,12 +104,12 @@ class WholeItems(CallItems):
         self, builder: TemplateBuilder, writer: ResultWriter, post: Callable[[ItemResult], None]
     ) -> None:
         super().__init__(builder, writer, post)
-        self.function = replace(
-            self.function, call=lambda given: process(builder, *given), is_async=False
-        )
+        self.function = replace(self.function, call=self._process, is_async=False)
 
-    def _input(self, stamp: Document, item: Any) -> tuple[str, Input]:
-        return "", ((stamp, item), {})
+    def _process(self, item: Any, /, **answers: Any) -> Any:
+        stamp = AnsweredStamp()
+        stamp.make_answers = lambda: answers
+        return process(self._builder, stamp, item)
 
     def _built(self, waiting: Waiting, answer: Answer) -> ItemResult:
         return result_of(self._writer, waiting.position, waiting.stamp, answer.result)

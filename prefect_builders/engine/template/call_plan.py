@@ -104,7 +104,7 @@ def entries_of(
     """Each item's entry in the cache. It is empty for an item that cannot be built."""
     for page in pages(work):
         entries = {}
-        for key, stamp, item, problem in lineage.read([each[::2] for each in page]):
+        for key, stamp, item, problem in lineage.read_to_build([each[::2] for each in page]):
             with suppress(InvalidDocument):
                 if not problem:
                     given = function.visible(item), answers_of(stamp)
@@ -155,5 +155,5 @@ def prune(builder: TemplateBuilder, plan: Planned) -> int:
     """Remove the entries that a build from nothing would not use."""
     function, lineage = builder.build_function(), plan.records.lineage
     with opened_cache(plan) as known:
-        work = ((key, 0, hint) for key, _, hint in lineage.expected() if function.cache_on)
+        work = ((key, 0, hint) for key, _, hint in lineage.expected_keys() if function.cache_on)
         return known.prune(entry for entry, _ in entries_of(function, lineage, known, work))
