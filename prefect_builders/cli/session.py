@@ -104,6 +104,13 @@ def _is_not_prefects(record: logging.LogRecord) -> bool:
 def _print_logs(verbosity: int) -> None:
     """Prefect's own account of a failure repeats the summary, so it takes -v to see it."""
     print_logs(verbosity, lambda record: bool(verbosity) or _is_not_prefects(record))
+    [console] = logging.getLogger().handlers
+    for name, logger in logging.getLogger().manager.loggerDict.copy().items():
+        if name.startswith("prefect.") and isinstance(logger, logging.Logger):
+            # Some of Prefect's loggers print by themselves: a page for each event that is lost.
+            printing = [each for each in logger.handlers if isinstance(each, logging.StreamHandler)]
+            logger.handlers = [console if each in printing else each for each in logger.handlers]
+    logging.raiseExceptions = verbosity > 0  # or each batch of logs that is lost is reported
     if verbosity > 1:
         for name in ("prefect", "prefect.flow_runs", "prefect.task_runs"):
             logging.getLogger(name).setLevel(logging.DEBUG)

@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from prefect.deployments.steps.core import run_step
-from prefect.logging.loggers import disable_logger
 from prefect.utilities.asyncutils import run_coro_as_sync
 
+from prefect_builders.deployments.prefect_private import quiet_internals
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import split_name
 
@@ -64,7 +64,7 @@ class Repository:
             raise ConfigurationError(f"give {place} as a path inside the repository.")
         with TemporaryDirectory() as scratch, chdir(scratch):
             try:
-                with disable_logger("prefect._internal"):  # it would print the error's traceback
+                with quiet_internals():
                     output: Any = run_coro_as_sync(run_step(self.pull_step))
             except Exception as error:  # noqa: BLE001 - git, the network or a missing block
                 raise ConfigurationError(f"cannot clone {self.url}: {error}") from None

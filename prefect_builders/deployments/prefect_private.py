@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 from uuid import UUID
 
 from prefect.deployments.runner import RunnerDeployment
+from prefect.logging.loggers import disable_logger
 from prefect.runner import Runner
+
+
+def quiet_internals() -> AbstractContextManager[None]:
+    """Keep Prefect from printing the traceback of an error that it also raises.
+
+    It does so through a logger with a private name. Were that renamed, only the noise would return.
+    """
+    return disable_logger("prefect._internal")
 
 
 def add_registered(runner: Runner, name: str, deployment: UUID) -> None:

@@ -14,6 +14,7 @@ from bson import ObjectId
 
 from prefect_builders.engine.report import Report
 from prefect_builders.errors import BuildersError, ConfigurationError
+from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_json_pairs
 from prefect_builders.stores.documents.values import Document, get_path
@@ -65,7 +66,12 @@ def notes_on_query(builder: Any, query: Document | None, report: Report) -> list
 
 def why_no_match(query: Document, builder: Any) -> str:
     """If none of a builder's source documents match, say so, with the likely causes."""
-    sources, own = list(map(as_store, builder.sources)), getattr(builder, "query", None)
+    # The stores of look-ups come after those that the query applies to.
+    looked_up = {id(lookup.store) for lookup in lookups_of(builder).values()}
+    sources = [
+        as_store(s) for at, s in enumerate(builder.sources) if not at or id(s) not in looked_up
+    ]
+    own = getattr(builder, "query", None)
     # A hand-written builder may mean something by a query that its stores do not understand.
     with suppress(BuildersError):
         if not _matches(query, sources):

@@ -55,7 +55,7 @@ def own_parameters(builder: Any) -> dict[str, BuilderParameter]:
     own = {name: each for name, each in declared(builder).items() if name not in settings}
     if not own:
         return {}
-    for store in _stores(builder):
+    for store in stores_used(builder):
         as_store(store)  # which notes the password of a maggma store, so that no field shows it
     values, helps, found = parameters(builder), _descriptions(type(builder)), {}
     for name, parameter in own.items():
@@ -72,10 +72,10 @@ def own_parameters(builder: Any) -> dict[str, BuilderParameter]:
 
 def with_answers(builder: Any, changes: Mapping[str, Any]) -> Any:
     """A copy of the builder with other parameters. They may not change its stores."""
-    stores = _stores(builder)
+    stores = stores_used(builder)
     before, keys = list(map(_place, stores)), [store.key for store in stores]
     changed = with_parameters(builder, changes)
-    if list(map(_place, _stores(changed))) != before:
+    if list(map(_place, stores_used(changed))) != before:
         for store, key in zip(stores, keys, strict=True):
             store.key = key  # many constructors assign to it
         raise ConfigurationError(f"{', '.join(changes)} would change a store, which a run may not.")
@@ -99,7 +99,7 @@ def _library_settings(kind: type) -> set[str]:
     return {name for each in constructors for name in inspect.signature(each).parameters}
 
 
-def _stores(builder: Any) -> list[Any]:
+def stores_used(builder: Any) -> list[Any]:
     """Its sources and targets, and the stores that it only looks into."""
     return [*stores_of(builder), *filter(is_store, vars(builder).values())]
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.flows import markdown
-from prefect_builders.flows.builder_parameters import users_classes
+from prefect_builders.flows.builder_parameters import stores_used, users_classes
 from prefect_builders.incremental.fingerprint.parameters import parameters
 from prefect_builders.loading.runnables import is_chain, is_graph
-from prefect_builders.stores.maggma.adapter import as_store, is_store
+from prefect_builders.stores.maggma.adapter import as_store
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,16 @@ class Part:
 
 def parts_of(runnable: Any) -> list[Part]:
     if is_builder(runnable):
-        return [Part(name_of(runnable), runnable, _reads(runnable), list(runnable.targets))]
+        return [_builder_part(name_of(runnable), runnable)]
     if is_chain(runnable):
         return [Part(stage.name, stage, [], []) for stage in runnable.stages()]
     if not is_graph(runnable):
         return []
     builders, nodes = runnable.builders(), runnable.nodes
     return [
-        Part(name, builders.get(name, node), list(node._reads()), list(node._writes()))
+        _builder_part(name, builders[name])
+        if name in builders
+        else Part(name, node, list(node._reads()), list(node._writes()))
         for name, node in ((name, nodes[name]) for name in runnable.graph().order())
     ]
 
@@ -56,11 +58,11 @@ def describe(runnable: Any) -> str:
     return "\n\n".join(sections)
 
 
-def _reads(builder: Any) -> list[Any]:
-    """Its sources, and the stores that it only looks into."""
-    stores = {id(s): s for s in [*builder.sources, *filter(is_store, vars(builder).values())]}
+def _builder_part(name: str, builder: Any) -> Part:
+    stores = {id(store): store for store in stores_used(builder)}
     only_written = {*map(id, builder.targets)} - {*map(id, builder.sources)}
-    return [store for key, store in stores.items() if key not in only_written]
+    reads = [store for key, store in stores.items() if key not in only_written]
+    return Part(name, builder, reads, list(builder.targets))
 
 
 def _names(stores: list[Any]) -> str:

@@ -38,10 +38,15 @@ class _Health:
     def is_lost(self) -> bool:
         with self._lock:
             if (now := time.monotonic()) - self._asked >= POLL_SECONDS:
-                self._silent_since = None if _answers() else self._silent_since or now
+                # Having waited once, do not wait as long for each further request.
+                answers = _answers(1.0 if self._long_silent() else PATIENCE_SECONDS)
+                self._silent_since = None if answers else self._silent_since or now
                 self._asked = time.monotonic()
-            since = self._silent_since
-            return since is not None and time.monotonic() - since >= PATIENCE_SECONDS
+            return self._long_silent()
+
+    def _long_silent(self) -> bool:
+        since = self._silent_since
+        return since is not None and time.monotonic() - since >= PATIENCE_SECONDS
 
 
 @cache
@@ -49,10 +54,10 @@ def _health_of(url: str | None) -> _Health:
     return _Health()
 
 
-def _answers() -> bool:
+def _answers(timeout: float) -> bool:
     with (
         temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
-        get_client({"timeout": PATIENCE_SECONDS}, sync_client=True) as client,
+        get_client({"timeout": timeout}, sync_client=True) as client,
     ):
         error = client.api_healthcheck()
     # A proxy answers for a dead server with a status of 500 or more.

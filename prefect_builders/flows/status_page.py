@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
@@ -31,6 +32,8 @@ from prefect_builders.workers import explain
 FRESH = "Fresh"
 BUILDING = "Not known: a run has started, and has not ended"
 STOPPED = "Not fresh: the last run was cancelled or stopped"
+_posting = threading.Lock()
+"""A status that waited for the server must not land on top of a later one."""
 _BUILDER = "1:"
 """Starts a metadata key that holds a builder's name. The digit is the version of its value."""
 
@@ -86,8 +89,9 @@ def post(builder: str, targets: Iterable[Any], status: Status) -> None:
     """Put a builder's status on the page of each of its targets."""
 
     def requests(client: SyncPrefectClient) -> None:
-        for target in targets:
-            _post(client, builder, target, status)
+        with _posting:
+            for target in targets:
+                _post(client, builder, target, status)
 
     server.save("the status page", requests)
 

@@ -79,7 +79,8 @@ __builder__ = MapBuilder.from_function(lambda doc: ratio(doc["k"]), source, targ
         json.loads(run(code, "plan", "job.py", "--retry-failed", "--json").stdout)["to_build"] == 1
     )
     narrowed = run(code, "run", "job.py", "--full", "--query", '{"k": {"$lt": 2}}', "--limit", 1)
-    assert (narrowed.returncode, "1 built" in narrowed.stdout) == (0, True)
+    assert "1 built" in narrowed.stdout
+    assert (narrowed.returncode, "1 failed in earlier runs" in narrowed.stdout) == (1, True)
 
 
 @pytest.mark.usefixtures("prefect")

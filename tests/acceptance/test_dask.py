@@ -119,7 +119,7 @@ def test_a_worker_killed_mid_run_costs_only_its_work(cluster, project, mongo, mo
         finally:
             (project.folder / "hold").unlink()
         report = ended.result()
-    assert (report.built, report.chunks) == (12, 4)  # two chunks for each of the cluster's threads
+    assert (report.built, report.chunks) == (12, 8)  # four chunks for each of the cluster's threads
     assert project.built(store=mongo("doubled", key="k")) == DOUBLED
     assert len(project.seen()) == 13
 

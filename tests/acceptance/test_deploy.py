@@ -309,6 +309,15 @@ def test_the_code_in_git_is_checked_and_not_the_working_copy(api, project):
     assert project.code.samefile(".")
 
 
+def test_a_clone_that_fails_gives_one_line(api, project, tmp_path):
+    source = (tmp_path / "absent").as_uri()
+    done = project.run(
+        "prefect-builders", "deploy", "shop.py", "--pool", api.pool(), "--source", source
+    )
+    assert (done.returncode, done.stderr.startswith("error: cannot clone")) == (2, True)
+    assert "Traceback" not in done.stderr
+
+
 def test_the_command_gives_one_line_and_status_2(project, dead_port):
     for url, problem in [
         ("", "a deployment needs a Prefect server"),

@@ -49,7 +49,7 @@ def test_a_command_finishes_without_the_server_and_a_deployed_run_outlives_a_res
             finally:
                 command.kill()
                 server.start()
-            assert (command.returncode, "Traceback" in noted) == (0, False), noted
+            assert (command.returncode, noted.count("\n")) == (0, 1), noted
             assert "pipeline: 2 done" in printed
             assert "stopped answering" in noted
             assert by_hand.built("quadrupled") == {k: 4 * k for k in range(12)}

@@ -4,7 +4,7 @@ from typing import Literal, Optional
 import pytest
 from prefect.exceptions import ParameterTypeError
 
-from prefect_builders import ConfigurationError, MapBuilder, builder_flow
+from prefect_builders import ConfigurationError, Lookup, MapBuilder, builder_flow
 from prefect_builders.builders import Options
 from prefect_builders.flows.form import RUN_FIELDS, Form
 from prefect_builders.stores import MemoryStore, MongoStore
@@ -145,6 +145,21 @@ def test_an_answer_cannot_change_a_store(builder, answers):
     with pytest.raises(ConfigurationError, match="would change a store"):
         Form(Options(), builder).builder(answers)
     assert builder.sources[0].key == "k"
+
+
+def test_a_look_up_is_described_and_an_answer_cannot_move_it():
+    class Converted(MapBuilder):
+        unary_function = dict
+
+        def __init__(self, source, target, year: int = 2020, archive: bool = False):
+            rates = Lookup(MongoStore("shop", f"rates_{year}"), on="currency")
+            super().__init__(source, target, lookups={"rate": rates}, archive=archive)
+
+    flow = builder_flow(builder := Converted(MemoryStore("items"), MemoryStore("converted")))
+    assert "` shop.rates_2020 ` and writes" in flow.description
+    assert "archive" not in flow.parameters.properties
+    with pytest.raises(ConfigurationError, match="would change a store"):
+        Form(Options(), builder).builder({"year": 2021})
 
 
 def test_a_query_cannot_hold_code():
