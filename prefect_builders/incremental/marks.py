@@ -106,13 +106,17 @@ def content_digest(document: Document, left_out: Container[str] = NOT_CONTENT) -
     return hashlib.blake2b(to_bson(content, fallback=repr), digest_size=8).hexdigest()
 
 
-def is_as_written(document: Document) -> bool:
-    """False if the content no longer has the digest in its mark.
+def digest_in(mark: Document) -> str | None:
+    """The digest that the content had when it was marked.
 
     A failure record has none, and neither has what a builder's own `update_targets` wrote.
     """
-    mark = document[FIELD] if tag_of(document) else {}
-    digest = mark.get("kept") or mark.get("out")
+    return mark.get("kept") or mark.get("out")
+
+
+def is_as_written(document: Document) -> bool:
+    """False if the content no longer has the digest in its mark."""
+    digest = digest_in(document[FIELD]) if tag_of(document) else None
     return not digest or digest == content_digest(document)
 
 

@@ -13,12 +13,14 @@ from typing import Any
 
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.checkpoint import Checkpoint, Tally
+from prefect_builders.incremental.encoded import digest_of, mark_of
 from prefect_builders.incremental.feed_reading import MOST_CHANGES, FeedReading, Place
 from prefect_builders.incremental.findings import Findings, Status
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.records import Records
 from prefect_builders.pages import pages
-from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.documents.encoding import from_bson
+from prefect_builders.stores.documents.values import order_key
 from prefect_builders.stores.feed import Changes, Position, PositionLost
 
 MANY_WRITES = 5_000
@@ -102,21 +104,17 @@ class OwnWrites:
         positions = {place.role: place.feed.now() for place in self._places}
         logged = {order_key(entry["key"]) for entry in self._records.failure_log.entries()}
         sizes = Counter[int]()  # documents, by the number that their item has
-        for store in self._target.stores():
-            for document in store.query():
-                if not self._counts(document, logged):
-                    continue
-                if not (self._is_own(marks.tag_of(document)) and marks.is_as_written(document)):
-                    return {}
-                sizes[document[marks.FIELD].get("of") or 1] += 1
+        for data in chain.from_iterable(store.encoded() for store in self._target.stores()):
+            mark = mark_of(data)
+            tag = marks.parse_tag(mark["tag"]) if mark.get("tag") else None
+            if not tag or tag.owner != self._target.owner or tag.state is not State.OK:
+                continue
+            if logged and order_key(self._target.item_of(from_bson(data))) in logged:
+                continue
+            digest = marks.digest_in(mark)
+            if tag.attempt != self._attempt or (digest and digest != digest_of(data)):
+                return {}
+            sizes[mark.get("of") or 1] += 1
         whole = all(count % size == 0 for size, count in sizes.items())
         items = sum(count // size for size, count in sizes.items())
         return positions if whole and items == expected else {}
-
-    def _counts(self, document: Document, logged: set[Any]) -> bool:
-        if not (text := marks.tag_of(document)):
-            return False
-        tag = marks.parse_tag(text)
-        if tag.owner != self._target.owner or tag.state is not State.OK:
-            return False
-        return not logged or order_key(self._target.item_of(document)) not in logged

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.encoded import digest_of
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import with_twins
@@ -77,8 +78,8 @@ class SourceView:
         wanted = [*(projection or ()), *self._needed, marks.TAG, marks.WRITTEN]
         self._properties = wanted if projection else None
         # An `_id` that nobody asked for is no content: it changes whenever a file is loaded again.
-        asked_for_id = "_id" in [store.key.partition(".")[0], *(projection or ())]
-        self._not_content = marks.NOT_CONTENT - ({"_id"} if asked_for_id else set())
+        self._asked_for_id = "_id" in [store.key.partition(".")[0], *(projection or ())]
+        self._not_content = marks.NOT_CONTENT - ({"_id"} if self._asked_for_id else set())
 
     def also_read(self, fields: Sequence[str]) -> None:
         """Have `read` give these fields too, whatever the projection."""
@@ -99,7 +100,7 @@ class SourceView:
         if not only:
             self.left_out = 0
         fields = [*self._needed, *fields, *built]
-        found = self.store.scan(self.store.key, fields, both(self.query, only))
+        found = self.store.scan(self.store.key, fields, both(self.query, only), few=bool(only))
         revised = (
             self._revise(page, bool(built), by_content, not only) for page in grouper(found, PAGE)
         )
@@ -155,22 +156,25 @@ class SourceView:
     def read(self, keys: Sequence[Any]) -> Iterator[SourceDocument]:
         """The documents of those keys that are there, in any order."""
         for page in grouper(keys, PAGE):
-            for document, size, unreadable in self._fetch(page, self._properties):
+            for document, data, unreadable in self._fetch(page, self._properties):
                 if marks.is_live(document):
                     key, revision = self.key_of(document), self.revision(document)
-                    digest = marks.content_digest(document, self._not_content)
+                    if unreadable or self._asked_for_id:
+                        digest = marks.content_digest(document, self._not_content)
+                    else:
+                        digest = digest_of(data)
                     document.pop(marks.FIELD, None)
-                    self.bytes_read += size
-                    yield SourceDocument(key, revision, digest, document, unreadable, size)
+                    self.bytes_read += len(data)
+                    yield SourceDocument(key, revision, digest, document, unreadable, len(data))
 
     def _fetch(
         self, keys: Sequence[Any], properties: Sequence[str] | None
-    ) -> Iterator[tuple[Document, int, str]]:
+    ) -> Iterator[tuple[Document, bytes, str]]:
         try:
-            for document, size in self.store.fetch(keys, self.query, properties):
-                yield document, size, ""
+            for document, data in self.store.fetch(keys, self.query, properties):
+                yield document, data, ""
         except Unreadable as error:
-            yield from ((document, 0, reason) for document, reason in error.documents)
+            yield from ((document, b"", reason) for document, reason in error.documents)
 
     def changed(self, ids: Sequence[Any]) -> list[Any]:
         """The keys of those that count among the documents that a feed named."""

@@ -96,11 +96,7 @@ class ByEmittedKey(Lineage):
             yield key, str(revision), revision.count
 
     def _rows(self, near: list[Any] | None) -> Iterator[tuple[Any, Any, str]]:
-        if near:
-            for pair in self.pairs.scan("key", BY_KEY, both(self._ours, among("key", near))):
-                yield order_key(pair["key"]), pair["key"], marks.result_of(pair)
-            return
-        for keys, tags, results in self.pairs.columns(BY_KEY):
+        for keys, tags, results in self.pairs.columns(BY_KEY, among("key", near) if near else None):
             ours = {tag for tag in set(tags) if self._is_ours(marks.parse_tag(tag))}
             rows = zip(map(order_key, keys), keys, tags, results, strict=True)
             yield from ((at, key, result or tag) for at, key, tag, result in rows if tag in ours)

@@ -79,17 +79,22 @@ class BulkAccess(ABC):
         """Whether the collection was ever created."""
         return True
 
-    def scan(self, by: str, fields: Sequence[str], criteria: Criteria = None) -> Iterator[Document]:
+    def scan(
+        self, by: str, fields: Sequence[str], criteria: Criteria = None, *, few: bool = False
+    ) -> Iterator[Document]:
         """`by` and `fields` of all matching documents, in `order_key` order of `by`.
 
-        A field that a document lacks may come back as None.
+        A field that a document lacks may come back as None. `few` says that `criteria` select a
+        small part, so that a walk along an index on `by` would be the slow way to find it.
         """
         docs = self.query(criteria=criteria, properties=projectable([by, *fields]))
         return sort_on_disk(docs, key=lambda doc: order_key(get_path(doc, by)))
 
-    def columns(self, fields: Sequence[str]) -> Iterator[list[list[Any]]]:
+    def columns(
+        self, fields: Sequence[str], criteria: Criteria = None
+    ) -> Iterator[list[list[Any]]]:
         """What `scan` gives in order of the first field, in pages of one list for each field."""
-        docs = self.scan(fields[0], fields)
+        docs = self.scan(fields[0], fields, criteria)
         while page := list(islice(docs, COLUMN_ROWS)):
             yield [column(page, field) for field in fields]
 
@@ -98,8 +103,8 @@ class BulkAccess(ABC):
         keys: Sequence[Any],
         criteria: Criteria = None,
         properties: Sequence[str] | None = None,
-    ) -> Iterator[tuple[Document, int]]:
-        """Each document whose key is exactly one of `keys`, with its size, in any order.
+    ) -> Iterator[tuple[Document, bytes]]:
+        """Each document whose key is exactly one of `keys`, with its BSON, in any order.
 
         Raises `Unreadable`, after giving the others, if some cannot be decoded.
         """
@@ -109,12 +114,12 @@ class BulkAccess(ABC):
         for some in key_lists(keys):
             wanted = set(map(order_key, some))
             try:
-                for doc, size in self._sized(both(criteria, among(field, some)), paths):
+                for doc, data in self._with_bson(both(criteria, among(field, some)), paths):
                     # A query also finds lists that hold a key, keys that are equal under a
                     # collation, and a missing field in place of null.
                     key = get_path(doc, field, MISSING)
                     if key is not MISSING and order_key(key) in wanted:
-                        yield doc, size
+                        yield doc, data
             except Unreadable as error:
                 found = error.documents
                 unreadable += [bad for bad in found if order_key(get_path(bad[0], field)) in wanted]
@@ -127,11 +132,19 @@ class BulkAccess(ABC):
         """The documents with these `_id`s, which is how a feed names them, in any order."""
         paths = None if properties is None else projectable(["_id", *properties])
         for some in key_lists(ids):
-            yield from (doc for doc, _ in self._sized(both(among("_id", some), criteria), paths))
+            yield from (
+                doc for doc, _ in self._with_bson(both(among("_id", some), criteria), paths)
+            )
 
-    def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
+    def _with_bson(
+        self, criteria: Document, paths: list[str] | None
+    ) -> Iterator[tuple[Document, bytes]]:
         for doc in self.query(criteria=criteria, properties=paths):
-            yield doc, len(to_bson(doc, fallback=repr))
+            yield doc, to_bson(doc, fallback=repr)
+
+    def encoded(self) -> Iterator[bytes]:
+        """The BSON of every document."""
+        return (data for _, data in self._with_bson({}, None))
 
     def encode(self, doc: Any, *, validate: bool = True) -> Encoded:
         """Check and encode a document for `put`. Raises `InvalidDocument` with the reason."""

@@ -130,9 +130,9 @@ def forbid_scans(monkeypatch, case):
     for store in (case.source, case.target):
         columns = type(store).columns
 
-        def refusing(self, fields, columns=columns):
-            assert isinstance(self, MemoryStore), f"{self.name} was scanned"
-            return columns(self, fields)
+        def refusing(self, fields, criteria=None, columns=columns):
+            assert criteria or isinstance(self, MemoryStore), f"{self.name} was scanned"
+            return columns(self, fields, criteria)
 
         monkeypatch.setattr(type(store), "columns", refusing)
 

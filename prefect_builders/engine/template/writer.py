@@ -17,6 +17,7 @@ from prefect_builders.engine.template.messages import (
 )
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import failures, marks
+from prefect_builders.incremental.encoded import with_digest
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.findings import Status
 from prefect_builders.incremental.lineage import Lineage
@@ -60,9 +61,7 @@ class ResultWriter:
         if self.by_builder:  # which may write other content, so a digest here would be a guess
             rows = list(map(self._weigh, documents))
             return ItemResult(position, stamp, Output(key, new, rows, documents, repairs=repairs))
-        for document in documents:
-            document[marks.FIELD]["out"] = marks.content_digest(document)
-        rows = list(map(self.target.store.encode, documents))
+        rows = [with_digest(self.target.store, document) for document in documents]
         return ItemResult(position, stamp, Output(key, new, rows, repairs=repairs))
 
     def failed(self, position: int, stamp: Document, failure: ItemFailure) -> ItemResult:

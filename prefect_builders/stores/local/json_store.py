@@ -124,12 +124,17 @@ class JSONStore(LocalStore):
     def _new_sibling(self, suffix: str) -> SQLiteStore:
         return SQLiteStore(f"{self.paths[0]}.builders.db", suffix)
 
-    def scan(self, by: str, fields: Sequence[str], criteria: Criteria = None) -> Iterator[Document]:
+    def scan(
+        self, by: str, fields: Sequence[str], criteria: Criteria = None, *, few: bool = False
+    ) -> Iterator[Document]:
         docs = super().scan(by, [self.key, *fields], criteria)
         return map(self._with_exact_time, docs)
 
-    def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
-        return ((self._with_exact_time(doc), size) for doc, size in super()._sized(criteria, paths))
+    def _with_bson(
+        self, criteria: Document, paths: list[str] | None
+    ) -> Iterator[tuple[Document, bytes]]:
+        for doc, data in super()._with_bson(criteria, paths):
+            yield (self._with_exact_time(doc), to_bson(doc)) if self._exact_times else (doc, data)
 
     def _with_exact_time(self, doc: Document) -> Document:
         """BSON cuts a time to milliseconds, which would hide a change from a builder."""

@@ -55,6 +55,9 @@ class Collection:
             if not criteria or match(doc):
                 yield row, doc, data
 
+    def encoded(self) -> Iterator[bytes]:
+        return (data for _, data in self._candidates({}, ""))
+
     def replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
         """Replace or insert each row, and give the reasons for those refused, by position."""
         reasons = {}

@@ -62,19 +62,21 @@ class Reader:
     def indexes(self) -> Indexes:
         return Indexes(self.collection, self.connection)
 
-    def pages(self, by: str, paths: list[str], criteria: Document) -> Iterator[list[Document]]:
+    def pages(
+        self, by: str, paths: list[str], criteria: Document, few: bool
+    ) -> Iterator[list[Document]]:
         """`paths` of the matching documents, in the order of whole and exact values of `by`."""
         projection = dict.fromkeys(paths, 1)
         if not any(path.split(".")[0] == "_id" for path in paths):
             projection["_id"] = 0
         with self.connection.session() as session:
-            for page in self._in_order(by, projection, criteria, session):
+            for page in self._in_order(by, projection, criteria, session, few):
                 if by == self.key:
                     self._check_keys(column(page, by))
                 yield page
 
     def _in_order(
-        self, by: str, projection: Document, criteria: Document, session: ClientSession
+        self, by: str, projection: Document, criteria: Document, session: ClientSession, few: bool
     ) -> Iterator[list[Document]]:
         def find(**options: Any) -> Iterator[list[Document]]:
             # The server then prepares a batch while the last is decoded. Older routers refuse to.
@@ -86,7 +88,8 @@ class Reader:
                     yield page
 
         first = None
-        if options := self._server_sort(by, list(filter(projection.get, projection)), criteria):
+        paths = list(filter(projection.get, projection))
+        if options := None if few else self._server_sort(by, paths, criteria):
             pages = find(**options)
             with unless_refused():  # Such as a large sort on a server that may not use its disk.
                 first = next(pages, [])
@@ -120,9 +123,21 @@ class Reader:
                     f"{self.key}, or leave it out with query=."
                 )
 
-    def sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
-        """The matching documents with their sizes, and then `Unreadable` if any was."""
+    def with_bson(
+        self, criteria: Document, paths: list[str] | None
+    ) -> Iterator[tuple[Document, bytes]]:
+        """The matching documents with their BSON, and then `Unreadable` if any was."""
         unreadable = []
+        # One at a time, because 16 MB of BSON takes ten times that as Python objects.
+        for data in self.encoded(criteria, paths):
+            try:
+                yield bson.decode(data, self.codec), data
+            except InvalidBSON as error:
+                unreadable.append(self._describe(data, error))
+        if unreadable:
+            raise Unreadable(unreadable)
+
+    def encoded(self, criteria: Document, paths: list[str] | None) -> Iterator[bytes]:
         with (
             self.connection.session() as session,
             self.collection.find_raw_batches(
@@ -134,17 +149,11 @@ class Reader:
         ):
             batch: Any
             for batch in cursor:
-                # One at a time, because 16 MB of BSON takes ten times that as Python objects.
                 start = 0
                 while start < len(batch):
                     size = int.from_bytes(batch[start : start + 4], "little")
-                    data, start = batch[start : start + size], start + size
-                    try:
-                        yield bson.decode(data, self.codec), size
-                    except InvalidBSON as error:
-                        unreadable.append(self._describe(data, error))
-        if unreadable:
-            raise Unreadable(unreadable)
+                    yield batch[start : start + size]
+                    start += size
 
     def _describe(self, data: bytes, error: InvalidBSON) -> tuple[Document, str]:
         doc = bson.decode(data, LENIENT)

@@ -278,21 +278,23 @@ class MongoStore(BSONStore):
             )
         return bool(names)
 
-    def scan(self, by: str, fields: Sequence[str], criteria: Criteria = None) -> Iterator[Document]:
-        return chain.from_iterable(self._pages(by, fields, criteria))
+    def scan(
+        self, by: str, fields: Sequence[str], criteria: Criteria = None, *, few: bool = False
+    ) -> Iterator[Document]:
+        return chain.from_iterable(self._pages(by, fields, criteria, few))
 
     def _pages(
-        self, by: str, fields: Sequence[str], criteria: Criteria
+        self, by: str, fields: Sequence[str], criteria: Criteria, few: bool
     ) -> Iterator[list[Document]]:
         with self._reading() as reader:
-            yield from reader.pages(by, projectable([by, *fields]), self._as_sent(criteria))
+            yield from reader.pages(by, projectable([by, *fields]), self._as_sent(criteria), few)
 
     def fetch(
         self,
         keys: Sequence[Any],
         criteria: Criteria = None,
         properties: Sequence[str] | None = None,
-    ) -> Iterator[tuple[Document, int]]:
+    ) -> Iterator[tuple[Document, bytes]]:
         return super().fetch(keys, self._as_sent(criteria), properties)
 
     def by_id(
@@ -308,9 +310,15 @@ class MongoStore(BSONStore):
             codec = self._collection.codec_options
             return from_bson(bson.encode(as_criteria(criteria), codec_options=codec))
 
-    def _sized(self, criteria: Document, paths: list[str] | None) -> Iterator[tuple[Document, int]]:
+    def _with_bson(
+        self, criteria: Document, paths: list[str] | None
+    ) -> Iterator[tuple[Document, bytes]]:
         with self._reading() as reader:
-            yield from reader.sized(criteria, paths)
+            yield from reader.with_bson(criteria, paths)
+
+    def encoded(self) -> Iterator[bytes]:
+        with self._reading() as reader:
+            yield from reader.encoded({}, None)
 
     def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
         with self._writing() as writer:

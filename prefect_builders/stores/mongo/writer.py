@@ -53,7 +53,7 @@ class Writer:
         connection: Connection,
         name: str,
         key: str,
-        fetch: Callable[..., Iterator[tuple[Document, int]]],
+        fetch: Callable[..., Iterator[tuple[Document, bytes]]],
     ) -> None:
         self.collection, self.connection = collection, connection
         self.name, self.key, self.fetch = name, key, fetch

@@ -68,9 +68,9 @@ def check_keys_of_every_type(store, field):
     found = [(order_key(get_path(doc, field)), doc["n"]) for doc in store.scan(field, ["n"])]
     assert found == [(order_key(key), 2) for key in keys]
     for key in keys:
-        [(doc, size)] = store.fetch([key, key, "absent", re.compile(".*")])
+        [(doc, data)] = store.fetch([key, key, "absent", re.compile(".*")])
         assert order_key(get_path(doc, field)) == order_key(key)
-        assert size == len(to_bson(doc))
+        assert data == to_bson(doc)
     store.delete([*keys[:-2], re.compile(".*")])
     assert store.count() == 2
 

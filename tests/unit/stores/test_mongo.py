@@ -131,7 +131,7 @@ def test_the_largest_document_is_stored(store):
     row = store.encode({"k": 1, "a": b"x" * (MAX_BYTES - 37)})
     store.put([row], new=True)
     store.put([row])
-    assert [size for _, size in store.fetch([1])] == [MAX_BYTES]
+    assert [len(data) for _, data in store.fetch([1])] == [MAX_BYTES]
 
 
 def test_distinct_past_16_mb(store):

@@ -1,0 +1,29 @@
+from datetime import datetime
+
+import bson
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.encoded import digest_of, mark_of, with_digest
+from prefect_builders.stores import MemoryStore
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
+
+NAMES = st.sampled_from(["a", "b", "_id", "_bt", "_process_time", "_build", "x_bt", "x_build"])
+PLAIN = st.sampled_from(
+    [1, 2**40, 0.5, "text", None, datetime(2024, 1, 1), bson.ObjectId("0" * 24)]
+)
+VALUES = st.recursive(PLAIN, lambda inner: st.dictionaries(NAMES, inner, max_size=2), max_leaves=3)
+
+
+@given(st.dictionaries(NAMES, VALUES))
+def test_the_bytes_give_the_same_digest_and_mark_as_the_document(document):
+    data, mark = to_bson(document), document.get("_build")
+    assert digest_of(data) == marks.content_digest(from_bson(data))
+    assert mark_of(data) == (mark if isinstance(mark, dict) else {})
+
+
+def test_a_written_document_has_its_digest_wherever_its_mark_is():
+    for document in ({"k": 1, "_build": {"tag": "t"}}, {"_build": {"tag": "t"}, "k": 1}):
+        stored = from_bson(with_digest(MemoryStore(key="k"), document).data)
+        assert stored == {"k": 1, "_build": {"tag": "t", "out": marks.content_digest({"k": 1})}}
