@@ -18,7 +18,7 @@ from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, Positi
 # A change costs about three times as much to trace as a document costs to compare.
 CHANGES_PER_ITEM = 1 / 3
 LEAST_CHANGES, MOST_CHANGES = 10_000, 200_000
-LEAST_SECONDS, SECONDS_PER_ITEM = 5.0, 20e-6
+LEAST_SECONDS, SECONDS_PER_ITEM = 0.2, 30e-6
 
 
 class Place(NamedTuple):

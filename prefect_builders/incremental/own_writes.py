@@ -14,7 +14,12 @@ from typing import Any
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.checkpoint import Checkpoint, Tally
 from prefect_builders.incremental.encoded import digest_of, mark_of
-from prefect_builders.incremental.feed_reading import MOST_CHANGES, FeedReading, Place
+from prefect_builders.incremental.feed_reading import (
+    MOST_CHANGES,
+    SECONDS_PER_ITEM,
+    FeedReading,
+    Place,
+)
 from prefect_builders.incremental.findings import Findings, Status
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.records import Records
@@ -36,6 +41,7 @@ class OwnWrites:
         self._findings, self._attempt = findings, tag.attempt
         self._writes = len(findings.work) + len(findings.kept)
         self._writes += len(findings.relinked) + len(findings.unsettled)
+        self._seconds = reading.seconds + 2 * SECONDS_PER_ITEM * self._writes
         self._places = [place for place in reading.places if place.is_target]
         self._wrote_everything = self._writes > MANY_WRITES and not findings.unchanged
         # A feed names a deleted document by an `_id` that can no longer be looked up.
@@ -63,7 +69,7 @@ class OwnWrites:
         for role, store, feed, first, is_target in reading.places:
             if self._writes > MANY_WRITES and not is_target:
                 # Or the next run would have to pass over those writes in a shared oplog.
-                answer = feed.read(positions[role], 0, reading.seconds + self._writes * 20e-6)
+                answer = feed.read(positions[role], 0, self._seconds)
                 if isinstance(answer, Changes) and not answer.ids:
                     positions[role] = answer.position
             confirmed = feed.confirm(positions[role])
@@ -80,7 +86,7 @@ class OwnWrites:
 
     def _after_own_changes(self, place: Place) -> Position:
         """The feed's present position if all changes were this run's, or else the earlier one."""
-        changes = place.feed.read(place.position, MOST_CHANGES, self._reading.seconds + 10)
+        changes = place.feed.read(place.position, MOST_CHANGES, self._seconds)
         if not (isinstance(changes, Changes) and changes.complete):
             return place.position
         missing = set(map(order_key, changes.ids))

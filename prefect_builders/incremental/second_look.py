@@ -15,6 +15,7 @@ from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target import DUPLICATED
 from prefect_builders.pages import KEYS_PER_PAGE
+from prefect_builders.stores.documents.encoding import Unreadable
 from prefect_builders.stores.documents.values import Document, order_key
 
 
@@ -81,12 +82,7 @@ class SecondLook:
         if not page:
             return
         stamps = self._stamps([wants for wants, _ in page])
-        stored: dict[Any, Document] = {}
-        edited = set()
-        for key, document in self._records.target.documents([wants[0] for wants, _ in page]):
-            stored[order_key(key)] = document[marks.FIELD] if marks.tag_of(document) else {}
-            if not marks.is_as_written(document):
-                edited.add(order_key(key))
+        stored, edited = self._marks([wants[0] for wants, _ in page])
         for wants, (key, revision, tag) in page:
             stamp, mark = stamps.get(place := order_key(key), {}), stored.get(place, {})
             if isinstance(tag, Logged):
@@ -99,6 +95,18 @@ class SecondLook:
             elif mark.get("from") != stamp.get("from") and self._is_this_codes(tag):
                 self._findings.relinked.add(wants)
             yield wants, (key, revision, tag)
+
+    def _marks(self, keys: list[Any]) -> tuple[dict[Any, Document], set[Any]]:
+        """A mark of each item, and the items with a document that is not as it was written."""
+        target, stored, edited = self._records.target, dict[Any, Document](), set()
+        try:
+            for key, document in target.documents(keys):
+                stored[order_key(key)] = document[marks.FIELD] if marks.tag_of(document) else {}
+                if not marks.is_as_written(document):
+                    edited.add(order_key(key))
+        except Unreadable as error:
+            edited |= {order_key(target.item_of(document)) for document, _ in error.documents}
+        return stored, edited
 
     def _stamps(self, expected: list[Expected]) -> dict[Any, Document]:
         """What a build would now record of each item's sources."""

@@ -22,6 +22,7 @@ from prefect_builders.stores.mongo.errors import TRANSIENT_CODES, UNAUTHORIZED
 
 KIND = "mongodb/1"
 BATCH = 5_000
+LEAST_SECONDS = 5  # A replica set that is slow to answer is busy, where a shard may only be idle.
 HISTORY_LOST = (136, 286)
 WRITES = ("insert", "update", "replace", "delete")
 PIPELINE = [{"$project": {"documentKey._id": 1, "operationType": 1, "clusterTime": 1}}]
@@ -66,6 +67,7 @@ class ChangeStreamFeed(Feed):
             moment, uuid = _moment(collection), _uuid(collection)
             if lost := _check(collection, position, moment, uuid):
                 return lost
+            seconds = seconds if moment.term is None else max(seconds, LEAST_SECONDS)
             try:
                 found = _read(collection, position["at"], moment, limit, time.monotonic() + seconds)
             except OperationFailure as error:
