@@ -1,7 +1,8 @@
 """Builders on replica sets and on a sharded cluster, with members that lag, die and refuse."""
 
+import threading
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 
 import pytest
@@ -9,6 +10,7 @@ from maggma import stores as maggma
 
 from prefect_builders import Builder, CopyBuilder, FlatMapBuilder, GroupBuilder
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
+from prefect_builders.incremental import feed_reading
 from prefect_builders.stores import MongoURIStore
 from prefect_builders.stores.mongo import connector
 from tests.support.clusters import FAIL_POINTS, ReplicaSet, ShardedCluster, fail_point
@@ -143,6 +145,26 @@ def test_writes_wait_for_the_journal_beside_an_arbiter(needs_mongod, tmp_path, o
     assert [sent["writeConcern"] for sent in commands.named("update")] == [{"j": True}] * 2
 
 
+@contextmanager
+def ticking(cluster):
+    """Keep every member writing, as in a busy cluster. An idle one holds a stream back for 10 s."""
+    done = threading.Event()
+
+    def tick():
+        with ExitStack() as stack:
+            clients = [stack.enter_context(r.client()) for r in (cluster.config, *cluster.shards)]
+            while not done.wait(0.05):
+                for client in clients:
+                    client.admin.command("appendOplogNote", data={"tick": True})
+
+    (thread := threading.Thread(target=tick)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 class TestSharded:
     @pytest.fixture(scope="class")
     @classmethod
@@ -156,6 +178,17 @@ class TestSharded:
         source = on(cluster, "source")
         source._collection.insert_many(documents())
         return source
+
+    def test_a_run_plans_from_the_routers_change_stream(self, cluster, source, on, monkeypatch):
+        monkeypatch.setattr(feed_reading, "LEAST_SECONDS", 120)
+        builder = CopyBuilder(source, on(cluster, "target"))
+        with ticking(cluster):
+            builder.run()
+            source._collection.update_many({"k": {"$lt": 3}}, {"$set": {"region": "quiet"}})
+            source.remove_docs({"k": 9})
+            plan = builder.plan()
+        assert plan.method == "read the change feeds: 4 changed documents"
+        assert (plan.to_build, plan.unchanged, plan.counts["orphan"]) == (3, 6, 1)
 
     @pytest.mark.parametrize(("key", "way"), [("k", "hashed"), ("k", 1), ("_id", "hashed")])
     def test_a_target_sharded_on_its_key(self, cluster, source, on, name, key, way):

@@ -4,18 +4,19 @@ import shutil
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import bson
 import pytest
 from maggma.stores import MongoStore as MaggmaMongoStore
+from pymongo import WriteConcern
 
 from prefect_builders.stores import JSONStore, MemoryStore, MongoStore, SQLiteStore
 from prefect_builders.stores.feed import Changes, NoFeed, PositionLost
 from prefect_builders.stores.local import change_log
 from prefect_builders.stores.maggma.adapter import as_store
-from tests.support.clusters import ReplicaSet
+from tests.support.clusters import FAIL_POINTS, ReplicaSet, fail_point
 from tests.support.servers import wait_for
 
 FORMAT_1 = Path(__file__).parents[2] / "data" / "sqlite_format_1.db"
@@ -172,6 +173,51 @@ def test_a_restart_keeps_a_position_and_a_restored_disk_loses_it(needs_mongod, t
         write(store, 3)
         assert "restored" in lost(feed, after)
         assert feed.read(before, 10).ids == [3]
+
+
+def test_a_failover_loses_only_a_position_that_saw_what_it_rolled_back(needs_mongod, tmp_path):
+    with ReplicaSet(tmp_path, *FAIL_POINTS, size=3) as cluster:
+        store = MongoStore("db", "a", uri=cluster.uri, key="k", mongoclient_kwargs={"w": 3})
+        write(store, 1)
+        feed, primary = store.feed(), cluster.primary()
+        before = stored(feed)
+        with ExitStack() as stack:
+            for member in (member for member in cluster.members if member is not primary):
+                stack.enter_context(fail_point(member, "stopReplProducer"))
+            hasty = store._collection.with_options(write_concern=WriteConcern(w=1))
+            hasty.insert_one({"_id": 2, "k": "2"})
+            after = stored(feed)
+            cluster.kill(primary)
+        cluster.primary()
+        assert store.count() == 1
+        assert "rolled back" in lost(feed, after)
+        assert feed.read(before, 10).ids == []
+        store.close()
+
+
+def test_the_read_role_is_enough_and_less_has_no_feed(needs_mongod, tmp_path):
+    (key := tmp_path / "key").write_text("shared0secret")
+    key.chmod(0o600)
+    with ReplicaSet(tmp_path, "--keyFile", key) as cluster:
+
+        def login(user):
+            return MongoStore("db", "a", cluster.host, cluster.port, user, "pw", key="k")
+
+        with cluster.client() as client:
+            client.admin.command("createUser", "root", pwd="pw", roles=["root"])
+        with cluster.client(username="root", password="pw") as client:
+            find = {"resource": {"db": "db", "collection": "a"}, "actions": ["find"]}
+            client.db.command("createRole", "finder", privileges=[find], roles=[])
+            for role in ("finder", "read"):
+                client.db.command("createUser", role, pwd="pw", roles=[role])
+            with login("finder") as finder, login("read") as reader:
+                assert "privilege" in finder.feed().reason
+                position = stored(reader.feed())
+                client.db.a.insert_one({"_id": 1})
+                assert reader.feed().read(position, 10).ids == [1]
+                cluster.restart(cluster.kill())
+                cluster.primary()
+                assert "may not look" in lost(reader.feed(), position)
 
 
 def test_an_oplog_that_rolled_over(needs_mongod, tmp_path):
