@@ -29,6 +29,8 @@ _COMMANDS = {
     "prune": ("prune", "Remove cached results that are no longer needed."),
     "serve": ("deploy", "Make deployments, and run them from this process."),
     "deploy": ("deploy", "Make deployments that a work pool runs."),
+    "step": ("step", "Run one step of a build, as a job of any scheduler."),
+    "airflow": ("airflow", "Print an Airflow DAG that runs the builders."),
     "graph": ("graph", "Draw a pipeline or a dataflow."),
     "nodes": ("nodes", "List the dataflow nodes."),
 }

@@ -47,7 +47,9 @@ def run_chunk(
     `builder` is a run's `LoadedBuilder`, or a plain builder, which gets a worker for this call.
     """
     if not isinstance(builder, LoadedBuilder):
-        with _loaded(builder, spec) as loaded:
+        if isinstance(spec, TemplateSpec):
+            _check_fingerprint(builder, spec)
+        with loaded_for(builder, spec, Budget(1)) as loaded:
             return run_chunk(loaded, spec, writer, raising=raising)
     attempt = _ATTEMPTS[type(spec)](builder, spec, writer)
     try:
@@ -63,21 +65,24 @@ def lost_chunk(builder: LoadedBuilder, spec: ChunkSpec, error: Exception) -> Out
     return _ATTEMPTS[type(spec)](builder, spec, _directly).failed(error)
 
 
-@contextmanager
-def _loaded(builder: Any, spec: ChunkSpec) -> Iterator[LoadedBuilder]:
-    if (
-        isinstance(spec, TemplateSpec)
-        and fingerprint(builder, builder.build_settings()).digest != spec.code
-    ):
+def _check_fingerprint(builder: Any, spec: TemplateSpec) -> None:
+    if fingerprint(builder, builder.build_settings()).digest != spec.code:
         raise ConfigurationError(
             f"chunk {spec.label} was planned for other code or parameters than "
             f"{name_of(builder)} has here. Plan again."
         )
+
+
+@contextmanager
+def loaded_for(
+    builder: Any, spec: ChunkSpec, budget: Budget, retrying: bool = False
+) -> Iterator[LoadedBuilder]:
+    """The builder on workers of its own, ready for this chunk and the others of its run."""
     builder = clone(builder)  # a chunk may set its attributes
     with ExitStack() as stack:
         if isinstance(spec, PrechunkSpec):
-            stack.enter_context(adjusted(builder, spec.options))
-        pool = pool_for(builder, decide(builder, spec.options), Budget(1))
+            stack.enter_context(adjusted(builder, spec.options, retrying))
+        pool = pool_for(builder, decide(builder, spec.options), budget)
         stack.callback(pool.close)
         if isinstance(spec, TemplateSpec):
             stack.enter_context(connected(builder))

@@ -135,9 +135,9 @@ class Run(ABC):
         self.in_flight.remove(spec.label)
         self.loaded.progress.pop(spec.label, None)
         failures = tuple(replace(each, chunk=spec.label) for each in outcome.counts.failures)
-        self._take_in(replace(outcome, counts=replace(outcome.counts, failures=failures)))
+        self.take_in(replace(outcome, counts=replace(outcome.counts, failures=failures)))
 
-    def _take_in(self, outcome: Outcome) -> None:
+    def take_in(self, outcome: Outcome) -> None:
         self.counts += outcome.counts
         self._misconfigured += [outcome.problem] * outcome.misconfigured
 

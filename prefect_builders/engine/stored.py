@@ -8,9 +8,11 @@ So a user's key can never be taken for one of our values, and loading runs nobod
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
@@ -21,34 +23,55 @@ from prefect_builders.stores.documents.encoding import from_bson, to_bson
 FORMAT = 1
 _PACKAGE = "prefect_builders."
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
+_SCALARS: dict[str, Callable[[Any], Any]] = {
+    "int": int,
+    "Decimal": Decimal,
+    "utc": lambda time: time.replace(tzinfo=UTC),
+}
+_ENGINE = ("engine.", "incremental.")  # never a store's parts, which know its password
+LEFT_OUT = object()
 
 
-def dumps(value: Any) -> bytes:
-    """A `Plan`, a `ChunkSpec`, an `Outcome` or the like as one BSON document."""
-    return to_bson({"format": FORMAT, "value": _encoded(value)})
+def dumps(value: Any, reference: Callable[[Any], Any] | None = None) -> bytes:
+    """A `Plan`, a `ChunkSpec`, an `Outcome` or the like as one BSON document.
+
+    With `reference`, the engine's other objects can be stored too, attribute by attribute. It is
+    asked about each object first. It answers None, or `LEFT_OUT` for an attribute that is not to
+    be stored, or a list of scalars that `loads` passes to its `resolve`.
+    """
+    return to_bson({"format": FORMAT, "value": _encoded(value, reference)})
 
 
-def loads(data: bytes) -> Any:
-    return _decoded(checked(from_bson(data), "a stored plan or chunk", FORMAT)["value"])
+def loads(data: bytes, resolve: Callable[..., Any] | None = None) -> Any:
+    return _decoded(checked(from_bson(data), "a stored plan or chunk", FORMAT)["value"], resolve)
 
 
-def _encoded(value: Any) -> Any:
+def _encoded(value: Any, reference: Callable[[Any], Any] | None) -> Any:
     kind = type(value)
-    if kind in (str, int) or value is None:
+    if kind is str or value is None or (kind is int and abs(value) < 2**63):
         return value
-    if kind.__module__.startswith(_PACKAGE) and (state := _state(value)) is not None:
+    if kind is list or kind is tuple:
+        return [kind.__name__, *[_encoded(each, reference) for each in value]]
+    if reference and isinstance(found := reference(value), list):
+        return ["reference", *found]
+    if kind.__module__.startswith(_PACKAGE):
         name = f"{kind.__module__.removeprefix(_PACKAGE)}:{kind.__name__}"
-        return [name, {field: _encoded(each) for field, each in state.items()}]
+        if (state := _state(value)) is not None:
+            return [name, {field: _encoded(each, reference) for field, each in state.items()}]
+        if reference and name.startswith(_ENGINE):
+            kept = {n: each for n, each in vars(value).items() if reference(each) is not LEFT_OUT}
+            return ["object", name, _encoded(kept, reference)]
     if isinstance(value, Mapping):
-        return ["dict", *(_encoded(each) for pair in value.items() for each in pair)]
-    if isinstance(value, list | tuple | Set):
-        name = "list" if isinstance(value, list) else "tuple" if isinstance(value, tuple) else "set"
-        return [name, *map(_encoded, value)]
+        return ["dict", *(_encoded(each, reference) for pair in value.items() for each in pair)]
+    if isinstance(value, Set):
+        return ["set", *(_encoded(each, reference) for each in value)]
     if isinstance(value, datetime) and value.tzinfo:
         return ["utc", value]
+    if kind in (int, Decimal):
+        return [kind.__name__, str(value)]
     # What BSON has no type for, such as an array, may be converted to a list or a dict.
     converted = from_bson(to_bson({"": value}))[""]
-    return _encoded(converted) if isinstance(converted, list | dict) else value
+    return _encoded(converted, None) if isinstance(converted, list | dict) else value
 
 
 def _state(value: Any) -> dict[str, Any] | None:
@@ -60,25 +83,41 @@ def _state(value: Any) -> dict[str, Any] | None:
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 
-def _decoded(stored: Any) -> Any:
+def _decoded(stored: Any, resolve: Callable[..., Any] | None) -> Any:
     if type(stored) is not list:
         return stored
     name, *members = stored
     if name in _SEQUENCES:
-        return _SEQUENCES[name](map(_decoded, members))
+        return _SEQUENCES[name]([_decoded(each, resolve) for each in members])
     if name == "dict":
-        return dict(zip(map(_decoded, members[::2]), map(_decoded, members[1::2]), strict=True))
-    if name == "utc":
-        return members[0].replace(tzinfo=UTC)
+        flat = [_decoded(each, resolve) for each in members]
+        return dict(zip(flat[::2], flat[1::2], strict=True))
+    if name in _SCALARS:
+        return _SCALARS[name](*members)
+    if name == "reference" and resolve:
+        return resolve(*members)
+    if name == "object" and members[0].startswith(_ENGINE):
+        made: Any = object.__new__(_class(members[0]))
+        vars(made).update(_decoded(members[1], resolve))
+        return made
+    kind = _class(name)
+    state = {field: _decoded(each, resolve) for field, each in members[0].items()}
+    if is_dataclass(kind) or issubclass(kind, Enum | tuple):
+        with suppress(TypeError):
+            return kind(**state)
+    raise _from_another_release(name)
+
+
+def _class(name: str) -> type:
     module, _, class_name = name.partition(":")
     kind = getattr(sys.modules.get(_PACKAGE + module), class_name, None)
-    state = {field: _decoded(each) for field, each in members[0].items()}
-    if isinstance(kind, type) and (is_dataclass(kind) or issubclass(kind, Enum | tuple)):
-        try:
-            return kind(**state)
-        except TypeError:
-            pass
-    raise ConfigurationError(
-        f"a stored {class_name} is from another release of prefect-builders. Install the same "
-        "release on every machine, and plan again."
+    if not (isinstance(kind, type) and kind.__module__ == _PACKAGE + module):
+        raise _from_another_release(name)
+    return kind
+
+
+def _from_another_release(name: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"a stored {name.rpartition(':')[2]} is from another release of prefect-builders. Install "
+        "the same release on every machine, and plan again."
     )

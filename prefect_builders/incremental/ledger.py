@@ -1,15 +1,17 @@
-"""The record, beside the target, of a hand-written builder's runs: the plan, and what is done.
+"""The record, beside the target, of the runs that need one: the plan, and what is done.
 
 Format 1 has one document for each of these, with `format`, `run` and `at` in all:
 
     <builder>/<run>           the run: `builder`, `complete`, and `parts` once the plan is saved
     <builder>/<run>/plan/<n>  a part of the plan: `data`, the chunks' BSON one after another
-    <builder>/<run>/<chunk>   a chunk: `state` is "writing" or "done", and `digest` names its items
+    <builder>/<run>/<chunk>   a chunk: `state` ("writing" or "done"), its items' `digest`, `built`
+    <builder>/<run>/value/<name>  a value of a run in steps: `data`, and `more` parts of `version`
     full/<owner>/<query>      a template's full rebuild, for as long as it is unfinished
 """
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -91,14 +93,34 @@ class Ledger:
         entry = self._read(f"{self.run}/{chunk}")
         return entry.get("state", ""), entry.get("digest", "")
 
-    def mark(self, chunk: str, state: str, digest: str = "") -> None:
-        self._save(f"{self.run}/{chunk}", state=state, digest=digest)
+    def built_by(self, chunk: str) -> int | None:
+        """How many items the chunk built, or None if it is not done."""
+        entry = self._read(f"{self.run}/{chunk}")
+        return entry.get("built", 0) if entry.get("state") == "done" else None
+
+    def mark(self, chunk: str, state: str, digest: str = "", built: int = 0) -> None:
+        self._save(f"{self.run}/{chunk}", state=state, digest=digest, built=built)
+
+    def save_value(self, name: str, data: bytes, lasting: bool = False) -> None:
+        """Store bytes of any length under a name. A lasting value outlives `close`."""
+        entry, version = f"{self.run}/value/{name}", secrets.token_hex(4)
+        first, *rest = (data[at : at + PART_BYTES] for at in range(0, len(data), PART_BYTES))
+        for number, part in enumerate(rest):
+            self._save(f"{entry}/{version}/{number}", data=part, lasting=lasting)
+        # Last, so that a reader gets all of the old value or all of the new.
+        self._save(entry, data=first, version=version, more=len(rest), lasting=lasting)
+
+    def value(self, name: str) -> bytes:
+        """Empty if there is none."""
+        first = self._read(entry := f"{self.run}/value/{name}")
+        rest = (f"{entry}/{first['version']}/{n}" for n in range(first.get("more", 0)))
+        return b"".join([first.get("data", b""), *(self._read(part)["data"] for part in rest)])
 
     def close(self) -> None:
         """Note that the run is complete. Nothing else about it is needed any more."""
         self.complete, self._parts = True, None
         self._save_header()
-        self.store.remove_docs({"run": self.run, KEY: {"$ne": self.run}})
+        self.store.remove_docs({"run": self.run, KEY: {"$ne": self.run}, "lasting": {"$ne": True}})
 
 
 def stamp(run: str) -> Document:

@@ -92,15 +92,20 @@ class MapReduceBuilder(IncrementalBuilder):
                 return own
         return next((record.pairs for record in records if record.sources == identity.sources), own)
 
+    def build_stages(self, options: Options) -> list[tuple[Any, Options]]:
+        """The two phases, each with its options."""
+        mapping, reducing = self._phases(options.take_over)
+        return [(mapping, options), (reducing, replace(options, query=None))]
+
     def run_stages(self, options: Options, run: Callable[[Any, Options], Report]) -> Report:
         """Each phase plans from the stores, so a kill between the two loses nothing."""
-        mapping, reducing = self._phases(options.take_over)
-        mapped = run(mapping, options)
+        mapping, reducing = self.build_stages(options)
+        mapped = run(*mapping)
         not_the_targets = dict.fromkeys(["built", "unchanged", "kept", "deleted", "orphans"], 0)
         report = replace(mapped, builder=self.name, mapped=mapped.built, **not_the_targets)  # type: ignore[arg-type]
         if mapped.errors:  # reducing now would publish totals of half the data
             return report
-        reduced = run(reducing, replace(options, query=None))
+        reduced = run(*reducing)
         report = replace(report + reduced, seconds=mapped.seconds + reduced.seconds)
         failed = report.failed + report.failed_earlier
         items = failed + sum(each.built + each.unchanged for each in (mapped, reduced))

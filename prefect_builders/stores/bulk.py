@@ -66,6 +66,11 @@ class BulkAccess(ABC):
         return False
 
     @property
+    def in_memory(self) -> bool:
+        """Whether its documents are held by one process, so that no other sees its writes."""
+        return False
+
+    @property
     def networked(self) -> bool:
         """Whether a process on another machine does."""
         return False

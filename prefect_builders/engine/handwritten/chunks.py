@@ -109,7 +109,7 @@ class LedgerAttempt(Attempt[S]):
             return Outcome(
                 counts=self.counts, problem=f"{self.counts.failed:,} of its items failed"
             )
-        self.loaded.ledger.mark(spec.entry, "done", spec.digest)
+        self.loaded.ledger.mark(spec.entry, "done", spec.digest, self.counts.built)
         return Outcome(counts=self.counts)
 
     @abstractmethod

@@ -23,7 +23,7 @@ from prefect_builders.incremental.leftovers import too_many_removals
 from prefect_builders.incremental.own_writes import OwnWrites
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.reads.guard import only_reading
-from prefect_builders.incremental.reads.tracking import drop_outdated_copies, versions_after
+from prefect_builders.incremental.reads.tracking import TemplateFingerprint, drop_outdated_copies, versions_after
 from prefect_builders.incremental.spool import Spool
 
 CHUNKS_PER_WORKER = 4
@@ -36,12 +36,7 @@ STOPPED_TO_GIVE_UP = 8
 class TemplateRun(Run):
     def _plan(self) -> None:
         builder, options, self._began = self.builder, self.options, datetime.now(UTC)
-        fingerprint = builder.build_fingerprint()
-        drop_outdated_copies(builder, fingerprint)
-        self._open_pool()
-        self._cleanup.enter_context(discounting_changes(builder))
-        with only_reading(fingerprint.readable, builder):
-            self._cleanup.enter_context(connected(builder))
+        fingerprint = self._load_builder()
         if self.setting.retrying:  # which asks for this run's failures, whatever the builder says
             options = replace(options, retry_failed=True)
         self.plan = self._cleanup.enter_context(
@@ -94,6 +89,16 @@ class TemplateRun(Run):
             count, chunks = len(calls.sizes), calls.chunks()
         prepare_calls(self.builder, self.plan)
         self._chunk_count, self._unstarted = count, enumerate(chunks, 1)
+
+    def _load_builder(self) -> TemplateFingerprint:
+        builder = self.builder
+        fingerprint: TemplateFingerprint = builder.build_fingerprint()
+        drop_outdated_copies(builder, fingerprint)
+        self._open_pool()
+        self._cleanup.enter_context(discounting_changes(builder))
+        with only_reading(fingerprint.readable, builder):
+            self._cleanup.enter_context(connected(builder))
+        return fingerprint
 
     def _removes_too_much(self, gone: int = 0) -> str:
         if self.options.allow_deletes or self.options.limit:  # a limited run removes nothing
@@ -164,11 +169,11 @@ class TemplateRun(Run):
         count = min(max(LEAST_TRIAL_ITEMS, TRIAL_ITEMS // self._chunk_count), len(fresh))
         return {fresh[len(fresh) * n // count] for n in range(count)}
 
-    def _take_in(self, outcome: Outcome) -> None:
+    def take_in(self, outcome: Outcome) -> None:
         if outcome.stopped:
             self._stopped.append(outcome)
             return
-        super()._take_in(outcome)
+        super().take_in(outcome)
         for key in outcome.vanished:
             self._vanished.add(key)
 

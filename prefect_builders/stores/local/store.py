@@ -44,6 +44,10 @@ class LocalStore(BSONStore):
     @abstractmethod
     def _documents(self) -> Collection: ...
 
+    @property
+    def in_memory(self) -> bool:
+        return not self.shared
+
     def count(self, criteria: Criteria = None, hint: Order = None) -> int:
         if not criteria and not hint:
             return self._documents.size()

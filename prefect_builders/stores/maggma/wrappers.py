@@ -106,6 +106,10 @@ class MethodWrapper(Wrapper):
         return bool(self._server and self._server.shared)
 
     @property
+    def in_memory(self) -> bool:
+        return self._in_memory
+
+    @property
     def networked(self) -> bool:
         return self.shared
 

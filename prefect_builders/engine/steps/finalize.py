@@ -1,0 +1,98 @@
+"""The last step: add up the chunks' outcomes, and end the run as if it had been in one process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from prefect_builders.engine.chunk import ChunkSpec, Outcome
+from prefect_builders.engine.handwritten.run import HandWrittenRun
+from prefect_builders.engine.local import run_locally
+from prefect_builders.engine.modes import is_incremental
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import name_of
+from prefect_builders.engine.report import Counts, Report
+from prefect_builders.engine.run import Run, Setting
+from prefect_builders.engine.start import in_stages
+from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_stage, resumed
+from prefect_builders.engine.steps.state import restore_state
+from prefect_builders.engine.template.run import TemplateRun
+from prefect_builders.incremental.records import Records
+
+
+def finalize(builder: Any, run: str) -> Report:
+    """End a run. Any stage that has not been planned yet runs here, on this machine's cores."""
+    with resumed(builder, run) as (plan, values):
+        reports = [*plan.earlier, finalize_stage(builder, plan, values)]
+
+        def run_stage(stage: Any, options: Options) -> Report:
+            return reports.pop(0) if reports else _run_here(stage, options, plan)
+
+        return in_stages(builder, plan.options, run_stage)
+
+
+def finalize_stage(builder: Any, plan: StoredPlan, values: StepLedger) -> Report:
+    """It can be called again after a failure. After a success, it only repeats the report."""
+    report: Report | None = values.read("report")
+    if report:
+        return report
+    stage, options = planned_stage(builder, plan)
+    if not plan.whole:
+        report = _settle(stage, options, plan, values)
+    elif not plan.chunks:
+        report = _run_here(stage, options, plan)
+    else:
+        counts = _outcome(1, plan, values).counts
+        report = Report(builder=name_of(stage), ok=plan.accepts(counts)) + counts
+    report = replace(report, seconds=(datetime.now(UTC) - plan.began).total_seconds())
+    if report.ok:
+        values.save("report", report)
+        values.entries.close()
+    return report
+
+
+def _run_here(stage: Any, options: Options, plan: StoredPlan) -> Report:
+    setting = Setting(run_id=plan.run_id, retrying=plan.retrying)
+    return run_locally(stage, replace(options, chunks=None), setting)
+
+
+def _outcome(chunk: int, plan: StoredPlan, values: StepLedger) -> Outcome:
+    error = f"chunk {chunk}/{plan.chunks} is not done"
+    missing = Outcome(counts=Counts(chunks=1, failed_chunks=1, errors=(error,)), problem=error)
+    return values.outcome(chunk) or missing
+
+
+def _settle(stage: Any, options: Options, plan: StoredPlan, values: StepLedger) -> Report:
+    setting = Setting(run_id=plan.run_id, retrying=plan.retrying, in_process=True)
+    run: Run
+    if is_incremental(stage):
+        run = _ResumedTemplateRun(stage, options, setting, values)
+    else:
+        run = _ResumedHandWrittenRun(stage, options, setting)
+    with run:
+        run.connect()
+        run.prechunk()
+        for chunk in range(1, plan.chunks + 1):
+            run.take_in(_outcome(chunk, plan, values))
+        return run.finalize()
+
+
+class _ResumedTemplateRun(TemplateRun):
+    def __init__(self, builder: Any, options: Options, setting: Setting, values: StepLedger):
+        super().__init__(builder, options, setting)
+        self._values = values
+
+    def _plan(self) -> None:
+        fingerprint = self._load_builder()
+        records = Records(self.builder, fingerprint, self.options.take_over)
+        restore_state(self, self._cleanup.enter_context(records), self._values, self._cleanup)
+        self._writing = ExitStack()
+        self.builder.total = len(self.plan.findings.work)
+
+
+class _ResumedHandWrittenRun(HandWrittenRun):
+    def _chunks_to_do(self) -> Iterator[ChunkSpec]:
+        return iter(())

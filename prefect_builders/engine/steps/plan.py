@@ -1,0 +1,190 @@
+"""A planned run in the ledger, which is all that its steps have in common.
+
+The run's values there have these names:
+
+    plan                  the `StoredPlan`
+    chunk/<n>             a list of the `ChunkSpec`s that make up chunk n
+    state, spool/<i>/<j>  what planning found, for a template's `finalize`
+    started/<n>           present once chunk n has been started
+    outcome/<n>           the `Outcome` of its last attempt
+    report                the `Report`, once the run has ended well
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from prefect_builders.engine import stored
+from prefect_builders.engine.chunk import Outcome
+from prefect_builders.engine.modes import is_incremental
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import is_staged, name_of, stores_of
+from prefect_builders.engine.report import Counts, Report
+from prefect_builders.engine.validation import check
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import ledger
+from prefect_builders.incremental.fingerprint import Fingerprint, digest, fingerprint
+from prefect_builders.incremental.fingerprint.parameters import attribute_for
+from prefect_builders.stores import as_store
+from prefect_builders.stores.documents.values import Document
+
+PARTS_NAMED = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredPlan:
+    """One stage of a builder, planned and split into numbered chunks.
+
+    Attributes
+    ----------
+    run : str
+        Its id, which the other steps are given.
+    run_id, retrying
+        As in `Setting`.
+    stage, stages : int
+        Which of the builder's stages it is, from 1, and how many there are. A map-reduce has two.
+    earlier : tuple of Report
+        How the stages before it ended.
+    whole : bool
+        The builder cannot be split, so its one chunk is a whole run.
+    query : dict, optional
+        The builder's own. Every step uses this one, in case it depends on the clock.
+    fingerprint, scope
+        Of the stage's code, and of what it reads. The other steps must have the same.
+    failures_allowed : int, optional
+        For the whole stage, if its number of items is known.
+    """
+
+    run: str
+    run_id: str
+    retrying: bool
+    options: Options
+    began: datetime
+    stage: int
+    stages: int
+    earlier: tuple[Report, ...]
+    chunks: int = 0
+    whole: bool = False
+    query: Document | None = field(default=None, repr=False)
+    fingerprint: Fingerprint | None = field(default=None, repr=False)
+    scope: str = ""
+    failures_allowed: int | None = None
+
+    def accepts(self, counts: Counts) -> bool:
+        """Whether the run can still end well, with a chunk that has these counts."""
+        if isinstance(counts, Report):
+            return counts.ok
+        allowed = self.failures_allowed
+        if allowed is None:
+            allowed = self.options.failures_allowed(counts.built + counts.failed)
+        return not counts.errors and counts.failed <= allowed
+
+
+class StepLedger:
+    """The values of one run."""
+
+    def __init__(self, entries: ledger.Ledger) -> None:
+        self.entries = entries
+
+    def save(self, name: str, value: Any) -> None:
+        self.entries.save_value(name, stored.dumps(value), lasting=name in ("plan", "report"))
+
+    def read(self, name: str) -> Any:
+        """None if there is no such value."""
+        data = self.entries.value(name)
+        return stored.loads(data) if data else None
+
+    def outcome(self, chunk: int) -> Outcome | None:
+        found: Outcome | None = self.read(f"outcome/{chunk}")
+        return found
+
+
+@contextmanager
+def step_ledger(builder: Any, run: str) -> Iterator[StepLedger]:
+    check_shareable(builder)
+    target = as_store(builder.targets[0])
+    with closing(target):
+        target.connect_without_creating()
+        with closing(target.sibling(ledger.SUFFIX, ledger.KEY)) as store:
+            yield StepLedger(ledger.Ledger(store, f"steps:{name_of(builder)}", run))
+
+
+@contextmanager
+def resumed(builder: Any, run: str) -> Iterator[tuple[StoredPlan, StepLedger]]:
+    """A run that `prechunk` planned. For as long as the block, the builder has the plan's query."""
+    with step_ledger(builder, run) as values:
+        plan = values.read("plan") if re.fullmatch(r"\w{1,64}", run) else None
+        if not plan:
+            raise ConfigurationError(
+                f"{name_of(builder)} has no run {run[:80]!r} beside "
+                f"{as_store(builder.targets[0]).name}. Give the id that `step prechunk` printed, "
+                "on a machine that sees the same database."
+            )
+        own, attribute = query_of(builder), attribute_for(builder, "query") or ""
+        differs = own and plan.query and stored.dumps(own) != stored.dumps(plan.query)
+        try:
+            if differs:
+                setattr(builder, attribute, plan.query)
+            yield plan, values
+        finally:
+            if differs:
+                setattr(builder, attribute, own)
+
+
+def check_shareable(builder: Any) -> None:
+    """Refuse a builder whose steps could not see each other's work."""
+    check(builder)
+    if not builder.targets:
+        raise ConfigurationError(f"{name_of(builder)} has no target to keep its plan beside.")
+    for store in stores_of(builder):
+        if as_store(store).in_memory and not getattr(store, "read_only", False):
+            raise ConfigurationError(
+                f"{as_store(store).name} lives in the memory of one process, so separate jobs "
+                "cannot share it. Use MongoDB, or SQLite if all jobs run on one machine."
+            )
+
+
+def stages_of(builder: Any, options: Options) -> list[tuple[Any, Options]]:
+    return builder.build_stages(options) if is_staged(builder) else [(builder, options)]
+
+
+def query_of(builder: Any) -> Document | None:
+    query = getattr(builder, attribute_for(builder, "query") or "query", None)
+    return query if isinstance(query, dict) else None
+
+
+def fingerprint_of(stage: Any) -> Fingerprint:
+    """Of its code and values. The stores that the code reads may change, as in any run."""
+    return fingerprint(stage, stage.build_settings() if is_incremental(stage) else {})
+
+
+def scope_of(stage: Any) -> str:
+    if is_incremental(stage):
+        return str(stage.build_identity().scope_digest)
+    return digest([[as_store(store).identity for store in stores_of(stage)], query_of(stage)])
+
+
+def planned_stage(builder: Any, plan: StoredPlan) -> tuple[Any, Options]:
+    """The plan's stage of the builder, with its options. Other code than the plan's is refused."""
+    stage, options = stages_of(builder, plan.options)[plan.stage - 1]
+    if not (was := plan.fingerprint):
+        return stage, options
+    refusal = f"{name_of(builder)} is not as it was when run {plan.run} was planned"
+    if (now := fingerprint_of(stage)).digest != was.digest:
+        parts = [n for n in {**was.parts, **now.parts} if was.parts.get(n) != now.parts.get(n)]
+        raise ConfigurationError(
+            f"{refusal}. It differs in: {', '.join(parts[:PARTS_NAMED]) or 'its code'}. Give every "
+            "machine the same code, or plan again. If a value differs in each process, such as "
+            'the time, set build_mode = "one process" or, if it is harmless, name it in untracked.'
+        )
+    if scope_of(stage) != plan.scope:
+        raise ConfigurationError(
+            f"{refusal}: it has other stores, or another query. Give every machine the same "
+            "addresses, or plan again."
+        )
+    return stage, options

@@ -1,0 +1,140 @@
+"""The first step: plan a stage, and leave its chunks in the ledger."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from prefect_builders.engine import retries
+from prefect_builders.engine.chunk import ChunkSpec
+from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.handwritten.run import HandWrittenRun
+from prefect_builders.engine.modes import Mode, decide, is_incremental
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import name_of
+from prefect_builders.engine.report import BuildFailed, Report
+from prefect_builders.engine.run import Run, Setting, logger_of
+from prefect_builders.engine.steps.finalize import finalize_stage
+from prefect_builders.engine.steps.plan import (
+    StepLedger,
+    StoredPlan,
+    fingerprint_of,
+    query_of,
+    resumed,
+    scope_of,
+    stages_of,
+    step_ledger,
+)
+from prefect_builders.engine.steps.state import save_state
+from prefect_builders.engine.template.run import TemplateRun
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.workers import Budget, cores
+
+USUAL_CHUNKS = 4
+
+
+def prechunk(builder: Any, options: Options, setting: Setting | None = None) -> StoredPlan:
+    """Plan the builder's first stage. `options.chunks` is the most chunks that it gets."""
+    return _plan_stage(builder, options, setting or Setting(), ())
+
+
+def prechunk_next(builder: Any, after: str) -> StoredPlan:
+    """Finalize a stage, and plan the next. Raises `BuildFailed` if a chunk is still to be done."""
+    with resumed(builder, after) as (plan, values):
+        if plan.stage == plan.stages:
+            raise ConfigurationError(f"{name_of(builder)} has no phase after that of run {after}.")
+        report = finalize_stage(builder, plan, values)
+        if report.errors:
+            raise BuildFailed(report)
+        setting = Setting(run_id=plan.run_id, retrying=plan.retrying)
+        return _plan_stage(builder, plan.options, setting, (*plan.earlier, report))
+
+
+def _plan_stage(
+    builder: Any, options: Options, setting: Setting, earlier: tuple[Report, ...]
+) -> StoredPlan:
+    run = secrets.token_hex(8)
+    with step_ledger(builder, run) as values:
+        stages = stages_of(builder, options)
+        stage, its_options = stages[len(earlier)]
+        plan = StoredPlan(
+            run=run,
+            run_id=setting.run_id,
+            retrying=setting.retrying,
+            options=options,
+            began=datetime.now(UTC),
+            stage=len(earlier) + 1,
+            stages=len(stages),
+            earlier=earlier,
+            query=query_of(builder),
+        )
+        # The workers of this machine do no chunks, and say nothing of how many there should be.
+        setting = replace(setting, in_process=True, remote=False, budget=Budget(1))
+        if reason := _why_whole(stage, its_options):
+            logger_of(stage).info("%s is one chunk, because %s.", name_of(stage), reason)
+            idle = is_incremental(stage) and not stage.plan(**vars(its_options)).to_build
+            plan = replace(plan, whole=True, chunks=0 if idle else 1)
+            values.entries.open(resume_last=False)
+        else:
+            split = _split_template if is_incremental(stage) else _split_hand_written
+            known = replace(plan, fingerprint=fingerprint_of(stage), scope=scope_of(stage))
+            plan = split(stage, its_options, setting, known, values)
+        values.save("plan", plan)  # last, so that half a plan is never taken for the whole
+        return plan
+
+
+def _why_whole(stage: Any, options: Options) -> str:
+    if (decision := decide(stage, options)).mode is not Mode.CHUNKS:
+        return decision.reason
+    shared = attribute_use.changed(stage, "prechunk") & attribute_use.mentioned(stage, "finalize")
+    return f"finalize uses {min(shared)}, which prechunk sets" if shared else ""
+
+
+def _plan(run: Run, values: StepLedger) -> Iterator[ChunkSpec]:
+    run.connect()
+    retries.retried(run.prechunk, run.options, retries.plan_may_heal, lambda: run.cancelled)
+    values.entries.open(resume_last=False)
+    return iter(run.next_chunk, None)
+
+
+def _split_template(
+    stage: Any, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
+) -> StoredPlan:
+    with TemplateRun(stage, options, setting) as run:
+        count = 0
+        for count, spec in enumerate(_plan(run, values), 1):
+            values.save(f"chunk/{count}", [spec])
+        run.logger.info("The plan for %s: %s.", run.name, run.outline())
+        save_state(run, values)
+        allowed = options.failures_allowed(run.plan.findings.items)
+        return replace(plan, chunks=count, failures_allowed=allowed)
+
+
+class _SplittingRun(HandWrittenRun):
+    """It calls `prechunk`, and reads no items even if that turns out to be of no use."""
+
+    splittable = True
+
+    def _chunks_to_do(self) -> Iterator[ChunkSpec]:
+        chunks = [] if self.ledger.complete else self._split()
+        self.splittable = chunks is not None
+        return self._planned_chunks(chunks or [])
+
+
+def _split_hand_written(
+    stage: Any, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
+) -> StoredPlan:
+    """One of `prechunk`'s chunks keeps one core busy, so each job gets several of them."""
+    jobs = options.chunks or USUAL_CHUNKS
+    setting = replace(setting, budget=Budget(jobs * (options.workers or cores())))
+    with _SplittingRun(stage, replace(options, chunks=None), setting) as run:
+        specs = list(_plan(run, values))
+        if not run.splittable:
+            return replace(plan, whole=True, chunks=1, fingerprint=None)
+    jobs = min(jobs, len(specs))
+    for job in range(jobs):
+        values.save(f"chunk/{job + 1}", specs[job::jobs])
+    return replace(plan, chunks=jobs)

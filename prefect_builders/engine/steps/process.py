@@ -1,0 +1,130 @@
+"""The second step: build one chunk on this machine's cores, and leave its outcome in the ledger."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
+from prefect_builders.engine.dispatch import loaded_for
+from prefect_builders.engine.handwritten.chunks import LoadedWithLedger, PrechunkSpec
+from prefect_builders.engine.local import build_chunk, run_locally
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import name_of
+from prefect_builders.engine.report import Counts, Report
+from prefect_builders.engine.run import Setting
+from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_stage, resumed
+from prefect_builders.engine.template.messages import TemplateSpec
+from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TRIAL_ITEMS
+from prefect_builders.errors import Cancelled, ConfigurationError
+from prefect_builders.incremental.findings import Status
+from prefect_builders.workers import Budget, cores
+from prefect_builders.workers.stopper import Stopper
+
+
+def process(
+    builder: Any, run: str, chunk: int, workers: int | None = None, stopper: Stopper | None = None
+) -> Report:
+    """Do what is left of a chunk. The report is not `ok` if the chunk would fail the run."""
+    with resumed(builder, run) as (plan, values):
+        if not 1 <= chunk <= plan.chunks:
+            numbers = f"chunks 1 to {plan.chunks:,}" if plan.chunks else "no chunks"
+            raise ConfigurationError(f"run {run} has {numbers}, and no chunk {chunk}.")
+        label = f"{chunk}/{plan.chunks}"
+        title = Report(builder=f"{name_of(builder)}, chunk {label}")
+        if values.read("report"):  # the run has ended well, and its chunks are forgotten
+            return title
+        outcome = values.outcome(chunk)
+        if not outcome or outcome.problem:
+            stage, options = planned_stage(builder, plan)
+            options = replace(options, workers=workers or options.workers or cores())
+            outcome = _attempt(stage, options, plan, chunk, values, stopper or Stopper())
+            values.save(f"outcome/{chunk}", outcome)
+        return replace(title + outcome.counts, ok=plan.accepts(outcome.counts))
+
+
+def _attempt(
+    stage: Any, options: Options, plan: StoredPlan, chunk: int, values: StepLedger, stopper: Stopper
+) -> Outcome:
+    again = bool(values.read(f"started/{chunk}"))
+    values.save(f"started/{chunk}", True)
+    retrying = again or plan.retrying
+    if plan.whole:
+        setting = Setting(
+            run_id=plan.run_id, retrying=retrying, on_start=lambda run: stopper.add(run.cancel)
+        )
+        report = run_locally(stage, replace(options, chunks=None), setting)
+        return Outcome(counts=report, problem="" if report.ok else report.summary())
+    specs = values.read(f"chunk/{chunk}")
+    with loaded_for(stage, specs[0], Budget(options.workers or 1), retrying) as loaded:
+        stopper.add(loaded.pool.close)
+        if isinstance(loaded, LoadedWithLedger):
+            outcomes = _hand_written(loaded, specs)
+        else:
+            outcomes = _template(loaded, _repeated(specs[0]) if again else specs[0], plan)
+    if stopper.stopped:
+        raise Cancelled("the run was cancelled")
+    return _together(outcomes, f"{chunk}/{plan.chunks}")
+
+
+def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[Outcome]:
+    built = [loaded.ledger.built_by(spec.entry) for spec in specs]
+    left = [spec for spec, count in zip(specs, built, strict=True) if count is None]
+    return [Outcome(counts=Counts(built=sum(filter(None, built)))), *_build(loaded, left)]
+
+
+def _repeated(spec: TemplateSpec) -> TemplateSpec:
+    """By now any of its items may have a document, or an entry in the failure log."""
+    logged, new = Status.LOGGED.value, Status.NEW.value
+    work = [(key, status & ~new | logged, hint) for key, status, hint in spec.work]
+    return replace(spec, work=work, may_be_repeated=True)
+
+
+def _template(loaded: LoadedBuilder, spec: TemplateSpec, plan: StoredPlan) -> list[Outcome]:
+    """As in one run, a few items go first if the builder may be broken altogether."""
+    work, parts = list(spec.work), CHUNKS_PER_WORKER * loaded.pool.budget.size
+    if not spec.trial or len(work) <= max(2 * TRIAL_ITEMS, plan.failures_allowed or 0):
+        return _build(loaded, _parts(spec, work, parts))
+    stride = len(work) // TRIAL_ITEMS
+    trial = _build(loaded, _parts(spec, work[::stride], loaded.pool.budget.size))
+    del work[::stride]
+    if any(each.counts.built or each.counts.gone for each in trial):
+        return trial + _build(loaded, _parts(spec, work, parts))
+    error = (
+        f"chunk {spec.label} stopped early: the items tried all failed. Good documents are as they "
+        f"were. To try every item, plan again with max_failures at {len(spec.work)} or more."
+    )
+    return [*trial, Outcome(counts=Counts(errors=(error,), unfinished=len(work)), problem=error)]
+
+
+def _parts(spec: TemplateSpec, work: list[Any], most: int) -> list[TemplateSpec]:
+    count = min(most, len(work))
+    bounds = pairwise(len(work) * n // count for n in range(count + 1))
+    return [
+        replace(spec, label=f"{spec.label} part {n}", work=work[start:end], trial=0)
+        for n, (start, end) in enumerate(bounds, 1)
+    ]
+
+
+def _build(loaded: LoadedBuilder, specs: Sequence[ChunkSpec]) -> list[Outcome]:
+    with ThreadPoolExecutor(2 * loaded.pool.budget.size) as threads:
+        try:
+            futures = [threads.submit(copy_context().run, build_chunk, loaded, s) for s in specs]
+            return [future.result() for future in futures]
+        except BaseException:
+            loaded.pool.close()  # or the threads would be waited for
+            raise
+
+
+def _together(outcomes: list[Outcome], label: str) -> Outcome:
+    counts = sum((each.counts for each in outcomes), Counts())
+    failures = tuple(replace(each, chunk=label) for each in counts.failures)
+    return Outcome(
+        counts=replace(counts, chunks=1, failed_chunks=int(bool(counts.errors)), failures=failures),
+        problem=next((each.problem for each in outcomes if each.problem), ""),
+        vanished=tuple(key for each in outcomes for key in each.vanished),
+    )
