@@ -23,7 +23,11 @@ from prefect_builders.incremental.leftovers import too_many_removals
 from prefect_builders.incremental.own_writes import OwnWrites
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.reads.guard import only_reading
-from prefect_builders.incremental.reads.tracking import TemplateFingerprint, drop_outdated_copies, versions_after
+from prefect_builders.incremental.reads.tracking import (
+    TemplateFingerprint,
+    drop_outdated_copies,
+    versions_after,
+)
 from prefect_builders.incremental.spool import Spool
 
 CHUNKS_PER_WORKER = 4
