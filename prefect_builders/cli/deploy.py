@@ -41,6 +41,8 @@ def deploy(
     git_credentials: str | None = None,
     image: str | None = None,
     job_variable: list[str] | None = None,
+    fan_out: bool = False,
+    max_jobs: int | None = None,
     options: Shared = _DEFAULTS,
     **flags: Unpack[arguments.FlowFlags],
 ) -> None:
@@ -62,6 +64,10 @@ def deploy(
         The container image, for a Docker or Kubernetes pool.
     job_variable
         NAME=VALUE, where VALUE is JSON or text, or env.NAME=TEXT. It may be repeated.
+    fan_out
+        Make each chunk a flow run of its own in the pool.
+    max_jobs
+        How many of those are in flight at once. The default is 8.
     """
     from prefect_builders.deployments import deploy as deploying
 
@@ -74,6 +80,8 @@ def deploy(
         git_credentials=git_credentials,
         image=image,
         job_variables=dict(map(_job_variable, job_variable or ())),
+        fan_out=fan_out,
+        max_jobs=max_jobs,
         **asdict(options),
         **flags,
     )

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from prefect import Flow
 
 from prefect_builders.deployments.code_locations import CodeLocation
-from prefect_builders.deployments.entrypoint import Entrypoint, builders_of
+from prefect_builders.deployments.entrypoint import FOR_CHUNKS, Entrypoint, builders_of
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.engine.run import check_networked
+from prefect_builders.engine.steps.plan import check_shareable
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.deployable import find_variable
@@ -29,12 +30,13 @@ _loading = ContextVar("loading", default=False)
 
 @dataclass(frozen=True)
 class Definition:
-    """A deployment whose flow is known to load."""
+    """A deployment whose flow is known to load. One `for_chunks` only serves another."""
 
     name: str
     flow: Flow[..., Any]
     entrypoint: str
     pull_step: dict[str, Any]
+    for_chunks: bool = False
 
     @property
     def full_name(self) -> str:
@@ -87,8 +89,19 @@ def define(
             if passing_folder:
                 _check_lasting(runnable_of(flow), passing_folder)
             name = _name(file, flow, select, options)
+            if settings.get("max_jobs"):
+                definitions.append(_for_chunks(name, entrypoint, loaded, pull_step))
             definitions.append(Definition(name, flow, entrypoint.path, pull_step))
     return definitions
+
+
+def _for_chunks(name: str, parent: Entrypoint, loaded: Any, step: dict[str, Any]) -> Definition:
+    if not (builders := builders_of(parent.flow(loaded, connect=False))):
+        raise ConfigurationError("fan_out is for the chunks of builders, and there are none.")
+    for builder in builders.values():
+        check_shareable(builder)
+    entrypoint = replace(parent, settings={**parent.settings, FOR_CHUNKS: True})
+    return Definition(name, entrypoint.flow(loaded, connect=False), entrypoint.path, step, True)
 
 
 def _load(file: str) -> Any:

@@ -16,13 +16,17 @@ from prefect_builders.deployments.code_locations import (
     location_of,
 )
 from prefect_builders.deployments.definitions import define, file_of
+from prefect_builders.deployments.entrypoint import builders_of
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.deployments.pools import job_variables_for, read_pool
 from prefect_builders.deployments.registration import Deployment, Placement, prefect_api, register
 from prefect_builders.deployments.schedules import schedule_of
-from prefect_builders.engine.options import split_options
+from prefect_builders.engine.options import check_number, split_options
+from prefect_builders.engine.run import check_networked
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import split_name
+
+USUAL_JOBS, MOST_JOBS = 8, 1_000
 
 
 def deploy(
@@ -35,6 +39,8 @@ def deploy(
     git_credentials: str | None = None,
     image: str | None = None,
     job_variables: Mapping[str, Any] | None = None,
+    fan_out: bool = False,
+    max_jobs: int | None = None,
     **options: Any,
 ) -> list[Deployment]:
     """Make or update deployments on a work pool. If anything is wrong, nothing is changed.
@@ -54,6 +60,10 @@ def deploy(
         The container image, for a pool that has one.
     job_variables : dict, optional
         Values for the pool's job template.
+    fan_out : bool
+        Make each chunk a flow run of its own in the pool.
+    max_jobs : int, optional
+        How many of those are in flight at once. The default is 8.
     **options
         As in `DeploymentOptions`: `cron`, `interval`, `name`, `tags`, `after` and so on. Also
         those of `builder_flow`, such as `workers`, `retries` and `max_failures`.
@@ -61,6 +71,12 @@ def deploy(
     settings, others = split_options(options)
     file, chosen = file_of(target), DeploymentOptions(**others)
     schedule = schedule_of(chosen)
+    check_number("max_jobs", max_jobs, least=1, most=MOST_JOBS)
+    if max_jobs and not fan_out:
+        raise ConfigurationError("max_jobs needs fan_out.")
+    if fan_out and chosen.dask:
+        raise ConfigurationError("give fan_out or dask, but not both.")
+    settings |= {"max_jobs": max_jobs or USUAL_JOBS} if fan_out else {}
     if queue is not None and (not queue.strip() or set(queue) & set("/%&><")):
         raise ConfigurationError(f"the queue name {queue!r} must be text without / % & > or <.")
     given = location_of(os.fspath(source or "."), branch, git_credentials)
@@ -70,6 +86,9 @@ def deploy(
         placement = Placement(pool, queue, job_variables_for(work_pool, variables))
         location = given if source else _default_location(file, work_pool, given)
         definitions = define(file, location, chosen, settings)
+        if fan_out and work_pool.type != "process":  # each chunk has a container of its own
+            for builder in (b for each in definitions for b in builders_of(each.flow).values()):
+                check_networked(builder, without="fan-out")
         return register(client, definitions, chosen, schedule, placement)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode
 
@@ -19,8 +19,12 @@ from prefect import Flow
 from prefect_builders.deployments.dask import task_runner_for
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.flows.as_flow import as_flow
+from prefect_builders.flows.chunk_flow import chunk_flow
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_graph, runnable_of
+
+FOR_CHUNKS = "for_chunks"
+"""The setting that asks for the flow of a fanned-out deployment's chunks."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,9 @@ class Entrypoint:
 
     def flow(self, loaded: Any, *, connect: bool) -> Flow[..., Any]:
         settings, select = dict(self.settings), self.select
+        if settings.pop(FOR_CHUNKS, False):
+            parent = replace(self, settings=settings).flow(loaded, connect=False)
+            return chunk_flow(parent.name, builders_of(parent))
         if self.dask:
             settings["task_runner"] = task_runner_for(self.dask, connect=connect)
         if isinstance(loaded, list | tuple) and len(loaded) > 1:

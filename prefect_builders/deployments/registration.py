@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import UUID
 
@@ -92,7 +92,8 @@ def register(
         for definition, before in known:
             id = before.id if before else _reserve(client, definition, undo)
             made.append(Deployment(definition.full_name, id))
-            unwanted += automations.install(client, id, definition.full_name, options, undo)
+            own = replace(options, after=[]) if definition.for_chunks else options
+            unwanted += automations.install(client, id, definition.full_name, own, undo)
         for definition, before in known:
             # A person's pause is kept. That of `serve`, as it shut down, is not.
             paused = bool(before and before.work_pool_name and before.paused)
@@ -100,7 +101,7 @@ def register(
         undo.pop_all()
     for automation in unwanted:
         client.delete_automation(automation)
-    return made
+    return [each for each, it in zip(made, definitions, strict=True) if not it.for_chunks]
 
 
 def _existing(
@@ -148,6 +149,7 @@ def _save(
     placement: Placement,
     paused: bool,
 ) -> None:
+    whole = not definition.for_chunks
     client.create_deployment(
         client.create_flow_from_name(definition.flow.name),
         definition.name,
@@ -157,9 +159,9 @@ def _save(
         pull_steps=[definition.pull_step],
         parameter_openapi_schema=definition.flow.parameters.model_dump_for_openapi(),
         enforce_parameter_schema=True,
-        schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule else [],
+        schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule and whole else [],
         paused=paused,
-        concurrency_limit=1,
+        concurrency_limit=1 if whole else None,
         concurrency_options=ConcurrencyOptions(collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
         work_pool_name=placement.pool,
         work_queue_name=placement.queue,

@@ -40,6 +40,8 @@ class Setting:
         Chunks are sent to other machines.
     budget : Budget, optional
         The workers that this run shares with others.
+    fan_out : callable, optional
+        Runs a builder with its chunks as jobs elsewhere, in place of this machine's workers.
     on_start : callable
         It is given each run as it starts, so that another thread can cancel it.
     """
@@ -50,6 +52,7 @@ class Setting:
     in_process: bool = False
     remote: bool = False
     budget: Budget | None = None
+    fan_out: Callable[[Any, Options, Setting], Report] | None = None
     on_start: Callable[[Run], None] = lambda run: None
 
 

@@ -12,21 +12,15 @@ from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.handwritten.run import HandWrittenRun
 from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import is_staged, is_template
+from prefect_builders.engine.protocol import is_staged
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.engine.validation import check
-from prefect_builders.errors import ConfigurationError
 
 
 def start(builder: Any, options: Options, setting: Setting) -> Run:
     kind = TemplateRun if is_incremental(builder) else HandWrittenRun
-    if kind is HandWrittenRun and is_template(builder) and not builder.build_function().is_plain:
-        raise ConfigurationError(
-            f"{builder.name} finds its own items, so its calls cannot be batched, async, limited "
-            "or cached. Use query=, or have get_items go through super().get_items()."
-        )
     return kind(builder, options, setting)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from prefect_builders.flows import status_page
 from prefect_builders.flows.cluster import fitted
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.description import describe
+from prefect_builders.flows.fan_out import FanOut
 from prefect_builders.flows.flow_run import run_to_end
 from prefect_builders.flows.form import PLAN_ONLY, Form
 from prefect_builders.flows.monitor import monitoring
@@ -40,7 +42,10 @@ def build(builder: Any, label: str, inputs: Inputs, setting: Setting) -> tuple[R
     post, started = partial(status_page.post, label, builder.targets), Status(BUILDING)
     try:
         post(started)
-        report = in_stages(builder, inputs.options, partial(_build_stage, setting=setting))
+        if setting.fan_out:
+            report = setting.fan_out(builder, inputs.options, setting)
+        else:
+            report = in_stages(builder, inputs.options, partial(_build_stage, setting=setting))
     except BaseException as error:
         post(status_page.after_error(error))
         raise
@@ -61,7 +66,7 @@ def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
         return tasks.finalize(run)
 
 
-def builder_flow(builder: Any, **settings: Any) -> Flow[..., Report]:
+def builder_flow(builder: Any, *, max_jobs: int = 0, **settings: Any) -> Flow[..., Report]:
     """Make a Prefect flow that runs a builder, ours or maggma's.
 
     The flow returns a `Report`, or raises `BuildFailed`, which has one. Its parameters are the
@@ -71,6 +76,8 @@ def builder_flow(builder: Any, **settings: Any) -> Flow[..., Report]:
     Parameters
     ----------
     builder : Builder
+    max_jobs : int
+        `deploy(fan_out=True)` sets it: how many chunks are flow runs in the pool at once.
     **settings
         The `Options` that hold for every run, such as `workers`, `retries` and `max_failures`.
         `retries` applies to the tasks, not to the flow. Other keywords are passed on to
@@ -87,6 +94,9 @@ def builder_flow(builder: Any, **settings: Any) -> Flow[..., Report]:
             if answers.get(PLAN_ONLY):
                 plans, message = plan_only(name, {name: Look(chosen, name)}, inputs)
                 return plans.get(name), message
+            if max_jobs:
+                changed = {each: answers[each] for each in inputs.changed}
+                setting = replace(setting, fan_out=FanOut(max_jobs, {name: chosen}, changed))
             return build(chosen, name, inputs, setting)
 
         return run_to_end(work, repeatable=getattr(builder, "idempotent", True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from prefect import Flow
@@ -15,6 +16,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import flow_name
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.description import describe
+from prefect_builders.flows.fan_out import FanOut
 from prefect_builders.flows.flow_run import run_to_end
 from prefect_builders.flows.form import PLAN_ONLY, Form
 from prefect_builders.flows.graph_run import GraphRun, labels_of
@@ -26,6 +28,7 @@ def dataflow_flow(
     dataflow: DataFlow,
     *,
     node_timeout: float | None = None,
+    max_jobs: int = 0,
     **settings: Any,
 ) -> Flow[..., GraphReport]:
     """Make a Prefect flow in which each node is a task, and each builder a subflow.
@@ -38,7 +41,7 @@ def dataflow_flow(
     dataflow : DataFlow
     node_timeout : float, optional
         Seconds after which an attempt at a node is killed. `Node.with_options` overrides it.
-    **settings
+    max_jobs, **settings
         As for `builder_flow`. `workers` is how many nodes run at once, and how many worker
         processes the builders share. `retries` and `retry_delay` apply to each node too.
     """
@@ -54,6 +57,8 @@ def dataflow_flow(
             inputs = form.inputs(answers)
             if answers.get(PLAN_ONLY):
                 return plan_only(dataflow.id, _looks(dataflow), inputs)
+            if max_jobs:
+                setting = replace(setting, fan_out=FanOut(max_jobs, dataflow.builders(), {}))
             report = GraphRun(dataflow, inputs.options, node_timeout, setting).run()
             return publish(report, inputs, setting.retrying)
 

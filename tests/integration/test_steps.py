@@ -220,3 +220,15 @@ def test_a_store_that_the_code_reads_may_change_between_the_steps(pair, mongo):
     process(make(), plan.run, 2)
     finalize(make(), plan.run)
     assert (in_steps(make)[1].built, set(column(pair[1], "a").values())) == (12, {3})
+
+
+@pytest.mark.parametrize(("settings", "count"), [({"batch_size": 3}, 4), ({"cache_on": ["g"]}, 2)])
+def test_the_steps_make_no_more_calls_than_one_run(pair, settings, count):
+    def function(given):
+        return [{} for _ in given] if "batch_size" in settings else {}
+
+    def make():
+        return MapBuilder.from_function(function, *pair, untracked=["settings"], **settings)
+
+    _, report = in_steps(make, replace(OPTIONS, workers=2))
+    assert (report.built, report.calls) == (12, count)

@@ -43,6 +43,11 @@ class HandWrittenRun(Run):
                 f"{self.name} picks its own items in get_items, so its orphans cannot be known. "
                 "Give it a query instead, or turn delete_orphans off."
             )
+        if is_template(builder) and not builder.build_function().is_plain:
+            raise ConfigurationError(
+                f"{self.name} finds its own items, so its calls cannot be batched, async, limited "
+                "or cached. Use query=, or have get_items go through super().get_items()."
+            )
         if self.options.full:
             self.logger.warning("%s chooses its own items, so `full` cannot add any.", self.name)
         self._done = 0

@@ -50,6 +50,8 @@ class StoredPlan:
         Which of the builder's stages it is, from 1, and how many there are. A map-reduce has two.
     earlier : tuple of Report
         How the stages before it ended.
+    jobs : int
+        How many chunks are expected to run at once.
     whole : bool
         The builder cannot be split, so its one chunk is a whole run.
     query : dict, optional
@@ -68,6 +70,7 @@ class StoredPlan:
     stage: int
     stages: int
     earlier: tuple[Report, ...]
+    jobs: int
     chunks: int = 0
     whole: bool = False
     query: Document | None = field(default=None, repr=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,16 +30,18 @@ from prefect_builders.engine.steps.plan import (
     step_ledger,
 )
 from prefect_builders.engine.steps.state import save_state
-from prefect_builders.engine.template.run import TemplateRun
+from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.workers import Budget, cores
 
-USUAL_CHUNKS = 4
+USUAL_JOBS = 4
 
 
-def prechunk(builder: Any, options: Options, setting: Setting | None = None) -> StoredPlan:
-    """Plan the builder's first stage. `options.chunks` is the most chunks that it gets."""
-    return _plan_stage(builder, options, setting or Setting(), ())
+def prechunk(
+    builder: Any, options: Options, setting: Setting | None = None, jobs: int = USUAL_JOBS
+) -> StoredPlan:
+    """Plan the builder's first stage, in `options.chunks` chunks or else in enough for `jobs`."""
+    return _plan_stage(builder, options, setting or Setting(), jobs, ())
 
 
 def prechunk_next(builder: Any, after: str) -> StoredPlan:
@@ -50,11 +53,11 @@ def prechunk_next(builder: Any, after: str) -> StoredPlan:
         if report.errors:
             raise BuildFailed(report)
         setting = Setting(run_id=plan.run_id, retrying=plan.retrying)
-        return _plan_stage(builder, plan.options, setting, (*plan.earlier, report))
+        return _plan_stage(builder, plan.options, setting, plan.jobs, (*plan.earlier, report))
 
 
 def _plan_stage(
-    builder: Any, options: Options, setting: Setting, earlier: tuple[Report, ...]
+    builder: Any, options: Options, setting: Setting, jobs: int, earlier: tuple[Report, ...]
 ) -> StoredPlan:
     run = secrets.token_hex(8)
     with step_ledger(builder, run) as values:
@@ -69,10 +72,12 @@ def _plan_stage(
             stage=len(earlier) + 1,
             stages=len(stages),
             earlier=earlier,
+            jobs=jobs,
             query=query_of(builder),
         )
         # The workers of this machine do no chunks, and say nothing of how many there should be.
-        setting = replace(setting, in_process=True, remote=False, budget=Budget(1))
+        budget = Budget(math.ceil(jobs / CHUNKS_PER_WORKER))
+        setting = replace(setting, in_process=True, remote=False, budget=budget)
         if reason := _why_whole(stage, its_options):
             logger_of(stage).info("%s is one chunk, because %s.", name_of(stage), reason)
             idle = is_incremental(stage) and not stage.plan(**vars(its_options)).to_build
@@ -128,7 +133,7 @@ def _split_hand_written(
     stage: Any, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
 ) -> StoredPlan:
     """One of `prechunk`'s chunks keeps one core busy, so each job gets several of them."""
-    jobs = options.chunks or USUAL_CHUNKS
+    jobs = options.chunks or plan.jobs
     setting = replace(setting, budget=Budget(jobs * (options.workers or cores())))
     with _SplittingRun(stage, replace(options, chunks=None), setting) as run:
         specs = list(_plan(run, values))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -9,6 +10,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from prefect_builders.calls.function import Function
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.dispatch import loaded_for
 from prefect_builders.engine.handwritten.chunks import LoadedWithLedger, PrechunkSpec
@@ -65,7 +67,8 @@ def _attempt(
         if isinstance(loaded, LoadedWithLedger):
             outcomes = _hand_written(loaded, specs)
         else:
-            outcomes = _template(loaded, _repeated(specs[0]) if again else specs[0], plan)
+            spec = _repeated(specs[0]) if again else specs[0]
+            outcomes = _template(loaded, spec, stage.build_function(), plan)
     if stopper.stopped:
         raise Cancelled("the run was cancelled")
     return _together(outcomes, f"{chunk}/{plan.chunks}")
@@ -84,9 +87,14 @@ def _repeated(spec: TemplateSpec) -> TemplateSpec:
     return replace(spec, work=work, may_be_repeated=True)
 
 
-def _template(loaded: LoadedBuilder, spec: TemplateSpec, plan: StoredPlan) -> list[Outcome]:
+def _template(
+    loaded: LoadedBuilder, spec: TemplateSpec, function: Function, plan: StoredPlan
+) -> list[Outcome]:
     """As in one run, a few items go first if the builder may be broken altogether."""
     work, parts = list(spec.work), CHUNKS_PER_WORKER * loaded.pool.budget.size
+    if not function.is_plain:  # a cut must cost no call, so equal inputs and batches stay together
+        parts = 1 if function.cache_on else min(parts, function.concurrency or parts)
+        return _build(loaded, _parts(spec, work, parts, function.batch_size or 1))
     if not spec.trial or len(work) <= max(2 * TRIAL_ITEMS, plan.failures_allowed or 0):
         return _build(loaded, _parts(spec, work, parts))
     stride = len(work) // TRIAL_ITEMS
@@ -101,9 +109,10 @@ def _template(loaded: LoadedBuilder, spec: TemplateSpec, plan: StoredPlan) -> li
     return [*trial, Outcome(counts=Counts(errors=(error,), unfinished=len(work)), problem=error)]
 
 
-def _parts(spec: TemplateSpec, work: list[Any], most: int) -> list[TemplateSpec]:
-    count = min(most, len(work))
-    bounds = pairwise(len(work) * n // count for n in range(count + 1))
+def _parts(spec: TemplateSpec, work: list[Any], most: int, unit: int = 1) -> list[TemplateSpec]:
+    units = math.ceil(len(work) / unit)
+    count = min(most, units)
+    bounds = pairwise(units * n // count * unit for n in range(count + 1))
     return [
         replace(spec, label=f"{spec.label} part {n}", work=work[start:end], trial=0)
         for n, (start, end) in enumerate(bounds, 1)

@@ -1,0 +1,181 @@
+"""Starting a plan's chunks as flow runs, and seeing them to their end.
+
+What a chunk did is in the ledger. Its flow run's state says only whether to wait or to start again.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from httpx import HTTPError
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
+from prefect.logging import get_run_logger
+from prefect.states import Cancelled as CancelledState
+from prefect.states import Cancelling, Crashed, Scheduled
+
+from prefect_builders.engine.steps.plan import StoredPlan
+from prefect_builders.errors import Cancelled, ConfigurationError
+from prefect_builders.flows import server
+from prefect_builders.flows.chunk_flow import process_item
+from prefect_builders.pages import grouper
+from prefect_builders.tasks.policy import as_task
+from prefect_builders.workers.stopper import Stopper
+
+POLL_SECONDS = 2.0
+IDLE_SECONDS = 30.0
+"""If no worker takes a chunk for this long, the pool has no free slot. Workers ask every 10 s."""
+STARTING_SECONDS = 15 * 60.0
+"""A run that is Pending has no heartbeat yet, so nothing else would notice that it is lost."""
+RUNS_IN_A_REQUEST = 100
+
+
+@dataclass(frozen=True)
+class PoolAccess:
+    """What the builders of one run share: the places in flight, and the run's own machine."""
+
+    deployment: str
+    parent: FlowRun
+    places: threading.Semaphore
+    own_machine: threading.Lock
+
+
+@dataclass
+class _Job:
+    chunk: int
+    state: State[Any] = field(default_factory=Scheduled)
+    since: float = field(default_factory=time.monotonic)
+
+
+class ChunkRuns:
+    """The parent run holds a slot of the pool, which may be the only one.
+
+    So when none of its chunks has run for a while, it takes them back one by one, and builds them.
+    """
+
+    def __init__(
+        self, pool: PoolAccess, builder: Any, plan: StoredPlan, arguments: Mapping[str, Any]
+    ) -> None:
+        self._pool, self._builder, self._plan, self._arguments = pool, builder, plan, arguments
+        self._waiting = deque(range(1, plan.chunks + 1))
+        self._jobs: dict[UUID, _Job] = {}
+        self._here: Future[Any] | None = None
+        self._losses = Counter[int]()
+        self._last_active = time.monotonic()
+        self._stopper = Stopper()
+
+    def cancel(self) -> None:
+        self._stopper.stop()
+
+    def build_all(self) -> None:
+        try:
+            while self._waiting or self._jobs or self._here:
+                with suppress(HTTPError):  # the chunks go on while the server is away
+                    self._step()
+                if self._stopper.stopped:
+                    raise Cancelled("the run was cancelled")
+                time.sleep(POLL_SECONDS if self._waiting or self._jobs or self._here else 0)
+        except BaseException:
+            self._stopper.stop()
+            server.save("the cancellation of its chunks", self._cancel_jobs)
+            raise
+
+    def _step(self) -> None:
+        if self._here and self._here.done():
+            self._here = None
+        if server.is_cancelled():
+            self.cancel()
+            return
+        self._read_states()
+        while self._waiting and self._pool.places.acquire(blocking=False):
+            try:
+                self._submit(self._waiting[0])
+            except BaseException:
+                self._pool.places.release()
+                raise
+            self._waiting.popleft()
+        if any(not job.state.is_scheduled() for job in self._jobs.values()):
+            self._last_active = time.monotonic()
+        if self._jobs and not self._here and time.monotonic() - self._last_active > IDLE_SECONDS:
+            self._take_back(next(iter(self._jobs)))
+
+    def _label(self, chunk: int) -> str:
+        return f"{chunk}/{self._plan.chunks}"
+
+    def _submit(self, chunk: int) -> None:
+        parent = self._pool.parent
+        try:
+            run: Any = run_deployment(
+                self._pool.deployment,
+                parameters={**self._arguments, "chunk": chunk},
+                flow_run_name=f"{self._arguments['builder']} {chunk} of {self._plan.chunks}",
+                work_queue_name=parent.work_queue_name,
+                job_variables=parent.job_variables,
+                timeout=0,
+            )
+        except ObjectNotFound:
+            raise ConfigurationError(
+                f"the deployment {self._pool.deployment} has gone. Deploy again."
+            ) from None
+        self._jobs[run.id] = _Job(chunk)
+
+    def _read_states(self) -> None:
+        states, client = {}, server.run_client()
+        for ids in grouper(list(self._jobs), RUNS_IN_A_REQUEST):
+            wanted = FlowRunFilter(id=FlowRunFilterId(any_=ids))
+            states |= {r.id: r.state for r in client.read_flow_runs(flow_run_filter=wanted)}
+        for id, job in list(self._jobs.items()):
+            state = states.get(id) or Crashed(message="Its flow run was deleted.")
+            if state.type != job.state.type:
+                job.state, job.since = state, time.monotonic()
+            if state.is_pending() and time.monotonic() - job.since > STARTING_SECONDS:
+                state = Crashed(message=f"It did not start in {STARTING_SECONDS / 60:g} minutes.")
+                client.set_flow_run_state(id, state)
+            if state.is_final():
+                self._ended(self._forget(id), state)
+
+    def _forget(self, id: UUID) -> int:
+        self._pool.places.release()
+        return self._jobs.pop(id).chunk
+
+    def _ended(self, chunk: int, state: State[Any]) -> None:
+        self._last_active = time.monotonic()
+        self._losses[chunk] += state.is_crashed()
+        again = state.is_crashed() and self._losses[chunk] <= self._plan.options.retries
+        if again:
+            self._waiting.appendleft(chunk)
+        if not state.is_completed():
+            words = "was lost, and is started again" if again else f"ended {state.name}"
+            get_run_logger().warning("Chunk %s %s: %s", self._label(chunk), words, state.message)
+
+    def _take_back(self, id: UUID) -> None:
+        message = "No worker was free, so the parent run builds this chunk."
+        server.run_client().set_flow_run_state(id, CancelledState(name="Skipped", message=message))
+        chunk = self._forget(id)
+
+        def build_here() -> None:
+            with self._pool.own_machine:
+                process_item(self._builder, self._plan.run, chunk, self._stopper)
+
+        name = f"process_item {self._label(chunk)}"
+        task = as_task(build_here, self._plan.options, name="process_item", task_run_name=name)
+        self._here = server.in_background(task)
+
+    def _cancel_jobs(self, client: SyncPrefectClient) -> None:
+        message = "The run that it belongs to was stopped."
+        for id, job in list(self._jobs.items()):
+            self._forget(id)
+            ending = CancelledState if job.state.is_scheduled() else Cancelling
+            with suppress(ObjectNotFound):
+                client.set_flow_run_state(id, ending(message=message))

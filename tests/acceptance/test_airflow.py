@@ -1,0 +1,143 @@
+"""The printed DAG under real Airflow, which cannot share Prefect's environment."""
+
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from prefect_builders import pipeline_flow
+from prefect_builders.loading.files import load
+from tests.support.command import command
+from tests.support.operating import Project
+from tests.support.servers import BIN, ROOT
+from tests.support.shop import contents
+
+AIRFLOW = "apache-airflow-core==3.3.2"
+pytestmark = pytest.mark.timeout(900)
+
+
+class Airflow:
+    def __init__(self, folder):
+        self.home, self.program = folder / "home", folder / "environment" / "bin" / "airflow"
+        (self.home / "dags").mkdir(parents=True)
+        environment = self.program.parents[1]
+        install = ["pip", "install", "--python", environment, AIRFLOW]
+        for step in (["venv", "--python", sys.executable, environment], install):
+            subprocess.run([BIN / "uv", "-q", *step], check=True)
+        done = self.call("db", "migrate")
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def call(self, *arguments, program=None):
+        env = {"AIRFLOW_HOME": str(self.home), "AIRFLOW__CORE__LOAD_EXAMPLES": "false"}
+        return command(*arguments, env=env, cwd=self.home, program=program or self.program)
+
+    def add(self, name, *arguments, cwd):
+        printed = command("airflow", "--name", name, *arguments, cwd=cwd)
+        assert printed.returncode == 0, printed.stderr
+        (self.home / "dags" / f"{name}.py").write_text(printed.stdout)
+
+    def test(self, name):
+        done = self.call("dags", "test", name)
+        return done.returncode, done.stdout + done.stderr
+
+    def ask(self, query, *values):
+        with closing(sqlite3.connect(self.home / "airflow.db")) as database:
+            return database.execute(query, values).fetchall()
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory):
+    return Airflow(tmp_path_factory.mktemp("airflow"))
+
+
+def test_the_flights_pipeline_gives_the_flows_targets(airflow, prefect, tmp_path, monkeypatch):
+    def example(folder):
+        monkeypatch.chdir(folder)
+        return load(f"{ROOT}/examples/flights_pipeline.py:make_dataflow").__globals__
+
+    def targets(builders):
+        with_stores = [builder.target for builder in builders]
+        found = [contents(store) for store in with_stores]
+        for store in with_stores:
+            store.close()
+        return found
+
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for name in ("flow", "dag"):
+        (tmp_path / name).mkdir()
+    by_flow = example(tmp_path / "flow")
+    dataflow = by_flow["make_dataflow"]("month == 1 & day == 1")
+    dataflow.select(["save flights", "save airports"], upstream=True).execute()
+    shutil.copytree(tmp_path / "flow", tmp_path / "dag", dirs_exist_ok=True)
+    pipeline_flow(by_flow["__builders__"])()
+
+    file = ROOT / "examples" / "flights_pipeline.py"
+    airflow.add("flights", file, "--chunks", 2, "--workers", 1, cwd=tmp_path / "dag")
+    status, log = airflow.test("flights")
+    assert status == 0, log
+    expected = targets(by_flow["__builders__"])
+    assert targets(example(tmp_path / "dag")["__builders__"]) == expected
+    assert len(expected[-1]) == 831
+    assets = airflow.ask("SELECT uri FROM asset JOIN asset_event ON asset_id = asset.id")
+    names = ("destinations", "legs", "punctuality", "service")
+    assert sorted(assets) == [(f"flights.db/{name}",) for name in names]
+
+    status, log = airflow.test("flights")
+    assert (status, log.count(": 0 built"), ", chunk " in log) == (0, 4, False)
+
+
+NAME = """a'b" {{ 1/0 }} $(touch x) é\n-[1]"""
+AWKWARD = f"""
+from prefect_builders.mapreduce import MapReduceBuilder
+
+def emit(item):
+    return [(item["k"] % 2, times(item, 1))]
+
+def total(key, values):
+    return {{"n": sum(values)}}
+
+__builder__ = MapReduceBuilder(store("items"), store("sums"), [emit], total, name={NAME!r})
+"""
+
+
+def test_names_stay_text_and_a_failed_chunk_names_its_keys(airflow, tmp_path):
+    project, file = Project(tmp_path, AWKWARD).fill(), "-it's {{ ds }} $x.py"
+    (project.code / "shop.py").rename(project.code / file)
+    settings = ["--chunks", 2, "--workers", 1, "--retries", 0, "--cron", "0 3 * * *"]
+    airflow.add("awkward", *settings, "--", file, cwd=project.code)
+    (tmp_path / "fail-7").touch()
+    status, log = airflow.test("awkward")
+    assert (status, "failed: 7: ValueError: no price" in log) == (1, True), log
+    query = "SELECT state FROM task_instance WHERE dag_id = 'awkward' AND task_id LIKE '%.process'"
+    assert airflow.ask(f"{query} ORDER BY map_index") == [("success",), ("failed",)]
+    assert project.keys_seen() == list(range(12))
+
+    (tmp_path / "fail-7").unlink()
+    status, log = airflow.test("awkward")
+    assert status == 0, log
+    assert (project.keys_seen(), project.built("sums")) == ([7], {0: 30, 1: 36})
+    assert not list(tmp_path.rglob("x"))
+
+
+def test_the_steps_from_a_shell_import_no_prefect(tmp_path):
+    project = Project(tmp_path, "\n__builders__ = [__builder__, shuffled]\n").fill()
+
+    def step(name, *flags):
+        env = {"PYTHONPROFILEIMPORTTIME": "1"}
+        done = project.run("prefect-builders", "step", name, "shop.py", *flags, env=env)
+        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert ("bson" in imported, "prefect" in imported) == (True, False)
+        return done
+
+    assert "Add --select NAME" in step("prechunk").stderr
+    select = f"--select={project.name}"
+    plan = json.loads(step("prechunk", select, "--chunks", 1, "--json").stdout)
+    run = [select, "--run", plan["run"]]
+    assert (plan["chunks"], step("finalize", *run).returncode) == (1, 1)
+    assert step("process", *run, "--chunk", 1).returncode == 0
+    done = step("finalize", *run)
+    assert (done.returncode, f"{project.name}: 12 built" in done.stdout) == (0, True)
