@@ -167,7 +167,7 @@ def _builds(runnable: Any) -> Iterator[str]:
         raise ConfigurationError(f"a DAG is made of builders, not a {type(runnable).__name__}.")
     else:
         builders, graph = runnable.builders(), runnable.graph()
-        if others := [name for name in runnable.nodes if name not in builders]:
+        if others := [name for name in graph.order() if name not in builders]:
             raise ConfigurationError(
                 f"a DAG is made of builders, and {others[0]} is another kind of node. "
                 "Choose the builders with --select."

@@ -141,7 +141,7 @@ def _loaded(
         loaded = load(file)
         builder = runnable_of(loaded, select)
         if is_graph(builder):
-            if len(builders := builder.builders()) != 1 or len(builder.nodes) != 1:
+            if len(builders := builder.builders()) != 1 or len(builder.graph().needs) != 1:
                 names = ", ".join(builders) or "it has none"
                 raise ConfigurationError(f"a step is for one builder. Add --select NAME ({names}).")
             [builder] = builders.values()

@@ -5,6 +5,7 @@ What a chunk did is in the ledger. Its flow run's state says only whether to wai
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import Counter, deque
@@ -72,7 +73,7 @@ class ChunkRuns:
         self._jobs: dict[UUID, _Job] = {}
         self._here: Future[Any] | None = None
         self._losses = Counter[int]()
-        self._last_active = time.monotonic()
+        self._no_slot_after = math.inf
         self._stopper = Stopper()
 
     def cancel(self) -> None:
@@ -106,8 +107,10 @@ class ChunkRuns:
                 raise
             self._waiting.popleft()
         if any(not job.state.is_scheduled() for job in self._jobs.values()):
-            self._last_active = time.monotonic()
-        if self._jobs and not self._here and time.monotonic() - self._last_active > IDLE_SECONDS:
+            self._no_slot_after = math.inf
+        elif self._jobs:
+            self._no_slot_after = min(self._no_slot_after, time.monotonic() + IDLE_SECONDS)
+        if self._jobs and not self._here and time.monotonic() > self._no_slot_after:
             self._take_back(next(iter(self._jobs)))
 
     def _label(self, chunk: int) -> str:
@@ -131,7 +134,7 @@ class ChunkRuns:
         self._jobs[run.id] = _Job(chunk)
 
     def _read_states(self) -> None:
-        states, client = {}, server.run_client()
+        states, client = dict[UUID, State[Any] | None](), server.run_client()
         for ids in grouper(list(self._jobs), RUNS_IN_A_REQUEST):
             wanted = FlowRunFilter(id=FlowRunFilterId(any_=ids))
             states |= {r.id: r.state for r in client.read_flow_runs(flow_run_filter=wanted)}
@@ -150,7 +153,7 @@ class ChunkRuns:
         return self._jobs.pop(id).chunk
 
     def _ended(self, chunk: int, state: State[Any]) -> None:
-        self._last_active = time.monotonic()
+        self._no_slot_after = math.inf
         self._losses[chunk] += state.is_crashed()
         again = state.is_crashed() and self._losses[chunk] <= self._plan.options.retries
         if again:

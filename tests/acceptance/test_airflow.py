@@ -1,52 +1,19 @@
-"""The printed DAG under real Airflow, which cannot share Prefect's environment."""
+"""The printed DAG under real Airflow, and the steps that it calls."""
 
 import json
 import shutil
-import sqlite3
-import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 
 from prefect_builders import pipeline_flow
 from prefect_builders.loading.files import load
-from tests.support.command import command
+from tests.support.airflow import Airflow
 from tests.support.operating import Project
-from tests.support.servers import BIN, ROOT
+from tests.support.servers import ROOT
 from tests.support.shop import contents
 
-AIRFLOW = "apache-airflow-core==3.3.2"
 pytestmark = pytest.mark.timeout(900)
-
-
-class Airflow:
-    def __init__(self, folder):
-        self.home, self.program = folder / "home", folder / "environment" / "bin" / "airflow"
-        (self.home / "dags").mkdir(parents=True)
-        environment = self.program.parents[1]
-        install = ["pip", "install", "--python", environment, AIRFLOW]
-        for step in (["venv", "--python", sys.executable, environment], install):
-            subprocess.run([BIN / "uv", "-q", *step], check=True)
-        done = self.call("db", "migrate")
-        assert done.returncode == 0, done.stdout + done.stderr
-
-    def call(self, *arguments, program=None):
-        env = {"AIRFLOW_HOME": str(self.home), "AIRFLOW__CORE__LOAD_EXAMPLES": "false"}
-        return command(*arguments, env=env, cwd=self.home, program=program or self.program)
-
-    def add(self, name, *arguments, cwd):
-        printed = command("airflow", "--name", name, *arguments, cwd=cwd)
-        assert printed.returncode == 0, printed.stderr
-        (self.home / "dags" / f"{name}.py").write_text(printed.stdout)
-
-    def test(self, name):
-        done = self.call("dags", "test", name)
-        return done.returncode, done.stdout + done.stderr
-
-    def ask(self, query, *values):
-        with closing(sqlite3.connect(self.home / "airflow.db")) as database:
-            return database.execute(query, values).fetchall()
 
 
 @pytest.fixture(scope="module")

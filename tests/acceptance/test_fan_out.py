@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 
+import psutil
 import pytest
 
 from prefect_builders import ConfigurationError, deploy
@@ -49,16 +50,19 @@ def test_a_lost_worker_costs_its_chunk_and_retry_redoes_only_what_failed(api, pr
     hold.touch()
     fail.touch()
     with ExitStack() as stack:
-        first = pool_worker(api.server, pool, project.folder)
-        first.command += ["--limit", "1"]  # so it has the parent, and no chunk
-        stack.enter_context(first)
+        workers = [pool_worker(api.server, pool, project.folder) for _ in range(3)]
+        for worker in workers:
+            worker.command += ["--limit", "1"]  # so the parent and its chunk have one each
+        for worker in workers[:2]:
+            stack.enter_context(worker)
+        poll(lambda: len(api.post(f"work_pools/{pool}/workers/filter")) == 2)
         run = api.start(made.id, multiplier=3)
-        poll(lambda: api.state(run)["type"] == "RUNNING")
-        with pool_worker(api.server, pool, project.folder):
-            poll(project.seen)
-            assert states(api, run) == ["RUNNING"]
+        [(_, pid)] = poll(project.seen)
+        assert states(api, run) == ["RUNNING"]
+        above = {process.pid for process in psutil.Process(pid).parents()}
+        next(worker for worker in workers[:2] if worker.process.pid in above).stop()
         hold.unlink()
-        stack.enter_context(pool_worker(api.server, pool, project.folder))
+        stack.enter_context(workers[2])
         ending = api.ending(run, 200)
         assert (ending["type"], "11 built" in ending["message"]) == ("FAILED", True)
         assert states(api, run) == ["COMPLETED", "CRASHED", "FAILED"]

@@ -224,11 +224,10 @@ def test_a_store_that_the_code_reads_may_change_between_the_steps(pair, mongo):
 
 @pytest.mark.parametrize(("settings", "count"), [({"batch_size": 3}, 4), ({"cache_on": ["g"]}, 2)])
 def test_the_steps_make_no_more_calls_than_one_run(pair, settings, count):
-    def function(given):
-        return [{} for _ in given] if "batch_size" in settings else {}
-
     def make():
-        return MapBuilder.from_function(function, *pair, untracked=["settings"], **settings)
+        if "batch_size" in settings:
+            return MapBuilder.from_batch_function(lambda batch: batch, *pair, **settings)
+        return MapBuilder.from_function(lambda item: {}, *pair, **settings)
 
     _, report = in_steps(make, replace(OPTIONS, workers=2))
     assert (report.built, report.calls) == (12, count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -32,6 +33,7 @@ def process(
     builder: Any, run: str, chunk: int, workers: int | None = None, stopper: Stopper | None = None
 ) -> Report:
     """Do what is left of a chunk. The report is not `ok` if the chunk would fail the run."""
+    started = time.monotonic()
     with resumed(builder, run) as (plan, values):
         if not 1 <= chunk <= plan.chunks:
             numbers = f"chunks 1 to {plan.chunks:,}" if plan.chunks else "no chunks"
@@ -46,7 +48,8 @@ def process(
             options = replace(options, workers=workers or options.workers or cores())
             outcome = _attempt(stage, options, plan, chunk, values, stopper or Stopper())
             values.save(f"outcome/{chunk}", outcome)
-        return replace(title + outcome.counts, ok=plan.accepts(outcome.counts))
+        ok, seconds = plan.accepts(outcome.counts), time.monotonic() - started
+        return replace(title + outcome.counts, ok=ok, seconds=seconds)
 
 
 def _attempt(
