@@ -43,7 +43,9 @@ def test_the_flights_pipeline_gives_the_flows_targets(airflow, prefect, tmp_path
     pipeline_flow(by_flow["__builders__"])()
 
     file = ROOT / "examples" / "flights_pipeline.py"
-    airflow.add("flights", file, "--chunks", 2, "--workers", 1, cwd=tmp_path / "dag")
+    airflow.add(
+        "flights", file, "--chunks", 2, "--workers", 1, "--retries", 0, cwd=tmp_path / "dag"
+    )
     status, log = airflow.test("flights")
     assert status == 0, log
     expected = targets(by_flow["__builders__"])
@@ -84,9 +86,14 @@ def test_names_stay_text_and_a_failed_chunk_names_its_keys(airflow, tmp_path):
     assert project.keys_seen() == list(range(12))
 
     (tmp_path / "fail-7").unlink()
+    # Without a scheduler to pick up a cleared task, this runs the one task again in its DAG run.
+    failed = "SELECT task_id, run_id FROM task_instance WHERE state = 'failed' AND dag_id = ?"
+    [(task, run)] = airflow.ask(failed, "awkward")
+    done = airflow.call("tasks", "test", "awkward", task, run, "--map-index", 1)
+    assert project.keys_seen() == [7], done.stdout + done.stderr
     status, log = airflow.test("awkward")
     assert status == 0, log
-    assert (project.keys_seen(), project.built("sums")) == ([7], {0: 30, 1: 36})
+    assert (project.keys_seen(), project.built("sums")) == ([], {0: 30, 1: 36})
     assert not list(tmp_path.rglob("x"))
 
 
