@@ -63,7 +63,8 @@ class Limits:
             return max(0.001, self._next_look - time.time())
         if not self._interval:
             return 0
-        while self._turns and self._turns[0] < time.time() - LATE_SECONDS:
+        too_late = time.time() - LATE_SECONDS * max(1, self._interval)
+        while self._turns and self._turns[0] < too_late:
             self._turns.popleft()
         if not self._turns:
             self._reserve(waiting if self._calls_are_quick else min(waiting, self.slots - running))

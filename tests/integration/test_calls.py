@@ -9,6 +9,7 @@ from itertools import accumulate
 import pytest
 
 from prefect_builders import BuildFailed, MapBuilder, RetryLater, builder_flow
+from tests.support.command import command
 from tests.support.servers import wait_for
 from tests.support.shop import column, docs
 
@@ -137,3 +138,26 @@ def test_an_outage_is_not_multiplied_by_chunks_and_retries(sqlite):
     with pytest.raises(BuildFailed) as caught:
         builder_flow(builder, workers=2, retry_delay=0)()
     assert caught.value.report.calls < 400
+
+
+BUILDER = """
+from prefect_builders import MapBuilder
+from prefect_builders.stores import SQLiteStore
+
+async def label(items):
+    return items
+
+stores = (SQLiteStore("test.db", name, key="k") for name in ("source", "target"))
+__builder__ = MapBuilder.from_batch_function(label, *stores, cache_on=["g"])
+"""
+
+
+def test_the_command_counts_calls_and_prunes(pair, tmp_path):
+    def output(name, *flags):
+        return command(name, "labels.py", *flags, cwd=tmp_path).stdout
+
+    (tmp_path / "labels.py").write_text(BUILDER)
+    assert "1 call to make, 14 saved by the cache" in output("plan")
+    assert "0 failed, 1 call, 14 saved by the cache" in output("run", "--local")
+    pair[0].remove_docs({"g": 1})
+    assert output("prune") == "label: 1 removed from the cache\n"

@@ -76,6 +76,7 @@ class CallPlan:
 def planned_calls(builder: TemplateBuilder, plan: Planned, chunks: int = 1) -> Iterator[CallPlan]:
     """With a cache, this reads the items to build. Nothing is written."""
     function = builder.build_function()
+    function.check()
     with closing(Spool[Step]()) as steps:
         work = plan.findings.work
         for step in _by_input(builder, plan) if function.cache_on else map(Step, work):
