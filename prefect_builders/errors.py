@@ -55,6 +55,10 @@ class NotPortable(ConfigurationError):
     """An object cannot be sent to another process."""
 
 
+class HeldBack(TerminalError):
+    """A source has failed a check of the builder that writes it."""
+
+
 class Cancelled(TerminalError):
     """The run was told to stop."""
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
+from prefect_builders.engine.checks import validate_checks
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.start import run_serially
@@ -28,6 +29,9 @@ class Builder(ABC):
         The most results that `update_targets` gets at once.
     timeout : float, optional
         Seconds after which `process_item` is killed.
+    checks : list of callable, optional
+        Each is given the target, or each of the targets, after a run's writes, and fails by raising
+        or by returning False. Until it passes, runs fail and builders downstream are held back.
 
     Attributes
     ----------
@@ -43,6 +47,7 @@ class Builder(ABC):
     """
 
     idempotent: ClassVar[bool] = True
+    build_takes_checks: ClassVar[bool] = True
     timeout: float | None = None
     build_mode: str | None = None
 
@@ -62,6 +67,7 @@ class Builder(ABC):
         targets: Store | Iterable[Store],
         chunk_size: int = 1000,
         timeout: float | None = None,
+        checks: Sequence[Callable[..., Any]] | None = None,
     ) -> None:
         self.sources = list(sources) if isinstance(sources, Iterable) else [sources]
         self.targets = list(targets) if isinstance(targets, Iterable) else [targets]
@@ -70,6 +76,9 @@ class Builder(ABC):
         self.logger = logging.getLogger(type(self).__name__)
         if timeout is not None:  # a subclass may have set its own already
             self.timeout = timeout
+        if checks is not None:
+            validate_checks(checks, self.targets)
+            self.checks = checks
 
     def connect(self) -> None:
         """Connect the stores. It is called in each process that uses the builder."""

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 from prefect_builders.errors import BuildersError
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
+from prefect_builders.incremental.verdicts import CheckResult
 
 MAX_FAILURES_LISTED = 50
 MAX_SLOWEST = 5
@@ -57,6 +58,8 @@ class Counts:
         Chunks in all, and those that could not finish.
     failures, errors : tuple
         The first failed items, and the first errors that stopped a chunk or the run.
+    checks : tuple of CheckResult
+        How each of the builder's checks ended.
     slowest : tuple of Timing
         The items that took longest.
     """
@@ -79,6 +82,7 @@ class Counts:
     failed_chunks: int = 0
     failures: tuple[Failure, ...] = field(default=(), repr=False)
     errors: tuple[str, ...] = field(default=(), repr=False)
+    checks: tuple[CheckResult, ...] = field(default=(), repr=False)
     slowest: tuple[Timing, ...] = field(default=(), repr=False)
 
     def __add__(self, other: Counts) -> Self:
@@ -87,6 +91,10 @@ class Counts:
         total["errors"] = tuple(dict.fromkeys(total["errors"]))[:MAX_FAILURES_LISTED]
         total["slowest"] = tuple(sorted(total["slowest"], reverse=True)[:MAX_SLOWEST])
         return replace(self, **total)
+
+    @property
+    def failed_checks(self) -> list[CheckResult]:
+        return [check for check in self.checks if check.error]
 
     def numbers(self) -> dict[str, int]:
         values = {f.name: getattr(self, f.name) for f in fields(Counts)}
@@ -126,7 +134,8 @@ class Report(Counts):
         counts = ", ".join(f"{count:,} {words}" for words, count in shown.items())
         items = map(_in_one_line, self.failures)
         errors = [*self.errors, *items][:ERRORS_IN_SUMMARY]
-        return "\n  ".join([f"{self.builder}: {counts} ({self.seconds:.1f} s)", *errors])
+        checks = map(check_in_one_line, self.checks)
+        return "\n  ".join([f"{self.builder}: {counts} ({self.seconds:.1f} s)", *errors, *checks])
 
 
 def place_in(traceback: str) -> str:
@@ -136,6 +145,13 @@ def place_in(traceback: str) -> str:
     return f"{PurePath(theirs[-1][0]).name}:{theirs[-1][1]}" if theirs else ""
 
 
+def check_in_one_line(check: CheckResult) -> str:
+    if not check.error:
+        return f"check {check.name}: passed"
+    where = place_in(check.traceback)
+    return f"check {check.name}: failed: {check.error}" + (f" ({where})" if where else "")
+
+
 def _in_one_line(failure: Failure) -> str:
     places = [place_in(failure.traceback), failure.chunk and f"chunk {failure.chunk}"]
     where = ", ".join(filter(None, places))
@@ -143,7 +159,7 @@ def _in_one_line(failure: Failure) -> str:
 
 
 class BuildFailed(BuildersError):
-    """A run ended with failed chunks or too many failed items. Good results were written."""
+    """A chunk, a check or too many items failed. Good results were written."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

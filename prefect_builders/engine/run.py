@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from prefect_builders.calls.event_loop import wait_for
+from prefect_builders.engine.checks import Checks, hold_back, owner_by_name
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.modes import Decision, Mode, decide
 from prefect_builders.engine.options import Options
@@ -93,7 +94,13 @@ class Run(ABC):
         """Work out what there is to do. If it fails, it can be called again."""
         self._cleanup.close()
         self.counts = Counts()
+        hold_back(self.name, self.builder.sources, self.builder.targets)
         self._plan()
+        self.checks.begin(will_write=self.progress()[1] != 0)
+
+    @property
+    def checks(self) -> Checks:
+        return Checks(self.builder, owner_by_name(self.builder))
 
     def cancel(self) -> None:
         """Kill the work in progress, and hand out no more. Any thread may call it."""
@@ -148,7 +155,7 @@ class Run(ABC):
     def ok(self) -> bool:
         counts = self.counts
         allowed = self.options.failures_allowed(counts.built + counts.failed)
-        return not counts.errors and counts.failed <= allowed
+        return not (counts.errors or counts.failed_checks) and counts.failed <= allowed
 
     @property
     def complete(self) -> bool:

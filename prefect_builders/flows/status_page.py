@@ -20,7 +20,7 @@ from prefect.client.schemas.filters import ArtifactCollectionFilter
 from prefect.client.schemas.objects import ArtifactCollection
 
 from prefect_builders.engine.report import Report
-from prefect_builders.errors import BuildersError, Cancelled
+from prefect_builders.errors import BuildersError, Cancelled, HeldBack
 from prefect_builders.flows import server
 from prefect_builders.flows.description import collection_name
 from prefect_builders.flows.markdown import block, slug, table, text
@@ -61,7 +61,8 @@ def _why_not_fresh(report: Report, inputs: Inputs) -> str:
     failed = report.failed + report.failed_earlier
     reasons = {
         f"{failed:,} failed": failed,
-        "the last run failed": not (report.ok or failed),
+        "a check failed": report.failed_checks,
+        "the last run failed": not (report.ok or failed or report.failed_checks),
         f"{report.unfinished:,} not reached": report.unfinished,
         f"{report.left_out:,} waiting on an upstream failure": report.left_out,
         "built with other parameters than the code's": inputs.changed and report.built,
@@ -72,6 +73,8 @@ def _why_not_fresh(report: Report, inputs: Inputs) -> str:
 def after_error(error: BaseException) -> Status:
     if not isinstance(error, Exception):  # a signal, which is also how a worker cancels
         return Status(STOPPED)
+    if isinstance(error, HeldBack):
+        return Status("Not fresh: waiting on an upstream check", [block(str(error))])
     verdict = STOPPED if isinstance(error, Cancelled) else "Not fresh: the last run failed"
     return Status(verdict, [block(str(explain(error)))])
 

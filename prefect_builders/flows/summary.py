@@ -54,8 +54,21 @@ def counts_of(report: Report) -> str:
 
 
 def problems_of(report: Report) -> Iterator[str]:
-    """The errors and the failed items, each with its builder."""
+    """The checks, the errors and the failed items, each with its builder."""
     reports = _reports(report)
+    checks = [
+        [
+            text(c.name),
+            f"failed: {text(c.error)}" if c.error else "passed",
+            text(place_in(c.traceback)),
+            text(name),
+        ]
+        for name, each in reports.items()
+        for c in each.checks
+    ]
+    if checks:
+        yield "### Checks"
+        yield table(["check", "result", "raised at", "builder"], checks)
     errors = [
         list(map(text, [error.partition('\n  File "')[0], place_in(error), name]))
         for name, each in reports.items()

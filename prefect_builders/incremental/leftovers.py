@@ -28,9 +28,16 @@ class Fate(Enum):
 
 
 def sort_leftovers(
-    records: Records, keys: Sequence[Any], deleting: bool, also_ours: Container[str] = ()
+    records: Records,
+    keys: Sequence[Any],
+    deleting: bool,
+    also_ours: Container[str] = (),
+    holding: bool = False,
 ) -> Iterator[tuple[Any, Reason, Fate]]:
-    """What to do with each of these absent keys, if its document is still the builder's."""
+    """What to do with each of these absent keys, if its document is still the builder's.
+
+    While `holding`, superseded documents are marked like orphans, and not deleted.
+    """
     target, archive = records.target, records.builder.archive
     superseded = set(map(order_key, records.lineage.superseded(keys, target.store)))
     for key, text in target.tags(keys):
@@ -41,7 +48,7 @@ def sort_leftovers(
         reason = Reason.SUPERSEDED if order_key(key) in superseded else Reason.ORPHAN
         if state is State.FAILED:
             yield key, reason, Fate.DISCARD
-        elif deleting or reason is Reason.SUPERSEDED:
+        elif deleting or (reason is Reason.SUPERSEDED and (archive or not holding)):
             yield key, reason, Fate.DELETE
         elif state is (State.ARCHIVED if archive else State.ORPHAN):
             yield key, reason, Fate.LEAVE
@@ -50,10 +57,10 @@ def sort_leftovers(
 
 
 def settle_leftovers(
-    records: Records, keys: Sequence[Any], deleting: bool, tag: Tag
+    records: Records, keys: Sequence[Any], deleting: bool, tag: Tag, holding: bool = False
 ) -> Counter[Fate]:
     """Delete or mark them. Each is checked again first: its source may have come back."""
-    fates = list(sort_leftovers(records, records.lineage.absent(keys), deleting))
+    fates = list(sort_leftovers(records, records.lineage.absent(keys), deleting, holding=holding))
     records.target.delete([key for key, _, fate in fates if fate in (Fate.DELETE, Fate.DISCARD)])
 
     def new_mark(key: Any, document: Document) -> Document:

@@ -129,7 +129,8 @@ def is_first_owner(owner: str) -> bool:
 
 def read_manifests(store: Store) -> list[Manifest]:
     names = [each.name for each in fields(Manifest)]
-    found = (checked(entry, "the manifest", FORMAT) for entry in store.query())
+    entries = store.query({"checks": {"$exists": False}})  # the others are in `verdicts`
+    found = (checked(entry, "the manifest", FORMAT) for entry in entries)
     return [Manifest(**{name: entry[name] for name in names}) for entry in found]
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Self
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
-from prefect_builders.incremental import failures, manifest
+from prefect_builders.incremental import failures, manifest, verdicts
 from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
 from prefect_builders.incremental.listing import close_listing
 from prefect_builders.incremental.manifest import Manifest
@@ -119,7 +119,7 @@ class Records:
 
     def forget(self, owner: str) -> None:
         """Remove the records of a builder whose documents are now this one's."""
-        self._manifests.delete([owner])
+        self._manifests.delete([owner, verdicts.PREFIX + owner])
         FailureLog(self.failure_log.store, owner).clear()
 
     def failures(self) -> Iterator[Failure]:

@@ -113,6 +113,10 @@ class ReducePhase(Phase):
         self.reducer, self.combiner = reducer, combiner
         super().__init__(pairs, target)
 
+    def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
+        super().join(whole, identity)
+        self.checks = getattr(whole, "checks", ())
+
     def build_identity(self) -> Identity:
         """Format 1 knew this phase by the store of pairs, and the query for its own among them."""
         query = {marks.TAG: {"$regex": f"^1:{self._identity.part_of}:"}}

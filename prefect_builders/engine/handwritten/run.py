@@ -16,7 +16,7 @@ from prefect_builders.engine.handwritten.chunks import BatchSpec, LoadedWithLedg
 from prefect_builders.engine.handwritten.prechunk import Unsplittable, adjusted, split
 from prefect_builders.engine.modes import Mode, without_chunks
 from prefect_builders.engine.protocol import is_template, items_of, stores_of
-from prefect_builders.engine.report import Counts
+from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import ledger
@@ -185,6 +185,15 @@ class HandWrittenRun(Run):
                 {"state": "failed", "error": {"$exists": True}}
             )
             self.counts += Counts(failed_earlier=max(0, recorded - self.counts.failed))
+
+    def finalize(self) -> Report:
+        """The checks come last, because the builder's own `finalize` may write too."""
+        super().finalize()
+        checks, targets = self.checks, self.builder.targets
+        for target in targets if checks.listed else ():
+            as_store(target).connect()
+        self.counts += Counts(checks=checks.run(targets, self.options.take_over))
+        return self.report()
 
     def _call_finalize(self) -> None:
         if not self.ledger.complete:

@@ -48,10 +48,12 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned) -> None:
         records.failure_log.remove(keys)
 
 
-def remove_leftovers(plan: Planned, keys: Iterable[Any], deleting: bool) -> Counts:
+def remove_leftovers(
+    plan: Planned, keys: Iterable[Any], deleting: bool, holding: bool = False
+) -> Counts:
     fates = Counter[Fate]()
     for page in pages(keys):
-        fates += settle_leftovers(plan.records, page, deleting, plan.tag)
+        fates += settle_leftovers(plan.records, page, deleting, plan.tag, holding)
     deleted = fates[Fate.DELETE] + fates[Fate.DISCARD]
     marked = fates[Fate.MARK] + fates[Fate.ARCHIVE]
     return Counts(deleted=deleted, orphans=fates.total() - deleted, new_orphans=marked)
@@ -73,6 +75,7 @@ def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: i
         counts.gone == vanished  # or the builder dropped some, and no link leads to those
         and settled >= len(findings.leftovers)  # or the source of one has come back
         and counts.failed + counts.failed_earlier <= logged
+        and not counts.failed_checks  # or deletions are held back, which only a scan finds again
     )
     made = own_writes.checkpoint(tally if exact else None, logged)
     return made.as_stored() if made else records.manifest.checkpoint

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from prefect_builders.calls.connection import connected
+from prefect_builders.engine.checks import Checks, hold_back
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.report import Counts
 from prefect_builders.engine.run import Run
@@ -20,6 +21,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.findings import Status, Work
 from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.leftovers import too_many_removals
+from prefect_builders.incremental.live_view import LiveView
 from prefect_builders.incremental.own_writes import OwnWrites
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.reads.guard import only_reading
@@ -97,6 +99,7 @@ class TemplateRun(Run):
     def _load_builder(self) -> TemplateFingerprint:
         builder = self.builder
         fingerprint: TemplateFingerprint = builder.build_fingerprint()
+        hold_back(self.name, [read.store for read in fingerprint.reads])
         drop_outdated_copies(builder, fingerprint)
         self._open_pool()
         self._cleanup.enter_context(discounting_changes(builder))
@@ -130,7 +133,10 @@ class TemplateRun(Run):
     @property
     def ok(self) -> bool:
         failed = self.counts.failed + self.counts.failed_earlier
-        return not self.counts.errors and failed <= self._failures_allowed
+        return (
+            not (self.counts.errors or self.counts.failed_checks)
+            and failed <= self._failures_allowed
+        )
 
     def _next(self) -> ChunkSpec | None:
         if self._stopped and self.counts.built:  # so the builder works, and they had bad luck
@@ -188,17 +194,40 @@ class TemplateRun(Run):
             self.counts += Counts(errors=(f"the source shrank during the run: {refusal}",))
         if self._cut_short:
             self.counts += Counts(orphans=self.plan.findings.counts[Reason.ORPHAN])
+            self._run_checks()
         else:
             if self.counts.built:
                 self.counts += bookkeeping.find_overwritten(self.plan)
-            leftovers = chain(self.plan.findings.leftovers, self._vanished)
-            deleting = self.builder.delete_orphans and self.ok
-            self.counts += bookkeeping.remove_leftovers(self.plan, leftovers, deleting)
+            self._check_and_remove_leftovers()
             self.counts += Counts(orphans=self.plan.findings.standing_orphans)
         self._writing.close()
         if self.plan.options.full and not self._cut_short:
             self.plan.full_run.end()
         self._record_the_run()
+
+    def _check_and_remove_leftovers(self) -> None:
+        """Leftovers are marked first, so that the checks see the target as it would be without."""
+
+        def settle(deleting: bool, holding: bool) -> Counts:
+            keys = chain(self.plan.findings.leftovers, self._vanished)
+            return bookkeeping.remove_leftovers(self.plan, keys, deleting, holding)
+
+        marked = settle(deleting=False, holding=True) if self.checks.listed else Counts()
+        self._run_checks()
+        if self.counts.failed_checks:
+            self.counts += marked
+            return
+        last = settle(deleting=self.builder.delete_orphans and self.ok, holding=False)
+        newly = min(marked.new_orphans, last.orphans)
+        self.counts += last + Counts(deleted=marked.deleted, new_orphans=newly)
+
+    @property
+    def checks(self) -> Checks:
+        return Checks(self.builder, self.plan.records.target.owner)
+
+    def _run_checks(self) -> None:
+        view = LiveView(self.plan.records.target.store)
+        self.counts += Counts(checks=self.checks.run([view], self.options.take_over))
 
     @property
     def _cut_short(self) -> bool:

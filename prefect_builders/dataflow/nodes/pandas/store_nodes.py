@@ -17,6 +17,7 @@ from prefect_builders.dataflow.nodes.pandas.documents import (
 )
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
+from prefect_builders.engine.checks import hold_back
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store, as_store
@@ -68,6 +69,7 @@ class StoreReader(InputNode):
             raise ConfigurationError(
                 f"{store.name} does not exist. Check its name, and that it has been written to."
             )
+        hold_back(self.node_id, [store])
         needed = [store.key, marks.FIELD, "_bt", "state", "error", *(columns or ())]
         fields = sorted({name.partition(".")[0] for name in needed}) if columns else None
         found = list(store.query(criteria=self.parameters.query.value, properties=fields))

@@ -1,0 +1,135 @@
+"""Running a builder's checks, and holding back the builders that read a target that failed one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from prefect_builders.engine.protocol import name_of
+from prefect_builders.errors import ConfigurationError, HeldBack, StoreConfigurationError
+from prefect_builders.incremental.fingerprint import digest
+from prefect_builders.incremental.verdicts import (
+    CheckResult,
+    Verdict,
+    forget_verdicts,
+    save_verdict,
+    verdicts_on,
+)
+from prefect_builders.stores import as_store
+from prefect_builders.workers.faults import headline, user_traceback
+
+Check = Callable[..., Any]
+_BY_NAME = "name:"
+
+
+def validate_checks(given: Any, targets: Sequence[Any]) -> None:
+    if not (isinstance(given, list | tuple) and all(map(callable, given))):
+        raise ConfigurationError(f"checks must be a list of functions, not {given!r}.")
+    for check in given:
+        if inspect.iscoroutinefunction(check) or inspect.isgeneratorfunction(check):
+            raise ConfigurationError(f"the check {_name(check)} must be a plain function.")
+    if given and not targets:
+        raise ConfigurationError("checks are given the builder's targets, and it has none.")
+
+
+def checks_of(builder: Any) -> dict[str, Check]:
+    """By name. A user's class may have other things in its `checks`, and so may maggma's."""
+    given = getattr(builder, "checks", ()) if hasattr(builder, "build_takes_checks") else ()
+    listed = list(filter(callable, given)) if isinstance(given, list | tuple) else []
+    names = list(map(_name, listed))
+    return {
+        f"{name} {names[: at + 1].count(name)}" if names.count(name) > 1 else name: listed[at]
+        for at, name in enumerate(names)
+    }
+
+
+def _name(check: Check) -> str:
+    inner = getattr(check, "func", check)  # of a partial
+    return getattr(inner, "__name__", type(inner).__name__).strip("<>")
+
+
+def owner_by_name(builder: Any) -> str:
+    """The id of a hand-written builder, which has none in the manifest."""
+    sources = [store.identity for store in map(as_store, builder.sources) if store.shared]
+    return _BY_NAME + digest([name_of(builder), sources])
+
+
+def failed_upstream(sources: Sequence[Any], targets: Sequence[Any] = ()) -> Iterator[str]:
+    """Each check that one of the sources has failed, in words. A builder's own do not count."""
+    own = {as_store(target).identity for target in targets}
+    for source in (each for each in map(as_store, sources) if each.identity not in own):
+        for verdict in verdicts_on(source):
+            for check in verdict.failed:
+                yield f"{source.name} failed the check {check.name} of {verdict.builder}"
+
+
+def hold_back(name: str, sources: Sequence[Any], targets: Sequence[Any] = ()) -> None:
+    if failed := next(failed_upstream(sources, targets), ""):
+        raise HeldBack(
+            f"{name} is held back, because {failed}. Run that builder until the check passes. If "
+            "another has replaced it, run that one with --take-over. Nothing was changed."
+        )
+
+
+class Checks:
+    """One builder's checks, with their record beside each of its targets."""
+
+    def __init__(self, builder: Any, owner: str) -> None:
+        self.listed, self._targets = checks_of(builder), builder.targets
+        self._blank = Verdict(owner, name_of(builder))
+
+    def last(self) -> Verdict:
+        """What is recorded. With no record, it has no results."""
+        found = (verdict for target in self._targets[:1] for verdict in verdicts_on(target))
+        return next((each for each in found if each.owner == self._blank.owner), self._blank)
+
+    def begin(self, will_write: bool) -> None:
+        """Before the writes: a run that is killed must not leave them looking checked."""
+        if not self.listed and self.last() is not self._blank:
+            for target in self._targets:
+                forget_verdicts(target, [self._blank.owner])
+        elif self.listed and will_write:
+            self._save(replace(self.last(), unchecked=True))
+
+    def run(self, stores: Sequence[Any], take_over: bool) -> tuple[CheckResult, ...]:
+        """Call each check with the stores, and record the results."""
+        results = tuple(_result(name, check, stores) for name, check in self.listed.items())
+        if results:
+            self._save(replace(self._blank, checks=results))
+        for target in self._targets if results or take_over else ():
+            replaced = (v for v in verdicts_on(target) if self._replaces(v, take_over))
+            forget_verdicts(target, [verdict.owner for verdict in replaced])
+        return results
+
+    def _replaces(self, other: Verdict, take_over: bool) -> bool:
+        """A hand-written builder that was renamed or moved leaves a record under its old id."""
+        if other.owner == self._blank.owner or not other.owner.startswith(_BY_NAME):
+            return False
+        names = {check.name for check in other.checks}
+        anonymous = any(name.partition(" ")[0] == "lambda" for name in names)
+        return take_over or (names <= self.listed.keys() and not anonymous)
+
+    def _save(self, verdict: Verdict) -> None:
+        for target in self._targets:
+            try:
+                save_verdict(target, verdict)
+            except StoreConfigurationError as error:
+                raise ConfigurationError(
+                    f"the checks of {verdict.builder} cannot be recorded, so a failed one would "
+                    f"hold nothing back. Let its login write the manifest: {error}"
+                ) from None
+
+
+def _result(name: str, check: Check, stores: Sequence[Any]) -> CheckResult:
+    try:
+        answer = check(*stores)
+    except (Exception, SystemExit) as error:  # noqa: BLE001
+        return CheckResult(name, headline(error), user_traceback(error))
+    if answer is None:
+        return CheckResult(name)
+    if (kind := type(answer).__name__) in ("bool", "bool_"):  # NumPy's too
+        return CheckResult(name, "" if answer else "it returned False")
+    # A count or a list may be of what is good or of what is bad.
+    return CheckResult(name, f"it returned a value of type {kind}, and not True, False or None")

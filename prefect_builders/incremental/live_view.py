@@ -1,0 +1,60 @@
+"""A template's target as builders downstream see it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.incremental import marks
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.arguments import Criteria, Properties
+from prefect_builders.stores.documents.values import Document, both
+
+_LIVE = {marks.TAG: {"$not": re.compile(":(failed|orphan)$")}}
+
+
+class LiveView(Store):
+    """A store without its failure records and marked orphans. It can only be read.
+
+    Attributes that it lacks, such as `_collection`, are those of the whole store.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._whole = store
+        super().__init__(store.key, store.last_updated_field, store.last_updated_type)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_whole"), name)
+
+    @property
+    def name(self) -> str:
+        return self._whole.name
+
+    def connect(self, force_reset: bool = False) -> None:
+        """The run connects the store."""
+
+    def close(self) -> None:
+        """The run closes the store."""
+
+    def count(self, criteria: Criteria = None) -> int:
+        return self._whole.count(both(criteria, _LIVE))
+
+    def distinct(self, field: str, criteria: Criteria = None, all_exist: bool = False) -> list[Any]:
+        return self._whole.distinct(field, both(criteria, _LIVE), all_exist)
+
+    def query(  # type: ignore[override]
+        self,
+        criteria: Criteria = None,
+        properties: Properties = None,
+        sort: Any = None,
+        **more: Any,
+    ) -> Iterator[Document]:
+        live = both(criteria, _LIVE)
+        return self._whole.query(criteria=live, properties=properties, sort=sort, **more)
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise StoreConfigurationError(f"a check may only read {self.name}.")
+
+    update = remove_docs = ensure_index = _refuse

@@ -1,0 +1,75 @@
+"""What a builder's checks last said of a target. It is kept in the manifest, for all to read.
+
+Format 1 has one document for each builder with checks: `format`, `owner` (`checks:` and the
+builder's id), `builder`, `checks` (each with `name`, `error` and `traceback`), `unchecked`, `at`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.incremental import manifest
+from prefect_builders.incremental.formats import checked
+from prefect_builders.stores import Store, as_store
+
+FORMAT = 1
+PREFIX = "checks:"
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """How one check ended. `error` is empty if it passed."""
+
+    name: str
+    error: str = ""
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One builder's last results. `unchecked` says that a run has begun to write since."""
+
+    owner: str
+    builder: str
+    checks: Sequence[CheckResult] = ()
+    unchecked: bool = False
+
+    @property
+    def failed(self) -> list[CheckResult]:
+        return [check for check in self.checks if check.error]
+
+
+def _beside(store: Any) -> closing[Store]:
+    return closing(as_store(store).sibling(manifest.SUFFIX, manifest.KEY))
+
+
+def verdicts_on(store: Any) -> list[Verdict]:
+    """Those of every builder of the store. None if the login may not read its manifest."""
+    with suppress(StoreConfigurationError), _beside(store) as records:
+        return list(_read(records))
+    return []
+
+
+def _read(records: Store) -> Iterator[Verdict]:
+    for entry in records.query({"checks": {"$exists": True}}):
+        checked(entry, "the record of checks", FORMAT)
+        checks = [CheckResult(**each) for each in entry["checks"]]
+        owner = entry[manifest.KEY].removeprefix(PREFIX)
+        yield Verdict(owner, entry["builder"], checks, entry["unchecked"])
+
+
+def save_verdict(store: Any, verdict: Verdict) -> None:
+    entry = asdict(verdict) | {manifest.KEY: PREFIX + verdict.owner, "at": datetime.now(UTC)}
+    with _beside(store) as records:
+        records.update([{"format": FORMAT, **entry}])
+
+
+def forget_verdicts(store: Any, owners: Sequence[str]) -> None:
+    if owners:
+        with _beside(store) as records:
+            records.delete([PREFIX + owner for owner in owners])
