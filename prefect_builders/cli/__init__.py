@@ -24,8 +24,11 @@ app = App(
 )
 _COMMANDS = {
     "run": ("run", "Build what is stale, as a Prefect flow."),
-    "plan": ("inspect", "Show what a run would do, and why."),
-    "failures": ("inspect", "List the failed keys, with their errors."),
+    "plan": ("plan", "Show what a run would do, and why."),
+    "status": ("status", "Say whether each target is fresh."),
+    "failures": ("failures", "List the failed keys, with their errors."),
+    "explain": ("explain", "Say why one document is stale, or is not."),
+    "verify": ("verify", "Compute the documents again, and compare them with the target."),
     "prune": ("prune", "Remove cached results that are no longer needed."),
     "serve": ("deploy", "Make deployments, and run them from this process."),
     "deploy": ("deploy", "Make deployments that a work pool runs."),

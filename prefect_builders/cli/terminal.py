@@ -69,8 +69,10 @@ def print_logs(
 
 
 def say_json(value: Any) -> None:
-    """Print a dataclass, or a list of them, with keys in Extended JSON."""
-    plain = [asdict(each) for each in value] if isinstance(value, list) else asdict(value)
+    """Print a dict, a dataclass or a list of dataclasses, with keys in Extended JSON."""
+    if isinstance(value, list):
+        value = [asdict(each) for each in value]
+    plain = value if isinstance(value, list | dict) else asdict(value)
     write(json.dumps(json.loads(to_json({"": plain}))[""], indent=2))
 
 

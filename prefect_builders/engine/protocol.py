@@ -59,6 +59,11 @@ def is_staged(builder: Any) -> bool:
     return hasattr(type(builder), "run_stages")
 
 
+def stages_of(builder: Any, take_over: bool = False) -> list[Any]:
+    """The templates that it is made of, in order. Most builders are their own only stage."""
+    return list(builder.build_stages(take_over)) if is_staged(builder) else [builder]
+
+
 def name_of(builder: Any) -> str:
     """The builder's `name` attribute if it is text, and otherwise its class's name."""
     name = getattr(builder, "name", None)

@@ -113,6 +113,10 @@ class Lineage(ABC):
         """What to change in the mark of a document that becomes an orphan."""
         return {}
 
+    def source_keys(self, key: Any, hint: Any) -> list[Any]:
+        """The keys of the item's source documents."""
+        return [key]
+
     def weight(self, hint: Any) -> int:
         """How many source documents the item has."""
         return 1

@@ -112,6 +112,10 @@ class ByEmittedKey(Lineage):
     def selected(self, query: Document) -> Iterator[Any]:
         return (pair["key"] for pair in self.pairs.scan("key", [], both(self._ours, query)))
 
+    def source_keys(self, key: Any, hint: Any) -> list[Any]:
+        pairs = self.pairs.query(both(self._ours, among("key", [key])), [self.pairs.key])
+        return [pair[self.pairs.key] for pair in pairs]
+
     def weight(self, hint: Any) -> int:
         count: int = hint
         return count

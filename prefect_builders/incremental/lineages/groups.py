@@ -92,6 +92,9 @@ class ManyToOne(Lineage):
                     f"(the fields of one: {', '.join(fields[:20])}). Check its spelling."
                 )
 
+    def source_keys(self, key: Any, hint: Any) -> list[Any]:
+        return list(hint)
+
     def weight(self, hint: Any) -> int:
         return len(hint)
 

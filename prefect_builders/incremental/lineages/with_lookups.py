@@ -169,6 +169,9 @@ class WithLookups(Lineage):
     def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
         return self._inner.superseded(keys, target)
 
+    def source_keys(self, key: Any, hint: Any) -> list[Any]:
+        return self._inner.source_keys(key, hint)
+
     def weight(self, hint: Any) -> int:
         return self._inner.weight(hint)
 

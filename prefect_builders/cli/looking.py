@@ -1,0 +1,70 @@
+"""What the commands that write nothing have in common: finding the builders in a file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from prefect_builders.cli import terminal
+from prefect_builders.engine.modes import is_incremental
+from prefect_builders.engine.protocol import is_builder, name_of, stores_of
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.loading.files import load
+from prefect_builders.loading.runnables import Selection, is_graph, runnable_of
+from prefect_builders.stores import as_store
+from prefect_builders.workers import explained
+
+
+@dataclass(frozen=True)
+class Builders:
+    """A file's builders by name, in the order of a run. `dataflow` is None for a single one."""
+
+    by_name: dict[str, Any]
+    dataflow: Any = None
+
+    def after(self, name: str) -> list[str]:
+        """The builders and nodes that it directly waits for."""
+        return list(self.dataflow.graph().needs[name]) if self.dataflow else []
+
+    def before(self, name: str) -> set[str]:
+        """All that it waits for."""
+        return self.dataflow.graph().upstream(self.after(name)) if self.dataflow else set()
+
+    def awaits_sources(self, name: str) -> bool:
+        """Whether a source is missing that an earlier step is yet to write."""
+        return bool(self.after(name)) and not all_exist(self.by_name[name].sources)
+
+    def templates(self) -> dict[str, Any]:
+        """Those that keep books. There must be one."""
+        if found := {name: each for name, each in self.by_name.items() if is_incremental(each)}:
+            return found
+        raise ConfigurationError(
+            f"{next(iter(self.by_name))} finds its own items, so no books are kept for it. "
+            "This command is for MapBuilder, GroupBuilder and the other templates."
+        )
+
+
+def all_exist(stores: list[Any]) -> bool:
+    return all(as_store(store).exists() for store in stores)
+
+
+@contextmanager
+def looking_into(
+    file: str, as_json: bool, select: Selection, upstream: bool, downstream: bool
+) -> Iterator[Builders]:
+    """The builders, connected so that no missing file is made. Print results after the block."""
+    with terminal.output_to_stderr(as_json), explained():
+        runnable = runnable_of(load(file), select, upstream, downstream)
+        if is_builder(runnable):
+            builders = Builders({name_of(runnable): runnable})
+        elif not is_graph(runnable):
+            kind = type(runnable).__name__
+            raise ConfigurationError(f"this command is for builders, not a {kind}.")
+        elif not (builders := Builders(runnable.builders(), runnable)).by_name:
+            raise ConfigurationError(f"{runnable.id} has no builders, which this command is for.")
+        for name, builder in builders.by_name.items():
+            for store in builder.targets if builders.awaits_sources(name) else stores_of(builder):
+                as_store(store).connect_without_creating()
+        yield builders

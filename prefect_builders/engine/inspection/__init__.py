@@ -1,0 +1,1 @@
+"""Looking into a builder without writing: its status, one key, and what it would build."""

@@ -1,0 +1,168 @@
+"""`verify` and `plan --diff`: build items again, elsewhere, and compare them with the target."""
+
+from __future__ import annotations
+
+import heapq
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import Any
+
+from prefect_builders.engine.inspection.differences import Difference, differences
+from prefect_builders.engine.inspection.rehearsal import rehearse
+from prefect_builders.engine.inspection.scratch import replacing, with_scratch_target
+from prefect_builders.engine.local import Display
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import stages_of
+from prefect_builders.engine.template.planning import planned
+from prefect_builders.incremental import failures, marks
+from prefect_builders.incremental.failures import FailureLog
+from prefect_builders.incremental.findings import Status, Work
+from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.spool import Spool
+from prefect_builders.incremental.streams import side_by_side
+from prefect_builders.incremental.target import DUPLICATED, Target
+from prefect_builders.pages import grouper
+from prefect_builders.stores.documents.values import Document, get_path, order_key
+
+PAGE = 200  # items whose whole documents are held at once
+_NEW = int(Status.NEW)
+
+Wanted = tuple[Any, Any, bool]
+"""An item's key, its hint, and whether a build makes it. If not, the target should lack it."""
+
+
+@dataclass
+class Audit:
+    """How many of a builder's items were compared, how many differ, and the first differences."""
+
+    builder: str
+    compared: int = 0
+    differing: int = 0
+    differences: list[Difference] = field(default_factory=list)
+    note: str = ""
+
+
+def verify(
+    builder: Any, sample: int | None = None, limit: int | None = None, show: Display | None = None
+) -> Audit:
+    """Compare all of its items, or a random sample. No date, feed or stored pair is trusted."""
+    auditor, (*earlier, last) = _Auditor(builder.name, limit, show), stages_of(builder)
+    with ExitStack() as stack:
+        records = stack.enter_context(Records(last))
+        for stage in earlier:
+            stage.build_lineage().check()
+            first = stack.enter_context(Records(stage))
+            fresh = auditor.all_outputs(stage, first, _everything(stage, first), stage.archive)
+            last = replacing(last, stage.target, stack.enter_context(fresh))
+        last.build_lineage().check()
+        wanted: Iterable[Wanted] = _everything(last, records)
+        if sample:
+            chosen = heapq.nsmallest(sample, wanted, key=lambda _: random.random())
+            wanted = sorted(chosen, key=lambda each: order_key(each[0]))
+        auditor.compare(last, records, wanted)
+    return auditor.audit
+
+
+def preview(builder: Any, options: Options, count: int, show: Display | None = None) -> Audit:
+    """Compare the first `count` of the items that a run would build or remove."""
+    auditor = _Auditor(builder.name, None, show)
+    *earlier, last = stages_of(builder, options.take_over)
+    with ExitStack() as stack:
+        for stage in earlier:
+            records, wanted = stack.enter_context(_as_planned(stage, options))
+            if (first := next(wanted, None)) is not None:
+                fresh = auditor.all_outputs(stage, records, chain([first], wanted), on_top=True)
+                last = replacing(last, stage.target, stack.enter_context(fresh))
+            options = replace(options, query=None)
+        records, wanted = stack.enter_context(_as_planned(last, options))
+        auditor.compare(last, records, islice(wanted, count))
+    return auditor.audit
+
+
+def _everything(builder: Any, records: Records) -> Iterator[Wanted]:
+    """Each item of a clean build, and each that the target has though a clean build would not."""
+    for wants, has in side_by_side(builder.build_lineage().expected_keys(), records.target.built()):
+        if wants:
+            yield wants[0], wants[2], True
+        elif has and has[2] not in ("", DUPLICATED) and not builder.archive:
+            ours = marks.parse_tag(has[2]).owner == records.target.owner
+            if ours and marks.is_live({marks.FIELD: {"tag": has[2]}}):
+                yield has[0], None, False
+
+
+@contextmanager
+def _as_planned(builder: Any, options: Options) -> Iterator[tuple[Records, Iterator[Wanted]]]:
+    with planned(builder, options) as plan:
+        work = ((key, hint, True) for key, _, hint in plan.findings.work)
+        removed = () if builder.archive or options.limit else plan.findings.unsettled
+        yield plan.records, chain(work, ((key, None, False) for key in removed))
+
+
+class _Auditor:
+    def __init__(self, name: str, limit: int | None, show: Display | None) -> None:
+        self.audit, self._limit, self._show = Audit(name), limit, show
+
+    def compare(self, builder: Any, records: Records, wanted: Iterable[Wanted]) -> None:
+        with with_scratch_target(builder) as twin, closing(Spool[Any]()) as keys:
+            scratch = self._build(twin, records, wanted, keys, _NEW)
+            for page in grouper(keys, PAGE):
+                stored, built = _live(records.target, page), _live(scratch, page)
+                errors = {order_key(failed.key): failed for failed in _failed(scratch, page)}
+                for place in map(order_key, page):
+                    found = differences(records.target.store, stored[place], built[place])
+                    self._note([errors[place]] if place in errors else list(found))
+
+    @contextmanager
+    def all_outputs(
+        self, builder: Any, records: Records, wanted: Iterable[Wanted], on_top: bool
+    ) -> Iterator[Any]:
+        """A store with an earlier stage's results, built afresh or `on_top` of the stored ones."""
+        with with_scratch_target(builder) as twin, closing(Spool[Any]()) as keys:
+            stored = records.target.store.query(marks.owned_by(records.target.owner))
+            for page in grouper(stored if on_top else (), PAGE):
+                twin.target.update(page)
+            scratch = self._build(twin, records, wanted, keys, 0 if on_top else _NEW)
+            for page in grouper(keys, PAGE):
+                for failed in _failed(scratch, page):
+                    self._note([replace(failed, error=f"in {builder.name}: {failed.error}")])
+            yield twin.target
+
+    def _build(
+        self, twin: Any, records: Records, wanted: Iterable[Wanted], keys: Spool[Any], status: int
+    ) -> Target:
+        scratch: Target = twin.build_target()
+        scratch.owner, weight = records.target.owner, twin.build_lineage().weight
+        with closing(Spool[Work]()) as work:
+            for page in grouper(wanted, PAGE):
+                scratch.delete([key for key, _, made in page if not made])
+                for key, hint, made in page:
+                    keys.add(key)
+                    if made:
+                        work.add((key, status, hint), weight(hint))
+            rehearse(twin, records, work, self._show)
+        return scratch
+
+    def _note(self, found: Sequence[Difference]) -> None:
+        self.audit.compared += 1
+        self.audit.differing += bool(found)
+        room = self._limit - len(self.audit.differences) if self._limit else None
+        self.audit.differences += found[:room]
+
+
+def _live(target: Target, keys: Sequence[Any]) -> dict[Any, list[Document]]:
+    """The items' documents that count downstream, by the `order_key` of the item."""
+    found = defaultdict[Any, list[Document]](list)
+    for key, document in target.documents(keys):
+        is_placeholder = get_path(document, "_build.of") == 0
+        if marks.is_live(document) and not is_placeholder:
+            found[order_key(key)].append(document)
+    return found
+
+
+def _failed(scratch: Target, keys: Sequence[Any]) -> Iterator[Difference]:
+    log = FailureLog(scratch.store.sibling(failures.SUFFIX, failures.KEY), scratch.owner)
+    return (Difference(e["key"], "failed", error=e["error"]) for e in log.entries_for(keys))

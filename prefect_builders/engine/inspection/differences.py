@@ -1,0 +1,98 @@
+"""How the documents that a target has differ from those that a build gives, field by field."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
+
+from prefect_builders.incremental import marks
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.values import (
+    MISSING,
+    Document,
+    get_path,
+    order_key,
+    set_path,
+)
+
+MAX_FIELDS = 20
+
+
+@dataclass(frozen=True)
+class FieldChange:
+    """One field, by its dotted path. A value that is absent is None, as `change` tells."""
+
+    path: str
+    change: Literal["changed", "added", "removed"]
+    stored: Any
+    built: Any
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One document that is not as a build gives it, or an item that could not be built.
+
+    Attributes
+    ----------
+    kind : str
+        "missing" if only the build has the document, and "extra" if only the target has.
+    fields, more_fields
+        The first fields that differ, and whether there are others.
+    """
+
+    key: Any
+    kind: Literal["differs", "missing", "extra", "failed"]
+    fields: Sequence[FieldChange] = ()
+    more_fields: bool = False
+    error: str = ""
+
+
+def differences(
+    store: Store, stored: Sequence[Document], built: Sequence[Document]
+) -> Iterator[Difference]:
+    """Between one item's documents in `store`, and the same as they were built just now."""
+    waiting = {order_key(get_path(document, store.key)): document for document in built}
+    for old in stored:
+        key = get_path(old, store.key)
+        if (new := waiting.pop(order_key(key), None)) is None:
+            yield Difference(key, "extra")
+        elif found := _compared(key, "differs", _content(store, old), _content(store, new)):
+            yield found
+    for new in waiting.values():
+        key = get_path(new, store.key)
+        yield _compared(key, "missing", {}, _content(store, new)) or Difference(key, "missing")
+
+
+def _compared(
+    key: Any, kind: Literal["differs", "missing"], old: Document, new: Document
+) -> Difference | None:
+    fields = list(islice(_changes("", old, new), MAX_FIELDS + 1))
+    return Difference(key, kind, fields[:MAX_FIELDS], len(fields) > MAX_FIELDS) if fields else None
+
+
+def _content(store: Store, document: Document) -> Document:
+    """Without the key and the bookkeeping. Some stores hand the date back in another form."""
+    if (date := get_path(document, store.last_updated_field)) is not None:
+        with suppress(ValueError):
+            set_path(document, store.last_updated_field, to_datetime(date))
+    return {n: v for n, v in document.items() if n not in marks.NOT_CONTENT and n != store.key}
+
+
+def _changes(path: str, old: Any, new: Any) -> Iterator[FieldChange]:
+    prefix = f"{path}." if path else ""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in {**old, **new}:
+            yield from _changes(prefix + name, old.get(name, MISSING), new.get(name, MISSING))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for position, pair in enumerate(zip(old, new, strict=True)):
+            yield from _changes(f"{prefix}{position}", *pair)
+    elif old is MISSING:
+        yield FieldChange(path, "added", None, new)
+    elif new is MISSING:
+        yield FieldChange(path, "removed", old, None)
+    elif order_key(old) != order_key(new) or isinstance(old, float) != isinstance(new, float):
+        yield FieldChange(path, "changed", old, new)

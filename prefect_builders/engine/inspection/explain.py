@@ -1,0 +1,170 @@
+"""Finding a key as it was typed, and following it from builder to builder up a pipeline."""
+
+from __future__ import annotations
+
+import ast
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+from bson import ObjectId
+from bson.errors import InvalidId
+
+from prefect_builders.engine.checks import failed_upstream
+from prefect_builders.engine.inspection.reasons import Explanation, Facts, explanation
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import stages_of
+from prefect_builders.engine.template.planning import Planned, planned
+from prefect_builders.errors import InvalidDocument
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.answers import answers_of
+from prefect_builders.incremental.lookups.lookup import lookups_of
+from prefect_builders.incremental.plan import show_key
+from prefect_builders.pages import grouper
+from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.documents.encoding import parse_json
+from prefect_builders.stores.documents.timestamps import to_datetime
+from prefect_builders.stores.documents.values import Document, get_path, order_key
+
+MAX_FOLLOWED = 5
+PAGE = 200
+_SETTLED = ("up to date", "orphan")
+
+_READINGS: list[Callable[[str], Any]] = [
+    str,
+    parse_json,
+    ObjectId,
+    UUID,
+    lambda text: to_datetime(text) if "-" in text[1:] else text,
+    lambda text: ast.literal_eval(text) if text[:1] == "'" else text,  # as our own output has it
+    lambda text: json.dumps(json.loads(text), ensure_ascii=False, separators=(",", ":")),
+]
+
+
+def readings_of(text: str) -> list[Any]:
+    """Each key that the text may stand for: `3` is a number or text, and 24 digits an ObjectId."""
+    keys = {}
+    for read in _READINGS:
+        with suppress(ValueError, SyntaxError, OverflowError, InvalidId, InvalidDocument):
+            key = read(text)
+            if key is not None and not isinstance(key, list) and show_key(key):
+                keys[order_key(key)] = key
+    return list(keys.values())
+
+
+def explain(builders: Mapping[str, Any], keys: Sequence[Any]) -> list[Explanation]:
+    """Each item with one of these keys, and those that it is built from. The last builder is first.
+
+    `builders` are templates, in the order of a run.
+    """
+    trail = _Trail()
+    for name, builder in reversed(list(builders.items())):
+        for stage in reversed(stages_of(builder)):
+            unbuilt = builder.build_awaits_upstream() or len(builders) > 1
+            with planned(stage, Options(), sources_may_be_missing=unbuilt) as plan:
+                trail.visit(name + stage.name.removeprefix(builder.name), plan, keys)
+    return trail.found
+
+
+class _Trail:
+    def __init__(self) -> None:
+        self.found: list[Explanation] = []
+        # For each store, the keys of the documents that each explained item is built from.
+        self._inputs = defaultdict[str, list[tuple[Explanation, list[Any]]]](list)
+        self._readers: dict[int, list[Explanation]] = {}
+
+    def visit(self, name: str, plan: Planned, typed: Sequence[Any]) -> None:
+        target = plan.records.target
+        keys = _by_order([*typed, *_items_of(plan, typed)])
+        shown, readers = set(keys), defaultdict[Any, list[Explanation]](list)
+        for reader, inputs in self._inputs[target.store.identity]:
+            items = _by_order(inputs if target.keyed_by_item else _items_of(plan, inputs))
+            keys |= items
+            shown |= items.keys() if len(items) == 1 else set()
+            for place in items:
+                readers[place].append(reader)
+        held = [f"held back, because {why}" for why in _failed_checks(plan.records.builder)]
+        others = 0
+        for each, inputs_by_store in _explained(plan, list(keys.values()), typed):
+            place, settled = order_key(each.key), each.state in _SETTLED
+            # Of a large group's members, only the first few that need attention are shown.
+            if place not in shown and (settled or (others := others + 1) > MAX_FOLLOWED):
+                continue
+            each.builder, self._readers[id(each)] = name, readers[place]
+            each.reasons += held
+            self.found.append(each)
+            if not settled:
+                self._tell_readers(each, f"it waits on {name} {show_key(each.key)}")
+            for store, inputs in inputs_by_store:
+                self._inputs[store.identity].append((each, inputs))
+
+    def _tell_readers(self, item: Explanation, reason: str) -> None:
+        for reader in self._readers[id(item)]:
+            if reason not in reader.reasons:
+                reader.reasons.append(reason)
+                reader.state = "waiting" if reader.state == "up to date" else reader.state
+                self._tell_readers(reader, reason)
+
+
+def _failed_checks(builder: Any) -> Iterator[str]:
+    return failed_upstream(builder.sources, builder.targets)
+
+
+def _by_order(keys: Sequence[Any]) -> dict[Any, Any]:
+    return {order_key(key): key for key in keys}
+
+
+def _items_of(plan: Planned, keys: Sequence[Any]) -> list[Any]:
+    """The items that made the target's documents with these keys. A flat map's have others."""
+    target = plan.records.target
+    found = target.store.fetch(keys, None, [marks.FIELD])
+    return [key for document, _ in found if (key := target.item_of(document)) is not None]
+
+
+def _explained(
+    plan: Planned, keys: list[Any], typed: Sequence[Any]
+) -> Iterator[tuple[Explanation, list[tuple[Store, list[Any]]]]]:
+    records, lineage, wanted = plan.records, plan.records.lineage, _by_order(keys)
+    to_build = {place for key, _, _ in plan.findings.work if (place := order_key(key)) in wanted}
+    hints = {order_key(key): (key, hint) for key, _, hint in lineage.current(keys)}
+    for page in grouper(keys, PAGE):
+        made = [hints[place] for place in map(order_key, page) if place in hints]
+        stamps = {order_key(key): stamp for key, stamp, _, _ in lineage.read_to_build(made)}
+        entries = {order_key(e["key"]): e for e in records.failure_log.entries_for(page)}
+        documents = defaultdict[Any, list[Document]](list)
+        for key, document in records.target.documents(page):
+            documents[order_key(key)].append(document)
+        for place, key in _by_order(page).items():
+            stamp, stored = stamps.get(place, {}), documents[place]
+            facts = Facts(key, stamp, stored, entries.get(place), place in to_build)
+            if stamp:
+                yield explanation(records, facts), list(_inputs_of(plan, *hints[place], stamp))
+            elif any(marks.owner_of(document) == records.target.owner for document in stored):
+                yield explanation(records, facts), []
+            elif place in _by_order(typed) and (why := _why_left_out(plan, key)):
+                yield Explanation("", key, "left out", [why]), []
+
+
+def _inputs_of(
+    plan: Planned, key: Any, hint: Any, stamp: Document
+) -> Iterator[tuple[Store, list[Any]]]:
+    lineage, lookups = plan.records.lineage, lookups_of(plan.records.builder)
+    yield from ((source.store, lineage.source_keys(key, hint)) for source in lineage.sources)
+    for name, answer in answers_of(stamp).items():
+        store = as_store(lookups[name].store)
+        found = answer if isinstance(answer, list) else [answer]
+        yield store, [get_path(document, store.key) for document in found if document]
+
+
+def _why_left_out(plan: Planned, key: Any) -> str:
+    for source in plan.records.lineage.sources:
+        for document, _ in source.store.fetch([key], None, marks.STATE_FIELDS):
+            if not marks.is_live(document):
+                what = "a failure record" if marks.is_failure(document) else "an orphan"
+                return f"its document in {source.store.name} is {what}"
+            if not source.present([key]):
+                return f"its document in {source.store.name} does not match the builder's query"
+    return ""

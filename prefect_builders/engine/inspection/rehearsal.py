@@ -1,0 +1,78 @@
+"""Building some items into a scratch target, with the chunks of a real run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from prefect_builders.engine.chunk import ChunkSpec
+from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.local import Display, run_chunks
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.run import Run, Setting
+from prefect_builders.engine.template.messages import TemplateSpec
+from prefect_builders.engine.template.run import CHUNK_DOCUMENTS, CHUNKS_PER_WORKER
+from prefect_builders.errors import CodeError
+from prefect_builders.incremental.findings import Work
+from prefect_builders.incremental.fingerprint import discounting_changes
+from prefect_builders.incremental.marks import Tag
+from prefect_builders.incremental.reads.guard import only_reading
+from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.spool import Spool
+
+FEW = 20  # not worth starting workers for
+
+
+def rehearse(twin: Any, records: Records, work: Spool[Work], show: Display | None) -> None:
+    """`twin` has a scratch target, and `records` are those of the builder that it copies."""
+    # Only this process keeps the user's `update_targets` away from real stores.
+    in_process = attribute_use.overrides(twin, "update_targets")
+    setting = Setting(serial=len(work) <= FEW, in_process=in_process)
+    with _Rehearsal(twin, setting, records, work) as run:
+        run.prechunk()
+        run_chunks(run, show)
+    for error in run.counts.errors:
+        raise CodeError(f"{run.name} could not be computed: {error}")
+
+
+class _Rehearsal(Run):
+    """It has no plan and no end: it makes no index, runs no check and calls no `finalize`."""
+
+    def __init__(self, twin: Any, setting: Setting, records: Records, work: Spool[Work]) -> None:
+        super().__init__(twin, Options(retries=0), setting)
+        self._fingerprint, self._work = records.fingerprint, work
+        self._tag = Tag(records.target.owner, self._fingerprint.digest, "rehearsal", "0")
+
+    def prechunk(self) -> None:
+        self._plan()
+
+    def _plan(self) -> None:
+        self._open_pool()
+        self._cleanup.enter_context(discounting_changes(self.builder))
+        with only_reading(self._fingerprint.readable, self.builder):
+            self.builder.connect()
+        self.builder.build_target().prepare()
+        count = max(CHUNKS_PER_WORKER * self.budget.size, self._work.weight // CHUNK_DOCUMENTS)
+        self._chunks = enumerate(self._work.split(count), 1)
+
+    def _next(self) -> ChunkSpec | None:
+        number, work = next(self._chunks, (0, []))
+        if not work or self.counts.errors:
+            return None
+        return TemplateSpec(
+            label=str(number),
+            options=self.options,
+            timeout=self.builder.timeout,
+            idempotent=True,
+            tag=self._tag,
+            work=work,
+            code=self._fingerprint.code,
+            readable=self._fingerprint.readable,
+        )
+
+    @property
+    def window(self) -> int:
+        return self.pool.budget.size
+
+    def progress(self) -> tuple[int, int | None]:
+        counts = [self.counts, *list(self.loaded.progress.values())]
+        return sum(c.built + c.failed + c.gone for c in counts), len(self._work)
