@@ -94,9 +94,9 @@ def _step_lines(step: StepPlan) -> Iterator[str]:
     yield from _plan_lines(step.plan)
     if step.after:
         yield f"  and whatever {' and '.join(step.after)} will change"
-    if step.diff:
-        yield f"{step.builder}: {step.diff.differing:,} of {step.diff.compared:,} tried would differ"
-        yield from difference_lines(step.diff, _WORDS)
+    if diff := step.diff:
+        yield f"{step.builder}: {diff.differing:,} of {diff.compared:,} tried would differ"
+        yield from difference_lines(diff, _WORDS)
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:

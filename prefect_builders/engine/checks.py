@@ -65,6 +65,11 @@ def failed_upstream(sources: Sequence[Any], targets: Sequence[Any] = ()) -> Iter
                 yield f"{source.name} failed the check {check.name} of {verdict.builder}"
 
 
+def why_held(builder: Any) -> list[str]:
+    failed = failed_upstream(builder.sources, builder.targets)
+    return [f"held back, because {why}" for why in failed]
+
+
 def hold_back(name: str, sources: Sequence[Any], targets: Sequence[Any] = ()) -> None:
     if failed := next(failed_upstream(sources, targets), ""):
         raise HeldBack(

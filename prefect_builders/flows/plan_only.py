@@ -9,6 +9,7 @@ from typing import Any
 from prefect.logging import get_run_logger
 
 from prefect_builders.engine.modes import is_incremental
+from prefect_builders.engine.inspection.status import check_problems
 from prefect_builders.engine.options import Scope, options_in
 from prefect_builders.flows import status_page
 from prefect_builders.flows.markdown import table, text
@@ -49,7 +50,7 @@ def plan_only(name: str, looks: Mapping[str, Look], inputs: Inputs) -> tuple[dic
             raise
         if plan:
             plans[each] = replace(plan, builder=each)
-        statuses[each] = _status(plan, waits)
+        statuses[each] = _status(plan, waits, check_problems(look.builder) if plan else [])
         if usual:
             status_page.post(look.label, look.builder.targets, statuses[each])
     lines = ["Nothing was written.", *(f"{n}: {s.verdict}" for n, s in statuses.items())]
@@ -68,7 +69,7 @@ def _plan(look: Look, options: dict[str, Any], waits: bool) -> Plan | None:
         return plan
 
 
-def _status(plan: Plan | None, waits: list[str]) -> Status:
+def _status(plan: Plan | None, waits: list[str], checks: list[str]) -> Status:
     reasons, details = [], []
     if plan:
         counts = {"to build": plan.to_build, "to delete": plan.to_delete}
@@ -89,6 +90,9 @@ def _status(plan: Plan | None, waits: list[str]) -> Status:
             )
         ]
         details += map(sentence, plan.notes)
+    if checks:
+        reasons.append("a check has not passed")
+        details += map(sentence, checks)
     if waits:
         reasons.append("waiting on an earlier builder")
         details.append(f"It waits on {', '.join(map(text, waits))}.")

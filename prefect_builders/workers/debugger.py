@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from prefect_builders.errors import RetryLater
 from prefect_builders.workers import faults
 
 
@@ -39,7 +40,8 @@ def debugging() -> Iterator[None]:
     last: list[BaseException] = []
 
     def at_error(error: BaseException) -> None:
-        if any(error is each for each in last):  # one error may fail a whole batch
+        # One error may fail a whole batch, and a request to wait is no failure.
+        if any(error is each for each in last) or isinstance(error, RetryLater):
             return
         last[:] = [error]
         debugger = _Debugger(nosigint=True)

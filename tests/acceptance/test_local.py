@@ -1,4 +1,4 @@
-"""`run --local` and `run --pdb`."""
+"""The commands that never import Prefect: `run --local`, `run --pdb`, and those that only look."""
 
 import json
 import signal
@@ -123,3 +123,30 @@ __builder__ = MapBuilder.from_function(ratio, source, target)
     assert "('key', 3)" in done.stdout
     assert done.returncode == 128 + signal.SIGINT
     assert not stored(tmp_path, "b")
+
+
+def test_the_commands_that_look_give_json_and_exit_codes_and_write_nothing(job, tmp_path):
+    def ask(name, *arguments):
+        done = command(name, "job.py", *arguments, "--json", cwd=tmp_path)
+        return done.returncode, json.loads(done.stdout)
+
+    code = """
+def ratio(doc):
+    print("working")
+    return {"r": 6 / (doc["k"] + %d)}
+
+__builders__ = [MapBuilder.from_function(ratio, source, target), CopyBuilder(target, last)]
+"""
+    job(code % 1)
+    assert ask("status")[1][1]["problems"] == ["waiting on ratio"]
+    assert ask("run", "--local", "-n", 1)[0] == 0
+    assert [ask(name)[0] for name in ("status", "failures", "verify")] == [0, 0, 0]
+    job(code % 0)
+    before = (tmp_path / "shop.db").read_bytes()
+    assert [ask(name)[0] for name in ("status", "verify")] == [1, 1]
+    failing, changing = ask("plan", "--diff", 2, "--select", "ratio")[1][0]["diff"]["differences"]
+    assert failing["error"].startswith("ZeroDivisionError")
+    assert changing["fields"] == [{"path": "r", "change": "changed", "stored": 3.0, "built": 6.0}]
+    assert [each["state"] for each in ask("explain", "1")[1]] == ["waiting", "stale"]
+    assert (tmp_path / "shop.db").read_bytes() == before
+    assert ask("run", "--local", "--retries", 0, "-n", 1)[0] == ask("failures")[0] == 1

@@ -205,3 +205,19 @@ def test_a_chatty_builder_stays_within_clouds_rate_of_logs(api, pair):
 
     poll(lambda: count(text={"query": '"6 built"'}))
     assert PER_MINUTE["warnings and errors"] < count() < 500
+
+
+def test_a_failed_check_is_on_the_pages_of_its_target_and_of_the_next(api, pair, sqlite):
+    def enough(target):
+        assert target.count() > 6, "too few"
+
+    last = sqlite(unique("last"), key="k")
+    flow = builder_flow(Multiply(*pair, checks=[enough, lambda target: True]), **QUICK)
+    state = flow(return_state=True)
+    assert state.is_failed()
+    assert re.search(r"enough.*too few.*\n.*lambda.*passed", summary(api, state))
+    assert page(api, pair[1]).startswith("## Not fresh: a check failed")
+    flow(plan_only=True)
+    assert page(api, pair[1]).startswith("## Not fresh: a check has not passed")
+    assert builder_flow(CopyBuilder(pair[1], last), **QUICK)(return_state=True).is_failed()
+    assert page(api, last).startswith("## Not fresh: waiting on an upstream check")

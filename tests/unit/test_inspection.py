@@ -1,3 +1,4 @@
+import os
 from datetime import datetime
 
 import pytest
@@ -215,3 +216,15 @@ def test_a_key_may_be_typed_as_people_do(text, key):
     source = MemoryStore(key="k")
     source.update({"k": key, "a": 1, "g": 0})
     assert list(told([Map(source, MemoryStore(key="k"))], text)) == [("Map", key)]
+
+
+def test_verify_calls_a_cached_async_function_again(stores, monkeypatch):
+    async def price(doc):
+        return {"a": doc["a"] * int(os.environ["RATE"])}
+
+    builder = MapBuilder.from_function(price, *stores[:2], cache_on=["a"], concurrency=2)
+    monkeypatch.setenv("RATE", "1")
+    builder.run()
+    assert verify(builder).differing == 0
+    monkeypatch.setenv("RATE", "2")
+    assert verify(builder).differing == 6

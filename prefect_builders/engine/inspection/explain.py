@@ -13,7 +13,7 @@ from uuid import UUID
 from bson import ObjectId
 from bson.errors import InvalidId
 
-from prefect_builders.engine.checks import failed_upstream
+from prefect_builders.engine.checks import why_held
 from prefect_builders.engine.inspection.reasons import Explanation, Facts, explanation
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import stages_of
@@ -86,7 +86,7 @@ class _Trail:
             shown |= items.keys() if len(items) == 1 else set()
             for place in items:
                 readers[place].append(reader)
-        held = [f"held back, because {why}" for why in _failed_checks(plan.records.builder)]
+        held = why_held(plan.records.builder)
         others = 0
         for each, inputs_by_store in _explained(plan, list(keys.values()), typed):
             place, settled = order_key(each.key), each.state in _SETTLED
@@ -107,10 +107,6 @@ class _Trail:
                 reader.reasons.append(reason)
                 reader.state = "waiting" if reader.state == "up to date" else reader.state
                 self._tell_readers(reader, reason)
-
-
-def _failed_checks(builder: Any) -> Iterator[str]:
-    return failed_upstream(builder.sources, builder.targets)
 
 
 def _by_order(keys: Sequence[Any]) -> dict[Any, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from prefect_builders.calls.connection import connected
 from prefect_builders.engine.chunk import ChunkSpec
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.local import Display, run_chunks
@@ -49,7 +50,7 @@ class _Rehearsal(Run):
         self._open_pool()
         self._cleanup.enter_context(discounting_changes(self.builder))
         with only_reading(self._fingerprint.readable, self.builder):
-            self.builder.connect()
+            self._cleanup.enter_context(connected(self.builder))
         self.builder.build_target().prepare()
         count = max(CHUNKS_PER_WORKER * self.budget.size, self._work.weight // CHUNK_DOCUMENTS)
         self._chunks = enumerate(self._work.split(count), 1)
@@ -65,6 +66,7 @@ class _Rehearsal(Run):
             idempotent=True,
             tag=self._tag,
             work=work,
+            plain=self.builder.build_function().is_plain,
             code=self._fingerprint.code,
             readable=self._fingerprint.readable,
         )

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from prefect_builders.engine.checks import Checks, failed_upstream, owner_by_name
+from prefect_builders.engine.checks import Checks, owner_by_name, why_held
 from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of, stages_of
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import ledger
+from prefect_builders.incremental.records import Records
 from prefect_builders.stores import as_store
 
 
@@ -61,10 +62,17 @@ def status_of(builder: Any, waiting_on: Sequence[str] = ()) -> Status:
     except ConfigurationError as error:  # which would stop a run too
         status.problems.append(str(error))
     status.problems += [f"waiting on {' and '.join(waiting_on)}"] * bool(waiting_on)
-    held = failed_upstream(builder.sources, builder.targets)
-    status.problems += [f"held back, because {why}" for why in held]
+    status.problems += why_held(builder)
     status.fresh = not status.problems
     return status
+
+
+def check_problems(builder: Any) -> list[str]:
+    """The checks that keep a template from being fresh: its own, and those of its sources."""
+    status = Status(builder.name, [])
+    with Records(stage := stages_of(builder)[-1]) as records:
+        _add_checks(status, Checks(stage, records.target.owner))
+    return [*status.problems, *why_held(builder)]
 
 
 def _add_plans(status: Status, builder: Any) -> None:
