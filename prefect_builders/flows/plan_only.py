@@ -8,8 +8,8 @@ from typing import Any
 
 from prefect.logging import get_run_logger
 
-from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.inspection.status import check_problems
+from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Scope, options_in
 from prefect_builders.flows import status_page
 from prefect_builders.flows.markdown import table, text
