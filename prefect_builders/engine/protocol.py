@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from prefect_builders.calls.function import Function
+from prefect_builders.engine.options import Options
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.protocol import Plannable
 from prefect_builders.stores import is_store
@@ -59,9 +60,9 @@ def is_staged(builder: Any) -> bool:
     return hasattr(type(builder), "run_stages")
 
 
-def stages_of(builder: Any, take_over: bool = False) -> list[Any]:
-    """The templates that it is made of, in order. Most builders are their own only stage."""
-    return list(builder.build_stages(take_over)) if is_staged(builder) else [builder]
+def stages_of(builder: Any, options: Options) -> list[tuple[Any, Options]]:
+    """The templates that it is made of, each with its options. Most builders are one stage."""
+    return builder.build_stages(options) if is_staged(builder) else [(builder, options)]
 
 
 def name_of(builder: Any) -> str:

@@ -231,3 +231,9 @@ def test_the_steps_make_no_more_calls_than_one_run(pair, settings, count):
 
     _, report = in_steps(make, replace(OPTIONS, workers=2))
     assert (report.built, report.calls) == (12, count)
+
+
+@pytest.mark.parametrize("kind", [Multiply, ChunkedDouble, Double])
+def test_a_failed_check_fails_the_last_step(pair, kind):
+    _, report = in_steps(lambda: kind(*pair, checks=[lambda target: target.count() > 12]))
+    assert (report.ok, report.built, len(report.failed_checks)) == (False, 12, 1)

@@ -50,7 +50,8 @@ def verify(
     builder: Any, sample: int | None = None, limit: int | None = None, show: Display | None = None
 ) -> Audit:
     """Compare all of its items, or a random sample. No date, feed or stored pair is trusted."""
-    auditor, (*earlier, last) = _Auditor(builder.name, limit, show), stages_of(builder)
+    auditor = _Auditor(builder.name, limit, show)
+    *earlier, last = (stage for stage, _ in stages_of(builder, Options()))
     with ExitStack() as stack:
         records = stack.enter_context(Records(last))
         for stage in earlier:
@@ -70,15 +71,14 @@ def verify(
 def preview(builder: Any, options: Options, count: int, show: Display | None = None) -> Audit:
     """Compare the first `count` of the items that a run would build or remove."""
     auditor = _Auditor(builder.name, None, show)
-    *earlier, last = stages_of(builder, options.take_over)
+    *earlier, (last, last_options) = stages_of(builder, options)
     with ExitStack() as stack:
-        for stage in earlier:
-            records, wanted = stack.enter_context(_as_planned(stage, options))
+        for stage, its_options in earlier:
+            records, wanted = stack.enter_context(_as_planned(stage, its_options))
             if (first := next(wanted, None)) is not None:
                 fresh = auditor.all_outputs(stage, records, chain([first], wanted), on_top=True)
                 last = replacing(last, stage.target, stack.enter_context(fresh))
-            options = replace(options, query=None)
-        records, wanted = stack.enter_context(_as_planned(last, options))
+        records, wanted = stack.enter_context(_as_planned(last, last_options))
         auditor.compare(last, records, islice(wanted, count))
     return auditor.audit
 

@@ -62,9 +62,9 @@ def explain(builders: Mapping[str, Any], keys: Sequence[Any]) -> list[Explanatio
     """
     trail = _Trail()
     for name, builder in reversed(list(builders.items())):
-        for stage in reversed(stages_of(builder)):
+        for stage, options in reversed(stages_of(builder, Options())):
             unbuilt = builder.build_awaits_upstream() or len(builders) > 1
-            with planned(stage, Options(), sources_may_be_missing=unbuilt) as plan:
+            with planned(stage, options, sources_may_be_missing=unbuilt) as plan:
                 trail.visit(name + stage.name.removeprefix(builder.name), plan, keys)
     return trail.found
 

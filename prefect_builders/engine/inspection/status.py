@@ -70,7 +70,7 @@ def status_of(builder: Any, waiting_on: Sequence[str] = ()) -> Status:
 def check_problems(builder: Any) -> list[str]:
     """The checks that keep a template from being fresh: its own, and those of its sources."""
     status = Status(builder.name, [])
-    with Records(stage := stages_of(builder)[-1]) as records:
+    with Records(stage := stages_of(builder, Options())[-1][0]) as records:
         _add_checks(status, Checks(stage, records.target.owner))
     return [*status.problems, *why_held(builder)]
 
@@ -78,8 +78,8 @@ def check_problems(builder: Any) -> list[str]:
 def _add_plans(status: Status, builder: Any) -> None:
     stale = to_remove = failed = 0
     manifests = []
-    for stage in stages_of(builder):
-        with planned(stage, Options(retry_failed=False)) as plan:
+    for stage, options in stages_of(builder, Options(retry_failed=False)):
+        with planned(stage, options) as plan:
             stale += len(plan.findings.work)
             to_remove += plan.findings.removals
             failed += plan.findings.failed_earlier

@@ -23,7 +23,7 @@ from prefect_builders.engine import stored
 from prefect_builders.engine.chunk import Outcome
 from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import is_staged, name_of, stores_of
+from prefect_builders.engine.protocol import name_of, stages_of, stores_of
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.validation import check
 from prefect_builders.errors import ConfigurationError
@@ -150,10 +150,6 @@ def check_shareable(builder: Any) -> None:
                 f"{as_store(store).name} lives in the memory of one process, so separate jobs "
                 "cannot share it. Use MongoDB, or SQLite if all jobs run on one machine."
             )
-
-
-def stages_of(builder: Any, options: Options) -> list[tuple[Any, Options]]:
-    return builder.build_stages(options) if is_staged(builder) else [(builder, options)]
 
 
 def query_of(builder: Any) -> Document | None:

@@ -15,7 +15,7 @@ from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.run import HandWrittenRun
 from prefect_builders.engine.modes import Mode, decide, is_incremental
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import name_of
+from prefect_builders.engine.protocol import name_of, stages_of
 from prefect_builders.engine.report import BuildFailed, Report
 from prefect_builders.engine.run import Run, Setting, logger_of
 from prefect_builders.engine.steps.finalize import finalize_stage
@@ -26,7 +26,6 @@ from prefect_builders.engine.steps.plan import (
     query_of,
     resumed,
     scope_of,
-    stages_of,
     step_ledger,
 )
 from prefect_builders.engine.steps.state import save_state
