@@ -28,6 +28,23 @@ def test_the_flights_match_pandas_and_edits_cost_only_themselves(mongod, databas
         found = mongo("traffic", key="airport").query()
         assert {doc["airport"]: (doc["flights"], doc["distance"]) for doc in found} == expected
 
+    def views():
+        merged = table[["carrier", "tailnum", "origin", "time_hour"]]
+        for other in (airlines, planes, weather):
+            merged = merged.merge(other, how="left", validate="many_to_one")
+        columns = ["airline", "model", "seats", "temp"]
+        found = pd.DataFrame(mongo("views", key="id").scan("id", columns))[columns]
+        expected = merged.rename(columns={"name": "airline"})[columns]
+        assert found.astype(object).fillna(-1).equals(expected.astype(object).fillna(-1))
+
+    airlines, planes, weather = (
+        pd.read_csv(ARCHIVE.with_name(f"{name}.csv"), usecols=columns, float_precision="round_trip")
+        for name, columns in [
+            ("airlines", ["carrier", "name"]),
+            ("planes", ["tailnum", "model", "seats"]),
+            ("weather", ["origin", "time_hour", "temp"]),
+        ]
+    )
     assert command(EXAMPLE, program=sys.executable, env=env).stdout == "336,776 flights\n"
     table, flights = pd.read_csv(ARCHIVE), mongo("flights", key="id")._collection
 
@@ -36,6 +53,14 @@ def test_the_flights_match_pandas_and_edits_cost_only_themselves(mongod, databas
     assert speeds["route"].equals(table["origin"] + "-" + table["dest"])
     assert speeds["mph"].equals(table["distance"] / table["air_time"] * 60)
     assert speeds["late"].equals(table["arr_delay"] > 15)
+
+    assert build("views")["built"] == 336_776
+    views()
+    airlines.loc[airlines["carrier"] == "HA", "name"] = "Aloha"
+    mongo("airlines", key="carrier").update({"carrier": "HA", "name": "Aloha"})
+    assert build("views")["built"] == (table["carrier"] == "HA").sum() == 342
+    views()
+
     assert build("traffic")["mapped"] == 336_776
     traffic()
 

@@ -42,13 +42,16 @@ from prefect_builders.mapreduce import MapReduceBuilder
 def value(doc, factor):
     return model_helpers.worth(doc) * factor + {code}
 
+def extra(extras):
+    return sum(doc["a"] for doc in extras)
+
 class Scale(MapBuilder):
     def __init__(self, source, target, factor, role="scale", **kwargs):
         self.factor, self.role = factor, role
         super().__init__(source, target, **kwargs)
 
-    def unary_function(self, item):
-        a = value(item, self.factor)
+    def unary_function(self, item, extras=()):
+        a = value(item, self.factor) + extra(extras)
         return dict(by=self.role, item=item["slot"], out=a, slot=item["slot"], a=a, g=item["g"])
 
 def Rest(*arguments, **kwargs):
@@ -59,8 +62,8 @@ class Total(GroupBuilder):
         self.factor = factor
         super().__init__(source, target, ["g"], **kwargs)
 
-    def unary_function(self, items):
-        total = sum(value(item, self.factor) for item in items)
+    def unary_function(self, items, extras=()):
+        total = sum(value(item, self.factor) for item in items) + extra(extras)
         return dict(by="total", item=repr(items[0]["g"]), out=total)
 
 class Repeat(FlatMapBuilder):
@@ -68,8 +71,8 @@ class Repeat(FlatMapBuilder):
         self.factor = factor
         super().__init__(source, target, **kwargs)
 
-    def unary_function(self, item):
-        out = value(item, self.factor)
+    def unary_function(self, item, extras=()):
+        out = value(item, self.factor) + extra(extras)
         return [dict(by="repeat", item=item["slot"], out=out)] * item["a"]
 
 class Join(ProjectionBuilder):
@@ -82,8 +85,8 @@ class Join(ProjectionBuilder):
         return dict(by="join", item=found[0]["slot"], out=[value(d, self.factor) for d in found])
 
 def Words(source, target, factor, delete_orphans, **kwargs):
-    def emit(doc):
-        out = value(doc, factor)
+    def emit(doc, extras=()):
+        out = value(doc, factor) + extra(extras)
         return [(n, out) for n in range(doc["a"])]
 
     def collect(word, values):
@@ -200,6 +203,13 @@ class Project:
         window = {"slot": {"$gte": first, "$lte": last}}
         return window | {"scale": {"active": 1}, "rest": {"active": 0}}.get(role, {})
 
+    def lookups(self):
+        return None
+
+    def extra(self, docs):
+        """What the look-ups add to the result of an item with these documents."""
+        return 0
+
     def builder(self, role):
         sources, target = ROLES[role]
         settings = {n: v for n, v in self.settings[role].items() if n != "window"}
@@ -207,6 +217,7 @@ class Project:
             source = [self.stores[name] for name in sources]
         else:
             source, settings["query"] = self.stores[sources], self.query(role)
+            settings["lookups"] = self.lookups()
         maker = getattr(sys.modules["model_builders"], role.title())
         return maker(source, self.stores[target], **settings)
 
@@ -273,6 +284,7 @@ class Project:
         clean = defaultdict(list)
         for item, docs in (pair for pair in items.items() if pair[0] not in bad):
             values = [(doc["a"] + helper) * factor + code for doc in docs]
+            values[0] += 0 if role == "join" else self.extra(docs)
             if role == "words":
                 for word in range(docs[0]["a"]):
                     clean[word] = [sorted([*(clean[word] or [[]])[0], *values])]
