@@ -144,7 +144,11 @@ def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list
         if (touched := followed.touched(page)) is None:
             reading.scan(f"a change in {followed.store.name} cannot be traced to its items")
             return
-        keys, linked = _by_order(touched.keys), _by_order(records.target.linked(touched.links))
+        keys, linked = _by_order(touched.keys), dict[Any, Any]()
+        for some in pages(records.target.linked(touched.links)):
+            linked |= _by_order(some)
+            if len(linked) > MOST_CHANGES:  # as when one product is in a million orders
+                break
         reading.touched |= keys | linked
         reading.doubted |= keys | linked if touched.links_by_content else keys
         if len(reading.touched) > MOST_CHANGES:

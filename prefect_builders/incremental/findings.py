@@ -67,6 +67,8 @@ class Findings:
         The documents that would be deleted, or newly marked as orphans.
     standing_orphans : int
         Orphans that are already marked, and were no candidates.
+    links_are_whole : bool
+        False once a document that needed new links could not be given them.
     start_over : bool
         Whether the builder's documents must all go first, as they have other keys.
     """
@@ -80,6 +82,7 @@ class Findings:
         self.notes: list[str] = []
         self.outside_query = 0
         self.lookups = Counter[str]()
+        self.links_are_whole = True
         self.start_over, self.standing_orphans = False, 0
         self.relinked, self.unsettled = Spool[Expected](), Spool[Any]()
         self.replaced_owners: set[str] = set()

@@ -14,12 +14,13 @@ from prefect_builders.stores.documents.values import Document, order_key
 KEPT_RUN = "kept"
 
 
-def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> None:
+def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> bool:
     """Mark documents as the present code's: maggma's, or those that `keep_results` accepts.
 
     It also renews the links of documents whose sources were loaded again with new `_id`s.
 
-    One whose source has changed since the plan was made is left for the next run to build.
+    One whose source has changed since the plan was made is left for the next run to build,
+    and the answer is then False.
     """
     compared = "read" if records.by_content else "rev"
     planned = {order_key(key): revision for key, revision, _ in expected}
@@ -40,6 +41,7 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> None:
         return mark | {"kept": marks.content_digest(document)} if ":" in result else mark
 
     records.target.rewrite_marks([key for key, _, _ in expected], new_mark)
+    return all(stamps.get(key, {}).get(compared) == revision for key, revision in planned.items())
 
 
 def inherit(records: Records, keys: Sequence[Any]) -> None:

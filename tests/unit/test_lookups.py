@@ -281,3 +281,41 @@ def test_mistakes_are_refused_before_anything_is_written(sqlite):
     with pytest.raises(ConfigurationError, match="takes no lookups"):
         ProjectionBuilder([shop.orders], shop.views, lookups=shop.customer)
     assert not shop.views.exists()
+
+
+def test_a_change_feed_leads_from_a_customer_to_their_orders(sqlite):
+    shop = Shop(sqlite)
+    builder = MapBuilder.from_function(named, shop.orders, shop.views, lookups=shop.customer)
+    builder.run()
+    shop.customers.update({"id": 2, "name": "Cy"})
+    assert builder.plan().method == "read the change feeds: 1 changed document"
+    assert builder.run().built == 2
+
+
+def test_a_customer_who_is_loaded_again_and_then_deleted_during_a_run_is_noticed(sqlite):
+    class Meddling(MapBuilder):
+        untracked = ("shop",)
+
+        def ensure_indexes(self):  # which comes after the plan
+            shop.customers.remove_docs({"name": "Ada", "again": True})
+
+        def unary_function(self, order, customer):
+            return named(order, customer)
+
+    shop = Shop(sqlite)
+    builder = Meddling(shop.orders, shop.views, lookups=shop.customer)
+    builder.run()
+    shop.customers.remove_docs({"id": 0})
+    shop.customers.update([{"id": 0, "name": "Ada", "again": True}, {"id": 2, "name": "Cy"}])
+    assert [builder.run().built, builder.run().built] == [2, 2]
+    assert shop.column("customer") == [None, "Bo", "Cy"] * 2
+
+
+def test_a_batch_gets_a_list_of_answers():
+    class Batched(MapBuilder):
+        def batch_function(self, orders, customer):
+            return list(map(named, orders, customer))
+
+    shop = Shop()
+    assert Batched(shop.orders, shop.views, lookups=shop.customer, batch_size=4).run().ok
+    assert shop.column("customer") == ["Ada", "Bo", None] * 2

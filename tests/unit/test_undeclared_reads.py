@@ -272,3 +272,12 @@ def test_the_stores_that_a_builder_reads_order_a_pipeline(stores):
         "Second": ["First"],
         "Converting": ["Second"],
     }
+
+
+def test_a_call_on_the_event_loop_is_guarded_too(stores):
+    class Counting(MapBuilder):
+        async def unary_function(self, item):
+            return {"a": self.target.count()}
+
+    with pytest.raises(ConfigurationError, match="its own target"):
+        Counting(*stores, concurrency=2).run()

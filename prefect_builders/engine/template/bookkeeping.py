@@ -43,7 +43,7 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned) -> None:
     for owner in findings.replaced_owners:
         records.forget(owner)
     for expected in pages(chain(findings.kept, findings.relinked)):
-        keep(records, expected, plan.tag)
+        findings.links_are_whole &= keep(records, expected, plan.tag)
     for keys in pages(findings.needless_failures):
         records.failure_log.remove(keys)
 
@@ -76,6 +76,7 @@ def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: i
         and settled >= len(findings.leftovers)  # or the source of one has come back
         and counts.failed + counts.failed_earlier <= logged
         and not counts.failed_checks  # or deletions are held back, which only a scan finds again
+        and findings.links_are_whole
     )
     made = own_writes.checkpoint(tally if exact else None, logged)
     return made.as_stored() if made else records.manifest.checkpoint

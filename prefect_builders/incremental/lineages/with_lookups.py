@@ -84,6 +84,10 @@ class WithLookups(Lineage):
         for (key, stamp, item, problem), references, answers in self._answered(tables, rows):
             digests = _digests(answers)
             stamp["rev"], stamp["read"] = f"#{stamp['rev']}{digests}", f"#{stamp['read']}{digests}"
+            links = stamp.get("from", [])
+            stamp["from"] = links = links if type(links) is list else [links]
+            for answer in answers:
+                links += answer.links
             if SEVERAL in digests and not problem:
                 problem = _ambiguity(tables, references, answers)
             if with_documents:
@@ -148,11 +152,7 @@ class WithLookups(Lineage):
                     store.prepare([path], unique=False)
 
     def followed(self) -> list[Followed]:
-        """A change in a look-up's store takes a scan, whose revisions cover the answers."""
-        return self._inner.followed() + [
-            Followed(f"look-up {name}", as_store(lookup.store), lambda ids: None, lookup.query)
-            for name, lookup in self._lookups.items()
-        ]
+        return self._inner.followed() + [table.followed() for table in self._tables(False)]
 
     def leftover_stamp(self, document: Document) -> Document:
         return self._inner.leftover_stamp(document)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.followed import Followed, Touched
+from prefect_builders.incremental.links import MAX_LINKS, any_of, linker, links_from
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import Reference, References, references_at
 from prefect_builders.incremental.plan import show_key
@@ -31,17 +33,21 @@ class Match(NamedTuple):
     digest: str
     references: Sequence[Reference]
     data: bytes
+    links: list[int]
 
 
 class Answer(NamedTuple):
-    """What a look-up gives one item. `digest` differs whenever the function would see otherwise."""
+    """What a look-up gives one item. `digest` differs whenever the function would see otherwise.
+
+    `links` lead here from each match, by its `_id`, and from any future one, by the reference.
+    """
 
     digest: str
     matches: Sequence[Match]
+    links: list[int]
 
 
 Fetched = tuple["Table", Reference, Match, int]
-NOTHING = Answer("", ())
 
 
 class Table:
@@ -52,6 +58,8 @@ class Table:
         self._with_documents, self._to = with_documents, lookup.to_paths
         self.references_of = references_at(lookup.on_paths)
         self._found_by = references_at(self._to, whole_lists=True)
+        self._role = f"look-up {name}"
+        self._link = linker(self._role)
         self._answers: dict[Reference, Answer] = {}
         self._bytes = 0
         shown = projectable([self.store.key, *(lookup.projection or ())])
@@ -92,7 +100,8 @@ class Table:
     def _match(self, document: Document, references: list[Reference]) -> Match:
         shown, key = self._shown(document), order_key(get_path(document, self.store.key))
         data = pickle.dumps(shown) if self._with_documents else b""
-        return Match(key, marks.content_digest(shown, ()), references, data)
+        links = [self._link(document["_id"])] if "_id" in document else []
+        return Match(key, marks.content_digest(shown, ()), references, data, links)
 
     def keep(self, wanted: References, fetched: Sequence[Fetched]) -> None:
         """Take in all that `fetch` gave for these references."""
@@ -101,7 +110,10 @@ class Table:
             if table is self:
                 matches[reference].append(match)
                 self._bytes += size
-        self._answers |= {reference: self._answer(found) for reference, found in matches.items()}
+        for reference, values in wanted.items():
+            found = matches[reference]
+            links = [self._link(_as_one(values)), *(link for each in found for link in each.links)]
+            self._answers[reference] = self._answer(found, links)
         self._bytes += ENTRY_BYTES * len(wanted)
 
     def answer(self, references: References) -> Answer:
@@ -115,15 +127,16 @@ class Table:
             # One that several of the references find counts for the first of them.
             if reference == next(filter(references.__contains__, match.references))
         ]
-        return self._answer(matches)
+        links = [link for reference in references for link in self._answers[reference].links]
+        return self._answer(matches, links)
 
-    def _answer(self, matches: list[Match]) -> Answer:
+    def _answer(self, matches: list[Match], links: list[int]) -> Answer:
+        links = sorted(set(links)) if len(links) <= MAX_LINKS else [any_of(self._role)]
         if len(matches) < 2:
-            return Answer(matches[0].digest, matches) if matches else NOTHING
+            return Answer(matches[0].digest if matches else "", matches, links)
         matches.sort(key=itemgetter(0, 1))
-        if not self.lookup.many:
-            return Answer(SEVERAL, matches)
-        return Answer(marks.content_digest({"": [match.digest for match in matches]}), matches)
+        digest = marks.content_digest({"": [match.digest for match in matches]})
+        return Answer(digest if self.lookup.many else SEVERAL, matches, links)
 
     def value(self, answer: Answer) -> Document | list[Document] | None:
         """What the function gets. It is a new copy each time, as the function may alter it."""
@@ -136,9 +149,19 @@ class Table:
         values = list(chain.from_iterable(references.values()))
         return (
             f"the look-up {self.name!r} finds several documents in {self.store.name} for "
-            f"{show_key(values[0] if len(values) == 1 else values)}. To get them as a list, "
+            f"{show_key(_as_one(values))}. To get them as a list, "
             "give it many=True."
         )
+
+    def followed(self) -> Followed:
+        return Followed(self._role, self.store, self._touched, self.lookup.query)
+
+    def _touched(self, ids: list[Any]) -> Touched:
+        """The items that these documents answered before, and those that they answer now."""
+        documents = self.store.by_id(ids, self.lookup.query, self._to)
+        values = [_as_one(each) for doc in documents for each in self._found_by(doc).values()]
+        # By content, so that a document which was loaded again is linked by its new `_id`.
+        return Touched([], links_from(self._role, [*ids, *values]), links_by_content=True)
 
     def check_exists(self) -> None:
         if not self.store.exists():
@@ -160,6 +183,10 @@ class Table:
                 f"no document has (the fields of one: {fields}). Set key= on the store, or to= on "
                 "the Lookup."
             )
+
+
+def _as_one(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else list(values)
 
 
 def _distinct(values: Sequence[Any]) -> list[Any]:
