@@ -20,6 +20,7 @@ from prefect_builders.engine.template.processing import process, result_of
 from prefect_builders.engine.template.reader import ItemReader
 from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import RetryLater, StoreError
+from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.reads.guard import only_reading
 from prefect_builders.stores.documents.values import Document, order_key
@@ -35,7 +36,11 @@ class TemplateJob:
     def __init__(self, context: WorkerContext, assignment: Assignment) -> None:
         self.context, self.assignment, self.spec = context, assignment, assignment.spec
         self.builder: TemplateBuilder = context.connected_payload(connected)
-        self._lineage = lineage = self.builder.build_lineage()
+        # A worker's chunks of one run share a lineage, and so the documents that it has looked up.
+        last = context.job
+        same_run = isinstance(last, TemplateJob) and last.spec.tag == self.spec.tag
+        lineage: Lineage = last._lineage if same_run else self.builder.build_lineage()
+        self._lineage: Lineage = lineage
         self._writer = writer = ResultWriter(self.builder, lineage, self.spec, self._notify)
         self._reader = ItemReader(self.builder, lineage, self.spec.work, writer.note_gone)
         self._outbox = Outbox(

@@ -4,20 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.answers import AnsweredStamp
 from prefect_builders.incremental.followed import Followed
-from prefect_builders.incremental.lineage import (
-    BUNDLE_BYTES,
-    BUNDLE_DOCUMENTS,
-    Expected,
-    Lineage,
-    ReadItem,
-    in_bundles,
-)
+from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem, in_bundles
 from prefect_builders.incremental.lineages.groups import ManyToOne
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
 from prefect_builders.incremental.lookups.lookup import Lookup
@@ -30,6 +23,7 @@ from prefect_builders.stores.documents.values import Document
 
 R = TypeVar("R")
 SEPARATOR = "|"
+PAGE_ITEMS, PAGE_BYTES = 1_000, 8 * 2**20
 
 
 def with_lookups(lineage: OneToOne | ManyToOne, lookups: Mapping[str, Lookup]) -> Lineage:
@@ -73,13 +67,19 @@ class WithLookups(Lineage):
         return [name for name, a, b in zip(self._lookups, now, before, strict=True) if a != b]
 
     def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
-        return self._read(wanted, with_documents=False)
+        return self._read(wanted, self._tables(False), with_documents=False)
 
     def read_to_build(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
-        return self._read(wanted, with_documents=True)
+        return self._read(wanted, self._for_building, with_documents=True)
 
-    def _read(self, wanted: Sequence[tuple[Any, Any]], with_documents: bool) -> Iterator[ReadItem]:
-        tables = self._tables(with_documents)
+    @cached_property
+    def _for_building(self) -> list[Table]:
+        """They last as long as the lineage. That is safe, as a stamp has what was really given."""
+        return self._tables(True)
+
+    def _read(
+        self, wanted: Sequence[tuple[Any, Any]], tables: list[Table], with_documents: bool
+    ) -> Iterator[ReadItem]:
         rows = ((row, row[2]) for row in self._inner.read(wanted))
         for (key, stamp, item, problem), references, answers in self._answered(tables, rows):
             digests = _digests(answers)
@@ -120,8 +120,8 @@ class WithLookups(Lineage):
             for bundle, fetched in in_bundles(page, lambda _: 1, fetch):
                 for table, references in zip(tables, lacking, strict=True):
                     table.keep(references, fetched)
-                for row, refs in bundle:
-                    yield row, refs, list(map(Table.answer, tables, refs))
+                # All at once, before another reader can make the tables forget them.
+                yield from [(r, refs, list(map(Table.answer, tables, refs))) for r, refs in bundle]
 
     def _pages(
         self, tables: list[Table], rows: Iterable[tuple[R, Any]]
@@ -133,7 +133,7 @@ class WithLookups(Lineage):
             references = [read(item) for read in readers]
             page.append((row, references))
             weight += max(len(item) if type(item) is not dict else 1, *map(len, references))
-            if weight >= BUNDLE_DOCUMENTS // 5 or source.bytes_read - start > BUNDLE_BYTES // 4:
+            if weight >= PAGE_ITEMS or source.bytes_read - start > PAGE_BYTES:
                 yield page
                 page, weight, start = [], 0, source.bytes_read
         yield page

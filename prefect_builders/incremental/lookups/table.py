@@ -51,7 +51,7 @@ Fetched = tuple["Table", Reference, Match, int]
 
 
 class Table:
-    """It lasts for one pass over some items. Without `with_documents`, it has only digests."""
+    """What some references have found. Without `with_documents`, it has only digests."""
 
     def __init__(self, name: str, lookup: Lookup, with_documents: bool) -> None:
         self.name, self.lookup, self.store = name, lookup, as_store(lookup.store)
