@@ -59,6 +59,10 @@ class HeldBack(TerminalError):
     """A source has failed a check of the builder that writes it."""
 
 
+class Superseded(TerminalError):
+    """Another run has built a watched builder's target with other code."""
+
+
 class Cancelled(TerminalError):
     """The run was told to stop."""
 

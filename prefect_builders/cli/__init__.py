@@ -24,6 +24,7 @@ app = App(
 )
 _COMMANDS = {
     "run": ("run", "Build what is stale, as a Prefect flow."),
+    "watch": ("watch", "Catch up, and then build each change as it happens."),
     "plan": ("plan", "Show what a run would do, and why."),
     "status": ("status", "Say whether each target is fresh."),
     "failures": ("failures", "List the failed keys, with their errors."),

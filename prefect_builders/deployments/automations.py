@@ -21,7 +21,7 @@ _QUIET_STATES = (
     *("Completed", "Failed", "TimedOut", "Cancelled", "Crashed"),
     *("AwaitingRetry", "Paused", "Suspended"),
 )
-_CRASH_WATCH, _RUN_AFTER = "crash silent runs", "run after"
+_CRASH_WATCH, _RUN_AFTER, _RESTART = "crash silent runs", "run after", "start the watch again"
 
 
 def install(
@@ -38,8 +38,10 @@ def install(
     wanted = {_CRASH_WATCH: crash_watch(deployment, name, options.crash_after)}
     if options.after:
         wanted[_RUN_AFTER] = run_after(deployment, name, options.after)
+    if options.watch:
+        wanted[_RESTART] = restart(deployment, name)
     present, unwanted = client.read_resource_related_automations(owner(deployment)), list[UUID]()
-    for kind in (_CRASH_WATCH, _RUN_AFTER):
+    for kind in (_CRASH_WATCH, _RUN_AFTER, _RESTART):
         ours = [each for each in present if each.name.startswith(f"{name}: {kind}")]
         if kind in wanted and ours:
             before = ours.pop()
@@ -92,6 +94,24 @@ def run_after(deployment: UUID, name: str, builders: list[str]) -> AutomationCor
     )
     return AutomationCore(
         name=f"{name}: {_RUN_AFTER} {', '.join(builders)}",
+        trigger=trigger,
+        actions=[RunDeployment.model_validate({"deployment_id": deployment})],
+        owner_resource=owner(deployment),
+    )
+
+
+def restart(deployment: UUID, name: str) -> AutomationCore:
+    """Start a new run when one ends, unless it was cancelled or a newer one has replaced it."""
+    runs_of = {"prefect.resource.id": owner(deployment), "prefect.resource.role": "deployment"}
+    endings = ("Completed", "Failed", "TimedOut", "Crashed")
+    trigger = EventTrigger(
+        match=ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"}),
+        match_related=ResourceSpecification(dict(runs_of)),
+        for_each={"prefect.resource.id"},
+        expect={f"prefect.flow-run.{state}" for state in endings},
+    )
+    return AutomationCore(
+        name=f"{name}: {_RESTART}",
         trigger=trigger,
         actions=[RunDeployment.model_validate({"deployment_id": deployment})],
         owner_resource=owner(deployment),

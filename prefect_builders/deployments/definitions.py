@@ -24,6 +24,7 @@ from prefect_builders.flows.status_page import links_to
 from prefect_builders.loading.files import load, split_name
 from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.stores import as_store
+from prefect_builders.watch.watcher import POLL_SECONDS
 
 _loading = ContextVar("loading", default=False)
 
@@ -78,6 +79,8 @@ def define(
     file: str, location: CodeLocation, options: DeploymentOptions, settings: dict[str, Any]
 ) -> list[Definition]:
     pull_step, definitions = location.pull_step, []
+    if options.watch:
+        settings = settings | {"watch": POLL_SECONDS if options.poll is None else options.poll}
     with location.visit(file) as passing_folder:
         loaded = _load(file)
         for select in _selections(loaded, options):
@@ -159,5 +162,5 @@ def _name(file: str, flow: Flow[..., Any], select: str | None, options: Deployme
     if options.name:
         parts = [options.name, part if options.each else None]
     else:
-        parts = [stem, variable, part, *options.reach]
+        parts = [stem, variable, part, *options.reach, "watch" * options.watch]
     return flow_name("-".join(filter(None, parts)))

@@ -29,7 +29,10 @@ FOR_CHUNKS = "for_chunks"
 
 @dataclass(frozen=True)
 class Entrypoint:
-    """How to make a deployment's flow: `settings` are numbers and flags for `as_flow`."""
+    """How to make a deployment's flow: `settings` are numbers and flags for `as_flow`.
+
+    If "watch" is among them, the flow is a watch that polls at that interval.
+    """
 
     file: str
     select: str | None = None
@@ -54,6 +57,7 @@ class Entrypoint:
         if settings.pop(FOR_CHUNKS, False):
             parent = replace(self, settings=settings).flow(loaded, connect=False)
             return chunk_flow(parent.name, builders_of(parent))
+        poll = settings.pop("watch", None)
         if self.dask:
             settings["task_runner"] = task_runner_for(self.dask, connect=connect)
         if isinstance(loaded, list | tuple) and len(loaded) > 1:
@@ -63,7 +67,12 @@ class Entrypoint:
             else:
                 # Not its usual title, which changes with the list and would fork the deployment.
                 settings["name"] = "pipeline"
-        return as_flow(loaded, select=select, **settings)
+        flow = as_flow(loaded, select=select, **settings)
+        if poll is None:
+            return flow
+        from prefect_builders.flows.watch import watch_flow
+
+        return watch_flow(flow, poll)
 
 
 def file_in(path: str) -> str:

@@ -33,6 +33,10 @@ class DeploymentOptions:
         The schedule's time zone, such as Europe/Paris. The default is UTC.
     after
         Run whenever a builder of this name has changed something and ended well.
+    watch
+        Keep one watch alive, which builds each change as it happens, instead of a schedule.
+    poll
+        With watch, the seconds between two looks at a store that has no change feed.
     select
         Deploy only the builder of this name.
     upstream
@@ -55,6 +59,8 @@ class DeploymentOptions:
     rrule: str | None = None
     timezone: str | None = None
     after: list[str] = field(default_factory=list)
+    watch: bool = False
+    poll: float | None = None
     select: str | None = None
     upstream: bool = False
     downstream: bool = False
@@ -74,6 +80,12 @@ class DeploymentOptions:
             raise ConfigurationError("give each or select, but not both.")
         if (self.upstream or self.downstream) and not self.select:
             raise ConfigurationError("upstream and downstream need a builder to select.")
+        for name in ("cron", "interval", "rrule", "after", "dask") if self.watch else ():
+            if getattr(self, name):
+                raise ConfigurationError(f"give watch or {name}, but not both.")
+        if self.poll is not None and not self.watch:
+            raise ConfigurationError("poll goes with watch. For a schedule, give interval.")
+        check_number("poll", self.poll, least=0, most=10**6, whole=False)
         check_number("crash_after", self.crash_after, least=HEARTBEAT_SECONDS + 10, most=10**6)
 
     @property

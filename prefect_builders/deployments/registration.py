@@ -97,10 +97,12 @@ def register(
         for definition, before in known:
             # A person's pause is kept. That of `serve`, as it shut down, is not.
             paused = bool(before and before.work_pool_name and before.paused)
-            _save(client, definition, options.tags, schedule, placement, paused)
+            _save(client, definition, options, schedule, placement, paused)
         undo.pop_all()
     for automation in unwanted:
         client.delete_automation(automation)
+    for deployment in made if options.watch else ():
+        client.create_flow_run_from_deployment(deployment.id)
     return [each for each, it in zip(made, definitions, strict=True) if not it.for_chunks]
 
 
@@ -144,7 +146,7 @@ def _reserve(client: SyncPrefectClient, definition: Definition, undo: ExitStack)
 def _save(
     client: SyncPrefectClient,
     definition: Definition,
-    tags: list[str],
+    options: DeploymentOptions,
     schedule: Schedule | None,
     placement: Placement,
     paused: bool,
@@ -154,14 +156,14 @@ def _save(
         client.create_flow_from_name(definition.flow.name),
         definition.name,
         description=definition.description,
-        tags=list(dict.fromkeys([*tags, *definition.collections])),
+        tags=list(dict.fromkeys([*options.tags, *definition.collections])),
         entrypoint=definition.entrypoint,
         pull_steps=[definition.pull_step],
         parameter_openapi_schema=definition.flow.parameters.model_dump_for_openapi(),
         enforce_parameter_schema=True,
         schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule and whole else [],
         paused=paused,
-        concurrency_limit=1 if whole else None,
+        concurrency_limit=1 if whole and not options.watch else None,  # a watch ends older ones
         concurrency_options=ConcurrencyOptions(collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
         work_pool_name=placement.pool,
         work_queue_name=placement.queue,

@@ -182,15 +182,18 @@ class Run(ABC):
         return Report(builder=self.name, ok=self.ok, seconds=seconds) + self.counts
 
     def _open_pool(self) -> None:
+        self.pool = self._new_pool()
+        self.loaded = LoadedBuilder(self.pool)
+        self._cleanup.callback(self.pool.close)
+
+    def _new_pool(self) -> Pool:
         """Decide on the mode, and load the builder where that says."""
         setting = self.setting
         if setting.in_process:
             self._adopt(Decision(Mode.ONE_PROCESS, "the run asks for it"))
         else:
             self._adopt(decide(self.builder, self.options, setting.serial, setting.remote))
-        self.pool = pool_for(self.builder, self.decision, self.budget)
-        self.loaded = LoadedBuilder(self.pool)
-        self._cleanup.callback(self.pool.close)
+        return pool_for(self.builder, self.decision, self.budget)
 
     def _adopt(self, decision: Decision) -> None:
         self.decision = decision

@@ -73,9 +73,11 @@ class _Forwarder(logging.Handler):
     def __init__(self, logger: logging.Logger) -> None:
         super().__init__()
         self.restore = (logger.level, logger.propagate)
-        self._sent = Counter[int]()
+        self._sent, self._since = Counter[int](), time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if time.monotonic() - self._since > 3_600:  # a watch may go on for months
+            self._sent, self._since = Counter(), time.monotonic()
         self._sent[record.levelno] += 1  # by level, so that chatter cannot crowd out errors
         with suppress(MissingContextError):
             if self._sent[record.levelno] <= MAX_RECORDS:
@@ -83,7 +85,7 @@ class _Forwarder(logging.Handler):
                 line = redact(self.format(record))
                 get_run_logger().log(record.levelno, "%s", line, extra={"send_to_api": sent})
             elif self._sent[record.levelno] == MAX_RECORDS + 1:
-                message = "%s logged over %d %s records. The rest are left out."
+                message = "%s logged over %d %s records. The rest are left out, for an hour."
                 get_run_logger().warning(message, record.name, MAX_RECORDS, record.levelname)
 
 

@@ -55,8 +55,7 @@ class TemplateRun(Run):
             )
         )
         records, findings = self.plan.records, self.plan.findings
-        if refusal := self._removes_too_much():
-            raise ConfigurationError(f"{refusal} Nothing was changed.")
+        self._check_plan()
         reading = self.plan.reading
         (self.logger.warning if reading.lost else self.logger.debug)(
             "%s %s", self.name, reading.method
@@ -99,6 +98,7 @@ class TemplateRun(Run):
     def _load_builder(self) -> TemplateFingerprint:
         builder = self.builder
         fingerprint: TemplateFingerprint = builder.build_fingerprint()
+        self.fingerprint = fingerprint
         hold_back(self.name, [read.store for read in fingerprint.reads])
         drop_outdated_copies(builder, fingerprint)
         self._open_pool()
@@ -106,6 +106,10 @@ class TemplateRun(Run):
         with only_reading(fingerprint.readable, builder):
             self._cleanup.enter_context(connected(builder))
         return fingerprint
+
+    def _check_plan(self) -> None:
+        if refusal := self._removes_too_much():
+            raise ConfigurationError(f"{refusal} Nothing was changed.")
 
     def _removes_too_much(self, gone: int = 0) -> str:
         if self.options.allow_deletes or self.options.limit:  # a limited run removes nothing
@@ -217,7 +221,7 @@ class TemplateRun(Run):
         if self.counts.failed_checks:
             self.counts += marked
             return
-        last = settle(deleting=self.builder.delete_orphans and self.ok, holding=False)
+        last = settle(deleting=self.builder.delete_orphans and self._may_delete, holding=False)
         newly = min(marked.new_orphans, last.orphans)
         self.counts += last + Counts(deleted=marked.deleted, new_orphans=newly)
 
@@ -228,6 +232,10 @@ class TemplateRun(Run):
     def _run_checks(self) -> None:
         view = LiveView(self.plan.records.target.store)
         self.counts += Counts(checks=self.checks.run([view], self.options.take_over))
+
+    @property
+    def _may_delete(self) -> bool:
+        return self.ok
 
     @property
     def _cut_short(self) -> bool:

@@ -1,0 +1,165 @@
+"""One round of a watch: a template's ordinary run, with what the rounds before it have left."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import deque
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from prefect_builders.engine.modes import Decision
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.report import Report
+from prefect_builders.engine.run import Setting
+from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
+from prefect_builders.errors import BuildersError, Superseded
+from prefect_builders.incremental.leftovers import ALWAYS_REMOVABLE
+from prefect_builders.workers import Pool, Supervision, Worker, WorkerContext
+
+CHUNK_SECONDS = 0.1
+"""Work that takes less than this is not worth a second chunk."""
+LEAST_ITEM_SECONDS = 50e-6
+SHRINK_MINUTES = 10
+
+
+@dataclass
+class Carryover:
+    """What one round of a template leaves for the next.
+
+    Attributes
+    ----------
+    pool, decision, pool_version
+        The warm workers, and the fingerprint for which they were started.
+    recorded : tuple
+        The code and the queries that the last round put in the manifest.
+    item_seconds : float
+        What an item took lately.
+    peaks : deque
+        When the builder had how many items, from the recent most down to the latest.
+    refused : bool
+        Whether a round has refused to remove so much, and none has ended since.
+    """
+
+    pool: Pool | None = None
+    decision: Decision | None = None
+    pool_version: str = ""
+    recorded: tuple[str, bytes] | None = None
+    item_seconds: float = math.inf
+    peaks: deque[tuple[float, int]] = field(default_factory=deque)
+    refused: bool = False
+
+    def close(self) -> None:
+        pool, self.pool = self.pool, None
+        if pool:
+            pool.close()
+
+    def note_size(self, items: int) -> None:
+        now, peaks = time.monotonic(), self.peaks
+        while peaks and (self.refused or peaks[-1][1] <= items):
+            peaks.pop()
+        while peaks and now - peaks[0][0] > 60 * SHRINK_MINUTES:
+            peaks.popleft()
+        peaks.append((now, items))
+        self.refused = False
+
+
+class BorrowedPool(Pool):
+    """A round's use of the warm workers. Closing it leaves them running."""
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool.budget)
+        self._pool = pool
+
+    def lease(self) -> AbstractContextManager[Worker]:
+        self._check_open()
+        return self._pool.lease()
+
+
+class Round(TemplateRun):
+    def __init__(
+        self,
+        builder: Any,
+        options: Options,
+        setting: Setting,
+        carryover: Carryover,
+        logger: logging.Logger,
+    ) -> None:
+        super().__init__(builder, options, setting)
+        self._carryover, self.logger = carryover, logger
+
+    def _new_pool(self) -> Pool:
+        """Workers may hold what the code has read, so another fingerprint needs new ones."""
+        kept = self._carryover
+        if not (kept.pool and kept.decision and kept.pool_version == self.fingerprint.digest):
+            kept.close()
+            pool = super()._new_pool()
+            if not self.decision.pickled:
+                return pool
+            kept.pool, kept.decision = pool, self.decision
+            kept.pool_version = self.fingerprint.digest
+            with suppress(BuildersError), pool.lease() as worker:  # a chunk will report it
+                worker.call(_load, supervision=Supervision())
+        self.decision = kept.decision
+        return BorrowedPool(kept.pool)
+
+    def _check_plan(self) -> None:
+        before, now = self.plan.records.before, self.plan.records.manifest
+        found, wanted = (before.fingerprint, before.queries), (now.fingerprint, now.queries)
+        if before.name and self._carryover.recorded not in (None, found) and found != wanted:
+            raise Superseded(
+                f"another run has built {self.name} with other code, parameters or query. This "
+                "watch ends, or it would undo that work. Start it again to load the file afresh."
+            )
+        super()._check_plan()
+
+    def _plan(self) -> None:
+        super()._plan()
+        manifest = self.plan.records.manifest
+        self._carryover.recorded = manifest.fingerprint, manifest.queries
+
+    def _split_work(self) -> None:
+        seconds = self._carryover.item_seconds * max(self.plan.findings.work.weight, 1)
+        if not self.options.chunks and seconds < CHUNK_SECONDS * CHUNKS_PER_WORKER:
+            chunks = min(math.ceil(seconds / CHUNK_SECONDS), self.budget.size)
+            self.options = replace(self.options, chunks=chunks)
+        super()._split_work()
+
+    def _removes_too_much(self, gone: int = 0) -> str:
+        """A source that is being emptied loses only a little in each round, so they add up."""
+        refusal, findings = super()._removes_too_much(gone), self.plan.findings
+        peaks, share = self._carryover.peaks, self.builder.max_delete
+        most = peaks[0][1] if peaks and not self.builder.archive else 0
+        lost = most - findings.items + gone
+        if (
+            not refusal
+            and (findings.removals or gone)
+            and lost > max(ALWAYS_REMOVABLE, share * most)
+        ):
+            refusal = (
+                f"{self.name} would have lost {lost:,} of its {most:,} items within "
+                f"{SHRINK_MINUTES} minutes, which is more than max_delete={share:g} allows. Check "
+                "that the source is whole. If this is meant, do a run with --allow-deletes."
+            )
+        self._carryover.refused |= bool(refusal)
+        return refusal
+
+    @property
+    def _may_delete(self) -> bool:
+        """An item that keeps failing must not hold up the deletion of others."""
+        return not self.counts.errors
+
+    def finalize(self) -> Report:
+        report = super().finalize()
+        if report.slowest:
+            self._carryover.item_seconds = LEAST_ITEM_SECONDS + report.slowest[-1].seconds
+        if not report.errors:
+            self._carryover.note_size(self.plan.findings.items - report.gone)
+        return report
+
+
+def _load(context: WorkerContext) -> None:
+    """Have a worker import the user's code before the first change comes."""
+    context.payload  # noqa: B018
