@@ -99,8 +99,8 @@ def _replace_older_runs(client: SyncPrefectClient) -> None:
     }
     for run in client.read_flow_runs(flow_run_filter=FlowRunFilter(**unfinished)):
         if (run.created, run.id) < (this.created, this.id):
-            state = Cancelled(name="Replaced", message=f"The run {this.name} watches instead.")
-            client.set_flow_run_state(run.id, state, force=True)
+            why = f"The run {this.name} watches instead."
+            client.set_flow_run_state(run.id, Cancelled(name="Replaced", message=why), force=True)
 
 
 class _Reporter:
