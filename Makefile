@@ -5,13 +5,13 @@ export PREFECT_SERVER_ANALYTICS_ENABLED := false
 # Every worker process would compile this package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo help test quick lint format bench chaos mongod
+.PHONY: demo help test quick lint format bench chaos chaos-watch mongod
 
 demo: .venv/installed  ## Build the airport example into SQLite
 	$(BIN)/prefect-builders run examples/airports.py
 
 help:  ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "%-8s%s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-13s%s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 test: lint mongod  ## Everything that CI runs
 	$(BIN)/pytest -n 3 --dist loadfile
@@ -34,6 +34,9 @@ bench: .venv/installed-dev mongod  ## Measure the speed; ARGS="--size 0.1" gives
 
 chaos: .venv/installed-dev mongod  ## Inject faults into builds, and check the results
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+chaos-watch: .venv/installed-dev mongod  ## The same for a watch, on a replica set of three
+	$(BIN)/python -m benchmarks.watch_chaos $(ARGS)
 
 # Without a mongod or a way to install one, the tests say what they skipped.
 mongod:

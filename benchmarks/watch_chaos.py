@@ -1,7 +1,6 @@
-"""Watch a pipeline on a replica set of three, while its source is edited and everything is killed."""
+"""Watch a pipeline on a replica set of three, with its source edited and its processes killed."""
 
 import argparse
-import os
 import random
 import tempfile
 import threading
@@ -127,7 +126,9 @@ class Chaos:
         else:
             primary = self.cluster.primary()
             others = [member for member in self.cluster.members if member is not primary]
-            member = self.cluster.kill(primary if fault == "primary" else self.chance.choice(others))
+            member = self.cluster.kill(
+                primary if fault == "primary" else self.chance.choice(others)
+            )
             self.restarting = self.threads.submit(self.cluster.restart, member)
 
     def kill_worker(self):
@@ -146,7 +147,10 @@ def compare(database):
         total, members = totals.get(g, (0, []))
         totals[g] = total + a, [*members, k]
     wrong = Counter()
-    for name, key, other, right in [("doubled", "k", "g", doubled), ("totals", "g", "members", totals)]:
+    for name, key, other, right in [
+        ("doubled", "k", "g", doubled),
+        ("totals", "g", "members", totals),
+    ]:
         found = [(doc[key], (doc.get("a"), doc.get(other))) for doc in database[name].find()]
         held = dict(found)
         wrong["lost"] += len(right.keys() - held.keys())
