@@ -79,6 +79,8 @@ def define(
     file: str, location: CodeLocation, options: DeploymentOptions, settings: dict[str, Any]
 ) -> list[Definition]:
     pull_step, definitions = location.pull_step, []
+    if options.watch and settings.get("max_jobs"):
+        raise ConfigurationError("give watch or fan_out, but not both.")
     if options.watch:
         settings = settings | {"watch": POLL_SECONDS if options.poll is None else options.poll}
     with location.visit(file) as passing_folder:

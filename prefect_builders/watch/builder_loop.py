@@ -18,7 +18,8 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run, Setting, logger_of
 from prefect_builders.engine.start import in_stages, start
-from prefect_builders.errors import BuildersError
+from prefect_builders.errors import BuildersError, HeldBack
+from prefect_builders.incremental.verdicts import verdicts_on
 from prefect_builders.stores import as_store
 from prefect_builders.watch.listener import Listener
 from prefect_builders.watch.pace import QUIET_SECONDS, Pace
@@ -27,6 +28,7 @@ from prefect_builders.watch.round import Carryover, Round
 from prefect_builders.workers import explain
 
 MESSAGES_REMEMBERED = 100
+CHECKS_SECONDS = 2.0
 
 
 class BuilderLoop:
@@ -89,6 +91,7 @@ class BuilderLoop:
         retry_failed = self._pace.retries(began) if self._incremental else None
         options = replace(self._options, retry_failed=retry_failed)
         try:
+            self._await_checks()
             report, self.error = in_stages(self.builder, options, self._run_stage), None
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the next round may do better
             self.error = explain(error)
@@ -101,6 +104,18 @@ class BuilderLoop:
         if not self._stopped.is_set() or report.built:
             self._progress.end_round(report)
         return report
+
+    def _await_checks(self) -> None:
+        """A feed tells of another run's writes at once, and that run has yet to check them."""
+        own = {as_store(target).identity for target in self.builder.targets}
+        deadline = time.monotonic() + CHECKS_SECONDS
+        for store in (each.store for each in self.listeners if each.store.identity not in own):
+            while writers := [each.builder for each in verdicts_on(store) if each.unchecked]:
+                if time.monotonic() > deadline or self._stopped.wait(0.05):
+                    raise HeldBack(
+                        f"{self.name} is held back until a run of {writers[0]} has ended, and has "
+                        f"checked what was written to {store.name}."
+                    )
 
     def _run_stage(self, stage: Any, options: Options) -> Report:
         if self._incremental:

@@ -43,6 +43,8 @@ class Snapshot:
     def state(self) -> str:
         if not (report := self.report):
             return "catching up"
+        if report.failed_checks:
+            return "a check fails"
         if failed := report.failed + report.failed_earlier:
             return f"{failed:,} failing"
         return "in trouble" if not report.ok else "polling" if self.polls else "watching"

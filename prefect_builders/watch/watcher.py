@@ -13,6 +13,7 @@ from typing import Any, Self
 from prefect_builders.dataflow import DataFlow, Pipeline
 from prefect_builders.dataflow.shared_stores import SharedStores
 from prefect_builders.dataflow.store_order import collections_of
+from prefect_builders.engine.checks import checks_of
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.errors import Cancelled, ConfigurationError, Superseded
@@ -134,8 +135,16 @@ class Watcher:
                     self._end(loop.error)
 
     def _conflict(self, one: str, other: str) -> bool:
-        shared_target = not self._targets[one].isdisjoint(self._targets[other])
-        return shared_target or self._stores.must_take_turns(one, other)
+        return (
+            not self._targets[one].isdisjoint(self._targets[other])
+            or self._stores.must_take_turns(one, other)
+            or self._reads_checked(one, other)
+            or self._reads_checked(other, one)
+        )
+
+    def _reads_checked(self, reader: str, writer: str) -> bool:
+        """Whether one must not see the other's writes until their checks have run."""
+        return writer in self._graph.needs[reader] and bool(checks_of(self.builders[writer]))
 
     def _start(self, work: Callable[[], None]) -> None:
         def guarded() -> None:

@@ -4,13 +4,14 @@ import logging
 import os
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from prefect_builders import (
     Builder,
+    BuildFailed,
     ConfigurationError,
     GroupBuilder,
     Lookup,
@@ -133,6 +134,32 @@ def test_a_failing_item_backs_off_holds_up_nothing_and_heals(sqlite, tmp_path):
         until(lambda: until.watcher.snapshots()[0].report.ok)
     first, second, third, fourth = attempts()[:4]
     assert (second - first >= 0.2, third - second >= 0.4, fourth - third >= 0.8) == (True,) * 3
+
+
+@pytest.mark.parametrize("upstream_is", ["watched", "run beside"])
+def test_a_failed_check_holds_back_what_is_downstream(upstream_is, sqlite, tmp_path):
+    def none_negative(target):
+        time.sleep(0.3)  # long enough for a round downstream
+        return not target.count({"a": {"$lt": 0}})
+
+    def edit(a):
+        source.update(items([2], a))
+        with suppress(BuildFailed):
+            return upstream_is == "watched" or scale.run()
+
+    source, sums = sqlite("s", key="k"), sqlite("t", key="g")
+    source.update(items(range(6)))
+    scale = Scale(source, sqlite("m", key="k"), tmp_path, checks=[none_negative])
+    scale.run()
+    total = Total(sqlite("m", key="k"), sums, ["g"])
+    with watching(*[scale] * (upstream_is == "watched"), total) as until:
+        until(lambda: held(sums, "g") == {0: 18, 1: 24})
+        until(lambda: not any(each.lag for each in until.watcher.snapshots()))
+        edit(-100)
+        until(lambda: "failed the check none_negative" in errors(until, -1))
+        assert held(sums, "g") == {0: 18, 1: 24}
+        edit(100)
+        until(lambda: held(sums, "g") == {0: 212, 1: 24})
 
 
 def test_look_ups_and_undeclared_reads_stay_right(sqlite):
