@@ -37,7 +37,7 @@ class Counts:
     unchanged : int
         Items that needed no work.
     kept : int
-        Those of the unchanged that only got a new mark: maggma's, or with `keep_results`.
+        Those of the unchanged that only got a new mark: adopted ones, or with `keep_results`.
     gone : int
         Planned items that had nothing to build: their source had gone, or the builder dropped them.
     deleted, orphans : int

@@ -237,3 +237,13 @@ def test_the_steps_make_no_more_calls_than_one_run(pair, settings, count):
 def test_a_failed_check_fails_the_last_step(pair, kind):
     _, report = in_steps(lambda: kind(*pair, checks=[lambda target: target.count() > 12]))
     assert (report.ok, report.built, len(report.failed_checks)) == (False, 12, 1)
+
+
+def test_finalizing_again_does_not_forget_items_that_overwrote_each_other(pair):
+    class Clashing(FlatMapBuilder):
+        def unary_function(self, item):
+            return [{"k": item["k"] % 11}]
+
+    plan, report = in_steps(lambda: Clashing(*pair))
+    again = finalize(Clashing(*pair), plan.run)
+    assert [(each.ok, each.failed) for each in (report, again)] == [(False, 1)] * 2

@@ -36,7 +36,7 @@ from prefect_builders.workers.faults import headline, user_traceback
 
 
 class Template(IncrementalBuilder):
-    """A builder that applies `unary_function` to stale items, and keeps the books itself.
+    """A builder that applies `unary_function` to the items that the planner finds stale.
 
     Parameters
     ----------

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
@@ -20,7 +21,11 @@ from prefect_builders.engine.start import in_stages
 from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_stage, resumed
 from prefect_builders.engine.steps.state import restore_state
 from prefect_builders.engine.template.run import TemplateRun
+from prefect_builders.incremental.failures import as_failure
+from prefect_builders.incremental.flat_target import OVERWRITTEN
 from prefect_builders.incremental.records import Records
+from prefect_builders.pages import pages
+from prefect_builders.stores.documents.values import order_key
 
 
 def finalize(builder: Any, run: str) -> Report:
@@ -91,6 +96,26 @@ class _ResumedTemplateRun(TemplateRun):
         restore_state(self, self._cleanup.enter_context(records), self._values, self._cleanup)
         self._writing = ExitStack()
         self.builder.total = len(self.plan.findings.work)
+
+    def _settle(self) -> None:
+        if self._values.read("finalizing"):
+            self.counts += self._failures_found_before()
+        self._values.save("finalizing", True)
+        super()._settle()
+
+    def _failures_found_before(self) -> Counts:
+        """Items that overwrote each other are in no chunk's outcome, and are found only once."""
+        log = self.plan.records.failure_log
+        planned = (key for key, _, _ in self.plan.findings.work)
+        failed = {
+            order_key(entry["key"]): as_failure(entry)
+            for keys in chain(pages(planned), pages(log.keys_with(OVERWRITTEN)))
+            for entry in log.entries_for(keys)
+            if entry.get("read") or entry["error"] != OVERWRITTEN
+        }
+        overwritten = [each for each in failed.values() if each.error == OVERWRITTEN]
+        count = min(len(overwritten), max(0, len(failed) - self.counts.failed))
+        return Counts(failed=count, failures=tuple(overwritten[:count]))
 
 
 class _ResumedHandWrittenRun(HandWrittenRun):

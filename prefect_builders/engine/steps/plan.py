@@ -7,6 +7,7 @@ The run's values there have these names:
     state, spool/<i>/<j>  what planning found, for a template's `finalize`
     started/<n>           present once chunk n has been started
     outcome/<n>           the `Outcome` of its last attempt
+    finalizing            present once a template's `finalize` has been started
     report                the `Report`, once the run has ended well
 """
 
