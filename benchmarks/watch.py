@@ -5,6 +5,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 from benchmarks.bench import FOLDER
 from benchmarks.table import row
@@ -29,7 +30,7 @@ def watch(bench, size):
     with _watching(bench, "live.py:double", builders=1):
         for rate in RATES:
             reached, behind = _sustain(bench.database, count, rate)
-            note = f"the last edit was built after {behind:.1f} s"
+            note = f"all was built {behind:.1f} s after the last edit"
             row("`watch`, a light map", f"{reached:,.0f} edits a second", note=note)
             if behind > KEEPING_UP_SECONDS:
                 break
@@ -73,12 +74,21 @@ def _delays(database, count):
 
 
 def _sustain(database, count, rate):
-    """Edit 20 ranges of keys a second. Gives the rate reached, and the delay of the last range."""
-    started, batch = time.time(), min(rate // 20, count)
+    """Edit 20 ranges of keys a second. Gives the rate reached, and the wait until all is built."""
+    started, batch, latest = time.time(), min(rate // 20, count), {}
+
+    def keys(first):
+        return {"k": {"$gte": first, "$lt": first + batch}}
+
+    def is_built(first):
+        return database.ours.count_documents(keys(first) | {"edited": latest[first]}) == batch
+
     for step in _on_time(20 * SECONDS, 20):
-        first, edited = step % (count // batch) * batch, time.time()
-        keys = {"k": {"$gte": first, "$lt": first + batch}}
-        database.source.update_many(keys, {"$set": {"edited": edited}, "$inc": {"a": 1}})
+        first = step % (count // batch) * batch
+        latest[first] = time.time()
+        change = {"$set": {"edited": latest[first]}, "$inc": {"a": 1}}
+        database.source.update_many(keys(first), change)
     ended = time.time()
-    wait_for(lambda: database.ours.count_documents(keys | {"edited": edited}) == batch, 300)
+    for first in sorted(latest, key=latest.get):
+        wait_for(partial(is_built, first), 300)
     return 20 * SECONDS * batch / (ended - started), time.time() - ended

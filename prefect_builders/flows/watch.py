@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
-from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 from prefect import Flow
@@ -27,7 +27,7 @@ from prefect_builders.flows.summary import Inputs
 from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.stores.secrets import redact
 from prefect_builders.tasks.logs import forwarding
-from prefect_builders.watch.bulletins import Bulletin, Bulletins, Occasion
+from prefect_builders.watch.bulletins import PERIOD_SECONDS, Bulletin, Bulletins, Occasion
 from prefect_builders.watch.progress import Snapshot
 from prefect_builders.watch.watcher import POLL_SECONDS, Watcher, watchable
 
@@ -36,6 +36,7 @@ EVENTS = {
     Occasion.RECOVERED: "prefect-builders.watch.recovered",
 }
 STOPPED = "Not known: its watch has ended"
+REPLACED = "Replaced"
 DISPLAY_SECONDS = 0.5
 
 display: ContextVar[Callable[[list[Snapshot]], None] | None] = ContextVar("display", default=None)
@@ -61,11 +62,13 @@ def watch_flow(flow: Flow[..., Any], poll: float = POLL_SECONDS) -> Flow[[], Non
 
 def _watch(watcher: Watcher, options: Options) -> str:
     show, reporter = display.get(), _Reporter(watcher, options)
-    if server.this_run().deployment_id:
-        server.save("the end of older watches", _replace_older_runs)
     ending = Status(STOPPED)
     try:
         with ExitStack() as stack:
+            if server.this_run().deployment_id:
+                take_over = partial(server.save, "the end of older watches", _replace_older_runs)
+                take_over()
+                stack.enter_context(server.repeating(take_over, lambda: PERIOD_SECONDS))
             for builder in watcher.builders.values():
                 stack.enter_context(forwarding(logger_of(builder).name))
             reporter.post_for_all(Status(status_page.BUILDING))
@@ -84,7 +87,8 @@ def _watch(watcher: Watcher, options: Options) -> str:
         ending = status_page.after_error(error)
         raise
     finally:
-        reporter.post_for_all(ending)
+        if not reporter.replaced:  # or the page is the next run's
+            reporter.post_for_all(ending)
 
 
 def _replace_older_runs(client: SyncPrefectClient) -> None:
@@ -100,7 +104,7 @@ def _replace_older_runs(client: SyncPrefectClient) -> None:
     for run in client.read_flow_runs(flow_run_filter=FlowRunFilter(**unfinished)):
         if (run.created, run.id) < (this.created, this.id):
             why = f"The run {this.name} watches instead."
-            client.set_flow_run_state(run.id, Cancelled(name="Replaced", message=why), force=True)
+            client.set_flow_run_state(run.id, Cancelled(name=REPLACED, message=why), force=True)
 
 
 class _Reporter:
@@ -108,11 +112,13 @@ class _Reporter:
 
     def __init__(self, watcher: Watcher, options: Options) -> None:
         self._watcher, self._options, self._bulletins = watcher, options, Bulletins(options)
+        self.replaced = False
 
     def end_if_told(self) -> None:
         """That includes a run that Prefect has given up for dead, and has started another for."""
         state = server.run_client().read_flow_run(server.this_run().id).state
         if state and (state.is_cancelling() or state.is_final()):
+            self.replaced = state.name == REPLACED
             self._watcher.cancel(state.message or "the run was cancelled")
 
     def post_for_all(self, status: Status) -> None:
@@ -123,8 +129,7 @@ class _Reporter:
         for bulletin in self._bulletins.due(self._watcher.snapshots()):
             if bulletin.has_news:
                 self._announce(bulletin)
-            moment = datetime.now(UTC) - timedelta(seconds=bulletin.lag)
-            seen = Status("", as_of=f"{moment:%Y-%m-%d %H:%M:%S} UTC")
+            seen = Status("", as_of=f"{bulletin.as_of:%Y-%m-%d %H:%M:%S} UTC")
             status = status_page.after_report(bulletin.report, Inputs(self._options), seen)
             status_page.post(bulletin.name, self._watcher.builders[bulletin.name].targets, status)
 

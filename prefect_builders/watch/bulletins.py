@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 from enum import Enum, auto
 
 from prefect_builders.engine import retries
@@ -32,12 +33,14 @@ class Bulletin:
     occasion: Occasion
     report: Report
     lag: float
+    as_of: datetime
 
     @property
     def has_news(self) -> bool:
         report = self.report
         changed = report.built or report.deleted or report.new_orphans
-        return bool(changed or not report.ok or self.occasion is not Occasion.PERIODIC)
+        behind = self.lag > PERIOD_SECONDS
+        return bool(changed or behind or not report.ok or self.occasion is not Occasion.PERIODIC)
 
     @property
     def level(self) -> int:
@@ -73,7 +76,7 @@ class Bulletins:
                 news = replace(
                     since(told or Counts(), report), seconds=now - max(at, self._started)
                 )
-                yield Bulletin(name, occasion, news, snapshot.lag)
+                yield Bulletin(name, occasion, news, snapshot.lag, snapshot.as_of)
 
     def _occasion(
         self, snapshot: Snapshot, report: Report, told: Report | None, age: float

@@ -38,7 +38,7 @@ class Pace:
         self._gather, self._retries_items = GATHER_SECONDS / (1 + follows), retries_items
         self._errors = Backoff(retry_delay, LONGEST_AFTER_ERROR)
         self._failures = Backoff(retry_delay, LONGEST_AFTER_FAILURE)
-        self._earliest = self._latest = 0.0
+        self._earliest = self._latest = self._no_retry_before = 0.0
         self._retry_at = 0.0  # failures from before the watch are tried in its first round
         self._failing = 0
 
@@ -61,14 +61,19 @@ class Pace:
             self._earliest = self._latest = now + self._errors.next()
             return
         self._earliest, self._latest = began + self._gather, now + max(quiet, now - began)
+        self._plan_retry(report, began, now)
+
+    def _plan_retry(self, report: Report, began: float, now: float) -> None:
         retried, before = self.retries(began), self._failing
         self._failing = report.failed + report.failed_earlier
         if not (self._failing and self._retries_items):
-            self._retry_at = math.inf
-        elif retried and 0 < self._failing <= before:
-            self._retry_at = now + max(self._failures.next(), (now - began) / RETRY_SHARE)
-        elif retried or report.failed or self._retry_at == math.inf:  # a new failure
+            self._retry_at, self._no_retry_before = math.inf, 0.0
+            return
+        if retried and before:
+            self._no_retry_before = now + min((now - began) / RETRY_SHARE, LONGEST_AFTER_FAILURE)
+        is_new = self._failing > before or (report.failed and not retried)
+        if is_new:
             self._failures.reset()
-            self._retry_at = min(
-                math.inf if retried else self._retry_at, now + self._failures.next()
-            )
+        if is_new or retried:
+            due = max(now + self._failures.next(), self._no_retry_before)
+            self._retry_at = due if retried else min(due, self._retry_at)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 from prefect_builders.engine.report import Counts, Report
 
@@ -25,6 +26,8 @@ class Snapshot:
     report : Report, optional
         The work of all rounds so far, with the failures and the verdict of the last one. None
         until a round has ended.
+    as_of : datetime
+        When that round began.
     trouble_seconds : float
         For how long its rounds have not been `ok`.
     polls : bool
@@ -36,6 +39,7 @@ class Snapshot:
     rate: float
     built: int
     report: Report | None
+    as_of: datetime
     trouble_seconds: float
     polls: bool
 
@@ -57,6 +61,7 @@ class Progress:
         self._building: float | None = None  # the same, for the round in progress
         self._trouble: float | None = None
         self._samples = deque([(time.monotonic(), 0)])
+        self._began = self._as_of = datetime.now(UTC)
         self.report: Report | None = None
 
     @property
@@ -70,12 +75,14 @@ class Progress:
     def begin_round(self) -> None:
         with self._lock:
             self._building, self._heard = self._building or self._heard, None
+            self._began = datetime.now(UTC)
 
     def end_round(self, report: Report) -> None:
         with self._lock:
             self._building = self._building if report.errors else None
             self._trouble = None if report.ok else self._trouble or time.monotonic()
             self.report = report + work_in(self.report or Counts())
+            self._as_of = self._began
 
     def snapshot(self, built_in_round: int, polls: bool) -> Snapshot:
         with self._lock:
@@ -90,6 +97,7 @@ class Progress:
                 rate=(built - samples[0][1]) / max(now - samples[0][0], 1),
                 built=built,
                 report=self.report,
+                as_of=self._as_of,
                 trouble_seconds=now - (self._trouble or now),
                 polls=polls,
             )

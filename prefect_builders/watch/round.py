@@ -23,6 +23,7 @@ CHUNK_SECONDS = 0.1
 """Work that takes less than this is not worth a second chunk."""
 LEAST_ITEM_SECONDS = 50e-6
 SHRINK_MINUTES = 10
+SCANS_TO_WARN = 5
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Carryover:
         What an item took lately.
     peaks : deque
         When the builder had how many items, from the recent most down to the latest.
+    scans : int
+        How many rounds in a row could not plan from the feeds.
     refused : bool
         Whether a round has refused to remove so much, and none has ended since.
     """
@@ -49,6 +52,7 @@ class Carryover:
     recorded: tuple[str, bytes] | None = None
     item_seconds: float = math.inf
     peaks: deque[tuple[float, int]] = field(default_factory=deque)
+    scans: int = 0
     refused: bool = False
 
     def close(self) -> None:
@@ -117,8 +121,13 @@ class Round(TemplateRun):
 
     def _plan(self) -> None:
         super()._plan()
-        manifest = self.plan.records.manifest
-        self._carryover.recorded = manifest.fingerprint, manifest.queries
+        kept, manifest, reading = self._carryover, self.plan.records.manifest, self.plan.reading
+        kept.recorded = manifest.fingerprint, manifest.queries
+        kept.scans = kept.scans + 1 if reading.scan_because else 0
+        # If a store has no feed, that has been said.
+        has_feeds = len(reading.places) > len(self.plan.records.lineage.followed())
+        if kept.scans == SCANS_TO_WARN and has_feeds:
+            self.logger.warning("%s has slow rounds. It %s.", self.name, reading.method)
 
     def _split_work(self) -> None:
         seconds = self._carryover.item_seconds * max(self.plan.findings.work.weight, 1)
