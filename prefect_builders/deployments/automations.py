@@ -35,7 +35,7 @@ def install(
 
     They are updated in place, because Prefect Cloud limits how many there may be at once.
     """
-    wanted = {_CRASH_WATCH: crash_watch(deployment, name, options.crash_after)}
+    wanted = {_CRASH_WATCH: crash_watch(deployment, name, options.crash_after, options.watch)}
     if options.after:
         wanted[_RUN_AFTER] = run_after(deployment, name, options.after)
     if options.watch:
@@ -63,14 +63,17 @@ def owner(deployment: UUID) -> str:
     return f"prefect.deployment.{deployment}"
 
 
-def crash_watch(deployment: UUID, name: str, seconds: int) -> AutomationCore:
-    """Mark a run Crashed once its heartbeats stop, which frees the deployment for the next."""
+def crash_watch(deployment: UUID, name: str, seconds: int, pending_too: bool) -> AutomationCore:
+    """Mark a run Crashed once its heartbeats stop, which frees the deployment for the next.
+
+    With `pending_too`, so is one that never has its first. No schedule would follow such a watch.
+    """
     runs_of = {"prefect.resource.id": owner(deployment), "prefect.resource.role": "deployment"}
     trigger = EventTrigger(
         match=ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"}),
         match_related=ResourceSpecification(dict(runs_of)),
         for_each={"prefect.resource.id"},
-        after={HEARTBEAT},
+        after={HEARTBEAT, *["prefect.flow-run.Pending"] * pending_too},
         expect={HEARTBEAT, *(f"prefect.flow-run.{state}" for state in _QUIET_STATES)},
         posture=Posture.Proactive,
         within=timedelta(seconds=seconds),

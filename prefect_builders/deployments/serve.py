@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect.runner import Runner
+from prefect.settings import get_current_settings
 
 from prefect_builders.deployments.code_locations import Folder
 from prefect_builders.deployments.definitions import define, file_of
@@ -47,7 +48,9 @@ def serve(
     with prefect_api() as client:
         definitions = define(file, Folder(str(Path.cwd())), chosen, settings)
         deployments = register(client, definitions, chosen, schedule, Placement())
-    runner = Runner(heartbeat_seconds=HEARTBEAT_SECONDS)
+    # A watch never frees its place, and the run that replaces it needs another.
+    limit = None if chosen.watch else get_current_settings().runner.process_limit
+    runner = Runner(heartbeat_seconds=HEARTBEAT_SECONDS, limit=limit)
     for each, deployment in zip(definitions, deployments, strict=True):
         add_registered(runner, each.name, deployment.id)
         if on_ready:
