@@ -38,7 +38,7 @@ def test_the_flights_match_pandas_and_edits_cost_only_themselves(mongod, databas
         assert found.astype(object).fillna(-1).equals(expected.astype(object).fillna(-1))
 
     airlines, planes, weather = (
-        pd.read_csv(ARCHIVE.with_name(f"{name}.csv"), usecols=columns, float_precision="round_trip")
+        pd.read_csv(ARCHIVE.with_name(f"{name}.csv"), usecols=columns)
         for name, columns in [
             ("airlines", ["carrier", "name"]),
             ("planes", ["tailnum", "model", "seats"]),
