@@ -1,8 +1,8 @@
 """The store of pairs between a map-reduce's two phases, as the one writes and the other reads it.
 
 A pair document holds what one source document emitted for one key:
-`{"_id": ..., "key": ..., "values": [...]}`. Its `_id` spells out both of those, so a change feed
-tells which key a deleted pair had.
+`{"_id": ..., "source": ..., "key": ..., "values": [...]}`. Its `_id` spells out both of those, so
+a change feed tells which key a deleted pair had.
 """
 
 from __future__ import annotations

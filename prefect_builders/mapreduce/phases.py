@@ -86,6 +86,7 @@ class MapPhase(Phase, FlatMapBuilder):
     def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
         """Nobody else reads the pairs, so they go without a state and timings."""
         source = envelope["_id"]
+        envelope = envelope | {"source": source}  # as content, since it orders a key's values
         return [{**envelope, **pair, "_id": pair_id([source, pair["key"]])} for pair in result]
 
 

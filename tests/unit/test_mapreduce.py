@@ -119,3 +119,13 @@ def test_a_subclass_is_connected(pair):
             return [(self.stem(word), k) for word, k in words(doc)]
 
     assert Stemmed(*pair).run().built == 4
+
+
+def test_values_that_change_places_are_reduced_again(pair):
+    source, target = pair
+    builder = MapReduceBuilder(*pair, [lambda doc: [("all", doc["text"])]], listed)
+    source.remove_docs({})
+    for texts in ("ab", "ba"):
+        source.update([{"k": k, "text": text} for k, text in enumerate(texts)])
+        builder.run()
+        assert column(target, "lines") == {"all": list(texts)}
