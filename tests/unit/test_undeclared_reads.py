@@ -121,6 +121,16 @@ def test_a_change_in_a_store_that_the_code_reads_rebuilds(make, stores, caplog):
         assert column(stores[1]) == [rate, 2 * rate, 3 * rate]
 
 
+@pytest.mark.parametrize(("rate", "built"), [(2, 0), (10, 3)])
+def test_keeping_results_sees_a_change_in_a_store_that_the_edit_renames(stores, rate, built):
+    rates = renamed = RATES
+    MapBuilder.from_function(lambda doc: {"a": doc["a"] * rate_in(rates)}, *stores).run()
+    RATES.update({"k": 0, "rate": rate})
+    edited = MapBuilder.from_function(lambda doc: {"a": rate_in(renamed) * doc["a"]}, *stores)
+    assert edited.run(keep_results=True).built == built
+    assert column(stores[1]) == [rate, 2 * rate, 3 * rate]
+
+
 def test_every_kind_of_store_is_followed_and_workers_may_read_it(stores, any_store):
     rates = any_store("rates", key="k")
     rates.connect()

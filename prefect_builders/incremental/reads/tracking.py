@@ -44,8 +44,12 @@ class TemplateFingerprint(Fingerprint):
 
     def reads_changed(self, recorded_parts: list[list[str]]) -> bool:
         """Whether a store is known to have changed since a manifest recorded these parts."""
-        stores = (part for part in recorded_parts if part[0].startswith(PART))
-        return any(self.parts.get(name, digest) != digest for name, digest in stores)
+        was = {name: digest for name, digest in recorded_parts if name.startswith(PART)}
+        now = {name: digest for name, digest in self.parts.items() if name.startswith(PART)}
+        # Under a new name in the code, a store is known only by its content.
+        allowed = {was[name] for name in was.keys() - now.keys()}
+        renamed = allowed and any(now[name] not in allowed for name in now.keys() - was.keys())
+        return bool(renamed) or any(now.get(name, digest) != digest for name, digest in was.items())
 
     def advice(self) -> Iterator[str]:
         for name, store, _ in self.reads:
