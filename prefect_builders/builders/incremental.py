@@ -163,11 +163,7 @@ class IncrementalBuilder(Builder):
         return self._was_given_a_name or self.name != self.build_default_name()
 
     @property
-    def build_file(self) -> str:
-        return self._listed.file
-
-    @property
-    def _listed(self) -> Place:
+    def build_place(self) -> Place:
         place: Place = vars(self)["_place"]
         return place
 
@@ -183,5 +179,5 @@ class IncrementalBuilder(Builder):
 
     def _listed_writers(self, store: Any) -> list[IncrementalBuilder]:
         wanted = as_store(store).identity
-        others = (other for other in self._listed.others() if is_store(other.target))
+        others = (other for other in self.build_place.others() if is_store(other.target))
         return [other for other in others if as_store(other.target).identity == wanted]

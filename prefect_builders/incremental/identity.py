@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.listing import Place
 from prefect_builders.stores.documents.values import Document
 
 DIGEST_LENGTH = 8
@@ -26,8 +27,8 @@ class Identity:
         second builder may have too.
     lineage : callable, optional
         Gives the keys that the builder makes now.
-    file : str
-        The name of the file that defines it, if it was loaded from one.
+    place : Place
+        Where it is listed.
     part_of, former_owner : str
         For a later stage of a builder: the owner of the first stage, which settles who this one
         is, and the owner that format 1 gave it.
@@ -39,7 +40,7 @@ class Identity:
     named: bool
     scope: Scope
     lineage: Callable[[], Lineage] | None = field(default=None, compare=False)
-    file: str = ""
+    place: Place = field(default_factory=Place, compare=False)
     part_of: str = ""
     former_owner: str = ""
     pairs: str = ""

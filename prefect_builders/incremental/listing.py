@@ -24,6 +24,7 @@ class Place:
     def __init__(self, builder: Any = None) -> None:
         self._listing = Listing() if builder is None else _open[0]
         self._number = len(self._listing.builders)
+        self.has_run = False
         if builder is not None:
             self._listing.builders.append(weakref.ref(builder))
 
@@ -32,6 +33,7 @@ class Place:
 
     @property
     def file(self) -> str:
+        """The name of the file that defines the builder, if it was loaded from one."""
         return self._listing.file
 
     def others(self) -> list[Any]:

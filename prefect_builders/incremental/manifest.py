@@ -40,8 +40,10 @@ class Manifest:
     compared_with : list of str
         The sources that every document has been compared with. Dates from any others prove
         nothing, so the next plan goes by content.
-    fingerprint, parts, libraries
-        As in `Fingerprint`. `parts` is that of the last run that left nothing stale.
+    fingerprint : str
+        Its fingerprint's `likeness`. If it is known from its tags alone, the digest in those.
+    parts, libraries
+        As in `Fingerprint`, of the last run that left nothing stale.
     reads : list of dict
         A `Version` of each store that its code reads by itself.
     checkpoint : dict
@@ -92,7 +94,7 @@ class Manifest:
             named=identity.named,
             name_digest=identity.name_digest,
             scope_digest=identity.scope_digest,
-            file=identity.file,
+            file=identity.place.file,
             part_of=identity.part_of,
             pairs=identity.pairs,
             sources=identity.sources,

@@ -18,6 +18,7 @@ from prefect_builders.incremental.identity import Identity
 from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.incremental.manifest import Manifest, new_owner
 from prefect_builders.incremental.marks import State
+from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.incremental.target import DUPLICATED, Target
 
@@ -41,7 +42,7 @@ class Ownership:
     """
 
     me: Identity
-    fingerprint: str
+    fingerprint: TemplateFingerprint
     lineage: Lineage
     target: Target
     manifests: list[Manifest]
@@ -74,8 +75,12 @@ class Ownership:
         """Whether nothing shows the record to be another builder's. Two chosen names do."""
         if self.listed_as(record):
             return False
-        dropped_from_file = bool(record.file) and record.file == self.me.file
+        dropped_from_file = bool(record.file) and record.file == self.me.place.file
         return dropped_from_file or not (record.named and self.me.named)
+
+    def has_my_code(self, record: Manifest) -> bool:
+        mine = self.fingerprint
+        return record.fingerprint == (mine.likeness if record.name else mine.digest)
 
     def has_others(self, owner: str) -> bool:
         records = vars(self).get("_records", self.manifests)
@@ -103,10 +108,14 @@ class Ownership:
         return None
 
     def _confirmed(self, record: Manifest) -> Manifest:
-        """A later stage follows the first through a rename, unless its own code changed too."""
-        renamed = record.name and record.name != self.me.name
-        if renamed and record.fingerprint != self.fingerprint:
+        """Other code is an edit, unless it could be another builder's."""
+        if not record.name or self.has_my_code(record):
+            return record
+        if record.name != self.me.name:  # a later stage, which follows the first through a rename
             return self._if_taking_over([record], _RENAMED)
+        twins = (other for other in self.listed if other.place.has_run)
+        if any((twin.name, twin.scope) == (self.me.name, self.me.scope) for twin in twins):
+            return self._if_taking_over([record], _TWINS)
         return record
 
     def _same_name(self, free: list[Manifest]) -> Manifest | None:
@@ -127,7 +136,7 @@ class Ownership:
         before, now = record.recorded_queries(), [query for _, query in self.me.scope]
         if before == now and record.target not in ("", self.target.store.identity):
             return True  # the stores were moved together
-        if not (self.target.keyed_by_item or record.fingerprint == self.fingerprint):
+        if not (self.target.keyed_by_item or self.has_my_code(record)):
             return False  # other code gives the same source other outputs
         shared, left, added = self._overlap(record.owner)
         if record.sources not in ([], self.me.sources):
@@ -147,7 +156,7 @@ class Ownership:
         """The builder under another name: it reads the same documents."""
         alike = [record for record in free if record.scope_digest == self.me.scope_digest]
         for record in alike:
-            if record.fingerprint == self.fingerprint:
+            if self.has_my_code(record):
                 return record
         others = (r for r in free if r.owner in self._fingerprints and self.may_be_me(r))
         unclear = [record for record in others if record in alike or self._shares_items(record)]
@@ -184,7 +193,13 @@ _SAME_NAME = (
 _RENAMED = (
     "{target} holds documents that {other} built from the same source documents as {me} "
     "reads. If {me} replaces that builder, run it with --take-over (take_over=True). If both "
-    "are meant to write there, give each a name=, and list both in one file. Nothing was changed."
+    "are meant to write there, give each a name=, list both in one file, and run the older one "
+    "first. Nothing was changed."
+)
+_TWINS = (
+    "two builders called {me} build {target} from the same source and query, so each would replace "
+    "the other's documents. Give each a name=. If this one replaces the other, run it with "
+    "--take-over (take_over=True). Nothing was changed."
 )
 _SEVERAL = (
     "{target} holds documents of {count} other builders, and {me} could be any of them. Run each "

@@ -57,7 +57,7 @@ class Records:
         self._cleanup.close()
 
     def _identify(self) -> None:
-        builder, store, code = self.builder, self.target.store, self.fingerprint.code
+        builder, store = self.builder, self.target.store
         if any(source.store.identity == store.identity for source in self.lineage.sources):
             raise ConfigurationError(
                 f"{store.name} is both the source and the target of {builder.name}, so "
@@ -71,14 +71,14 @@ class Records:
             self._do_without(error)
         me, listed = builder.build_identity(), builder.build_listed()
         self.ownership = Ownership(
-            me, code, self.lineage, self.target, known, listed, self._take_over
+            me, self.fingerprint, self.lineage, self.target, known, listed, self._take_over
         )
         self.before = self.ownership.own_record()
         owner = self.target.owner = self.before.owner
         self.target.shared = self.ownership.has_others(owner)
         keys = [source.store.key for source in self.lineage.sources[:1]]
         keys += [store.key, "one" if self.target.keyed_by_item else "many"]
-        self.manifest = self.before.describing(me, store.identity, keys, code)
+        self.manifest = self.before.describing(me, store.identity, keys, self.fingerprint.likeness)
         if self._dates_may_be_of_other_sources():
             self.manifest = replace(self.manifest, compared_with=[])
         elif not self.before.name:
@@ -90,7 +90,7 @@ class Records:
         if before.name:
             return before.compared_with != now.sources
         # Other code means a rebuild anyway, or results that the user vouches for.
-        return before.scope_digest != now.scope_digest and before.fingerprint == now.fingerprint
+        return before.scope_digest != now.scope_digest and self.ownership.has_my_code(before)
 
     @property
     def by_content(self) -> bool:
@@ -111,7 +111,7 @@ class Records:
         self.failure_log.owner = self.target.owner
 
     def save(self, record: Manifest) -> None:
-        self.manifest = record
+        self.manifest, self.ownership.me.place.has_run = record, True
         try:
             manifest.save_manifest(self._manifests, record)
         except StoreConfigurationError as error:

@@ -60,7 +60,7 @@ class MapReduceBuilder(IncrementalBuilder):
     def build_identities(self) -> list[Identity]:
         scope = [(as_store(self.source).identity, self.query or None)]
         names = (f"{self.name} {phase}" for phase in ("map", "reduce"))
-        return [Identity(name, self.build_named, scope, file=self.build_file) for name in names]
+        return [Identity(name, self.build_named, scope, place=self.build_place) for name in names]
 
     def _phases(self, take_over: bool = False) -> tuple[MapPhase, ReducePhase]:
         if as_store(self.source).identity == as_store(self.target).identity:

@@ -121,7 +121,7 @@ class Template(IncrementalBuilder):
 
     def build_identity(self) -> Identity:
         scope = scope_of(self.build_lineage())
-        return Identity(self.name, self.build_named, scope, self.build_lineage, self.build_file)
+        return Identity(self.name, self.build_named, scope, self.build_lineage, self.build_place)
 
     def build_identities(self) -> list[Identity]:
         return [self.build_identity()]

@@ -14,6 +14,7 @@ from prefect_builders.incremental.fingerprint.declarations import untracked_by
 from prefect_builders.incremental.fingerprint.parts import LENGTH, Fingerprint, fingerprint_of
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.reads.kept_values import forget_kept_values
 from prefect_builders.incremental.reads.uses import stores_exempt, stores_read
 from prefect_builders.incremental.reads.versions import Version, has_changed, version_of
@@ -38,6 +39,12 @@ class TemplateFingerprint(Fingerprint):
     """`digest` changes with the stores in `reads`, and `code` is what it would be without them."""
 
     code: str
+    likeness: str = field(compare=False)
+    """What only the same builder has, under any name.
+
+    Unlike `code`, it covers the code that a `version` stands in for, and where the stores lie that
+    the builder looks into.
+    """
     reads: list[Read] = field(compare=False)
     readable: tuple[str, ...] = field(compare=False)
     """The identities of those stores, and of the untracked ones."""
@@ -80,7 +87,11 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
     read_parts = {label: hashed(digests, LENGTH) for label, digests in sorted(parts.items())}
     digest = hashed([code.digest, *read_parts.values()], LENGTH) if reads else code.digest
     all_parts, readable = {**code.parts, **read_parts}, (*stores, *exempt)
-    return TemplateFingerprint(digest, all_parts, code.libraries, code.digest, reads, readable)
+    looked_up = [as_store(lookup.store).identity for lookup in lookups_of(builder).values()]
+    likeness = hashed([[(s.digest, s.links) for s in walk.steps], looked_up, list(stores)], LENGTH)
+    return TemplateFingerprint(
+        digest, all_parts, code.libraries, code.digest, likeness, reads, readable
+    )
 
 
 def _stores(walk: Walk) -> Iterator[tuple[str, Any]]:

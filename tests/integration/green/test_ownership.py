@@ -1,6 +1,6 @@
 import pytest
 
-from prefect_builders import ConfigurationError, FlatMapBuilder
+from prefect_builders import ConfigurationError, FlatMapBuilder, Lookup
 from prefect_builders.dataflow import Pipeline
 from prefect_builders.loading.files import load
 from prefect_builders.mapreduce import MapReduceBuilder
@@ -84,6 +84,47 @@ def test_builders_listed_together_need_no_names(make, pair):
 def test_a_pipeline_refuses_two_builders_that_nothing_tells_apart(pair):
     with pytest.raises(ConfigurationError, match="Give each a name="):
         Pipeline([Map(*pair), Map(*pair, factor=2)])
+
+
+def test_a_script_refuses_the_second_of_two_builders_that_nothing_tells_apart(make, pair):
+    for _ in range(2):
+        first, second = make(*pair), make(*pair, factor=2)
+        assert first.run().ok
+        refused(second, "Give each a name=")
+    assert second.run(take_over=True).ok
+    assert total(pair[1]) == 42
+
+
+def test_one_version_does_not_make_two_builders_the_same(pair):
+    def tagged(name):
+        tag = {"x": lambda doc: [{"by": "x"}], "y": lambda doc: [{"by": "y"}]}[name]
+        return FlatMapBuilder.from_function(tag, *pair, name=name, version=1)
+
+    assert [tagged(name).run().built for name in "xyxy"] == [6, 6, 0, 0]
+    assert [pair[1].count({"by": name}) for name in "xy"] == [6, 6]
+
+
+def test_a_builder_with_a_version_can_be_renamed(make, pair):
+    make(*pair, name="x", version=1).run()
+    assert make(*pair, name="y", version=1).run().built == 0
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_builders_that_look_into_different_stores_are_different(pair, store, declared):
+    def translating(name):
+        words = store(name, key="k")
+        words.update([{"k": k, "by": name} for k in range(6)])
+        if not declared:
+            return FlatMapBuilder.from_function(
+                lambda _: [{"by": words.query_one()["by"]}], *pair, name=name
+            )
+        lookups = {"word": Lookup(words, on="k")}
+        return FlatMapBuilder.from_function(
+            lambda _, word: [{"by": word["by"]}], *pair, name=name, lookups=lookups
+        )
+
+    assert [translating(name).run().built for name in "xyxy"] == [6, 6, 0, 0]
+    assert [pair[1].count({"by": name}) for name in "xy"] == [6, 6]
 
 
 def test_unnamed_map_reduces_with_their_own_keys_do_not_harm_each_other(pair):
