@@ -10,7 +10,14 @@ from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.modes import declared_mode
 from prefect_builders.engine.options import check_number
-from prefect_builders.engine.protocol import METHODS, is_builder, is_template, name_of, stores_of
+from prefect_builders.engine.protocol import (
+    METHODS,
+    is_builder,
+    is_staged,
+    is_template,
+    name_of,
+    stores_of,
+)
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import is_store
 
@@ -41,6 +48,13 @@ def check(builder: Any) -> None:
                 f"{name}.{method} is async. Make it a plain method, or derive from a template, "
                 "whose function may be async."
             )
+    if not isinstance(archive := getattr(builder, "archive", False), bool) and (
+        is_template(builder) or is_staged(builder)
+    ):
+        raise ConfigurationError(
+            f"{name}.archive must be True or False, not a {type(archive).__name__}. "
+            "If the attribute is your own, rename it."
+        )
     _check_spelling(builder)
 
 

@@ -37,6 +37,13 @@ def test_an_archive_deletes_nothing(pair):
         Map(*pair, archive=True, delete_orphans=True)
 
 
+def test_an_attribute_that_happens_to_be_called_archive_is_refused(pair):
+    builder = Map(*pair)
+    builder.archive = "old orders"
+    with pytest.raises(ConfigurationError, match="rename it"):
+        builder.run()
+
+
 @pytest.mark.parametrize("deleting", [False, True])
 def test_a_half_restored_source_stops_the_run(make, sqlite, deleting):
     pair = sqlite("source", key="k"), sqlite("target", key="k")
