@@ -40,8 +40,8 @@ class Manifest:
     compared_with : list of str
         The sources that every document has been compared with. Dates from any others prove
         nothing, so the next plan goes by content.
-    fingerprint : str
-        Its fingerprint's `likeness`. If it is known from its tags alone, the digest in those.
+    fingerprint, likeness : str
+        Its fingerprint's `code` and `likeness`. From tags alone, it has only the digest in those.
     parts, libraries
         As in `Fingerprint`, of the last run that left nothing stale.
     reads : list of dict
@@ -68,6 +68,7 @@ class Manifest:
     keys: list[str] = field(default_factory=list)
     compared_with: list[str] = field(default_factory=list)
     fingerprint: str = ""
+    likeness: str = ""
     parts: list[list[str]] = field(default_factory=list)
     libraries: list[list[str]] = field(default_factory=list)
     reads: list[Document] = field(default_factory=list)

@@ -79,8 +79,9 @@ class Ownership:
         return dropped_from_file or not (record.named and self.me.named)
 
     def has_my_code(self, record: Manifest) -> bool:
-        mine = self.fingerprint
-        return record.fingerprint == (mine.likeness if record.name else mine.digest)
+        if record.name:
+            return record.likeness == self.fingerprint.likeness
+        return record.fingerprint == self.fingerprint.digest
 
     def has_others(self, owner: str) -> bool:
         records = vars(self).get("_records", self.manifests)

@@ -78,7 +78,8 @@ class Records:
         self.target.shared = self.ownership.has_others(owner)
         keys = [source.store.key for source in self.lineage.sources[:1]]
         keys += [store.key, "one" if self.target.keyed_by_item else "many"]
-        self.manifest = self.before.describing(me, store.identity, keys, self.fingerprint.likeness)
+        described = self.before.describing(me, store.identity, keys, self.fingerprint.code)
+        self.manifest = replace(described, likeness=self.fingerprint.likeness)
         if self._dates_may_be_of_other_sources():
             self.manifest = replace(self.manifest, compared_with=[])
         elif not self.before.name:
