@@ -10,9 +10,9 @@ from typing import Any, Self
 from prefect_builders.builders.base import Builder
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.failures import Failure
-from prefect_builders.incremental.identity import Identity
-from prefect_builders.incremental.listing import Place
 from prefect_builders.incremental.lookups.lookup import Lookup, check_lookups, lookups_of
+from prefect_builders.incremental.manifest.identity import Identity
+from prefect_builders.incremental.manifest.listing import Place
 from prefect_builders.incremental.plan import Plan
 from prefect_builders.incremental.reads.guard import ConstructorReads, watch_stores
 from prefect_builders.incremental.reads.tracking import undeclared_stores

@@ -10,12 +10,12 @@ from typing import Any
 from prefect_builders.engine.protocol import name_of
 from prefect_builders.errors import ConfigurationError, HeldBack, StoreConfigurationError
 from prefect_builders.incremental.fingerprint import digest
-from prefect_builders.incremental.verdicts import (
+from prefect_builders.incremental.manifest.check_results import (
+    CheckRecord,
     CheckResult,
-    Verdict,
-    forget_verdicts,
-    save_verdict,
-    verdicts_on,
+    check_records_on,
+    forget_check_records,
+    save_check_record,
 )
 from prefect_builders.stores import as_store
 from prefect_builders.workers.faults import headline, user_traceback
@@ -60,7 +60,7 @@ def failed_upstream(sources: Sequence[Any], targets: Sequence[Any] = ()) -> Iter
     """Each check that one of the sources has failed, in words. A builder's own do not count."""
     own = {as_store(target).identity for target in targets}
     for source in (each for each in map(as_store, sources) if each.identity not in own):
-        for verdict in verdicts_on(source):
+        for verdict in check_records_on(source):
             for check in verdict.failed:
                 yield f"{source.name} failed the check {check.name} of {verdict.builder}"
 
@@ -83,18 +83,18 @@ class Checks:
 
     def __init__(self, builder: Any, owner: str) -> None:
         self.listed, self._targets = checks_of(builder), builder.targets
-        self._blank = Verdict(owner, name_of(builder))
+        self._blank = CheckRecord(owner, name_of(builder))
 
-    def last(self) -> Verdict:
+    def last(self) -> CheckRecord:
         """What is recorded. With no record, it has no results."""
-        found = (verdict for target in self._targets[:1] for verdict in verdicts_on(target))
+        found = (verdict for target in self._targets[:1] for verdict in check_records_on(target))
         return next((each for each in found if each.owner == self._blank.owner), self._blank)
 
     def begin(self, will_write: bool) -> None:
         """Before the writes: a run that is killed must not leave them looking checked."""
         if not self.listed and self.last() is not self._blank:
             for target in self._targets:
-                forget_verdicts(target, [self._blank.owner])
+                forget_check_records(target, [self._blank.owner])
         elif self.listed and will_write:
             self._save(replace(self.last(), unchecked=True))
 
@@ -104,11 +104,11 @@ class Checks:
         if results:
             self._save(replace(self._blank, checks=results))
         for target in self._targets if results or take_over else ():
-            replaced = (v for v in verdicts_on(target) if self._replaces(v, take_over))
-            forget_verdicts(target, [verdict.owner for verdict in replaced])
+            replaced = (v for v in check_records_on(target) if self._replaces(v, take_over))
+            forget_check_records(target, [verdict.owner for verdict in replaced])
         return results
 
-    def _replaces(self, other: Verdict, take_over: bool) -> bool:
+    def _replaces(self, other: CheckRecord, take_over: bool) -> bool:
         """A hand-written builder that was renamed or moved leaves a record under its old id."""
         if other.owner == self._blank.owner or not other.owner.startswith(_BY_NAME):
             return False
@@ -116,10 +116,10 @@ class Checks:
         anonymous = any(name.partition(" ")[0] == "lambda" for name in names)
         return take_over or (names <= self.listed.keys() and not anonymous)
 
-    def _save(self, verdict: Verdict) -> None:
+    def _save(self, verdict: CheckRecord) -> None:
         for target in self._targets:
             try:
-                save_verdict(target, verdict)
+                save_check_record(target, verdict)
             except StoreConfigurationError as error:
                 raise ConfigurationError(
                     f"the checks of {verdict.builder} cannot be recorded, so a failed one would "

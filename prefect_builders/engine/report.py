@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 
 from prefect_builders.errors import BuildersError
 from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.manifest.check_results import CheckResult
 from prefect_builders.incremental.plan import show_key
-from prefect_builders.incremental.verdicts import CheckResult
 
 MAX_FAILURES_LISTED = 50
 MAX_SLOWEST = 5

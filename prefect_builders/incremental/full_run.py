@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental import ledger
 from prefect_builders.incremental.fingerprint import digest
-from prefect_builders.incremental.target import Target
+from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 from typing import Any, Protocol
 
-from prefect_builders.incremental.identity import Identity
-from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.manifest.identity import Identity
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
-from prefect_builders.incremental.target import Target
+from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.stores.documents.values import Document
 
 

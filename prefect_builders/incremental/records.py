@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Self
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
-from prefect_builders.incremental import failures, manifest, verdicts
+from prefect_builders.incremental import failures
 from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
-from prefect_builders.incremental.listing import close_listing
-from prefect_builders.incremental.manifest import Manifest
-from prefect_builders.incremental.ownership import Ownership
+from prefect_builders.incremental.manifest import check_results
+from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.incremental.manifest.listing import close_listing
+from prefect_builders.incremental.manifest.ownership import Ownership
+from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.protocol import Plannable
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
@@ -120,7 +122,7 @@ class Records:
 
     def forget(self, owner: str) -> None:
         """Remove the records of a builder whose documents are now this one's."""
-        self._manifests.delete([owner, verdicts.PREFIX + owner])
+        self._manifests.delete([owner, check_results.PREFIX + owner])
         FailureLog(self.failure_log.store, owner).clear()
 
     def failures(self) -> Iterator[Failure]:

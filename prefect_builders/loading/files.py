@@ -14,7 +14,7 @@ from typing import Any
 
 from prefect_builders.engine.protocol import is_builder
 from prefect_builders.errors import BuildersError, ConfigurationError
-from prefect_builders.incremental.listing import listing_of
+from prefect_builders.incremental.manifest.listing import listing_of
 from prefect_builders.loading.notebooks import notebook_code
 from prefect_builders.loading.specs import read_spec
 from prefect_builders.workers.faults import MAX_FRAMES, headline

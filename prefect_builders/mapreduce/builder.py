@@ -11,9 +11,9 @@ from typing import Any
 from prefect_builders.builders import Failure, Options, Plan, Report
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
-from prefect_builders.incremental import manifest
 from prefect_builders.incremental.fingerprint import digest, source_code
-from prefect_builders.incremental.identity import DIGEST_LENGTH, Identity
+from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity
 from prefect_builders.incremental.records import Records
 from prefect_builders.mapreduce.phases import Mapper, MapPhase, ReducePhase, Reducer
 from prefect_builders.stores import Store, as_store

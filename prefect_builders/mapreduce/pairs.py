@@ -16,11 +16,16 @@ from operator import itemgetter
 from typing import Any
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.flat_target import ORIGIN, FlatTarget
-from prefect_builders.incremental.followed import Touched
+from prefect_builders.incremental.changes.followed import Touched
 from prefect_builders.incremental.group_key import PLAIN, group_key, values_in
-from prefect_builders.incremental.lineage import BUNDLE_DOCUMENTS, Expected, Lineage, ReadItem
-from prefect_builders.incremental.source import SourceView
+from prefect_builders.incremental.lineages.lineage import (
+    BUNDLE_DOCUMENTS,
+    Expected,
+    Lineage,
+    ReadItem,
+)
+from prefect_builders.incremental.lineages.source import SourceView
+from prefect_builders.incremental.target.flat import ORIGIN, FlatTarget
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import to_bson

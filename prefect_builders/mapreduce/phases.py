@@ -12,8 +12,8 @@ from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.group_key import group_key
-from prefect_builders.incremental.identity import Identity
-from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.manifest.identity import Identity
 from prefect_builders.mapreduce.pairs import ByEmittedKey, Emitted, PairsTarget, as_emitted, pair_id
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson

@@ -19,7 +19,7 @@ from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run, Setting, logger_of
 from prefect_builders.engine.start import in_stages, start
 from prefect_builders.errors import BuildersError, HeldBack
-from prefect_builders.incremental.verdicts import verdicts_on
+from prefect_builders.incremental.manifest.check_results import check_records_on
 from prefect_builders.stores import as_store
 from prefect_builders.watch.listener import Listener
 from prefect_builders.watch.pace import QUIET_SECONDS, Pace
@@ -110,7 +110,7 @@ class BuilderLoop:
         own = {as_store(target).identity for target in self.builder.targets}
         deadline = time.monotonic() + CHECKS_SECONDS
         for store in (each.store for each in self.listeners if each.store.identity not in own):
-            while writers := [each.builder for each in verdicts_on(store) if each.unchecked]:
+            while writers := [each.builder for each in check_records_on(store) if each.unchecked]:
                 if time.monotonic() > deadline or self._stopped.wait(0.05):
                     raise HeldBack(
                         f"{self.name} is held back until a run of {writers[0]} has ended, and has "

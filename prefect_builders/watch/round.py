@@ -16,7 +16,7 @@ from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import BuildersError, Superseded
-from prefect_builders.incremental.leftovers import ALWAYS_REMOVABLE
+from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE
 from prefect_builders.workers import Pool, Supervision, Worker, WorkerContext
 
 CHUNK_SECONDS = 0.1

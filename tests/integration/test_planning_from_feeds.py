@@ -11,8 +11,8 @@ from prefect_builders import (
     MapBuilder,
     ProjectionBuilder,
 )
-from prefect_builders.incremental import feed_reading, links, own_writes
-from prefect_builders.incremental.target import Target
+from prefect_builders.incremental.changes import feed_reading, links, own_writes
+from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import JSONStore, MemoryStore
 

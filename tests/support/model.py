@@ -17,7 +17,7 @@ from unittest import mock
 from bson import ObjectId
 
 from prefect_builders import ConfigurationError
-from prefect_builders.incremental.listing import listing_of
+from prefect_builders.incremental.manifest.listing import listing_of
 from prefect_builders.stores import SQLiteStore
 from tests.support.shop import DAY, THEN
 

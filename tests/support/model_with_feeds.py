@@ -10,7 +10,7 @@ from unittest import mock
 
 from prefect_builders import ConfigurationError
 from prefect_builders.engine.template import planning
-from prefect_builders.incremental.feed_reading import read_feeds
+from prefect_builders.incremental.changes.feed_reading import read_feeds
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.stores import SQLiteStore
 from prefect_builders.stores.feed import PositionLost

@@ -2,7 +2,7 @@ import pytest
 from bson import Decimal128, Int64
 
 from prefect_builders import ConfigurationError, GroupBuilder
-from prefect_builders.incremental import lineage
+from prefect_builders.incremental.lineages import lineage
 from prefect_builders.stores import MemoryStore
 from tests.support.shop import DAY, THEN, Multiply, Sum, column, contents, docs, edit
 

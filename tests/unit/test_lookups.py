@@ -12,7 +12,7 @@ from prefect_builders import (
     ProjectionBuilder,
 )
 from prefect_builders.builders import Reason
-from prefect_builders.incremental import lineage
+from prefect_builders.incremental.lineages import lineage
 from prefect_builders.incremental.lookups import table
 from prefect_builders.incremental.lookups.references import references_at
 from prefect_builders.mapreduce import MapReduceBuilder

@@ -11,7 +11,7 @@ from prefect_builders.builders.templates.map import (
     MapBuilder,
 )
 from prefect_builders.builders.templates.template import Template, as_fields
-from prefect_builders.incremental.flat_target import FlatTarget, output_key
+from prefect_builders.incremental.target.flat import FlatTarget, output_key
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, get_path
 

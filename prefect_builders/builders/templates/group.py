@@ -9,10 +9,10 @@ from prefect_builders.builders.templates.template import Template
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.incremental.lineages.groups import ManyToOne, key_function, members_field
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.lineages.source import SourceView, date_of
 from prefect_builders.incremental.lineages.with_lookups import with_lookups
-from prefect_builders.incremental.source import SourceView, date_of
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 

@@ -14,10 +14,10 @@ from prefect_builders.engine.template.call_plan import prune
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint import source_code
-from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
+from prefect_builders.incremental.lineages.source import SourceView, date_of
 from prefect_builders.incremental.lineages.with_lookups import with_lookups
-from prefect_builders.incremental.source import SourceView, date_of
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, get_path
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from prefect_builders.builders.templates.template import Template, enclose
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.lineage import Lineage
 from prefect_builders.incremental.lineages.join import Join
-from prefect_builders.incremental.source import SourceView, date_of
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.lineages.source import SourceView, date_of
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, get_path
 

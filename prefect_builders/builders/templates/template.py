@@ -21,15 +21,15 @@ from prefect_builders.engine.template.call_plan import planned_calls
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError, RetryLater
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.answers import answers_of, current_stamp
 from prefect_builders.incremental.failures import Failure
-from prefect_builders.incremental.identity import Identity, scope_of
-from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.lookups.answers import answers_of, current_stamp
+from prefect_builders.incremental.manifest.identity import Identity, scope_of
 from prefect_builders.incremental.plan import Plan
-from prefect_builders.incremental.planner import as_plan
+from prefect_builders.incremental.planner.work import as_plan
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint, template_fingerprint
 from prefect_builders.incremental.records import Records
-from prefect_builders.incremental.target import Target
+from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.workers.faults import headline, user_traceback

@@ -20,11 +20,11 @@ from prefect_builders.engine.protocol import stages_of
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.incremental import failures, marks
 from prefect_builders.incremental.failures import FailureLog
-from prefect_builders.incremental.findings import Status, Work
+from prefect_builders.incremental.planner.findings import Status, Work
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.streams import side_by_side
-from prefect_builders.incremental.target import DUPLICATED, Target
+from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 

@@ -20,7 +20,7 @@ from prefect_builders.engine.protocol import stages_of
 from prefect_builders.engine.template.planning import Planned, planned
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.answers import answers_of
+from prefect_builders.incremental.lookups.answers import answers_of
 from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.pages import grouper

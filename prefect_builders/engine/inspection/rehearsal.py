@@ -13,9 +13,9 @@ from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.run import CHUNK_DOCUMENTS, CHUNKS_PER_WORKER
 from prefect_builders.errors import CodeError
-from prefect_builders.incremental.findings import Work
 from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.marks import Tag
+from prefect_builders.incremental.planner.findings import Work
 from prefect_builders.incremental.reads.guard import only_reading
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool

@@ -22,8 +22,8 @@ from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_s
 from prefect_builders.engine.steps.state import restore_state
 from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.incremental.failures import as_failure
-from prefect_builders.incremental.flat_target import OVERWRITTEN
 from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.target.flat import OVERWRITTEN
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import order_key
 

@@ -24,7 +24,7 @@ from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_s
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TRIAL_ITEMS
 from prefect_builders.errors import Cancelled, ConfigurationError
-from prefect_builders.incremental.findings import Status
+from prefect_builders.incremental.planner.findings import Status
 from prefect_builders.workers import Budget, cores
 from prefect_builders.workers.stopper import Stopper
 

@@ -14,8 +14,8 @@ from prefect_builders.engine.template.job import TemplateJob
 from prefect_builders.engine.template.messages import Assignment, Progress, TemplateSpec
 from prefect_builders.errors import WorkerLost
 from prefect_builders.incremental.failures import Failure
-from prefect_builders.incremental.findings import Status
 from prefect_builders.incremental.plan import show_key
+from prefect_builders.incremental.planner.findings import Status
 from prefect_builders.workers import Supervision
 
 

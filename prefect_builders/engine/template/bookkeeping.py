@@ -11,12 +11,12 @@ from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.report import Counts
 from prefect_builders.engine.template.planning import Planned
-from prefect_builders.incremental.checkpoint import Tally
+from prefect_builders.incremental.changes.checkpoint import Tally
+from prefect_builders.incremental.changes.own_writes import OwnWrites
 from prefect_builders.incremental.failures import Failure
-from prefect_builders.incremental.flat_target import OVERWRITTEN
-from prefect_builders.incremental.kept import inherit, keep
-from prefect_builders.incremental.leftovers import Fate, settle_leftovers
-from prefect_builders.incremental.own_writes import OwnWrites
+from prefect_builders.incremental.target.flat import OVERWRITTEN
+from prefect_builders.incremental.target.kept import inherit, keep
+from prefect_builders.incremental.target.leftovers import Fate, settle_leftovers
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 

@@ -10,7 +10,7 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.target import Target
+from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.values import Document, order_key
 

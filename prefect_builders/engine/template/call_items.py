@@ -21,7 +21,7 @@ from prefect_builders.engine.template.processing import process, result_of
 from prefect_builders.engine.template.reader import PlacedItem
 from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import StoreError
-from prefect_builders.incremental.answers import AnsweredStamp, answers_of
+from prefect_builders.incremental.lookups.answers import AnsweredStamp, answers_of
 from prefect_builders.stores.documents.values import Document
 
 CACHE_PAGE = 200

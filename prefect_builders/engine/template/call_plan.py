@@ -19,9 +19,9 @@ from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.template.planning import Planned
 from prefect_builders.errors import ConfigurationError, InvalidDocument
-from prefect_builders.incremental.answers import answers_of
-from prefect_builders.incremental.findings import Work
-from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.lookups.answers import answers_of
+from prefect_builders.incremental.planner.findings import Work
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.pages import pages
 from prefect_builders.stores import MemoryStore

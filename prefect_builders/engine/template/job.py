@@ -20,7 +20,7 @@ from prefect_builders.engine.template.processing import process, result_of
 from prefect_builders.engine.template.reader import ItemReader
 from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import RetryLater, StoreError
-from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.reads.guard import only_reading
 from prefect_builders.stores.documents.values import Document, order_key

@@ -10,9 +10,9 @@ from prefect_builders.engine.chunk import ChunkSpec
 from prefect_builders.engine.report import Counts
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental.failures import Failure
-from prefect_builders.incremental.findings import Work
 from prefect_builders.incremental.marks import Tag
-from prefect_builders.incremental.target import Output
+from prefect_builders.incremental.planner.findings import Work
+from prefect_builders.incremental.target.keyed import Output
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.workers.faults import headline, user_traceback
 

@@ -8,12 +8,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 from prefect_builders.engine.options import Options
-from prefect_builders.incremental.feed_reading import FeedReading, read_feeds
-from prefect_builders.incremental.findings import Findings
+from prefect_builders.incremental.changes.feed_reading import FeedReading, read_feeds
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun
 from prefect_builders.incremental.marks import Tag
-from prefect_builders.incremental.planner import find_work
+from prefect_builders.incremental.planner.findings import Findings
+from prefect_builders.incremental.planner.work import find_work
 from prefect_builders.incremental.protocol import Plannable
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.records import Records

@@ -9,7 +9,7 @@ from prefect_builders.engine.template.messages import ItemFailure, ItemResult
 from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import RetryLater
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.answers import current_stamp
+from prefect_builders.incremental.lookups.answers import current_stamp
 from prefect_builders.stores.documents.values import Document
 
 

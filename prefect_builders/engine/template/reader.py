@@ -8,8 +8,8 @@ from typing import Any
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.protocol import TemplateBuilder, items_of
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.findings import Work
-from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.planner.findings import Work
 from prefect_builders.stores.documents.values import Document, order_key
 
 UNREADABLE = "it is in the source, but changed each time that it was to be read"

@@ -18,12 +18,10 @@ from prefect_builders.engine.template.call_plan import planned_calls, prepare_ca
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.findings import Status, Work
+from prefect_builders.incremental.changes.own_writes import OwnWrites
 from prefect_builders.incremental.fingerprint import discounting_changes
-from prefect_builders.incremental.leftovers import too_many_removals
-from prefect_builders.incremental.live_view import LiveView
-from prefect_builders.incremental.own_writes import OwnWrites
 from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.planner.findings import Status, Work
 from prefect_builders.incremental.reads.guard import only_reading
 from prefect_builders.incremental.reads.tracking import (
     TemplateFingerprint,
@@ -31,6 +29,8 @@ from prefect_builders.incremental.reads.tracking import (
     versions_after,
 )
 from prefect_builders.incremental.spool import Spool
+from prefect_builders.incremental.target.leftovers import too_many_removals
+from prefect_builders.incremental.target.live_view import LiveView
 
 CHUNKS_PER_WORKER = 4
 CHUNK_DOCUMENTS = 50_000

@@ -19,11 +19,14 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import failures, marks
 from prefect_builders.incremental.encoded import with_digest
 from prefect_builders.incremental.failures import Failure, FailureLog
-from prefect_builders.incremental.findings import Status
-from prefect_builders.incremental.lineage import Lineage
+from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.marks import State
-from prefect_builders.incremental.target import Output
-from prefect_builders.incremental.unique_values import DUPLICATE_ADVICE, remove_blocking_leftovers
+from prefect_builders.incremental.planner.findings import Status
+from prefect_builders.incremental.target.keyed import Output
+from prefect_builders.incremental.target.unique_values import (
+    DUPLICATE_ADVICE,
+    remove_blocking_leftovers,
+)
 from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refused, to_bson
 from prefect_builders.stores.documents.values import Document, order_key

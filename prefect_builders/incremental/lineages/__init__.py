@@ -1,1 +1,1 @@
-"""The ways in which items derive from source documents, one for each kind of template."""
+"""How items derive from source documents, with one lineage for each kind of template."""

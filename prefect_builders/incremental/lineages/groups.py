@@ -10,11 +10,11 @@ from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.followed import Touched, source_role
+from prefect_builders.incremental.changes.followed import Touched, source_role
+from prefect_builders.incremental.changes.links import links_from, links_to
 from prefect_builders.incremental.group_key import group_criteria, group_key
-from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem, in_bundles
-from prefect_builders.incremental.links import links_from, links_to
-from prefect_builders.incremental.source import SourceDocument, SourceView, getter
+from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem, in_bundles
+from prefect_builders.incremental.lineages.source import SourceDocument, SourceView, getter
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.values import Document, get_path, order_key

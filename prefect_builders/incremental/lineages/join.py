@@ -9,10 +9,10 @@ from operator import itemgetter
 from typing import Any
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.followed import source_role
-from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem, in_bundles
-from prefect_builders.incremental.links import linker
-from prefect_builders.incremental.source import SourceDocument, SourceView
+from prefect_builders.incremental.changes.followed import source_role
+from prefect_builders.incremental.changes.links import linker
+from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem, in_bundles
+from prefect_builders.incremental.lineages.source import SourceDocument, SourceView
 from prefect_builders.stores.documents.values import Document, among, order_key
 
 Numbered = tuple[int, SourceDocument, int]

@@ -7,10 +7,15 @@ from datetime import datetime
 from operator import itemgetter
 from typing import Any
 
-from prefect_builders.incremental.followed import source_role
-from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem
-from prefect_builders.incremental.links import linker
-from prefect_builders.incremental.source import SHARED_KEY, SourceDocument, SourceView, date_of
+from prefect_builders.incremental.changes.followed import source_role
+from prefect_builders.incremental.changes.links import linker
+from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem
+from prefect_builders.incremental.lineages.source import (
+    SHARED_KEY,
+    SourceDocument,
+    SourceView,
+    date_of,
+)
 from prefect_builders.incremental.streams import same_key
 from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.values import Document, among, order_key

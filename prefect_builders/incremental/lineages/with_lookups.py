@@ -8,16 +8,16 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.answers import AnsweredStamp
-from prefect_builders.incremental.followed import Followed
-from prefect_builders.incremental.lineage import Expected, Lineage, ReadItem, in_bundles
+from prefect_builders.incremental.changes.followed import Followed
 from prefect_builders.incremental.lineages.groups import ManyToOne
+from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem, in_bundles
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
+from prefect_builders.incremental.lineages.source import SourceView
+from prefect_builders.incremental.lookups.answers import AnsweredStamp
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import References
 from prefect_builders.incremental.lookups.table import SEVERAL, Answer, Fetched, Table
 from prefect_builders.incremental.marks import Revision
-from prefect_builders.incremental.source import SourceView
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.followed import Followed, Touched
-from prefect_builders.incremental.links import MAX_LINKS, any_of, linker, links_from
+from prefect_builders.incremental.changes.followed import Followed, Touched
+from prefect_builders.incremental.changes.links import MAX_LINKS, any_of, linker, links_from
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import Reference, References, references_at
 from prefect_builders.incremental.plan import show_key

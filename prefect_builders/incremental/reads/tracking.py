@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
-from prefect_builders.incremental import manifest
 from prefect_builders.incremental.fingerprint.declarations import untracked_by
 from prefect_builders.incremental.fingerprint.parts import LENGTH, Fingerprint, fingerprint_of
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.walk import Walk
 from prefect_builders.incremental.lookups.lookup import lookups_of
+from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.reads.kept_values import forget_kept_values
 from prefect_builders.incremental.reads.uses import stores_exempt, stores_read
 from prefect_builders.incremental.reads.versions import Version, has_changed, version_of

@@ -10,7 +10,7 @@ from maggma import stores as maggma
 
 from prefect_builders import Builder, CopyBuilder, FlatMapBuilder, GroupBuilder
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
-from prefect_builders.incremental import feed_reading
+from prefect_builders.incremental.changes import feed_reading
 from prefect_builders.stores import MongoURIStore
 from prefect_builders.stores.mongo import connector
 from tests.support.clusters import FAIL_POINTS, ReplicaSet, ShardedCluster, fail_point

@@ -12,16 +12,16 @@ from itertools import chain
 from typing import Any
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.checkpoint import Checkpoint, Tally
-from prefect_builders.incremental.encoded import digest_of, mark_of
-from prefect_builders.incremental.feed_reading import (
+from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
+from prefect_builders.incremental.changes.feed_reading import (
     MOST_CHANGES,
     SECONDS_PER_ITEM,
     FeedReading,
     Place,
 )
-from prefect_builders.incremental.findings import Findings, Status
+from prefect_builders.incremental.encoded import digest_of, mark_of
 from prefect_builders.incremental.marks import State, Tag
+from prefect_builders.incremental.planner.findings import Findings, Status
 from prefect_builders.incremental.records import Records
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.encoding import from_bson

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure, FailureLog
+from prefect_builders.incremental.lineages.source import date_of, getter
 from prefect_builders.incremental.marks import State, Tag
-from prefect_builders.incremental.source import date_of, getter
 from prefect_builders.incremental.streams import same_key, with_twins
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Encoded, Refused, to_bson

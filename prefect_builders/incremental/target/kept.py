@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.lineage import Expected
+from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.records import Records
 from prefect_builders.stores.documents.values import Document, order_key

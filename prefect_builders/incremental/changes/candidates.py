@@ -7,14 +7,14 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.feed_reading import FeedReading
-from prefect_builders.incremental.findings import Findings
-from prefect_builders.incremental.lineage import Expected
+from prefect_builders.incremental.changes.feed_reading import FeedReading
+from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.streams import side_by_side
-from prefect_builders.incremental.target import DUPLICATED
+from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 

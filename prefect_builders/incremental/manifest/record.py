@@ -11,7 +11,7 @@ from datetime import datetime
 
 from prefect_builders.incremental.fingerprint import Fingerprint
 from prefect_builders.incremental.formats import checked
-from prefect_builders.incremental.identity import DIGEST_LENGTH, Identity
+from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental import changes
-from prefect_builders.incremental.comparison import Comparison
-from prefect_builders.incremental.feed_reading import FeedReading
-from prefect_builders.incremental.findings import Findings, Status
-from prefect_builders.incremental.foreign import ForeignDocuments
-from prefect_builders.incremental.leftovers import Fate, sort_leftovers, too_many_removals
+from prefect_builders.incremental.changes import candidates as changes
+from prefect_builders.incremental.changes.content_comparison import ContentComparison
+from prefect_builders.incremental.changes.feed_reading import FeedReading
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.plan import Plan, Reason
+from prefect_builders.incremental.planner.comparison import Comparison
+from prefect_builders.incremental.planner.findings import Findings, Status
+from prefect_builders.incremental.planner.foreign import ForeignDocuments
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
-from prefect_builders.incremental.second_look import SecondLook
+from prefect_builders.incremental.target.leftovers import Fate, sort_leftovers, too_many_removals
 from prefect_builders.pages import pages
 
 PARTS_NAMED = 5
@@ -45,8 +45,8 @@ def find_work(
                     candidates = changes.scan(records, options.query)
                 else:
                     candidates = changes.from_feeds(records, reading, findings)
-                second_look = SecondLook(records, reading, tag, options, findings)
-                comparison.compare(second_look.at(candidates))
+                by_content = ContentComparison(records, reading, tag, options, findings)
+                comparison.compare(by_content.at(candidates))
             foreign.settle(comparison.build)
         _count_leftovers(records, findings)
         findings.notes += _notes(records, findings)

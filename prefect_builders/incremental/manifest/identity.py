@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from prefect_builders.incremental.fingerprint import digest
-from prefect_builders.incremental.lineage import Lineage
-from prefect_builders.incremental.listing import Place
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.manifest.listing import Place
 from prefect_builders.stores.documents.values import Document
 
 DIGEST_LENGTH = 8

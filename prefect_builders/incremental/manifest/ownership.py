@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.identity import Identity
-from prefect_builders.incremental.lineage import Lineage
-from prefect_builders.incremental.manifest import Manifest, new_owner
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.manifest.identity import Identity
+from prefect_builders.incremental.manifest.record import Manifest, new_owner
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
-from prefect_builders.incremental.target import DUPLICATED, Target
+from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 
 
 class _Overlap(NamedTuple):

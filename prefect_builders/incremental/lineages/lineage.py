@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.followed import Followed, Touched, source_role
-from prefect_builders.incremental.links import links_from
+from prefect_builders.incremental.changes.followed import Followed, Touched, source_role
+from prefect_builders.incremental.changes.links import links_from
+from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.incremental.marks import Revision
-from prefect_builders.incremental.source import SourceView
 from prefect_builders.pages import pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import key_lists

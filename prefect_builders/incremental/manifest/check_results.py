@@ -13,8 +13,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.incremental import manifest
 from prefect_builders.incremental.formats import checked
+from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.stores import Store, as_store
 
 FORMAT = 1
@@ -31,7 +31,7 @@ class CheckResult:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckRecord:
     """One builder's last results. `unchecked` says that a run has begun to write since."""
 
     owner: str
@@ -48,28 +48,28 @@ def _beside(store: Any) -> closing[Store]:
     return closing(as_store(store).sibling(manifest.SUFFIX, manifest.KEY))
 
 
-def verdicts_on(store: Any) -> list[Verdict]:
+def check_records_on(store: Any) -> list[CheckRecord]:
     """Those of every builder of the store. None if the login may not read its manifest."""
     with suppress(StoreConfigurationError), _beside(store) as records:
         return list(_read(records))
     return []
 
 
-def _read(records: Store) -> Iterator[Verdict]:
+def _read(records: Store) -> Iterator[CheckRecord]:
     for entry in records.query({"checks": {"$exists": True}}):
         checked(entry, "the record of checks", FORMAT)
         checks = [CheckResult(**each) for each in entry["checks"]]
         owner = entry[manifest.KEY].removeprefix(PREFIX)
-        yield Verdict(owner, entry["builder"], checks, entry["unchecked"])
+        yield CheckRecord(owner, entry["builder"], checks, entry["unchecked"])
 
 
-def save_verdict(store: Any, verdict: Verdict) -> None:
+def save_check_record(store: Any, verdict: CheckRecord) -> None:
     entry = asdict(verdict) | {manifest.KEY: PREFIX + verdict.owner, "at": datetime.now(UTC)}
     with _beside(store) as records:
         records.update([{"format": FORMAT, **entry}])
 
 
-def forget_verdicts(store: Any, owners: Sequence[str]) -> None:
+def forget_check_records(store: Any, owners: Sequence[str]) -> None:
     if owners:
         with _beside(store) as records:
             records.delete([PREFIX + owner for owner in owners])

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.flat_target import ORIGIN
-from prefect_builders.incremental.lineage import Lineage
-from prefect_builders.incremental.target import Target
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.target.flat import ORIGIN
+from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.stores.documents.encoding import Duplicate, Encoded, from_bson
 from prefect_builders.stores.documents.values import among, both, get_path
 

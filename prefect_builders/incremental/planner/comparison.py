@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.changes import DAMAGED, Candidates, Logged, Stored
+from prefect_builders.incremental.changes.candidates import DAMAGED, Candidates, Logged, Stored
 from prefect_builders.incremental.failures import Failure, as_failure
-from prefect_builders.incremental.findings import Findings, Status
-from prefect_builders.incremental.foreign import ForeignDocuments
-from prefect_builders.incremental.lineage import Expected, Lineage
+from prefect_builders.incremental.lineages.lineage import Expected, Lineage
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.planner.findings import Findings, Status
+from prefect_builders.incremental.planner.foreign import ForeignDocuments
 from prefect_builders.incremental.protocol import PlanOptions
-from prefect_builders.incremental.target import DUPLICATED
+from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.stores.documents.values import Document
 
 NO_DETAILS = "it failed in an earlier run"

@@ -12,11 +12,11 @@ from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.findings import SAMPLES, Findings
-from prefect_builders.incremental.lineage import Expected, Lineage
-from prefect_builders.incremental.manifest import Manifest
+from prefect_builders.incremental.lineages.lineage import Expected, Lineage
+from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason, show_key
+from prefect_builders.incremental.planner.findings import SAMPLES, Findings
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool

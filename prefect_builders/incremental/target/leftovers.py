@@ -9,9 +9,9 @@ from enum import Enum, auto
 from typing import Any
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.findings import Findings
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.records import Records
 from prefect_builders.stores.documents.values import Document, order_key
 

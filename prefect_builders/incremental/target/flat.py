@@ -13,11 +13,11 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.group_key import group_key
-from prefect_builders.incremental.manifest import is_first_owner
+from prefect_builders.incremental.manifest.record import is_first_owner
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import same_key
-from prefect_builders.incremental.target import Built, NewMark, Output, Target
+from prefect_builders.incremental.target.keyed import Built, NewMark, Output, Target
 from prefect_builders.pages import KEYS_PER_PAGE, pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import projectable

@@ -8,7 +8,7 @@ from enum import IntFlag
 from typing import Any
 
 from prefect_builders.incremental.failures import Failure
-from prefect_builders.incremental.lineage import Expected
+from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.spool import Spool
 

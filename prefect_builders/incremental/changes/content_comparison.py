@@ -6,20 +6,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.changes import DAMAGED, Candidate, Candidates, Logged, Stored
-from prefect_builders.incremental.feed_reading import FeedReading
-from prefect_builders.incremental.findings import Findings
-from prefect_builders.incremental.lineage import Expected
+from prefect_builders.incremental.changes.candidates import (
+    DAMAGED,
+    Candidate,
+    Candidates,
+    Logged,
+    Stored,
+)
+from prefect_builders.incremental.changes.feed_reading import FeedReading
+from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.marks import State, Tag
+from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
-from prefect_builders.incremental.target import DUPLICATED
+from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.pages import KEYS_PER_PAGE
 from prefect_builders.stores.documents.encoding import Unreadable
 from prefect_builders.stores.documents.values import Document, order_key
 
 
-class SecondLook:
+class ContentComparison:
     """Passes candidates on to the comparison, with their stored revisions corrected.
 
     One whose sources have other content than was read gets None. One whose document is not what

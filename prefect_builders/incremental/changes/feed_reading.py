@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.checkpoint import Checkpoint, Tally
-from prefect_builders.incremental.followed import Followed, depends_on_the_clock
+from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
+from prefect_builders.incremental.changes.followed import Followed, depends_on_the_clock
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.pages import pages

@@ -1,0 +1,1 @@
+"""Who a builder is among those of its target, and what its last run left on record."""

@@ -1,0 +1,1 @@
+"""What each candidate needs: the comparison, and the lists of work that come of it."""
