@@ -10,6 +10,7 @@ from typing import Any
 
 from prefect_builders.builders import Failure, Options, Plan, Report
 from prefect_builders.builders.incremental import IncrementalBuilder
+from prefect_builders.engine.report import Counts
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental.fingerprint import digest, source_code
 from prefect_builders.incremental.manifest import record as manifest
@@ -103,7 +104,10 @@ class MapReduceBuilder(IncrementalBuilder):
         mapped = run(*mapping)
         not_the_targets = dict.fromkeys(["built", "unchanged", "kept", "deleted", "orphans"], 0)
         report = replace(mapped, builder=self.name, mapped=mapped.built, **not_the_targets)  # type: ignore[arg-type]
-        if mapped.errors:  # reducing now would publish totals of half the data
+        if options.query and not mapped.errors:
+            elsewhere = mapping[0].plan(retry_failed=False, take_over=options.take_over)
+            report += Counts(unfinished=max(0, elsewhere.to_build - mapped.unfinished))
+        if report.errors or report.unfinished:  # reducing now would publish totals of half the data
             return report
         reduced = run(*reducing)
         report = replace(report + reduced, seconds=mapped.seconds + reduced.seconds)

@@ -129,9 +129,15 @@ class ForeignDocuments:
         return lineage
 
     def _is_former_self(self, owner: str) -> bool:
-        record = self._record_of(owner)
-        same_sources = record.sources in ([], self._records.manifest.sources)
-        return same_sources and self._records.ownership.may_be_me(record)
+        """Whether a builder whose keys this one takes is replaced altogether."""
+        record, mine, ownership = (
+            self._record_of(owner),
+            self._records.manifest,
+            self._records.ownership,
+        )
+        if record.scope_digest == mine.scope_digest:  # so there is nothing else for it to build
+            return not ownership.listed_as(record)
+        return record.sources in ([], mine.sources) and ownership.may_be_me(record)
 
     def _claim_from_maggma(self, keys: list[Any]) -> None:
         """Nothing says whose they are, so only the run that takes over from maggma claims them."""

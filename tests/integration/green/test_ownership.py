@@ -65,6 +65,15 @@ def test_two_builders_do_not_erase_each_other(make, pair):
     refused(make(*pair, name="x", query=window(0, 3)), "that 'y")
 
 
+@pytest.mark.parametrize("kind", ["map", "group", "join", "map-reduce"])
+def test_taking_over_from_a_chosen_name_with_the_same_query_leaves_no_ghosts(make, pair):
+    make(*pair, name="x").run()
+    pair[0].remove_docs({"k": 5})
+    refused(make(*pair, factor=2, name="y"), "--take-over")
+    assert make(*pair, factor=2, name="y").run(take_over=True).ok
+    assert total(pair[1]) == 30
+
+
 def test_a_document_passes_to_another_builder_that_is_not_listed(pair):
     for g in (0, 1):
         Map(*pair, name=f"g{g}", query={"g": g}).run()

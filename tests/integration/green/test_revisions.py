@@ -1,6 +1,7 @@
 """Equal results stop a cascade, results can be kept, and revisions come from what was read."""
 
 import numpy as np
+import pytest
 
 from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.options import Options
@@ -81,3 +82,16 @@ def test_a_plan_names_a_library_that_has_changed_until_all_is_rebuilt(pair):
     assert builder.plan().notes[-1].startswith(f"numpy was 1.0 and is {np.__version__}")
     builder.run(full=True)
     assert not any("numpy" in note for note in builder.plan().notes)
+
+
+@pytest.mark.parametrize("part", [{"limit": 1}, {"query": {"k": 0}}])
+def test_a_map_reduce_publishes_no_totals_of_part_of_its_data(pair, part):
+    def summing(factor):
+        return MapReduceBuilder(
+            *pair, [lambda doc: [("all", doc["a"] * factor)]], lambda k, some: {"a": sum(some)}
+        )
+
+    summing(1).run()
+    report = summing(10).run(**part)
+    assert (report.mapped, report.unfinished, total(pair[1])) == (1, 5, 21)
+    assert (summing(10).run().mapped, total(pair[1])) == (5, 210)
