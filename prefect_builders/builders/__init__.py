@@ -1,4 +1,4 @@
-"""Builder and its templates, what is stale, and the engine that every kind of run shares."""
+"""What users subclass: `Builder` and its templates, with the values that a run takes and gives."""
 
 from prefect_builders.builders.base import Builder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder

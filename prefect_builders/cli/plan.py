@@ -22,7 +22,7 @@ _WORDS = {
     "extra": "would be deleted or orphaned",
     "failed": "would fail",
 }
-_RARE = (Reason.REPAIRED, Reason.LOOKUP_CHANGED, Reason.FORCED, Reason.SUPERSEDED)
+_RARE = (Reason.REPAIRED, Reason.LOOKUP_CHANGED, Reason.FORCED, Reason.KEPT, Reason.SUPERSEDED)
 
 
 @dataclass(frozen=True)
@@ -114,4 +114,4 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             samples = ", ".join(keys + ["…"] * (count > len(keys)))
             yield f"  {reason:<16}{count:>10,}  {samples}".rstrip()
     yield from (f"  {note}" for note in (plan.method, *plan.notes) if note)
-    yield f"  {plan.kind}, in the mode {plan.mode}, because {plan.mode_reason}"
+    yield f"  a {plan.kind} builder, whose mode is {plan.mode!r} because {plan.mode_reason}"

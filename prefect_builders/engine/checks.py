@@ -60,9 +60,9 @@ def failed_upstream(sources: Sequence[Any], targets: Sequence[Any] = ()) -> Iter
     """Each check that one of the sources has failed, in words. A builder's own do not count."""
     own = {as_store(target).identity for target in targets}
     for source in (each for each in map(as_store, sources) if each.identity not in own):
-        for verdict in check_records_on(source):
-            for check in verdict.failed:
-                yield f"{source.name} failed the check {check.name} of {verdict.builder}"
+        for record in check_records_on(source):
+            for check in record.failed:
+                yield f"{source.name} failed the check {check.name} of {record.builder}"
 
 
 def why_held(builder: Any) -> list[str]:
@@ -87,7 +87,7 @@ class Checks:
 
     def last(self) -> CheckRecord:
         """What is recorded. With no record, it has no results."""
-        found = (verdict for target in self._targets[:1] for verdict in check_records_on(target))
+        found = (record for target in self._targets[:1] for record in check_records_on(target))
         return next((each for each in found if each.owner == self._blank.owner), self._blank)
 
     def begin(self, will_write: bool) -> None:
@@ -105,7 +105,7 @@ class Checks:
             self._save(replace(self._blank, checks=results))
         for target in self._targets if results or take_over else ():
             replaced = (v for v in check_records_on(target) if self._replaces(v, take_over))
-            forget_check_records(target, [verdict.owner for verdict in replaced])
+            forget_check_records(target, [record.owner for record in replaced])
         return results
 
     def _replaces(self, other: CheckRecord, take_over: bool) -> bool:
@@ -116,13 +116,13 @@ class Checks:
         anonymous = any(name.partition(" ")[0] == "lambda" for name in names)
         return take_over or (names <= self.listed.keys() and not anonymous)
 
-    def _save(self, verdict: CheckRecord) -> None:
+    def _save(self, record: CheckRecord) -> None:
         for target in self._targets:
             try:
-                save_check_record(target, verdict)
+                save_check_record(target, record)
             except StoreConfigurationError as error:
                 raise ConfigurationError(
-                    f"the checks of {verdict.builder} cannot be recorded, so a failed one would "
+                    f"the checks of {record.builder} cannot be recorded, so a failed one would "
                     f"hold nothing back. Let its login write the manifest: {error}"
                 ) from None
 

@@ -8,7 +8,7 @@ from maggma import builders, stores
 
 from prefect_builders import BuildFailed, builder_flow
 from prefect_builders.stores import MemoryStore
-from tests.support import habits
+from tests.support import maggma_builders
 from tests.support.shop import Multiply, Sum, column, contents, docs, edit
 
 
@@ -37,7 +37,7 @@ def theirs(mongod, database):
 
 
 @pytest.mark.usefixtures("prefect")
-@pytest.mark.parametrize("habit", habits.HABITS)
+@pytest.mark.parametrize("habit", maggma_builders.ALL)
 def test_the_flow_gives_what_a_serial_run_gives(mongo, theirs, habit):
     mongo("source", key="k").update(docs(100))
     mongo("lookup", key="k").update([{"k": 0, "n": "even"}, {"k": 1, "n": "odd"}])
@@ -47,7 +47,7 @@ def test_the_flow_gives_what_a_serial_run_gives(mongo, theirs, habit):
         return habit(*given, query={"k": {"$gte": 10}})
 
     made("serial").run(logging.ERROR)
-    key = "task_id" if habit is habits.Grouped else "k"
+    key = "task_id" if habit is maggma_builders.Grouped else "k"
     expected = contents(mongo("serial", key=key))
     assert len(expected) >= 2
     for chunks in (1, 3, 100):
@@ -61,9 +61,9 @@ def test_memory_stores_and_state_set_after_construction_survive():
     for store, documents in [(source, docs(4)), (lookup, [{"k": g, "n": -g} for g in (0, 1)])]:
         store.connect()
         store.update(documents)
-    builder_flow(habits.StateFromGetItems(source, lookup, target))()
+    builder_flow(maggma_builders.StateFromGetItems(source, lookup, target))()
     assert [column(target, "n")[k] for k in range(4)] == [0, -1, 0, -1]
-    builder = habits.Plain(source, lookup, target := MemoryStore())
+    builder = maggma_builders.Plain(source, lookup, target := MemoryStore())
     builder.offset = 500
     builder_flow(builder, workers=1)()
     assert column(target, "a")[0] == 501
@@ -108,7 +108,7 @@ def test_a_collection_that_maggma_mapped_is_adopted(mongo, theirs):
     source, target = mongo("source", key="k"), mongo("target", key="k")
     source.update(docs())
     edit(source, 5, a=None)
-    habits.Mapped(theirs("source", key="k"), None, theirs("target")).run(logging.CRITICAL)
+    maggma_builders.Mapped(theirs("source", key="k"), None, theirs("target")).run(logging.CRITICAL)
     assert Multiply(target, mongo("downstream", key="k")).run().left_out == 1
     edit(source, 1, a=10)
     source.remove_docs({"k": 0})
@@ -126,6 +126,8 @@ def test_a_collection_that_maggma_mapped_is_adopted(mongo, theirs):
 def test_their_group_documents_are_replaced(mongo, theirs, key):
     source, target = mongo("source", key="k"), mongo("target", key=key)
     source.update([doc | {"g": (doc["k"] + 1) % 3 * 2} for doc in docs()])
-    habits.Grouped(theirs("source", key="k"), None, theirs("target", key=key)).run(logging.ERROR)
+    maggma_builders.Grouped(theirs("source", key="k"), None, theirs("target", key=key)).run(
+        logging.ERROR
+    )
     Sum(source, target).run()
     assert sorted((doc["g"], doc["sum"]) for doc in target.query()) == [(0, 9), (2, 5), (4, 7)]

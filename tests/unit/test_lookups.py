@@ -267,6 +267,17 @@ def test_a_bad_lookup_is_refused(arguments, message):
         Lookup(**{"store": MemoryStore(), "on": "a"} | arguments)
 
 
+@pytest.mark.parametrize(("on", "to"), [("custmer_id", "id"), ("customer_id", "ident")])
+def test_a_field_that_no_document_has_is_pointed_out(on, to, caplog):
+    shop = Shop()
+    lookups = shop.lookups | {"customer": Lookup(shop.customers, on=on, to=to)}
+    builder = CopyBuilder(shop.orders, shop.views, lookups=lookups)
+    [note] = [note for note in builder.plan().notes if "Check its spelling" in note]
+    assert ("'custmer_id'" if to == "id" else "'ident'") in note
+    assert builder.run().built == 6
+    assert note in caplog.text
+
+
 def test_mistakes_are_refused_before_anything_is_written(sqlite):
     shop = Shop(sqlite)
     for lookups, message in [

@@ -120,8 +120,8 @@ def _add_ledger(status: Status, builder: Any) -> None:
 
 
 def _add_checks(status: Status, checks: Checks) -> None:
-    verdict = checks.last()
-    status.failed_checks = [check.name for check in verdict.failed]
-    status.problems += [f"the check {c.name} failed: {c.error}" for c in verdict.failed]
-    made = {check.name for check in verdict.checks if check.error or not verdict.unchecked}
+    record = checks.last()
+    status.failed_checks = [check.name for check in record.failed]
+    status.problems += [f"the check {c.name} failed: {c.error}" for c in record.failed]
+    made = {check.name for check in record.checks if check.error or not record.unchecked}
     status.problems += [f"the check {n} is yet to run" for n in checks.listed if n not in made]

@@ -68,7 +68,7 @@ class TemplateRun(Run):
         if options.full and not options.limit:
             self.plan.full_run.begin(self.plan.tag.run)
 
-        for advice in fingerprint.advice() if len(findings.work) else ():
+        for advice in findings.advice if len(findings.work) else ():
             self.logger.warning("%s: %s", self.name, advice)
         builder.total = len(findings.work)
         self.counts += Counts(

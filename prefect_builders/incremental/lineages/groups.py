@@ -14,7 +14,12 @@ from prefect_builders.incremental.changes.followed import Touched, source_role
 from prefect_builders.incremental.changes.links import links_from, links_to
 from prefect_builders.incremental.group_key import group_criteria, group_key
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem, in_bundles
-from prefect_builders.incremental.lineages.source import SourceDocument, SourceView, getter
+from prefect_builders.incremental.lineages.source import (
+    SourceDocument,
+    SourceView,
+    fields_instead_of,
+    getter,
+)
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.values import Document, get_path, order_key
@@ -84,12 +89,10 @@ class ManyToOne(Lineage):
         super().check()
         store = self.source.store
         for path in self.properties:
-            found = store.query_one({path: {"$exists": True}}, [store.key])
-            if not (found or self.source.is_empty()):
-                fields = [name for name in store.query_one() or () if name not in marks.NOT_CONTENT]
+            if (fields := fields_instead_of(store, path)) and not self.source.is_empty():
                 raise ConfigurationError(
                     f"no document in {store.name} has the grouping property {path!r} "
-                    f"(the fields of one: {', '.join(fields[:20])}). Check its spelling."
+                    f"(the fields of one: {fields}). Check its spelling."
                 )
 
     def source_keys(self, key: Any, hint: Any) -> list[Any]:

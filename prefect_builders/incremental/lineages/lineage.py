@@ -127,6 +127,10 @@ class Lineage(ABC):
             if not store.exists():
                 raise ConfigurationError(f"source {store.name} does not exist. Check its name.")
 
+    def advice(self) -> Iterator[str]:
+        """What looks like a mistake in the settings, and may not be one. It may cost a scan."""
+        return iter(())
+
     def source_dates(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None]]:
         """For each key, the `last_updated` that proves maggma's document current, if one can."""
         return iter(())

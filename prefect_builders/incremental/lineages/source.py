@@ -14,7 +14,7 @@ from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import with_twins
 from prefect_builders.pages import grouper
-from prefect_builders.stores import as_store
+from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import Unreadable
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, both, column, get_path, order_key
@@ -220,6 +220,15 @@ class SourceView:
                 field = self.store.last_updated_field
                 return f"{self.store.name}: {field} of {show_key(found.key)} is unreadable: {error}"
         return ""
+
+
+def fields_instead_of(store: Store, path: str) -> str:
+    """If the store has documents and none has this path, the fields of one, for a message."""
+    if store.query_one({path: {"$exists": True}}, [store.key]):
+        return ""
+    return ", ".join(
+        [name for name in store.query_one() or () if name not in marks.BOOKKEEPING][:20]
+    )
 
 
 def date_of(store: Any, document: Document) -> datetime | None:

@@ -12,7 +12,7 @@ from prefect_builders.incremental.changes.followed import Followed
 from prefect_builders.incremental.lineages.groups import ManyToOne
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem, in_bundles
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
-from prefect_builders.incremental.lineages.source import SourceView
+from prefect_builders.incremental.lineages.source import SourceView, fields_instead_of
 from prefect_builders.incremental.lookups.answers import AnsweredStamp
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import References
@@ -142,6 +142,16 @@ class WithLookups(Lineage):
         self._inner.check()
         for table in self._tables(False):
             table.check()
+
+    def advice(self) -> Iterator[str]:
+        for name, lookup in self._lookups.items():
+            ends = (self._inner.source.store, lookup.on_paths), (lookup.store, lookup.to_paths)
+            for store, path in ((as_store(each), p) for each, paths in ends for p in paths):
+                if fields := fields_instead_of(store, path):
+                    yield (
+                        f"the look-up {name!r} finds nothing, as no document in {store.name} has "
+                        f"{path!r} (the fields of one: {fields}). Check its spelling."
+                    )
 
     def prepare(self) -> None:
         self._inner.prepare()

@@ -13,6 +13,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.followed import Followed, Touched
 from prefect_builders.incremental.changes.links import MAX_LINKS, any_of, linker, links_from
+from prefect_builders.incremental.lineages.source import fields_instead_of
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import Reference, References, references_at
 from prefect_builders.incremental.plan import show_key
@@ -174,10 +175,7 @@ class Table:
         """Refuse a store that can only be a mistake."""
         self.check_exists()
         store = self.store
-        if self.lookup.to is not None or not (sample := store.query_one()):
-            return
-        if not (self._found_by(sample) or store.query_one({store.key: {"$exists": True}})):
-            fields = ", ".join([name for name in sample if name not in marks.BOOKKEEPING][:20])
+        if self.lookup.to is None and (fields := fields_instead_of(store, store.key)):
             raise ConfigurationError(
                 f"the look-up {self.name!r} matches the key {store.key!r} of {store.name}, which "
                 f"no document has (the fields of one: {fields}). Set key= on the store, or to= on "

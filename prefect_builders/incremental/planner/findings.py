@@ -59,6 +59,8 @@ class Findings:
         Keys in the failure log that are no longer to be built.
     lookups : Counter
         By the name of each look-up, the items that are stale because of its answer.
+    notes, advice : list of str
+        What a plan says beside its counts, and those of the notes that a run with work warns of.
     fresh : int
         The work that has not failed before.
     failed_earlier, earlier_failures
@@ -80,6 +82,7 @@ class Findings:
         self.unchanged = self.fresh = self.failed_earlier = self.beyond_limit = self.removals = 0
         self.earlier_failures: list[Failure] = []
         self.notes: list[str] = []
+        self.advice: list[str] = []
         self.outside_query = 0
         self.lookups = Counter[str]()
         self.links_are_whole = True

@@ -49,6 +49,9 @@ def find_work(
                 comparison.compare(by_content.at(candidates))
             foreign.settle(comparison.build)
         _count_leftovers(records, findings)
+        findings.advice += records.fingerprint.advice()
+        if reading.scan_because and len(findings.work):
+            findings.advice += lineage.advice()
         findings.notes += _notes(records, findings)
         on_error.pop_all()
     return findings
@@ -89,7 +92,7 @@ def _notes(records: Records, findings: Findings) -> Iterator[str]:
         if (present := fingerprint.libraries.get(library, version)) != version:
             rebuilds = "which rebuilds nothing unless it is in track=[...]"
             yield f"{library} was {version} and is {present}, {rebuilds}"
-    yield from fingerprint.advice()
+    yield from findings.advice
     for name, count in sorted(findings.lookups.items()):
         yield f"the look-up {name!r} has another answer for {count:,} item{'s' * (count != 1)}"
     if records.by_content:

@@ -123,5 +123,5 @@ class Grouped(GroupBuilder):
         return {"sum": sum(item["a"] for item in items)}
 
 
-HABITS = [Plain, Chunked, StateFromGetItems, StateThatMoves, Accumulates, RemovesThenWrites]
-HABITS += [StrayChunkKey, Mapped, Grouped]
+ALL = [Plain, Chunked, StateFromGetItems, StateThatMoves, Accumulates, RemovesThenWrites]
+ALL += [StrayChunkKey, Mapped, Grouped]
