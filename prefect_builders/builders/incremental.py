@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from prefect_builders.builders.base import Builder
-from prefect_builders.errors import ConfigurationError
+from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.lookups.lookup import Lookup, check_lookups, lookups_of
 from prefect_builders.incremental.manifest.identity import Identity
@@ -169,15 +170,18 @@ class IncrementalBuilder(Builder):
 
     def build_listed(self) -> list[Identity]:
         """The other builders of its target that are listed with it."""
-        beside = self._listed_writers(self.target)
-        return [identity for other in beside for identity in other.build_identities()]
+        return self._listed_writers(self.target)
 
     def build_awaits_upstream(self) -> bool:
         """Whether a source is missing because a builder listed with it has yet to run."""
         missing = [source for source in self.sources if not as_store(source).exists()]
         return bool(missing) and all(map(self._listed_writers, missing))
 
-    def _listed_writers(self, store: Any) -> list[IncrementalBuilder]:
-        wanted = as_store(store).identity
-        others = (other for other in self.build_place.others() if is_store(other.target))
-        return [other for other in others if as_store(other.target).identity == wanted]
+    def _listed_writers(self, store: Any) -> list[Identity]:
+        wanted, found = as_store(store).identity, []
+        for other in self.build_place.others():
+            # One that cannot run here, as for want of its login, counts as if it were elsewhere.
+            with suppress(BuildersError):
+                if is_store(other.target) and as_store(other.target).identity == wanted:
+                    found += other.build_identities()
+        return found

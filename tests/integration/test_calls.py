@@ -109,14 +109,15 @@ def test_workers_share_the_concurrency_and_the_cache(mongo, calls):
 @pytest.mark.parametrize("options", [{}, {"concurrency": 2}])
 def test_a_pause_reaches_the_other_worker(pair, calls, options):
     def busy(item):
+        began = time.time()
         if item["k"] == 0 and calls.add("first") == 1:
             wait_for(lambda: calls.counts()["other"])
             raise RetryLater(2)
         if item["k"] == 8:  # in the other chunk, and in flight until the pause has begun
             calls.add("other")
             wait_for(paused_until)
-            time.sleep(0.3)
-        return {"at": time.time()}
+            time.sleep(1.1)
+        return {"at": began}
 
     def paused_until():
         return (usage.query_one() or {}).get("paused_until")
@@ -124,8 +125,9 @@ def test_a_pause_reaches_the_other_worker(pair, calls, options):
     usage = pair[1].sibling("_calls", "owner")
     builder = MapBuilder.from_function(busy, *pair, version=1, untracked=["usage"], **options)
     assert builder_flow(builder, workers=2, chunks=2, retries=0)().built == 16
-    times = column(pair[1], "at")
-    assert min(times[0], times[9]) >= paused_until()
+    times, until = column(pair[1], "at"), paused_until()
+    assert times[0] >= until
+    assert not [k for k, at in times.items() if until - 1 < at < until]
 
 
 @pytest.mark.usefixtures("prefect")

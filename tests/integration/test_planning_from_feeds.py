@@ -1,6 +1,7 @@
 """Every template plans from change feeds, and gets the target and the counts that a scan would."""
 
 import logging
+from contextvars import Context
 from datetime import datetime
 
 import pytest
@@ -212,8 +213,8 @@ def test_a_run_that_writes_an_old_result_late_and_dies_is_mended(copy, monkeypat
 
     def overtaken(*arguments):
         monkeypatch.undo()
-        copy.edit(2, a=200)
-        copy.builder.run()
+        Context().run(copy.edit, 2, a=200)  # as someone else, and not as the builder's code
+        Context().run(copy.builder.run)
         monkeypatch.setattr(own_writes.OwnWrites, "checkpoint", lambda *_: 1 / 0)
         return locate(*arguments)
 

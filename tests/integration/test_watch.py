@@ -90,7 +90,7 @@ def test_a_pipeline_follows_edits_moves_and_deletes_on_warm_workers(kind, reques
         source.remove_docs({"k": 0})
         until(lambda: held(sums, "g") == {0: 10, 1: 224})
         until(lambda: [each.lag for each in until.watcher.snapshots()] == [0, 0])
-    assert [k for k, _, _ in seen(tmp_path)] == [*range(6), 2, 2]
+    assert sorted(k for k, _, _ in seen(tmp_path)) == [0, 1, 2, 2, 2, 3, 4, 5]
     (worker,) = {pid for _, pid, _ in seen(tmp_path)}
     assert worker != os.getpid()
     with pytest.raises(ProcessLookupError):

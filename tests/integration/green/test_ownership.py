@@ -4,6 +4,7 @@ from prefect_builders import ConfigurationError, FlatMapBuilder, Lookup
 from prefect_builders.dataflow import Pipeline
 from prefect_builders.loading.files import load
 from prefect_builders.mapreduce import MapReduceBuilder
+from prefect_builders.stores import EnvSecret, MongoStore
 from tests.support.shop import column, contents, docs, edit
 from tests.support.templates import Map, total
 
@@ -17,6 +18,13 @@ def refused(builder, words, **options):
     with pytest.raises(ConfigurationError, match=words):
         builder.run(**options)
     assert contents(builder.target) == before
+
+
+def test_a_builder_does_not_need_the_logins_of_those_listed_with_it(make, pair):
+    source, target = pair
+    far = MongoStore("shop", "target", uri=EnvSecret("UNSET_IN_THIS_TEST"), key="k")
+    listed = [make(source, target), make(source, far), make(far, target, name="other")]
+    assert listed[0].run().ok
 
 
 def test_what_leaves_a_moving_query_is_an_orphan(make, pair):
