@@ -26,9 +26,29 @@ def _mark_start(data: bytes) -> int:
     )
 
 
-def digest_of(data: bytes) -> str:
-    """The `content_digest` of the document. As a rule, what is no content lies at the two ends."""
-    start, end = 4, _mark_start(data)
+def _content_end(data: bytes, document: Document | None) -> int:
+    """Where the fields of bookkeeping begin, or -1 if any of them may lie among the content."""
+    end = _mark_start(data)
+    passed = int(data[end] != 0)
+    for element in (_SECONDS, _BUILT_AT):
+        if data.endswith(element, 4, end - 8):
+            end, passed = end - len(element) - 8, passed + 1
+    if document is not None:
+        return end if passed == len(document.keys() & marks.BOOKKEEPING) else -1
+    content = data[:end]
+    others = b"_bt\0" in content or b"_build\0" in content or b"_process_time\0" in content
+    return -1 if others else end
+
+
+def digest_of(data: bytes, document: Document | None = None) -> str:
+    """The `content_digest` of the document. As a rule, what is no content lies at the two ends.
+
+    It is quicker if given the `document` too.
+    """
+    plain = document is not None and document.keys().isdisjoint(marks.BOOKKEEPING)
+    start, end = 4, len(data) - 1 if plain else _content_end(data, document)
+    if end < 0:
+        return marks.content_digest(from_bson(data))
     if data.startswith(_ID, 5):
         if data[4] == _TEXT:
             start = 13 + int.from_bytes(data[9:13], "little")
@@ -36,14 +56,7 @@ def digest_of(data: bytes) -> str:
             start = 9 + size
         else:
             return marks.content_digest(from_bson(data))
-    if data.endswith(_SECONDS, start, end - 8):
-        end -= len(_SECONDS) + 8
-    if data.endswith(_BUILT_AT, start, end - 8):
-        end -= len(_BUILT_AT) + 8
-    content = data[start:end]
-    if b"_bt\0" in content or b"_build\0" in content or b"_process_time\0" in content:
-        return marks.content_digest(from_bson(data))
-    whole = (len(content) + 5).to_bytes(4, "little") + content + b"\0"
+    whole = (end - start + 5).to_bytes(4, "little") + data[start:end] + b"\0"
     return hashlib.blake2b(whole, digest_size=8).hexdigest()
 
 
@@ -59,7 +72,7 @@ def with_digest(store: Store, document: Document) -> Encoded:
     mark = document[marks.FIELD]
     mark["out"] = _UNSET
     key, data = store.encode(document)
-    mark["out"] = digest = digest_of(data)
+    mark["out"] = digest = digest_of(data, document)
     if not data.endswith(_ENDING) or next(reversed(document)) != marks.FIELD:
         return store.encode(document)
     return Encoded(key, data[: -len(_ENDING)] + digest.encode() + bytes(3))

@@ -19,7 +19,7 @@ VALUES = st.recursive(PLAIN, lambda inner: st.dictionaries(NAMES, inner, max_siz
 @given(st.dictionaries(NAMES, VALUES))
 def test_the_bytes_give_the_same_digest_and_mark_as_the_document(document):
     data, mark = to_bson(document), document.get("_build")
-    assert digest_of(data) == marks.content_digest(from_bson(data))
+    assert digest_of(data) == digest_of(data, document) == marks.content_digest(from_bson(data))
     assert mark_of(data) == (mark if isinstance(mark, dict) else {})
 
 

@@ -162,7 +162,7 @@ class SourceView:
                     if unreadable or self._asked_for_id:
                         digest = marks.content_digest(document, self._not_content)
                     else:
-                        digest = digest_of(data)
+                        digest = digest_of(data, document)
                     document.pop(marks.FIELD, None)
                     self.bytes_read += len(data)
                     yield SourceDocument(key, revision, digest, document, unreadable, len(data))
