@@ -10,7 +10,6 @@ from typing import Any
 
 from prefect_builders.builders import Failure, Options, Plan, Report
 from prefect_builders.builders.incremental import IncrementalBuilder
-from prefect_builders.engine.report import Counts
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental.fingerprint import digest, source_code
 from prefect_builders.incremental.manifest import record as manifest
@@ -98,16 +97,22 @@ class MapReduceBuilder(IncrementalBuilder):
         mapping, reducing = self._phases(options.take_over)
         return [(mapping, options), (reducing, replace(options, query=None))]
 
+    def build_unreached(self, options: Options, mapped: Report) -> int:
+        """The stale documents that mapping left. Reducing now would publish totals without them."""
+        if mapped.errors or not options.query:
+            return mapped.unfinished
+        mapping, _ = self._phases(options.take_over)
+        whole = mapping.plan(retry_failed=False, take_over=options.take_over)
+        return max(mapped.unfinished, whole.to_build or 0)
+
     def run_stages(self, options: Options, run: Callable[[Any, Options], Report]) -> Report:
         """Each phase plans from the stores, so a kill between the two loses nothing."""
         mapping, reducing = self.build_stages(options)
         mapped = run(*mapping)
         not_the_targets = dict.fromkeys(["built", "unchanged", "kept", "deleted", "orphans"], 0)
         report = replace(mapped, builder=self.name, mapped=mapped.built, **not_the_targets)  # type: ignore[arg-type]
-        if options.query and not mapped.errors:
-            elsewhere = mapping[0].plan(retry_failed=False, take_over=options.take_over)
-            report += Counts(unfinished=max(0, elsewhere.to_build - mapped.unfinished))
-        if report.errors or report.unfinished:  # reducing now would publish totals of half the data
+        report = replace(report, unfinished=self.build_unreached(options, mapped))
+        if report.errors or report.unfinished:
             return report
         reduced = run(*reducing)
         report = replace(report + reduced, seconds=mapped.seconds + reduced.seconds)

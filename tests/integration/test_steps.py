@@ -132,6 +132,19 @@ def test_both_phases_of_a_map_reduce(pair, mongo, spread_both):
     assert column(make().target, "sum") == {0: 36, 1: 42}
 
 
+@pytest.mark.parametrize("narrowing", [{"limit": 5}, {"query": {"k": {"$lt": 5}}}])
+def test_a_map_reduce_publishes_no_totals_of_a_part(pair, mongo, narrowing):
+    def make():
+        emit, total = lambda doc: [(doc["g"], doc["a"])], lambda g, values: {"sum": sum(values)}
+        return MapReduceBuilder(pair[0], mongo("sums", key="g"), [emit], total)
+
+    process_all(make, plan := prechunk(make(), replace(OPTIONS, **narrowing)))
+    plan = prechunk_next(make(), plan.run)
+    assert (plan.chunks, plan.stage) == (0, plan.stages)
+    report = finalize(make(), plan.run)
+    assert (report.mapped, report.unfinished, make().target.count()) == (5, 7, 0)
+
+
 def test_other_code_other_stores_and_a_later_run_are_refused(pair, mongo):
     plan = prechunk(Multiply(*pair), OPTIONS)
     with pytest.raises(ConfigurationError, match="It differs in: parameter multiplier"):

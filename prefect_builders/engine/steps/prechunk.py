@@ -44,13 +44,18 @@ def prechunk(
 
 
 def prechunk_next(builder: Any, after: str) -> StoredPlan:
-    """Finalize a stage, and plan the next. Raises `BuildFailed` if a chunk is still to be done."""
+    """Finalize a stage, and plan the next. Raises `BuildFailed` if a chunk is still to be done.
+
+    After a stage that a limit or a query cut short, it gives the same run, with no more chunks.
+    """
     with resumed(builder, after) as (plan, values):
         if plan.stage == plan.stages:
             raise ConfigurationError(f"{name_of(builder)} has no phase after that of run {after}.")
         report = finalize_stage(builder, plan, values)
         if report.errors:
             raise BuildFailed(report)
+        if builder.build_unreached(plan.options, report):
+            return replace(plan, stage=plan.stages, chunks=0)
         setting = Setting(run_id=plan.run_id, retrying=plan.retrying)
         return _plan_stage(builder, plan.options, setting, plan.jobs, (*plan.earlier, report))
 
