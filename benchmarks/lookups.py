@@ -29,6 +29,20 @@ def lookups_by_scan(bench, size):
     _one_edit(bench, f"look-up, one customer edited, {orders:,}, `run()`")
 
 
+def one_customer_for_all(bench, size):
+    """Memory must stay flat when one looked-up document is in every item."""
+    order, timings = {"customer_id": 0, "total": 1, "lines": [], "last_updated": THEN}, []
+    for orders in (small := int(100_000 * size), int(1_000_000 * size)):
+        bench.load(orders, lambda k, _: {"k": k, **order})
+        bench.database.customers.insert_one({"k": 0, "name": "before", "country": "here"})
+        bench.once(FLOW, "ours", "orders")
+        bench.database.customers.update_one({"k": 0}, {"$set": {"name": "after"}})
+        timings.append(bench.once(FLOW, "ours", "orders"))
+        assert bench.database.ours.count_documents({"customer.name": "after"}) == orders
+    note = f"{timings[1].megabytes / timings[0].megabytes:.2f}× the memory of {small:,}"
+    row(f"replica set: look-up, the customer of all {orders:,} edited", timings[1], note=note)
+
+
 def _one_edit(bench, workload):
     database, names = bench.database, (f"renamed {n}" for n in count())
     bench.once(SCRIPT, "merge", "orders")

@@ -82,6 +82,7 @@ def idle(bench, size):
     ours, empty = bench.race("idle", ours=OURS, empty=EMPTY_FLOW)
     note = f"{ours.seconds / empty.seconds:.2f}× the time of an empty flow ({empty})"
     row("nothing changed, 1,000", ours, note=note)
+    row("nothing changed, 1,000, `--local`", *bench.race("idle", ours=[*OURS, "--local"]))
 
 
 def large(bench, size):
@@ -121,7 +122,7 @@ def local(bench, size):
 STANDALONE = [build, update, group, cpu, idle, large, local, calls.paid_calls]
 REPLICATED = [reruns.rerun, reruns.group_edits, reruns.flat_edits, reruns.mapreduce]
 STANDALONE += [lookups.lookups_by_scan]
-REPLICATED += [lookups.lookups, watch.watch]
+REPLICATED += [lookups.lookups, lookups.one_customer_for_all, watch.watch]
 ON_REQUEST = [reruns.ten_million]
 WORKLOADS = {each.__name__: each for each in STANDALONE + REPLICATED + ON_REQUEST}
 
