@@ -1,7 +1,9 @@
 """A run in steps. Each step gets a builder of its own, as it would on another machine."""
 
+from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 
 import pytest
 
@@ -10,9 +12,11 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.steps.finalize import finalize
 from prefect_builders.engine.steps.prechunk import prechunk, prechunk_next
 from prefect_builders.engine.steps.process import process
+from prefect_builders.errors import HeldBack
 from prefect_builders.incremental import ledger
+from prefect_builders.incremental.manifest.check_results import check_records_on
 from prefect_builders.mapreduce import MapReduceBuilder
-from prefect_builders.stores import JSONStore, MemoryStore
+from prefect_builders.stores import JSONStore, MemoryStore, SQLiteStore
 from tests.support.shop import ChunkedDouble, Double, Multiply, Sum, column, contents, docs, edit
 
 OPTIONS = Options(chunks=2, workers=1, retries=0)
@@ -52,7 +56,8 @@ def test_the_steps_give_what_a_serial_run_gives(pair, mongo, kind, chunks):
     assert finalize(kind(*pair), plan.run).numbers() == report.numbers()
     assert process(kind(*pair), plan.run, 1).ok
     left = pair[1].sibling(ledger.SUFFIX, ledger.KEY).distinct(ledger.KEY)
-    assert sorted(name.split("/")[-1] for name in left if "/value/" in name) == ["plan", "report"]
+    values = {name.split("/")[-1] for name in left if "/value/" in name}
+    assert values == {"plan", "report", "result"}
 
 
 def test_nothing_is_deleted_until_every_chunk_is_done(pair):
@@ -252,6 +257,14 @@ def test_a_failed_check_fails_the_last_step(pair, kind):
     assert (report.ok, report.built, len(report.failed_checks)) == (False, 12, 1)
 
 
+def test_a_chunk_that_writes_after_the_checks_leaves_the_target_unchecked(pair):
+    make = partial(Multiply, *pair, checks=[lambda target: True])
+    plan = prechunk(make(), OPTIONS)
+    assert not finalize(make(), plan.run).ok
+    process(make(), plan.run, 1)
+    assert [record.unchecked for record in check_records_on(pair[1])] == [True]
+
+
 def test_finalizing_again_does_not_forget_items_that_overwrote_each_other(pair):
     class Clashing(FlatMapBuilder):
         def unary_function(self, item):
@@ -260,3 +273,123 @@ def test_finalizing_again_does_not_forget_items_that_overwrote_each_other(pair):
     plan, report = in_steps(lambda: Clashing(*pair))
     again = finalize(Clashing(*pair), plan.run)
     assert [(each.ok, each.failed) for each in (report, again)] == [(False, 1)] * 2
+
+
+def totals(source, target, factor=1, **settings):
+    emit, total = lambda doc: [(doc["g"], factor * doc["a"])], lambda g, each: {"sum": sum(each)}
+    return MapReduceBuilder(source, target, [emit], total, **settings)
+
+
+def test_pairs_from_another_mapper_are_not_reduced(pair, mongo):
+    make = partial(totals, pair[0], sums := mongo("sums", key="g"))
+    process_all(make, first := prechunk(make(), OPTIONS))
+    second = prechunk_next(make(), first.run)
+    steps = [
+        lambda builder: finalize(builder, first.run),
+        lambda builder: prechunk_next(builder, first.run),
+        lambda builder: process(builder, second.run, 1),
+        lambda builder: finalize(builder, second.run),
+    ]
+    for step in steps:
+        with pytest.raises(ConfigurationError, match="is not as it was"):
+            step(make(factor=10))
+    make(factor=10).run(limit=5)
+    for step in steps:
+        with pytest.raises(ConfigurationError, match="plan no longer holds"):
+            step(make())
+    assert sums.count() == 0
+
+
+def test_finalizing_a_finished_map_reduce_again_writes_nothing(pair, mongo):
+    make = partial(totals, pair[0], sums := mongo("sums", key="g"))
+    plan, report = in_steps(make)
+    make(factor=10).run(limit=5)
+    assert finalize(make(factor=10), plan.run).numbers() == report.numbers()
+    assert column(sums, "sum") == {0: 36, 1: 42}
+
+
+def test_an_edit_outside_the_query_does_not_hide_how_reducing_ended(pair, mongo):
+    make = partial(totals, pair[0], mongo("sums", key="g"))
+    process_all(make, plan := prechunk(make(), replace(OPTIONS, query={"k": {"$lt": 12}})))
+    plan = prechunk_next(make(), plan.run)
+    pair[0].update(docs(13)[12])
+    report = finalize(make(), plan.run)
+    assert (report.ok, report.failed_chunks) == (False, 2)
+
+
+def test_a_late_chunk_does_not_undo_a_run_with_newer_code(pair):
+    plan = prechunk(Multiply(*pair), OPTIONS)
+    Multiply(*pair, multiplier=3).run()
+    with pytest.raises(ConfigurationError, match="plan no longer holds"):
+        process(Multiply(*pair), plan.run, 1)
+    assert column(pair[1], "a") == {k: 3 * k + 3 for k in range(12)}
+
+
+def test_a_late_chunk_replaces_all_that_another_run_made_of_its_items(pair):
+    class Repeat(FlatMapBuilder):
+        def unary_function(self, item):
+            return [{"of": item["k"]}] * item["a"]
+
+    plan = prechunk(Repeat(*pair), OPTIONS)
+    Repeat(*pair).run()
+    edit(pair[0], 5, a=1)
+    process_all(lambda: Repeat(*pair), plan)
+    assert (pair[1].count({"of": 5}), finalize(Repeat(*pair), plan.run).ok) == (1, True)
+
+
+@pytest.mark.parametrize("kind", [Multiply, ChunkedDouble])
+def test_a_chunk_is_held_back_by_a_check_that_failed_after_planning(pair, mongo, kind):
+    def upstream():
+        return Multiply(*pair, checks=[lambda target: target.count({"a": {"$lt": 0}}) == 0])
+
+    upstream().run()
+    plan = prechunk(kind(pair[1], last := mongo("last", key="k")), OPTIONS)
+    edit(pair[0], 0, a=-1)
+    with suppress(BuildFailed):
+        upstream().run()
+    with pytest.raises(HeldBack):
+        process(kind(pair[1], last), plan.run, 1)
+    assert last.count() == 0
+
+
+def test_a_plan_that_archives_is_not_finalized_by_a_builder_that_deletes(pair):
+    Multiply(*pair, archive=True).run()
+    pair[0].remove_docs({"k": {"$gt": 0}})
+    plan = prechunk(Multiply(*pair, archive=True), OPTIONS)
+    with pytest.raises(ConfigurationError, match="is not as it was"):
+        finalize(Multiply(*pair, delete_orphans=True), plan.run)
+    assert pair[1].count() == 12
+
+
+@pytest.mark.parametrize("processed", [False, True])
+def test_a_source_that_is_dropped_between_the_steps_costs_no_document(tmp_path, processed):
+    def make():
+        files = (tmp_path / name for name in ("source.db", "target.db"))
+        return Multiply(
+            *(SQLiteStore(file, "items", key="k") for file in files), delete_orphans=True
+        )
+
+    with closing(make().source) as source:
+        source.update(docs(12))
+    make().run()
+    plan = prechunk(make(), replace(OPTIONS, chunks=1, full=True))
+    if processed:
+        process_all(make, plan)
+    for file in tmp_path.glob("source.db*"):
+        file.unlink()
+    assert process(make(), plan.run, 1).ok == processed
+    with pytest.raises(ConfigurationError, match="does not exist"):
+        finalize(make(), plan.run)
+    with closing(make().target) as target:
+        assert column(target, "a") == DOUBLED
+
+
+def test_the_builder_that_planned_can_finalize_as_in_a_fan_out(pair):
+    class Counting(ChunkedDouble):
+        def prechunk(self, number_splits):
+            self.keys = self.source.distinct("k")
+            return [{"query": {"k": key}} for key in self.keys]
+
+    plan = prechunk(parent := Counting(*pair), OPTIONS)
+    process_all(lambda: Counting(*pair), plan)
+    assert finalize(parent, plan.run).built == 12

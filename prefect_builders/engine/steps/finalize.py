@@ -31,20 +31,28 @@ from prefect_builders.stores.documents.values import order_key
 def finalize(builder: Any, run: str) -> Report:
     """End a run. Any stage that has not been planned yet runs here, on this machine's cores."""
     with resumed(builder, run) as (plan, values):
+        report: Report | None = values.read("result")
+        if report:
+            return report
         reports = [*plan.earlier, finalize_stage(builder, plan, values)]
 
         def run_stage(stage: Any, options: Options) -> Report:
             return reports.pop(0) if reports else _run_here(stage, options, plan)
 
-        return in_stages(builder, plan.options, run_stage)
+        report = in_stages(builder, plan.options, run_stage)
+        for ignored in reports:  # the builder would not start this stage now, but it has run
+            report = replace(report + ignored, ok=report.ok and ignored.ok)
+        if report.ok:
+            values.save("result", report)
+        return report
 
 
 def finalize_stage(builder: Any, plan: StoredPlan, values: StepLedger) -> Report:
     """It can be called again after a failure. After a success, it only repeats the report."""
+    stage, options = planned_stage(builder, plan)
     report: Report | None = values.read("report")
     if report:
         return report
-    stage, options = planned_stage(builder, plan)
     if not plan.whole:
         report = _settle(stage, options, plan, values)
     elif not plan.chunks:
@@ -92,6 +100,7 @@ class _ResumedTemplateRun(TemplateRun):
 
     def _plan(self) -> None:
         fingerprint = self._load_builder()
+        self.builder.build_lineage().check()  # a dropped source must not pass for deleted documents
         records = Records(self.builder, fingerprint, self.options.take_over)
         restore_state(self, self._cleanup.enter_context(records), self._values, self._cleanup)
         self._writing = ExitStack()

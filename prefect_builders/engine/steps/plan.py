@@ -8,7 +8,8 @@ The run's values there have these names:
     started/<n>           present once chunk n has been started
     outcome/<n>           the `Outcome` of its last attempt
     finalizing            present once a template's `finalize` has been started
-    report                the `Report`, once the run has ended well
+    report                the stage's `Report`, once that has ended well
+    result                the whole builder's `Report`, once the run has ended well
 """
 
 from __future__ import annotations
@@ -22,19 +23,18 @@ from typing import Any
 
 from prefect_builders.engine import stored
 from prefect_builders.engine.chunk import Outcome
-from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of, stages_of, stores_of
 from prefect_builders.engine.report import Counts, Report
+from prefect_builders.engine.steps.basis import Basis, query_of
 from prefect_builders.engine.validation import check
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import ledger
-from prefect_builders.incremental.fingerprint import Fingerprint, digest, fingerprint
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
 from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.values import Document
 
-PARTS_NAMED = 5
+_LASTING = ("plan", "report", "result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +57,8 @@ class StoredPlan:
         The builder cannot be split, so its one chunk is a whole run.
     query : dict, optional
         The builder's own. Every step uses this one, in case it depends on the clock.
-    fingerprint, scope
-        Of the stage's code, and of what it reads. The other steps must have the same.
+    bases : tuple of Basis
+        One for each stage up to this one. It is None for a stage that is `whole`.
     failures_allowed : int, optional
         For the whole stage, if its number of items is known.
     """
@@ -75,8 +75,7 @@ class StoredPlan:
     chunks: int = 0
     whole: bool = False
     query: Document | None = field(default=None, repr=False)
-    fingerprint: Fingerprint | None = field(default=None, repr=False)
-    scope: str = ""
+    bases: tuple[Basis | None, ...] = field(default=(), repr=False)
     failures_allowed: int | None = None
 
     def accepts(self, counts: Counts) -> bool:
@@ -96,7 +95,7 @@ class StepLedger:
         self.entries = entries
 
     def save(self, name: str, value: Any) -> None:
-        self.entries.save_value(name, stored.dumps(value), lasting=name in ("plan", "report"))
+        self.entries.save_value(name, stored.dumps(value), lasting=name in _LASTING)
 
     def read(self, name: str) -> Any:
         """None if there is no such value."""
@@ -153,38 +152,13 @@ def check_shareable(builder: Any) -> None:
             )
 
 
-def query_of(builder: Any) -> Document | None:
-    query = getattr(builder, attribute_for(builder, "query") or "query", None)
-    return query if isinstance(query, dict) else None
-
-
-def fingerprint_of(stage: Any) -> Fingerprint:
-    """Of its code and values. The stores that the code reads may change, as in any run."""
-    return fingerprint(stage, stage.build_settings() if is_incremental(stage) else {})
-
-
-def scope_of(stage: Any) -> str:
-    if is_incremental(stage):
-        return str(stage.build_identity().scope_digest)
-    return digest([[as_store(store).identity for store in stores_of(stage)], query_of(stage)])
-
-
 def planned_stage(builder: Any, plan: StoredPlan) -> tuple[Any, Options]:
-    """The plan's stage of the builder, with its options. Other code than the plan's is refused."""
-    stage, options = stages_of(builder, plan.options)[plan.stage - 1]
-    if not (was := plan.fingerprint):
-        return stage, options
-    refusal = f"{name_of(builder)} is not as it was when run {plan.run} was planned"
-    if (now := fingerprint_of(stage)).digest != was.digest:
-        parts = [n for n in {**was.parts, **now.parts} if was.parts.get(n) != now.parts.get(n)]
-        raise ConfigurationError(
-            f"{refusal}. It differs in: {', '.join(parts[:PARTS_NAMED]) or 'its code'}. Give every "
-            "machine the same code, or plan again. If a value differs in each process, such as "
-            'the time, set build_mode = "one process" or, if it is harmless, name it in untracked.'
-        )
-    if scope_of(stage) != plan.scope:
-        raise ConfigurationError(
-            f"{refusal}: it has other stores, or another query. Give every machine the same "
-            "addresses, or plan again."
-        )
-    return stage, options
+    """The plan's stage of the builder, with its options, if the plan still holds.
+
+    The stages before it are checked too, since it builds on what they wrote.
+    """
+    stages = stages_of(builder, plan.options)
+    for (stage, _), basis in zip(stages, plan.bases, strict=False):
+        if basis:
+            basis.check(stage, name_of(builder), plan.run)
+    return stages[plan.stage - 1]

@@ -18,19 +18,18 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of, stages_of
 from prefect_builders.engine.report import BuildFailed, Report
 from prefect_builders.engine.run import Run, Setting, logger_of
+from prefect_builders.engine.steps.basis import Basis, query_of
 from prefect_builders.engine.steps.finalize import finalize_stage
 from prefect_builders.engine.steps.plan import (
     StepLedger,
     StoredPlan,
-    fingerprint_of,
-    query_of,
     resumed,
-    scope_of,
     step_ledger,
 )
 from prefect_builders.engine.steps.state import save_state
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.workers import Budget, cores
 
 USUAL_JOBS = 4
@@ -40,7 +39,7 @@ def prechunk(
     builder: Any, options: Options, setting: Setting | None = None, jobs: int = USUAL_JOBS
 ) -> StoredPlan:
     """Plan the builder's first stage, in `options.chunks` chunks or else in enough for `jobs`."""
-    return _plan_stage(builder, options, setting or Setting(), jobs, ())
+    return _plan_stage(builder, options, setting or Setting(), jobs)
 
 
 def prechunk_next(builder: Any, after: str) -> StoredPlan:
@@ -57,11 +56,17 @@ def prechunk_next(builder: Any, after: str) -> StoredPlan:
         if builder.build_unreached(plan.options, report):
             return replace(plan, stage=plan.stages, chunks=0)
         setting = Setting(run_id=plan.run_id, retrying=plan.retrying)
-        return _plan_stage(builder, plan.options, setting, plan.jobs, (*plan.earlier, report))
+        earlier = (*plan.earlier, report)
+        return _plan_stage(builder, plan.options, setting, plan.jobs, earlier, plan.bases)
 
 
 def _plan_stage(
-    builder: Any, options: Options, setting: Setting, jobs: int, earlier: tuple[Report, ...]
+    builder: Any,
+    options: Options,
+    setting: Setting,
+    jobs: int,
+    earlier: tuple[Report, ...] = (),
+    bases: tuple[Basis | None, ...] = (),
 ) -> StoredPlan:
     run = secrets.token_hex(8)
     with step_ledger(builder, run) as values:
@@ -78,6 +83,7 @@ def _plan_stage(
             earlier=earlier,
             jobs=jobs,
             query=query_of(builder),
+            bases=bases,
         )
         # The workers of this machine do no chunks, and say nothing of how many there should be.
         budget = Budget(math.ceil(jobs / CHUNKS_PER_WORKER))
@@ -85,12 +91,11 @@ def _plan_stage(
         if reason := _why_whole(stage, its_options):
             logger_of(stage).info("%s is one chunk, because %s.", name_of(stage), reason)
             idle = is_incremental(stage) and not stage.plan(**vars(its_options)).to_build
-            plan = replace(plan, whole=True, chunks=0 if idle else 1)
+            plan = replace(plan, whole=True, chunks=0 if idle else 1, bases=(*bases, None))
             values.entries.open(resume_last=False)
         else:
             split = _split_template if is_incremental(stage) else _split_hand_written
-            known = replace(plan, fingerprint=fingerprint_of(stage), scope=scope_of(stage))
-            plan = split(stage, its_options, setting, known, values)
+            plan = split(stage, its_options, setting, plan, values)
         values.save("plan", plan)  # last, so that half a plan is never taken for the whole
         return plan
 
@@ -112,6 +117,7 @@ def _plan(run: Run, values: StepLedger) -> Iterator[ChunkSpec]:
 def _split_template(
     stage: Any, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
 ) -> StoredPlan:
+    basis = Basis.of(stage)
     with TemplateRun(stage, options, setting) as run:
         count = 0
         for count, spec in enumerate(_plan(run, values), 1):
@@ -119,7 +125,8 @@ def _split_template(
         run.logger.info("The plan for %s: %s.", run.name, run.outline())
         save_state(run, values)
         allowed = options.failures_allowed(run.plan.findings.items)
-        return replace(plan, chunks=count, failures_allowed=allowed)
+        bases = (*plan.bases, basis.with_records(run.plan.records))
+        return replace(plan, chunks=count, failures_allowed=allowed, bases=bases)
 
 
 class _SplittingRun(HandWrittenRun):
@@ -137,13 +144,15 @@ def _split_hand_written(
     stage: Any, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
 ) -> StoredPlan:
     """One of `prechunk`'s chunks keeps one core busy, so each job gets several of them."""
-    jobs = options.chunks or plan.jobs
+    jobs, basis = options.chunks or plan.jobs, Basis.of(stage)
     setting = replace(setting, budget=Budget(jobs * (options.workers or cores())))
-    with _SplittingRun(stage, replace(options, chunks=None), setting) as run:
+    run = _SplittingRun(stage, replace(options, chunks=None), setting)
+    # A fan-out finalizes with this very builder, on which `prechunk` may have set attributes.
+    with discounting_changes(stage), run:
         specs = list(_plan(run, values))
         if not run.splittable:
-            return replace(plan, whole=True, chunks=1, fingerprint=None)
+            return replace(plan, whole=True, chunks=1, bases=(None,))
     jobs = min(jobs, len(specs))
     for job in range(jobs):
         values.save(f"chunk/{job + 1}", specs[job::jobs])
-    return replace(plan, chunks=jobs)
+    return replace(plan, chunks=jobs, bases=(basis,))

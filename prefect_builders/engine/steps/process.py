@@ -6,12 +6,14 @@ import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from contextvars import copy_context
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 from prefect_builders.calls.function import Function
+from prefect_builders.engine.checks import Checks, hold_back, owner_by_name
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.dispatch import loaded_for
 from prefect_builders.engine.handwritten.chunks import LoadedWithLedger, PrechunkSpec
@@ -25,6 +27,7 @@ from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TRIAL_ITEMS
 from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.incremental.planner.findings import Status
+from prefect_builders.pages import pages
 from prefect_builders.workers import Budget, cores
 from prefect_builders.workers.stopper import Stopper
 
@@ -65,22 +68,38 @@ def _attempt(
         report = run_locally(stage, replace(options, chunks=None), setting)
         return Outcome(counts=report, problem="" if report.ok else report.summary())
     specs = values.read(f"chunk/{chunk}")
+    _begin(stage, specs[0])
     with loaded_for(stage, specs[0], Budget(options.workers or 1), retrying) as loaded:
         stopper.add(loaded.pool.close)
         if isinstance(loaded, LoadedWithLedger):
             outcomes = _hand_written(loaded, specs)
         else:
-            spec = _repeated(specs[0]) if again else specs[0]
+            spec = _repeated(specs[0]) if again or _overtaken(stage, specs[0]) else specs[0]
             outcomes = _template(loaded, spec, stage.build_function(), plan)
     if stopper.stopped:
         raise Cancelled("the run was cancelled")
     return _together(outcomes, f"{chunk}/{plan.chunks}")
 
 
+def _begin(stage: Any, spec: ChunkSpec) -> None:
+    """What a run does before it writes. Much may have happened since this one was planned."""
+    hold_back(name_of(stage), stage.sources, stage.targets)
+    owner = spec.tag.owner if isinstance(spec, TemplateSpec) else owner_by_name(stage)
+    Checks(stage, owner).begin(will_write=True)
+
+
 def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[Outcome]:
     built = [loaded.ledger.built_by(spec.entry) for spec in specs]
     left = [spec for spec, count in zip(specs, built, strict=True) if count is None]
     return [Outcome(counts=Counts(built=sum(filter(None, built)))), *_build(loaded, left)]
+
+
+def _overtaken(stage: Any, spec: TemplateSpec) -> bool:
+    """Whether another run has built an item that was new when the chunk was planned."""
+    new = (key for key, status, _ in spec.work if status & Status.NEW.value)
+    with closing(stage.build_target()) as target:
+        target.owner = spec.tag.owner
+        return any(any(target.tags(keys)) for keys in pages(new))
 
 
 def _repeated(spec: TemplateSpec) -> TemplateSpec:

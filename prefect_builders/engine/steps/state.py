@@ -20,7 +20,6 @@ from prefect_builders.engine.chunk import LoadedBuilder
 from prefect_builders.engine.modes import Decision
 from prefect_builders.engine.steps.plan import StepLedger
 from prefect_builders.engine.template.run import TemplateRun
-from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.pages import grouper
@@ -86,13 +85,6 @@ def restore_state(run: TemplateRun, records: Records, values: StepLedger, stack:
         return spools[name]
 
     state = stored.loads(values.entries.value("state"), resolve)
-    planned, latest = state["records"]["manifest"], records.before
-    decisive = ("owner", "fingerprint", "sources", "queries")
-    if records.lasting and any(getattr(planned, n) != getattr(latest, n) for n in decisive):
-        raise ConfigurationError(
-            f"{run.name} has run with other code or another query since this run was planned, so "
-            "the plan no longer holds. Plan again."
-        )
     vars(run).update(state["run"])
     vars(records).update(state["records"])
     records.target.shared |= state["shared"]

@@ -1,0 +1,96 @@
+"""What a stage was planned for, so that a later step can tell that the plan no longer holds."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from prefect_builders.engine.modes import is_incremental
+from prefect_builders.engine.protocol import stores_of
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint import Fingerprint, digest, fingerprint
+from prefect_builders.incremental.fingerprint.parameters import attribute_for
+from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.incremental.records import Records
+from prefect_builders.stores import as_store
+from prefect_builders.stores.documents.values import Document
+
+PARTS_NAMED = 5
+_FOR_ORPHANS = ("archive", "delete_orphans")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Basis:
+    """One stage of a builder, as it was planned.
+
+    Attributes
+    ----------
+    fingerprint : Fingerprint
+        Of its code and values. The stores that the code reads may change, as in any run.
+    scope : str
+        A digest of its stores and its query.
+    orphans : dict
+        A template's settings for orphans, under which the plan was held against `max_delete`.
+    owner, recorded : str
+        A template's id, and a digest of its manifest. A run with other code changes that.
+    """
+
+    fingerprint: Fingerprint
+    scope: str
+    orphans: Document
+    owner: str = ""
+    recorded: str = ""
+
+    @classmethod
+    def of(cls, stage: Any) -> Self:
+        if not is_incremental(stage):
+            stores = [as_store(store).identity for store in stores_of(stage)]
+            scope = digest([stores, query_of(stage)])
+            return cls(fingerprint=fingerprint(stage, {}), scope=scope, orphans={})
+        return cls(
+            fingerprint=fingerprint(stage, stage.build_settings()),
+            scope=stage.build_identity().scope_digest,
+            orphans={name: getattr(stage, name) for name in _FOR_ORPHANS},
+        )
+
+    def with_records(self, records: Records) -> Self:
+        recorded = _digest_of(records.manifest) if records.lasting else ""
+        return replace(self, owner=records.target.owner, recorded=recorded)
+
+    def check(self, stage: Any, name: str, run: str) -> None:
+        """Refuse another builder than was planned, and a plan that a later run has replaced."""
+        now, refusal = self.of(stage), f"{name} is not as it was when run {run} was planned"
+        if now.fingerprint.digest != self.fingerprint.digest or now.orphans != self.orphans:
+            old, new = ({**each.fingerprint.parts, **each.orphans} for each in (self, now))
+            parts = [part for part in old | new if old.get(part) != new.get(part)]
+            raise ConfigurationError(
+                f"{refusal}. It differs in: {', '.join(parts[:PARTS_NAMED]) or 'its code'}. Give "
+                "every machine the same code, or plan again. If a value differs in each process, "
+                'such as the time, set build_mode = "one process" or, if it is harmless, name it '
+                "in untracked."
+            )
+        if now.scope != self.scope:
+            raise ConfigurationError(
+                f"{refusal}: it has other stores, or another query. Give every machine the same "
+                "addresses, or plan again."
+            )
+        if self.recorded and self.recorded not in _recorded_beside(stage.target):
+            raise ConfigurationError(
+                f"{name} has run with other code or another query since run {run} was planned, so "
+                "the plan no longer holds. Plan again."
+            )
+
+
+def query_of(builder: Any) -> Document | None:
+    query = getattr(builder, attribute_for(builder, "query") or "query", None)
+    return query if isinstance(query, dict) else None
+
+
+def _recorded_beside(target: Any) -> list[str]:
+    with closing(as_store(target).sibling(manifest.SUFFIX, manifest.KEY)) as store:
+        return list(map(_digest_of, manifest.read_manifests(store)))
+
+
+def _digest_of(record: manifest.Manifest) -> str:
+    return digest([record.owner, record.fingerprint, record.sources, record.queries.hex()])
