@@ -112,11 +112,12 @@ def test_a_chunk_that_is_run_again_does_only_what_is_left(pair, calls, hand_writ
     assert column(pair[1], "a") == DOUBLED
 
 
-def test_a_broken_builder_stops_early(pair):
+@pytest.mark.parametrize("settings", [{}, {"cache_on": ["k"]}, {"rate_limit": 10_000}])
+def test_a_broken_builder_stops_early(pair, settings):
     pair[0].update([{"k": k} for k in range(300)])
-    plan = prechunk(Multiply(*pair), replace(OPTIONS, chunks=1))
-    report = process(Multiply(*pair), plan.run, 1)
-    assert (report.ok, report.failed, report.unfinished) == (False, 25, 275)
+    plan = prechunk(Multiply(*pair, **settings), replace(OPTIONS, chunks=1))
+    report = process(Multiply(*pair, **settings), plan.run, 1)
+    assert (report.ok, report.failed, report.unfinished) == (False, 24, 276)
 
 
 @pytest.mark.parametrize("spread_both", [False, True])
@@ -240,15 +241,17 @@ def test_a_store_that_the_code_reads_may_change_between_the_steps(pair, mongo):
     assert (in_steps(make)[1].built, set(column(pair[1], "a").values())) == (12, {3})
 
 
-@pytest.mark.parametrize(("settings", "count"), [({"batch_size": 3}, 4), ({"cache_on": ["g"]}, 2)])
+@pytest.mark.parametrize(("settings", "count"), [({"batch_size": 5}, 30), ({"cache_on": ["g"]}, 2)])
 def test_the_steps_make_no_more_calls_than_one_run(pair, settings, count):
+    pair[0].update(docs(150))  # enough for a trial
+
     def make():
         if "batch_size" in settings:
             return MapBuilder.from_batch_function(lambda batch: batch, *pair, **settings)
         return MapBuilder.from_function(lambda item: {}, *pair, **settings)
 
     _, report = in_steps(make, replace(OPTIONS, workers=2))
-    assert (report.built, report.calls) == (12, count)
+    assert (report.built, report.calls) == (150, count)
 
 
 @pytest.mark.parametrize("kind", [Multiply, ChunkedDouble, Double])

@@ -116,14 +116,16 @@ def _template(
     work, parts = list(spec.work), CHUNKS_PER_WORKER * loaded.pool.budget.size
     if not function.is_plain:  # a cut must cost no call, so equal inputs and batches stay together
         parts = 1 if function.cache_on else min(parts, function.concurrency or parts)
-        return _build(loaded, _parts(spec, work, parts, function.batch_size or 1))
-    if not spec.trial or len(work) <= max(2 * TRIAL_ITEMS, plan.failures_allowed or 0):
-        return _build(loaded, _parts(spec, work, parts))
-    stride = len(work) // TRIAL_ITEMS
-    trial = _build(loaded, _parts(spec, work[::stride], loaded.pool.budget.size))
-    del work[::stride]
+    batch = function.batch_size or 1
+    tried = math.ceil(TRIAL_ITEMS / batch) * batch
+    if not spec.trial or len(work) <= max(2 * tried, plan.failures_allowed or 0):
+        return _build(loaded, _parts(spec, work, parts, batch))
+    stride = len(work) // tried
+    sample = slice(0, tried * stride, stride)
+    trial = _build(loaded, _parts(spec, work[sample], min(parts, loaded.pool.budget.size), batch))
+    del work[sample]
     if any(each.counts.built or each.counts.gone for each in trial):
-        return trial + _build(loaded, _parts(spec, work, parts))
+        return trial + _build(loaded, _parts(spec, work, parts, batch))
     error = (
         f"chunk {spec.label} stopped early: the items tried all failed. Good documents are as they "
         f"were. To try every item, plan again with max_failures at {len(spec.work)} or more."
@@ -131,7 +133,7 @@ def _template(
     return [*trial, Outcome(counts=Counts(errors=(error,), unfinished=len(work)), problem=error)]
 
 
-def _parts(spec: TemplateSpec, work: list[Any], most: int, unit: int = 1) -> list[TemplateSpec]:
+def _parts(spec: TemplateSpec, work: list[Any], most: int, unit: int) -> list[TemplateSpec]:
     units = math.ceil(len(work) / unit)
     count = min(most, units)
     bounds = pairwise(units * n // count * unit for n in range(count + 1))
