@@ -8,7 +8,7 @@ import signal
 import sys
 from importlib.metadata import version
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
 from prefect_builders.cli.exit import leave
 from prefect_builders.cli.terminal import complain, discard
@@ -25,11 +25,11 @@ app = App(
 _COMMANDS = {
     "run": ("run", "Build what is stale, as a Prefect flow."),
     "watch": ("watch", "Catch up, and then build each change as it happens."),
-    "plan": ("plan", "Show what a run would do, and why."),
-    "status": ("status", "Say whether each target is fresh."),
-    "failures": ("failures", "List the failed keys, with their errors."),
+    "plan": ("plan", "Show what a run would do, and why. Nothing is written."),
+    "status": ("status", "Say whether each target is fresh. Exit with 1 unless all are."),
+    "failures": ("failures", "List the failed keys, with their errors. Exit with 1 if any."),
     "explain": ("explain", "Say why one document is stale, or is not."),
-    "verify": ("verify", "Compute the documents again, and compare them with the target."),
+    "verify": ("verify", "Compute the documents again. Exit with 1 if the target differs."),
     "prune": ("prune", "Remove cached results that are no longer needed."),
     "serve": ("deploy", "Make deployments, and run them from this process."),
     "deploy": ("deploy", "Make deployments that a work pool runs."),
@@ -53,6 +53,12 @@ def main() -> None:
     except BrokenPipeError:  # from help or a user's print, which do not go through `terminal`
         discard(sys.stdout)
         status = 128 + signal.SIGPIPE
+    except UnusedCliTokensError as error:
+        status = complain(
+            f"too many arguments: {' '.join(error.unused_tokens or ())}. Name a builder with "
+            "--select, and put quotes around a value that has spaces.",
+            2,
+        )
     except (CycloptsError, ConfigurationError, StoreUnavailable) as error:
         status = complain(error, 2)
     except BuildersError as error:

@@ -32,11 +32,12 @@ def explain(
     """
     keys = trail.readings_of(key)
     with looking_into(file, as_json, select, upstream, downstream) as builders:
-        found = trail.explain(builders.templates(), keys)
+        templates = builders.templates()
+        found = trail.explain(templates, keys, set(filter(builders.awaits_sources, templates)))
     if not found:
         raise BuildersError(
-            f"no item or document of {' or '.join(builders.templates())} has the key "
-            f"{' or '.join(map(show_key, keys))}."
+            f"no item or document has the key {key}, however it is read "
+            f"(builders searched: {', '.join(templates)})."
         )
     if as_json:
         terminal.say_json(found)

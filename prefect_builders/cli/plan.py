@@ -10,6 +10,7 @@ from prefect_builders.builders import Options, Plan, Reason
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.cli.looking import Builders, looking_into
 from prefect_builders.cli.verify import difference_lines
+from prefect_builders.engine.checks import why_held
 from prefect_builders.engine.inspection.audit import Audit, preview
 from prefect_builders.engine.modes import is_incremental, plan_of
 from prefect_builders.engine.options import check_number
@@ -80,6 +81,7 @@ def _step_plan(
     if builders.dataflow and not builders.dataflow.takes_query(name):
         options = options | {"query": None}
     found = plan_of(builder, **options)
+    found = replace(found, notes=(*found.notes, *why_held(builder)))
     step = StepPlan(name, after, replace(found, builder=name) if builders.dataflow else found)
     if not (diff and is_incremental(builder)):
         return step

@@ -47,7 +47,7 @@ def note(text: str) -> None:
     write(harmless(text), sys.stderr)
 
 
-def complain(error: Exception, status: int) -> int:
+def complain(error: Exception | str, status: int) -> int:
     note(f"error: {error}")
     return status
 

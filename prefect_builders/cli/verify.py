@@ -63,15 +63,16 @@ def verify(
         for each in found:
             counts = each.note or f"{each.compared:,} compared, {each.differing:,} different"
             terminal.say("\n".join([f"{each.builder}: {counts}", *difference_lines(each, _WORDS)]))
-    if limit and any(len(each.differences) == limit for each in found):
-        terminal.note(f"Only the first {limit:,} are shown. Use --limit 0 for all.")
+    if more := sum(each.not_listed for each in found):
+        terminal.note(f"{more:,} more not listed. Use --limit 0 for all.")
     return int(unbuilt or any(each.differing for each in found))
 
 
 def difference_lines(found: Audit, words: Mapping[str, str]) -> Iterator[str]:
     """`words` say what each kind of difference means."""
     for each in found.differences:
-        yield f"  {show_key(each.key)} {words[each.kind]}" + f": {each.error}" * bool(each.error)
+        error = f": {each.error}" if each.error else ""
+        yield f"  key {show_key(each.key)} {words[each.kind]}{error}"
         yield from (f"    {_in_words(field)}" for field in each.fields)
         yield from ["    …"] * each.more_fields
 

@@ -76,6 +76,10 @@ def _look_in(folder: Path) -> None:
 
 def _import(name: str) -> ModuleType:
     if name.endswith(_FILE_SUFFIXES) or not all(part.isidentifier() for part in name.split(".")):
+        if Path(name).is_dir():
+            raise ConfigurationError(
+                f"{name} is a folder. Give the file that defines the builders."
+            )
         raise ConfigurationError(f"there is no file {name}.")
     _look_in(Path.cwd())
     try:

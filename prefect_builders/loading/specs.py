@@ -107,7 +107,10 @@ def _read(path: Path) -> str:
         with zopen(path, "rt", encoding="utf-8-sig") as file:
             text: str = file.read(MAX_BYTES + 1)
     except UnicodeError:
-        raise ConfigurationError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ConfigurationError(
+            f"{path} is not UTF-8 text. If it is a JSON or YAML spec, save it as UTF-8. If it "
+            "holds data, give the file that defines the builders instead."
+        ) from None
     if len(text) > MAX_BYTES:
         raise ConfigurationError(f"{path} is over {MAX_BYTES // 2**20} MB, too large for a spec.")
     return text

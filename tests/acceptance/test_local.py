@@ -150,3 +150,45 @@ __builders__ = [MapBuilder.from_function(ratio, source, target), CopyBuilder(tar
     assert [each["state"] for each in ask("explain", "1")[1]] == ["waiting", "stale"]
     assert (tmp_path / "shop.db").read_bytes() == before
     assert ask("run", "--local", "--retries", 0, "-n", 1)[0] == ask("failures")[0] == 1
+
+
+def test_verify_names_keys_and_counts_only_what_it_leaves_out(job, tmp_path):
+    job("__builder__ = CopyBuilder(source, target)")
+    cut, whole = (command("verify", "job.py", "--limit", n, cwd=tmp_path) for n in (1, 4))
+    assert cut.stdout.splitlines()[1] == "  key 0 is missing from the target"
+    assert (cut.stderr, whole.stderr) == ("3 more not listed. Use --limit 0 for all.\n", "")
+
+
+def test_plan_says_that_a_failed_check_holds_a_builder_back(job, tmp_path):
+    job("""
+def never(target):
+    return False
+
+first = CopyBuilder(source, target, name="first", checks=[never])
+second = CopyBuilder(target, last)
+first.run()
+""")
+    said = command("plan", "job.py:second", cwd=tmp_path).stdout
+    assert "held back, because shop.db:b failed the check never of first" in said
+
+
+def test_explain_tells_a_source_that_is_yet_to_be_built_from_a_wrong_one(job, tmp_path):
+    code = "__builders__ = [CopyBuilder(%s, target, name='first'), CopyBuilder(target, last)]"
+    job(code % "source")
+    assert command("explain", "job.py", 1, cwd=tmp_path).stdout.startswith("first 1: stale")
+    job(code % "SQLiteStore('shop.db', 'typo', key='k')")
+    done = command("explain", "job.py", 1, cwd=tmp_path)
+    assert (done.returncode, "source shop.db:typo does not exist" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["shop.db"], "give the file that defines the builders"),
+        (["."], ". is a folder"),
+        (["job.py", "Price"], "too many arguments: Price. Name a builder with --select"),
+    ],
+)
+def test_a_wrong_argument_gets_its_remedy(job, tmp_path, arguments, message):
+    done = command("status", *arguments, cwd=tmp_path)
+    assert (done.returncode, message in done.stderr) == (2, True), done.stderr

@@ -163,3 +163,4 @@ def test_the_command_counts_calls_and_prunes(pair, tmp_path):
     assert "0 failed, 1 call, 14 saved by the cache" in output("run", "--local")
     pair[0].remove_docs({"g": 1})
     assert output("prune") == "label: 1 removed from the cache\n"
+    assert output("prune", "--json").split() == ["{", '"label":', "0", "}"]

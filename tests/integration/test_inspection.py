@@ -190,6 +190,19 @@ def test_explain_follows_a_group_and_a_look_up_upstream(stores):
     assert told([view], "3")["lambda", 3] == ("stale", "the look-up 'parent' has another answer")
 
 
+@pytest.mark.parametrize(
+    ("options", "state"),
+    [({}, "waiting"), ({"delete_orphans": True}, "waiting"), ({"archive": True}, "up to date")],
+)
+def test_explain_waits_on_an_orphan_that_is_about_to_stop_counting(stores, options, state):
+    source, target, last = stores
+    builders = [Map(source, target, **options), Sum(target, last)]
+    for builder in builders:
+        builder.run()
+    source.remove_docs({"k": 1})
+    assert told(builders, '{"g": 1}')["Sum", '{"g":1}'][0] == state
+
+
 def test_explain_finds_the_source_of_an_output_and_of_a_reduced_key(stores):
     source, target, last = stores
     flat, reduced = MAKERS["flat map"](source, target), MAKERS["map-reduce"](source, last)

@@ -43,6 +43,7 @@ class Audit:
     compared: int = 0
     differing: int = 0
     differences: list[Difference] = field(default_factory=list)
+    not_listed: int = 0
     note: str = ""
 
 
@@ -150,7 +151,8 @@ class _Auditor:
         self.audit.compared += 1
         self.audit.differing += bool(found)
         room = self._limit - len(self.audit.differences) if self._limit else None
-        self.audit.differences += found[:room]
+        self.audit.differences += (listed := found[:room])
+        self.audit.not_listed += len(found) - len(listed)
 
 
 def _live(target: Target, keys: Sequence[Any]) -> dict[Any, list[Document]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
@@ -14,7 +14,7 @@ from bson import ObjectId
 from bson.errors import InvalidId
 
 from prefect_builders.engine.checks import why_held
-from prefect_builders.engine.inspection.reasons import Explanation, Facts, explanation
+from prefect_builders.engine.inspection.reasons import Explanation, Facts, explanation, is_leaving
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import stages_of
 from prefect_builders.engine.template.planning import Planned, planned
@@ -31,7 +31,6 @@ from prefect_builders.stores.documents.values import Document, get_path, order_k
 
 MAX_FOLLOWED = 5
 PAGE = 200
-_SETTLED = ("up to date", "orphan")
 
 _READINGS: list[Callable[[str], Any]] = [
     str,
@@ -55,15 +54,18 @@ def readings_of(text: str) -> list[Any]:
     return list(keys.values())
 
 
-def explain(builders: Mapping[str, Any], keys: Sequence[Any]) -> list[Explanation]:
+def explain(
+    builders: Mapping[str, Any], keys: Sequence[Any], awaiting: Container[str] = ()
+) -> list[Explanation]:
     """Each item with one of these keys, and those that it is built from. The last builder is first.
 
-    `builders` are templates, in the order of a run.
+    `builders` are templates, in the order of a run. `awaiting` names those with a source that an
+    earlier step is yet to write. For any other, a missing source is an error.
     """
     trail = _Trail()
     for name, builder in reversed(list(builders.items())):
         for stage, options in reversed(stages_of(builder, Options())):
-            unbuilt = builder.build_awaits_upstream() or len(builders) > 1
+            unbuilt = stage.build_awaits_upstream() or name in awaiting
             with planned(stage, options, sources_may_be_missing=unbuilt) as plan:
                 trail.visit(name + stage.name.removeprefix(builder.name), plan, keys)
     return trail.found
@@ -88,8 +90,8 @@ class _Trail:
                 readers[place].append(reader)
         held = why_held(plan.records.builder)
         others = 0
-        for each, inputs_by_store in _explained(plan, list(keys.values()), typed):
-            place, settled = order_key(each.key), each.state in _SETTLED
+        for each, settled, inputs_by_store in _explained(plan, list(keys.values()), typed):
+            place = order_key(each.key)
             # Of a large group's members, only the first few that need attention are shown.
             if place not in shown and (settled or (others := others + 1) > MAX_FOLLOWED):
                 continue
@@ -122,7 +124,8 @@ def _items_of(plan: Planned, keys: Sequence[Any]) -> list[Any]:
 
 def _explained(
     plan: Planned, keys: list[Any], typed: Sequence[Any]
-) -> Iterator[tuple[Explanation, list[tuple[Store, list[Any]]]]]:
+) -> Iterator[tuple[Explanation, bool, list[tuple[Store, list[Any]]]]]:
+    """Each item, whether a run leaves it as its readers see it now, and what it is built from."""
     records, lineage, wanted = plan.records, plan.records.lineage, _by_order(keys)
     to_build = {place for key, _, _ in plan.findings.work if (place := order_key(key)) in wanted}
     hints = {order_key(key): (key, hint) for key, _, hint in lineage.current(keys)}
@@ -137,11 +140,12 @@ def _explained(
             stamp, stored = stamps.get(place, {}), documents[place]
             facts = Facts(key, stamp, stored, entries.get(place), place in to_build)
             if stamp:
-                yield explanation(records, facts), list(_inputs_of(plan, *hints[place], stamp))
+                found, inputs = explanation(records, facts), _inputs_of(plan, *hints[place], stamp)
+                yield found, found.state == "up to date", list(inputs)
             elif any(marks.owner_of(document) == records.target.owner for document in stored):
-                yield explanation(records, facts), []
+                yield explanation(records, facts), not is_leaving(records, facts), []
             elif place in _by_order(typed) and (why := _why_left_out(plan, key)):
-                yield Explanation("", key, "left out", [why]), []
+                yield Explanation("", key, "left out", [why]), False, []
 
 
 def _inputs_of(

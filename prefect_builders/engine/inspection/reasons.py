@@ -70,11 +70,21 @@ def explanation(records: Records, facts: Facts) -> Explanation:
     return Explanation(records.builder.name, facts.key, state, reasons, *revisions)
 
 
+def is_leaving(records: Records, facts: Facts) -> bool:
+    """Whether an orphan still counts downstream, and will not after the next run."""
+    counts = any(map(marks.is_live, facts.documents))
+    return counts and (not records.builder.archive or _will_be_deleted(records, facts))
+
+
+def _will_be_deleted(records: Records, facts: Facts) -> bool:
+    superseded = records.lineage.superseded([facts.key], records.target.store)
+    return bool(records.builder.delete_orphans or superseded)
+
+
 def _fate(records: Records, facts: Facts) -> str:
-    builder = records.builder
-    if builder.delete_orphans or records.lineage.superseded([facts.key], records.target.store):
+    if _will_be_deleted(records, facts):
         return "the next run that ends well deletes it"
-    if builder.archive:
+    if records.builder.archive:
         return "it goes on counting, as the builder is an archive"
     if any(map(marks.is_live, facts.documents)):
         return "the next run marks it, and builders downstream then leave it out"
