@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -70,11 +71,23 @@ class MapReduceBuilder(IncrementalBuilder):
         with closing(as_store(self.target).sibling(suffix, "_id")) as pairs:
             mapping = MapPhase(self.source, pairs, self.mappers, self.combiner)
             mapping.join(self, maps)
-            with Records(mapping, take_over=take_over) as records:
+            with self._in_users_terms(mapping), Records(mapping, take_over=take_over) as records:
                 owner = records.target.owner
         reducing = ReducePhase(pairs, self.target, self.reducer, self.combiner)
         reducing.join(self, replace(reduces, part_of=owner, pairs=suffix))
         return mapping, reducing
+
+    @contextmanager
+    def _in_users_terms(self, mapping: MapPhase) -> Iterator[None]:
+        """Have a phase's refusal name the builder and its target: the user made no others."""
+        try:
+            yield
+        except ConfigurationError as error:
+            text = str(error).replace(as_store(mapping.target).name, as_store(self.target).name)
+            builder = rf"{re.escape(self.name)}|that '[^']*"  # this one, or the one in its way
+            text = re.sub(rf"({builder}) (map|reduce)\b", r"\1", text)
+            error.args = (text,)
+            raise
 
     def _pairs_suffix(self, identity: Identity) -> str:
         """The store of pairs is named after the builder, and keeps that name through a rename."""
@@ -108,13 +121,15 @@ class MapReduceBuilder(IncrementalBuilder):
     def run_stages(self, options: Options, run: Callable[[Any, Options], Report]) -> Report:
         """Each phase plans from the stores, so a kill between the two loses nothing."""
         mapping, reducing = self.build_stages(options)
-        mapped = run(*mapping)
+        with self._in_users_terms(mapping[0]):
+            mapped = run(*mapping)
         not_the_targets = dict.fromkeys(["built", "unchanged", "kept", "deleted", "orphans"], 0)
         report = replace(mapped, builder=self.name, mapped=mapped.built, **not_the_targets)  # type: ignore[arg-type]
         report = replace(report, unfinished=self.build_unreached(options, mapped))
         if report.errors or report.unfinished:
             return report
-        reduced = run(*reducing)
+        with self._in_users_terms(mapping[0]):
+            reduced = run(*reducing)
         report = replace(report + reduced, seconds=mapped.seconds + reduced.seconds)
         failed = report.failed + report.failed_earlier
         items = failed + sum(each.built + each.unchanged for each in (mapped, reduced))
@@ -126,10 +141,11 @@ class MapReduceBuilder(IncrementalBuilder):
     def plan(self, **options: Any) -> Plan:
         """The documents to map or, if there are none, the keys to reduce."""
         mapping, reducing = self._phases(options.get("take_over", False))
-        plan = mapping.plan(**options)
-        return (
-            plan if plan.to_build or plan.to_delete else reducing.plan(**options | {"query": None})
-        )
+        with self._in_users_terms(mapping):
+            plan = mapping.plan(**options)
+            if plan.to_build or plan.to_delete:
+                return plan
+            return reducing.plan(**options | {"query": None})
 
     def failures(self) -> Iterator[Failure]:
         """Source keys that could not be mapped, and then emitted keys that could not be reduced."""

@@ -16,6 +16,7 @@ from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import BuildersError, Superseded
+from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE
 from prefect_builders.workers import Pool, Supervision, Worker, WorkerContext
 
@@ -49,7 +50,7 @@ class Carryover:
     pool: Pool | None = None
     decision: Decision | None = None
     pool_version: str = ""
-    recorded: tuple[str, bytes] | None = None
+    recorded: tuple[str, str, bytes] | None = None
     item_seconds: float = math.inf
     peaks: deque[tuple[float, int]] = field(default_factory=deque)
     scans: int = 0
@@ -111,7 +112,7 @@ class Round(TemplateRun):
 
     def _check_plan(self) -> None:
         before, now = self.plan.records.before, self.plan.records.manifest
-        found, wanted = (before.fingerprint, before.queries), (now.fingerprint, now.queries)
+        found, wanted = _definition(before), _definition(now)
         if before.name and self._carryover.recorded not in (None, found) and found != wanted:
             raise Superseded(
                 f"another run has built {self.name} with other code, parameters or query. This "
@@ -122,7 +123,7 @@ class Round(TemplateRun):
     def _plan(self) -> None:
         super()._plan()
         kept, manifest, reading = self._carryover, self.plan.records.manifest, self.plan.reading
-        kept.recorded = manifest.fingerprint, manifest.queries
+        kept.recorded = _definition(manifest)
         kept.scans = kept.scans + 1 if reading.scan_because else 0
         # If a store has no feed, that has been said.
         has_feeds = len(reading.places) > len(self.plan.records.lineage.followed())
@@ -167,6 +168,11 @@ class Round(TemplateRun):
         if not report.errors:
             self._carryover.note_size(self.plan.findings.items - report.gone)
         return report
+
+
+def _definition(record: Manifest) -> tuple[str, str, bytes]:
+    """The code and the queries. Those of the look-ups are in the likeness."""
+    return record.fingerprint, record.likeness, record.queries
 
 
 def _load(context: WorkerContext) -> None:

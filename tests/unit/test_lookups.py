@@ -241,8 +241,54 @@ def test_the_declaration_counts_in_the_fingerprint_and_its_place_does_not():
     shop = Shop()
     assert digest(shop.customers) == digest(Shop().customers)
     changes = [{}, {"on": "id"}, {"to": "n"}, {"many": True}, {"projection": ["n"]}]
-    changes.append({"query": {"n": 1}})
+    assert digest(shop.customers, query={"n": 1}) == digest(shop.customers)
     assert len({digest(shop.customers, **each) for each in changes}) == len(changes)
+
+
+def test_another_query_rebuilds_the_items_whose_answer_changed(any_store):
+    def view(*names):
+        lookup = Lookup(shop.customers, on="customer_id", query={"name": {"$in": list(names)}})
+        return CopyBuilder(shop.orders, shop.views, lookups={"customer": lookup})
+
+    shop = Shop(any_store)
+    built = [view(*names).run().built for names in (["Ada"], ["Ada", "Cy"], ["Ada", "Bo"])]
+    assert built == [6, 0, 2]
+    filled(shop.customers, [{"id": 1, "name": "Di"}])
+    assert view("Ada", "Bo").run().built == 2
+    assert [found and found["name"] for found in shop.column("customer")] == ["Ada", None, None] * 2
+
+
+def test_a_query_counts_in_the_fingerprint_if_the_code_reads_it():
+    class Telling(MapBuilder):
+        def unary_function(self, order, customer):
+            return {"among": self.lookups["customer"].query["visits"]}
+
+    shop = Shop()
+    for visits in (1, 2):
+        lookup = Lookup(shop.customers, on="customer_id", query={"visits": visits})
+        Telling(shop.orders, shop.views, lookups={"customer": lookup}).run()
+    assert shop.column("among") == [2] * 6
+
+
+def test_flat_maps_that_differ_only_in_a_lookups_query_are_both_kept():
+    def outputs(order, customer):
+        return [{"to": customer["name"]}] if customer else []
+
+    shop = Shop()
+    for name in ("Ada", "Bo"):
+        lookups = {"customer": Lookup(shop.customers, on="customer_id", query={"name": name})}
+        FlatMapBuilder.from_function(
+            outputs, shop.orders, shop.views, name=name, lookups=lookups
+        ).run()
+    assert sorted(shop.column("to")) == ["Ada", "Ada", "Bo", "Bo"]
+
+
+def test_another_key_on_the_store_changes_what_is_matched(sqlite):
+    shop = Shop(sqlite)
+    for key in ("id", "visits"):
+        lookup = Lookup(sqlite("customers", key=key), on="customer_id", many=True)
+        assert CopyBuilder(shop.orders, shop.views, lookups={"found": lookup}).run().ok
+    assert list(map(len, shop.column("found"))) == [2, 0, 0] * 2
 
 
 def test_a_spec_keeps_the_lookups(sqlite):

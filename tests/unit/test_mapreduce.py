@@ -106,6 +106,18 @@ def test_a_renamed_builder_removes_what_it_no_longer_emits(pair):
     assert pair[1].distinct("word") == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize("edit", [{"mappers": [words]}, {"reducer": lambda word, lines: {}}])
+def test_a_refusal_names_the_builder_and_its_target(pair, edit):
+    index(pair).run()
+    parts = {"mappers": [words, lower], "reducer": listed} | edit
+    with pytest.raises(ConfigurationError) as refusal:
+        MapReduceBuilder(*pair, **parts, name="New").run()
+    expected = (
+        "holds documents that 'MapReduceBuilder' built from the same source documents as 'New'"
+    )
+    assert str(refusal.value).startswith(f"{pair[1].name} {expected}")
+
+
 def test_a_subclass_is_connected(pair):
     class Stemmed(MapReduceBuilder):
         def __init__(self, source, target):

@@ -93,9 +93,10 @@ class FeedReading:
 def read_feeds(records: Records, options: PlanOptions) -> FeedReading:
     """It must come before any document is read, or a change in between would be lost."""
     builder, followed = records.builder, records.lineage.followed()
-    queries = [[each.role, each.query] for each in followed]
+    # A look-up's query and its store's key decide its answers, and are not in the fingerprint.
+    views = [[each.role, each.query, each.store.key] for each in followed]
     settings = [records.fingerprint.digest, builder.archive, builder.delete_orphans]
-    basis = marks.content_digest({"": [*settings, records.manifest.keys, queries]})
+    basis = marks.content_digest({"": [*settings, records.manifest.keys, views]})
     reading = FeedReading(basis, Checkpoint.from_stored(records.before.checkpoint))
     if not records.lasting:
         reading.scan(f"the login may not keep a manifest beside {records.target.store.name}")

@@ -10,7 +10,7 @@ import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -24,6 +24,7 @@ from prefect_builders.incremental.fingerprint.origins import Origins, place_of, 
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
 from prefect_builders.incremental.fingerprint.syntax import is_secret_class, without_login
+from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.stores import is_store
 
 MAX_OBJECTS = 2_000_000
@@ -132,6 +133,8 @@ class Reader:
             return ["module", value.__name__]
         if isinstance(value, type):
             return public_name(value)
+        if kind is Lookup and value.query:  # it shows in the answers, which are compared
+            return self._object(replace(value, query=None))
         return self._object(value)
 
     def _is_users_code(self, value: Any) -> bool:

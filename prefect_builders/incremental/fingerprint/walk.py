@@ -20,6 +20,7 @@ from prefect_builders.incremental.fingerprint.settings import (
 )
 from prefect_builders.incremental.fingerprint.syntax import Syntax
 from prefect_builders.incremental.fingerprint.values import ABSENT, Reader, Reading
+from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.stores import is_store
 
 _OWN_FUNCTIONS = ("function", "mappers", "reducer", "combiner")  # what our builders are made of
@@ -85,6 +86,9 @@ class Walk:
                     if (key := (id(builder), slot.name)) not in taken:
                         taken.add(key)
                         self._attribute(word, slot)
+        queries = [lookup.query for lookup in lookups_of(self.builder).values()]
+        if any(queries) and self._use.reads_setting("lookups"):
+            self._add("queries of the look-ups", Slot(None, "", queries), is_code=False)
         if "__name__" in self._use.own_reads:
             self.steps.append(Step("class name", hashed(type(self.builder).__name__)))
 

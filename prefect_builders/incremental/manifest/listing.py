@@ -6,9 +6,11 @@ list or one pipeline. A builder made after another has run may be that one with 
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 
@@ -35,6 +37,13 @@ class Place:
     def file(self) -> str:
         """The name of the file that defines the builder, if it was loaded from one."""
         return self._listing.file
+
+    @property
+    def script(self) -> str:
+        """Otherwise, the name of the script that is running, as in `python build.py`."""
+        main = vars(sys.modules["__main__"])
+        path = Path(main.get("__file__") or "")
+        return path.name if path.suffix == ".py" and not (self.file or main.get("__spec__")) else ""
 
     def others(self) -> list[Any]:
         listed = (ref() for at, ref in enumerate(self._listing.builders) if at != self._number)

@@ -22,6 +22,9 @@ from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 
+_met: set[tuple[str, str]] = set()
+"""The target and the name of each builder that this process has planned or run."""
+
 
 class _Overlap(NamedTuple):
     """The items that a record and this builder both have, and those that only one of them has."""
@@ -51,6 +54,7 @@ class Ownership:
 
     def own_record(self) -> Manifest:
         """The builder's record as it was left, or an empty one if it is new here."""
+        _met.add((self.target.store.identity, self.me.name))
         if found := self._exact(self.manifests) or self._exact(self._records):
             return self._confirmed(found)
         free = [record for record in self._records if not self.listed_as(record)]
@@ -75,8 +79,16 @@ class Ownership:
         """Whether nothing shows the record to be another builder's. Two chosen names do."""
         if self.listed_as(record):
             return False
-        dropped_from_file = bool(record.file) and record.file == self.me.place.file
-        return dropped_from_file or not (record.named and self.me.named)
+        return self._is_dropped(record) or not (record.named and self.me.named)
+
+    def _is_dropped(self, record: Manifest) -> bool:
+        """Whether the file that defined the record's builder now has this one, and not that."""
+        place = self.me.place
+        if not record.file or record.file not in (place.file, place.script):
+            return False
+        # A script may yet make it, so this counts only where no clash of keys would show a rename.
+        met = (self.target.store.identity, record.name) in _met
+        return bool(place.file) or not (met or self.target.keyed_by_item)
 
     def has_my_code(self, record: Manifest) -> bool:
         if record.name:

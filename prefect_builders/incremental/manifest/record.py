@@ -95,7 +95,7 @@ class Manifest:
             named=identity.named,
             name_digest=identity.name_digest,
             scope_digest=identity.scope_digest,
-            file=identity.place.file or self.file,
+            file=identity.place.file or self.file or identity.place.script,
             part_of=identity.part_of,
             pairs=identity.pairs,
             sources=identity.sources,

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
+from prefect_builders.incremental import marks
 from prefect_builders.incremental.fingerprint.declarations import untracked_by
 from prefect_builders.incremental.fingerprint.parts import LENGTH, Fingerprint, fingerprint_of
 from prefect_builders.incremental.fingerprint.plain import hashed
@@ -42,8 +43,8 @@ class TemplateFingerprint(Fingerprint):
     likeness: str = field(compare=False)
     """What only the same builder has, under any name.
 
-    Unlike `code`, it covers the code that a `version` stands in for, and where the stores lie that
-    the builder looks into.
+    Unlike `code`, it covers the code that a `version` stands in for, where the stores lie that
+    the builder looks into, and the queries of its look-ups.
     """
     reads: list[Read] = field(compare=False)
     readable: tuple[str, ...] = field(compare=False)
@@ -87,7 +88,9 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
     read_parts = {label: hashed(digests, LENGTH) for label, digests in sorted(parts.items())}
     digest = hashed([code.digest, *read_parts.values()], LENGTH) if reads else code.digest
     all_parts, readable = {**code.parts, **read_parts}, (*stores, *exempt)
-    looked_up = [as_store(lookup.store).identity for lookup in lookups_of(builder).values()]
+    lookups = lookups_of(builder).values()
+    looked_up = [as_store(lookup.store).identity for lookup in lookups]
+    looked_up += [marks.content_digest(dict(each.query), ()) for each in lookups if each.query]
     likeness = hashed([[(s.digest, s.links) for s in walk.steps], looked_up, list(stores)], LENGTH)
     return TemplateFingerprint(
         digest, all_parts, code.libraries, code.digest, likeness, reads, readable

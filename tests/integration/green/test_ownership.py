@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from prefect_builders import ConfigurationError, FlatMapBuilder, Lookup
@@ -181,6 +184,28 @@ def test_a_builder_that_its_file_no_longer_has_may_have_been_renamed(tmp_path):
     run("old")
     with pytest.raises(ConfigurationError, match="'old' built from the same source"):
         run("newer")
+
+
+def test_a_flat_map_that_its_script_no_longer_makes_may_have_been_renamed(tmp_path):
+    def run(*names, take_over=False):
+        (tmp_path / "tags.py").write_text(
+            "from prefect_builders import FlatMapBuilder\n"
+            "from prefect_builders.stores import SQLiteStore\n"
+            "a, b = (SQLiteStore('x.db', n, key='k') for n in 'ab')\n"
+            "a.update({'k': 1})\n"
+            f"for name in {names}:\n"
+            "    tags = FlatMapBuilder.from_function(lambda _: [{'by': name}], a, b, name=name)\n"
+            f"    tags.run(take_over={take_over})\n"
+            "print(*sorted(b.distinct('by')))\n"
+        )
+        command = [sys.executable, "tags.py"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        return done.stderr if done.returncode else done.stdout.strip()
+
+    run("old")
+    assert "'old' built from the same source" in run("newer")
+    assert run("newer", take_over=True) == "newer"
+    assert run("newer", "second") == "newer second"
 
 
 @pytest.mark.parametrize("kind", ["map", "join", "map-reduce"])
