@@ -81,7 +81,8 @@ class Records:
         keys = [source.store.key for source in self.lineage.sources[:1]]
         keys += [store.key, "one" if self.target.keyed_by_item else "many"]
         described = self.before.describing(me, store.identity, keys, self.fingerprint.code)
-        self.manifest = replace(described, likeness=self.fingerprint.likeness)
+        parts = self.fingerprint.parts_while_running(self.before.parts)
+        self.manifest = replace(described, likeness=self.fingerprint.likeness, parts=parts)
         if self._dates_may_be_of_other_sources():
             self.manifest = replace(self.manifest, compared_with=[])
         elif not self.before.name:

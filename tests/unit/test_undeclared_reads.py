@@ -291,3 +291,20 @@ def test_a_call_on_the_event_loop_is_guarded_too(stores):
 
     with pytest.raises(ConfigurationError, match="its own target"):
         Counting(*stores, concurrency=2).run()
+
+
+@pytest.mark.parametrize("finished_before", [False, True])
+def test_keep_results_keeps_nothing_that_an_unfinished_run_read_from_another_state(finished_before):
+    source, target, rates = (MemoryStore(key="k") for _ in range(3))
+    source.update([{"k": k} for k in range(4)])
+    builder = MapBuilder.from_function(
+        lambda _: {"rate": rates.query_one()["rate"]}, source, target
+    )
+    if finished_before:
+        rates.update({"k": 0, "rate": 1})
+        builder.run()
+    rates.update({"k": 0, "rate": 2})
+    builder.run(limit=2)
+    rates.update({"k": 0, "rate": 1})
+    assert builder.run(keep_results=True).ok
+    assert target.distinct("rate") == [1]

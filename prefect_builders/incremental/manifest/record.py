@@ -19,6 +19,7 @@ from prefect_builders.stores.documents.values import Document
 FORMAT = 1
 SUFFIX, KEY = "_manifest", "owner"
 MAX_QUERY_BYTES = 2**20
+STORE_PART = "store "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,8 @@ class Manifest:
     fingerprint, likeness : str
         Its fingerprint's `code` and `likeness`. From tags alone, it has only the digest in those.
     parts, libraries
-        As in `Fingerprint`, of the last run that left nothing stale.
+        As in `Fingerprint`, of the last run that left nothing stale. The parts that stand for
+        stores are recorded as a run begins.
     reads : list of dict
         A `Version` of each store that its code reads by itself.
     checkpoint : dict
@@ -104,6 +106,11 @@ class Manifest:
             keys=keys,
             fingerprint=code,
         )
+
+    @property
+    def has_all_parts(self) -> bool:
+        """Whether a run has recorded the parts of the code, and not only those of stores."""
+        return any(not name.startswith(STORE_PART) for name, _ in self.parts)
 
     def up_to_date_with(self, fingerprint: Fingerprint, full: bool) -> Manifest:
         """The record after a run that compared every document, and left none stale."""

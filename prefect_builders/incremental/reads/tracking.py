@@ -22,7 +22,7 @@ from prefect_builders.incremental.reads.versions import Version, has_changed, ve
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
 
-PART = "store "
+PART, MIXED = manifest.STORE_PART, "mixed"
 _seen = defaultdict[str, set[str]](set)
 """The digests that each store has had in this process's runs, by its identity."""
 
@@ -58,6 +58,16 @@ class TemplateFingerprint(Fingerprint):
         allowed = {was[name] for name in was.keys() - now.keys()}
         renamed = allowed and any(now[name] not in allowed for name in now.keys() - was.keys())
         return bool(renamed) or any(now.get(name, digest) != digest for name, digest in was.items())
+
+    def parts_while_running(self, recorded_parts: list[list[str]]) -> list[list[str]]:
+        """The parts to record before a run writes, since it may not finish.
+
+        Once documents may come from two states of a store, its digest is one that no state has.
+        """
+        mixed = self.reads_changed(recorded_parts)
+        now = {n: MIXED if mixed else d for n, d in self.parts.items() if n.startswith(PART)}
+        was = {pair[0]: pair[1] for pair in recorded_parts}
+        return [list(pair) for pair in (was | now).items()]
 
     def advice(self) -> Iterator[str]:
         for name, store, _ in self.reads:
