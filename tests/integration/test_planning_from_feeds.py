@@ -208,6 +208,25 @@ def test_narrowed_and_limited_runs_lose_nothing(local):
     local.run("was written by something other")
 
 
+@pytest.mark.parametrize("kind", [Copy, Repeat])
+@pytest.mark.parametrize("writes", ["as given", "altered", "unmarked"])
+def test_an_edit_is_repaired_under_the_builders_own_update_targets(make, kind, writes):
+    class Own(kind):
+        def update_targets(self, items):
+            added = {} if writes == "as given" else {"added": 1}
+            for item in items if writes == "unmarked" else ():
+                del item["_build"]
+            self.target.update([item | added for item in items])
+
+    source, target = make("source", key="k"), make("target", key="k")
+    source.update([document(k) for k in range(3)])
+    assert [Own(source, target).run().built for _ in range(2)] == [3, 0]
+    right = contents(target)
+    target.update(target.query_one() | {"a": 99})
+    assert [Own(source, target).run().built for _ in range(2)] == [1, 0]
+    assert contents(target) == right
+
+
 def test_a_run_that_writes_an_old_result_late_and_dies_is_mended(copy, monkeypatch):
     locate = Target.documents_for
 

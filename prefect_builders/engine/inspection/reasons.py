@@ -125,6 +125,6 @@ def _changes(records: Records, facts: Facts) -> Iterator[str]:
 def _changed_parts(records: Records) -> str:
     was, now = {name: part for name, part in records.before.parts}, records.fingerprint.parts  # noqa: C416
     parts = [name for name in {**was, **now} if was.get(name) != now.get(name)]
-    if was and parts:
+    if parts and records.before.has_all_parts:
         return f"changed in the builder: {', '.join(parts)}"
     return "it was built by other code, or with other parameters"

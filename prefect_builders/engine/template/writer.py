@@ -17,7 +17,7 @@ from prefect_builders.engine.template.messages import (
 )
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import failures, marks
-from prefect_builders.incremental.encoded import with_digest
+from prefect_builders.incremental.encoded import digest_of, with_digest
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.marks import State
@@ -61,8 +61,8 @@ class ResultWriter:
         documents = self.target.documents_for(key, processed, mark)
         if not documents and (row := self.target.placeholder(key, mark)):
             return ItemResult(position, stamp, Output(key, new, [row], placeholder=True))
-        if self.by_builder:  # which may write other content, so a digest here would be a guess
-            rows = list(map(self._weigh, documents))
+        if self.by_builder:
+            rows = list(map(self._for_builder, documents))
             return ItemResult(position, stamp, Output(key, new, rows, documents, repairs=repairs))
         rows = [with_digest(self.target.store, document) for document in documents]
         return ItemResult(position, stamp, Output(key, new, rows, repairs=repairs))
@@ -71,12 +71,17 @@ class ResultWriter:
         output = Output(self._spec.work[position][0], False, ())
         return ItemResult(position, dict(stamp), output, failure)
 
-    def _weigh(self, document: Document) -> Encoded:
-        """A document need not be storable until the builder's own `update_targets` has had it."""
-        key = self.target.key_of(document)
+    def _for_builder(self, document: Document) -> Encoded:
+        """A document need not be storable until the builder's own `update_targets` has had it.
+
+        That may write other content, so `restore_marks` checks the digest, and `out` is not set.
+        """
+        data = b""
         with suppress(InvalidDocument):
-            return Encoded(key, to_bson(document))
-        return Encoded(key, b"")
+            data = to_bson(document)
+        if self.builder.idempotent:  # or a repair would do harm
+            document[marks.FIELD]["kept"] = digest_of(data) if data else "unknown"
+        return Encoded(self.target.key_of(document), data)
 
     def store(self, results: Sequence[ItemResult]) -> list[int]:
         """Write a batch, and then tell the supervisor. Gives the positions of those that failed."""

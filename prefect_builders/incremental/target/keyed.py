@@ -198,11 +198,16 @@ class Target:
             self.store.put([row for row in rows if len(row.data) < MAX_BYTES - 1024])
 
     def restore_marks(self, documents: Sequence[Document]) -> None:
-        """Mark those that the builder's own `update_targets` wrote without their mark."""
+        """Mend the marks that the builder's own `update_targets` left out, or made untrue."""
         meant = {order_key(self.key_of(doc)): doc[marks.FIELD] for doc in documents}
-        stored = Target.tags(self, [self.key_of(document) for document in documents])
-        lacking = [key for key, tag in stored if tag != meant[order_key(key)]["tag"]]
-        Target.rewrite_marks(self, lacking, lambda key, _: meant[order_key(key)])
+
+        def true_mark(key: Any, stored: Document) -> Document | None:
+            mark: Document = meant[order_key(key)]
+            if marks.tag_of(stored) == mark["tag"] and marks.is_as_written(stored):
+                return None
+            return mark | {"kept": marks.content_digest(stored)} if "kept" in mark else mark
+
+        Target.rewrite_marks(self, [self.key_of(document) for document in documents], true_mark)
 
     def rewrite_marks(self, keys: Sequence[Any], new_mark: NewMark) -> None:
         """Change the marks of the items' documents, and nothing else in them."""
