@@ -109,7 +109,7 @@ def content_digest(document: Document, left_out: Container[str] = NOT_CONTENT) -
 def digest_in(mark: Document) -> str | None:
     """The digest that the content had when it was marked.
 
-    A failure record has none, and neither has what an `update_targets` wrote that is not idempotent.
+    A failure record has none. Nor has what a non-idempotent `update_targets` wrote.
     """
     return mark.get("kept") or mark.get("out")
 
