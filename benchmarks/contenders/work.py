@@ -5,10 +5,11 @@ import time
 
 PORT = int(os.environ["BENCH_PORT"])
 SOURCE, TARGET, JOB = (os.environ[f"BENCH_{name}"] for name in ("SOURCE", "TARGET", "JOB"))
+BUSY = JOB == "cpu"  # A function that read JOB itself would be other code in a rerun.
 
 
 def transform(doc):
-    if JOB == "cpu":
+    if BUSY:
         end = time.thread_time() + 0.005
         while time.thread_time() < end:
             sum(range(200))
