@@ -7,6 +7,7 @@ a change feed tells which key a deleted pair had.
 
 from __future__ import annotations
 
+import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,11 +29,11 @@ from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.incremental.target.flat import ORIGIN, FlatTarget
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
-from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.values import Document, among, both, get_path, order_key
 
 BY_KEY = ["key", marks.TAG, marks.WRITTEN]
 _REDUCED = ["key", "emitted", "values", "last_updated", ORIGIN, marks.TAG, marks.WRITTEN]
+_COUNTING = (marks.State.OK, marks.State.ARCHIVED)
 pair_id = group_key(["source", "key"], "")
 
 
@@ -102,12 +103,13 @@ class ByEmittedKey(Lineage):
 
     def _rows(self, near: list[Any] | None) -> Iterator[tuple[Any, Any, str]]:
         for keys, tags, results in self.pairs.columns(BY_KEY, among("key", near) if near else None):
-            ours = {tag for tag in set(tags) if self._is_ours(marks.parse_tag(tag))}
+            ours = set(filter(self._is_ours, set(tags)))
             rows = zip(map(order_key, keys), keys, tags, results, strict=True)
             yield from ((at, key, result or tag) for at, key, tag, result in rows if tag in ours)
 
-    def _is_ours(self, tag: marks.Tag) -> bool:
-        return tag.owner == self._owner and tag.state in (marks.State.OK, marks.State.ARCHIVED)
+    def _is_ours(self, text: str) -> bool:
+        tag = marks.parse_tag(text)
+        return tag.owner == self._owner and tag.state in _COUNTING
 
     def touched(self, number: int, ids: list[Any]) -> Touched | None:
         keys = [values_in(id, ["source", "key"], "").get("key") for id in ids]
@@ -126,38 +128,38 @@ class ByEmittedKey(Lineage):
         return count
 
     def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
-        bundle: dict[Any, Any] = {}
-        pairs = 0
+        bundle, pairs = [], 0
         for key, count in wanted:
-            bundle[order_key(key)], pairs = key, pairs + count
-            if pairs >= BUNDLE_DOCUMENTS:
+            bundle.append(key)
+            if (pairs := pairs + count) >= BUNDLE_DOCUMENTS:
                 yield from self._read(bundle)
-                bundle, pairs = {}, 0
+                bundle, pairs = [], 0
         if bundle:
             yield from self._read(bundle)
 
-    def _read(self, bundle: dict[Any, Any]) -> Iterator[ReadItem]:
-        newest: dict[Any, datetime] = {}
-        emitted: dict[Any, Any] = {}
-        revisions = {identity: _Revision() for identity in bundle}
+    def _read(self, keys: list[Any]) -> Iterator[ReadItem]:
+        numbers = {order_key(key): number for number, key in enumerate(keys)}
+        newest, emitted = [datetime.min] * len(keys), list(keys)
+        revisions = [_Revision() for _ in keys]
 
         def rows() -> Iterator[tuple[Any, ...]]:
-            criteria = both(self._ours, among("key", list(bundle.values())))
-            for pair in self.pairs.query(criteria, {"_id": 0, **dict.fromkeys(_REDUCED, 1)}):
-                identity = order_key(pair["key"])
-                revisions[identity].add(marks.result_of(pair))
-                emitted.setdefault(identity, pair.get("emitted", pair["key"]))
-                if date := pair.get("last_updated"):
-                    newest[identity] = max(newest.get(identity, datetime.min), date)
-                yield identity, order_key(pair[marks.FIELD]["source"]), pair["values"]
+            for pair, _ in self.pairs.with_bson(among("key", keys), _REDUCED):
+                mark, number = pair[marks.FIELD], numbers[order_key(pair["key"])]
+                if self._is_ours(mark["tag"]):
+                    revisions[number].add(mark.get("out") or mark["tag"])
+                    if "emitted" in pair:
+                        emitted[number] = pair["emitted"]
+                    if (date := pair.get("last_updated")) and date > newest[number]:
+                        newest[number] = date
+                    # Pickled, as the garbage collector would keep going through so many lists.
+                    yield (number, *order_key(mark["source"])), pickle.dumps(pair["values"])
 
-        ordered = sort_on_disk(
-            rows(), itemgetter(0, 1), size=lambda row: len(to_bson({"": row[2]}))
-        )
-        for identity, group in groupby(ordered, itemgetter(0)):
-            key, revision = bundle[identity], str(revisions[identity])
-            values = (value for _, _, some in group for value in some)
-            item = Emitted(key, as_emitted(emitted[identity]), newest.get(identity), values)
+        ordered = sort_on_disk(rows(), itemgetter(0), size=lambda row: len(row[1]))
+        for number, group in groupby(ordered, lambda row: row[0][0]):
+            key, revision = keys[number], str(revisions[number])
+            values = chain.from_iterable(map(pickle.loads, map(itemgetter(1), group)))
+            date = None if newest[number] == datetime.min else newest[number]
+            item = Emitted(key, as_emitted(emitted[number]), date, values)
             yield key, {"rev": revision, "read": revision}, item, ""
 
     def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:

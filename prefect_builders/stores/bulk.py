@@ -119,7 +119,7 @@ class BulkAccess(ABC):
         for some in key_lists(keys):
             wanted = set(map(order_key, some))
             try:
-                for doc, data in self._with_bson(both(criteria, among(field, some)), paths):
+                for doc, data in self.with_bson(both(criteria, among(field, some)), paths):
                     # A query also finds lists that hold a key, keys that are equal under a
                     # collation, and a missing field in place of null.
                     key = get_path(doc, field, MISSING)
@@ -137,19 +137,18 @@ class BulkAccess(ABC):
         """The documents with these `_id`s, which is how a feed names them, in any order."""
         paths = None if properties is None else projectable(["_id", *properties])
         for some in key_lists(ids):
-            yield from (
-                doc for doc, _ in self._with_bson(both(among("_id", some), criteria), paths)
-            )
+            yield from (doc for doc, _ in self.with_bson(both(among("_id", some), criteria), paths))
 
-    def _with_bson(
+    def with_bson(
         self, criteria: Document, paths: list[str] | None
     ) -> Iterator[tuple[Document, bytes]]:
+        """Each matching document with its BSON, in any order."""
         for doc in self.query(criteria=criteria, properties=paths):
             yield doc, to_bson(doc, fallback=repr)
 
     def encoded(self) -> Iterator[bytes]:
         """The BSON of every document."""
-        return (data for _, data in self._with_bson({}, None))
+        return (data for _, data in self.with_bson({}, None))
 
     def encode(self, doc: Any, *, validate: bool = True) -> Encoded:
         """Check and encode a document for `put`. Raises `InvalidDocument` with the reason."""

@@ -130,10 +130,10 @@ class JSONStore(LocalStore):
         docs = super().scan(by, [self.key, *fields], criteria)
         return map(self._with_exact_time, docs)
 
-    def _with_bson(
+    def with_bson(
         self, criteria: Document, paths: list[str] | None
     ) -> Iterator[tuple[Document, bytes]]:
-        for doc, data in super()._with_bson(criteria, paths):
+        for doc, data in super().with_bson(criteria, paths):
             yield (self._with_exact_time(doc), to_bson(doc)) if self._exact_times else (doc, data)
 
     def _with_exact_time(self, doc: Document) -> Document:

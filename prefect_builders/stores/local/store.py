@@ -110,7 +110,7 @@ class LocalStore(BSONStore):
             raise StoreConfigurationError(f"{self.name}: the hint {field!r} names no index")
         return documents.find(as_criteria(criteria), field)
 
-    def _with_bson(
+    def with_bson(
         self, criteria: Document, paths: list[str] | None
     ) -> Iterator[tuple[Document, bytes]]:
         if paths is None:

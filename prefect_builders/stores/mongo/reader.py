@@ -13,6 +13,7 @@ from typing import Any
 import bson
 from bson.binary import UuidRepresentation
 from bson.errors import InvalidBSON
+from bson.raw_bson import RawBSONDocument
 from pymongo import CursorType
 from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
@@ -56,6 +57,7 @@ class Reader:
         # A scan passes over bad text. The document is refused when it is fetched.
         in_scans = "replace" if handler == "strict" else handler
         scan_codec = CODEC.with_options(unicode_decode_error_handler=in_scans)
+        self._raw_codec: Any = scan_codec.with_options(document_class=RawBSONDocument)
         self.collection = collection.with_options(codec_options=scan_codec)
 
     @cached_property
@@ -138,22 +140,15 @@ class Reader:
             raise Unreadable(unreadable)
 
     def encoded(self, criteria: Document, paths: list[str] | None) -> Iterator[bytes]:
+        raw: Any = self.collection.with_options(codec_options=self._raw_codec)
+        projection = paths and dict.fromkeys(paths, 1)
         with (
             self.connection.session() as session,
-            self.collection.find_raw_batches(
-                as_criteria(criteria),
-                paths and dict.fromkeys(paths, 1),
-                batch_size=FETCH_BATCH,
-                session=session,
+            raw.find(
+                as_criteria(criteria), projection, batch_size=FETCH_BATCH, session=session
             ) as cursor,
         ):
-            batch: Any
-            for batch in cursor:
-                start = 0
-                while start < len(batch):
-                    size = int.from_bytes(batch[start : start + 4], "little")
-                    yield batch[start : start + size]
-                    start += size
+            yield from (bytes(document.raw) for document in cursor)
 
     def _describe(self, data: bytes, error: InvalidBSON) -> tuple[Document, str]:
         doc = bson.decode(data, LENIENT)

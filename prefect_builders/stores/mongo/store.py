@@ -310,7 +310,7 @@ class MongoStore(BSONStore):
             codec = self._collection.codec_options
             return from_bson(bson.encode(as_criteria(criteria), codec_options=codec))
 
-    def _with_bson(
+    def with_bson(
         self, criteria: Document, paths: list[str] | None
     ) -> Iterator[tuple[Document, bytes]]:
         with self._reading() as reader:
