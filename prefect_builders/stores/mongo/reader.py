@@ -6,7 +6,7 @@ Criteria are always judged under the collection's own collation, as in `query`. 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
@@ -80,15 +80,7 @@ class Reader:
     def _in_order(
         self, by: str, projection: Document, criteria: Document, session: ClientSession, few: bool
     ) -> Iterator[list[Document]]:
-        def find(**options: Any) -> Iterator[list[Document]]:
-            # The server then prepares a batch while the last is decoded. Older routers refuse to.
-            kind = CursorType.NON_TAILABLE if self.connection.is_router else CursorType.EXHAUST
-            options |= {"batch_size": SCAN_BATCH, "cursor_type": kind, "session": session}
-            # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
-            with self.collection.find(criteria, projection, **options) as cursor:
-                while page := cursor.to_list(SCAN_BATCH):
-                    yield page
-
+        find = partial(self._find, criteria, projection, session)
         first = None
         paths = list(filter(projection.get, projection))
         if options := None if few else self._server_sort(by, paths, criteria):
@@ -103,6 +95,45 @@ class Reader:
         elif first:
             yield first
             yield from pages
+
+    def _find(
+        self,
+        criteria: Document,
+        projection: Document | None,
+        session: ClientSession,
+        **options: Any,
+    ) -> Iterator[list[Document]]:
+        # The server then prepares a batch while the last is decoded. Older routers refuse to.
+        kind = CursorType.NON_TAILABLE if self.connection.is_router else CursorType.EXHAUST
+        options |= {"batch_size": SCAN_BATCH, "cursor_type": kind, "session": session}
+        # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
+        with self.collection.find(criteria, projection, **options) as cursor:
+            while page := cursor.to_list(SCAN_BATCH):
+                yield page
+
+    def index_columns(self, fields: list[str]) -> Iterator[list[list[Any]]]:
+        """The entries of an index on just these fields, in columns. Nothing, if that cannot be.
+
+        It takes half the time of `pages`, which counts on a standalone server, where every run
+        scans. Hosted imitations of MongoDB and the strict Stable API have no `returnKey`.
+        """
+        api = self.connection.client.options.pool_options.server_api
+        if self.connection.replicates or (api and api.strict) or self.indexes.exact:
+            return
+        options = self._server_sort(fields[0], fields, {})
+        named = {index["name"]: list(index["key"]) for index in self.indexes.all}
+        if not options or named.get(options["hint"]) != fields:
+            return
+        with self.connection.session() as session:
+            pages, first = self._find({}, None, session, return_key=True, **options), []
+            with unless_refused():
+                first = list(islice(pages, 1))
+            for page in chain(first, pages):
+                values = list(chain.from_iterable(map(dict.values, page)))
+                columns = [values[at :: len(fields)] for at in range(len(fields))]
+                if fields[0] == self.key:
+                    self._check_keys(columns[0])
+                yield columns
 
     def _server_sort(self, by: str, paths: list[str], criteria: Document) -> Document | None:
         """The options of a `find` in our order, or None if the server's order would differ."""

@@ -283,6 +283,17 @@ class MongoStore(BSONStore):
     ) -> Iterator[Document]:
         return chain.from_iterable(self._pages(by, fields, criteria, few))
 
+    def columns(
+        self, fields: Sequence[str], criteria: Criteria = None
+    ) -> Iterator[list[list[Any]]]:
+        page = None
+        if not criteria:
+            with self._reading() as reader:
+                for page in reader.index_columns(list(fields)):
+                    yield page
+        if page is None:
+            yield from super().columns(fields, criteria)
+
     def _pages(
         self, by: str, fields: Sequence[str], criteria: Criteria, few: bool
     ) -> Iterator[list[Document]]:

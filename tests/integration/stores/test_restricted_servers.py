@@ -60,9 +60,21 @@ def test_the_strict_stable_api(mongo):
     assert any(index.get("unique") for index in copies._collection.list_indexes())
 
 
-def test_nothing_is_sent_that_imitations_of_mongodb_refuse(mongo):
+def test_a_standalone_server_gives_columns_straight_from_their_index(mongo):
     commands = Commands()
     store = mongo("items", key="k", mongoclient_kwargs={"event_listeners": [commands]})
+    store.update([{"k": "x"}, {"k": 2, "a": {"b": {"c": 1}}}, {"k": 1, "a": {"b": THEN}}])
+    store.prepare(["k", "a.b"])
+    assert list(store.columns(["k", "a.b"])) == [[[1, 2, "x"], [THEN, {"c": 1}, None]]]
+    assert "returnKey" in str(commands.sent)
+
+
+@pytest.mark.parametrize("server", ["mongo", "replicated"])
+def test_nothing_is_sent_that_imitations_of_mongodb_refuse(request, server):
+    """They all pose as a replica set or a router. The strict Stable API refuses as much."""
+    options = {"event_listeners": [commands := Commands()]}
+    options |= {"server_api": ServerApi("1", strict=True)} if server == "mongo" else {}
+    store = request.getfixturevalue(server)("items", key="k", mongoclient_kwargs=options)
     for _ in range(2):
         assert list(store.scan("k", [], {"n": 1})) == list(store.columns(["k", "a.b"])) == []
         store.prepare(["k", "a.b"])
