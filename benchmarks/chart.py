@@ -17,7 +17,7 @@ def draw(rows, path):
         axes.bar_label(bars, fmt="%.1f s", padding=3)
     axes.set_yticks(range(len(rows)), workloads)
     axes.set_xticks([])
-    axes.set_title("Seconds for the whole process, on 2 cores", loc="left")
+    axes.set_title("Seconds for the whole process, on 2 cores and a standalone server", loc="right")
     axes.invert_yaxis()
     axes.margins(x=0.12)
     axes.spines[["top", "right", "bottom"]].set_visible(False)

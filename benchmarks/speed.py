@@ -70,7 +70,7 @@ def group(bench, size):
 
 
 def cpu(bench, size):
-    bench.load(count := int(20_000 * size))
+    bench.load(count := int(5_000 * size))
     ours, serial = bench.race("cpu", bench.drop, ours=OURS, serial=SERIAL)
     note = f"{serial.seconds / ours.seconds:.2f}× the speed of `run()` ({serial})"
     row(f"5 ms of CPU for each, {count:,}", ours, note=note)
