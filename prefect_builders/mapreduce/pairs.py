@@ -146,7 +146,7 @@ class ByEmittedKey(Lineage):
             for pair, _ in self.pairs.with_bson(among("key", keys), _REDUCED):
                 mark, number = pair[marks.FIELD], numbers[order_key(pair["key"])]
                 if self._is_ours(mark["tag"]):
-                    revisions[number].add(mark.get("out") or mark["tag"])
+                    revisions[number].add(marks.result_of(pair))
                     if "emitted" in pair:
                         emitted[number] = pair["emitted"]
                     if (date := pair.get("last_updated")) and date > newest[number]:

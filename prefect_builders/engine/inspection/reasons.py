@@ -123,8 +123,6 @@ def _changes(records: Records, facts: Facts) -> Iterator[str]:
 
 
 def _changed_parts(records: Records) -> str:
-    was, now = {name: part for name, part in records.before.parts}, records.fingerprint.parts  # noqa: C416
-    parts = [name for name in {**was, **now} if was.get(name) != now.get(name)]
-    if parts and records.before.has_all_parts:
+    if parts := records.before.changed_parts(records.fingerprint):
         return f"changed in the builder: {', '.join(parts)}"
     return "it was built by other code, or with other parameters"

@@ -107,10 +107,12 @@ class Manifest:
             fingerprint=code,
         )
 
-    @property
-    def has_all_parts(self) -> bool:
-        """Whether a run has recorded the parts of the code, and not only those of stores."""
-        return any(not name.startswith(STORE_PART) for name, _ in self.parts)
+    def changed_parts(self, fingerprint: Fingerprint) -> list[str]:
+        """The names of those that differ. None do until a run has recorded those of the code."""
+        was, now = {pair[0]: pair[1] for pair in self.parts}, fingerprint.parts
+        if all(name.startswith(STORE_PART) for name in was):
+            return []
+        return [name for name in {**was, **now} if was.get(name) != now.get(name)]
 
     def up_to_date_with(self, fingerprint: Fingerprint, full: bool) -> Manifest:
         """The record after a run that compared every document, and left none stale."""

@@ -84,9 +84,7 @@ def _count_leftovers(records: Records, findings: Findings) -> None:
 
 def _notes(records: Records, findings: Findings) -> Iterator[str]:
     before, fingerprint = records.before, records.fingerprint
-    was, now = dict[str, str](map(tuple, before.parts)), fingerprint.parts  # type: ignore[arg-type]
-    parts = [name for name in {**was, **now} if was.get(name) != now.get(name)]
-    if parts and before.has_all_parts:
+    if parts := before.changed_parts(fingerprint):
         more = f" and {len(parts) - PARTS_NAMED} more" if len(parts) > PARTS_NAMED else ""
         yield f"changed in the builder: {', '.join(parts[:PARTS_NAMED])}{more}"
     for library, version in before.libraries:
