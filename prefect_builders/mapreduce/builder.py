@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -60,8 +59,8 @@ class MapReduceBuilder(IncrementalBuilder):
 
     def build_identities(self) -> list[Identity]:
         scope = [(as_store(self.source).identity, self.query or None)]
-        names = (f"{self.name} {phase}" for phase in ("map", "reduce"))
-        return [Identity(name, self.build_named, scope, place=self.build_place) for name in names]
+        whole = Identity(self.name, self.build_named, scope, place=self.build_place)
+        return [replace(whole, name=f"{self.name} {at}", phase=at) for at in ("map", "reduce")]
 
     def _phases(self, take_over: bool = False) -> tuple[MapPhase, ReducePhase]:
         if as_store(self.source).identity == as_store(self.target).identity:
@@ -71,23 +70,11 @@ class MapReduceBuilder(IncrementalBuilder):
         with closing(as_store(self.target).sibling(suffix, "_id")) as pairs:
             mapping = MapPhase(self.source, pairs, self.mappers, self.combiner)
             mapping.join(self, maps)
-            with self._in_users_terms(mapping), Records(mapping, take_over=take_over) as records:
+            with Records(mapping, take_over=take_over) as records:
                 owner = records.target.owner
         reducing = ReducePhase(pairs, self.target, self.reducer, self.combiner)
         reducing.join(self, replace(reduces, part_of=owner, pairs=suffix))
         return mapping, reducing
-
-    @contextmanager
-    def _in_users_terms(self, mapping: MapPhase) -> Iterator[None]:
-        """Have a phase's refusal name the builder and its target: the user made no others."""
-        try:
-            yield
-        except ConfigurationError as error:
-            text = str(error).replace(as_store(mapping.target).name, as_store(self.target).name)
-            builder = rf"{re.escape(self.name)}|that '[^']*"  # this one, or the one in its way
-            text = re.sub(rf"({builder}) (map|reduce)\b", r"\1", text)
-            error.args = (text,)
-            raise
 
     def _pairs_suffix(self, identity: Identity) -> str:
         """The store of pairs is named after the builder, and keeps that name through a rename."""
@@ -103,7 +90,11 @@ class MapReduceBuilder(IncrementalBuilder):
         with closing(target.sibling(own, "_id")) as store:
             if store.query_one(properties=["_id"]):
                 return own
-        return next((record.pairs for record in records if record.sources == identity.sources), own)
+        # The map phase can tell a rename from a second builder only among that one's pairs.
+        listed, program = {each.name for each in self.build_listed()}, identity.place.program
+        alike = [record for record in records if record.sources == identity.sources]
+        alike += [r for r in records if r.was_edited_out_of(program) and r.name not in listed]
+        return alike[0].pairs if alike else own
 
     def build_stages(self, options: Options) -> list[tuple[Any, Options]]:
         """The two phases, each with its options."""
@@ -121,15 +112,13 @@ class MapReduceBuilder(IncrementalBuilder):
     def run_stages(self, options: Options, run: Callable[[Any, Options], Report]) -> Report:
         """Each phase plans from the stores, so a kill between the two loses nothing."""
         mapping, reducing = self.build_stages(options)
-        with self._in_users_terms(mapping[0]):
-            mapped = run(*mapping)
+        mapped = run(*mapping)
         not_the_targets = dict.fromkeys(["built", "unchanged", "kept", "deleted", "orphans"], 0)
         report = replace(mapped, builder=self.name, mapped=mapped.built, **not_the_targets)  # type: ignore[arg-type]
         report = replace(report, unfinished=self.build_unreached(options, mapped))
         if report.errors or report.unfinished:
             return report
-        with self._in_users_terms(mapping[0]):
-            reduced = run(*reducing)
+        reduced = run(*reducing)
         report = replace(report + reduced, seconds=mapped.seconds + reduced.seconds)
         failed = report.failed + report.failed_earlier
         items = failed + sum(each.built + each.unchanged for each in (mapped, reduced))
@@ -141,11 +130,10 @@ class MapReduceBuilder(IncrementalBuilder):
     def plan(self, **options: Any) -> Plan:
         """The documents to map or, if there are none, the keys to reduce."""
         mapping, reducing = self._phases(options.get("take_over", False))
-        with self._in_users_terms(mapping):
-            plan = mapping.plan(**options)
-            if plan.to_build or plan.to_delete:
-                return plan
-            return reducing.plan(**options | {"query": None})
+        plan = mapping.plan(**options)
+        if plan.to_build or plan.to_delete:
+            return plan
+        return reducing.plan(**options | {"query": None})
 
     def failures(self) -> Iterator[Failure]:
         """Source keys that could not be mapped, and then emitted keys that could not be reduced."""

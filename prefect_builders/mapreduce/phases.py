@@ -66,7 +66,9 @@ class MapPhase(Phase, FlatMapBuilder):
         self.archive, self.delete_orphans = whole.archive, not whole.archive
 
     def build_target(self) -> PairsTarget:
-        return PairsTarget(self.target)
+        pairs = PairsTarget(self.target)
+        pairs.name = as_store(self.whole.target).name  # the user made no store of pairs
+        return pairs
 
     def unary_function(self, item: Document, **answers: Any) -> Iterator[Document]:
         emitted = _mapped(self.mappers[0], [item], **answers)

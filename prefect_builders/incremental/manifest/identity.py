@@ -32,6 +32,8 @@ class Identity:
     part_of, former_owner : str
         For a later stage of a builder: the owner of the first stage, which settles who this one
         is, and the owner that format 1 gave it.
+    phase : str
+        For a stage of a builder: the last word of `name`, which the user did not give it.
     pairs : str
         For a map-reduce: the suffix of the store that holds its pairs.
     """
@@ -43,7 +45,12 @@ class Identity:
     place: Place = field(default_factory=Place, compare=False)
     part_of: str = ""
     former_owner: str = ""
+    phase: str = ""
     pairs: str = ""
+
+    @property
+    def given_name(self) -> str:
+        return without_phase(self.name, self.phase)
 
     @property
     def name_digest(self) -> str:
@@ -56,6 +63,10 @@ class Identity:
     @property
     def sources(self) -> list[str]:
         return [source for source, _ in self.scope]
+
+
+def without_phase(name: str, phase: str) -> str:
+    return name.removesuffix(f" {phase}") if phase else name
 
 
 def scope_of(lineage: Lineage) -> Scope:

@@ -6,17 +6,17 @@ list or one pipeline. A builder made after another has run may be that one with 
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
+
+from prefect_builders.incremental.manifest.program import Program, running_program
 
 
 class Listing:
-    def __init__(self, file: str = "") -> None:
-        self.file = file
+    def __init__(self) -> None:
+        self.file: Program | None = None
         self.builders: list[weakref.ref[Any]] = []
 
 
@@ -26,6 +26,7 @@ class Place:
     def __init__(self, builder: Any = None) -> None:
         self._listing = Listing() if builder is None else _open[0]
         self._number = len(self._listing.builders)
+        self._made_by = Program() if builder is None else running_program()
         self.has_run = False
         if builder is not None:
             self._listing.builders.append(weakref.ref(builder))
@@ -34,16 +35,8 @@ class Place:
         return Place, ()
 
     @property
-    def file(self) -> str:
-        """The name of the file that defines the builder, if it was loaded from one."""
-        return self._listing.file
-
-    @property
-    def script(self) -> str:
-        """Otherwise, the name of the script that is running, as in `python build.py`."""
-        main = vars(sys.modules["__main__"])
-        path = Path(main.get("__file__") or "")
-        return path.name if path.suffix == ".py" and not (self.file or main.get("__spec__")) else ""
+    def program(self) -> Program:
+        return self._listing.file or self._made_by
 
     def others(self) -> list[Any]:
         listed = (ref() for at, ref in enumerate(self._listing.builders) if at != self._number)
@@ -59,10 +52,10 @@ def close_listing() -> None:
 
 
 @contextmanager
-def listing_of(file: str) -> Iterator[None]:
-    """The builders made in this block are all that a file defines."""
-    _open[0] = Listing(file)
+def separate_listing() -> Iterator[Listing]:
+    """The builders made in this block are listed with each other alone."""
+    close_listing()
     try:
-        yield
+        yield _open[0]
     finally:
         close_listing()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,8 +22,8 @@ from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 
-_met: set[tuple[str, str]] = set()
-"""The target and the name of each builder that this process has planned or run."""
+_met: set[tuple[str, str, str]] = set()
+"""The target, name and `Program.execution` of each builder that this process has planned or run."""
 
 
 class _Overlap(NamedTuple):
@@ -42,6 +42,8 @@ class Ownership:
     ----------
     listed : list of Identity
         The builders of this target that are listed with it, and so are others.
+    replaced : set of str
+        The owners, beside the one that it becomes, whose documents it takes over.
     """
 
     me: Identity
@@ -51,17 +53,18 @@ class Ownership:
     manifests: list[Manifest]
     listed: Sequence[Identity]
     take_over: bool
+    replaced: set[str] = field(default_factory=set)
 
     def own_record(self) -> Manifest:
         """The builder's record as it was left, or an empty one if it is new here."""
-        _met.add((self.target.store.identity, self.me.name))
+        _met.add(self._meeting(self.me.name))
         if found := self._exact(self.manifests) or self._exact(self._records):
             return self._confirmed(found)
         free = [record for record in self._records if not self.listed_as(record)]
         if self.me.part_of:  # which would have matched, had the manifest not been lost
             found = self._same_name([record for record in free if not record.name])
         else:
-            found = self._same_name(free) or self._renamed(free)
+            found = self._same_name(free) or self._renamed(free) or self._replaced(free)
         if found:
             return found
         return Manifest.from_tags(new_owner(self.me, {record.owner for record in self._records}))
@@ -81,14 +84,22 @@ class Ownership:
             return False
         return self._is_dropped(record) or not (record.named and self.me.named)
 
+    def _meeting(self, name: str) -> tuple[str, str, str]:
+        return self.target.store.identity, name, self.me.place.program.execution
+
     def _is_dropped(self, record: Manifest) -> bool:
-        """Whether the file that defined the record's builder now has this one, and not that."""
-        place = self.me.place
-        if not record.file or record.file not in (place.file, place.script):
+        """Whether the program that made the record's builder now makes this one, and not that."""
+        program = self.me.place.program
+        if not record.file or record.file != program.name:
             return False
-        # A script may yet make it, so this counts only where no clash of keys would show a rename.
-        met = (self.target.store.identity, record.name) in _met
-        return bool(place.file) or not (met or self.target.keyed_by_item)
+        if program.loaded:
+            return True
+        if self._meeting(record.name) in _met:
+            return False
+        if record.written_in_file:
+            return record.was_edited_out_of(program)
+        # It may yet make it, so this counts only where no clash of keys would show a rename.
+        return not self.target.keyed_by_item
 
     def has_my_code(self, record: Manifest) -> bool:
         if record.name:
@@ -181,12 +192,27 @@ class Ownership:
             return False
         return bool(self._overlap(record.owner).shared)
 
-    def _if_taking_over(self, records: list[Manifest], question: str) -> Manifest:
-        names = {"target": self.target.store.name, "me": repr(self.me.name)}
-        if len(records) > 1:
+    def _replaced(self, free: list[Manifest]) -> Manifest | None:
+        """The builder under another name, and with another query or source."""
+        me, others = self.me, [record for record in free if record.owner in self._fingerprints]
+        # A name is how the user declares a second builder beside one that has none.
+        others = [record for record in others if record.named or not me.named]
+        if dropped := [r for r in others if r.written_in_file and self._is_dropped(r)]:
+            return self._if_taking_over(dropped, _DROPPED, all_of_them=True)
+        unnamed = (r for r in others if not r.named and r.sources == me.sources)
+        unclear = [record for record in unnamed if self._meeting(record.name) not in _met]
+        return self._if_taking_over(unclear, _UNNAMED, all_of_them=True) if unclear else None
+
+    def _if_taking_over(
+        self, records: list[Manifest], question: str, all_of_them: bool = False
+    ) -> Manifest:
+        others = " and ".join(sorted({record.label for record in records}))
+        names = {"target": self.target.name, "me": repr(self.me.given_name), "other": others}
+        if len(records) > 1 and not (all_of_them and self.target.keyed_by_item):
             raise ConfigurationError(_SEVERAL.format(count=len(records), **names))
         if not self.take_over:
-            raise ConfigurationError(question.format(other=records[0].label, **names))
+            raise ConfigurationError(question.format(file=records[0].file, **names))
+        self.replaced = {record.owner for record in records[1:]}
         return records[0]
 
 
@@ -209,12 +235,25 @@ _RENAMED = (
     "are meant to write there, give each a name=, list both in one file, and run the older one "
     "first. Nothing was changed."
 )
+_DROPPED = (
+    "{target} holds documents of {other}, which {file} no longer has. If {me} is the replacement, "
+    "run it with --take-over (take_over=True), and the documents that it does not build will be "
+    "orphans. If they are to stay, list the old and the new in one file for one run. Nothing was "
+    "changed."
+)
+_UNNAMED = (
+    "{target} holds documents that {other} built from the same source as {me} reads. If this is a "
+    "second builder, give it a name=, or list both in one file. If it is a replacement, run it "
+    "with --take-over (take_over=True), and the documents that it does not build will be orphans. "
+    "Nothing was changed."
+)
 _TWINS = (
     "two builders called {me} build {target} from the same source and query, so each would replace "
     "the other's documents. Give each a name=. If this one replaces the other, run it with "
     "--take-over (take_over=True). Nothing was changed."
 )
 _SEVERAL = (
-    "{target} holds documents of {count} other builders, and {me} could be any of them. Run each "
-    "once with the query that it last had and a name= of its own. Nothing was changed."
+    "{target} holds documents of {count} other builders ({other}), and {me} could be any of them. "
+    "List it in one file with those that it does not replace, each with the name and the query "
+    "that it last had. Nothing was changed."
 )

@@ -11,7 +11,8 @@ from datetime import datetime
 
 from prefect_builders.incremental.fingerprint import Fingerprint
 from prefect_builders.incremental.formats import checked
-from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity
+from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity, without_phase
+from prefect_builders.incremental.manifest.program import Program
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
@@ -30,8 +31,10 @@ class Manifest:
     ----------
     owner : str
         Its id in the tags of its documents, which never changes.
-    name, named, file, part_of, pairs
+    name, named, part_of, phase, pairs
         As in `Identity`. `name` is empty if the builder is known from its tags alone.
+    file, written_in_file
+        The name of the `Program` that makes it, and whether that had its name in its text.
     sources, target : str
         The identities of its stores.
     queries : bytes
@@ -62,7 +65,9 @@ class Manifest:
     name: str = ""
     named: bool = False
     file: str = ""
+    written_in_file: bool = False
     part_of: str = ""
+    phase: str = ""
     pairs: str = ""
     sources: list[str] = field(default_factory=list)
     target: str = ""
@@ -84,21 +89,35 @@ class Manifest:
         return cls(owner=owner, name_digest=name, scope_digest=scope, fingerprint=fingerprint)
 
     @property
+    def given_name(self) -> str:
+        return without_phase(self.name, self.phase)
+
+    @property
     def label(self) -> str:
         """What to call the builder in a message."""
-        return repr(self.name) if self.name else "a builder whose name was not recorded"
+        return repr(self.given_name) if self.name else "a builder whose name was not recorded"
+
+    def was_edited_out_of(self, program: Program) -> bool:
+        """Whether the program had its name in writing, and may since have lost the builder."""
+        if not (self.written_in_file and self.file and self.file == program.name):
+            return False
+        return program.loaded or not program.has_written(self.given_name)
 
     def describing(self, identity: Identity, target: str, keys: list[str], code: str) -> Manifest:
         """The record with the builder's present name, stores, query and fingerprint."""
         queries = to_bson({"": [query for _, query in identity.scope]})
+        program, record = identity.place.program, self
+        written = program.has_written(identity.given_name)
+        if program.loaded or (program.name and written) or not self.file:  # or it only imports it
+            record = replace(self, file=program.name, written_in_file=written)
         return replace(
-            self,
+            record,
             name=identity.name,
             named=identity.named,
             name_digest=identity.name_digest,
             scope_digest=identity.scope_digest,
-            file=identity.place.file or self.file or identity.place.script,
             part_of=identity.part_of,
+            phase=identity.phase,
             pairs=identity.pairs,
             sources=identity.sources,
             target=target,
@@ -143,7 +162,7 @@ def read_manifests(store: Store) -> list[Manifest]:
     names = [each.name for each in fields(Manifest)]
     entries = store.query({"checks": {"$exists": False}})  # the others are in `verdicts`
     found = (checked(entry, "the manifest", FORMAT) for entry in entries)
-    return [Manifest(**{name: entry[name] for name in names}) for entry in found]
+    return [Manifest(**{name: entry[name] for name in names if name in entry}) for entry in found]
 
 
 def save_manifest(store: Store, manifest: Manifest) -> None:

@@ -62,6 +62,7 @@ class ForeignDocuments:
         if self._clashes and not self._options.take_over:
             raise ConfigurationError(self._refusal())
         replaced = {o for o in self._clashes if o != NO_ONE and self._is_former_self(o)}
+        replaced |= self._records.ownership.replaced
         self._findings.replaced_owners = replaced
         for page in pages(self._unexpected):
             self._claim_from_maggma([key for key, owner in page if owner == NO_ONE])
@@ -151,7 +152,7 @@ class ForeignDocuments:
     def _refusal(self) -> str:
         ((owner, count),) = self._clashes.most_common(1)
         keys = ", ".join(show_key(key, 40) for key in self._samples[owner])
-        name, target = self._records.builder.name, self._target.store.name
+        name, target = self._records.manifest.given_name, self._target.name
         if owner == NO_ONE:
             writer, advice = "no builder", "Check that the target is the collection you mean."
         else:

@@ -65,7 +65,7 @@ def _has_other_keys(records: Records, options: PlanOptions) -> bool:
         return False
     if not options.take_over or options.query or options.limit:
         raise ConfigurationError(
-            f"{now.name} built its documents in {target.store.name} with another key field, or as "
+            f"{now.given_name} built its documents in {target.name} with another key field, or as "
             "another kind of builder. Put key= back, or run all of it with --take-over "
             "(take_over=True), which deletes them and builds afresh. Nothing was changed."
         )

@@ -47,6 +47,8 @@ class Target:
 
     Attributes
     ----------
+    name : str
+        What to call it in a message.
     owner : str
         The builder's id in the tags, once that is known.
     shared : bool
@@ -57,7 +59,7 @@ class Target:
 
     def __init__(self, store: Any) -> None:
         self.store = as_store(store)
-        self.owner, self.shared = "", False
+        self.name, self.owner, self.shared = self.store.name, "", False
         self.key_of = getter(store.key)
 
     def prepare(self) -> None:

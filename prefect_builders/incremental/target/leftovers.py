@@ -80,18 +80,18 @@ def settle_leftovers(
 
 def too_many_removals(records: Records, findings: Findings, gone: int = 0) -> str:
     """Why a run must not remove so much, if that is so. `gone` items vanished while it ran."""
-    builder, counts = records.builder, findings.counts
+    builder, name, counts = records.builder, records.manifest.given_name, findings.counts
     removals = findings.removals + gone * (not builder.archive)
     documents = findings.items + findings.removals - (0 if gone else counts[Reason.NEW])
     if records.by_content and documents and (empty := _new_and_empty_source(records)):
         return (
-            f"{builder.name} has a new source, {empty}, and it is empty. Check its name. "
+            f"{name} has a new source, {empty}, and it is empty. Check its name. "
             "If this is meant, run with --allow-deletes (allow_deletes=True)."
         )
     if removals <= ALWAYS_REMOVABLE or removals <= builder.max_delete * documents:
         return ""
     return (
-        f"{builder.name} would delete or orphan {removals:,} of its {documents:,} items, which is "
+        f"{name} would delete or orphan {removals:,} of its {documents:,} items, which is "
         f"more than max_delete={builder.max_delete:g} allows. Check that the source is whole. "
         "If this is meant, run with --allow-deletes (allow_deletes=True)."
     )

@@ -1,11 +1,9 @@
-import subprocess
-import sys
+import re
 
 import pytest
 
 from prefect_builders import ConfigurationError, FlatMapBuilder, Lookup
 from prefect_builders.dataflow import Pipeline
-from prefect_builders.loading.files import load
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import EnvSecret, MongoStore
 from tests.support.shop import column, contents, docs, edit
@@ -169,43 +167,12 @@ def test_named_flat_maps_that_leave_their_keys_to_us_are_both_kept(pair):
     assert [pair[1].count({"by": name}) for name in "xy"] == [6, 6]
 
 
-def test_a_builder_that_its_file_no_longer_has_may_have_been_renamed(tmp_path):
-    def run(name):
-        (tmp_path / "tags.py").write_text(
-            "from prefect_builders import FlatMapBuilder\n"
-            "from prefect_builders.stores import SQLiteStore\n"
-            f"a, b = (SQLiteStore({str(tmp_path / 'x.db')!r}, n, key='k') for n in 'ab')\n"
-            "a.update({'k': 1})\n"
-            f"tag = lambda doc: [{{'by': {name!r}}}]\n"
-            f"__builder__ = FlatMapBuilder.from_function(tag, a, b, name={name!r})\n"
-        )
-        return load(str(tmp_path / "tags.py")).run()
-
-    run("old")
-    with pytest.raises(ConfigurationError, match="'old' built from the same source"):
-        run("newer")
-
-
-def test_a_flat_map_that_its_script_no_longer_makes_may_have_been_renamed(tmp_path):
-    def run(*names, take_over=False):
-        (tmp_path / "tags.py").write_text(
-            "from prefect_builders import FlatMapBuilder\n"
-            "from prefect_builders.stores import SQLiteStore\n"
-            "a, b = (SQLiteStore('x.db', n, key='k') for n in 'ab')\n"
-            "a.update({'k': 1})\n"
-            f"for name in {names}:\n"
-            "    tags = FlatMapBuilder.from_function(lambda _: [{'by': name}], a, b, name=name)\n"
-            f"    tags.run(take_over={take_over})\n"
-            "print(*sorted(b.distinct('by')))\n"
-        )
-        command = [sys.executable, "tags.py"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-        return done.stderr if done.returncode else done.stdout.strip()
-
-    run("old")
-    assert "'old' built from the same source" in run("newer")
-    assert run("newer", take_over=True) == "newer"
-    assert run("newer", "second") == "newer second"
+def test_a_refusal_names_the_builders_and_the_target_that_the_user_made(make, pair):
+    make(*pair).run()
+    with pytest.raises(ConfigurationError) as caught:
+        make(*pair, factor=2, name="renamed").run()
+    assert f"{pair[1].name} " in str(caught.value)
+    assert not re.search("_pairs| (map|reduce)\\b", str(caught.value))
 
 
 @pytest.mark.parametrize("kind", ["map", "join", "map-reduce"])

@@ -1,0 +1,189 @@
+"""A rename that no clash of keys shows, in each of the places where users make builders."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from prefect_builders import ConfigurationError
+from prefect_builders.loading.files import load
+from prefect_builders.stores import SQLiteStore
+from tests.support.shop import docs
+from tests.support.templates import total
+
+ROOT = Path(__file__).parents[3]
+LOW, HIGH = {"k": {"$lt": 2}}, {"k": {"$gt": 3}}
+
+
+class Project:
+    """Its `run` gives the error of running these builders from one program, or nothing."""
+
+    def __init__(self, folder):
+        self.folder, self.file = folder, folder / "build.py"
+        self.source, self.other, self.target = (
+            SQLiteStore(folder / "x.db", name, key="k") for name in ("source", "other", "target")
+        )
+        self.source.update(docs())
+        self.other.update([doc | {"k": doc["k"] + 10, "a": doc["a"] + 10} for doc in docs()])
+
+    def text(self, builders):
+        return (
+            f"import os, sys; sys.path.append({str(ROOT)!r})\n"
+            "from prefect_builders.stores import SQLiteStore\n"
+            "from tests.support import templates\n"
+            f"stores = [SQLiteStore({str(self.folder / 'x.db')!r}, name, key='k')"
+            " for name in ('source', 'other', 'target')]\n"
+            "source, other, target = stores\n"
+            f"__builders__ = [{', '.join(f'templates.{each}' for each in builders)}]\n"
+        )
+
+    def script(self, builders, take_over):
+        runs = f"assert all(each.run(take_over={take_over}).ok for each in __builders__)\n"
+        return self.text(builders) + runs + "for store in stores: store.close()\n"
+
+    def run(self, *builders, take_over=False):
+        self.file.write_text(self.text(builders))
+        try:
+            assert all(each.run(take_over=take_over).ok for each in load(str(self.file)))
+        except ConfigurationError as error:
+            return str(error)
+        return ""
+
+    def close(self):
+        for store in (self.source, self.other, self.target):
+            store.close()
+
+
+class Script(Project):
+    arguments = ("build.py",)
+
+    def run(self, *builders, take_over=False):
+        self.file.write_text(self.script(builders, take_over))
+        command = [sys.executable, "-B", *self.arguments]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+        return done.stderr if done.returncode else ""
+
+
+class Module(Script):
+    arguments = ("-m", "build")
+
+
+class Notebook(Project):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.cell = "first"
+        self.kernel, self.client = start_new_kernel(cwd=folder)
+
+    def run(self, *builders, take_over=False):
+        content = {"code": self.script(builders, take_over), "silent": False}
+        request = self.client.session.msg(
+            "execute_request", content, metadata={"cellId": self.cell}
+        )
+        self.client.shell_channel.send(request)
+        while True:
+            reply = self.client.get_shell_msg(timeout=120)
+            if reply["parent_header"]["msg_id"] == request["header"]["msg_id"]:
+                return reply["content"].get("evalue", "") or reply["content"].get("ename", "")
+
+    def close(self):
+        super().close()
+        self.client.stop_channels()
+        self.kernel.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def project(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    made = getattr(request, "param", Project)(tmp_path)
+    yield made
+    made.close()
+
+
+everywhere = pytest.mark.parametrize("project", [Project, Script, Module, Notebook], indirect=True)
+
+
+@everywhere
+def test_a_flat_map_with_a_new_name_and_new_code_is_refused(project):
+    assert not project.run("Flat(source, target, name='old')")
+    newer = "Flat(source, target, factor=2, name='newer')"
+    assert "'old' built from the same source" in project.run(newer)
+    assert not project.run(newer, take_over=True)
+    assert total(project.target) == 42
+    assert not project.run(newer, "Flat(source, target, name='second')")
+    assert total(project.target) == 63
+
+
+@everywhere
+def test_a_new_name_with_a_query_that_jumps_is_refused(project):
+    assert not project.run(f"Map(source, target, name='early', query={LOW})")
+    late = f"Map(source, target, name='late', query={HIGH})"
+    assert "documents of 'early', which" in project.run(late)
+    assert total(project.target) == 3
+    assert not project.run(late, take_over=True)
+    assert total(project.target) == 11
+
+
+@pytest.mark.parametrize("maker", ["Map", "Group", "Flat", "Join", "by_key"])
+@pytest.mark.parametrize(
+    ("source", "query", "expected"), [("source", HIGH, 11), ("other", None, 81)]
+)
+def test_a_rename_that_keeps_no_item_leaves_no_ghosts(project, maker, source, query, expected):
+    assert not project.run(f"{maker}(source, target, name='early', query={LOW})")
+    late = f"{maker}({source}, target, name='late', query={query})"
+    assert "documents of 'early', which build.py no longer has" in project.run(late)
+    assert not project.run(late, take_over=True)
+    assert not project.run(late)
+    assert total(project.target) == expected
+
+
+def test_the_old_documents_stay_once_both_builders_were_listed(project):
+    early, late = (f"Map(source, target, name='{n}', query={q})" for n, q in [(1, LOW), (2, HIGH)])
+    assert [project.run(early), project.run(early, late), project.run(late)] == ["", "", ""]
+    assert total(project.target) == 14
+
+
+def test_one_builder_replaces_several(project):
+    parts = [f"Map(source, target, name='part {k}', query={{'k': {k}}})" for k in range(3)]
+    assert not project.run(*parts)
+    whole = "Map(source, target, name='whole', query={'k': {'$gte': 2}})"
+    assert "'part 0' and 'part 1' and 'part 2'" in project.run(whole)
+    assert not project.run(whole, take_over=True)
+    assert total(project.target) == 18
+    assert project.target.sibling("_manifest", "owner").distinct("name") == ["whole"]
+
+
+@pytest.mark.parametrize("project", [Project, Script], indirect=True)
+def test_names_from_the_environment_are_different_builders(project, monkeypatch):
+    tenant = "Map(source, target, name='g' + os.environ['G'], query={'g': int(os.environ['G'])})"
+    for g in "01":
+        monkeypatch.setenv("G", g)
+        assert not project.run(tenant)
+    assert total(project.target) == 21
+
+
+@pytest.mark.parametrize("project", [Script], indirect=True)
+def test_another_default_name_over_the_same_source_needs_a_name_or_take_over(project):
+    assert not project.run(f"Map(source, target, query={LOW})")
+    project.file, project.arguments = project.folder / "moved.py", ["moved.py"]
+    assert "give it a name=" in project.run(f"Join(source, target, query={HIGH})")
+    assert not project.run(f"Join(source, target, query={HIGH}, name='second')")
+    assert total(project.target) == 14
+
+
+def test_a_script_runs_its_unnamed_builders_one_after_the_other(project):
+    lines = [
+        f"templates.{m}(source, target, query={q}).run()" for m, q in [("Map", LOW), ("Join", HIGH)]
+    ]
+    project.file.write_text(project.text([]) + "\n".join(lines))
+    runpy.run_path(str(project.file))
+    assert total(project.target) == 14
+
+
+@pytest.mark.parametrize("project", [Notebook], indirect=True)
+def test_named_flat_maps_in_two_cells_are_both_kept(project):
+    for factor, project.cell in enumerate(["first", "second"], 1):
+        assert not project.run(f"Flat(source, target, factor={factor}, name='{project.cell}')")
+    assert total(project.target) == 63
