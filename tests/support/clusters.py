@@ -1,6 +1,7 @@
 """Real replica sets and sharded clusters on loopback ports, for the tests and the benchmarks."""
 
 import signal
+import threading
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -56,6 +57,16 @@ class ReplicaSet:
             client.admin.command("replSetStepDown", 2, secondaryCatchUpPeriodSecs=1, force=True)
         return self.primary()
 
+    def elect(self, member):
+        """Have a member stand for primary until it wins."""
+
+        def stands():
+            client = member.client(directConnection=True)
+            with client, suppress(ConnectionFailure, OperationFailure):
+                return client.admin.command("replSetStepUp")
+
+        wait_for(stands)
+
     def __enter__(self):
         with ExitStack() as started:
             for member in self.members:
@@ -81,21 +92,27 @@ class ReplicaSet:
 
 
 class Mongos(Mongod):
-    def __init__(self, folder, config):
+    def __init__(self, folder, config, *options):
         self.port = free_port()
         command = [Path(find_mongod()).with_name("mongos"), "--nounixsocket"]
         command += ["--configdb", f"{config.name}/{config.addresses[0]}"]
-        command += ["--bind_ip", self.host, "--port", self.port]
+        command += ["--bind_ip", self.host, "--port", self.port, *options]
         Service.__init__(self, command, Path(folder) / "mongos.log")
 
 
 class ShardedCluster:
-    """A router in front of two shards, each a replica set of one."""
+    """A router in front of shards that have `sizes` members. `options` go to every process."""
 
-    def __init__(self, folder):
-        self.config = ReplicaSet(Path(folder) / "config", "--configsvr", name="config")
-        self.shards = [ReplicaSet(Path(folder) / n, "--shardsvr", name=n) for n in ("s0", "s1")]
-        self.router = Mongos(folder, self.config)
+    def __init__(self, folder, *options, sizes=(1, 1)):
+        folder = Path(folder)
+        self.config = ReplicaSet(folder / "config", "--configsvr", *options, name="config")
+        # A set of one commits only as often as it flushes its journal, and each read awaits that.
+        of_shards = ("--shardsvr", "--journalCommitInterval", "5", *options)
+        self.shards = [
+            ReplicaSet(folder / f"s{n}", *of_shards, name=f"s{n}", size=size)
+            for n, size in enumerate(sizes)
+        ]
+        self.router = Mongos(folder, self.config, *options)
         self.host, self.port, self.client = self.router.host, self.router.port, self.router.client
 
     def shard(self, database, collection, key):
@@ -116,6 +133,27 @@ class ShardedCluster:
 
     def __exit__(self, *_):
         self._started.close()
+
+
+@contextmanager
+def ticking(cluster, **login):
+    """Keep every member writing, as in a busy cluster. An idle one holds a stream back for 10 s."""
+    done = threading.Event()
+
+    def tick():
+        with ExitStack() as stack:
+            sets = (cluster.config, *cluster.shards)
+            clients = [stack.enter_context(each.client(**login)) for each in sets]
+            while not done.wait(0.05):
+                for client in clients:
+                    client.admin.command("appendOplogNote", data={"tick": True})
+
+    (thread := threading.Thread(target=tick)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 @contextmanager

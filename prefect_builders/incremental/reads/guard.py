@@ -13,6 +13,7 @@ from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import Store, as_store, is_store
+from prefect_builders.stores.maggma.inspection import read_from_primary
 
 READS = ("query", "query_one", "count", "distinct", "groupby", "newer_in")
 _LIBRARIES = ("prefect_builders.", "maggma.")
@@ -79,6 +80,7 @@ def _note_read(store: Any, caller: FrameType) -> None:
     elif id(store) not in guard.passed:
         if (identity := as_store(store).identity) in guard.readable:
             guard.passed[id(store)] = store
+            read_from_primary(store)  # in a worker, the user's module may have connected it
         elif not any(map(_decides_no_result, _frames(caller))):
             _refuse(guard.builder, store, identity)
 

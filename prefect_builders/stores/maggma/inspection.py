@@ -9,8 +9,8 @@ from gridfs import GridFS
 from pymongo.collection import Collection
 
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores.mongo.connection import CURRENT
 from prefect_builders.stores.mongo.connector import anonymous, servers_of
+from prefect_builders.stores.mongo.current import FROM_PRIMARY, CurrentCollection
 from prefect_builders.stores.mongo.store import MongoStore
 from prefect_builders.stores.secrets import remember
 
@@ -58,10 +58,10 @@ def connect(obj: Any) -> None:
 
 def read_from_primary(obj: Any) -> None:
     handle = getattr(obj, "_coll", None)
-    if isinstance(handle, Collection):
-        obj._coll = handle.with_options(**CURRENT)
+    if isinstance(handle, Collection) and not isinstance(handle, CurrentCollection):
+        obj._coll = CurrentCollection(handle)
     elif isinstance(handle, GridFS) and inherits(obj, "GridFSStore"):
-        database = obj._files_collection.database.with_options(**CURRENT)
+        database = obj._files_collection.database.with_options(**FROM_PRIMARY)
         obj._coll = GridFS(database, obj.collection_name)
         obj._files_collection = obj._fs._coll = database[obj._files_collection.name]
 

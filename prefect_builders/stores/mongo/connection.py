@@ -9,19 +9,13 @@ from typing import Any
 import pymongo
 from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
-from pymongo.database import Database
 from pymongo.errors import PyMongoError
-from pymongo.read_concern import ReadConcern
 
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo.current import FROM_PRIMARY, CurrentCollection
 from prefect_builders.stores.mongo.errors import unless_refused
 
 REFRESH_SECONDS = 300.0
-CURRENT: Document = {
-    "read_preference": pymongo.ReadPreference.PRIMARY,
-    "read_concern": ReadConcern(),
-}
-"""Reads that see every write. What lags behind would make a stale target look up to date."""
 
 Client = pymongo.MongoClient[Document]
 
@@ -50,14 +44,18 @@ class Connection:
             target=_refresh, args=arguments, name="mongo-sessions", daemon=True
         ).start()
 
-    def database(self, name: str) -> Database[Document]:
-        return self.client.get_database(name, write_concern=self._write_concern, **CURRENT)
+    def collection(self, database: str, name: str) -> Collection[Document]:
+        options = {"write_concern": self._write_concern, **FROM_PRIMARY}
+        return self._current(self.client.get_database(database, **options)[name])
 
     def adopt(self, collection: Collection[Document]) -> Collection[Document]:
         """A collection of the user's own, with its codec and any write concern that it has."""
         concern = collection.write_concern
         kept = concern if concern.document and concern.acknowledged else self._write_concern
-        return collection.with_options(write_concern=kept, **CURRENT)
+        return self._current(collection.with_options(write_concern=kept, **FROM_PRIMARY))
+
+    def _current(self, collection: Collection[Document]) -> Collection[Document]:
+        return CurrentCollection(collection) if self.is_router else collection
 
     @contextmanager
     def session(self) -> Iterator[ClientSession]:

@@ -22,7 +22,7 @@ TRANSIENT_CODES = frozenset(
     {6, 7, 89, 133, 202, 279, 317, 384, 9001}  # A host or a connection was lost.
     | {43, 175, 206, 237}  # So was a cursor or a session.
     | {24, 46, 50, 64, 112, 117, 262}  # A timeout or a conflict.
-    | {91, 134, 189, 10107, 11600, 11601, 11602, 13435, 13436}  # An election or a shutdown.
+    | {91, 134, 187, 189, 10107, 11600, 11601, 11602, 13435, 13436}  # An election or a shutdown.
     | {63, 150, 249, 13388}  # Data moved between shards.
     | {365, 462, 14031, 16500}  # Overload, a full disk, or Cosmos DB's rate limit.
 )

@@ -3,6 +3,9 @@
 A position holds a cluster time, the collection's UUID, and the last write that the server had made
 when the position was confirmed. That write vouches for the history before it: as long as it is in
 the oplog, nothing that the reader saw has been rolled back.
+
+mongos shows no oplog. There a reader sees only what cannot be rolled back, and a position holds
+for as long as the same processes lead the collection's shards.
 """
 
 import time
@@ -18,6 +21,8 @@ from pymongo.errors import OperationFailure
 
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, PositionLost
+from prefect_builders.stores.mongo import shards
+from prefect_builders.stores.mongo.current import plain
 from prefect_builders.stores.mongo.errors import TRANSIENT_CODES, UNAUTHORIZED
 
 KIND = "mongodb/1"
@@ -25,6 +30,7 @@ BATCH = 5_000
 LEAST_SECONDS = 5  # A replica set that is slow to answer is busy, where a shard may only be idle.
 HISTORY_LOST = (136, 286)
 WRITES = ("insert", "update", "replace", "delete")
+OTHER_PRIMARY = "a shard has another primary, and mongos cannot tell that from a restore"
 PIPELINE = [{"$project": {"documentKey._id": 1, "operationType": 1, "clusterTime": 1}}]
 
 Opener = Callable[[], AbstractContextManager[Collection[Document]]]
@@ -42,12 +48,17 @@ def open_feed(using: Opener) -> Feed | NoFeed:
         if described.get("options", {}).get("capped"):
             return NoFeed("it is capped, and may lose documents without an event")
         try:
-            collection.watch(PIPELINE, batch_size=1).close()
+            plain(collection).watch(PIPELINE, batch_size=1).close()
         except OperationFailure as error:
             _raise_if_transient(error)
             if error.code == UNAUTHORIZED:
                 return NoFeed("the login lacks the changeStream privilege, which `read` includes")
             return NoFeed(f"its server refuses a change stream, with error {error.code}")
+        if _is_router(hello) and shards.processes(plain(collection)) is None:
+            return NoFeed(
+                "a restore of its shards would go unnoticed. That takes the collStats privilege, "
+                "which `read` includes, and before MongoDB 8.3 server-side JavaScript"
+            )
     return ChangeStreamFeed(using)
 
 
@@ -80,7 +91,7 @@ class ChangeStreamFeed(Feed):
     def confirm(self, position: Position) -> Position | PositionLost:
         with self.using() as collection:
             moment, uuid = _moment(collection), _uuid(collection)
-        if position.get("primary") != moment.primary:
+        if not moment.has_primary_of(position):
             return PositionLost("an election may have rolled back what was read")
         if position["uuid"] not in (None, uuid):
             return PositionLost("it was dropped, renamed or restored")
@@ -110,29 +121,33 @@ class Moment:
 
     last: Timestamp  # Its latest write.
     settled: Timestamp  # No write before this is still under way.
-    term: int | None = None  # mongos does not tell the rest.
-    process: Any = None
+    term: int | None = None  # mongos does not tell it.
+    process: Any = None  # Behind mongos, a list with one for each shard.
 
     @property
     def primary(self) -> list[Any]:
         """Equal at two moments only if there was no election or restart between them."""
         return [self.term, self.process]
 
+    def has_primary_of(self, position: Position) -> bool:
+        """A position from before its database was made names no shard, and fits any."""
+        return (
+            position.get("primary") in (self.primary, [self.term, []]) and self.process is not None
+        )
+
 
 def _moment(collection: Collection[Document]) -> Moment:
-    database = collection.database
-    hello = database.command("hello")
+    hello = collection.database.command("hello")
     if "lastWrite" in hello:
         last = hello["lastWrite"]["opTime"]
         settled = hello["lastWrite"].get("majorityOpTime", last)["ts"]
         return Moment(last["ts"], settled, last["t"], hello["topologyVersion"]["processId"])
-    # A count asks every shard, and so learns of writes that went through another router. The
-    # second one waits until each shard has finished all writes up to that time.
-    latest = database.command("count", collection.name).get("operationTime", Timestamp(0, 0))
-    if _is_router(hello):
-        wait = {"level": "majority", "afterClusterTime": latest}
-        database.command("count", collection.name, query={"_id": None}, readConcern=wait)
-    return Moment(latest, latest)
+    if not _is_router(hello):  # It has left its replica set since the feed was opened.
+        return Moment(Timestamp(0, 0), Timestamp(0, 0))
+    # First, so that a restore between the two leaves the name of the process that it ended.
+    processes = shards.processes(plain(collection))
+    latest = shards.settle(collection)
+    return Moment(latest, latest, process=processes)
 
 
 def _position(at: Timestamp, moment: Moment, uuid: Any) -> Position:
@@ -150,8 +165,10 @@ def _check(
     undone = PositionLost("its server rolled back, was restored, or is another one")
     if position["seen"] > moment.last and moment.term is not None:
         return undone
-    if position["primary"] == moment.primary:
+    if moment.has_primary_of(position):
         return None
+    if moment.term is None:
+        return PositionLost(OTHER_PRIMARY)
     oplog = collection.database.client["local"]["oplog.rs"]
     try:
         entry = oplog.find_one({"ts": {"$gte": position["seen"]}}, ["ts", "t"])
@@ -205,7 +222,7 @@ def _read(
 def _stream(
     collection: Collection[Document], start: Timestamp, patience: float, batch: int
 ) -> Iterator[ChangeStream[Document]]:
-    with collection.watch(
+    with plain(collection).watch(
         PIPELINE,
         start_at_operation_time=start,
         max_await_time_ms=max(1, int(patience * 1000)),

@@ -191,8 +191,8 @@ class MongoStore(BSONStore):
         with translated(self.name):
             if self._connector.given is not None and not self._is_sibling:
                 return connection.adopt(self._connector.given)
-            database = connection.database(self._connector.database_name(self))
-            return database[self.collection_name]
+            database = self._connector.database_name(self)
+            return connection.collection(database, self.collection_name)
 
     @contextmanager
     def _using(self) -> Iterator[Collection[Document]]:

@@ -1,8 +1,7 @@
 """Builders on replica sets and on a sharded cluster, with members that lag, die and refuse."""
 
-import threading
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import datetime
 
 import pytest
@@ -13,7 +12,7 @@ from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.incremental.changes import feed_reading
 from prefect_builders.stores import MongoURIStore
 from prefect_builders.stores.mongo import connector
-from tests.support.clusters import FAIL_POINTS, ReplicaSet, ShardedCluster, fail_point
+from tests.support.clusters import FAIL_POINTS, ReplicaSet, ShardedCluster, fail_point, ticking
 from tests.support.commands import Commands
 
 THEN, NOW = datetime(2024, 1, 1), datetime(2024, 1, 2)
@@ -143,26 +142,6 @@ def test_writes_wait_for_the_journal_beside_an_arbiter(needs_mongod, tmp_path, o
             with on(replicas, "items", event_listeners=[commands], **options) as store:
                 store.update({"k": 1})
     assert [sent["writeConcern"] for sent in commands.named("update")] == [{"j": True}] * 2
-
-
-@contextmanager
-def ticking(cluster):
-    """Keep every member writing, as in a busy cluster. An idle one holds a stream back for 10 s."""
-    done = threading.Event()
-
-    def tick():
-        with ExitStack() as stack:
-            clients = [stack.enter_context(r.client()) for r in (cluster.config, *cluster.shards)]
-            while not done.wait(0.05):
-                for client in clients:
-                    client.admin.command("appendOplogNote", data={"tick": True})
-
-    (thread := threading.Thread(target=tick)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 class TestSharded:

@@ -1,0 +1,44 @@
+"""What mongos lets a login with the `read` role know of the shards behind it."""
+
+from bson import Timestamp
+from pymongo.collection import Collection
+from pymongo.errors import OperationFailure
+
+from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo.errors import TRANSIENT_CODES
+
+NO_DATABASE = 26
+NEW_ID: Document = {"$createObjectId": {}}  # since MongoDB 8.3
+NEW_ID_BY_SCRIPT: Document = {
+    "$function": {"body": "function() { return ObjectId(); }", "args": [], "lang": "js"}
+}
+
+
+def settle(collection: Collection[Document]) -> Timestamp:
+    """A time after every write to the collection so far. No shard can undo one before it."""
+    # A count asks every shard, and so learns of writes that went through another router. The
+    # second one waits until each shard has finished all writes up to that time.
+    database, name = collection.database, collection.name
+    latest: Timestamp = database.command("count", name).get("operationTime", Timestamp(0, 0))
+    wait = {"level": "majority", "afterClusterTime": latest}
+    database.command("count", name, limit=1, readConcern=wait)
+    return latest
+
+
+def processes(collection: Collection[Document]) -> list[str] | None:
+    """A name for each mongod process that now leads a shard of the collection. None if refused.
+
+    No disk is restored under a running process, so the same names mean the same history. Nothing
+    that we may read has them, but each process draws five random bytes when it starts, and puts
+    them in the middle of every ObjectId that it makes.
+    """
+    for new_id in (NEW_ID, NEW_ID_BY_SCRIPT):
+        try:
+            shards = collection.aggregate([{"$collStats": {}}, {"$project": {"id": new_id}}])
+            return sorted(shard["id"].binary[4:9].hex() for shard in shards)
+        except OperationFailure as error:
+            if error.code in TRANSIENT_CODES:
+                raise
+            if error.code == NO_DATABASE:
+                return []
+    return None
