@@ -321,11 +321,16 @@ def live(make, folder, steps, first_seed=0, project=Project):
     return endings
 
 
-if __name__ == "__main__":
+def main(project):
+    """A long run on SQLite. The command line has the steps, and perhaps the first seed."""
     with tempfile.TemporaryDirectory() as temporary:
 
         def sqlite(name, key):
-            project = name.lstrip("abcdefghijklmnopqrstuvwxyz")
-            return SQLiteStore(f"{temporary}/{project}.db", name, key=key)
+            seed = name.lstrip("abcdefghijklmnopqrstuvwxyz")
+            return SQLiteStore(f"{temporary}/{seed}.db", name, key=key)
 
-        print(dict(live(sqlite, temporary, *map(int, sys.argv[1:]))))
+        print(dict(live(sqlite, temporary, *map(int, sys.argv[1:]), project=project)))
+
+
+if __name__ == "__main__":
+    main(Project)

@@ -4,7 +4,6 @@
 """
 
 import sys
-import tempfile
 from contextlib import suppress
 from unittest import mock
 
@@ -12,7 +11,6 @@ from prefect_builders import ConfigurationError
 from prefect_builders.engine.template import planning
 from prefect_builders.incremental.changes.feed_reading import read_feeds
 from prefect_builders.incremental.plan import Reason
-from prefect_builders.stores import SQLiteStore
 from prefect_builders.stores.feed import PositionLost
 from tests.support import model
 
@@ -95,12 +93,4 @@ class ForgetfulProject(FollowedProject):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-
-        def sqlite(name, key):
-            project = name.lstrip("abcdefghijklmnopqrstuvwxyz")
-            return SQLiteStore(f"{temporary}/{project}.db", name, key=key)
-
-        print(
-            dict(model.live(sqlite, temporary, *map(int, sys.argv[1:]), project=ForgetfulProject))
-        )
+    model.main(ForgetfulProject)
