@@ -65,6 +65,7 @@ class OpenRun:
 
     role: str
     plan: StoredPlan
+    code: tuple
     reads_rate: bool
     inputs: dict
     clean: dict
@@ -79,12 +80,13 @@ class SteppedProject(FollowedProject):
         self.rates = make(f"rates{seed}", key="k")
         self.rates.update({"k": 0, "rate": 2})
         super().__init__(make, code, seed)
-        for _ in range(4):
+        for _ in range(8):
             self.change_extra()
 
     def step(self):
         weights = {super().step: 40, self.plan_in_steps: 8, self.take_steps: 30}
-        weights |= {self.change_extra: 5, self.change_rate: 3, self.prune: 1}
+        weights |= {self.change_extra: 5, self.change_rate: 4, self.prune: 1}
+        weights |= {self.change_and_undo: 8}
         self.random.choices(list(weights), list(weights.values()))[0]()
         self.note_changes()
 
@@ -107,6 +109,22 @@ class SteppedProject(FollowedProject):
 
     def change_rate(self):
         self.rates.update({"k": 0, "rate": self.random.choice([2, 3])})
+
+    def change_and_undo(self):
+        """An edit of the code or of the rate that is there only while something runs."""
+        if not self.open_runs:
+            return
+        run, version, rate = self.random.choice(self.open_runs), self.version, self.rates.query_one()
+        self.random.choice([self.edit_code, self.change_rate])()
+        self.note_changes()
+        for _ in range(2):
+            self.random.choice([self.run, self.plan_in_steps, self.take_steps])(run.role)
+            self.note_changes()
+        self.version = version
+        if self.rates.query_one() != rate:
+            self.rates.update(rate)
+        self.note_changes()
+        self.random.choice([self.run, self.plan_in_steps, self.take_steps])(run.role)
 
     def prune(self):
         if "cache_on" in self.extras[role := self.role()] and role in self.settled:
@@ -207,19 +225,20 @@ class SteppedProject(FollowedProject):
         self.once_built |= {(target.name, repr(doc[target.key])) for doc in built}
         return result
 
-    def plan_in_steps(self):
-        role = self.role()
+    def plan_in_steps(self, role=None):
+        role = role or self.role()
         given = self.random.choice([{}] * 4 + [{"full": True}, {"retry_failed": False}])
         options = Options(chunks=self.random.randint(1, 3), workers=1, retries=0, **given)
         if plan := self.try_step(role, lambda builder: prechunk(builder, options)):
             reads = isinstance(self.settings[role]["factor"], Rate)
-            run = OpenRun(role, plan, reads, self.inputs(role, reads), *self.clean_build(role))
+            inputs, code = self.inputs(role, reads), self.code_of(role)
+            run = OpenRun(role, plan, code, reads, inputs, *self.clean_build(role))
             self.open_runs = [*self.open_runs, run][-MOST_OPEN_RUNS:]
 
-    def take_steps(self):
-        if not self.open_runs:
+    def take_steps(self, role=None):
+        if not (runs := [run for run in self.open_runs if role in (None, run.role)]):
             return
-        run, share = self.random.choice(self.open_runs), self.random.choice([0, 0.5, 1, 1])
+        run, share = self.random.choice(runs), self.random.choice([0, 0.5, 1, 1])
         before = results(self.documents(run.role), run.role)
         for chunk in self.random.sample(range(1, run.plan.chunks + 1), run.plan.chunks):
             if self.random.random() < share:
@@ -261,6 +280,11 @@ class SteppedProject(FollowedProject):
         for run in self.open_runs:
             was, now = run.inputs, self.inputs(run.role, run.reads_rate)
             run.unsteady |= {item for item in {*was, *now} if was.get(item) != now.get(item)}
+            if run.plan.whole and run.plan.stages == 1 and run.code != self.code_of(run.role):
+                run.unsteady |= {*was, *now}  # its one chunk is a whole run, of whatever code
+
+    def code_of(self, role):
+        return self.version, dict(self.settings[role]), dict(self.extras[role])
 
     def inputs(self, role, reads_rate):
         names, found = ROLES[role][0], defaultdict(list)
