@@ -10,14 +10,15 @@ import random
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
 from bson import ObjectId
 
 from prefect_builders import ConfigurationError
-from prefect_builders.incremental.manifest.listing import listing_of
+from prefect_builders.incremental.manifest.listing import separate_listing
+from prefect_builders.incremental.manifest.program import Program
 from prefect_builders.stores import SQLiteStore
 from tests.support.shop import DAY, THEN
 
@@ -221,10 +222,18 @@ class Project:
         maker = getattr(sys.modules["model_builders"], role.title())
         return maker(source, self.stores[target], **settings)
 
+    @contextmanager
+    def as_a_file(self):
+        """The builders made in this block are all that one file defines."""
+        names = [settings["name"] for settings in self.settings.values()]
+        with separate_listing() as listing:
+            listing.file = Program("project.py", f"{BUILDERS}{names}", loaded=True)
+            yield
+
     def attempt(self, role, from_file, **options):
         environment = {"OUTAGE": " ".join(map(str, self.outage))}
         sys.modules.update(self.code[self.version])
-        with listing_of("project.py") if from_file else nullcontext():
+        with self.as_a_file() if from_file else nullcontext():
             listed = {each: self.builder(each) for each in (ROLES if from_file else [role])}
         with mock.patch.dict(os.environ, environment):
             return listed[role].run(chunks=self.random.randint(1, 3), **options)

@@ -114,7 +114,11 @@ class SteppedProject(FollowedProject):
         """An edit of the code or of the rate that is there only while something runs."""
         if not self.open_runs:
             return
-        run, version, rate = self.random.choice(self.open_runs), self.version, self.rates.query_one()
+        run, version, rate = (
+            self.random.choice(self.open_runs),
+            self.version,
+            self.rates.query_one(),
+        )
         self.random.choice([self.edit_code, self.change_rate])()
         self.note_changes()
         for _ in range(2):
@@ -211,7 +215,7 @@ class SteppedProject(FollowedProject):
         """What the call gives for a builder of its own, or None. No step loses a good document."""
         before, result = self.documents(role), None
         with self.as_a_job():
-            with model.listing_of("project.py"):
+            with self.as_a_file():
                 listed = {each: self.builder(each) for each in ROLES}
             try:
                 result = call(listed[role])

@@ -79,7 +79,7 @@ class FollowedProject(model.Project):
             return plan.to_build, plan.to_delete, plan.unchanged, orphans
 
         sys.modules.update(self.code[self.version])
-        with model.listing_of("project.py"):
+        with self.as_a_file():
             builders = {each: self.builder(each) for each in model.ROLES}
         with suppress(ConfigurationError):
             plan = builders[role].plan()
