@@ -76,7 +76,9 @@ def run(
         terminal.say_json(result)
     else:
         terminal.say(result.summary())
-    return 0 if result.ok else 1
+    if result.ok:
+        return 0
+    return 2 if getattr(result, "refused", False) else 1
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from prefect_builders.engine.queries import read_query
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import logger_of
 from prefect_builders.engine.steps.finalize import finalize as finalize_run
+from prefect_builders.engine.steps.finalize import notes_on
 from prefect_builders.engine.steps.prechunk import prechunk as plan_first
 from prefect_builders.engine.steps.prechunk import prechunk_next
 from prefect_builders.engine.steps.process import process as process_chunk
@@ -121,6 +122,8 @@ def finalize(
     """End a run whose chunks are done, and print its report."""
     with _loaded(file, select, as_json, verbose) as (builder, _):
         report = finalize_run(builder, run)
+        for note in notes_on(builder, run, report):
+            terminal.note(note)
     return _conclude(report, as_json)
 
 

@@ -21,12 +21,15 @@ class Step:
         Why it failed, or was skipped.
     report : Report or None
         A builder's own report.
+    refused : bool
+        Whether it failed for its usage or configuration.
     """
 
     state: Literal["done", "failed", "skipped"]
     error: str = ""
     report: Report | None = None
     seconds: float = 0.0
+    refused: bool = False
 
     def summary(self, name: str) -> str:
         if self.report:
@@ -47,6 +50,12 @@ class GraphReport(Report):
         errors = tuple(step.summary(n) for n, step in steps.items() if step.state != "done")
         report = cls(builder=name, ok=not errors, seconds=seconds, steps=steps)
         return report + replace(total, errors=errors)
+
+    @property
+    def refused(self) -> bool:
+        """Whether all that was started was refused, as it is for a query that is not valid."""
+        started = [step for step in self.steps.values() if step.state != "skipped"]
+        return bool(started) and all(step.refused for step in started)
 
     def summary(self) -> str:
         """The counts, and a line for each step."""

@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 from prefect_builders.dataflow.graph import Graph
 from prefect_builders.dataflow.report import Step
 from prefect_builders.engine.report import BuildFailed, Report
+from prefect_builders.errors import ConfigurationError
 from prefect_builders.workers import explain
 
 POLL_SECONDS = 0.2
@@ -82,7 +83,7 @@ class Scheduler:
         return self._steps[name].state == "failed"
 
     def _run_step(self, name: str) -> None:
-        started, error = time.monotonic(), ""
+        started, error, refused = time.monotonic(), "", False
         try:
             report = self.visit(name)
         except BaseException as raised:
@@ -90,5 +91,7 @@ class Scheduler:
                 raise
             report = raised.report if isinstance(raised, BuildFailed) else None
             error = str(explain(raised)) or type(raised).__name__
-        step = Step("failed" if error else "done", error, report, time.monotonic() - started)
+            refused = isinstance(raised, ConfigurationError)
+        seconds = time.monotonic() - started
+        step = Step("failed" if error else "done", error, report, seconds, refused)
         self._finished.put((name, step))

@@ -33,6 +33,10 @@ class Ledger:
     def __init__(self, store: Store, builder: str, run: str) -> None:
         self.store, self.builder, self.run = store, builder, f"{builder}/{run}"
 
+    @property
+    def run_id(self) -> str:
+        return self.run.removeprefix(f"{self.builder}/")
+
     @classmethod
     def of_run(cls, store: Store, entry: str) -> Ledger:
         """The ledger of a run that is under way, by its `run`."""
@@ -50,10 +54,17 @@ class Ledger:
     def _save(self, entry: str, **fields: Any) -> None:
         self.store.update([{KEY: entry, **stamp(self.run), **fields}])
 
-    def open(self, resume_last: bool) -> None:
-        """Start the run, or go on with it, or with the builder's last one. Old runs are pruned."""
+    def is_complete(self) -> bool:
+        return bool(self._read(self.run).get("complete"))
+
+    def open(self, resume_last: bool, may_repeat: bool = True) -> None:
+        """Start the run, or go on with it, or with the builder's last one. Old runs are pruned.
+
+        A last run that is complete gives way to a new one, if the builder `may_repeat` its writes.
+        """
         runs = self._runs()
-        if resume_last and runs and all(run["run"] != self.run for run in runs):
+        resumable = runs and not (may_repeat and runs[0]["complete"])
+        if resume_last and resumable and all(run["run"] != self.run for run in runs):
             self.run = runs[0]["run"]
         header = self._read(self.run)
         self.is_new, self.complete = KEY not in header, header.get("complete", False)

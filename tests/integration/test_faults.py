@@ -226,7 +226,6 @@ def test_retrying_a_run_does_only_its_failed_chunk(mongo, calls, kind, by):
     else:
         failing(builder, retries=0)
         report = flow(retry_failed=True)
-        assert flow(retry_failed=True).chunks == 0
     assert (report.built, target.count()) == (4, 12)
     assert calls.counts() == {"tried": 2, "written": 3, "finalize": 1}
     assert mongo("target._runs", key="entry").count() == 1

@@ -396,3 +396,64 @@ def test_the_builder_that_planned_can_finalize_as_in_a_fan_out(pair):
     plan = prechunk(parent := Counting(*pair), OPTIONS)
     process_all(lambda: Counting(*pair), plan)
     assert finalize(parent, plan.run).built == 12
+
+
+def test_the_phases_of_a_map_reduce_that_cannot_be_split_have_one_code(pair, mongo):
+    def make(factor=1):
+        builder = totals(pair[0], mongo("sums", key="g"), factor)
+        builder.build_mode = "one process"
+        return builder
+
+    plan = prechunk(make(), OPTIONS)
+    with pytest.raises(ConfigurationError, match="is not as it was"):
+        process(make(10), plan.run, 1)
+    process_all(make, plan)
+    with pytest.raises(ConfigurationError, match="is not as it was"):
+        finalize(make(10), plan.run)
+    make(10).run(limit=5)
+    with pytest.raises(ConfigurationError, match="plan no longer holds"):
+        finalize(make(), plan.run)
+    assert make().target.count() == 0
+    assert (in_steps(make)[1].ok, column(make().target, "sum")) == (True, {0: 36, 1: 42})
+
+
+def test_a_plan_does_not_hold_again_when_an_edit_that_ran_is_undone(pair):
+    process_all(partial(Multiply, *pair), plan := prechunk(Multiply(*pair), OPTIONS))
+    Multiply(*pair, multiplier=3).run()
+    Multiply(*pair).run(limit=1)
+    with pytest.raises(ConfigurationError, match="plan no longer holds"):
+        finalize(Multiply(*pair), plan.run)
+
+
+@pytest.mark.parametrize("settings", [{}, {"cache_on": ["k"]}])
+def test_results_from_a_passing_state_of_a_store_are_not_kept(pair, mongo, settings):
+    (rates := mongo("rates", key="k")).update({"k": 0, "rate": 2})
+
+    def make():
+        return MapBuilder.from_function(
+            lambda doc: {"a": rates.query_one()["rate"]}, *pair, **settings
+        )
+
+    plan = prechunk(make(), OPTIONS)
+    rates.update({"k": 0, "rate": 3})
+    process_all(make, plan)
+    rates.update({"k": 0, "rate": 2})
+    assert (make().run().ok, set(column(pair[1], "a").values())) == (True, {2})
+
+
+def test_retrying_failures_builds_afresh_after_a_complete_run(pair):
+    make, retry = partial(ChunkedDouble, *pair), replace(OPTIONS, retry_failed=True)
+    in_steps(make)
+    edit(pair[0], 0, a=50)
+    assert (in_steps(make, retry)[1].built, column(pair[1], "a")[0]) == (12, 100)
+
+
+def test_retrying_failures_finalizes_the_run_that_it_resumed(pair, calls):
+    make = partial(ChunkedDouble, *pair, hook=lambda step, _: calls.add(step))
+    process(make(), prechunk(make(), OPTIONS).run, 1)
+    retry = prechunk(make(), replace(OPTIONS, retry_failed=True))
+    other = prechunk(make(), OPTIONS)
+    process_all(make, retry)
+    assert finalize(make(), retry.run).ok
+    process_all(make, other)
+    assert (finalize(make(), other.run).built, calls.counts()["finalize"]) == (12, 2)

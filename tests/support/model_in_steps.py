@@ -221,9 +221,9 @@ class SteppedProject(FollowedProject):
                 result = call(listed[role])
             except BuildFailed:
                 pass
-            except (ConfigurationError, HeldBack) as error:
+            except (ConfigurationError, HeldBack):
                 self.endings["steps refused"] += 1
-                assert self.documents(role) == before, error
+                assert self.documents(role) == before
         target = self.stores[ROLES[role][1]]
         built = target.query({"_build": {"$exists": True}})
         self.once_built |= {(target.name, repr(doc[target.key])) for doc in built}

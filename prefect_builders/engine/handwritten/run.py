@@ -83,9 +83,8 @@ class HandWrittenRun(Run):
         def opened(store: Store) -> ledger.Ledger:
             self._cleanup.callback(store.close)
             book = ledger.Ledger(store, name, self.setting.run_id)
-            book.open(
-                resume_last=bool(self.options.retry_failed) and not self._adapter.records_failures
-            )
+            resume = bool(self.options.retry_failed) and not self._adapter.records_failures
+            book.open(resume, may_repeat=self._adapter.idempotent)
             return book
 
         if builder.targets and not self.setting.serial:

@@ -58,24 +58,27 @@ class Basis:
         recorded = _digest_of(records.manifest) if records.lasting else ""
         return replace(self, owner=records.target.owner, recorded=recorded)
 
-    def check(self, stage: Any, name: str, run: str) -> None:
-        """Refuse another builder than was planned, and a plan that a later run has replaced."""
+    def check(self, stage: Any, name: str, run: str, is_recorded: bool) -> None:
+        """Refuse another builder than was planned, and a plan that a later run has replaced.
+
+        The manifest can tell of the latter once the stage `is_recorded` there.
+        """
         now, refusal = self.of(stage), f"{name} is not as it was when run {run} was planned"
         if now.fingerprint.digest != self.fingerprint.digest or now.orphans != self.orphans:
             old, new = ({**each.fingerprint.parts, **each.orphans} for each in (self, now))
             parts = [part for part in old | new if old.get(part) != new.get(part)]
+            unsplit = "" if self.owner else 'set build_mode = "one process" or, '
             raise ConfigurationError(
                 f"{refusal}. It differs in: {', '.join(parts[:PARTS_NAMED]) or 'its code'}. Give "
                 "every machine the same code, or plan again. If a value differs in each process, "
-                'such as the time, set build_mode = "one process" or, if it is harmless, name it '
-                "in untracked."
+                f"such as the time, {unsplit}if it is harmless, name it in untracked."
             )
         if now.scope != self.scope:
             raise ConfigurationError(
                 f"{refusal}: it has other stores, or another query. Give every machine the same "
                 "addresses, or plan again."
             )
-        if self.recorded and self.recorded not in _recorded_beside(stage.target):
+        if is_recorded and self.recorded and self.recorded not in _recorded_beside(stage.target):
             raise ConfigurationError(
                 f"{name} has run with other code or another query since run {run} was planned, so "
                 "the plan no longer holds. Plan again."
@@ -93,4 +96,6 @@ def _recorded_beside(target: Any) -> list[str]:
 
 
 def _digest_of(record: manifest.Manifest) -> str:
-    return digest([record.owner, record.fingerprint, record.sources, record.queries.hex()])
+    # An edit that was undone may have left documents behind. Older plans have no count of them.
+    edits = [record.edits] if record.edits else []
+    return digest([record.owner, record.fingerprint, record.sources, record.queries.hex(), *edits])

@@ -15,6 +15,7 @@ from prefect_builders.engine.local import run_locally
 from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of
+from prefect_builders.engine.queries import notes_on_query
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.start import in_stages
@@ -47,10 +48,16 @@ def finalize(builder: Any, run: str) -> Report:
         return report
 
 
+def notes_on(builder: Any, run: str, report: Report) -> list[str]:
+    """Why a run built nothing, if its query matches nothing."""
+    with resumed(builder, run) as (plan, _):
+        return notes_on_query(builder, plan.options.query, report)
+
+
 def finalize_stage(builder: Any, plan: StoredPlan, values: StepLedger) -> Report:
     """It can be called again after a failure. After a success, it only repeats the report."""
-    stage, options = planned_stage(builder, plan)
     report: Report | None = values.read("report")
+    stage, options = planned_stage(builder, plan, has_run=bool(report or values.outcome(1)))
     if report:
         return report
     if not plan.whole:

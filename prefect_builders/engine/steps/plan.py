@@ -58,7 +58,7 @@ class StoredPlan:
     query : dict, optional
         The builder's own. Every step uses this one, in case it depends on the clock.
     bases : tuple of Basis
-        One for each stage up to this one. It is None for a stage that is `whole`.
+        One for each stage up to this one. It is None for a builder that one `whole` chunk builds.
     failures_allowed : int, optional
         For the whole stage, if its number of items is known.
     """
@@ -152,13 +152,15 @@ def check_shareable(builder: Any) -> None:
             )
 
 
-def planned_stage(builder: Any, plan: StoredPlan) -> tuple[Any, Options]:
+def planned_stage(builder: Any, plan: StoredPlan, has_run: bool = False) -> tuple[Any, Options]:
     """The plan's stage of the builder, with its options, if the plan still holds.
 
-    The stages before it are checked too, since it builds on what they wrote.
+    The stages before it are checked too, since it builds on what they wrote. A stage that is
+    `whole` is not in the manifest until it `has_run`.
     """
     stages = stages_of(builder, plan.options)
-    for (stage, _), basis in zip(stages, plan.bases, strict=False):
+    for number, ((stage, _), basis) in enumerate(zip(stages, plan.bases, strict=False), 1):
         if basis:
-            basis.check(stage, name_of(builder), plan.run)
+            is_recorded = number < plan.stage or has_run or not plan.whole
+            basis.check(stage, name_of(builder), plan.run, is_recorded)
     return stages[plan.stage - 1]

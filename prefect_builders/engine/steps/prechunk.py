@@ -30,6 +30,7 @@ from prefect_builders.engine.steps.state import save_state
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint import discounting_changes
+from prefect_builders.incremental.records import Records
 from prefect_builders.workers import Budget, cores
 
 USUAL_JOBS = 4
@@ -91,13 +92,21 @@ def _plan_stage(
         if reason := _why_whole(stage, its_options):
             logger_of(stage).info("%s is one chunk, because %s.", name_of(stage), reason)
             idle = is_incremental(stage) and not stage.plan(**vars(its_options)).to_build
-            plan = replace(plan, whole=True, chunks=0 if idle else 1, bases=(*bases, None))
+            basis = _basis_of_phase(stage, its_options) if len(stages) > 1 else None
+            plan = replace(plan, whole=True, chunks=0 if idle else 1, bases=(*bases, basis))
             values.entries.open(resume_last=False)
         else:
             split = _split_template if is_incremental(stage) else _split_hand_written
             plan = split(stage, its_options, setting, plan, values)
         values.save("plan", plan)  # last, so that half a plan is never taken for the whole
         return plan
+
+
+def _basis_of_phase(stage: Any, options: Options) -> Basis:
+    """The phases run in different steps, even if none of them can be split."""
+    basis = Basis.of(stage)
+    with Records(stage, take_over=options.take_over) as records:
+        return basis.with_records(records)
 
 
 def _why_whole(stage: Any, options: Options) -> str:
@@ -150,6 +159,7 @@ def _split_hand_written(
     # A fan-out finalizes with this very builder, on which `prechunk` may have set attributes.
     with discounting_changes(stage), run:
         specs = list(_plan(run, values))
+        plan = replace(plan, run_id=run.ledger.run_id)  # which may be a run that it resumes
         if not run.splittable:
             return replace(plan, whole=True, chunks=1, bases=(None,))
     jobs = min(jobs, len(specs))

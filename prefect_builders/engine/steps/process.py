@@ -68,6 +68,8 @@ def _attempt(
         report = run_locally(stage, replace(options, chunks=None), setting)
         return Outcome(counts=report, problem="" if report.ok else report.summary())
     specs = values.read(f"chunk/{chunk}")
+    if isinstance(specs[0], TemplateSpec):
+        specs = [_with_the_stores_of_now(stage, specs[0])]
     _begin(stage, specs[0])
     with loaded_for(stage, specs[0], Budget(options.workers or 1), retrying) as loaded:
         stopper.add(loaded.pool.close)
@@ -88,7 +90,16 @@ def _begin(stage: Any, spec: ChunkSpec) -> None:
     Checks(stage, owner).begin(will_write=True)
 
 
+def _with_the_stores_of_now(stage: Any, spec: TemplateSpec) -> TemplateSpec:
+    """Marks and cached results must say what the code read, as `finalize` may never come."""
+    now = stage.build_fingerprint()
+    hold_back(name_of(stage), [read.store for read in now.reads])
+    return replace(spec, tag=spec.tag._replace(fingerprint=now.digest))
+
+
 def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[Outcome]:
+    if loaded.ledger.is_complete():  # another run has resumed it, and forgotten its chunks
+        return []
     built = [loaded.ledger.built_by(spec.entry) for spec in specs]
     left = [spec for spec, count in zip(specs, built, strict=True) if count is None]
     return [Outcome(counts=Counts(built=sum(filter(None, built)))), *_build(loaded, left)]

@@ -46,6 +46,8 @@ class Manifest:
         nothing, so the next plan goes by content.
     fingerprint, likeness : str
         Its fingerprint's `code` and `likeness`. From tags alone, it has only the digest in those.
+    edits : int
+        How often a run has had other code, sources or queries than the one before it.
     parts, libraries
         As in `Fingerprint`, of the last run that left nothing stale. The parts that stand for
         stores are recorded as a run begins.
@@ -76,6 +78,7 @@ class Manifest:
     compared_with: list[str] = field(default_factory=list)
     fingerprint: str = ""
     likeness: str = ""
+    edits: int = 0
     parts: list[list[str]] = field(default_factory=list)
     libraries: list[list[str]] = field(default_factory=list)
     reads: list[Document] = field(default_factory=list)
@@ -110,8 +113,10 @@ class Manifest:
         written = program.has_written(identity.given_name)
         if program.loaded or (program.name and written) or not self.file:  # or it only imports it
             record = replace(self, file=program.name, written_in_file=written)
+        edited = (self.fingerprint, self.scope_digest) != (code, identity.scope_digest)
         return replace(
             record,
+            edits=self.edits + (edited and bool(self.name)),
             name=identity.name,
             named=identity.named,
             name_digest=identity.name_digest,

@@ -163,8 +163,10 @@ def drop_outdated_copies(builder: Any, fingerprint: TemplateFingerprint) -> None
 
 def versions_after(builder: Any, fingerprint: TemplateFingerprint, run: str) -> list[Document]:
     """What the manifest is to record. `run` is empty if the run processed nothing."""
-    versions = []
+    versions, recorded = [], _recorded_versions(builder) if fingerprint.reads else {}
     for _, store, version in fingerprint.reads:
+        # A run that overlapped this one may have been disturbed since this one was planned.
+        version = replace(version, disturbed=recorded.get(version.store, version).disturbed)
         if run and has_changed(store, version):
             message = "%s changed while %s was reading it, so the next run rebuilds everything."
             builder.logger.warning(message, store.name, builder.name)

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support import model
+from tests.support.model_in_steps import SteppedProject
 from tests.support.model_with_feeds import FollowedProject, ForgetfulProject
 
 
@@ -23,3 +24,9 @@ def test_so_it_is_with_feeds_and_lost_positions(request, tmp_path, kind, project
     endings = model.live(request.getfixturevalue(kind), tmp_path, steps, first_seed, project)
     assert endings["green"]
     assert endings["from feeds"]
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("sqlite", 500), ("mongo", 150)])
+def test_so_it_is_in_steps_with_checks_and_the_cache(request, tmp_path, kind, steps):
+    endings = model.live(request.getfixturevalue(kind), tmp_path, steps, 0, SteppedProject)
+    assert {"green in steps", "red in steps", "steps refused"} <= set(endings)
