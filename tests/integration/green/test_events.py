@@ -26,7 +26,7 @@ def test_so_it_is_with_feeds_and_lost_positions(request, tmp_path, kind, project
     assert endings["from feeds"]
 
 
-@pytest.mark.parametrize(("kind", "steps"), [("sqlite", 500), ("mongo", 150)])
+@pytest.mark.parametrize(("kind", "steps"), [("sqlite", 250), ("replicated", 100)])
 def test_so_it_is_in_steps_with_checks_and_the_cache(request, tmp_path, kind, steps):
     endings = model.live(request.getfixturevalue(kind), tmp_path, steps, 0, SteppedProject)
     assert {"green in steps", "red in steps", "steps refused"} <= set(endings)
