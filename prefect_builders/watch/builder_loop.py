@@ -21,6 +21,7 @@ from prefect_builders.engine.start import in_stages, start
 from prefect_builders.errors import BuildersError, HeldBack
 from prefect_builders.incremental.manifest.check_results import check_records_on
 from prefect_builders.stores import as_store
+from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.watch.listener import Listener
 from prefect_builders.watch.pace import QUIET_SECONDS, Pace
 from prefect_builders.watch.progress import Progress, Snapshot
@@ -47,12 +48,15 @@ class BuilderLoop:
         # A retry inside a round would keep all other changes waiting. Later rounds do it instead.
         self._options = replace(options, retries=0)
         self._incremental = is_incremental(builder)
-        self._pace = Pace(options.retry_delay, follows, self._incremental and builder.retry_failed)
+        self._pace = Pace(options.retry_delay, follows)
+        self._has_caught_up = False
         self._stopped, self._alarm = threading.Event(), threading.Event()
         stores = {store.identity: store for store in map(as_store, inputs)}
         self.listeners = [Listener(store, self.wake, self._stopped) for store in stores.values()]
         self._progress, self._logger = Progress(name), _without_repeats(logger_of(builder))
-        self._carryovers = defaultdict[str, Carryover](Carryover)  # for each stage
+        self._carryovers = defaultdict[str, Carryover](  # for each stage
+            lambda: Carryover(ItemRetries(options.retry_delay))
+        )
         self._run: Run | None = None
         self.error: BuildersError | None = None
         """What the last round raised."""
@@ -88,8 +92,9 @@ class BuilderLoop:
         for listener in self.listeners:
             listener.resume()
         self._say_if_polling()
-        retry_failed = self._pace.retries(began) if self._incremental else None
-        options = replace(self._options, retry_failed=retry_failed)
+        # The option also takes up a full rebuild that was left unfinished before the watch.
+        resumes = self._incremental and self.builder.retry_failed and not self._has_caught_up
+        options = replace(self._options, retry_failed=True if resumes else None)
         try:
             self._await_checks()
             report, self.error = in_stages(self.builder, options, self._run_stage), None
@@ -100,7 +105,10 @@ class BuilderLoop:
             report += Counts(errors=("the run failed",))
         # A hand-written builder does all its work in every run, so it gets none without a reason.
         quiet = self._poll if self.polls else QUIET_SECONDS if self._incremental else math.inf
-        self._pace.after(report, began, time.monotonic(), quiet)
+        retries = (each.retries.next_round for each in self._carryovers.values())
+        retry_at = min((at for at in retries if at > began), default=math.inf)
+        self._pace.after(report, began, time.monotonic(), quiet, retry_at)
+        self._has_caught_up |= not report.errors
         if not self._stopped.is_set() or report.built:
             self._progress.end_round(report)
         return report

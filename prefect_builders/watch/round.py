@@ -18,6 +18,7 @@ from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import BuildersError, Superseded
 from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE
+from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.workers import Pool, Supervision, Worker, WorkerContext
 
 CHUNK_SECONDS = 0.1
@@ -33,6 +34,8 @@ class Carryover:
 
     Attributes
     ----------
+    retries : ItemRetries
+        How long each failed item has yet to wait.
     pool, decision, pool_version
         The warm workers, and the fingerprint for which they were started.
     recorded : tuple
@@ -47,6 +50,7 @@ class Carryover:
         Whether a round has refused to remove so much, and none has ended since.
     """
 
+    retries: ItemRetries
     pool: Pool | None = None
     decision: Decision | None = None
     pool_version: str = ""
@@ -120,7 +124,11 @@ class Round(TemplateRun):
             )
         super()._check_plan()
 
+    def _is_due(self, key: Any) -> bool:
+        return self._carryover.retries.is_due(key)
+
     def _plan(self) -> None:
+        self._carryover.retries.begin(time.monotonic())
         super()._plan()
         kept, manifest, reading = self._carryover, self.plan.records.manifest, self.plan.reading
         kept.recorded = _definition(manifest)
@@ -167,6 +175,8 @@ class Round(TemplateRun):
             self._carryover.item_seconds = LEAST_ITEM_SECONDS + report.slowest[-1].seconds
         if not report.errors:
             self._carryover.note_size(self.plan.findings.items - report.gone)
+            logged = bool(report.failed) and self.plan.records.lasting
+            self._carryover.retries.end(time.monotonic(), logged)
         return report
 
 

@@ -136,6 +136,39 @@ def test_a_failing_item_backs_off_holds_up_nothing_and_heals(sqlite, tmp_path):
     assert (second - first >= 0.2, third - second >= 0.4, fourth - third >= 0.8) == (True,) * 3
 
 
+def test_a_new_failure_has_waits_of_its_own(sqlite, tmp_path):
+    class Slow(Scale):
+        def unary_function(self, item):
+            time.sleep(2 if item["k"] == 0 else 0)  # so that its second failure earns a long wait
+            return super().unary_function(item)
+
+    def attempts(key):
+        return [at for k, _, at in seen(tmp_path) if k == key]
+
+    source, target = sqlite("s", key="k"), sqlite("t", key="k")
+    source.update(items(range(2)))
+    (tmp_path / "fail-0").touch()
+    with watching(Slow(source, target, tmp_path)) as until:
+        until(lambda: held(target).get(1) and len(attempts(0)) == 2)
+        (tmp_path / "fail-1").touch()
+        source.update(items([1], a=100))
+        until(lambda: len(attempts(1)) >= 4)
+        (tmp_path / "fail-1").unlink()
+        until(lambda: held(target)[1] == 200)
+    assert len(attempts(0)) == 2
+
+
+def test_with_retry_failed_off_only_an_edit_brings_another_attempt(sqlite, tmp_path):
+    source, target = sqlite("s", key="k"), sqlite("t", key="k")
+    source.update(items(range(2)))
+    (tmp_path / "fail-0").touch()
+    with watching(Scale(source, target, tmp_path, retry_failed=False)) as until:
+        for a in range(5):
+            source.update(items([1], a))
+            until(lambda a=a: held(target).get(1) == 2 * a)
+    assert [k for k, _, _ in seen(tmp_path)].count(0) == 1
+
+
 @pytest.mark.parametrize("upstream_is", ["watched", "run beside"])
 def test_a_failed_check_holds_back_what_is_downstream(upstream_is, sqlite, tmp_path):
     def none_negative(target):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import pytest
 
@@ -9,7 +10,9 @@ from prefect_builders import ConfigurationError, CopyBuilder
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Report
 from prefect_builders.stores import MemoryStore
+from prefect_builders.watch import item_retries
 from prefect_builders.watch.bulletins import Bulletins, Occasion
+from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.watch.pace import Pace
 from prefect_builders.watch.progress import Snapshot
 from prefect_builders.watch.watcher import watchable
@@ -19,35 +22,54 @@ FAILED = Report(builder="b", ok=False, failed=1)
 BROKEN = Report(builder="b", ok=False, errors=("no primary",))
 
 
-def waits(pace, report, rounds, seconds=0, changed=False):
-    """The pause after each of some rounds, which all begin when they are due."""
-    found = []
+def attempts(retries, keys, rounds, start=0, seconds=0):
+    """When each key is tried, in rounds that begin when they are due. All fail, in `seconds`."""
+    found, now = {key: [] for key in keys}, start
     for _ in range(rounds):
-        began = pace.due(changed)
-        pace.after(report, began, began + seconds, quiet=10**6)
-        found.append(pace.due(changed) - began - seconds)
+        retries.begin(now)
+        due = list(filter(retries.is_due, keys))
+        for key in due:
+            found[key].append(now)
+        retries.end(now + seconds * bool(due), any_failed=bool(due))
+        now = retries.next_round
     return found
 
 
-def test_failed_items_wait_twice_as_long_each_time_and_keep_no_change_waiting():
-    pace = Pace(1, follows=False, retries_items=True)
-    assert waits(pace, FAILED, 11) == [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
-    now = pace.due(changed=True)
-    assert not pace.retries(now)
-    pace.after(replace(FAILED, failed_earlier=1), now, now, quiet=10**6)  # another item fails
-    assert pace.due(changed=False) == pytest.approx(now + 1)
+def waits(times):
+    return [later - earlier for earlier, later in pairwise(times)]
 
 
-def test_items_that_fail_slowly_get_a_small_share_of_the_time():
-    assert waits(Pace(1, False, True), FAILED, 3, seconds=5) == [1, 50, 50]
+def test_each_failed_item_waits_twice_as_long_each_time():
+    retries = ItemRetries(1)
+    old = attempts(retries, ["old"], 21)["old"]
+    assert waits(old) == pytest.approx([2, 4, 8, 16, 32, 64, 128, 256, 300, 300], rel=0.11)
+
+    retries.begin(now := old[-1] + 5)  # a round in which another item is edited, and fails
+    assert not retries.is_due("old")
+    retries.end(now, any_failed=True)
+    both = attempts(retries, ["old", "new"], 7, retries.next_round)
+    assert waits([now, *both["new"]]) == pytest.approx([1, 2, 4, 8], rel=0.11)
+    assert not both["old"]
 
 
-def test_items_are_not_tried_again_if_the_builder_says_so():
-    assert waits(Pace(1, False, retries_items=False), FAILED, 2) == [10**6, 10**6]
+def test_an_item_that_fails_slowly_gets_a_small_share_of_the_time():
+    times = attempts(ItemRetries(1), ["slow"], 5, seconds=5)["slow"]
+    assert waits(times) == pytest.approx([55, 55], rel=0.02)
+
+
+def test_very_many_failed_items_share_a_wait(monkeypatch):
+    monkeypatch.setattr(item_retries, "MOST_ITEMS", 3)
+    found = attempts(retries := ItemRetries(1), range(10), 7)
+    assert all(waits(times) == pytest.approx([2, 4, 8], rel=0.11) for times in found.values())
+    assert len(retries._waits) == 4
 
 
 def test_errors_back_off_even_while_changes_come():
-    assert waits(Pace(1, False, True), BROKEN, 7, changed=True) == [1, 2, 4, 8, 16, 30, 30]
+    pace, times = Pace(1, follows=False), []
+    for _ in range(8):
+        times.append(now := pace.due(changed=True))
+        pace.after(BROKEN, now, now, quiet=10**6, retry_at=now)
+    assert waits(times) == [1, 2, 4, 8, 16, 30, 30]
 
 
 def test_only_a_fault_that_outlasts_the_retries_is_told():

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from prefect_builders.engine.options import Options
 from prefect_builders.incremental.changes.feed_reading import FeedReading, read_feeds
@@ -40,6 +41,7 @@ def planned(
     run_id: str = "",
     sources_may_be_missing: bool = False,
     on_work: Callable[[int], None] = lambda count: None,
+    is_due: Callable[[Any], bool] = lambda key: True,
 ) -> Iterator[Planned]:
     """Work out what is stale. Nothing is written, and the result lasts as long as the block."""
     if not sources_may_be_missing:
@@ -53,5 +55,5 @@ def planned(
             options = replace(options, keep_results=False)  # which vouches only for the code
         tag = Tag(records.target.owner, records.fingerprint.digest, run, secrets.token_hex(4))
         reading = read_feeds(records, options)
-        with closing(find_work(records, options, tag, reading, on_work)) as findings:
+        with closing(find_work(records, options, tag, reading, on_work, is_due)) as findings:
             yield Planned(records, findings, options, tag, full_run, reading)

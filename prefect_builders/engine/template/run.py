@@ -52,6 +52,7 @@ class TemplateRun(Run):
                 fingerprint=fingerprint,
                 run_id=self.setting.run_id,
                 on_work=(lambda items: None) if self.setting.remote else self.pool.warm,
+                is_due=self._is_due,
             )
         )
         records, findings = self.plan.records, self.plan.findings
@@ -81,6 +82,10 @@ class TemplateRun(Run):
         )
         self._stopped: list[Outcome] = []
         self._vanished = self._cleanup.enter_context(closing(Spool[Any]()))
+
+    def _is_due(self, key: Any) -> bool:
+        """Whether an item that has failed before has waited long enough to be tried again."""
+        return True
 
     def _split_work(self) -> None:
         work, function = self.plan.findings.work, self.builder.build_function()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from prefect_builders.incremental import marks
@@ -23,7 +24,7 @@ _NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, Status)
 class Comparison:
     """Sorts candidates into `findings`. Those that are not the builder's own go to `foreign`.
 
-    `tag` is what the run will write. `retry_failed` is the option, or else the builder's setting.
+    `tag` is what the run will write. `retries` says whether to try a failed item again, by its key.
     """
 
     def __init__(
@@ -33,11 +34,11 @@ class Comparison:
         options: PlanOptions,
         findings: Findings,
         foreign: ForeignDocuments,
-        retry_failed: bool,
+        retries: Callable[[Any], bool],
     ) -> None:
         self._lineage, self._tag, self._options = lineage, tag, options
         self._findings, self._foreign = findings, foreign
-        self._full, self._retry_failed = options.full, retry_failed or options.full
+        self._full, self._retries = options.full, retries
         self._compared = "rev"
 
     def compare(self, candidates: Candidates) -> None:
@@ -105,7 +106,7 @@ class Comparison:
         return same_code and marks.same_revision(wants[1], entry.get(self._compared))
 
     def _failed_before(self, wants: Expected, status: int, failure: Failure) -> None:
-        if not self._retry_failed:
+        if not (self._full or self._retries(wants[0])):
             self._findings.count(Reason.FAILED, wants[0])
         elif self.build(wants, Reason.FAILED, status | _FAILED_BEFORE):
             return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes import candidates as changes
@@ -28,14 +29,16 @@ def find_work(
     tag: Tag,
     reading: FeedReading,
     on_work: Callable[[int], None] = lambda count: None,
+    is_due: Callable[[Any], bool] = lambda key: True,
 ) -> Findings:
     """Compare the target with the sources, for a run that would write `tag`."""
     builder, lineage = records.builder, records.lineage
     retry_failed = builder.retry_failed if options.retry_failed is None else options.retry_failed
+    retries = is_due if retry_failed else lambda key: False
     with ExitStack() as on_error:
         findings = on_error.enter_context(closing(Findings(options.limit, on_work)))
         with closing(ForeignDocuments(records, options, findings)) as foreign:
-            comparison = Comparison(lineage, tag, options, findings, foreign, retry_failed)
+            comparison = Comparison(lineage, tag, options, findings, foreign, retries)
             if _has_other_keys(records, options):
                 findings.start_over = True
                 for wants in lineage.expected_keys():
