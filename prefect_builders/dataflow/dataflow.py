@@ -16,7 +16,7 @@ from prefect_builders.dataflow.nodes.builder import BuilderNode
 from prefect_builders.dataflow.report import GraphReport
 from prefect_builders.dataflow.scheduler import Scheduler
 from prefect_builders.dataflow.shared_stores import SharedStores
-from prefect_builders.dataflow.store_order import collections_of, store_links
+from prefect_builders.dataflow.store_order import collections_of, optional_links, store_links
 from prefect_builders.dataflow.type_checks import describe, fits, is_optional
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import BuildFailed, Report
@@ -27,7 +27,7 @@ from prefect_builders.workers.faults import headline
 class DataFlow:
     """A graph of nodes, in which outputs feed inputs.
 
-    A node also runs after those that write a store that it reads, with no edge between them.
+    A node also runs after those that write a store or a file that it reads, with no edge.
 
     Parameters
     ----------
@@ -93,6 +93,9 @@ class DataFlow:
             if after not in edges.upstream([before]):  # edges win: read, change and write back
                 graph.link(before, after, store)
         graph.sorter()
+        for before, after, reason in optional_links(list(self.nodes.values())):
+            if after not in graph.upstream([before]):
+                graph.link(before, after, reason)
         return graph if self._selected is None else graph.only(self._selected)
 
     def select(

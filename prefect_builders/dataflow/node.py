@@ -85,6 +85,13 @@ class Node(ABC):
         """The stores that it writes."""
         return ()
 
+    def _reads_files(self) -> Iterable[Any]:
+        """The paths that it reads. It runs after the nodes that write them, if it can."""
+        return ()
+
+    def _writes_files(self) -> Iterable[Any]:
+        return ()
+
     def with_options(self, *, retries: int | None = None, timeout: float | None = None) -> Self:
         """Set the retries, and the seconds for each attempt, that this node has in a flow."""
         check_number("timeout", timeout, least=0, whole=False)

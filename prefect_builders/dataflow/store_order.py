@@ -1,15 +1,16 @@
-"""The order that follows from which stores each node reads and writes."""
+"""The order that follows from which stores and files each node reads and writes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, permutations, product
+from pathlib import Path
 from typing import Any
 
 from prefect_builders.dataflow.node import Node
 from prefect_builders.stores import Store, as_store, is_store
 
-JSON = "json://"
+JSON, MONGODB = "json://", "mongodb://"
 
 
 def collections_of(stores: Iterable[Any]) -> dict[str, str]:
@@ -51,3 +52,31 @@ def store_links(nodes: Sequence[Node]) -> Iterator[tuple[str, str, str]]:
         for collection, name in writes[second].items():
             if collection in reads[first] and collection not in writes[first]:
                 yield second, first, name
+
+
+def optional_links(nodes: Sequence[Node]) -> Iterator[tuple[str, str, str]]:
+    """As `store_links`, for an order that is to give way if it would close a cycle.
+
+    A dataflow may read a file and then replace it. Two host names may be those of one server,
+    and waiting costs less than building from a collection that is about to change.
+    """
+    reads = {node.node_id: collections_of(node._reads()) for node in nodes}
+    writes = {node.node_id: collections_of(node._writes()) for node in nodes}
+    written = {collection for each in writes.values() for collection in each}
+    for writer, reader in permutations(nodes, 2):
+        before, after = writer.node_id, reader.node_id
+        for path, read in product(_paths(writer._writes_files()), _paths(reader._reads_files())):
+            if path.is_relative_to(read):
+                yield before, after, path.name
+        unwritten = {_without_host(each) for each in reads[after].keys() - written}
+        for collection, name in writes[before].items():
+            if _without_host(collection) in unwritten:
+                yield before, after, f"perhaps {name}"
+
+
+def _paths(given: Iterable[Any]) -> list[Path]:
+    return [Path(path).expanduser().resolve() for path in given]
+
+
+def _without_host(identity: str) -> str:
+    return identity.split("/", 3)[-1] if identity.startswith(MONGODB) else identity

@@ -192,3 +192,17 @@ def test_explain_tells_a_source_that_is_yet_to_be_built_from_a_wrong_one(job, tm
 def test_a_wrong_argument_gets_its_remedy(job, tmp_path, arguments, message):
     done = command("status", *arguments, cwd=tmp_path)
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_a_pipeline_that_is_refused_exits_as_a_builder_does(job, tmp_path):
+    job("__builders__ = [CopyBuilder(source, target), CopyBuilder(target, last)]")
+    done = command("run", "job.py", "--local", "--query", '{"k": {"$typo": 1}}', cwd=tmp_path)
+    assert (done.returncode, "$typo" in done.stdout) == (2, True)
+
+
+def test_the_last_step_says_why_a_query_matched_nothing(job, tmp_path):
+    job("__builder__ = CopyBuilder(source, target)")
+    plan = command("step", "prechunk", "job.py", "--query", '{"k": "1"}', "--json", cwd=tmp_path)
+    run = json.loads(plan.stdout)["run"]
+    done = command("step", "finalize", "job.py", "--run", run, cwd=tmp_path)
+    assert (done.returncode, "Leave out the quotes" in done.stderr) == (0, True)

@@ -235,7 +235,9 @@ def test_verify_calls_a_cached_async_function_again(stores, monkeypatch):
     async def price(doc):
         return {"a": doc["a"] * int(os.environ["RATE"])}
 
-    builder = MapBuilder.from_function(price, *stores[:2], cache_on=["a"], concurrency=2)
+    builder = MapBuilder.from_function(
+        price, *stores[:2], cache_on=["a"], concurrency=2, untracked=["RATE"]
+    )
     monkeypatch.setenv("RATE", "1")
     builder.run()
     assert verify(builder).differing == 0

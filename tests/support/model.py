@@ -31,7 +31,7 @@ HELPERS = """
 import os
 
 def worth(doc):
-    if str(doc["slot"]) in os.environ.get("OUTAGE", "").split():
+    if str(doc["slot"]) in os.path.expandvars("$OUTAGE").split():  # unseen, as a service is
         raise ConnectionError("the service is down")
     return doc["a"] + {helper}
 """

@@ -127,9 +127,11 @@ def test_retry_failed_redoes_exactly_the_matching_failures(pair, monkeypatch):
     def picky(doc):
         return {"a": doc["a"] / (doc["k"] > 3 or "HEALED" in os.environ)}
 
-    assert MapBuilder.from_function(picky, *pair).run().failed == 4
+    assert MapBuilder.from_function(picky, *pair, untracked=["HEALED"]).run().failed == 4
     monkeypatch.setenv("HEALED", "1")
-    builder = MapBuilder.from_function(picky, *pair, query={"g": 0}, retry_failed=True)
+    builder = MapBuilder.from_function(
+        picky, *pair, query={"g": 0}, retry_failed=True, untracked=["HEALED"]
+    )
     assert builder.run(chunks=3).built == 2
     assert list(builder.failures()) == []
     assert "failed" not in column(pair[1], "state").values()

@@ -51,6 +51,17 @@ def test_objects_that_name_one_collection_are_one_store(tmp_path):
         assert len(Pipeline(builders).graph().roots) == (1 if (written, read) in same else 2)
 
 
+def test_two_host_names_may_be_one_server_unless_that_makes_a_cycle():
+    def copy(name, source, target):
+        stores = (MongoStore("db", collection, host) for host, collection in (source, target))
+        return CopyBuilder(*stores, name=name)
+
+    one, other = "db.example.test", "alias.example.test"
+    first, second = copy("A", (one, "s"), (one, "a")), copy("B", (other, "a"), (other, "b"))
+    assert needs(Pipeline([second, first])) == {"A": "", "B": "A"}
+    assert needs(Pipeline([first, copy("B", (other, "a"), (other, "s"))])) == {"A": "", "B": "A"}
+
+
 def test_a_cycle_is_refused_by_name(step):
     builders = [step("A", "c", "a"), step("B", "a", "b"), step("C", "b", "c"), step("Z", "c", "z")]
     with pytest.raises(ConfigurationError, match=r"cycle, A → B → C → A: B waits for A \(t.db:a\)"):

@@ -12,6 +12,7 @@ from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.engine.report import BuildFailed
 from prefect_builders.engine.start import run_serially
 from prefect_builders.engine.validation import check
+from prefect_builders.incremental.fingerprint.declarations import tracked_entries
 
 
 class BuilderNode(ComputationalNode):
@@ -54,6 +55,9 @@ class BuilderNode(ComputationalNode):
     def _reads(self) -> Iterable[Any]:
         incremental = isinstance(self.builder, IncrementalBuilder)
         return list(self.builder.build_inputs() if incremental else self.builder.sources)
+
+    def _reads_files(self) -> Iterable[Any]:
+        return tracked_entries(self.builder) if isinstance(self.builder, IncrementalBuilder) else ()
 
     def _writes(self) -> Iterable[Any]:
         return list(self.builder.targets)

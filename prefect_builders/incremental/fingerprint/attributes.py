@@ -33,6 +33,11 @@ class Use:
     """The same without methods: `store.query(...)` is no read of a setting."""
     own_reads: set[str] = field(default_factory=set)
     """What methods read from `self` for a purpose of their own."""
+    run_words: set[str] = field(default_factory=set)
+    """The `words` outside constructors, whose effects show in attributes."""
+    altered: set[str] = field(default_factory=set)
+    computes_import: bool = False
+    """These two are as in `Syntax`."""
     handed_on: bool = False
     """Whether other code than its methods gets the builder, and so may read anything."""
 
@@ -41,6 +46,9 @@ class Use:
         expected = EXPECTED_READS.get(method or "", frozenset())
         by_text = "__dict__" in syntax.words or any(use[0] in _BY_TEXT for use in syntax.uses)
         self.words |= syntax.words | syntax.texts
+        self.run_words |= syntax.words | syntax.texts if method != "__init__" else set()
+        self.altered |= syntax.altered
+        self.computes_import |= syntax.computes_import
         self.uncalled |= (syntax.words - syntax.called) - expected
         self.uncalled |= syntax.texts - expected if by_text else set()
         if method:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import weakref
 from contextlib import suppress
@@ -16,7 +17,10 @@ MISSING: Any = object()
 
 
 class Slot(NamedTuple):
-    """A variable or an attribute. Its holder is a module's dict, a cell, an object, or None."""
+    """A variable or an attribute.
+
+    Its holder is a module's dict, the environment, a cell, an object, or None.
+    """
 
     holder: Any
     name: str
@@ -27,6 +31,8 @@ class Slot(NamedTuple):
             with suppress(ValueError):  # the cell is still empty
                 return self._replace(value=self.holder.cell_contents)
             return self
+        if self.holder is os.environ:
+            return self._replace(value=os.environ.get(self.name, MISSING))
         names = getattr(self.holder, "__dict__", self.holder) or {}
         return self._replace(value=names.get(self.name, self.value))
 
@@ -36,21 +42,31 @@ class _Note:
     subject: Any  # it is held, so that no other object can take its id
     after: Any
     before: Reading
+    authors: frozenset[str] = frozenset()
+    """The names of the builders whose runs made the change."""
 
 
 _notes: dict[tuple[int, str], _Note] = {}
 _first_seen: dict[Any, str] = {}
 
 
+def _note_on(slot: Slot, reading: Reading) -> _Note | None:
+    notes = map(_notes.get, ((id(slot.holder), slot.name), (id(slot.value), "")))
+    return next((note for note in notes if note and note.after == _state(reading)), None)
+
+
 def discounted(slot: Slot, reading: Reading) -> Reading:
     """The reading from before the runs, if the value is still as the last one left it."""
-    for key in ((id(slot.holder), slot.name), (id(slot.value), "")):
-        if (note := _notes.get(key)) and note.after == _state(reading):
-            return note.before
-    return reading
+    return note.before if (note := _note_on(slot, reading)) else reading
 
 
-def note_change(old: Slot, new: Slot, before: Reading, after: Reading) -> None:
+def authors_of(slot: Slot, reading: Reading) -> frozenset[str]:
+    return note.authors if (note := _note_on(slot, reading)) else frozenset()
+
+
+def note_change(
+    old: Slot, new: Slot, before: Reading, after: Reading, authors: frozenset[str] = frozenset()
+) -> None:
     """A value that was altered in place is noted itself, because other builders may share it."""
     place = (id(new.holder), new.name)
     subject, key = new.holder, place
@@ -59,20 +75,20 @@ def note_change(old: Slot, new: Slot, before: Reading, after: Reading) -> None:
     if _state(before) == _state(after):
         _notes.pop(key, None)
         return
-    _keep(key, subject, _state(after), replace(before, stores=()))
+    _keep(key, _Note(subject, _state(after), replace(before, stores=()), authors))
 
 
 def copy_notes(original: Any, twin: Any) -> None:
     """A shallow copy has the attributes that runs gave to its original."""
     for (holder, name), note in list(_notes.items()):
         if holder == id(original):
-            _keep((id(twin), name), twin, note.after, note.before)
+            _keep((id(twin), name), replace(note, subject=twin))
 
 
-def _keep(key: tuple[int, str], subject: Any, after: Any, before: Reading) -> None:
+def _keep(key: tuple[int, str], note: _Note) -> None:
     with suppress(TypeError):  # lists, dicts and cells have no weak references
-        subject = weakref.ref(subject, lambda _: _notes.pop(key, None))
-    _notes[key] = _Note(subject, after, before)
+        note.subject = weakref.ref(note.subject, lambda _: _notes.pop(key, None))
+    _notes[key] = note
 
 
 def with_history(key: Any, digest: str) -> str:

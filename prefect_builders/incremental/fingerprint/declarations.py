@@ -46,11 +46,15 @@ def check_untracked(names: Set[str], known: Set[str]) -> None:
         )
 
 
+def tracked_entries(builder: Any) -> list[Any]:
+    example = 'libraries and files, such as ["pymatgen", Path("model.pkl")]'
+    return _listed(builder, "track", (str, os.PathLike), example)
+
+
 def tracked_by(builder: Any) -> Tracked:
     """A `Path` is a file or a folder. Text is a library, a module of the user's, or a path."""
     tracked = Tracked()
-    example = 'libraries and files, such as ["pymatgen", Path("model.pkl")]'
-    for entry in _listed(builder, "track", (str, os.PathLike), example):
+    for entry in tracked_entries(builder):
         if isinstance(entry, str) and _add_package(entry, tracked):
             continue
         path = Path(entry).expanduser()

@@ -16,6 +16,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import (
     MISSING,
     Slot,
+    authors_of,
     forget_unused,
     note_change,
 )
@@ -94,12 +95,15 @@ def discounting_changes(builder: Any) -> Iterator[None]:
     walk = Walk(builder, {}, untracked_by(builder))
     owners = [node for node in walk.nodes if not isinstance(node, ModuleType)]
     names = [set(vars(owner)) for owner in owners]
+    authors = {at: authors_of(slot, present) for at, (slot, present, _) in walk.readings.items()}
     try:
         yield
     finally:
         forget_unused()
-        for slot, _, before in walk.readings.values():
-            note_change(slot, slot.now(), before, walk.read(slot.now()))
+        for place, (slot, present, before) in walk.readings.items():
+            after = walk.read(slot.now())
+            own = {walk.name} if after.digest != present.digest else set()
+            note_change(slot, slot.now(), before, after, authors[place] | own)
         for owner, known in zip(owners, names, strict=True):
             for name in vars(owner).keys() - known:
                 dunder = isinstance(owner, FunctionType | type) and name.startswith("__")

@@ -13,6 +13,7 @@ from prefect_builders.stores.maggma.adapter import METHODS
 from prefect_builders.stores.secrets import MASK, URI_LOGIN, Reference
 
 _NOT_CODE = {"ctx", "annotation", "returns", "type_comment", "type_params", "kind", "simple"}
+_ALTERING = {*dir(list), *dir(dict), *dir(set)} - {*dir(tuple), *dir(frozenset), *dir(Mapping)}
 
 Dotted = tuple[str, ...]
 
@@ -64,6 +65,10 @@ class Syntax:
         self.own_reads: set[str] = set()
         """The attributes that it reads from `self`."""
         self.hands_on_self = False
+        self.altered: set[str] = set()
+        """The names and attributes that it assigns, or whose members it adds or removes."""
+        self.computes_import = False
+        """Whether it imports a module whose name is not written out."""
 
     def read(self, code: Any) -> Syntax:
         self.digest = hashed(self._tree(code))
@@ -74,6 +79,7 @@ class Syntax:
         return name in self._outer
 
     def _tree(self, node: Any) -> Any:
+        self.altered.update(_altered_by(node))
         match node:
             case list():
                 return [part for each in node if (part := self._tree(each)) is not None]
@@ -162,11 +168,31 @@ class Syntax:
                 return ["super", self._tree(node.args[:1])]
             case "import_module" | "__import__", [ast.Constant(str(module)), *_]:
                 self.imports.append(("", module, ()))
+            case "import_module" | "__import__", _:
+                self.computes_import = True
         keywords = [keyword for keyword in node.keywords if keyword.arg not in left_out]
         given = node.args
         if path[-1:] == ("__init__",):  # `Base.__init__(self)` does not give the builder away
             given = [each for each in given if getattr(each, "id", "") != self._own]
         return self._fields(ast.Call(node.func, given, keywords))
+
+
+def _altered_by(node: Any) -> Iterator[str]:
+    match node:
+        case ast.Global(names) | ast.Nonlocal(names):
+            yield from names
+        case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store()):
+            yield from _holders(node)
+        case ast.Call(ast.Attribute(owner, method)) if method in _ALTERING:
+            yield from _holders(owner)
+
+
+def _holders(node: ast.expr) -> Iterator[str]:
+    """In `a.b[k].c`, all but `k`."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        yield getattr(node, "attr", "")
+        node = node.value
+    yield getattr(node, "id", "")
 
 
 def split_dotted(node: ast.expr) -> tuple[ast.expr, Dotted]:

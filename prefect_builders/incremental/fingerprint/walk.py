@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from prefect_builders.incremental.fingerprint import classes, definitions, imports, source_code
 from prefect_builders.incremental.fingerprint.attributes import Use, counted, unmangled
-from prefect_builders.incremental.fingerprint.changes import MISSING, Slot, discounted, with_history
+from prefect_builders.incremental.fingerprint.changes import (
+    MISSING,
+    Slot,
+    authors_of,
+    discounted,
+    with_history,
+)
+from prefect_builders.incremental.fingerprint.environment import variables_named
 from prefect_builders.incremental.fingerprint.origins import Origins, folders_of, place_of
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import (
@@ -24,6 +31,9 @@ from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.stores import is_store
 
 _OWN_FUNCTIONS = ("function", "mappers", "reducer", "combiner")  # what our builders are made of
+_DATA = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
+COMPUTED_IMPORTS = "import_module"
+"""In `untracked`, it says that the modules which the code imports by name decide no result."""
 
 
 class Step(NamedTuple):
@@ -48,6 +58,7 @@ class Walk:
         untracked: frozenset[str],
     ) -> None:
         self.builder, self._untracked = builder, untracked
+        self.name = str(getattr(builder, "name", None) or type(builder).__name__)
         self.steps: list[Step] = []
         self.readings: dict[tuple[int, str], tuple[Slot, Reading, Reading]] = {}
         """Each slot with what it holds, and what it held before any run changed it."""
@@ -57,6 +68,7 @@ class Walk:
         self.nodes: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._use, self._methods = Use(), dict[int, str]()
+        self._imported: set[str] = set()
         given = list(_top_functions(builder))
         written = [source_code.function_behind(each) or type(each) for each in given]
         self._tops = [*given, *filter(inspect.isfunction, written)]
@@ -71,7 +83,10 @@ class Walk:
         self._given = set(settings)
         self._number(builder)
         self._visit_all()
-        self.names |= self._use.words | self.origins.packages
+        self._count_handed_over()
+        self._count_environment()
+        self.names |= self._use.words | self.origins.packages | {COMPUTED_IMPORTS}
+        self.computes_import = self._use.computes_import and COMPUTED_IMPORTS not in untracked
 
     def _visit_all(self) -> None:
         """Code may read attributes, and those may hold more code."""
@@ -91,6 +106,19 @@ class Walk:
             self._add("queries of the look-ups", Slot(None, "", queries), is_code=False)
         if "__name__" in self._use.own_reads:
             self.steps.append(Step("class name", hashed(type(self.builder).__name__)))
+
+    def _count_handed_over(self) -> None:
+        """What another builder's run left in a variable is an input to code that only reads it."""
+        for slot, present, before in self.readings.values():
+            if present.digest != before.digest and isinstance(slot.value, _DATA):
+                own = slot.name in self._use.altered or self.name in authors_of(slot, present)
+                if not own:
+                    self.steps.append(Step(f"what a run left in {slot.name}", present.digest))
+
+    def _count_environment(self) -> None:
+        slots = [slot for slot, _, _ in self.readings.values()]
+        for slot in variables_named(self._use.words | self._imported, slots, self._use.run_words):
+            self._add(f"environment variable {slot.name}", slot, slot.name)
 
     def _attribute(self, word: str, slot: Slot) -> None:
         name = unmangled(type(slot.holder), slot.name)
@@ -212,6 +240,7 @@ class Walk:
         function: FunctionType | None = None,
         sets_up: bool = False,
     ) -> None:
+        self._imported.update(name for _, _, taken in code.imports for name in taken)
         for name, *path in code.uses:
             if code.is_outer(name):
                 self.names.add(name)

@@ -13,7 +13,7 @@ from prefect_builders.incremental import marks
 from prefect_builders.incremental.fingerprint.declarations import untracked_by
 from prefect_builders.incremental.fingerprint.parts import LENGTH, Fingerprint, fingerprint_of
 from prefect_builders.incremental.fingerprint.plain import hashed
-from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.fingerprint.walk import COMPUTED_IMPORTS, Walk
 from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.reads.kept_values import forget_kept_values
@@ -82,6 +82,7 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
     """Take it before the builder's code runs, so that no read is older than its version."""
     walk = Walk(builder, settings, untracked_by(builder))
     code, exempt = fingerprint_of(walk), {as_store(s).identity for s in stores_exempt(walk)}
+    _refuse_unseen_modules(walk, code)
     stores = {
         store.identity: (name, store)
         for name, given in _stores(walk)
@@ -105,6 +106,16 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
     return TemplateFingerprint(
         digest, all_parts, code.libraries, code.digest, likeness, reads, readable
     )
+
+
+def _refuse_unseen_modules(walk: Walk, code: Fingerprint) -> None:
+    declared = any(part.startswith(("module ", "library ")) for part in code.parts)
+    if walk.computes_import and not declared and walk.builder.version is None:
+        raise ConfigurationError(
+            f"{walk.name} imports a module whose name it computes, so an edit there would rebuild "
+            'nothing. Name the module or its package, as in track=["acme.plugins"]. If it is a '
+            f'library, or decides no result, give untracked=["{COMPUTED_IMPORTS}"].'
+        )
 
 
 def _stores(walk: Walk) -> Iterator[tuple[str, Any]]:

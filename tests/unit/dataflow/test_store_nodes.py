@@ -9,6 +9,8 @@ from prefect_builders.dataflow import (
     FunctionNode,
     MongoCSVReader,
     MongoCSVWriter,
+    PandasCSVLoader,
+    PandasCSVWriter,
     StoreReader,
     StoreWriter,
 )
@@ -175,3 +177,21 @@ def test_a_connections_password_is_never_shown():
     with pytest.raises(ConfigurationError, match="starts with mongodb://") as refused:
         MongoCSVReader("r", "ann:csv-pass-2@localhost", "db", "coll")
     assert "csv-pass" not in f"{shown} {refused.value}"
+
+
+def test_a_file_is_read_after_it_is_written_unless_it_is_written_back(tmp_path):
+    old, new = tmp_path / "old.csv", tmp_path / "new.csv"
+    old.write_text("k,a\n1,2\n")
+    new.write_text("k,a\n1,0\n")
+    source, target = MemoryStore(key="k"), MemoryStore(key="k")
+    source.update({"k": 1})
+    builder = MapBuilder.from_function(
+        lambda doc: {"text": new.read_text()}, source, target, track=[new]
+    )
+    reload, load = PandasCSVLoader("reload", new), PandasCSVLoader("load", old)
+    dataflow = DataFlow("files")
+    dataflow.add_nodes([reload, BuilderNode("build", builder)])
+    for name, path in [("save", new), ("back", old)]:
+        dataflow.add_edge(load @ "dataset" > PandasCSVWriter(name, path) @ "dataset")
+    dataflow.execute()
+    assert (reload.dataset["a"].tolist(), target.query_one()["text"].split()[1]) == ([2], "1,2")

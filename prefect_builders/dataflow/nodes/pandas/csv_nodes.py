@@ -107,6 +107,9 @@ class PandasCSVLoader(InputNode):
         )
         self.parameters.add_group("values", ["types", "na_values", "decimal", "date_format"])
 
+    def _reads_files(self) -> list[Path]:
+        return [self.parameters.path.value]
+
     def execute(self) -> None:
         path, group = self.parameters.path.value, self.parameters.get_dict_from_group
         try:
@@ -158,6 +161,9 @@ class PandasCSVWriter(OutputNode):
             delimiter=KeyValueParameter("delimiter", Delimiter, delimiter, is_mandatory=True),
             encoding=KeyValueParameter("encoding", Encoding, encoding, is_mandatory=True),
         )
+
+    def _writes_files(self) -> list[Path]:
+        return [self.parameters.path.value]
 
     def execute(self) -> None:
         given = self.parameters.get_dict()

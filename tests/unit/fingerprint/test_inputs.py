@@ -1,0 +1,91 @@
+"""What code fetches while it runs: the environment, a module by name, another builder's data."""
+
+import importlib
+import os
+from os import getenv as look_up
+
+import pytest
+
+from prefect_builders import ConfigurationError, MapBuilder
+from prefect_builders.stores import EnvSecret, MemoryStore
+from tests.support.shop import column, docs
+
+NAME = "SHOP_RATE"
+TOTALS = {}
+
+
+@pytest.fixture
+def pair():
+    source = MemoryStore(key="k")
+    source.update(docs())
+    return source, MemoryStore(key="k")
+
+
+def setting(name):
+    from os import environ
+
+    return environ.get(name)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda doc: {"a": os.environ.get("SHOP_RATE")},
+        lambda doc: {"a": look_up(NAME)},
+        lambda doc: {"a": setting("SHOP_RATE")},
+    ],
+)
+def test_an_environment_variable_counts(pair, monkeypatch, function):
+    builder = MapBuilder.from_function(function, *pair)
+    builder.run()
+    for rate in ("2", "3"):
+        monkeypatch.setenv(NAME, rate)
+        assert f"environment variable {NAME}" in builder.plan().notes[0]
+        assert (builder.run().built, column(pair[1], "a")[0]) == (6, rate)
+    monkeypatch.setenv("SHOP_OTHER", "1")
+    assert builder.run().built == 0
+
+
+def test_one_that_is_untracked_or_secret_or_set_by_the_run_does_not(pair, monkeypatch):
+    def function(doc):
+        os.environ["SHOP_THREADS"] = "1"
+        return {"a": bool(os.getenv("SHOP_TRACE") or EnvSecret("SHOP_KEY"))}
+
+    monkeypatch.setenv("SHOP_THREADS", "")
+    builder = MapBuilder.from_function(function, *pair, untracked=["SHOP_TRACE"])
+    builder.run()
+    for name in ("SHOP_TRACE", "SHOP_KEY"):
+        monkeypatch.setenv(name, "new")
+    assert builder.run().built == 0
+
+
+@pytest.mark.parametrize(
+    "remedy", [{"track": ["tests.support.runs"]}, {"untracked": ["import_module"]}, {"version": 1}]
+)
+def test_a_module_whose_name_is_computed_must_be_declared(pair, remedy):
+    def function(doc):
+        return {"a": importlib.import_module(["math", "cmath"][doc["g"]]).pi}
+
+    with pytest.raises(ConfigurationError, match="whose name it computes"):
+        MapBuilder.from_function(function, *pair).run()
+    assert MapBuilder.from_function(function, *pair, **remedy).run().built == 6
+
+
+def test_data_that_one_builder_leaves_in_a_variable_counts_for_another(pair):
+    class Adding(MapBuilder):
+        def unary_function(self, item):
+            return {}
+
+        def finalize(self):
+            TOTALS["a"] = sum(column(pair[0], "a").values())
+
+    def share(doc):
+        return {"of": TOTALS.get("a")}
+
+    first = Adding(pair[0], MemoryStore(key="k"))
+    second = MapBuilder.from_function(share, *pair)
+    for a, built in [(1, 6), (1, 0), (80, 6)]:
+        pair[0].update({**docs()[0], "a": a})
+        first.run()
+        assert second.run().built == built
+        assert set(column(pair[1], "of").values()) == {20 + a}
