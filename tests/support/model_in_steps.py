@@ -7,7 +7,7 @@ Any event may come between two steps, and a chunk may be run twice or never.
 import os
 import sys
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -179,6 +179,10 @@ class SteppedProject(FollowedProject):
             self.endings["held back"] += 1
             self.settled.discard(role)
         self.note_changes()
+
+    def run_in_part(self):
+        with suppress(HeldBack):
+            super().run_in_part()
 
     def check(self, role, report, before, after, options):
         self.check_the_checks(role, report)

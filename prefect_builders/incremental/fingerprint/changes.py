@@ -65,7 +65,7 @@ def authors_of(slot: Slot, reading: Reading) -> frozenset[str]:
 
 
 def note_change(
-    old: Slot, new: Slot, before: Reading, after: Reading, authors: frozenset[str] = frozenset()
+    old: Slot, new: Slot, before: Reading, after: Reading, authors: frozenset[str]
 ) -> None:
     """A value that was altered in place is noted itself, because other builders may share it."""
     place = (id(new.holder), new.name)

@@ -109,4 +109,6 @@ def discounting_changes(builder: Any) -> Iterator[None]:
                 dunder = isinstance(owner, FunctionType | type) and name.startswith("__")
                 if not dunder and (id(owner), name) not in walk.readings:
                     slot = Slot(owner, name, MISSING)
-                    note_change(slot, slot.now(), ABSENT, walk.read(slot.now()))
+                    note_change(
+                        slot, slot.now(), ABSENT, walk.read(slot.now()), frozenset([walk.name])
+                    )
