@@ -1,7 +1,8 @@
 """Taking a long stream a page at a time."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import accumulate, islice
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,3 +19,12 @@ def grouper(iterable: Iterable[T], n: int) -> Iterator[list[T]]:
 def pages(iterable: Iterable[T]) -> Iterator[list[T]]:
     """Lists that are short enough to be named in one query."""
     return grouper(iterable, KEYS_PER_PAGE)
+
+
+def by_size(encoded: list[bytes], size: int) -> Iterator[list[bytes]]:
+    """Lists that each end with the element that brings them to `size` bytes."""
+    totals, start = list(accumulate(map(len, encoded), initial=0)), 0
+    while start < len(encoded):
+        end = bisect_left(totals, totals[start] + size)
+        yield encoded[start:end]
+        start = end

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+import struct
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
@@ -15,29 +15,13 @@ _FIXED_SIZES = {0x01: 8, 0x07: 12, 0x09: 8, 0x10: 4, 0x12: 8}
 _TEXT = 0x02
 _UNSET = "?" * 16
 _ENDING = _UNSET.encode() + bytes(3)  # A zero closes the text, the mark and the document.
+_length_at = struct.Struct("<i").unpack_from
 
 
 def _mark_start(data: bytes) -> int:
     """Where the mark begins if it is the last element, and otherwise where the document ends."""
-    at, end = data.rfind(_MARK), len(data) - 1
-    value = at + len(_MARK)
-    return (
-        at if at > 0 and value + int.from_bytes(data[value : value + 4], "little") == end else end
-    )
-
-
-def _content_end(data: bytes, document: Document | None) -> int:
-    """Where the fields of bookkeeping begin, or -1 if any of them may lie among the content."""
-    end = _mark_start(data)
-    passed = int(data[end] != 0)
-    for element in (_SECONDS, _BUILT_AT):
-        if data.endswith(element, 4, end - 8):
-            end, passed = end - len(element) - 8, passed + 1
-    if document is not None:
-        return end if passed == len(document.keys() & marks.BOOKKEEPING) else -1
-    content = data[:end]
-    others = b"_bt\0" in content or b"_build\0" in content or b"_process_time\0" in content
-    return -1 if others else end
+    at, end = data.rfind(_MARK, 4, -5), len(data) - 1
+    return at if at > 0 and at + 8 + _length_at(data, at + 8)[0] == end else end
 
 
 def digest_of(data: bytes, document: Document | None = None) -> str:
@@ -45,19 +29,28 @@ def digest_of(data: bytes, document: Document | None = None) -> str:
 
     It is quicker if given the `document` too.
     """
-    plain = document is not None and document.keys().isdisjoint(marks.BOOKKEEPING)
-    start, end = 4, len(data) - 1 if plain else _content_end(data, document)
-    if end < 0:
+    end = _mark_start(data)
+    passed = data[end] != 0
+    if data[end - 23 : end - 8] == _SECONDS and end > 26:
+        end, passed = end - 23, passed + 1
+    if data[end - 13 : end - 8] == _BUILT_AT and end > 16:
+        end, passed = end - 13, passed + 1
+    if document is None:
+        content = data[:end]
+        whole = not (b"_bt\0" in content or b"_build\0" in content or b"_process_time\0" in content)
+    else:
+        whole = passed == len(marks.BOOKKEEPING.intersection(document))
+    return digest_up_to(data, end) if whole else marks.content_digest(from_bson(data))
+
+
+def digest_up_to(data: bytes, end: int = -1) -> str:
+    """The `content_digest` of a document that has no field of bookkeeping before `end`."""
+    if data[5:9] != _ID:
+        return marks.digest_of_elements(data[4:end])
+    size = 4 + _length_at(data, 9)[0] if data[4] == _TEXT else _FIXED_SIZES.get(data[4])
+    if size is None:
         return marks.content_digest(from_bson(data))
-    if data.startswith(_ID, 5):
-        if data[4] == _TEXT:
-            start = 13 + int.from_bytes(data[9:13], "little")
-        elif size := _FIXED_SIZES.get(data[4]):
-            start = 9 + size
-        else:
-            return marks.content_digest(from_bson(data))
-    whole = (end - start + 5).to_bytes(4, "little") + data[start:end] + b"\0"
-    return hashlib.blake2b(whole, digest_size=8).hexdigest()
+    return marks.digest_of_elements(data[9 + size : end])
 
 
 def mark_of(data: bytes) -> Document:
@@ -73,6 +66,6 @@ def with_digest(store: Store, document: Document) -> Encoded:
     mark["out"] = _UNSET
     key, data = store.encode(document)
     mark["out"] = digest = digest_of(data, document)
-    if not data.endswith(_ENDING) or next(reversed(document)) != marks.FIELD:
+    if data[-19:] != _ENDING or next(reversed(document)) != marks.FIELD:
         return store.encode(document)
-    return Encoded(key, data[: -len(_ENDING)] + digest.encode() + bytes(3))
+    return Encoded(key, data[:-19] + f"{digest}\0\0\0".encode())

@@ -13,6 +13,8 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_hexdigest
+
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.timestamps import to_datetime
@@ -24,11 +26,14 @@ TAG = "_build.tag"
 REVISION = "_build.rev"
 READ = "_build.read"
 WRITTEN = "_build.out"
-BOOKKEEPING = (FIELD, "_bt", "_process_time")
+BOOKKEEPING = frozenset({FIELD, "_bt", "_process_time"})
 LINKS = "_build.from"
 NOT_CONTENT = frozenset({"_id", *BOOKKEEPING})
 STATE_FIELDS = (TAG, "_bt", "state", "error")
 """What `is_failure` and `is_live` look at."""
+
+digest_of_elements = xxh3_64_hexdigest
+"""The digest of content, from its BSON without the length before it and the zero after it."""
 
 Revision = datetime | str
 """A source's `last_updated` where that says it all, and otherwise a digest that starts with #."""
@@ -103,7 +108,7 @@ def is_live(document: Document) -> bool:
 
 def content_digest(document: Document, left_out: Container[str] = NOT_CONTENT) -> str:
     content = {name: value for name, value in document.items() if name not in left_out}
-    return hashlib.blake2b(to_bson(content, fallback=repr), digest_size=8).hexdigest()
+    return digest_of_elements(to_bson(content, fallback=repr)[4:-1])
 
 
 def digest_in(mark: Document) -> str | None:

@@ -143,7 +143,8 @@ class ByEmittedKey(Lineage):
         revisions = [_Revision() for _ in keys]
 
         def rows() -> Iterator[tuple[Any, ...]]:
-            for pair, _ in self.pairs.with_bson(among("key", keys), _REDUCED):
+            pages = self.pairs.with_bson(among("key", keys), _REDUCED)
+            for pair in chain.from_iterable(page.documents for page in pages):
                 mark, number = pair[marks.FIELD], numbers[order_key(pair["key"])]
                 if self._is_ours(mark["tag"]):
                     revisions[number].add(marks.result_of(pair))

@@ -19,9 +19,11 @@ from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import (
     MAX_BYTES,
     Encoded,
+    Page,
     Unreadable,
     check_limits,
     from_bson,
+    in_pages,
     to_bson,
 )
 from prefect_builders.stores.documents.values import (
@@ -36,6 +38,9 @@ from prefect_builders.stores.documents.values import (
 from prefect_builders.stores.feed import Feed, NoFeed
 
 COLUMN_ROWS = 5_000
+_STORED_AS_IS = {int, str, bson.ObjectId}
+_DOLLAR = ord("$")
+_NO_KEYS = {list, bson.Regex, re.Pattern}
 
 
 class BulkAccess(ABC):
@@ -113,21 +118,34 @@ class BulkAccess(ABC):
 
         Raises `Unreadable`, after giving the others, if some cannot be decoded.
         """
+        for page in self.fetch_pages(keys, criteria, properties):
+            yield from zip(*page, strict=True)
+
+    def fetch_pages(
+        self,
+        keys: Sequence[Any],
+        criteria: Criteria = None,
+        properties: Sequence[str] | None = None,
+    ) -> Iterator[Page]:
+        """What `fetch` gives, a page at a time."""
         field = self.key
         paths = None if properties is None else projectable([field, *properties])
         unreadable: list[tuple[Document, str]] = []
         for some in key_lists(keys):
             wanted = set(map(order_key, some))
             try:
-                for doc, data in self.with_bson(both(criteria, among(field, some)), paths):
+                for page in self.with_bson(both(criteria, among(field, some)), paths):
                     # A query also finds lists that hold a key, keys that are equal under a
                     # collation, and a missing field in place of null.
-                    key = get_path(doc, field, MISSING)
-                    if key is not MISSING and order_key(key) in wanted:
-                        yield doc, data
+                    found = column(page.documents, field)
+                    if None in found or not wanted.issuperset(map(order_key, found)):
+                        found = [get_path(doc, field, MISSING) for doc in page.documents]
+                        yield page.where(k is not MISSING and order_key(k) in wanted for k in found)
+                    else:
+                        yield page
             except Unreadable as error:
-                found = error.documents
-                unreadable += [bad for bad in found if order_key(get_path(bad[0], field)) in wanted]
+                bad = error.documents
+                unreadable += [row for row in bad if order_key(get_path(row[0], field)) in wanted]
         if unreadable:
             raise Unreadable(unreadable)
 
@@ -137,44 +155,45 @@ class BulkAccess(ABC):
         """The documents with these `_id`s, which is how a feed names them, in any order."""
         paths = None if properties is None else projectable(["_id", *properties])
         for some in key_lists(ids):
-            yield from (doc for doc, _ in self.with_bson(both(among("_id", some), criteria), paths))
+            for page in self.with_bson(both(among("_id", some), criteria), paths):
+                yield from page.documents
 
-    def with_bson(
-        self, criteria: Document, paths: list[str] | None
-    ) -> Iterator[tuple[Document, bytes]]:
-        """Each matching document with its BSON, in any order."""
-        for doc in self.query(criteria=criteria, properties=paths):
-            yield doc, to_bson(doc, fallback=repr)
+    def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
+        """The matching documents, in any order."""
+        docs = self.query(criteria=criteria, properties=paths)
+        return in_pages((doc, to_bson(doc, fallback=repr)) for doc in docs)
 
     def encoded(self) -> Iterator[bytes]:
         """The BSON of every document."""
-        return (data for _, data in self.with_bson({}, None))
+        return (data for page in self.with_bson({}, None) for data in page.encoded)
 
-    def encode(self, doc: Any, *, validate: bool = True) -> Encoded:
+    def encode(self, doc: Any) -> Encoded:
         """Check and encode a document for `put`. Raises `InvalidDocument` with the reason."""
-        data, (key,) = self._encode(doc, (self.key,), validate)
-        if type(key) in (list, bson.Regex, re.Pattern):
+        data = self._checked_bson(doc)
+        key = _stored_value(doc, data, self.key)
+        if type(key) in _NO_KEYS:
             raise InvalidDocument(f"its key {self.key!r} is a list or a regular expression")
+        if self.validator is not None:
+            validation.validate(self.validator, from_bson(data))
         return Encoded(key, data)
 
     def _encode(self, doc: Any, fields: Sequence[str], validate: bool) -> tuple[bytes, list[Any]]:
         """A document's BSON, and its values for `fields` as they will be stored."""
-        data = self._to_bson(doc)
-        check_limits(data, self.max_document_bytes)
-        if type(doc) is not dict:
-            doc = from_bson(data)
-        for name in doc:
-            if type(name) is str and name[:1] == "$":
-                raise InvalidDocument(f"its field {name!r} starts with $, which MongoDB refuses")
-        values = []
-        for field in fields:
-            value = get_path(doc, field, MISSING)
-            if type(value) not in (int, str, bson.ObjectId):
-                value = key_of(from_bson(data), field)
-            values.append(value)
+        data = self._checked_bson(doc)
+        values = [_stored_value(doc, data, field) for field in fields]
         if validate and self.validator is not None:
             validation.validate(self.validator, from_bson(data))
         return data, values
+
+    def _checked_bson(self, doc: Any) -> bytes:
+        data = self._to_bson(doc)
+        check_limits(data, self.max_document_bytes)
+        if _DOLLAR in data:
+            for name in doc if type(doc) is dict else from_bson(data):
+                if type(name) is str and name[:1] == "$":
+                    problem = f"its field {name!r} starts with $, which MongoDB refuses"
+                    raise InvalidDocument(problem)
+        return data
 
     def _to_bson(self, doc: Any) -> bytes:
         return to_bson(doc)
@@ -224,6 +243,12 @@ class BulkAccess(ABC):
     def deferred(self) -> AbstractContextManager[None]:
         """A block in which a store that rewrites a whole file may save it less often."""
         return nullcontext()
+
+
+def _stored_value(doc: Any, data: bytes, field: str) -> Any:
+    """A key field's value as it will be read back. Only a few types are sure to stay the same."""
+    value = get_path(doc, field) if type(doc) is dict else None
+    return value if type(value) in _STORED_AS_IS else key_of(from_bson(data), field)
 
 
 def key_of(doc: Document, field: str) -> Any:

@@ -166,7 +166,7 @@ class StoreProxy(Proxy, Store):
     sibling = _forwarded("sibling")
     scan = _forwarded("scan")
     columns = _forwarded("columns")
-    fetch = _forwarded("fetch")
+    fetch_pages = _forwarded("fetch_pages")
     put = _forwarded("put")
     replace_if = _forwarded("replace_if")
     delete = _forwarded("delete")

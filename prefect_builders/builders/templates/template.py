@@ -233,8 +233,9 @@ def as_fields(result: Any) -> Document:
             export() if export else {n: getattr(result, n) for n in result.__dataclass_fields__}
         )
     fields = dict(result)
-    for name in ("_id", marks.FIELD, "_process_time"):
-        fields.pop(name, None)
+    fields.pop("_id", None)
+    fields.pop(marks.FIELD, None)
+    fields.pop("_process_time", None)
     return fields
 
 

@@ -99,7 +99,8 @@ class ItemFailure(NamedTuple):
         return cls.raised(error)
 
 
-class ItemResult(NamedTuple):
+@dataclass(slots=True)
+class ItemResult:
     """How an item ended, on its way to the stores. With a failure, the output is empty."""
 
     position: int

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from prefect_builders.engine.handwritten import attribute_use
@@ -56,19 +57,22 @@ class ResultWriter:
     def built(self, position: int, stamp: Document, processed: Any) -> ItemResult:
         """What `process_item` returned, marked and encoded. Raises `InvalidDocument`."""
         key, status, _ = self._spec.work[position]
-        stamp = dict(stamp)  # without the answers of look-ups, which may be large
-        mark, new, repairs = self._mark | stamp, bool(status & _NEW), bool(status & _DAMAGED)
-        documents = self.target.documents_for(key, processed, mark)
-        if not documents and (row := self.target.placeholder(key, mark)):
-            return ItemResult(position, stamp, Output(key, new, [row], placeholder=True))
-        if self.by_builder:
-            rows = list(map(self._for_builder, documents))
-            return ItemResult(position, stamp, Output(key, new, rows, documents, repairs=repairs))
-        rows = [with_digest(self.target.store, document) for document in documents]
-        return ItemResult(position, stamp, Output(key, new, rows, repairs=repairs))
+        stamp = stamp.copy()  # a plain dict, without the answers of look-ups, which may be large
+        mark, target = self._mark | stamp, self.target
+        rows: list[Encoded] = []
+        output = Output(key, rows, status & _NEW != 0, status & _DAMAGED != 0)
+        documents = target.documents_for(key, processed, mark)
+        if not documents and (row := target.placeholder(key, mark)):
+            output.rows, output.placeholder = [row], True
+        elif self.by_builder:
+            output.rows, output.documents = list(map(self._for_builder, documents)), documents
+        else:
+            for document in documents:
+                rows.append(with_digest(target.store, document))  # noqa: PERF401 - quicker for one
+        return ItemResult(position, stamp, output)
 
     def failed(self, position: int, stamp: Document, failure: ItemFailure) -> ItemResult:
-        output = Output(self._spec.work[position][0], False, ())
+        output = Output(self._spec.work[position][0], (), new=False, repairs=False)
         return ItemResult(position, dict(stamp), output, failure)
 
     def _for_builder(self, document: Document) -> Encoded:
@@ -89,7 +93,7 @@ class ResultWriter:
         refused = self._write([result.output for result in good])
         bad = [result for result in results if result.failure]
         bad += [
-            good[at]._replace(failure=ItemFailure.unstorable(why)) for at, why in refused.items()
+            replace(good[at], failure=ItemFailure.unstorable(why)) for at, why in refused.items()
         ]
         good = [result for at, result in enumerate(good) if at not in refused]
         self.target.tidy([result.output for result in good])

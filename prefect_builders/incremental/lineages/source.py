@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import chain, repeat, starmap
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.encoded import digest_of
+from prefect_builders.incremental.encoded import digest_of, digest_up_to
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import with_twins
 from prefect_builders.pages import grouper
 from prefect_builders.stores import Store, as_store
-from prefect_builders.stores.documents.encoding import Unreadable
+from prefect_builders.stores.documents.encoding import Page, Unreadable
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, both, column, get_path, order_key
 
@@ -155,26 +156,38 @@ class SourceView:
 
     def read(self, keys: Sequence[Any]) -> Iterator[SourceDocument]:
         """The documents of those keys that are there, in any order."""
-        for page in grouper(keys, PAGE):
-            for document, data, unreadable in self._fetch(page, self._properties):
-                if marks.is_live(document):
-                    key, revision = self.key_of(document), self.revision(document)
-                    if unreadable or self._asked_for_id:
-                        digest = marks.content_digest(document, self._not_content)
-                    else:
-                        digest = digest_of(data, document)
-                    document.pop(marks.FIELD, None)
-                    self.bytes_read += len(data)
-                    yield SourceDocument(key, revision, digest, document, unreadable, len(data))
+        fields = self._properties
+        found = (each for some in grouper(keys, PAGE) for each in self._fetch(some, fields))
+        return chain.from_iterable(starmap(self._as_read, found))
+
+    def _as_read(self, page: Page, unreadable: str) -> Iterator[SourceDocument]:
+        """A column at a time, as that takes a third of the time of a loop over documents."""
+        built = not marks.BOOKKEEPING.isdisjoint(chain.from_iterable(page.documents))
+        documents, encoded = page.where(map(marks.is_live, page.documents)) if built else page
+        keys, revisions = (column(documents, field) for field in self._needed)
+        if built or self.compare_content or not _as_stored(revisions):
+            revisions = list(map(self.revision, documents))
+        if unreadable or self._asked_for_id:
+            digests = [marks.content_digest(doc, self._not_content) for doc in documents]
+        elif built:
+            digests = list(map(digest_of, encoded, documents))
+        else:
+            digests = list(map(digest_up_to, encoded))
+        for document in documents if built else ():
+            document.pop(marks.FIELD, None)
+        sizes = list(map(len, encoded))
+        self.bytes_read += sum(sizes)
+        rows = zip(keys, revisions, digests, documents, repeat(unreadable), sizes)
+        return map(tuple.__new__, repeat(SourceDocument), rows)  # type: ignore[arg-type]
 
     def _fetch(
         self, keys: Sequence[Any], properties: Sequence[str] | None
-    ) -> Iterator[tuple[Document, bytes, str]]:
+    ) -> Iterator[tuple[Page, str]]:
+        """Pages, each with the reason why its documents could not be decoded, if so."""
         try:
-            for document, data in self.store.fetch(keys, self.query, properties):
-                yield document, data, ""
+            yield from zip(self.store.fetch_pages(keys, self.query, properties), repeat(""))
         except Unreadable as error:
-            yield from ((document, b"", reason) for document, reason in error.documents)
+            yield from ((Page([document], [b""]), reason) for document, reason in error.documents)
 
     def changed(self, ids: Sequence[Any]) -> list[Any]:
         """The keys of those that count among the documents that a feed named."""
@@ -197,7 +210,8 @@ class SourceView:
     def present(self, keys: Sequence[Any]) -> set[Any]:
         """The `order_key` of each of these keys that is there."""
         found = self._fetch(keys, [self.store.key, *marks.STATE_FIELDS])
-        return {order_key(self.key_of(doc)) for doc, _, _ in found if marks.is_live(doc)}
+        documents = (document for page, _ in found for document in page.documents)
+        return {order_key(self.key_of(doc)) for doc in documents if marks.is_live(doc)}
 
     def matching(self, query: Document, fields: Sequence[str] = ()) -> Iterator[Document]:
         """The documents that also match `query`, in key order."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import dropwhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
@@ -28,18 +29,19 @@ NewMark = Callable[[Any, Document], Document | None]
 """Given an item's key and one of its documents, the mark to give that, or None to leave it."""
 
 
-class Output(NamedTuple):
+@dataclass(slots=True)
+class Output:
     """The documents of one item, ready to be written."""
 
     key: Any
-    new: bool
     rows: Sequence[Encoded]
+    new: bool
+    repairs: bool
+    """Whether a document without a mark, under one of its keys, is known to have been its own."""
     documents: Sequence[Document] = ()
     """The rows as dicts, if the builder writes them in a way of its own."""
     placeholder: bool = False
     """Whether the row only says that the item has no documents."""
-    repairs: bool = False
-    """Whether a document without a mark, under one of its keys, is known to have been its own."""
 
 
 class Target:
@@ -170,7 +172,9 @@ class Target:
                 f"process_item must return a dict with the item's own {self.store.key}. "
                 "For other keys, or several documents, use FlatMapBuilder."
             )
-        return [{**processed, marks.FIELD: mark}]
+        document = dict(processed)
+        document[marks.FIELD] = mark
+        return [document]
 
     def placeholder(self, key: Any, mark: Document) -> Encoded | None:
         """A row that records an item with no documents, if this kind of target keeps one."""

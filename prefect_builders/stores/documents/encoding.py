@@ -4,6 +4,8 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import bson
@@ -22,6 +24,7 @@ from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document, opened
 
 MAX_BYTES = 16 * 2**20
+PAGE_BYTES = 32_000  # Decoded, it takes ten times that, which still fits the processor's cache.
 ID_BYTES = 17  # What the database adds to a document that has no `_id`.
 RELAXED = json_util.RELAXED_JSON_OPTIONS.with_options(
     tz_aware=False,
@@ -38,6 +41,29 @@ class Encoded(NamedTuple):
 
     key: Any
     data: bytes
+
+
+class Page(NamedTuple):
+    """Documents as they were read, and the BSON of each."""
+
+    documents: list[Document]
+    encoded: list[bytes]
+
+    def where(self, wanted: Iterable[bool]) -> "Page":
+        chosen = list(wanted)
+        return Page(*(list(compress(column, chosen)) for column in self))  # type: ignore[arg-type]
+
+
+def in_pages(found: Iterable[tuple[Document, bytes]]) -> Iterator[Page]:
+    page, size = Page([], []), 0
+    for document, data in found:
+        page.documents.append(document)
+        page.encoded.append(data)
+        if (size := size + len(data)) >= PAGE_BYTES:
+            yield page
+            page, size = Page([], []), 0
+    if size:
+        yield page
 
 
 class Duplicate(str):
@@ -93,7 +119,7 @@ class Unreadable(InvalidDocument):
 def to_bson(doc: Any, fallback: Fallback | None = None) -> bytes:
     """Encode a document, converting its values only if BSON has no type for one of them."""
     try:
-        return bson.encode(doc, codec_options=CODEC)
+        return bson.encode(doc, False, CODEC)
     except ENCODING_ERRORS:
         pass
     converted = storable(doc, fallback)
@@ -110,7 +136,7 @@ def from_bson(data: bytes) -> Document:
 def check_limits(data: bytes, max_bytes: int | None = MAX_BYTES) -> None:
     """Raise `InvalidDocument` if this document is too large, or MongoDB would refuse its shape."""
     # `_id` is always encoded first, after four bytes of length and one of type.
-    has_id = data.startswith(b"_id\0", 5)
+    has_id = data[5:9] == b"_id\0"
     if max_bytes and len(data) > max_bytes - (0 if has_id else ID_BYTES):
         raise InvalidDocument(
             f"it takes {len(data):,} bytes, and the store's limit is {max_bytes / 2**20:g} MB"

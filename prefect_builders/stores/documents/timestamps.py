@@ -34,7 +34,8 @@ def to_datetime(value: Any) -> datetime:
 
     Raises `ValueError` for anything unreadable or ambiguous.
     """
-    moment = to_exact_datetime(value)
+    is_plain = type(value) is datetime and value.tzinfo is None
+    moment: datetime = value if is_plain else to_exact_datetime(value)
     extra = moment.microsecond % 1000
     return moment - timedelta(microseconds=extra) if extra else moment
 

@@ -14,7 +14,7 @@ from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.bulk import key_of
 from prefect_builders.stores.documents.arguments import Criteria
-from prefect_builders.stores.documents.encoding import jsonable, to_bson
+from prefect_builders.stores.documents.encoding import Page, jsonable, to_bson
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, get_path, order_key, set_path
 from prefect_builders.stores.feed import NoFeed
@@ -130,11 +130,13 @@ class JSONStore(LocalStore):
         docs = super().scan(by, [self.key, *fields], criteria)
         return map(self._with_exact_time, docs)
 
-    def with_bson(
-        self, criteria: Document, paths: list[str] | None
-    ) -> Iterator[tuple[Document, bytes]]:
-        for doc, data in super().with_bson(criteria, paths):
-            yield (self._with_exact_time(doc), to_bson(doc)) if self._exact_times else (doc, data)
+    def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
+        for page in super().with_bson(criteria, paths):
+            if self._exact_times:
+                docs = list(map(self._with_exact_time, page.documents))
+                yield Page(docs, list(map(to_bson, docs)))
+            else:
+                yield page
 
     def _with_exact_time(self, doc: Document) -> Document:
         """BSON cuts a time to milliseconds, which would hide a change from a builder."""

@@ -26,7 +26,7 @@ from prefect_builders.stores.documents.arguments import (
     key_lists,
 )
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
-from prefect_builders.stores.documents.encoding import from_bson, to_bson
+from prefect_builders.stores.documents.encoding import Page, from_bson, in_pages, to_bson
 from prefect_builders.stores.documents.values import MISSING, Document, among, get_path, order_key
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.local.change_log import ChangeLog
@@ -110,13 +110,11 @@ class LocalStore(BSONStore):
             raise StoreConfigurationError(f"{self.name}: the hint {field!r} names no index")
         return documents.find(as_criteria(criteria), field)
 
-    def with_bson(
-        self, criteria: Document, paths: list[str] | None
-    ) -> Iterator[tuple[Document, bytes]]:
+    def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
         if paths is None:
-            return ((doc, data) for _, doc, data in self._find(criteria))
-        project = projector(as_projection(paths))
-        return ((part := project(doc), to_bson(part)) for _, doc, _ in self._find(criteria))
+            return in_pages((doc, data) for _, doc, data in self._find(criteria))
+        parts = map(projector(as_projection(paths)), (doc for _, doc, _ in self._find(criteria)))
+        return in_pages((part, to_bson(part)) for part in parts)
 
     def encoded(self) -> Iterator[bytes]:
         return self._documents.encoded()

@@ -8,21 +8,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import chain, islice
+from operator import attrgetter
 from typing import Any
 
 import bson
 from bson.binary import UuidRepresentation
 from bson.errors import InvalidBSON
-from bson.raw_bson import RawBSONDocument
 from pymongo import CursorType
 from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
 
 from prefect_builders.errors import InvalidDocument
+from prefect_builders.pages import by_size
 from prefect_builders.stores.documents.arguments import as_criteria
 from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
-from prefect_builders.stores.documents.encoding import Unreadable
+from prefect_builders.stores.documents.encoding import PAGE_BYTES, Page, Unreadable, in_pages
 from prefect_builders.stores.documents.values import (
     Document,
     both,
@@ -34,6 +35,7 @@ from prefect_builders.stores.documents.values import (
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.errors import UNICODE_REMEDY, unless_refused
 from prefect_builders.stores.mongo.indexes import Indexes
+from prefect_builders.stores.mongo.raw import Raw
 
 SCAN_BATCH = 5_000
 FETCH_BATCH = 1_000  # Replies of the full 16 MB are slower, as they outgrow the processor's cache.
@@ -57,7 +59,7 @@ class Reader:
         # A scan passes over bad text. The document is refused when it is fetched.
         in_scans = "replace" if handler == "strict" else handler
         scan_codec = CODEC.with_options(unicode_decode_error_handler=in_scans)
-        self._raw_codec: Any = scan_codec.with_options(document_class=RawBSONDocument)
+        self._raw_codec: Any = scan_codec.with_options(document_class=Raw)
         self.collection = collection.with_options(codec_options=scan_codec)
 
     @cached_property
@@ -156,30 +158,41 @@ class Reader:
                     f"{self.key}, or leave it out with query=."
                 )
 
-    def with_bson(
-        self, criteria: Document, paths: list[str] | None
+    def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
+        """The matching documents, and then `Unreadable` if any was."""
+        unreadable: list[tuple[Document, str]] = []
+        for batch in self.encoded(criteria, paths):
+            for encoded in by_size(batch, PAGE_BYTES):
+                try:
+                    yield Page(bson.decode_all(b"".join(encoded), self.codec), encoded)
+                except InvalidBSON:
+                    yield from in_pages(self._readable(encoded, unreadable))
+        if unreadable:
+            raise Unreadable(unreadable)
+
+    def _readable(
+        self, encoded: list[bytes], unreadable: list[tuple[Document, str]]
     ) -> Iterator[tuple[Document, bytes]]:
-        """The matching documents with their BSON, and then `Unreadable` if any was."""
-        unreadable = []
-        # One at a time, because 16 MB of BSON takes ten times that as Python objects.
-        for data in self.encoded(criteria, paths):
+        for data in encoded:
             try:
                 yield bson.decode(data, self.codec), data
             except InvalidBSON as error:
                 unreadable.append(self._describe(data, error))
-        if unreadable:
-            raise Unreadable(unreadable)
 
-    def encoded(self, criteria: Document, paths: list[str] | None) -> Iterator[bytes]:
+    def encoded(self, criteria: Document, paths: list[str] | None) -> Iterator[list[bytes]]:
+        """The BSON of the matching documents, one reply of the server's at a time."""
         raw: Any = self.collection.with_options(codec_options=self._raw_codec)
-        projection = paths and dict.fromkeys(paths, 1)
+        projection, taken = paths and dict.fromkeys(paths, 1), 0
         with (
             self.connection.session() as session,
             raw.find(
                 as_criteria(criteria), projection, batch_size=FETCH_BATCH, session=session
             ) as cursor,
         ):
-            yield from (bytes(document.raw) for document in cursor)
+            for first in cursor:
+                waiting, taken = cursor.retrieved - taken - 1, cursor.retrieved
+                batch = [first, *(cursor.to_list(waiting) if waiting else ())]
+                yield list(map(bytes, map(attrgetter("raw"), batch)))
 
     def _describe(self, data: bytes, error: InvalidBSON) -> tuple[Document, str]:
         doc = bson.decode(data, LENIENT)

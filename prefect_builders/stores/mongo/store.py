@@ -27,7 +27,7 @@ from prefect_builders.stores.documents.arguments import (
     projectable,
 )
 from prefect_builders.stores.documents.conversion import CODEC
-from prefect_builders.stores.documents.encoding import Encoded, from_bson
+from prefect_builders.stores.documents.encoding import Encoded, Page, from_bson
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.keep_open import is_kept_open
@@ -300,13 +300,13 @@ class MongoStore(BSONStore):
         with self._reading() as reader:
             yield from reader.pages(by, projectable([by, *fields]), self._as_sent(criteria), few)
 
-    def fetch(
+    def fetch_pages(
         self,
         keys: Sequence[Any],
         criteria: Criteria = None,
         properties: Sequence[str] | None = None,
-    ) -> Iterator[tuple[Document, bytes]]:
-        return super().fetch(keys, self._as_sent(criteria), properties)
+    ) -> Iterator[Page]:
+        return super().fetch_pages(keys, self._as_sent(criteria), properties)
 
     def by_id(
         self, ids: Sequence[Any], criteria: Criteria = None, properties: Sequence[str] | None = None
@@ -321,15 +321,13 @@ class MongoStore(BSONStore):
             codec = self._collection.codec_options
             return from_bson(bson.encode(as_criteria(criteria), codec_options=codec))
 
-    def with_bson(
-        self, criteria: Document, paths: list[str] | None
-    ) -> Iterator[tuple[Document, bytes]]:
+    def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
         with self._reading() as reader:
             yield from reader.with_bson(criteria, paths)
 
     def encoded(self) -> Iterator[bytes]:
         with self._reading() as reader:
-            yield from reader.encoded({}, None)
+            yield from chain.from_iterable(reader.encoded({}, None))
 
     def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
         with self._writing() as writer:

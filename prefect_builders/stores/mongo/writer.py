@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import bson
-from bson.raw_bson import RawBSONDocument
 from pymongo import ReplaceOne
 from pymongo.collection import Collection
 from pymongo.errors import BulkWriteError, DuplicateKeyError
@@ -31,17 +30,10 @@ from prefect_builders.stores.documents.values import (
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.errors import DOCUMENT_CODES, DUPLICATE_KEY
 from prefect_builders.stores.mongo.indexes import Indexes
+from prefect_builders.stores.mongo.raw import Raw
 from prefect_builders.stores.mongo.reader import prefixes
 
 SHARD_KEY = re.compile(r"shard key(?: pattern)?:? ({.*?})")
-
-
-class Raw(RawBSONDocument):
-    __slots__ = ()
-
-    def __bool__(self) -> bool:
-        # pymongo asks this of each replacement, and the inherited answer decodes the document.
-        return True
 
 
 class Writer:
