@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import pickle
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import chain, groupby
+from itertools import chain, compress, groupby, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -29,10 +29,12 @@ from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.incremental.target.flat import ORIGIN, FlatTarget
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
-from prefect_builders.stores.documents.values import Document, among, both, get_path, order_key
+from prefect_builders.stores.documents.encoding import Page
+from prefect_builders.stores.documents.values import Document, among, both, column, get_path, order_key
 
-BY_KEY = ["key", marks.TAG, marks.WRITTEN]
-_REDUCED = ["key", "emitted", "values", "last_updated", ORIGIN, marks.TAG, marks.WRITTEN]
+BY_KEY = ["key", ORIGIN, marks.TAG, marks.WRITTEN]
+"""An index that covers planning, and finds a key's pairs in the order in which they are reduced."""
+_COMPARED = ["key", marks.TAG, marks.WRITTEN]
 _COUNTING = (marks.State.OK, marks.State.ARCHIVED)
 pair_id = group_key(["source", "key"], "")
 
@@ -63,19 +65,17 @@ class Emitted:
 class _Revision:
     """The revision of one key's pairs, in whatever order they come, and in bounded memory."""
 
-    def __init__(self, results: Iterable[str] = ()) -> None:
+    def __init__(self) -> None:
         self.count = self._sum = 0
         self._tags = Counter[str]()
-        for result in results:
-            self.add(result)
 
-    def add(self, result: str) -> None:
-        """Take in `marks.result_of` a pair. In format 1 that is its tag, and not a digest."""
-        self.count += 1
-        if ":" in result:
-            self._tags[result] += 1
-        else:
-            self._sum += int(result, 16)
+    def add(self, results: list[str]) -> None:
+        """Take in `marks.result_of` some pairs. In format 1 that is a tag, and not a digest."""
+        self.count += len(results)
+        if tags := [result for result in results if ":" in result]:
+            self._tags.update(tags)
+            results = [result for result in results if ":" not in result]
+        self._sum += sum(map(int, results, repeat(16)))
 
     def __str__(self) -> str:
         digests = [str(self._sum)] if self._sum else []
@@ -96,16 +96,21 @@ class ByEmittedKey(Lineage):
         self, by_content: bool = False, near: list[Any] | None = None
     ) -> Iterator[Expected]:
         # Summed here, because MongoDB's `$group` takes six times as long as reading the index.
-        for _, group in groupby(self._rows(near), itemgetter(0)):
-            _, key, first = next(group)
-            revision = _Revision(chain([first], map(itemgetter(2), group)))  # noqa: B031
+        for _, runs in groupby(self._runs(near), itemgetter(0)):
+            revision = _Revision()
+            for _, key, results in runs:  # noqa: B007
+                revision.add(results)
             yield key, str(revision), revision.count
 
-    def _rows(self, near: list[Any] | None) -> Iterator[tuple[Any, Any, str]]:
-        for keys, tags, results in self.pairs.columns(BY_KEY, among("key", near) if near else None):
+    def _runs(self, near: list[Any] | None) -> Iterator[tuple[Any, Any, list[str]]]:
+        """The results of neighbours in the index that have one key."""
+        only = among("key", near) if near else None
+        for keys, tags, results in self.pairs.columns(_COMPARED, only):
             ours = set(filter(self._is_ours, set(tags)))
-            rows = zip(map(order_key, keys), keys, tags, results, strict=True)
-            yield from ((at, key, result or tag) for at, key, tag, result in rows if tag in ours)
+            rows = compress(zip(keys, tags, results, strict=True), map(ours.__contains__, tags))
+            for place, rows_of_key in groupby(rows, lambda row: order_key(row[0])):
+                run = list(rows_of_key)
+                yield place, run[0][0], [result or tag for _, tag, result in run]
 
     def _is_ours(self, text: str) -> bool:
         tag = marks.parse_tag(text)
@@ -142,20 +147,21 @@ class ByEmittedKey(Lineage):
         newest, emitted = [datetime.min] * len(keys), list(keys)
         revisions = [_Revision() for _ in keys]
 
-        def rows() -> Iterator[tuple[Any, ...]]:
-            pages = self.pairs.with_bson(among("key", keys), _REDUCED)
-            for pair in chain.from_iterable(page.documents for page in pages):
-                mark, number = pair[marks.FIELD], numbers[order_key(pair["key"])]
-                if self._is_ours(mark["tag"]):
-                    revisions[number].add(marks.result_of(pair))
-                    if "emitted" in pair:
-                        emitted[number] = pair["emitted"]
-                    if (date := pair.get("last_updated")) and date > newest[number]:
-                        newest[number] = date
-                    # Pickled, as the garbage collector would keep going through so many lists.
-                    yield (number, *order_key(mark["source"])), pickle.dumps(pair["values"])
+        def rows_in(page: Page) -> Iterator[tuple[Any, ...]]:
+            ours = (pair for pair in page.documents if self._is_ours(pair[marks.FIELD]["tag"]))
+            for place, some in groupby(ours, lambda pair: order_key(pair["key"])):
+                number, pairs = numbers[place], list(some)
+                revisions[number].add(list(map(marks.result_of, pairs)))
+                emitted[number] = pairs[-1].get("emitted", emitted[number])
+                newest[number] = max([newest[number], *filter(None, column(pairs, "last_updated"))])
+                # Pickled, as the garbage collector would keep going through so many lists.
+                values = map(pickle.dumps, column(pairs, "values"))
+                places = map((number,).__add__, map(order_key, column(pairs, ORIGIN)))
+                yield from zip(places, values, strict=True)
 
-        ordered = sort_on_disk(rows(), itemgetter(0), size=lambda row: len(row[1]))
+        # Whole, because MongoDB takes longer to cut fields out of a pair than we to decode them.
+        rows = chain.from_iterable(map(rows_in, self.pairs.with_bson(among("key", keys), None)))
+        ordered = sort_on_disk(rows, itemgetter(0), size=lambda row: len(row[1]))
         for number, group in groupby(ordered, lambda row: row[0][0]):
             key, revision = keys[number], str(revisions[number])
             values = chain.from_iterable(map(pickle.loads, map(itemgetter(1), group)))
