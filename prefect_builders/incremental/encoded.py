@@ -30,7 +30,7 @@ def digest_of(data: bytes, document: Document | None = None) -> str:
     It is quicker if given the `document` too.
     """
     end = _mark_start(data)
-    passed = data[end] != 0
+    passed = int(data[end] != 0)
     if data[end - 23 : end - 8] == _SECONDS and end > 26:
         end, passed = end - 23, passed + 1
     if data[end - 13 : end - 8] == _BUILT_AT and end > 16:

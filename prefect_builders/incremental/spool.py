@@ -28,10 +28,20 @@ class Spool(Generic[T]):
         self._weights.append(weight)
         self.weight += weight
         if self.weight >= self._full_at:
-            self._offsets.append(self._file.seek(0, 2))
-            pickle.dump((self._entries, self._weights), self._file)
-            self._saved_entries, self._full_at = len(self), self.weight + PAGE_WEIGHT
-            self._entries, self._weights = [], []
+            self._save_page()
+
+    def extend(self, entries: list[T], weights: list[int]) -> None:
+        self._entries += entries
+        self._weights += weights
+        self.weight += sum(weights)
+        if self.weight >= self._full_at:
+            self._save_page()
+
+    def _save_page(self) -> None:
+        self._offsets.append(self._file.seek(0, 2))
+        pickle.dump((self._entries, self._weights), self._file)
+        self._saved_entries, self._full_at = len(self), self.weight + PAGE_WEIGHT
+        self._entries, self._weights = [], []
 
     def __len__(self) -> int:
         return self._saved_entries + len(self._entries)

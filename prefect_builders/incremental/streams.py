@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, repeat
 from operator import eq, itemgetter
 from typing import Any, TypeVar
 from uuid import UUID
@@ -57,6 +57,8 @@ def with_twins(
 def side_by_side(expected: Iterator[R], built: Iterator[S]) -> Iterator[tuple[R | None, S | None]]:
     """Pair two streams in key order. A key that only one has is paired with None."""
     has = next(built, None)
+    if has is None:
+        yield from zip(expected, repeat(None))
     for wants in expected:
         key = wants[0]
         if has and key == has[0] and type(key) is type(has[0]) is not dict:  # nearly always

@@ -68,7 +68,7 @@ class ResultWriter:
             output.rows, output.documents = list(map(self._for_builder, documents)), documents
         else:
             for document in documents:
-                rows.append(with_digest(target.store, document))  # noqa: PERF401 - quicker for one
+                rows.append(with_digest(target.store, document))
         return ItemResult(position, stamp, output)
 
     def failed(self, position: int, stamp: Document, failure: ItemFailure) -> ItemResult:

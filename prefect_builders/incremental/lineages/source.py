@@ -178,7 +178,7 @@ class SourceView:
         sizes = list(map(len, encoded))
         self.bytes_read += sum(sizes)
         rows = zip(keys, revisions, digests, documents, repeat(unreadable), sizes)
-        return map(tuple.__new__, repeat(SourceDocument), rows)  # type: ignore[arg-type]
+        return map(tuple.__new__, repeat(SourceDocument), rows)
 
     def _fetch(
         self, keys: Sequence[Any], properties: Sequence[str] | None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from prefect_builders.incremental import marks
@@ -18,6 +19,7 @@ from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.stores.documents.values import Document
 
 NO_DETAILS = "it failed in an earlier run"
+NEW_AT_ONCE = 500
 _NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, Status)
 
 
@@ -40,14 +42,17 @@ class Comparison:
         self._findings, self._foreign = findings, foreign
         self._full, self._retries = options.full, retries
         self._compared = "rev"
+        self._new: list[Expected] = []
 
     def compare(self, candidates: Candidates) -> None:
         self._compared = "read" if candidates.by_content else "rev"
         settled: set[Any] = set()  # tags under which an unchanged revision needs no second look
-        unchanged = 0
+        unchanged, new = 0, self._new
         for wants, has in candidates.pairs:
             if not has:
-                self.build(wants, Reason.NEW, _NEW)  # type: ignore[arg-type]
+                new.append(wants)  # type: ignore[arg-type]
+                if len(new) == NEW_AT_ONCE:
+                    self._add_new()
             elif not wants:
                 self._unexpected(has)
             elif has[2] in settled and wants[1] == has[1]:
@@ -55,9 +60,17 @@ class Comparison:
             elif self._is_current(wants, has):
                 settled.add(has[2])
                 unchanged += 1
+        self._add_new()
         self._findings.unchanged += unchanged
 
+    def _add_new(self) -> None:
+        weights = list(map(self._lineage.weight, map(itemgetter(2), self._new)))
+        self._findings.add_new([(key, _NEW, hint) for key, _, hint in self._new], weights)
+        self._new.clear()
+
     def build(self, wants: Expected, reason: Reason, status: int = 0) -> bool:
+        if self._new:  # the work stays in key order
+            self._add_new()
         key, _, hint = wants
         return self._findings.add_work((key, status, hint), reason, self._lineage.weight(hint))
 

@@ -122,6 +122,16 @@ class Findings:
             self._on_work(len(self.work))
         return True
 
+    def add_new(self, work: list[Work], weights: list[int]) -> None:
+        """`add_work` for many new items, as a first build has millions."""
+        if self._limit or self.counts[Reason.NEW] < ANNOUNCED:
+            for each, weight in zip(work, weights, strict=True):
+                self.add_work(each, Reason.NEW, weight)
+        else:
+            self.work.extend(work, weights)
+            self.counts[Reason.NEW] += len(work)
+            self.fresh += len(work)
+
     def add_kept(self, expected: Expected) -> None:
         self.count(Reason.KEPT, expected[0])
         self.kept.add(expected)
