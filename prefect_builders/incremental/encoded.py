@@ -11,6 +11,7 @@ from prefect_builders.stores.documents.values import Document
 
 # An element of BSON is a byte for its type, its name with a zero byte, and its value.
 _ID, _MARK, _SECONDS, _BUILT_AT = b"_id\0", b"\x03_build\0", b"\x01_process_time\0", b"\x09_bt\0"
+_SECONDS_SIZE, _BUILT_AT_SIZE = len(_SECONDS) + 8, len(_BUILT_AT) + 8
 _FIXED_SIZES = {0x01: 8, 0x07: 12, 0x09: 8, 0x10: 4, 0x12: 8}
 _TEXT = 0x02
 _UNSET = "?" * 16
@@ -21,7 +22,8 @@ _length_at = struct.Struct("<i").unpack_from
 def _mark_start(data: bytes) -> int:
     """Where the mark begins if it is the last element, and otherwise where the document ends."""
     at, end = data.rfind(_MARK, 4, -5), len(data) - 1
-    return at if at > 0 and at + 8 + _length_at(data, at + 8)[0] == end else end
+    value = at + len(_MARK)
+    return at if at > 0 and value + _length_at(data, value)[0] == end else end
 
 
 def digest_of(data: bytes, document: Document | None = None) -> str:
@@ -31,10 +33,10 @@ def digest_of(data: bytes, document: Document | None = None) -> str:
     """
     end = _mark_start(data)
     passed = int(data[end] != 0)
-    if data[end - 23 : end - 8] == _SECONDS and end > 26:
-        end, passed = end - 23, passed + 1
-    if data[end - 13 : end - 8] == _BUILT_AT and end > 16:
-        end, passed = end - 13, passed + 1
+    if (at := end - _SECONDS_SIZE) >= 4 and data[at : end - 8] == _SECONDS:
+        end, passed = at, passed + 1
+    if (at := end - _BUILT_AT_SIZE) >= 4 and data[at : end - 8] == _BUILT_AT:
+        end, passed = at, passed + 1
     if document is None:
         content = data[:end]
         whole = not (b"_bt\0" in content or b"_build\0" in content or b"_process_time\0" in content)
@@ -66,6 +68,6 @@ def with_digest(store: Store, document: Document) -> Encoded:
     mark["out"] = _UNSET
     key, data = store.encode(document)
     mark["out"] = digest = digest_of(data, document)
-    if data[-19:] != _ENDING or next(reversed(document)) != marks.FIELD:
+    if not data.endswith(_ENDING) or next(reversed(document)) != marks.FIELD:
         return store.encode(document)
-    return Encoded(key, data[:-19] + f"{digest}\0\0\0".encode())
+    return Encoded(key, data[: -len(_ENDING)] + f"{digest}\0\0\0".encode())

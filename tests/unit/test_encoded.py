@@ -23,6 +23,10 @@ def test_the_bytes_give_the_same_digest_and_mark_as_the_document(document):
     assert mark_of(data) == (mark if isinstance(mark, dict) else {})
 
 
+def test_the_digest_is_part_of_the_stored_format():
+    assert marks.content_digest({"_id": 1, "a": 1}) == "b87b570eaa43e7e5"
+
+
 def test_a_written_document_has_its_digest_wherever_its_mark_is():
     for document in ({"k": 1, "_build": {"tag": "t"}}, {"_build": {"tag": "t"}, "k": 1}):
         stored = from_bson(with_digest(MemoryStore(key="k"), document).data)

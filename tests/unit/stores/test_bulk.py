@@ -11,7 +11,7 @@ import pytest
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores import MemoryStore, Store
 from prefect_builders.stores.documents.arguments import key_lists
-from prefect_builders.stores.documents.encoding import MAX_BYTES, Refused, to_bson
+from prefect_builders.stores.documents.encoding import MAX_BYTES, PAGE_BYTES, Refused, to_bson
 from prefect_builders.stores.documents.values import get_path, order_key
 
 KEYS = [None, -1.5, 1, 2**40, "", "B", "a", {"$gt": 0}, {"a": 1}, b"x", uuid.UUID(int=1)]
@@ -191,6 +191,16 @@ def test_a_sibling_is_a_lasting_collection_of_its_own(store):
     assert store.sibling("ledger", "id").count() == 1
     assert store.sibling("ledger", "id").identity != store.identity
     assert store.count() == 0
+
+
+def test_pages_hold_every_document_once_and_stay_small(store):
+    docs = [{"k": k, "text": "x" * (50_000 if k % 500 == 7 else k % 90)} for k in range(2_345)]
+    put(store, docs, new=True)
+    pages = list(store.fetch_pages([doc["k"] for doc in docs]))
+    found = [pair for page in pages for pair in zip(*page, strict=True)]
+    assert sorted(doc["k"] for doc, _ in found) == list(range(2_345))
+    assert all(doc == bson.decode(data) for doc, data in found)
+    assert max(sum(map(len, page.encoded[:-1])) for page in pages) < PAGE_BYTES
 
 
 def test_key_lists_stay_far_below_the_limit_of_a_query():
