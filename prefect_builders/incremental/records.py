@@ -83,6 +83,7 @@ class Records:
         described = self.before.describing(me, store.identity, keys, self.fingerprint.code)
         parts = self.fingerprint.parts_while_running(self.before.parts)
         self.manifest = replace(described, likeness=self.fingerprint.likeness, parts=parts)
+        self.manifest = replace(self.manifest, reads=self.fingerprint.versions_while_running())
         if self._dates_may_be_of_other_sources():
             self.manifest = replace(self.manifest, compared_with=[])
         elif not self.before.name:

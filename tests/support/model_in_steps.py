@@ -60,7 +60,8 @@ class OpenRun:
     """A run in steps that has not ended well.
 
     `clean` and `bad` are the clean build when it was planned, from `inputs`. The items whose inputs
-    have changed since are `unsteady`: they may be right for any moment in between.
+    have changed since are `unsteady`: they may be right for any moment in between. The run is
+    `excused` altogether once its target was edited by hand, or if it may have run other code.
     """
 
     role: str
@@ -71,7 +72,7 @@ class OpenRun:
     clean: dict
     bad: set
     unsteady: set = field(default_factory=set)
-    tampered: bool = False
+    excused: bool = False
 
 
 class SteppedProject(FollowedProject):
@@ -147,7 +148,7 @@ class SteppedProject(FollowedProject):
         before = [self.documents(run.role) for run in self.open_runs]
         event()
         for run, documents in zip(self.open_runs, before, strict=True):
-            run.tampered |= documents != self.documents(run.role)
+            run.excused |= documents != self.documents(run.role)
 
     # Whole runs
 
@@ -275,7 +276,7 @@ class SteppedProject(FollowedProject):
         if not report.ok:
             return
         self.open_runs.remove(run)
-        if run.tampered or (run.role == "words" and run.unsteady):
+        if run.excused or (run.role == "words" and run.unsteady):
             return
         self.check_the_checks(run.role, report)
         assert run.bad <= run.unsteady, (run.role, run.bad)
@@ -289,7 +290,7 @@ class SteppedProject(FollowedProject):
             was, now = run.inputs, self.inputs(run.role, run.reads_rate)
             run.unsteady |= {item for item in {*was, *now} if was.get(item) != now.get(item)}
             if run.plan.whole and run.plan.stages == 1 and run.code != self.code_of(run.role):
-                run.unsteady |= {*was, *now}  # its one chunk is a whole run, of whatever code
+                run.excused = True  # its one chunk is a whole run, of whatever code
 
     def code_of(self, role):
         return self.version, dict(self.settings[role]), dict(self.extras[role])

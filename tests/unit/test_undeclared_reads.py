@@ -308,3 +308,21 @@ def test_keep_results_keeps_nothing_that_an_unfinished_run_read_from_another_sta
     rates.update({"k": 0, "rate": 1})
     assert builder.run(keep_results=True).ok
     assert target.distinct("rate") == [1]
+
+
+def test_a_change_during_a_run_that_is_killed_rebuilds_even_if_it_is_undone(stores):
+    def convert(doc):
+        if once.count() and doc["k"] == 2:
+            raise KeyboardInterrupt
+        if once.count():
+            RATES.update({"k": 0, "rate": 100})
+        return {"a": doc["a"] * rate_in(RATES)}
+
+    (once := MemoryStore(key="k")).update({"k": 0})
+    builder = MapBuilder.from_function(convert, *stores, untracked=["once"])
+    with pytest.raises(KeyboardInterrupt):
+        builder.run(chunks=3)
+    once.remove_docs({})
+    RATES.update({"k": 0, "rate": 2})
+    assert [builder.run().built, builder.run().built] == [3, 0]
+    assert column(stores[1]) == [2, 4, 6]

@@ -69,6 +69,9 @@ class TemplateFingerprint(Fingerprint):
         was = {pair[0]: pair[1] for pair in recorded_parts}
         return [list(pair) for pair in (was | now).items()]
 
+    def versions_while_running(self) -> list[Document]:
+        return [asdict(replace(read.version, in_use=True)) for read in self.reads]
+
     def advice(self) -> Iterator[str]:
         for name, store, _ in self.reads:
             exempt = f' If it decides no result, give untracked=["{name}"].' * bool(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.stores import Store
 from prefect_builders.stores.feed import Changes, NoFeed, Position, PositionLost
 
@@ -24,24 +25,35 @@ class Version:
     disturbed : str
         The last run during which it changed. That run's results may come from any state in
         between, so they must not pass for current even if the change is undone.
+    in_use : bool
+        The run that recorded it has not ended, and so has not looked for such a change.
     """
 
     store: str
     digest: str
     position: Position | None = None
     disturbed: str = ""
+    in_use: bool = False
 
 
 def version_of(store: Store, before: Version | None) -> Version:
     if before and (position := _position_if_quiet(store, before)):
-        return replace(before, position=position)
-    feed, disturbed = store.feed(), before.disturbed if before else ""
-    if isinstance(feed, NoFeed):
-        return Version(store.identity, _digest(store), None, disturbed)
+        return replace(before, position=position, in_use=False)
+    now = _read_version(store)
+    if not before:
+        return now
+    if before.in_use and (before.position or before.digest != now.digest):
+        return replace(now, disturbed=hashed([before.disturbed, before.digest], 8))
+    return replace(now, disturbed=before.disturbed)
+
+
+def _read_version(store: Store) -> Version:
+    if isinstance(feed := store.feed(), NoFeed):
+        return Version(store.identity, _digest(store))
     start = feed.now()
     digest, confirmed = _digest(store), feed.confirm(start)
     position = None if isinstance(confirmed, PositionLost) else confirmed
-    return Version(store.identity, digest, position, disturbed)
+    return Version(store.identity, digest, position)
 
 
 def has_changed(store: Store, since: Version) -> bool:
