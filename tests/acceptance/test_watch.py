@@ -4,6 +4,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 from contextlib import closing
 
 import psutil
@@ -11,7 +12,7 @@ import pytest
 
 from prefect_builders import ConfigurationError, deploy
 from tests.support.command import COMMAND
-from tests.support.operating import Api, Project, poll
+from tests.support.operating import Api, Project, is_alive, poll, pool_worker
 
 DOUBLED = {k: 2 * k for k in range(12)}
 
@@ -110,3 +111,35 @@ def test_deploy_starts_a_watch_beside_the_scheduled_deployment(api, project, mon
     (watch,) = deploy("shop.py", pool=pool, watch=True)
     assert watch.name == f"{nightly.name}-watch"
     assert [run["state"]["type"] for run in api.runs(watch.id)] == ["SCHEDULED"]
+
+
+def test_a_pool_keeps_exactly_one_watch_alive(api, project, monkeypatch):
+    def running():
+        return [run["id"] for run in api.runs(watch.id, "RUNNING")]
+
+    def builds(n):
+        """Gives the process of the watch that built the edit."""
+        edit(project, 0, n)
+        poll(lambda: project.built().get(0) == 2 * n)
+        return psutil.Process(project.seen()[-1][1]).parent()
+
+    monkeypatch.chdir(project.code)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    settings = {"pool": api.pool(), "watch": True, "workers": 1}
+    (watch,) = deploy("shop.py", **settings)
+    with pool_worker(api.server, settings["pool"], project.folder):
+        process = builds(50)
+        (first,) = running()
+        helpers = process.children(recursive=True)
+        process.kill()
+        assert api.ending(first)["type"] == "CRASHED"
+        poll(lambda: not any(is_alive(each.pid) for each in helpers))
+        process = builds(60)
+        (second,) = running()
+
+        deploy("shop.py", **settings)
+        assert api.ending(second)["name"] == "Replaced"
+        poll(lambda: not is_alive(process.pid))
+        builds(70)
+        (third,) = running()
+    assert [run["id"] for run in api.runs(watch.id)] == [first, second, third]
