@@ -1,7 +1,6 @@
 """Real replica sets and sharded clusters on loopback ports, for the tests and the benchmarks."""
 
 import signal
-import threading
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -133,27 +132,6 @@ class ShardedCluster:
 
     def __exit__(self, *_):
         self._started.close()
-
-
-@contextmanager
-def ticking(cluster, **login):
-    """Keep every member writing, as in a busy cluster. An idle one holds a stream back for 10 s."""
-    done = threading.Event()
-
-    def tick():
-        with ExitStack() as stack:
-            sets = (cluster.config, *cluster.shards)
-            clients = [stack.enter_context(each.client(**login)) for each in sets]
-            while not done.wait(0.05):
-                for client in clients:
-                    client.admin.command("appendOplogNote", data={"tick": True})
-
-    (thread := threading.Thread(target=tick)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from prefect_builders.stores.mongo.errors import TRANSIENT_CODES, UNAUTHORIZED
 
 KIND = "mongodb/1"
 BATCH = 5_000
-LEAST_SECONDS = 5  # A replica set that is slow to answer is busy, where a shard may only be idle.
+LEAST_SECONDS = 5  # A server that is slow to answer is busy, and a scan would be slow too.
 HISTORY_LOST = (136, 286)
 WRITES = ("insert", "update", "replace", "delete")
 OTHER_PRIMARY = "a shard has another primary, and mongos cannot tell that from a restore"
@@ -78,7 +78,9 @@ class ChangeStreamFeed(Feed):
             moment, uuid = _moment(collection), _uuid(collection)
             if lost := _check(collection, position, moment, uuid):
                 return lost
-            seconds = seconds if moment.term is None else max(seconds, LEAST_SECONDS)
+            seconds = max(seconds, LEAST_SECONDS)
+            if moment.term is None and position["at"] < moment.last:
+                shards.hurry(collection, seconds)
             try:
                 found = _read(collection, position["at"], moment, limit, time.monotonic() + seconds)
             except OperationFailure as error:
@@ -213,7 +215,7 @@ def _read(
             at = _time_of(stream.resume_token) or after
             if at > moment.last or (at == moment.last and not routed):
                 return list(ids.values()), moment.last
-            if time.monotonic() > deadline:  # An idle shard moves the stream on only every 10 s.
+            if time.monotonic() > deadline:
                 return list(ids.values()), max(after, _just_before(at))
     return PositionLost("it was dropped, renamed or restored")
 

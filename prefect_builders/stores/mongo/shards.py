@@ -1,10 +1,13 @@
 """What mongos lets a login with the `read` role know of the shards behind it."""
 
+from contextlib import suppress
+
 from bson import Timestamp
 from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo.current import LASTING
 from prefect_builders.stores.mongo.errors import TRANSIENT_CODES
 
 NO_DATABASE = 26
@@ -23,6 +26,27 @@ def settle(collection: Collection[Document]) -> Timestamp:
     wait = {"level": "majority", "afterClusterTime": latest}
     database.command("count", name, limit=1, readConcern=wait)
     return latest
+
+
+def hurry(collection: Collection[Document], seconds: float) -> None:
+    """Have every shard and the config servers pass the present, which when idle takes them 10 s.
+
+    A change stream yields nothing until all have. A server that is asked to read after a time that
+    it has not reached writes an empty entry to its oplog, and a new stream asks each of them.
+    """
+    database, name, limit = collection.database, collection.name, int(seconds * 1000)
+    with suppress(OperationFailure):  # The stream meets any lasting fault itself.
+        # This read writes such an entry too, so its time is later than that of any write so far.
+        read = database.command(
+            "count", name, limit=1, readConcern=LASTING.document, maxTimeMS=limit
+        )
+        wait = {"level": "majority", "afterClusterTime": read["operationTime"]}
+        stream = {
+            "aggregate": name,
+            "pipeline": [{"$changeStream": {}}],
+            "cursor": {"batchSize": 0},
+        }
+        database.cursor_command(stream | {"readConcern": wait, "maxTimeMS": limit}).close()
 
 
 def processes(collection: Collection[Document]) -> list[str] | None:

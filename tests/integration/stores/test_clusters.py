@@ -9,10 +9,9 @@ from maggma import stores as maggma
 
 from prefect_builders import Builder, CopyBuilder, FlatMapBuilder, GroupBuilder
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
-from prefect_builders.incremental.changes import feed_reading
 from prefect_builders.stores import MongoURIStore
 from prefect_builders.stores.mongo import connector
-from tests.support.clusters import FAIL_POINTS, ReplicaSet, ShardedCluster, fail_point, ticking
+from tests.support.clusters import FAIL_POINTS, ReplicaSet, ShardedCluster, fail_point
 from tests.support.commands import Commands
 
 THEN, NOW = datetime(2024, 1, 1), datetime(2024, 1, 2)
@@ -158,14 +157,12 @@ class TestSharded:
         source._collection.insert_many(documents())
         return source
 
-    def test_a_run_plans_from_the_routers_change_stream(self, cluster, source, on, monkeypatch):
-        monkeypatch.setattr(feed_reading, "LEAST_SECONDS", 120)
+    def test_a_run_plans_from_the_change_stream_of_an_idle_cluster(self, cluster, source, on):
         builder = CopyBuilder(source, on(cluster, "target"))
-        with ticking(cluster):
-            builder.run()
-            source._collection.update_many({"k": {"$lt": 3}}, {"$set": {"region": "quiet"}})
-            source.remove_docs({"k": 9})
-            plan = builder.plan()
+        builder.run()
+        source._collection.update_many({"k": {"$lt": 3}}, {"$set": {"region": "quiet"}})
+        source.remove_docs({"k": 9})
+        plan = builder.plan()
         assert plan.method == "read the change feeds: 4 changed documents"
         assert (plan.to_build, plan.unchanged, plan.counts["orphan"]) == (3, 6, 1)
 

@@ -13,12 +13,11 @@ from prefect_builders.engine.local import run_chunks
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import start
-from prefect_builders.incremental.changes import feed_reading
 from prefect_builders.stores import MongoStore
 from prefect_builders.stores.feed import PositionLost
 from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.stores.mongo import shards
-from tests.support.clusters import FAIL_POINTS, ShardedCluster, fail_point, ticking
+from tests.support.clusters import FAIL_POINTS, ShardedCluster, fail_point
 from tests.support.commands import Commands
 from tests.support.servers import wait_for
 
@@ -138,10 +137,8 @@ class TestRollback:
 def test_a_restored_shard_is_noticed_with_the_read_role(
     needs_mongod, tmp_path, sqlite, monkeypatch
 ):
-    monkeypatch.setattr(feed_reading, "LEAST_SECONDS", 120)
     (key := tmp_path / "key").write_text("shared0secret")
     key.chmod(0o600)
-    system = {"username": "__system", "password": "shared0secret", "authSource": "local"}
     with ShardedCluster(tmp_path, "--keyFile", key) as cluster, ExitStack() as stack:
         with cluster.client() as client:
             client.admin.command("createUser", "root", pwd="pw", roles=["root"])
@@ -168,20 +165,18 @@ def test_a_restored_shard_is_noticed_with_the_read_role(
         shard.primary()
         builder = CopyBuilder(source, sqlite("copy", key="k"))
         root.db.a.update_many({}, {"$set": {"a": 1}})
-        with ticking(cluster, **system):
-            builder.run()
-            assert builder.plan().method == "read the change feeds: 0 changed documents"
+        builder.run()
+        assert builder.plan().method == "read the change feeds: 0 changed documents"
 
         shard.kill()
         shutil.rmtree(data)
         backup.rename(data)
         shard.restart(member)
         shard.primary()
-        with ticking(cluster, **system):
-            method = builder.plan().method
-            builder.run()
-            assert held(builder.target) == held(source)
-            assert builder.plan().method == "read the change feeds: 0 changed documents"
+        method = builder.plan().method
+        builder.run()
+        assert held(builder.target) == held(source)
+        assert builder.plan().method == "read the change feeds: 0 changed documents"
         assert set(held(source).values()) == {0, 1}
         assert "restore" in method
 
