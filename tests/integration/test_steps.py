@@ -457,3 +457,19 @@ def test_retrying_failures_finalizes_the_run_that_it_resumed(pair, calls):
     assert finalize(make(), retry.run).ok
     process_all(make, other)
     assert (finalize(make(), other.run).built, calls.counts()["finalize"]) == (12, 2)
+
+
+def test_an_orphan_that_returns_as_another_item_goes_is_counted_from_the_feeds(sqlite):
+    source, target = sqlite("source", key="k"), sqlite("target", key="k")
+    source.update(docs(12))
+    make = partial(Multiply, source, target)
+    make().run()
+    source.remove_docs({"k": 0})
+    edit(source, 1, a=50)
+    plan = prechunk(make(), OPTIONS)
+    source.update(docs(1))
+    source.remove_docs({"k": 1})
+    process_all(make, plan)
+    finalize(make(), plan.run)
+    report = make().run()
+    assert (report.built + report.unchanged, report.orphans) == (11, 1)

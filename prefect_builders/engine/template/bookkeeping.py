@@ -71,6 +71,8 @@ def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: i
     left_out = [source.left_out for source in records.lineage.sources]
     tally = Tally(items=findings.items - counts.gone, orphans=counts.orphans, left_out=left_out)
     settled = counts.deleted + counts.orphans - findings.standing_orphans
+    if len(findings.leftovers):  # the documents of vanished items must not stand in for them
+        settled -= vanished
     exact = (
         counts.gone == vanished  # or the builder dropped some, and no link leads to those
         and settled >= len(findings.leftovers)  # or the source of one has come back
