@@ -473,3 +473,16 @@ def test_an_orphan_that_returns_as_another_item_goes_is_counted_from_the_feeds(s
     finalize(make(), plan.run)
     report = make().run()
     assert (report.built + report.unchanged, report.orphans) == (11, 1)
+
+
+def test_a_failure_that_another_run_logs_between_the_steps_is_counted_once(sqlite):
+    source, target = sqlite("source", key="k"), sqlite("target", key="k")
+    source.update(docs(12))
+    make = partial(Twice, source, target)
+    make().run()
+    plan = prechunk(make(), OPTIONS)
+    source.update({"k": 12, "a": None})
+    make().run()
+    finalize(make(), plan.run)
+    report = make().run()
+    assert (report.unchanged, report.failed) == (12, 1)

@@ -76,7 +76,7 @@ def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: i
     exact = (
         counts.gone == vanished  # or the builder dropped some, and no link leads to those
         and settled >= len(findings.leftovers)  # or the source of one has come back
-        and counts.failed + counts.failed_earlier <= logged
+        and counts.failed + counts.failed_earlier == logged  # or another run has logged some
         and not counts.failed_checks  # or deletions are held back, which only a scan finds again
         and findings.links_are_whole
     )
