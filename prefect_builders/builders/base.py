@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 from prefect_builders.engine.checks import validate_checks
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.protocol import CHUNK_SIZE
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.start import run_serially
 from prefect_builders.errors import ConfigurationError
@@ -65,7 +66,7 @@ class Builder(ABC):
         self,
         sources: Store | Iterable[Store],
         targets: Store | Iterable[Store],
-        chunk_size: int = 1000,
+        chunk_size: int = CHUNK_SIZE,
         timeout: float | None = None,
         checks: Sequence[Callable[..., Any]] | None = None,
     ) -> None:

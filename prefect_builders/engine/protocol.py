@@ -12,6 +12,7 @@ from prefect_builders.incremental.protocol import Plannable
 from prefect_builders.stores import is_store
 from prefect_builders.stores.documents.values import Document
 
+CHUNK_SIZE = 1000
 METHODS = ("get_items", "process_item", "update_targets")
 
 

@@ -81,6 +81,11 @@ class BulkAccess(ABC):
         return False
 
     @property
+    def has_local_server(self) -> bool:
+        """Whether a server does its work on this machine, and so competes for its cores."""
+        return False
+
+    @property
     def identity(self) -> str:
         """Text that is equal for two stores when they name one collection. It has no password."""
         return f"{type(self).__name__}:{self._token}"

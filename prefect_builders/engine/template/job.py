@@ -12,7 +12,7 @@ from prefect_builders.calls import usage
 from prefect_builders.calls.connection import connected
 from prefect_builders.calls.limits import Limits
 from prefect_builders.calls.waits import GAVE_UP, REFUSED_TO_GIVE_UP, Waits
-from prefect_builders.engine.protocol import TemplateBuilder
+from prefect_builders.engine.protocol import CHUNK_SIZE, TemplateBuilder
 from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
 from prefect_builders.engine.template.messages import Assignment, ItemFailure, ItemResult, Progress
 from prefect_builders.engine.template.outbox import Outbox
@@ -25,9 +25,10 @@ from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.reads.guard import only_reading
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.store import LocalStore
-from prefect_builders.workers import WorkerContext
+from prefect_builders.workers import WorkerContext, cores
 
 LOOK_FOR_PAUSE_SECONDS = 0.25
+CROWDED_BATCH = 5_000  # A worker that writes in turn waits for the journal once in each batch.
 
 
 class TemplateJob:
@@ -43,15 +44,7 @@ class TemplateJob:
         self._lineage: Lineage = lineage
         self._writer = writer = ResultWriter(self.builder, lineage, self.spec, self._notify)
         self._reader = ItemReader(self.builder, lineage, self.spec.work, writer.note_gone)
-        self._outbox = Outbox(
-            self._store,
-            self.builder.chunk_size,
-            self.write_seconds,
-            # The user's own `update_targets` must not run beside their `process_item`.
-            threaded=not writer.by_builder,
-            # SQLite gives up the GIL at every row, so a write beside other work slows both.
-            in_turn=isinstance(writer.target.store, LocalStore),
-        )
+        self._outbox = self._new_outbox()
         self._function = function = self.builder.build_function()
         tag, beside = self.spec.tag, writer.beside.sibling(usage.SUFFIX, usage.KEY)
         shared = usage.SharedUsage(beside, tag.owner)
@@ -63,6 +56,18 @@ class TemplateJob:
         self._refused, self._next_look = 0, 0.0
         self._slowest: list[tuple[float, int]] = [(0.0, -1)] * MAX_SLOWEST
         self._steps = self._process_all()
+
+    def _new_outbox(self) -> Outbox:
+        store, size = self._writer.target.store, self.builder.chunk_size
+        # The user's own `update_targets` must not run beside their `process_item`.
+        threaded = not self._writer.by_builder
+        # With more threads than cores, mongod spends a tenth of its time spinning on its own locks.
+        crowded = store.has_local_server and (self.spec.options.workers or cores()) >= cores()
+        if crowded and threaded and size == CHUNK_SIZE:
+            size = CROWDED_BATCH
+        # SQLite gives up the GIL at every row, so a write beside other work slows both.
+        in_turn = crowded or isinstance(store, LocalStore)
+        return Outbox(self._store, size, self.write_seconds, threaded=threaded, in_turn=in_turn)
 
     def _notify(self, progress: Progress) -> None:
         self.context.notify(progress)

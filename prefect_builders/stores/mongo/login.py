@@ -144,3 +144,9 @@ def spell_servers(hosts: Iterable[str], default_port: int = 27017) -> str:
         host, port = found.groups() if found else (address.strip().lower(), default_port)
         spelled.add(f"{'localhost' if host in LOOPBACK else host}:{port}")
     return ",".join(sorted(spelled))
+
+
+def are_on_this_machine(servers: str) -> bool:
+    """For what `spell_servers` gave."""
+    hosts = [server.rpartition(":")[0] for server in servers.split(",")]
+    return all(host == "localhost" or host.endswith(".sock") for host in hosts)

@@ -36,7 +36,7 @@ from prefect_builders.stores.mongo.connector import Connector, login_arguments
 from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, translated
 from prefect_builders.stores.mongo.feed import open_feed
 from prefect_builders.stores.mongo.indexes import Indexes
-from prefect_builders.stores.mongo.login import Login
+from prefect_builders.stores.mongo.login import Login, are_on_this_machine
 from prefect_builders.stores.mongo.reader import Reader
 from prefect_builders.stores.mongo.settings_files import read_db_file, read_launchpad_file
 from prefect_builders.stores.mongo.writer import Writer
@@ -169,6 +169,10 @@ class MongoStore(BSONStore):
     @property
     def networked(self) -> bool:
         return self.shared
+
+    @property
+    def has_local_server(self) -> bool:
+        return not self.ssh_tunnel and are_on_this_machine(self._connector.servers(self))
 
     def connect(self, force_reset: bool = False) -> None:
         """Connect, and prove that the server answers and accepts the login."""

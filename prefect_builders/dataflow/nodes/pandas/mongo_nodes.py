@@ -15,7 +15,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import MongoStore
 from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.values import Document
-from prefect_builders.stores.mongo.login import Login
+from prefect_builders.stores.mongo.login import Login, are_on_this_machine
 from prefect_builders.stores.secrets import Secret, reveal
 
 
@@ -129,8 +129,7 @@ def _store(connection: Secret, db: str, coll: str, key: str, tls: bool | None) -
     else:
         login = Login(host=address)
         address_arguments = {"uri": connection} if "://" in address else {"host": address}
-    hosts = [server.rpartition(":")[0] for server in login.servers.split(",")]
-    local = all(host == "localhost" or host.endswith(".sock") for host in hosts)
+    local = are_on_this_machine(login.servers)
     if tls is None and not (local or login.sets("tls") or login.sets("ssl")):
         tls = True
     options = {} if tls is None else {"tls": tls}
