@@ -235,6 +235,7 @@ def as_fields(result: Any) -> Document:
     fields = dict(result)
     fields.pop("_id", None)
     fields.pop(marks.FIELD, None)
+    fields.pop("_bt", None)
     fields.pop("_process_time", None)
     return fields
 

@@ -15,11 +15,14 @@ from prefect_builders.stores.documents.values import Document
 
 def process(builder: TemplateBuilder, stamp: Document, item: Any) -> Any:
     """The item's documents, or its failure record. Raises the function's `RetryLater`."""
-    processing = current_stamp.set(stamp)
-    try:
+    if type(stamp) is dict:  # so it has no answers of look-ups to pass on
         processed = builder.process_item(item)
-    finally:
-        current_stamp.reset(processing)
+    else:
+        processing = current_stamp.set(stamp)
+        try:
+            processed = builder.process_item(item)
+        finally:
+            current_stamp.reset(processing)
     if isinstance(processed, dict) and "retry_later" in processed.get(marks.FIELD, ()):
         raise RetryLater(processed[marks.FIELD]["retry_later"])
     return processed

@@ -18,7 +18,7 @@ from prefect_builders.engine.template.messages import (
 )
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import failures, marks
-from prefect_builders.incremental.encoded import digest_of, with_digest
+from prefect_builders.incremental.encoded import digest_of, usual_row, with_digest
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.marks import State
@@ -53,22 +53,23 @@ class ResultWriter:
         self._log = FailureLog(beside.sibling(failures.SUFFIX, failures.KEY), target.owner)
         self._mark = marks.new_mark(spec.tag, builder.version)
         self.by_builder = attribute_use.overrides(builder, "update_targets")
+        self._one_row_each = target.keyed_by_item and not self.by_builder
 
     def built(self, position: int, stamp: Document, processed: Any) -> ItemResult:
         """What `process_item` returned, marked and encoded. Raises `InvalidDocument`."""
         key, status, _ = self._spec.work[position]
         stamp = stamp.copy()  # a plain dict, without the answers of look-ups, which may be large
         mark, target = self._mark | stamp, self.target
-        rows: list[Encoded] = []
-        output = Output(key, rows, status & _NEW != 0, status & _DAMAGED != 0)
-        documents = target.documents_for(key, processed, mark)
-        if not documents and (row := target.placeholder(key, mark)):
-            output.rows, output.placeholder = [row], True
+        output = Output(key, (), status & _NEW != 0, status & _DAMAGED != 0)
+        if self._one_row_each and (row := usual_row(target.store, key, processed, mark)):
+            output.rows = (row,)
+        elif not (documents := target.documents_for(key, processed, mark)):
+            if row := target.placeholder(key, mark):
+                output.rows, output.placeholder = (row,), True
         elif self.by_builder:
             output.rows, output.documents = list(map(self._for_builder, documents)), documents
         else:
-            for document in documents:
-                rows.append(with_digest(target.store, document))
+            output.rows = [with_digest(target.store, document) for document in documents]
         return ItemResult(position, stamp, output)
 
     def failed(self, position: int, stamp: Document, failure: ItemFailure) -> ItemResult:
