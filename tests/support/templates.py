@@ -10,7 +10,7 @@ KINDS = ["map", "group", "flat map", "join", "map-reduce"]
 
 def value(doc):
     """The document's `a`, unless the variable BROKEN lists its key."""
-    if str(doc["k"]) in os.path.expandvars("$BROKEN").split():  # unseen, as a service's state is
+    if str(doc["k"]) in os.environ.get("BROKEN", "").split():
         raise ConnectionError("the service is down")
     return doc["a"]
 

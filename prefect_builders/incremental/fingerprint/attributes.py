@@ -35,9 +35,12 @@ class Use:
     """What methods read from `self` for a purpose of their own."""
     run_words: set[str] = field(default_factory=set)
     """The `words` outside constructors, whose effects show in attributes."""
+    result_words: set[str] = field(default_factory=set)
+    """The same, with `Syntax.result_texts` for its texts."""
+    catches: bool = False
     altered: set[str] = field(default_factory=set)
     computes_import: bool = False
-    """These two are as in `Syntax`."""
+    """These three are as in `Syntax`."""
     handed_on: bool = False
     """Whether other code than its methods gets the builder, and so may read anything."""
 
@@ -46,7 +49,10 @@ class Use:
         expected = EXPECTED_READS.get(method or "", frozenset())
         by_text = "__dict__" in syntax.words or any(use[0] in _BY_TEXT for use in syntax.uses)
         self.words |= syntax.words | syntax.texts
-        self.run_words |= syntax.words | syntax.texts if method != "__init__" else set()
+        if method != "__init__":
+            self.run_words |= syntax.words | syntax.texts
+            self.result_words |= syntax.words | syntax.result_texts
+        self.catches |= syntax.catches
         self.altered |= syntax.altered
         self.computes_import |= syntax.computes_import
         self.uncalled |= (syntax.words - syntax.called) - expected
@@ -54,6 +60,11 @@ class Use:
         if method:
             self.own_reads |= syntax.own_reads - expected if method != "__init__" else set()
             self.handed_on |= syntax.hands_on_self
+
+    @property
+    def deciding_words(self) -> set[str]:
+        """Those that may decide a result, and not only whether an item fails."""
+        return self.result_words | (self.run_words if self.catches else set())
 
     def reads_setting(self, name: str) -> bool:
         return name in self.own_reads or (self.handed_on and name in self.uncalled)

@@ -117,7 +117,8 @@ class Walk:
 
     def _count_environment(self) -> None:
         slots = [slot for slot, _, _ in self.readings.values()]
-        for slot in variables_named(self._use.words | self._imported, slots, self._use.run_words):
+        words = self._use.words | self._imported
+        for slot in variables_named(words, slots, self._use.deciding_words):
             self._add(f"environment variable {slot.name}", slot, slot.name)
 
     def _attribute(self, word: str, slot: Slot) -> None:

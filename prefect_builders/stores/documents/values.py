@@ -147,9 +147,11 @@ def both(*criteria: Mapping[str, Any] | None) -> Document:
 
 def among(field: str, values: list[Any]) -> Document:
     """Criteria for `field` equal to one of `values`, none of which is read as an operator."""
+    if {int, str}.issuperset(map(type, values)):
+        return {field: {"$in": list(values)}}
     plain, special = [], []
     for value in values:
-        if type(value) in (int, str) or not _reads_as_operator(value):
+        if not _reads_as_operator(value):
             plain.append(value)
         else:
             special.append({field: {"$eq": value}})

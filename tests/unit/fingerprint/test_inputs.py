@@ -27,12 +27,49 @@ def setting(name):
     return environ.get(name)
 
 
+def checked_and_used(doc):
+    if os.getenv("SHOP_RATE") == "0":
+        raise ValueError("no rate")
+    return {"a": os.getenv("SHOP_RATE")}
+
+
+def assigned_in_the_check(doc):
+    if (rate := os.getenv("SHOP_RATE")) == "0":
+        raise ValueError("no rate")
+    return {"a": rate}
+
+
+def fails_on_request(doc):
+    if str(doc["k"]) in os.environ.get("SHOP_BROKEN", ""):
+        raise ConnectionError("the service is down")
+    return {"a": 1}
+
+
+def falls_back(doc):
+    try:
+        return fails_on_request(doc)
+    except ConnectionError:
+        return {"a": 0}
+
+
+@pytest.mark.parametrize(("function", "built"), [(fails_on_request, 0), (falls_back, 6)])
+def test_a_variable_that_can_only_fail_an_item_does_not_count(pair, monkeypatch, function, built):
+    builder = MapBuilder.from_function(function, *pair)
+    builder.run()
+    monkeypatch.setenv("SHOP_BROKEN", "2")
+    assert builder.run().built == built
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda doc: {"a": os.environ.get("SHOP_RATE")},
         lambda doc: {"a": look_up(NAME)},
         lambda doc: {"a": setting("SHOP_RATE")},
+        lambda doc: {"a": setting(f"{'shop'.upper()}_RATE")},
+        lambda doc: {"a": setting("shop".upper() + "_RATE")},
+        checked_and_used,
+        assigned_in_the_check,
     ],
 )
 def test_an_environment_variable_counts(pair, monkeypatch, function):
