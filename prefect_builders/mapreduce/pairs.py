@@ -114,10 +114,10 @@ class ByEmittedKey(Lineage):
         only = among("key", near) if near else None
         for keys, tags, results in self.pairs.columns(_COMPARED, only):
             ours = set(filter(self._is_ours, set(tags)))
-            rows = compress(zip(keys, tags, results, strict=True), map(ours.__contains__, tags))
-            for place, rows_of_key in groupby(rows, lambda row: order_key(row[0])):
-                run = list(rows_of_key)
-                yield place, run[0][0], [result or tag for _, tag, result in run]
+            rows = zip(map(type, keys), keys, tags, results, strict=True)
+            ours_only = compress(rows, map(ours.__contains__, tags))
+            for (_, key), run in groupby(ours_only, itemgetter(0, 1)):
+                yield order_key(key), key, [result or tag for _, _, tag, result in run]
 
     def _is_ours(self, text: str) -> bool:
         tag = marks.parse_tag(text)
@@ -167,7 +167,7 @@ class ByEmittedKey(Lineage):
                 yield from zip(places, values, strict=True)
 
         # Whole, because MongoDB takes longer to cut fields out of a pair than we to decode them.
-        rows = chain.from_iterable(map(rows_in, self.pairs.with_bson(among("key", keys), None)))
+        rows = chain.from_iterable(map(rows_in, self.pairs.sweep(among("key", keys))))
         ordered = sort_on_disk(rows, itemgetter(0), size=lambda row: len(row[1]))
         for number, group in groupby(ordered, lambda row: row[0][0]):
             key, revision = keys[number], str(revisions[number])

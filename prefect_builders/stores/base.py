@@ -41,7 +41,7 @@ from prefect_builders.stores.specs import from_spec, to_spec
 
 # The engine's shortcuts past each public method.
 SHORTCUTS = {
-    "query": ("scan", "columns", "with_bson", "encoded", "feed"),
+    "query": ("scan", "columns", "with_bson", "sweep", "encoded", "feed"),
     "update": ("put", "replace_if"),
     "remove_docs": ("delete",),
 }

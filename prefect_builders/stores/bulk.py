@@ -168,6 +168,10 @@ class BulkAccess(ABC):
         docs = self.query(criteria=criteria, properties=paths)
         return in_pages((doc, to_bson(doc, fallback=repr)) for doc in docs)
 
+    def sweep(self, criteria: Document) -> Iterator[Page]:
+        """Whole documents for a caller that never pauses, so that a server may send ahead."""
+        return self.with_bson(criteria, None)
+
     def encoded(self) -> Iterator[bytes]:
         """The BSON of every document."""
         return (data for page in self.with_bson({}, None) for data in page.encoded)

@@ -85,7 +85,7 @@ class Syntax:
 
     def _tree(self, node: Any) -> Any:
         self.altered.update(_altered_by(node))
-        self.catches |= isinstance(node, ast.ExceptHandler | ast.With | ast.AsyncWith)
+        self.catches |= isinstance(node, ast.ExceptHandler)
         match node:
             case list():
                 return [part for each in node if (part := self._tree(each)) is not None]
@@ -176,6 +176,8 @@ class Syntax:
                 return "a store"
             left_out = LOGIN
         match (name, *path)[-1], node.args:
+            case "suppress", _:
+                self.catches = True
             case "super", _:
                 return ["super", self._tree(node.args[:1])]
             case "import_module" | "__import__", [ast.Constant(str(module)), *_]:

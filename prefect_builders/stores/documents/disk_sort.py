@@ -26,14 +26,15 @@ def sort_on_disk(
         yield from run
         return
     with tempfile.TemporaryFile() as file:
-        runs = []
+        runs, ends = [], []
         while run:
             run.sort(key=key)
+            ends += [key(run[0]), key(run[-1])]
             runs.append(_spill(run, file))
             run.clear()
             run, _ = _next_run(rows, size)
         readers = [chain.from_iterable(_blocks(file, offsets)) for offsets in runs]
-        yield from heapq.merge(*readers, key=key)
+        yield from chain(*readers) if ends == sorted(ends) else heapq.merge(*readers, key=key)
 
 
 def _next_run(rows: Iterator[T], size: Callable[[T], int] | None) -> tuple[list[T], bool]:

@@ -105,13 +105,16 @@ class Reader:
         session: ClientSession,
         **options: Any,
     ) -> Iterator[list[Document]]:
-        # The server then prepares a batch while the last is decoded. Older routers refuse to.
-        kind = CursorType.NON_TAILABLE if self.connection.is_router else CursorType.EXHAUST
-        options |= {"batch_size": SCAN_BATCH, "cursor_type": kind, "session": session}
+        options |= {"batch_size": SCAN_BATCH, "cursor_type": self._kind(True), "session": session}
         # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
         with self.collection.find(criteria, projection, **options) as cursor:
             while page := cursor.to_list(SCAN_BATCH):
                 yield page
+
+    def _kind(self, ahead: bool) -> int:
+        """`ahead`, the server prepares a batch while the last is decoded. Older routers refuse."""
+        sends_ahead = ahead and not self.connection.is_router
+        return CursorType.EXHAUST if sends_ahead else CursorType.NON_TAILABLE
 
     def index_columns(self, fields: list[str]) -> Iterator[list[list[Any]]]:
         """The entries of an index on just these fields, in columns. Nothing, if that cannot be.
@@ -158,10 +161,12 @@ class Reader:
                     f"{self.key}, or leave it out with query=."
                 )
 
-    def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
+    def with_bson(
+        self, criteria: Document, paths: list[str] | None, ahead: bool = False
+    ) -> Iterator[Page]:
         """The matching documents, and then `Unreadable` if any was."""
         unreadable: list[tuple[Document, str]] = []
-        for batch in self.encoded(criteria, paths):
+        for batch in self.encoded(criteria, paths, ahead):
             for encoded in by_size(batch, PAGE_BYTES):
                 try:
                     yield Page(bson.decode_all(b"".join(encoded), self.codec), encoded)
@@ -179,15 +184,16 @@ class Reader:
             except InvalidBSON as error:
                 unreadable.append(self._describe(data, error))
 
-    def encoded(self, criteria: Document, paths: list[str] | None) -> Iterator[list[bytes]]:
+    def encoded(
+        self, criteria: Document, paths: list[str] | None, ahead: bool
+    ) -> Iterator[list[bytes]]:
         """The BSON of the matching documents, one reply of the server's at a time."""
         raw: Any = self.collection.with_options(codec_options=self._raw_codec)
         projection, taken = paths and dict.fromkeys(paths, 1), 0
+        options = {"batch_size": FETCH_BATCH, "cursor_type": self._kind(ahead)}
         with (
             self.connection.session() as session,
-            raw.find(
-                as_criteria(criteria), projection, batch_size=FETCH_BATCH, session=session
-            ) as cursor,
+            raw.find(as_criteria(criteria), projection, session=session, **options) as cursor,
         ):
             for first in cursor:
                 waiting, taken = cursor.retrieved - taken - 1, cursor.retrieved

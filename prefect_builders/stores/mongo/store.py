@@ -329,9 +329,13 @@ class MongoStore(BSONStore):
         with self._reading() as reader:
             yield from reader.with_bson(criteria, paths)
 
+    def sweep(self, criteria: Document) -> Iterator[Page]:
+        with self._reading() as reader:
+            yield from reader.with_bson(criteria, None, ahead=True)
+
     def encoded(self) -> Iterator[bytes]:
         with self._reading() as reader:
-            yield from chain.from_iterable(reader.encoded({}, None))
+            yield from chain.from_iterable(reader.encoded({}, None, ahead=True))
 
     def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
         with self._writing() as writer:

@@ -186,7 +186,8 @@ def test_extended_json():
 def test_sort_on_disk_is_stable(monkeypatch, size):
     monkeypatch.setattr(sorting, "RUN_ROWS", 300)
     rows = [(random.Random(n).randrange(20), n) for n in range(1000)]
-    assert list(sorting.sort_on_disk(rows, itemgetter(0), size)) == sorted(rows)
+    for given in (rows, sorted(rows)):
+        assert list(sorting.sort_on_disk(given, itemgetter(0), size)) == sorted(rows)
 
 
 def test_a_small_sort_needs_no_disk(monkeypatch, tmp_path):
