@@ -96,6 +96,5 @@ def _recorded_beside(target: Any) -> list[str]:
 
 
 def _digest_of(record: manifest.Manifest) -> str:
-    # An edit that was undone may have left documents behind. Older plans have no count of them.
-    edits = [record.edits] if record.edits else []
-    return digest([record.owner, record.fingerprint, record.sources, record.queries.hex(), *edits])
+    edits = record.edits  # since one that was undone may have left documents behind
+    return digest([record.owner, record.fingerprint, record.sources, record.queries.hex(), edits])
