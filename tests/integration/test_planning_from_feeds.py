@@ -12,8 +12,8 @@ from prefect_builders import (
     MapBuilder,
     ProjectionBuilder,
 )
+from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.incremental.changes import feed_reading, links, own_writes
-from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import JSONStore, MemoryStore
 
@@ -228,17 +228,17 @@ def test_an_edit_is_repaired_under_the_builders_own_update_targets(make, kind, w
 
 
 def test_a_run_that_writes_an_old_result_late_and_dies_is_mended(copy, monkeypatch):
-    locate = Target.documents_for
+    encode = ResultWriter.built
 
     def overtaken(*arguments):
         monkeypatch.undo()
         Context().run(copy.edit, 2, a=200)  # as someone else, and not as the builder's code
         Context().run(copy.builder.run)
         monkeypatch.setattr(own_writes.OwnWrites, "checkpoint", lambda *_: 1 / 0)
-        return locate(*arguments)
+        return encode(*arguments)
 
     copy.edit(2, a=100)
-    monkeypatch.setattr(Target, "documents_for", overtaken)
+    monkeypatch.setattr(ResultWriter, "built", overtaken)
     with pytest.raises(ZeroDivisionError):
         copy.builder.run()
     monkeypatch.undo()
