@@ -90,13 +90,13 @@ class Ownership:
     def _is_dropped(self, record: Manifest) -> bool:
         """Whether the program that made the record's builder now makes this one, and not that."""
         program = self.me.place.program
-        if not record.file or record.file != program.name:
+        if not record.was_made_by(program):
             return False
         if program.loaded:
             return True
         if self._meeting(record.name) in _met:
             return False
-        if record.written_in_file:
+        if record.was_written_in(program):
             return record.was_edited_out_of(program)
         # It may yet make it, so this counts only where no clash of keys would show a rename.
         return not self.target.keyed_by_item
@@ -197,7 +197,8 @@ class Ownership:
         me, others = self.me, [record for record in free if record.owner in self._fingerprints]
         # A name is how the user declares a second builder beside one that has none.
         others = [record for record in others if record.named or not me.named]
-        if dropped := [r for r in others if r.written_in_file and self._is_dropped(r)]:
+        written = (record for record in others if record.was_written_in(me.place.program))
+        if dropped := list(filter(self._is_dropped, written)):
             return self._if_taking_over(dropped, _DROPPED, all_of_them=True)
         unnamed = (r for r in others if not r.named and r.sources == me.sources)
         unclear = [record for record in unnamed if self._meeting(record.name) not in _met]
@@ -211,7 +212,7 @@ class Ownership:
         if len(records) > 1 and not (all_of_them and self.target.keyed_by_item):
             raise ConfigurationError(_SEVERAL.format(count=len(records), **names))
         if not self.take_over:
-            raise ConfigurationError(question.format(file=records[0].file, **names))
+            raise ConfigurationError(question.format(file=self.me.place.program.name, **names))
         self.replaced = {record.owner for record in records[1:]}
         return records[0]
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
+from typing import Any
 
 from prefect_builders.incremental.fingerprint import Fingerprint
 from prefect_builders.incremental.formats import checked
@@ -20,6 +21,7 @@ from prefect_builders.stores.documents.values import Document
 FORMAT = 1
 SUFFIX, KEY = "_manifest", "owner"
 MAX_QUERY_BYTES = 2**20
+MAX_PROGRAMS = 20
 STORE_PART = "store "
 
 
@@ -33,8 +35,8 @@ class Manifest:
         Its id in the tags of its documents, which never changes.
     name, named, part_of, phase, pairs
         As in `Identity`. `name` is empty if the builder is known from its tags alone.
-    file, written_in_file
-        The name of the `Program` that makes it, and whether that had its name in its text.
+    programs : list
+        The name of each `Program` that makes it, and whether that has its name in its text.
     sources, target : str
         The identities of its stores.
     queries : bytes
@@ -66,8 +68,7 @@ class Manifest:
     scope_digest: str
     name: str = ""
     named: bool = False
-    file: str = ""
-    written_in_file: bool = False
+    programs: list[list[Any]] = field(default_factory=list)
     part_of: str = ""
     phase: str = ""
     pairs: str = ""
@@ -100,23 +101,34 @@ class Manifest:
         """What to call the builder in a message."""
         return repr(self.given_name) if self.name else "a builder whose name was not recorded"
 
+    def was_made_by(self, program: Program) -> bool:
+        return any(name == program.name for name, _ in self.programs)
+
+    def was_written_in(self, program: Program) -> bool:
+        return [program.name, True] in self.programs
+
+    def _programs_with(self, program: Program, name: str) -> list[list[Any]]:
+        """A loaded file is the builder's home. A script that runs it may have only imported it."""
+        own = [program.name, program.has_written(name)]
+        if program.loaded:
+            return [own]
+        if not program.name or own in self.programs or (self.programs and not own[1]):
+            return self.programs
+        others = [each for each in self.programs if each[0] != program.name]
+        return [*others[: MAX_PROGRAMS - 1], own]
+
     def was_edited_out_of(self, program: Program) -> bool:
         """Whether the program had its name in writing, and may since have lost the builder."""
-        if not (self.written_in_file and self.file and self.file == program.name):
+        if not self.was_written_in(program):
             return False
         return program.loaded or not program.has_written(self.given_name)
 
     def describing(self, identity: Identity, target: str, keys: list[str], code: str) -> Manifest:
         """The record with the builder's present name, stores, query and fingerprint."""
         queries = to_bson({"": [query for _, query in identity.scope]})
-        program, record = identity.place.program, self
-        written = program.has_written(identity.given_name)
-        if program.loaded or (program.name and written) or not self.file:  # or it only imports it
-            record = replace(self, file=program.name, written_in_file=written)
-        edited = (self.fingerprint, self.scope_digest) != (code, identity.scope_digest)
         return replace(
-            record,
-            edits=self.edits + (edited and bool(self.name)),
+            self,
+            programs=self._programs_with(identity.place.program, identity.given_name),
             name=identity.name,
             named=identity.named,
             name_digest=identity.name_digest,

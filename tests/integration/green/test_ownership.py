@@ -83,6 +83,15 @@ def test_taking_over_from_a_chosen_name_with_the_same_query_leaves_no_ghosts(mak
     assert total(pair[1]) == 30
 
 
+def test_a_document_that_fails_in_a_take_over_is_the_new_builders(pair, monkeypatch):
+    Map(*pair, name="x").run()
+    monkeypatch.setenv("BROKEN", "5")
+    assert not Map(*pair, factor=2, name="y").run(take_over=True).ok
+    pair[0].remove_docs({"k": 5})
+    assert Map(*pair, factor=2, name="y").run().ok
+    assert total(pair[1]) == 30
+
+
 def test_a_document_passes_to_another_builder_that_is_not_listed(pair):
     for g in (0, 1):
         Map(*pair, name=f"g{g}", query={"g": g}).run()

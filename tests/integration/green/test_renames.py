@@ -145,6 +145,14 @@ def test_the_old_documents_stay_once_both_builders_were_listed(project):
     assert total(project.target) == 14
 
 
+def test_a_script_that_runs_the_builder_too_does_not_hide_a_rename_in_its_file(project):
+    early = f"Map(source, target, name='early', query={LOW})"
+    assert not project.run(early)
+    (project.folder / "other.py").write_text(project.script([early], take_over=False))
+    subprocess.run([sys.executable, "other.py"], cwd=project.folder, check=True)
+    assert "no longer has" in project.run(f"Map(source, target, name='late', query={HIGH})")
+
+
 def test_one_builder_replaces_several(project):
     parts = [f"Map(source, target, name='part {k}', query={{'k': {k}}})" for k in range(3)]
     assert not project.run(*parts)
