@@ -126,8 +126,10 @@ class Manifest:
     def describing(self, identity: Identity, target: str, keys: list[str], code: str) -> Manifest:
         """The record with the builder's present name, stores, query and fingerprint."""
         queries = to_bson({"": [query for _, query in identity.scope]})
+        edited = (self.fingerprint, self.scope_digest) != (code, identity.scope_digest)
         return replace(
             self,
+            edits=self.edits + (edited and bool(self.name)),
             programs=self._programs_with(identity.place.program, identity.given_name),
             name=identity.name,
             named=identity.named,
