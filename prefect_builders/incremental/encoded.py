@@ -9,6 +9,7 @@ import bson
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
+from prefect_builders.stores.bulk import STORED_AS_IS
 from prefect_builders.stores.documents.conversion import CODEC, ENCODING_ERRORS
 from prefect_builders.stores.documents.encoding import Encoded, check_limits, from_bson
 from prefect_builders.stores.documents.values import Document
@@ -20,7 +21,7 @@ _FIXED_SIZES = {0x01: 8, 0x07: 12, 0x09: 8, 0x10: 4, 0x12: 8}
 _TEXT = 0x02
 _UNSET = "?" * 16
 _ENDING = _UNSET.encode() + bytes(3)  # A zero closes the text, the mark and the document.
-_TIMES, _PLAIN_KEYS, _AFTER_DOLLAR = ["_bt", "_process_time"], {int, str, bson.ObjectId}, "%"
+_TIMES, _AFTER_DOLLAR = ["_bt", "_process_time"], "%"
 _length_at = struct.Struct("<i").unpack_from
 
 
@@ -79,7 +80,7 @@ def with_digest(store: Store, document: Document) -> Encoded:
 
 
 def usual_row(store: Store, key: Any, processed: Any, mark: Document) -> Encoded | None:
-    """What `with_digest` gives for a document under this key and mark, in a third of the steps.
+    """What `with_digest` gives for a document under this key and mark, in fewer steps.
 
     That is for a document as the templates make it, which ends with its two times, has a plain key
     and no `_id`, and needs no check but that of its size. For any other it gives None.
@@ -89,7 +90,7 @@ def usual_row(store: Store, key: Any, processed: Any, mark: Document) -> Encoded
     names, own = list(processed), processed.get(store.key)
     if names[-2:] != _TIMES or "_id" in processed or marks.FIELD in processed:
         return None
-    if not (type(own) is type(key) and type(key) in _PLAIN_KEYS and own == key):
+    if not (type(own) is type(key) and type(key) in STORED_AS_IS and own == key):
         return None
     mark["out"] = _UNSET
     document = processed.copy()

@@ -38,7 +38,7 @@ from prefect_builders.stores.documents.values import (
 from prefect_builders.stores.feed import Feed, NoFeed
 
 COLUMN_ROWS = 5_000
-_STORED_AS_IS = {int, str, bson.ObjectId}
+STORED_AS_IS = {int, str, bson.ObjectId}
 _DOLLAR = ord("$")
 _NO_KEYS = {list, bson.Regex, re.Pattern}
 
@@ -257,7 +257,7 @@ class BulkAccess(ABC):
 def _stored_value(doc: Any, data: bytes, field: str) -> Any:
     """A key field's value as it will be read back. Only a few types are sure to stay the same."""
     value = get_path(doc, field) if type(doc) is dict else None
-    return value if type(value) in _STORED_AS_IS else key_of(from_bson(data), field)
+    return value if type(value) in STORED_AS_IS else key_of(from_bson(data), field)
 
 
 def key_of(doc: Document, field: str) -> Any:

@@ -161,7 +161,7 @@ class SourceView:
         return chain.from_iterable(starmap(self._as_read, found))
 
     def _as_read(self, page: Page, unreadable: str) -> Iterator[SourceDocument]:
-        """A column at a time, as that takes a third of the time of a loop over documents."""
+        """A column at a time, as that is quicker than a loop over documents."""
         built = not marks.BOOKKEEPING.isdisjoint(chain.from_iterable(page.documents))
         documents, encoded = page.where(map(marks.is_live, page.documents)) if built else page
         keys, revisions = (column(documents, field) for field in self._needed)
