@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 from uuid import UUID
 
+from httpx import HTTPError, HTTPStatusError
 from prefect.deployments.runner import RunnerDeployment
-from prefect.logging.loggers import disable_logger
+from prefect.logging.loggers import disable_logger, get_logger
 from prefect.runner import Runner
 
 
@@ -33,3 +34,27 @@ class _Registered(RunnerDeployment):
 
     async def aapply(self, *args: Any, **kwargs: Any) -> UUID:
         return self.known_as
+
+
+class PatientRunner(Runner):
+    """A runner that waits for a server that is away.
+
+    Prefect's own ends after three polls that fail, and takes the runs in progress with it. We
+    count on its polling through one method of `_client`.
+    """
+
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()
+        ask = self._client.get_scheduled_flow_runs_for_deployments
+
+        async def ask_patiently(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return await ask(*args, **kwargs)
+            except HTTPError as error:
+                if isinstance(error, HTTPStatusError) and not error.response.is_server_error:
+                    raise
+            get_logger("runner").warning("The Prefect server does not answer. Waiting for it.")
+            return []
+
+        self._client.get_scheduled_flow_runs_for_deployments = ask_patiently  # type: ignore[method-assign]
+        return self

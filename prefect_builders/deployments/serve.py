@@ -8,13 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from prefect.runner import Runner
 from prefect.settings import get_current_settings
 
 from prefect_builders.deployments.code_locations import Folder
 from prefect_builders.deployments.definitions import define, file_of
 from prefect_builders.deployments.options import HEARTBEAT_SECONDS, DeploymentOptions
-from prefect_builders.deployments.prefect_private import add_registered
+from prefect_builders.deployments.prefect_private import PatientRunner, add_registered
 from prefect_builders.deployments.registration import (
     Deployment,
     Placement,
@@ -50,7 +49,7 @@ def serve(
         deployments = register(client, definitions, chosen, schedule, Placement())
     # A watch never frees its place, and the run that replaces it needs another.
     limit = None if chosen.watch else get_current_settings().runner.process_limit
-    runner = Runner(heartbeat_seconds=HEARTBEAT_SECONDS, limit=limit)
+    runner = PatientRunner(heartbeat_seconds=HEARTBEAT_SECONDS, limit=limit)
     for each, deployment in zip(definitions, deployments, strict=True):
         add_registered(runner, each.name, deployment.id)
         if on_ready:

@@ -46,6 +46,9 @@ def test_a_command_finishes_without_the_server_and_a_deployed_run_outlives_a_res
                 server.stop(signal.SIGKILL)
                 (by_hand.folder / "hold").unlink()
                 printed, noted = command.communicate(timeout=120)
+                # Prefect's own runner gives up at the third poll that fails.
+                poll(lambda: service.log.read_text().count("Waiting for it") > 3)
+                poll(lambda: "carries on" in service.log.read_text())
             finally:
                 command.kill()
                 server.start()
@@ -54,7 +57,7 @@ def test_a_command_finishes_without_the_server_and_a_deployed_run_outlives_a_res
             assert "stopped answering" in noted
             assert by_hand.built("quadrupled") == {k: 4 * k for k in range(12)}
 
-            poll(lambda: "carries on" in service.log.read_text())
             (served.folder / "hold").unlink()
             api.completes(run)
+            api.completes(api.start(api.deployment(f"{served.name}/shop")["id"]))
     assert served.built() == DOUBLED
