@@ -31,6 +31,9 @@ LEAST_SECONDS = 5  # A server that is slow to answer is busy, and a scan would b
 HISTORY_LOST = (136, 286)
 WRITES = ("insert", "update", "replace", "delete")
 OTHER_PRIMARY = "a shard has another primary, and mongos cannot tell that from a restore"
+UNSEEN_ELECTION = (
+    "there was an election, and the login may not look in local.oplog.rs for a rollback"
+)
 PIPELINE = [{"$project": {"documentKey._id": 1, "operationType": 1, "clusterTime": 1}}]
 
 Opener = Callable[[], AbstractContextManager[Collection[Document]]]
@@ -167,10 +170,12 @@ def _check(
     undone = PositionLost("its server rolled back, was restored, or is another one")
     if position["seen"] > moment.last and moment.term is not None:
         return undone
-    if moment.has_primary_of(position):
-        return None
+    same_primary = moment.has_primary_of(position)
     if moment.term is None:
-        return PositionLost(OTHER_PRIMARY)
+        return None if same_primary else PositionLost(OTHER_PRIMARY)
+    if same_primary and position["seen"] == moment.last:
+        return None
+    # Even one process can go back in time, on a virtual machine that is put back to a snapshot.
     oplog = collection.database.client["local"]["oplog.rs"]
     try:
         entry = oplog.find_one({"ts": {"$gte": position["seen"]}}, ["ts", "t"])
@@ -179,9 +184,7 @@ def _check(
         first = oplog.find_one({}, ["ts"])
     except OperationFailure as error:
         _raise_if_transient(error)
-        return PositionLost(
-            "there was an election, and the login may not look in local.oplog.rs for a rollback"
-        )
+        return None if same_primary else PositionLost(UNSEEN_ELECTION)
     expired = first and first["ts"] > position["seen"]
     return PositionLost("the oplog no longer reaches back that far") if expired else undone
 

@@ -3,6 +3,7 @@
 import shutil
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -173,6 +174,18 @@ def test_a_restart_keeps_a_position_and_a_restored_disk_loses_it(needs_mongod, t
         write(store, 3)
         assert "restored" in lost(feed, after)
         assert feed.read(before, 10).ids == [3]
+
+
+def test_a_position_whose_last_write_the_same_process_no_longer_has(replicated):
+    """As on a virtual machine that was put back to a snapshot, and has been written since."""
+    store = replicated("a", key="k")
+    store.update({"k": 0})
+    feed = store.feed()
+    position = feed.now()
+    undone = bson.Timestamp(position["seen"].time, position["seen"].inc + 10**6)
+    wait_for(lambda: store.update({"k": 1, "at": time.time()}) or feed.now()["seen"] > undone)
+    assert feed.read(position, 10).ids
+    assert "restored" in feed.read(position | {"seen": undone}, 10).reason
 
 
 def test_a_failover_loses_only_a_position_that_saw_what_it_rolled_back(needs_mongod, tmp_path):
