@@ -18,6 +18,7 @@ from prefect_builders.incremental.fingerprint.changes import (
     with_history,
 )
 from prefect_builders.incremental.fingerprint.environment import variables_named
+from prefect_builders.incremental.fingerprint.handed_over import alters_through_methods
 from prefect_builders.incremental.fingerprint.origins import Origins, folders_of, place_of
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import (
@@ -31,7 +32,6 @@ from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.stores import is_store
 
 _OWN_FUNCTIONS = ("function", "mappers", "reducer", "combiner")  # what our builders are made of
-_DATA = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
 COMPUTED_IMPORTS = "import_module"
 """In `untracked`, it says that the modules which the code imports by name decide no result."""
 
@@ -68,6 +68,7 @@ class Walk:
         self.nodes: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._use, self._methods = Use(), dict[int, str]()
+        self._code: dict[FunctionType, Syntax] = {}
         self._imported: set[str] = set()
         given = list(_top_functions(builder))
         written = [source_code.function_behind(each) or type(each) for each in given]
@@ -110,9 +111,9 @@ class Walk:
     def _count_handed_over(self) -> None:
         """What another builder's run left in a variable is an input to code that only reads it."""
         for slot, present, before in self.readings.values():
-            if present.digest != before.digest and isinstance(slot.value, _DATA):
+            if present.digest != before.digest:
                 own = slot.name in self._use.altered or self.name in authors_of(slot, present)
-                if not own:
+                if not (own or alters_through_methods(present.code, self._code)):
                     self.steps.append(Step(f"what a run left in {slot.name}", present.digest))
 
     def _count_environment(self) -> None:
@@ -218,7 +219,7 @@ class Walk:
         method, scope = self._methods.get(id(function)), function.__globals__
         sets_up = method == "__init__"
         left_out = OPERATIONAL | self._untracked if sets_up else frozenset()
-        code = definitions.of_function(function, left_out)
+        code = self._code[function] = definitions.of_function(function, left_out)
         self._use.add(code, method)
         title = f"{place_of(function).label}.{function.__code__.co_qualname}"
         title = title.replace(".<locals>", "")

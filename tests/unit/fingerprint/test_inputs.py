@@ -4,6 +4,7 @@ import importlib
 import os
 from os import getenv as look_up
 
+import numpy as np
 import pytest
 
 from prefect_builders import ConfigurationError, MapBuilder
@@ -126,3 +127,61 @@ def test_data_that_one_builder_leaves_in_a_variable_counts_for_another(pair):
         first.run()
         assert second.run().built == built
         assert set(column(pair[1], "of").values()) == {20 + a}
+
+
+class Totals:
+    def __init__(self):
+        self.by_name = {}
+
+    def load(self, store):
+        self._put("a", sum(column(store, "a").values()))
+
+    def _put(self, name, total):
+        self.by_name[name] = total
+
+    def get(self, name):
+        return self.by_name.get(name)
+
+    def remembered(self, name):
+        self._put(name, len(name))
+        return len(name)
+
+
+@pytest.mark.parametrize(
+    ("held", "fill", "read"),
+    [
+        (Totals(), Totals.load, lambda held: held.get("a")),
+        (np.zeros(1), lambda held, s: held.fill(sum(column(s, "a").values())), np.sum),
+    ],
+    ids=["the user's", "a library's"],
+)
+def test_so_does_what_it_leaves_in_an_object(pair, held, fill, read):
+    class Adding(MapBuilder):
+        def unary_function(self, item):
+            return {}
+
+        def finalize(self):
+            fill(held, pair[0])
+
+    first = Adding(pair[0], MemoryStore(key="k"))
+    second = MapBuilder.from_function(lambda doc: {"of": int(read(held))}, *pair)
+    for a, built in [(1, 6), (1, 0), (80, 6)]:
+        pair[0].update({**docs()[0], "a": a})
+        first.run()
+        assert second.run().built == built
+        assert set(column(pair[1], "of").values()) == {20 + a}
+
+
+def test_an_object_that_both_builders_fill_is_a_cache(pair):
+    def builders(cache):
+        def one(doc):
+            return {"a": cache.remembered(str(doc["a"]))}
+
+        def other(doc):
+            return {"a": cache.remembered("other")}
+
+        return MapBuilder.from_function(one, pair[0], side), MapBuilder.from_function(other, *pair)
+
+    side = MemoryStore(key="k")
+    assert [each.run().built for each in builders(Totals())] == [6, 6]
+    assert [each.run().built for each in builders(Totals())] == [0, 0]
