@@ -122,6 +122,26 @@ def test_a_collection_that_maggma_mapped_is_adopted(mongo, theirs):
     assert {"state", "error", "_bt"} <= set(target.query_one({"k": 5}))
 
 
+def test_a_builder_with_a_query_takes_their_orphans_and_nothing_else(mongo, theirs):
+    source, target = mongo("source", key="k"), mongo("target", key="k")
+    source.update(docs())
+    maggma_builders.Mapped(theirs("source", key="k"), None, theirs("target")).run(logging.CRITICAL)
+    source.remove_docs({"k": 0})
+    assert Multiply(source, target, query={"g": 0}).run().orphans == 1
+    assert sorted(target.distinct("k", {"_build.orphaned": None})) == [1, 2, 3, 4, 5]
+
+
+def test_a_group_with_a_query_leaves_their_other_groups(mongo, theirs):
+    source, target = mongo("source", key="k"), mongo("target", key="k")
+    source.update([doc | {"g": doc["k"] % 3} for doc in docs()])
+    grouped = maggma_builders.Grouped(theirs("source", key="k"), None, theirs("target", key="k"))
+    grouped.run(logging.ERROR)
+    source.remove_docs({"g": 2})
+    Sum(source, target, query={"g": 0}).run()
+    live = target.query({"_build.orphaned": None})
+    assert sorted(sorted(doc["ks"]) for doc in live) == [[0, 3], [1, 4]]
+
+
 @pytest.mark.parametrize("key", ["k", "g"])
 def test_their_group_documents_are_replaced(mongo, theirs, key):
     source, target = mongo("source", key="k"), mongo("target", key=key)

@@ -6,6 +6,7 @@ The planner and the workers know only this interface, so a new kind of template 
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
@@ -45,6 +46,14 @@ class Lineage(ABC):
 
     def __init__(self, sources: Sequence[SourceView]) -> None:
         self.sources = sources
+
+    def with_queries(self, queries: Sequence[Document | None]) -> Lineage:
+        """What a builder would make that differs from this one in its query on each source."""
+        other = copy.copy(self)
+        other.sources = list(map(copy.copy, self.sources))
+        for source, query in zip(other.sources, queries, strict=True):
+            source.query = query
+        return other
 
     @abstractmethod
     def expected(

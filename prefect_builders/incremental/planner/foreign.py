@@ -5,7 +5,6 @@ A run replaces them only where that is known to do no harm, or if it is told to 
 
 from __future__ import annotations
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -126,11 +125,7 @@ class ForeignDocuments:
             or (record.sources, record.keys) != (mine.sources, mine.keys)
         ):
             return None
-        lineage = copy.copy(self._lineage)
-        lineage.sources = list(map(copy.copy, lineage.sources))
-        for source, query in zip(lineage.sources, queries, strict=True):
-            source.query = query
-        return lineage
+        return self._lineage.with_queries(queries)
 
     def _is_former_self(self, owner: str) -> bool:
         """Whether a builder whose keys this one takes is replaced altogether."""
@@ -144,12 +139,20 @@ class ForeignDocuments:
         return record.sources in ([], mine.sources) and ownership.may_be_me(record)
 
     def _claim_from_maggma(self, keys: list[Any]) -> None:
-        """Nothing says whose they are, so only the run that takes over from maggma claims them."""
+        """Nothing says whose they are, so only the run that takes over from maggma claims them.
+
+        It leaves those that a builder with another query could still be making.
+        """
         theirs = [key for key, by_maggma, _, _ in self._target.unmarked(keys) if by_maggma]
-        superseded = self._lineage.superseded(theirs, self._target.store) if theirs else []
-        self._follows_maggma |= bool(superseded)
-        whole_source = not any(source.query for source in self._lineage.sources)
-        for key in theirs if self._follows_maggma and whole_source else superseded:
+        if not theirs:
+            return
+        claimed = self._lineage.superseded(theirs, self._target.store)
+        self._follows_maggma |= bool(claimed)
+        if self._follows_maggma:
+            whole = self._lineage.with_queries([None] * len(self._lineage.sources))
+            in_groups = set(map(order_key, whole.superseded(theirs, self._target.store)))
+            claimed += [key for key in whole.absent(theirs) if order_key(key) not in in_groups]
+        for key in claimed:
             self._findings.leftovers.add(key)
 
     def _refusal(self) -> str:
