@@ -12,6 +12,7 @@ from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.handwritten.run import HandWrittenRun
 from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.overlaps import caught_up
 from prefect_builders.engine.protocol import is_staged
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Run, Setting
@@ -26,11 +27,15 @@ def start(builder: Any, options: Options, setting: Setting) -> Run:
 
 def in_stages(builder: Any, options: Options, run: Callable[[Any, Options], Report]) -> Report:
     """Run a builder, which may be made of several that run one after another."""
+
+    def run_stage(stage: Any, its_options: Options) -> Report:
+        return caught_up(run(stage, its_options), its_options, partial(run, stage))
+
     check(builder)
     if is_staged(builder):
-        report: Report = builder.run_stages(options, run)
+        report: Report = builder.run_stages(options, run_stage)
         return report
-    return run(builder, options)
+    return run_stage(builder, options)
 
 
 def run_serially(builder: Any, options: Options, log_level: int | None = None) -> Report:

@@ -122,6 +122,11 @@ class Records:
         except StoreConfigurationError as error:
             self._do_without(error)
 
+    def latest(self) -> Manifest:
+        """The record as it is stored now, which another run may have saved."""
+        stored = manifest.read_manifests(self._manifests) if self.lasting else []
+        return next((each for each in stored if each.owner == self.target.owner), self.manifest)
+
     def forget(self, owner: str) -> None:
         """Remove the records of a builder whose documents are now this one's."""
         self._manifests.delete([owner, check_results.PREFIX + owner])

@@ -124,6 +124,11 @@ class Round(TemplateRun):
             )
         super()._check_plan()
 
+    @property
+    def _writer(self) -> str:
+        """Whatever an overlap leaves stale, the next round mends."""
+        return ""
+
     def _is_due(self, key: Any) -> bool:
         return self._carryover.retries.is_due(key)
 

@@ -12,6 +12,7 @@ from prefect_builders import (
     MapBuilder,
     ProjectionBuilder,
 )
+from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.incremental.changes import feed_reading, links, own_writes
 from prefect_builders.mapreduce import MapReduceBuilder
@@ -234,7 +235,7 @@ def test_a_run_that_writes_an_old_result_late_and_dies_is_mended(copy, monkeypat
         monkeypatch.undo()
         Context().run(copy.edit, 2, a=200)  # as someone else, and not as the builder's code
         Context().run(copy.builder.run)
-        monkeypatch.setattr(own_writes.OwnWrites, "checkpoint", lambda *_: 1 / 0)
+        monkeypatch.setattr(TemplateRun, "finalize", lambda _: 1 / 0)
         return encode(*arguments)
 
     copy.edit(2, a=100)

@@ -96,5 +96,4 @@ def _recorded_beside(target: Any) -> list[str]:
 
 
 def _digest_of(record: manifest.Manifest) -> str:
-    edits = record.edits  # since one that was undone may have left documents behind
-    return digest([record.owner, record.fingerprint, record.sources, record.queries.hex(), edits])
+    return digest([record.owner, *record.definition])

@@ -14,6 +14,7 @@ from prefect_builders.engine.handwritten.run import HandWrittenRun
 from prefect_builders.engine.local import run_locally
 from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.overlaps import caught_up
 from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.queries import notes_on_query
 from prefect_builders.engine.report import Counts, Report
@@ -62,6 +63,7 @@ def finalize_stage(builder: Any, plan: StoredPlan, values: StepLedger) -> Report
         return report
     if not plan.whole:
         report = _settle(stage, options, plan, values)
+        report = caught_up(report, options, lambda again: _run_here(stage, again, plan))
     elif not plan.chunks:
         report = _run_here(stage, options, plan)
     else:

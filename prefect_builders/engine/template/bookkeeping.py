@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -21,13 +22,15 @@ from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
 
-def prepare_stores(builder: TemplateBuilder, plan: Planned) -> None:
+def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None:
     """Record who the builder is, make its indexes, and do all that needs no processing."""
     records, findings, target = plan.records, plan.findings, plan.records.target
     target.store.check_as_target()
     if findings.start_over:
         target.clear()
         records.failure_log.clear()
+    if writer:
+        records.manifest = replace(records.manifest, writer=writer)
     if records.manifest != records.before:
         records.save(records.manifest)
     for keys in pages(findings.duplicated):

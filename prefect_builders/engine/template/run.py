@@ -11,7 +11,7 @@ from typing import Any
 from prefect_builders.calls.connection import connected
 from prefect_builders.engine.checks import Checks, hold_back
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
-from prefect_builders.engine.report import Counts
+from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
 from prefect_builders.engine.template import bookkeeping
 from prefect_builders.engine.template.call_plan import planned_calls, prepare_calls
@@ -40,6 +40,8 @@ STOPPED_TO_GIVE_UP = 8
 
 
 class TemplateRun(Run):
+    _overlapped = False
+
     def _plan(self) -> None:
         builder, options, self._began = self.builder, self.options, datetime.now(UTC)
         fingerprint = self._load_builder()
@@ -65,7 +67,7 @@ class TemplateRun(Run):
         self._split_work()
         self._writing = self._cleanup.enter_context(ExitStack())
         self._writing.enter_context(records.target.store.deferred())
-        bookkeeping.prepare_stores(builder, self.plan)
+        bookkeeping.prepare_stores(builder, self.plan, self._writer)
         if options.full and not options.limit:
             self.plan.full_run.begin(self.plan.tag.run)
 
@@ -82,6 +84,11 @@ class TemplateRun(Run):
         )
         self._stopped: list[Outcome] = []
         self._vanished = self._cleanup.enter_context(closing(Spool[Any]()))
+
+    @property
+    def _writer(self) -> str:
+        """The id by which runs that overlap this one learn of it. Empty if they need not."""
+        return self.plan.tag.attempt if len(self.plan.findings.work) else ""
 
     def _is_due(self, key: Any) -> bool:
         """Whether an item that has failed before has waited long enough to be tried again."""
@@ -199,6 +206,7 @@ class TemplateRun(Run):
     def _settle(self) -> None:
         if self._stopped:
             self._give_up()
+        self._look_for_other_runs()
         if not self._cut_short and (refusal := self._removes_too_much(self.counts.gone)):
             self.counts += Counts(errors=(f"the source shrank during the run: {refusal}",))
         if self._cut_short:
@@ -213,6 +221,27 @@ class TemplateRun(Run):
         if self.plan.options.full and not self._cut_short:
             self.plan.full_run.end()
         self._record_the_run()
+
+    def _look_for_other_runs(self) -> None:
+        records, findings = self.plan.records, self.plan.findings
+        if not (len(findings.work) or len(findings.leftovers)):
+            return
+        latest = records.latest()
+        if latest.definition != records.manifest.definition:
+            error = (
+                f"a later run has built {self.name} with other code, parameters or query, and this "
+                "one may have written over its results. Run the present version again."
+            )
+            self.counts += Counts(errors=(error,))
+        elif self._writer and not self.options.limit:
+            self._overlapped = latest.writer != self._writer
+
+    @property
+    def complete(self) -> bool:
+        return super().complete and not self._overlapped
+
+    def report(self) -> Report:
+        return replace(super().report(), overlapped=self._overlapped)
 
     def _check_and_remove_leftovers(self) -> None:
         """Leftovers are marked first, so that the checks see the target as it would be without."""
@@ -257,7 +286,7 @@ class TemplateRun(Run):
 
     def _record_the_run(self) -> None:
         records, record = self.plan.records, self.plan.records.manifest
-        if not (self._cut_short or self.options.query):
+        if not (self._cut_short or self._overlapped or self.options.query):
             record = record.up_to_date_with(records.fingerprint, self.plan.options.full)
             vanished = len(self._vanished)
             checkpoint = bookkeeping.checkpoint(self.plan, self._own_writes, self.counts, vanished)
@@ -266,4 +295,7 @@ class TemplateRun(Run):
         run = self.plan.tag.attempt if len(self.plan.findings.work) else ""
         record = replace(record, reads=versions_after(self.builder, records.fingerprint, run))
         summary = {"run": self.setting.run_id, "at": datetime.now(UTC), "ok": self.ok}
-        records.save(replace(record, last_run=summary | self.counts.numbers()))
+        latest = records.latest()
+        record = record if latest.definition == record.definition else latest
+        writer = self._writer or latest.writer
+        records.save(replace(record, writer=writer, last_run=summary | self.counts.numbers()))

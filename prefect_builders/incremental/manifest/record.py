@@ -57,6 +57,9 @@ class Manifest:
         A `Version` of each store that its code reads by itself.
     checkpoint : dict
         A `Checkpoint`, with its position in each change feed. Empty if it has none.
+    writer : str
+        The last run that began or ended with items to build. A run that finds another's id here
+        at its own end has overlapped that one.
     last_run : dict
         `run`, `at`, `ok` and the counts of the last run that came to its end.
     last_right : datetime, optional
@@ -84,6 +87,7 @@ class Manifest:
     libraries: list[list[str]] = field(default_factory=list)
     reads: list[Document] = field(default_factory=list)
     checkpoint: Document = field(default_factory=dict)
+    writer: str = ""
     last_run: Document = field(default_factory=dict)
     last_right: datetime | None = None
 
@@ -100,6 +104,11 @@ class Manifest:
     def label(self) -> str:
         """What to call the builder in a message."""
         return repr(self.given_name) if self.name else "a builder whose name was not recorded"
+
+    @property
+    def definition(self) -> tuple[str, str, int]:
+        """It differs once a run has had other code, sources or queries, even if that is undone."""
+        return self.fingerprint, self.scope_digest, self.edits
 
     def was_made_by(self, program: Program) -> bool:
         return any(name == program.name for name, _ in self.programs)

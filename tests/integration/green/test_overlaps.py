@@ -1,0 +1,104 @@
+"""Two runs of one builder at once. The slow one reads first, and writes last."""
+
+import os
+from contextvars import Context
+
+import pytest
+
+from prefect_builders.engine.local import run_locally
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.overlaps import MOST_PASSES
+from prefect_builders.engine.run import Setting
+from prefect_builders.engine.steps.finalize import finalize
+from prefect_builders.engine.steps.prechunk import prechunk
+from prefect_builders.engine.steps.process import process
+from tests.support import templates
+from tests.support.shop import DAY, THEN, edit
+from tests.support.templates import Map, total
+
+SETTINGS = {"untracked": ["value"], "name": "Slow"}
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Events to come, one each time that a run has read k=2 and not yet written its result."""
+    events, value = [], templates.value
+
+    def slowly(doc):
+        if doc["k"] == 2 and events and not os.environ.get("MEANWHILE"):
+            with monkeypatch.context() as patch:
+                patch.setenv("MEANWHILE", "yes")
+                Context().run(events.pop(0))
+        return value(doc)
+
+    monkeypatch.setattr(templates, "value", slowly)
+    return events
+
+
+def overtaking(make, pair, a):
+    def event():
+        edit(pair[0], 2, a=a, last_updated=THEN + a * DAY)
+        assert make(*pair, **SETTINGS).run().ok
+
+    return event
+
+
+@pytest.mark.parametrize("kind", ["map", "flat map", "join", "map-reduce"])
+def test_the_last_run_to_end_mends_what_it_wrote_over(make, pair, meanwhile):
+    meanwhile.append(overtaking(make, pair, 100))
+    report = make(*pair, **SETTINGS).run()
+    assert (report.ok, total(pair[1])) == (True, 118)
+    assert make(*pair, **SETTINGS).run().built == 0
+
+
+def test_a_document_that_it_brought_back_is_removed_again(make, pair, meanwhile):
+    def deletion():
+        pair[0].remove_docs({"k": 2})
+        assert make(*pair, delete_orphans=True, **SETTINGS).run().ok
+
+    meanwhile.append(deletion)
+    assert make(*pair, delete_orphans=True, **SETTINGS).run().ok
+    assert total(pair[1]) == 18
+
+
+def test_the_report_covers_both_passes_and_finalize_follows_the_last(pair, meanwhile):
+    class Noting(Map):
+        def finalize(self):
+            totals.append(total(self.target))
+
+    totals = []
+    meanwhile.append(overtaking(Noting, pair, 100))
+    report = run_locally(Noting(*pair, **SETTINGS), Options(), Setting(in_process=True))
+    assert (report.built, report.unchanged, totals) == (7, 0, [118, 118])
+
+
+def test_a_run_in_steps_mends_it_as_it_is_finalized(pair, meanwhile):
+    builder = Map(*pair, **SETTINGS)
+    plan = prechunk(builder, Options(chunks=1))
+    edit(pair[0], 0, a=10)
+    assert Map(*pair, **SETTINGS).run().ok
+    process(builder, plan.run, 1)
+    edit(pair[0], 1, a=20)
+    assert (finalize(builder, plan.run).ok, total(pair[1])) == (True, 48)
+
+
+def test_a_run_with_older_code_is_red_and_leaves_the_record_to_the_newer(make, pair, meanwhile):
+    meanwhile.append(lambda: make(*pair, factor=2, **SETTINGS).run())
+    report = make(*pair, **SETTINGS).run()
+    assert not report.ok
+    assert "a later run has built" in report.errors[0]
+    assert (make(*pair, factor=2, **SETTINGS).run().ok, total(pair[1])) == (True, 42)
+
+
+def test_a_run_that_is_overlapped_again_and_again_is_red(pair, meanwhile):
+    meanwhile += [overtaking(Map, pair, 100 + n) for n in range(MOST_PASSES)]
+    report = Map(*pair, **SETTINGS).run()
+    assert not report.ok
+    assert f"overlapped each of {MOST_PASSES} passes" in report.errors[0]
+
+
+def test_a_run_that_built_nothing_is_no_overlap(pair, meanwhile):
+    Map(*pair, **SETTINGS).run()
+    meanwhile.append(lambda: Map(*pair, **SETTINGS).run())
+    beside, alone = (Map(*pair, **SETTINGS).run(full=True) for _ in range(2))
+    assert (meanwhile, beside.numbers()) == ([], alone.numbers())
