@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from prefect_builders.calls.function import Function
@@ -19,6 +19,7 @@ METHODS = ("get_items", "process_item", "update_targets")
 class TemplateBuilder(Plannable, Protocol):
     """A builder whose items the engine plans, reads and marks. `Template` says what each is for."""
 
+    sources: list[Any]
     target: Any
     chunk_size: int
     timeout: float | None
@@ -38,6 +39,8 @@ class TemplateBuilder(Plannable, Protocol):
 
     def build_function(self) -> Function: ...
 
+    def build_plain_function(self) -> Callable[..., Any] | None: ...
+
     def build_fields(self, result: Any) -> Any: ...
 
     def build_documents(self, result: Any, envelope: Document, started: float) -> Any: ...
@@ -45,6 +48,10 @@ class TemplateBuilder(Plannable, Protocol):
     def build_envelope(self, item: Any) -> Document: ...
 
     def build_failure(self, envelope: Document, error: str, traceback: str = "") -> Document: ...
+
+    def build_raised(
+        self, envelope: Document, error: BaseException, started: float
+    ) -> Document: ...
 
 
 def is_builder(value: Any) -> bool:

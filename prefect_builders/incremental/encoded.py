@@ -9,7 +9,6 @@ import bson
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
-from prefect_builders.stores.bulk import STORED_AS_IS
 from prefect_builders.stores.documents.conversion import CODEC, ENCODING_ERRORS
 from prefect_builders.stores.documents.encoding import Encoded, check_limits, from_bson
 from prefect_builders.stores.documents.values import Document
@@ -17,11 +16,12 @@ from prefect_builders.stores.documents.values import Document
 # An element of BSON is a byte for its type, its name with a zero byte, and its value.
 _ID, _MARK, _SECONDS, _BUILT_AT = b"_id\0", b"\x03_build\0", b"\x01_process_time\0", b"\x09_bt\0"
 _SECONDS_SIZE, _BUILT_AT_SIZE = len(_SECONDS) + 8, len(_BUILT_AT) + 8
+_TIMES_SIZE = _SECONDS_SIZE + _BUILT_AT_SIZE
 _FIXED_SIZES = {0x01: 8, 0x07: 12, 0x09: 8, 0x10: 4, 0x12: 8}
 _TEXT = 0x02
 _UNSET = "?" * 16
 _ENDING = _UNSET.encode() + bytes(3)  # A zero closes the text, the mark and the document.
-_TIMES, _AFTER_DOLLAR = ["_bt", "_process_time"], "%"
+_DOLLAR = ord("$")
 _length_at = struct.Struct("<i").unpack_from
 
 
@@ -79,29 +79,20 @@ def with_digest(store: Store, document: Document) -> Encoded:
     return Encoded(key, data[: -len(_ENDING)] + f"{digest}\0\0\0".encode())
 
 
-def usual_row(store: Store, key: Any, processed: Any, mark: Document) -> Encoded | None:
-    """What `with_digest` gives for a document under this key and mark, in fewer steps.
+def usual_row(store: Store, key: Any, document: Document, mark: Document) -> Encoded | None:
+    """What `with_digest` gives for the document with this mark, or None if it needs more checks.
 
-    That is for a document as the templates make it, which ends with its two times, has a plain key
-    and no `_id`, and needs no check but that of its size. For any other it gives None.
+    The document must end with its two times, and have a key that is stored as it is. It is given
+    the mark.
     """
-    if type(processed) is not dict or store.validator is not None:
-        return None
-    names, own = list(processed), processed.get(store.key)
-    if names[-2:] != _TIMES or "_id" in processed or marks.FIELD in processed:
-        return None
-    if not (type(own) is type(key) and type(key) in STORED_AS_IS and own == key):
-        return None
     mark["out"] = _UNSET
-    document = processed.copy()
     document[marks.FIELD] = mark
     try:
         data = bson.encode(document, False, CODEC)
     except ENCODING_ERRORS:
         return None
-    end = data.rfind(_MARK) - _SECONDS_SIZE - _BUILT_AT_SIZE
-    if min(names) < _AFTER_DOLLAR or not data.startswith(_BUILT_AT, end):
+    if _DOLLAR in data and any(name.startswith("$") for name in document):
         return None
     check_limits(data, store.max_document_bytes)
-    mark["out"] = digest = marks.digest_of_elements(data[4:end])
-    return Encoded(key, data[: -len(_ENDING)] + f"{digest}\0\0\0".encode())
+    digest = digest_up_to(data, data.rfind(_MARK) - _TIMES_SIZE)
+    return tuple.__new__(Encoded, (key, data[: -len(_ENDING)] + f"{digest}\0\0\0".encode()))

@@ -27,7 +27,9 @@ class CurrentItem:
     def begin(self, position: int, label: str = "", since: float = 0) -> float:
         """Announce an item, and return the time at which its `timeout` starts to count."""
         now = since or time.monotonic()
-        _ITEM.pack_into(self._memory, 0, now, position, label.encode(errors="replace"))
+        _ITEM.pack_into(
+            self._memory, 0, now, position, label.encode(errors="replace") if label else b""
+        )
         return now
 
     def end(self) -> None:

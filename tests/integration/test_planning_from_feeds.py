@@ -229,7 +229,7 @@ def test_an_edit_is_repaired_under_the_builders_own_update_targets(make, kind, w
 
 
 def test_a_run_that_writes_an_old_result_late_and_dies_is_mended(copy, monkeypatch):
-    encode = ResultWriter.built
+    encode = ResultWriter.with_row
 
     def overtaken(*arguments):
         monkeypatch.undo()
@@ -239,7 +239,7 @@ def test_a_run_that_writes_an_old_result_late_and_dies_is_mended(copy, monkeypat
         return encode(*arguments)
 
     copy.edit(2, a=100)
-    monkeypatch.setattr(ResultWriter, "built", overtaken)
+    monkeypatch.setattr(ResultWriter, "with_row", overtaken)
     with pytest.raises(ZeroDivisionError):
         copy.builder.run()
     monkeypatch.undo()

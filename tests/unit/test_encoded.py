@@ -1,14 +1,11 @@
 from datetime import datetime
 
 import bson
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefect_builders import CopyBuilder
-from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.encoded import digest_of, mark_of, usual_row, with_digest
+from prefect_builders.incremental.encoded import digest_of, mark_of, with_digest
 from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 
@@ -24,29 +21,6 @@ def test_the_bytes_give_the_same_digest_and_mark_as_the_document(document):
     data, mark = to_bson(document), document.get("_build")
     assert digest_of(data) == digest_of(data, document) == marks.content_digest(from_bson(data))
     assert mark_of(data) == (mark if isinstance(mark, dict) else {})
-
-
-@given(
-    st.dictionaries(st.sampled_from(["k", "a", "$a", "_id", "_bt", "_build", ""]), VALUES),
-    st.dictionaries(st.sampled_from(["k", "a"]), VALUES, min_size=1),
-    PLAIN | st.just(0.5),
-)
-def test_the_short_way_to_a_row_gives_the_same_or_nothing(first, more, seconds):
-    store, key = MemoryStore(key="k"), more.get("k", 1)
-    document = first | more | {"_bt": datetime(2024, 1, 1), "_process_time": seconds}
-    if row := usual_row(store, key, document, {"tag": "t"}):
-        assert row == with_digest(store, document | {"_build": {"tag": "t"}})
-
-
-def test_the_short_way_takes_what_a_template_makes_unless_a_check_would_fail():
-    store = MemoryStore(key="k")
-    made = CopyBuilder(MemoryStore(key="k"), store).process_item({"k": 1, "_bt": 0, "a": [1]})
-    assert usual_row(store, 1, made, {}).data == with_digest(store, made | {"_build": {}}).data
-    for other in ({"k": True}, {"k": 2}, {"a": {1, 2}}):
-        assert usual_row(store, 1, made | other, {}) is None
-    assert usual_row(store, 1, {"$a": 1} | made, {}) is None
-    with pytest.raises(InvalidDocument, match="limit is 16 MB"):
-        usual_row(store, 1, made | {"a": "x" * 2**24}, {})
 
 
 def test_the_digest_is_part_of_the_stored_format():

@@ -18,8 +18,10 @@ from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
 from prefect_builders.incremental.lineages.source import SourceView, date_of
 from prefect_builders.incremental.lineages.with_lookups import with_lookups
-from prefect_builders.stores import Store
+from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document, get_path
+
+_AROUND_THE_FUNCTION = ("get_items", "process_item", "build_documents", "update_targets")
 
 
 class MapBuilder(Template):
@@ -105,6 +107,16 @@ class MapBuilder(Template):
             return function
         size = BATCH_SIZE if self.batch_size is None else self.batch_size
         return replace(function, call=batch, is_async=is_async(batch), batch_size=size)
+
+    def build_plain_function(self) -> Callable[..., Any] | None:
+        source, target = self.source, as_store(self.target)
+        paths = source.key + target.key + target.last_updated_field
+        own = all(
+            getattr(getattr(self, name), "__func__", None) is getattr(MapBuilder, name)
+            for name in _AROUND_THE_FUNCTION
+        )
+        usual = self.store_process_time and "." not in paths and target.validator is None
+        return self.unary_function if own and usual and self.build_function().is_plain else None
 
     def build_result(self, item: Any, answers: Document) -> Any:
         if self.batch_function or self.cache_on:

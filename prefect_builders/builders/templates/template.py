@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -119,6 +119,10 @@ class Template(IncrementalBuilder):
             rate_limit=self.rate_limit,
         )
 
+    def build_plain_function(self) -> Callable[..., Any] | None:
+        """The function, if the engine may call it and store its result as a map's, by itself."""
+        return None
+
     def build_identity(self) -> Identity:
         scope = scope_of(self.build_lineage())
         return Identity(self.name, self.build_named, scope, self.build_lineage, self.build_place)
@@ -179,10 +183,14 @@ class Template(IncrementalBuilder):
             result = self.build_result(item, self.build_answers(item))
             return self.build_documents(result, envelope, started)
         except (Exception, SystemExit) as error:  # noqa: BLE001
-            record = self.build_failure(envelope, headline(error), user_traceback(error))
-            if isinstance(error, RetryLater):
-                record[marks.FIELD]["retry_later"] = error.seconds
-            return self._timed(record, started)
+            return self.build_raised(envelope, error, started)
+
+    def build_raised(self, envelope: Document, error: BaseException, started: float) -> Document:
+        """The failure record for what the function raised."""
+        record = self.build_failure(envelope, headline(error), user_traceback(error))
+        if isinstance(error, RetryLater):
+            record[marks.FIELD]["retry_later"] = error.seconds
+        return self._timed(record, started)
 
     def build_result(self, item: Any, answers: Document) -> Any:
         """What the function gives for one item, with no limit and no cache."""

@@ -16,6 +16,7 @@ from prefect_builders.engine.protocol import CHUNK_SIZE, TemplateBuilder
 from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
 from prefect_builders.engine.template.messages import Assignment, ItemFailure, ItemResult, Progress
 from prefect_builders.engine.template.outbox import Outbox
+from prefect_builders.engine.template.plain_map import PlainMap
 from prefect_builders.engine.template.processing import process, result_of
 from prefect_builders.engine.template.reader import ItemReader
 from prefect_builders.engine.template.writer import ResultWriter
@@ -45,6 +46,8 @@ class TemplateJob:
         self._writer = writer = ResultWriter(self.builder, lineage, self.spec, self._notify)
         self._reader = ItemReader(self.builder, lineage, self.spec.work, writer.note_gone)
         self._outbox = self._new_outbox()
+        plain = self.builder.build_plain_function()
+        self._plain = PlainMap(plain, writer) if plain else None
         self._function = function = self.builder.build_function()
         tag, beside = self.spec.tag, writer.beside.sibling(usage.SUFFIX, usage.KEY)
         shared = usage.SharedUsage(beside, tag.owner)
@@ -139,6 +142,8 @@ class TemplateJob:
         if problem:
             return self._writer.failed(position, stamp, ItemFailure(problem))
         try:
+            if self._plain and item is not None:
+                return self._plain.result(position, stamp, item)
             processed = None if item is None else process(self.builder, stamp, item)
             return result_of(self._writer, position, stamp, processed)
         except RetryLater as pause:

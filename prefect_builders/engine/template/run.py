@@ -191,7 +191,8 @@ class TemplateRun(Run):
         enough = max(TRIAL_FROM, findings.unchanged, self._failures_allowed + 1)
         if self.counts.built or findings.fresh < enough:
             return set()
-        fresh = [at for at, item in enumerate(work) if not item[1] & Status.FAILED_BEFORE.value]
+        failed_before = Status.FAILED_BEFORE.value
+        fresh = [at for at, item in enumerate(work) if not item[1] & failed_before]
         count = min(max(LEAST_TRIAL_ITEMS, TRIAL_ITEMS // self._chunk_count), len(fresh))
         return {fresh[len(fresh) * n // count] for n in range(count)}
 

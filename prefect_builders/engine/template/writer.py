@@ -18,7 +18,7 @@ from prefect_builders.engine.template.messages import (
 )
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import failures, marks
-from prefect_builders.incremental.encoded import digest_of, usual_row, with_digest
+from prefect_builders.incremental.encoded import digest_of, with_digest
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.marks import State
@@ -51,19 +51,16 @@ class ResultWriter:
         target.owner, target.shared = spec.tag.owner, spec.shared_target
         self.beside = beside = target.store if spec.lasting_records else MemoryStore()
         self._log = FailureLog(beside.sibling(failures.SUFFIX, failures.KEY), target.owner)
-        self._mark = marks.new_mark(spec.tag, builder.version)
+        self.mark = marks.new_mark(spec.tag, builder.version)
         self.by_builder = attribute_use.overrides(builder, "update_targets")
-        self._one_row_each = target.keyed_by_item and not self.by_builder
 
     def built(self, position: int, stamp: Document, processed: Any) -> ItemResult:
         """What `process_item` returned, marked and encoded. Raises `InvalidDocument`."""
         key, status, _ = self._spec.work[position]
         stamp = stamp.copy()  # a plain dict, without the answers of look-ups, which may be large
-        mark, target = self._mark | stamp, self.target
+        mark, target = self.mark | stamp, self.target
         output = Output(key, (), status & _NEW != 0, status & _DAMAGED != 0)
-        if self._one_row_each and (row := usual_row(target.store, key, processed, mark)):
-            output.rows = (row,)
-        elif not (documents := target.documents_for(key, processed, mark)):
+        if not (documents := target.documents_for(key, processed, mark)):
             if row := target.placeholder(key, mark):
                 output.rows, output.placeholder = (row,), True
         elif self.by_builder:
@@ -71,6 +68,12 @@ class ResultWriter:
         else:
             output.rows = [with_digest(target.store, document) for document in documents]
         return ItemResult(position, stamp, output)
+
+    def with_row(self, position: int, stamp: Document, row: Encoded) -> ItemResult:
+        """What `built` gives for an item whose one document is already marked and encoded."""
+        key, status, _ = self._spec.work[position]
+        output = Output(key, (row,), status & _NEW != 0, status & _DAMAGED != 0)
+        return ItemResult(position, stamp.copy(), output)
 
     def failed(self, position: int, stamp: Document, failure: ItemFailure) -> ItemResult:
         output = Output(self._spec.work[position][0], (), new=False, repairs=False)
@@ -196,7 +199,7 @@ class ResultWriter:
             error, traceback, _, record = result.failure or ItemFailure("")
             record = record or self.builder.build_failure(self.builder.build_envelope(item), error)
             details = {"tag": str(tag), "error": error, "traceback": traceback}
-            records[order_key(key)] = record | {marks.FIELD: self._mark | result.stamp | details}
+            records[order_key(key)] = record | {marks.FIELD: self.mark | result.stamp | details}
         self.target.put_failure_records(list(records.values()))
 
 

@@ -62,11 +62,13 @@ class OneToOne(Lineage):
                 break
 
     def _item(self, found: SourceDocument) -> ReadItem:
-        key, revision, digest, document, _, _ = found
+        key, revision, digest, document, problem, _ = found
         stamp: Document = {"rev": revision, "read": digest}
         if "_id" in document:
             stamp["from"] = _link(document["_id"])
-        return key, stamp, document, self.sources[0].problem(found)
+        if type(revision) is str:
+            problem = self.sources[0].problem(found)
+        return key, stamp, document, problem
 
     def absent(self, keys: Sequence[Any]) -> list[Any]:
         present = self.source.present(keys)

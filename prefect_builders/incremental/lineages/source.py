@@ -23,6 +23,7 @@ from prefect_builders.stores.documents.values import Document, both, column, get
 PAGE = 20_000
 SHARED_KEY = "#shared"
 """The revision of a key that several source documents have."""
+_NO_KEYS = {type(None), list}
 
 Row = tuple[Any, Revision, Document]
 """A key, its revision, and the fields of its document that were asked for."""
@@ -100,18 +101,27 @@ class SourceView:
         built += ["_bt", "state", "error"] * (bool(only) or self.store.may_hold("_bt"))
         if not only:
             self.left_out = 0
-        fields = [*self._needed, *fields, *built]
-        found = self.store.scan(self.store.key, fields, both(self.query, only), few=bool(only))
-        revised = (
-            self._revise(page, bool(built), by_content, not only) for page in grouper(found, PAGE)
-        )
+        more, criteria = [*fields, *built], both(self.query, only)
+        if more or criteria or by_content or self.compare_content or "." in "".join(self._needed):
+            found = self.store.scan(self.store.key, self._needed + more, criteria, few=bool(only))
+            pages = grouper(found, PAGE)
+            revised = (self._revise(page, bool(built), by_content, not only) for page in pages)
+        else:
+            revised = (self._dated(*page) for page in self.store.columns(self._needed))
         return with_twins(revised, lambda twins: [(key, SHARED_KEY, doc) for key, _, doc in twins])
+
+    def _dated(self, keys: list[Any], dates: list[Any]) -> Iterable[Row]:
+        """The rows of documents of which nothing else is needed, which a store finds quicker."""
+        if _as_stored(dates) and _NO_KEYS.isdisjoint(map(type, keys)):
+            return zip(keys, dates, repeat({}))
+        page = [dict(zip(self._needed, row, strict=True)) for row in zip(keys, dates, strict=True)]
+        return self._revise(page, built=False, by_content=False, counting=False)
 
     def _revise(
         self, page: list[Document], built: bool, by_content: bool, counting: bool
     ) -> Iterable[Row]:
         keys, dates = (column(page, field) for field in self._needed)
-        if set(map(type, keys)) & {type(None), list}:
+        if not _NO_KEYS.isdisjoint(map(type, keys)):
             self._refuse_key(next(key for key in keys if key is None or isinstance(key, list)))
         built = built and any(marks.FIELD in doc or "_bt" in doc for doc in page)
         if not (built or by_content or self.compare_content) and _as_stored(dates):
