@@ -32,6 +32,8 @@ from prefect_builders.stores.documents.values import (
     among,
     both,
     column,
+    equality_key,
+    equality_keys,
     get_path,
     order_key,
 )
@@ -137,20 +139,20 @@ class BulkAccess(ABC):
         paths = None if properties is None else projectable([field, *properties])
         unreadable: list[tuple[Document, str]] = []
         for some in key_lists(keys):
-            wanted = set(map(order_key, some))
+            wanted = set(equality_keys(some))
             try:
                 for page in self.with_bson(both(criteria, among(field, some)), paths):
                     # A query also finds lists that hold a key, keys that are equal under a
                     # collation, and a missing field in place of null.
                     found = column(page.documents, field)
-                    if None in found or not wanted.issuperset(map(order_key, found)):
+                    if None in found or not wanted.issuperset(equality_keys(found)):
                         found = [get_path(doc, field, MISSING) for doc in page.documents]
-                        yield page.where(k is not MISSING and order_key(k) in wanted for k in found)
+                        yield page.where(_is_among(key, wanted) for key in found)
                     else:
                         yield page
             except Unreadable as error:
                 bad = error.documents
-                unreadable += [row for row in bad if order_key(get_path(row[0], field)) in wanted]
+                unreadable += [row for row in bad if _is_among(get_path(row[0], field), wanted)]
         if unreadable:
             raise Unreadable(unreadable)
 
@@ -268,3 +270,7 @@ def key_of(doc: Document, field: str) -> Any:
             f"it has no key field {field!r} (its fields: {names}). Set key= on the store."
         )
     return value
+
+
+def _is_among(key: Any, wanted: set[Any]) -> bool:
+    return key is not MISSING and equality_key(key) in wanted

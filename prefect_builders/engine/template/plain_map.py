@@ -50,7 +50,8 @@ class PlainMap:
             if type(stamp) is dict:
                 fields = self._function(item)
             else:
-                fields = self._function(item, **answers_of(stamp))
+                answers, stamp = answers_of(stamp), dict(stamp)  # which holds no answer for long
+                fields = self._function(item, **answers)
             if type(fields) is not dict:
                 fields = builder.build_fields(wait_for(fields))
         except RetryLater:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 from prefect_builders.engine.handwritten import attribute_use
@@ -10,7 +11,12 @@ from prefect_builders.engine.protocol import TemplateBuilder, items_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.planner.findings import Work
-from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.documents.values import (
+    Document,
+    equality_key,
+    equality_keys,
+    order_key,
+)
 
 UNREADABLE = "it is in the source, but changed each time that it was to be read"
 
@@ -38,8 +44,10 @@ class ItemReader:
         return self._read(positions)
 
     def _read(self, positions: Sequence[int]) -> Iterator[PlacedItem]:
-        waiting = {order_key(self._work[position][0]): position for position in positions}
-        yield from self._take(waiting, [self._work[at][::2] for at in positions])
+        work = list(map(self._work.__getitem__, positions))
+        keys = list(map(itemgetter(0), work))
+        waiting = dict(zip(equality_keys(keys), positions, strict=True))
+        yield from self._take(waiting, list(map(itemgetter(0, 2), work)))
         if not waiting:
             return
         self._lineage.check()  # a dropped source must not pass for deleted documents
@@ -47,13 +55,13 @@ class ItemReader:
         still_there = [(key, hint) for key, _, hint in self._lineage.current(keys)]
         yield from self._take(waiting, still_there)
         keys = [self._work[position][0] for position in waiting.values()]
-        self._on_gone([waiting.pop(order_key(key)) for key in self._lineage.absent(keys)])
+        self._on_gone([waiting.pop(equality_key(key)) for key in self._lineage.absent(keys)])
         yield from ((position, {}, None, UNREADABLE) for position in waiting.values())
 
     def _take(self, waiting: dict[Any, int], wanted: list[Any]) -> Iterator[PlacedItem]:
         for key, stamp, item, problem in self._lineage.read_to_build(wanted):
             # A key that comes twice has a new twin, which the next run reports.
-            if (position := waiting.pop(order_key(key), None)) is not None:
+            if (position := waiting.pop(equality_key(key), None)) is not None:
                 yield position, stamp, item, problem
 
     def _through_get_items(self, items: Iterator[PlacedItem]) -> Iterator[PlacedItem]:

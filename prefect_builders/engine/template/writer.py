@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 from prefect_builders.engine.handwritten import attribute_use
@@ -34,6 +36,7 @@ from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.workers.faults import headline
 
 _NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, Status)
+_failure, _output, _position, _rows = map(attrgetter, ["failure", "output", "position", "rows"])
 
 
 class ResultWriter:
@@ -73,7 +76,7 @@ class ResultWriter:
         """What `built` gives for an item whose one document is already marked and encoded."""
         key, status, _ = self._spec.work[position]
         output = Output(key, (row,), status & _NEW != 0, status & _DAMAGED != 0)
-        return ItemResult(position, stamp.copy(), output)
+        return ItemResult(position, stamp, output)
 
     def failed(self, position: int, stamp: Document, failure: ItemFailure) -> ItemResult:
         output = Output(self._spec.work[position][0], (), new=False, repairs=False)
@@ -93,23 +96,24 @@ class ResultWriter:
 
     def store(self, results: Sequence[ItemResult]) -> list[int]:
         """Write a batch, and then tell the supervisor. Gives the positions of those that failed."""
-        good = [result for result in results if not result.failure]
-        refused = self._write([result.output for result in good])
-        bad = [result for result in results if result.failure]
-        bad += [
-            replace(good[at], failure=ItemFailure.unstorable(why)) for at, why in refused.items()
-        ]
-        good = [result for at, result in enumerate(good) if at not in refused]
-        self.target.tidy([result.output for result in good])
-        self._forget_failures([result.position for result in good])
+        bad = list(filter(_failure, results))
+        good = list(filterfalse(_failure, results)) if bad else results
+        outputs = list(map(_output, good))
+        if refused := self._write(outputs):
+            for at, why in refused.items():
+                bad.append(replace(good[at], failure=ItemFailure.unstorable(why)))
+            good = [result for at, result in enumerate(good) if at not in refused]
+            outputs = list(map(_output, good))
+        self.target.tidy(outputs)
+        self._forget_failures(done := list(map(_position, good)))
 
         postponed = {r.position: _as_failure(r) for r in bad if self._gets_another_attempt(r)}
         bad = [result for result in bad if result.position not in postponed]
         self._record_failures(bad)
-        built = sum(1 for result in good if result.output.rows)
+        built = sum(map(bool, map(_rows, outputs)))
         listed = tuple(map(_as_failure, bad))
         counts = Counts(built=built, gone=len(good) - built, failed=len(bad), failures=listed)
-        done = [result.position for result in (*good, *bad)]
+        done += map(_position, bad)
         self._notify(Progress(counts=Counts() + counts, done=done, postponed=postponed))
         return [*postponed, *(result.position for result in bad)]
 

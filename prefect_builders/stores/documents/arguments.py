@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
-from prefect_builders.stores.documents.values import Document, is_position, order_key
+from prefect_builders.stores.documents.values import Document, equality_keys, is_position
 
 KEY_LIST_BYTES = 2 * 2**20
 KEY_LIST_LENGTH = 50_000
@@ -100,7 +100,7 @@ def keeping(properties: Properties, fields: list[str]) -> Properties:
 
 def key_lists(keys: Sequence[Any]) -> Iterator[list[Any]]:
     """The distinct keys, in lists that are each far below MongoDB's 16 MB for one query."""
-    pending = [list(dict(zip(map(order_key, keys), keys, strict=True)).values())]
+    pending = [list(dict(zip(equality_keys(keys), keys, strict=True)).values())]
     while pending:
         some = pending.pop()
         if len(some) > KEY_LIST_LENGTH or (

@@ -1,7 +1,7 @@
 """MongoDB's order of values, dotted paths, and combining criteria."""
 
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -19,6 +19,7 @@ MISSING: Any = object()
 # MongoDB's ranks for its types. They are also part of the SQLite file format.
 MIN_KEY, NULL, NUMBER, TEXT, OBJECT, ARRAY, BINARY, OBJECT_ID = -1, 5, 10, 15, 20, 25, 30, 35
 BOOLEAN, DATE, TIMESTAMP, REGEX, CODE, MAX_KEY = 40, 45, 47, 50, 60, 127
+_OWN_KEYS = {int, str}
 NAN = (NUMBER,)  # A shorter tuple sorts first, as NaN does among numbers.
 
 
@@ -45,6 +46,19 @@ def order_key(value: Any) -> Any:
     if kind is datetime:
         return (DATE, int(bson.DatetimeMS(value)))
     return _rare_order_key(value)
+
+
+def equality_key(value: Any) -> Any:
+    """A hashable key that is equal for the values that MongoDB holds equal."""
+    if type(value) in _OWN_KEYS:
+        return value
+    key = order_key(value)
+    return key[1] if key[0] in (NUMBER, TEXT) and key != NAN else key
+
+
+def equality_keys(values: Sequence[Any]) -> Sequence[Any]:
+    """The `equality_key` of each. For the usual keys that takes no loop."""
+    return values if _OWN_KEYS.issuperset(map(type, values)) else list(map(equality_key, values))
 
 
 def _rare_order_key(value: Any) -> Any:
@@ -147,7 +161,7 @@ def both(*criteria: Mapping[str, Any] | None) -> Document:
 
 def among(field: str, values: list[Any]) -> Document:
     """Criteria for `field` equal to one of `values`, none of which is read as an operator."""
-    if {int, str}.issuperset(map(type, values)):
+    if _OWN_KEYS.issuperset(map(type, values)):
         return {field: {"$in": list(values)}}
     plain, special = [], []
     for value in values:

@@ -12,7 +12,7 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores import MemoryStore, Store
 from prefect_builders.stores.documents.arguments import key_lists
 from prefect_builders.stores.documents.encoding import MAX_BYTES, PAGE_BYTES, Refused, to_bson
-from prefect_builders.stores.documents.values import get_path, order_key
+from prefect_builders.stores.documents.values import equality_keys, get_path, order_key
 
 KEYS = [None, -1.5, 1, 2**40, "", "B", "a", {"$gt": 0}, {"a": 1}, b"x", uuid.UUID(int=1)]
 KEYS += [bson.ObjectId(), True, datetime(2024, 1, 1)]
@@ -208,3 +208,11 @@ def test_key_lists_stay_far_below_the_limit_of_a_query():
     lists = list(key_lists(keys + keys))
     assert [key for some in lists for key in some] == keys
     assert max(len(to_bson({"": some})) for some in lists) < MAX_BYTES / 4
+
+
+def test_equality_keys_are_equal_where_order_keys_are():
+    numbers = [1, 1.0, True, bson.Int64(1), bson.Decimal128("1"), 0.1, bson.Decimal128("0.1")]
+    values = [*numbers, "1", b"1", None, [1], {"a": 1}, float("nan"), bson.Decimal128("NaN")]
+    keys = list(zip(equality_keys(values), map(order_key, values), strict=True))
+    assert len({own for own, _ in keys}) == len({order for _, order in keys}) == len(set(keys))
+    assert equality_keys([1, "1"]) == equality_keys([1.0, "1"])
