@@ -1,7 +1,7 @@
 """What follows a run that another run of the same builder has overlapped.
 
-Either may have written an older result over a newer one. Whichever ends last has seen the other
-in the manifest, and plans again with the target to itself. So runs need no lock.
+Either may have written an older result over a newer one. Whichever ends last finds the other's
+note in the manifest, and plans again with the target to itself. So runs need no lock.
 """
 
 from __future__ import annotations
@@ -16,19 +16,25 @@ MOST_PASSES = 5
 _OF_EVERY_PASS = ("built", "kept", "gone", "deleted", "new_orphans", "calls", "saved", "chunks")
 
 
+class Overlapped(Report):
+    """The report of a pass that would be green, had no other run ended its writes meanwhile."""
+
+
 def caught_up(report: Report, options: Options, run: Callable[[Options], Report]) -> Report:
     """The report, once a further pass has built whatever an overlap left stale."""
-    for _ in range(MOST_PASSES - 1):
-        if not (report.overlapped and report.ok):
-            break
-        report = _joined(report, run(replace(options, full=False, retry_failed=False)))
-    if report.overlapped and report.ok:
-        error = (
-            f"other runs of {report.builder} overlapped each of {MOST_PASSES} passes, so older "
-            "results may have replaced newer ones. Start it less often, or use watch."
-        )
-        report = replace(report, ok=False) + Counts(errors=(error,))
-    return replace(report, overlapped=False)
+    narrowed = options.query or options.limit  # so a pass might not reach what it wrote over
+    for _ in range(0 if narrowed else MOST_PASSES - 1):
+        if isinstance(report, Overlapped):
+            report = _joined(report, run(replace(options, full=False, retry_failed=False)))
+    if not isinstance(report, Overlapped):
+        return report
+    overlap, remedy = (
+        ("another run overlapped this one", "Run it again with no limit or query")
+        if narrowed
+        else (f"other runs overlapped each of {MOST_PASSES} passes", "Start it less often")
+    )
+    error = f"{overlap}, so older results may have replaced newer ones. {remedy}."
+    return replace(Report(**vars(report)), ok=False, errors=(error,))
 
 
 def _joined(first: Report, last: Report) -> Report:

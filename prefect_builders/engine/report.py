@@ -103,15 +103,11 @@ class Counts:
 
 @dataclass(frozen=True, kw_only=True)
 class Report(Counts):
-    """The result of a run: its `Counts`, the builder's name, the time taken and the verdict.
-
-    `overlapped` is for the engine, which follows such a report with another pass.
-    """
+    """The result of a run: its `Counts`, the builder's name, the time taken and the verdict."""
 
     builder: str
     ok: bool = True
     seconds: float = 0.0
-    overlapped: bool = field(default=False, repr=False)
 
     @property
     def rate(self) -> float:

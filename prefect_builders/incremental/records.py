@@ -127,6 +127,9 @@ class Records:
         stored = manifest.read_manifests(self._manifests) if self.lasting else []
         return next((each for each in stored if each.owner == self.target.owner), self.manifest)
 
+    def note_end_of_writes(self, latest: Manifest, writer: str) -> None:
+        manifest.save_manifest(self._manifests, replace(latest, writer=writer, writing=False))
+
     def forget(self, owner: str) -> None:
         """Remove the records of a builder whose documents are now this one's."""
         self._manifests.delete([owner, check_results.PREFIX + owner])

@@ -122,13 +122,13 @@ def test_a_collection_that_maggma_mapped_is_adopted(mongo, theirs):
     assert {"state", "error", "_bt"} <= set(target.query_one({"k": 5}))
 
 
-def test_a_builder_with_a_query_takes_their_orphans_and_nothing_else(mongo, theirs):
+def test_a_builder_with_a_query_leaves_what_another_could_have_built(mongo, theirs):
     source, target = mongo("source", key="k"), mongo("target", key="k")
     source.update(docs())
     maggma_builders.Mapped(theirs("source", key="k"), None, theirs("target")).run(logging.CRITICAL)
     source.remove_docs({"k": 0})
-    assert Multiply(source, target, query={"g": 0}).run().orphans == 1
-    assert sorted(target.distinct("k", {"_build.orphaned": None})) == [1, 2, 3, 4, 5]
+    assert Multiply(source, target, query={"g": 0}, delete_orphans=True).run().unchanged == 2
+    assert target.count({"_build.orphaned": None}) == 6
 
 
 def test_a_group_with_a_query_leaves_their_other_groups(mongo, theirs):
@@ -136,10 +136,9 @@ def test_a_group_with_a_query_leaves_their_other_groups(mongo, theirs):
     source.update([doc | {"g": doc["k"] % 3} for doc in docs()])
     grouped = maggma_builders.Grouped(theirs("source", key="k"), None, theirs("target", key="k"))
     grouped.run(logging.ERROR)
-    source.remove_docs({"g": 2})
     Sum(source, target, query={"g": 0}).run()
     live = target.query({"_build.orphaned": None})
-    assert sorted(sorted(doc["ks"]) for doc in live) == [[0, 3], [1, 4]]
+    assert sorted(sorted(doc["ks"]) for doc in live) == [[0, 3], [1, 4], [2, 5]]
 
 
 @pytest.mark.parametrize("key", ["k", "g"])

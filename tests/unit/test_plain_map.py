@@ -82,6 +82,7 @@ def test_both_ways_store_the_same(results, dates, fields):
         (lambda *stores: FlatMapBuilder.from_function(list, *stores), False),
         (lambda *stores: CopyBuilder(*stores, store_process_time=False), False),
         (lambda source, _: CopyBuilder(source, MemoryStore(key="a.b")), False),
+        (lambda source, _: CopyBuilder(source, MemoryStore(last_updated_field="_bt")), False),
         (lambda source, _: CopyBuilder(source, MemoryStore(validator=BaseModel)), False),
     ],
 )

@@ -13,6 +13,7 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.template.call_plan import prune
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import marks
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
@@ -110,12 +111,13 @@ class MapBuilder(Template):
 
     def build_plain_function(self) -> Callable[..., Any] | None:
         source, target = self.source, as_store(self.target)
-        paths = source.key + target.key + target.last_updated_field
+        fields = [source.key, target.key, target.last_updated_field]
+        simple = "." not in "".join(fields) and marks.BOOKKEEPING.isdisjoint(fields)
         own = all(
             getattr(getattr(self, name), "__func__", None) is getattr(MapBuilder, name)
             for name in _AROUND_THE_FUNCTION
         )
-        usual = self.store_process_time and "." not in paths and target.validator is None
+        usual = self.store_process_time and simple and target.validator is None
         return self.unary_function if own and usual and self.build_function().is_plain else None
 
     def build_result(self, item: Any, answers: Document) -> Any:

@@ -30,7 +30,7 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
         target.clear()
         records.failure_log.clear()
     if writer:
-        records.manifest = replace(records.manifest, writer=writer)
+        records.manifest = replace(records.manifest, writer=writer, writing=True)
     if records.manifest != records.before:
         records.save(records.manifest)
     for keys in pages(findings.duplicated):

@@ -11,6 +11,8 @@ from typing import Any
 from prefect_builders.calls.connection import connected
 from prefect_builders.engine.checks import Checks, hold_back
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
+from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.overlaps import Overlapped
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
 from prefect_builders.engine.template import bookkeeping
@@ -88,7 +90,8 @@ class TemplateRun(Run):
     @property
     def _writer(self) -> str:
         """The id by which runs that overlap this one learn of it. Empty if they need not."""
-        return self.plan.tag.attempt if len(self.plan.findings.work) else ""
+        findings = self.plan.findings
+        return self.plan.tag.attempt if len(findings.work) or len(findings.unsettled) else ""
 
     def _is_due(self, key: Any) -> bool:
         """Whether an item that has failed before has waited long enough to be tried again."""
@@ -234,15 +237,24 @@ class TemplateRun(Run):
                 "one may have written over its results. Run the present version again."
             )
             self.counts += Counts(errors=(error,))
-        elif self._writer and not self.options.limit:
-            self._overlapped = latest.writer != self._writer
+        elif self._writer:
+            # Another run that is still writing will find this one's note, and do the mending.
+            self._overlapped = latest.writer != self._writer and not latest.writing
+            if not self._overlapped:
+                records.note_end_of_writes(latest, self._writer)
 
     @property
     def complete(self) -> bool:
         return super().complete and not self._overlapped
 
     def report(self) -> Report:
-        return replace(super().report(), overlapped=self._overlapped)
+        report = super().report()
+        return Overlapped(**vars(report)) if self._overlapped and report.ok else report
+
+    def _call_finalize(self) -> None:
+        if attribute_use.overrides(self.builder, "finalize"):
+            with discounting_changes(self.builder, finalizing=True):
+                super()._call_finalize()
 
     def _check_and_remove_leftovers(self) -> None:
         """Leftovers are marked first, so that the checks see the target as it would be without."""
@@ -298,5 +310,5 @@ class TemplateRun(Run):
         summary = {"run": self.setting.run_id, "at": datetime.now(UTC), "ok": self.ok}
         latest = records.latest()
         record = record if latest.definition == record.definition else latest
-        writer = self._writer or latest.writer
-        records.save(replace(record, writer=writer, last_run=summary | self.counts.numbers()))
+        record = replace(record, writer=latest.writer, writing=latest.writing)
+        records.save(replace(record, last_run=summary | self.counts.numbers()))

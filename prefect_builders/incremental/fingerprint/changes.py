@@ -14,6 +14,8 @@ from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.values import Reading
 
 MISSING: Any = object()
+FINALIZE = "a finalize method"
+"""It is among the authors of a change that came after the items, and so filled no cache."""
 
 
 class Slot(NamedTuple):

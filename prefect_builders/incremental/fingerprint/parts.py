@@ -14,6 +14,7 @@ from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import (
+    FINALIZE,
     MISSING,
     Slot,
     authors_of,
@@ -87,7 +88,7 @@ def fingerprint_of(walk: Walk) -> Fingerprint:
 
 
 @contextmanager
-def discounting_changes(builder: Any) -> Iterator[None]:
+def discounting_changes(builder: Any, finalizing: bool = False) -> Iterator[None]:
     """What happens to values inside the block, such as filling a cache, is no change of a builder.
 
     Later fingerprints count such a value as it was before, until something else changes it.
@@ -96,19 +97,18 @@ def discounting_changes(builder: Any) -> Iterator[None]:
     owners = [node for node in walk.nodes if not isinstance(node, ModuleType)]
     names = [set(vars(owner)) for owner in owners]
     authors = {at: authors_of(slot, present) for at, (slot, present, _) in walk.readings.items()}
+    me = frozenset([walk.name, FINALIZE] if finalizing else [walk.name])
     try:
         yield
     finally:
         forget_unused()
         for place, (slot, present, before) in walk.readings.items():
             after = walk.read(slot.now())
-            own = {walk.name} if after.digest != present.digest else set()
+            own = me | authors_of(slot.now(), after) if after.digest != present.digest else set()
             note_change(slot, slot.now(), before, after, authors[place] | own)
         for owner, known in zip(owners, names, strict=True):
             for name in vars(owner).keys() - known:
                 dunder = isinstance(owner, FunctionType | type) and name.startswith("__")
                 if not dunder and (id(owner), name) not in walk.readings:
                     slot = Slot(owner, name, MISSING)
-                    note_change(
-                        slot, slot.now(), ABSENT, walk.read(slot.now()), frozenset([walk.name])
-                    )
+                    note_change(slot, slot.now(), ABSENT, walk.read(slot.now()), me)

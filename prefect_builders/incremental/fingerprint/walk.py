@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from prefect_builders.incremental.fingerprint import classes, definitions, imports, source_code
 from prefect_builders.incremental.fingerprint.attributes import Use, counted, unmangled
 from prefect_builders.incremental.fingerprint.changes import (
+    FINALIZE,
     MISSING,
     Slot,
     authors_of,
@@ -18,7 +19,6 @@ from prefect_builders.incremental.fingerprint.changes import (
     with_history,
 )
 from prefect_builders.incremental.fingerprint.environment import variables_named
-from prefect_builders.incremental.fingerprint.handed_over import alters_through_methods
 from prefect_builders.incremental.fingerprint.origins import Origins, folders_of, place_of
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import (
@@ -32,6 +32,7 @@ from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.stores import is_store
 
 _OWN_FUNCTIONS = ("function", "mappers", "reducer", "combiner")  # what our builders are made of
+_DATA = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
 COMPUTED_IMPORTS = "import_module"
 """In `untracked`, it says that the modules which the code imports by name decide no result."""
 
@@ -68,7 +69,6 @@ class Walk:
         self.nodes: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._use, self._methods = Use(), dict[int, str]()
-        self._code: dict[FunctionType, Syntax] = {}
         self._imported: set[str] = set()
         given = list(_top_functions(builder))
         written = [source_code.function_behind(each) or type(each) for each in given]
@@ -112,8 +112,9 @@ class Walk:
         """What another builder's run left in a variable is an input to code that only reads it."""
         for slot, present, before in self.readings.values():
             if present.digest != before.digest:
-                own = slot.name in self._use.altered or self.name in authors_of(slot, present)
-                if not (own or alters_through_methods(present.code, self._code)):
+                authors = authors_of(slot, present)
+                own = slot.name in self._use.altered or self.name in authors
+                if not own and (isinstance(slot.value, _DATA) or FINALIZE in authors):
                     self.steps.append(Step(f"what a run left in {slot.name}", present.digest))
 
     def _count_environment(self) -> None:
@@ -219,7 +220,7 @@ class Walk:
         method, scope = self._methods.get(id(function)), function.__globals__
         sets_up = method == "__init__"
         left_out = OPERATIONAL | self._untracked if sets_up else frozenset()
-        code = self._code[function] = definitions.of_function(function, left_out)
+        code = definitions.of_function(function, left_out)
         self._use.add(code, method)
         title = f"{place_of(function).label}.{function.__code__.co_qualname}"
         title = title.replace(".<locals>", "")

@@ -57,9 +57,8 @@ class Manifest:
         A `Version` of each store that its code reads by itself.
     checkpoint : dict
         A `Checkpoint`, with its position in each change feed. Empty if it has none.
-    writer : str
-        The last run that began or ended with items to build. A run that finds another's id here
-        at its own end has overlapped that one.
+    writer, writing : str, bool
+        The last run that began or ended its writes to the target, and whether it began them.
     last_run : dict
         `run`, `at`, `ok` and the counts of the last run that came to its end.
     last_right : datetime, optional
@@ -88,6 +87,7 @@ class Manifest:
     reads: list[Document] = field(default_factory=list)
     checkpoint: Document = field(default_factory=dict)
     writer: str = ""
+    writing: bool = False
     last_run: Document = field(default_factory=dict)
     last_right: datetime | None = None
 

@@ -139,20 +139,12 @@ class ForeignDocuments:
         return record.sources in ([], mine.sources) and ownership.may_be_me(record)
 
     def _claim_from_maggma(self, keys: list[Any]) -> None:
-        """Nothing says whose they are, so only the run that takes over from maggma claims them.
-
-        It leaves those that a builder with another query could still be making.
-        """
+        """Nothing says whose they are, so only the run that takes over from maggma claims them."""
         theirs = [key for key, by_maggma, _, _ in self._target.unmarked(keys) if by_maggma]
-        if not theirs:
-            return
-        claimed = self._lineage.superseded(theirs, self._target.store)
-        self._follows_maggma |= bool(claimed)
-        if self._follows_maggma:
-            whole = self._lineage.with_queries([None] * len(self._lineage.sources))
-            in_groups = set(map(order_key, whole.superseded(theirs, self._target.store)))
-            claimed += [key for key in whole.absent(theirs) if order_key(key) not in in_groups]
-        for key in claimed:
+        superseded = self._lineage.superseded(theirs, self._target.store) if theirs else []
+        self._follows_maggma |= bool(superseded)
+        whole_source = not any(source.query for source in self._lineage.sources)
+        for key in theirs if self._follows_maggma and whole_source else superseded:
             self._findings.leftovers.add(key)
 
     def _refusal(self) -> str:

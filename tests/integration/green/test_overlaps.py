@@ -5,6 +5,7 @@ from contextvars import Context
 
 import pytest
 
+from prefect_builders import Report
 from prefect_builders.engine.local import run_locally
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.overlaps import MOST_PASSES
@@ -54,8 +55,11 @@ def test_the_last_run_to_end_mends_what_it_wrote_over(make, pair, meanwhile):
 def test_a_document_that_it_brought_back_is_removed_again(make, pair, meanwhile):
     def deletion():
         pair[0].remove_docs({"k": 2})
-        assert make(*pair, delete_orphans=True, **SETTINGS).run().ok
+        report = make(*pair, delete_orphans=True, **SETTINGS).run()
+        assert (report.ok, report.built, total(pair[1])) == (True, 0, 18)
 
+    make(*pair, **SETTINGS).run()
+    edit(pair[0], 2, a=50)
     meanwhile.append(deletion)
     assert make(*pair, delete_orphans=True, **SETTINGS).run().ok
     assert total(pair[1]) == 18
@@ -88,6 +92,26 @@ def test_a_run_with_older_code_is_red_and_leaves_the_record_to_the_newer(make, p
     assert not report.ok
     assert "a later run has built" in report.errors[0]
     assert (make(*pair, factor=2, **SETTINGS).run().ok, total(pair[1])) == (True, 42)
+
+
+@pytest.mark.parametrize("narrowed", [{"limit": 10}, {"query": {"a": 3}}])
+def test_a_narrowed_run_cannot_mend_and_is_red(pair, meanwhile, narrowed):
+    meanwhile.append(overtaking(Map, pair, 100))
+    report = Map(*pair, **SETTINGS).run(**narrowed)
+    assert (type(report), report.ok) == (Report, False)
+    assert "no limit or query" in report.errors[0]
+
+
+def test_the_first_to_end_leaves_the_mending_to_the_other(pair, meanwhile):
+    def second_run_begins():
+        edit(pair[0], 2, a=100)
+        plans.append(prechunk(Map(*pair, **SETTINGS), Options(chunks=1)))
+        process(Map(*pair, **SETTINGS), plans[0].run, 1)
+
+    plans = []
+    meanwhile.append(second_run_begins)
+    assert (Map(*pair, **SETTINGS).run().built, total(pair[1])) == (6, 21)
+    assert (finalize(Map(*pair, **SETTINGS), plans[0].run).ok, total(pair[1])) == (True, 118)
 
 
 def test_a_run_that_is_overlapped_again_and_again_is_red(pair, meanwhile):

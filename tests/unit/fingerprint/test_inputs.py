@@ -155,7 +155,7 @@ class Totals:
     ],
     ids=["the user's", "a library's"],
 )
-def test_so_does_what_it_leaves_in_an_object(pair, held, fill, read):
+def test_so_does_what_its_finalize_leaves_in_an_object(pair, held, fill, read):
     class Adding(MapBuilder):
         def unary_function(self, item):
             return {}
