@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts, Report
+from prefect_builders.incremental.records import Records
 
 MOST_PASSES = 5
 _OF_EVERY_PASS = ("built", "kept", "gone", "deleted", "new_orphans", "calls", "saved", "chunks")
@@ -18,6 +19,25 @@ _OF_EVERY_PASS = ("built", "kept", "gone", "deleted", "new_orphans", "calls", "s
 
 class Overlapped(Report):
     """The report of a pass that would be green, had no other run ended its writes meanwhile."""
+
+
+def end_writes(records: Records, writer: str) -> tuple[bool, tuple[str, ...]]:
+    """Whether it falls to this run to mend an overlap, and an error if it is out of date.
+
+    `writer` is the id under which it noted its beginning, or empty if it did not.
+    """
+    latest = records.latest()
+    if latest.definition != records.manifest.definition:
+        error = (
+            f"a later run has built {records.manifest.given_name} with other code, parameters or "
+            "query, and this one may have written over its results. Run the present version again."
+        )
+        return False, (error,)
+    # Another run that is still writing will find this one's note, and do the mending.
+    overlapped = bool(writer) and latest.writer != writer and not latest.writing
+    if writer and not overlapped:
+        records.note_end_of_writes(latest, writer)
+    return overlapped, ()
 
 
 def caught_up(report: Report, options: Options, run: Callable[[Options], Report]) -> Report:

@@ -12,7 +12,7 @@ from prefect_builders.calls.connection import connected
 from prefect_builders.engine.checks import Checks, hold_back
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.handwritten import attribute_use
-from prefect_builders.engine.overlaps import Overlapped
+from prefect_builders.engine.overlaps import Overlapped, end_writes
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
 from prefect_builders.engine.template import bookkeeping
@@ -210,7 +210,9 @@ class TemplateRun(Run):
     def _settle(self) -> None:
         if self._stopped:
             self._give_up()
-        self._look_for_other_runs()
+        if len(self.plan.findings.work) or len(self.plan.findings.leftovers):
+            self._overlapped, errors = end_writes(self.plan.records, self._writer)
+            self.counts += Counts(errors=errors)
         if not self._cut_short and (refusal := self._removes_too_much(self.counts.gone)):
             self.counts += Counts(errors=(f"the source shrank during the run: {refusal}",))
         if self._cut_short:
@@ -225,23 +227,6 @@ class TemplateRun(Run):
         if self.plan.options.full and not self._cut_short:
             self.plan.full_run.end()
         self._record_the_run()
-
-    def _look_for_other_runs(self) -> None:
-        records, findings = self.plan.records, self.plan.findings
-        if not (len(findings.work) or len(findings.leftovers)):
-            return
-        latest = records.latest()
-        if latest.definition != records.manifest.definition:
-            error = (
-                f"a later run has built {self.name} with other code, parameters or query, and this "
-                "one may have written over its results. Run the present version again."
-            )
-            self.counts += Counts(errors=(error,))
-        elif self._writer:
-            # Another run that is still writing will find this one's note, and do the mending.
-            self._overlapped = latest.writer != self._writer and not latest.writing
-            if not self._overlapped:
-                records.note_end_of_writes(latest, self._writer)
 
     @property
     def complete(self) -> bool:
