@@ -27,17 +27,16 @@ def end_writes(records: Records, writer: str) -> tuple[bool, tuple[str, ...]]:
     `writer` is the id under which it noted its beginning, or empty if it did not.
     """
     latest = records.latest()
-    if latest.definition != records.manifest.definition:
-        error = (
-            f"a later run has built {records.manifest.given_name} with other code, parameters or "
-            "query, and this one may have written over its results. Run the present version again."
-        )
-        return False, (error,)
+    outdated = latest.definition != records.manifest.definition
     # Another run that is still writing will find this one's note, and do the mending.
-    overlapped = bool(writer) and latest.writer != writer and not latest.writing
-    if writer and not overlapped:
+    mends = bool(writer) and latest.writer != writer and not (latest.writing or outdated)
+    if writer and not mends:
         records.note_end_of_writes(latest, writer)
-    return overlapped, ()
+    error = (
+        f"a later run has built {records.manifest.given_name} with other code, parameters or "
+        "query, and this one may have written over its results. Run the present version again."
+    )
+    return mends, (error,) if outdated else ()
 
 
 def caught_up(report: Report, options: Options, run: Callable[[Options], Report]) -> Report:

@@ -284,7 +284,7 @@ def test_two_runs_at_once_duplicate_nothing(mongo, calls):
 
     with ThreadPoolExecutor() as threads:
         runs = [threads.submit(Meeting(*pairs[n], multiplier=n + 2).run) for n in (0, 1)]
-    assert all(run.result().ok for run in runs)
+    assert sorted(run.result().ok for run in runs) == [False, True]  # the later code stands
     assert pairs[2][1].count() == 3000
     Meeting(*pairs[2], multiplier=3).run()
     assert column(pairs[2][1], "a") == {k: 3 * k + 3 for k in range(3000)}

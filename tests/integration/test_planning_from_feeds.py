@@ -133,7 +133,8 @@ def forbid_scans(monkeypatch, case):
         columns = type(store).columns
 
         def refusing(self, fields, criteria=None, columns=columns):
-            assert criteria or isinstance(self, MemoryStore), f"{self.name} was scanned"
+            for_a_clean_build = isinstance(self, MemoryStore) or self.name == case.source.name
+            assert criteria or for_a_clean_build, f"{self.name} was scanned"
             return columns(self, fields, criteria)
 
         monkeypatch.setattr(type(store), "columns", refusing)

@@ -94,6 +94,20 @@ def test_a_run_with_older_code_is_red_and_leaves_the_record_to_the_newer(make, p
     assert (make(*pair, factor=2, **SETTINGS).run().ok, total(pair[1])) == (True, 42)
 
 
+def test_the_newer_mends_what_it_wrote_if_that_ends_last(pair, meanwhile):
+    def newer_run_begins():
+        plans.append(prechunk(Map(*pair, factor=2, **SETTINGS), Options(chunks=1)))
+        process(Map(*pair, factor=2, **SETTINGS), plans[0].run, 1)
+
+    plans = []
+    meanwhile.append(newer_run_begins)
+    assert not Map(*pair, **SETTINGS).run().ok
+    assert (finalize(Map(*pair, factor=2, **SETTINGS), plans[0].run).ok, total(pair[1])) == (
+        True,
+        42,
+    )
+
+
 @pytest.mark.parametrize("narrowed", [{"limit": 10}, {"query": {"a": 3}}])
 def test_a_narrowed_run_cannot_mend_and_is_red(pair, meanwhile, narrowed):
     meanwhile.append(overtaking(Map, pair, 100))
