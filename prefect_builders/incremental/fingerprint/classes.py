@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import sys
 import typing
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
-from types import GetSetDescriptorType, MemberDescriptorType
+from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any
+
+from pydantic import BaseModel
+from pydantic.dataclasses import rebuild_dataclass
 
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.origins import place_of
@@ -53,6 +57,7 @@ def declaration(kind: type) -> list[Any]:
         return found
     if issubclass(kind, Enum):
         return [*found, {name: member.value for name, member in kind.__members__.items()}]
+    _complete(kind)
     if isinstance(fields := vars(kind).get("__pydantic_fields__"), dict):
         found += [_pick(fields, _MODEL_FIELD), vars(kind).get("__private_attributes__")]
     else:
@@ -64,8 +69,27 @@ def declaration(kind: type) -> list[Any]:
     return [*found, _pick({a.name: a for a in vars(kind).get("__attrs_attrs__", ())}, _ATTRS_FIELD)]
 
 
+def _complete(kind: type) -> None:
+    """Have pydantic resolve the names that were defined after the model, as its first use would."""
+    if vars(kind).get("__pydantic_complete__") is False:
+        with suppress(Exception):  # that use will raise it too
+            if issubclass(kind, BaseModel):
+                kind.model_rebuild(_types_namespace={})
+            else:
+                rebuild_dataclass(typing.cast(Any, kind), _types_namespace={})
+
+
 def _pick(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, list[Any]]:
     return {key: [getattr(field, name, None) for name in names] for key, field in fields.items()}
+
+
+def evaluated(annotation: Any, module: str) -> Any:
+    """The annotation with each quoted name replaced by what the module has under it."""
+    with suppress(Exception):
+        holder = SimpleNamespace(__annotations__={"": annotation})
+        # With locals of its own, `typing` does not reuse what the name meant in another module.
+        return typing.get_type_hints(holder, vars(sys.modules[module]), {}, include_extras=True)[""]
+    return annotation
 
 
 def annotations_of(thing: Any) -> dict[str, Any]:

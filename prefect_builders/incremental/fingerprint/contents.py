@@ -17,9 +17,13 @@ from types import CodeType, MethodType, UnionType
 from typing import Any, cast
 from uuid import UUID
 
+from pydantic import TypeAdapter
+
 from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.incremental.fingerprint.classes import evaluated
 
 _SHOWN_IN_FULL = (Decimal, Fraction, UUID, timedelta, range, slice, itertools.count)
+_MEANINGS = ("__value__", "__bound__", "__supertype__")
 _VERSION_FIELDS = ("@version", "_sklearn_version")
 
 
@@ -51,7 +55,9 @@ def known_contents(value: Any) -> list[Any] | None:
             return ["view", list(cast(Iterable[Any], value))]
         case CodeType():
             return ["code", source_code.bytecode(value)]
-    return _annotation(value) or _array(value)
+        case TypeAdapter():  # the schema that it makes from these holds addresses in memory
+            return [type(value), evaluated(value._type, value._module_name), value._config]
+    return _annotation(value) or _unordered(value) or _array(value)
 
 
 def _annotation(value: Any) -> list[Any] | None:
@@ -62,7 +68,19 @@ def _annotation(value: Any) -> list[Any] | None:
     if isinstance(value, typing.ForwardRef):
         return ["reference", value.__forward_arg__]
     if type(value).__module__ in ("typing", "typing_extensions"):  # a TypeVar, NewType or alias
-        return [str(value).rpartition(".")[2], getattr(value, "__value__", None)]
+        meanings = (getattr(value, name, None) for name in _MEANINGS)
+        meaning = next(filter(None, meanings), None)
+        return [str(value).rpartition(".")[2], meaning and evaluated(meaning, value.__module__)]
+    return None
+
+
+def _unordered(value: Any) -> list[Any] | None:
+    """The maps and sets that jsonschema is built on have another order in each process."""
+    rpds = sys.modules.get("rpds")
+    if rpds and isinstance(value, rpds.HashTrieMap):
+        return ["map", sorted(value.items(), key=lambda pair: ascii(pair[0]))]
+    if rpds and isinstance(value, rpds.HashTrieSet):
+        return [set(value)]
     return None
 
 
