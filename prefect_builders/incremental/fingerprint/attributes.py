@@ -41,6 +41,10 @@ class Use:
     altered: set[str] = field(default_factory=set)
     computes_import: bool = False
     """These three are as in `Syntax`."""
+    computes_variable: bool = False
+    """Whether it reads an environment variable whose name is not written out."""
+    imported: set[str] = field(default_factory=set)
+    """What it takes from modules while it runs."""
     handed_on: bool = False
     """Whether other code than its methods gets the builder, and so may read anything."""
 
@@ -54,7 +58,9 @@ class Use:
             self.result_words |= syntax.words | syntax.result_texts
         self.catches |= syntax.catches
         self.altered |= syntax.altered
-        self.computes_import |= syntax.computes_import
+        self.computes_import |= syntax.computes_import or syntax.computed.any_module
+        self.computes_variable |= syntax.computed.any_environment_variable
+        self.imported.update(name for _, _, taken in syntax.imports for name in taken)
         self.uncalled |= (syntax.words - syntax.called) - expected
         self.uncalled |= syntax.texts - expected if by_text else set()
         if method:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import CellType
@@ -27,8 +28,12 @@ class Slot(NamedTuple):
     holder: Any
     name: str
     value: Any
+    fetch: Callable[[], Any] | None = None
+    """Gives the present value, if the holder does not keep it under the name."""
 
     def now(self) -> Slot:
+        if self.fetch:
+            return self._replace(value=self.fetch())
         if isinstance(self.holder, CellType):
             with suppress(ValueError):  # the cell is still empty
                 return self._replace(value=self.holder.cell_contents)

@@ -11,6 +11,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.incremental.fingerprint.computed_names import (
+    ENVIRONMENT_READERS,
+    ComputedNames,
+    computed_names,
+    outer_values,
+)
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.syntax import Syntax, split_dotted
 
@@ -38,13 +44,24 @@ def _read(function: FunctionType, settings: frozenset[str]) -> Syntax:
         # A decorator is text here. What it did shows in the objects that it made.
         decorators = [getattr(node, "decorator_list", []) for node in nodes]
         heads = [(type(node).__name__, _signature(node.args, settings)) for node in nodes]
-        return syntax.read(
-            [Syntax(set(), {}).read(decorators).digest, heads, [n.body for n in nodes]]
-        )
+        bodies = [node.body for node in nodes]
+        syntax.read([Syntax(set(), {}).read(decorators).digest, heads, bodies])
+        statements = [
+            each for body in bodies for each in (body if isinstance(body, list) else [body])
+        ]
+        imported = {bound: ".".join([module, *taken]) for bound, module, taken in syntax.imports}
+        values = outer_values([*names, *code.co_freevars], scope)
+        syntax.computed = computed_names(statements, values, imported)
+        syntax.imports += [("", module, ()) for module in syntax.computed.modules]
+        return syntax
     syntax.uses = dict.fromkeys((name,) for name in [*names, *code.co_freevars])
     syntax.imports = [("", step.argval, ()) for step in steps if step.opname == "IMPORT_NAME"]
     syntax.words = {step.argval for step in steps if isinstance(step.argval, str)}
     syntax.hands_on_self = True
+    syntax.computed = ComputedNames(
+        any_global=bool({"eval", "exec"} & {*names}) or {"sys", "modules"} <= syntax.words,
+        any_environment_variable=bool(syntax.words & ENVIRONMENT_READERS),
+    )
     constants = tuple(None if c is function.__doc__ else c for c in code.co_consts)
     return syntax.read(hashed(source_code.bytecode(code.replace(co_consts=constants))))
 

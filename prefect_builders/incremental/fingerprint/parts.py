@@ -28,8 +28,9 @@ from prefect_builders.incremental.fingerprint.declarations import (
 )
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
+from prefect_builders.incremental.fingerprint.steps import Step
 from prefect_builders.incremental.fingerprint.values import ABSENT, MAX_OBJECTS, TOO_LARGE
-from prefect_builders.incremental.fingerprint.walk import Step, Walk
+from prefect_builders.incremental.fingerprint.walk import Walk
 
 LENGTH = 12
 

@@ -173,3 +173,10 @@ def changed_in_place(tree: ast.AST) -> Iterator[ast.Name | ast.Attribute]:
             changed = changed.value
         if isinstance(changed, ast.Name | ast.Attribute):
             yield changed
+
+
+def defaults(function: FunctionType) -> dict[str, Any]:
+    code = function.__code__
+    positional = reversed(code.co_varnames[: code.co_argcount])
+    found = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+    return found | (function.__kwdefaults__ or {})

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Set
 from types import ModuleType
 from typing import Any
 
+from prefect_builders.incremental.fingerprint.computed_names import ComputedNames
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import LOGIN
 from prefect_builders.stores.maggma.adapter import METHODS
@@ -74,6 +75,7 @@ class Syntax:
         """The names and attributes that it assigns, or whose members it adds or removes."""
         self.computes_import = False
         """Whether it imports a module whose name is not written out."""
+        self.computed = ComputedNames()
 
     def read(self, code: Any) -> Syntax:
         self.digest = hashed(self._tree(code))

@@ -30,6 +30,7 @@ from prefect_builders.stores import is_store
 MAX_OBJECTS = 2_000_000
 """In one value. 1 KB of an array, or 20 members of a flat list, cost about as much as one."""
 
+_MAX_NAMES = 10_000  # a longer list of plain values is data, and too slow to search for names
 _FLAT = {type(None), bool, int, float, str, bytes}
 _MAPS = (dict, OrderedDict, defaultdict, Counter, MappingProxyType)
 _PLAIN = (*_FLAT, PurePath, Enum, list, tuple, dict, set, frozenset)
@@ -45,6 +46,8 @@ class Reading:
     stores: tuple[Any, ...] = ()
     complete: bool = True
     """False if it holds something that cannot be looked into, such as a connection."""
+    texts: Set[str] = frozenset()
+    """Those in it, at any depth. Code may use one as a name."""
 
 
 ABSENT, TOO_LARGE = Reading("absent"), Reading("too large")
@@ -61,6 +64,7 @@ class Reader:
         self._origins, self._folders, self._untracked = origins, folders, untracked
         self._code: dict[int, tuple[int, Any]] = {}
         self._stores: list[Any] = []
+        self._texts: set[str] = set()
         self._done: dict[int, tuple[Any, str]] = {}  # the object is kept, so its id stays its own
         self._constants: dict[type, dict[int, str]] = {}
         self._left, self._complete, self._in_library = MAX_OBJECTS, True, False
@@ -73,7 +77,7 @@ class Reader:
         except (_TooLarge, RecursionError):
             return TOO_LARGE
         code = tuple(each for _, each in self._code.values())
-        return Reading(digest, code, tuple(self._stores), self._complete)
+        return Reading(digest, code, tuple(self._stores), self._complete, self._texts)
 
     def _spend(self, objects: int) -> None:
         self._left -= objects
@@ -84,6 +88,7 @@ class Reader:
         self._spend(1)
         kind = type(value)
         if kind is str:
+            self._texts.add(value)
             return self._text(value)
         if value is None or kind in (bool, float, complex):
             return value
@@ -104,6 +109,8 @@ class Reader:
     def _each(self, members: Any) -> Any:
         if len(members) > 100 and set(map(type, members)) <= _FLAT:
             self._spend(len(members) // 20)
+            if len(members) <= _MAX_NAMES:
+                self._texts.update(each for each in members if type(each) is str)
             # Version 2 of the format is fixed, and does not record which members are one object.
             return hashlib.sha256(marshal.dumps(list(members), 2)).hexdigest()
         return [self._describe(member) for member in list(members)]
@@ -112,6 +119,8 @@ class Reader:
         kind = type(value)
         if kind in (list, tuple, deque):
             return [kind.__name__, self._each(value), getattr(value, "maxlen", None)]
+        if value is sys.modules:  # what the code takes from it is in `ComputedNames`
+            return "the loaded modules"
         if kind in _MAPS:  # the order counts: a function may take the first rule that matches
             default = self._describe(getattr(value, "default_factory", None))
             return [kind.__name__, self._each(value.keys()), self._each(value.values()), default]

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from enum import StrEnum
 from os import getenv as look_up
 
 import numpy as np
@@ -12,7 +13,13 @@ from prefect_builders.stores import EnvSecret, MemoryStore
 from tests.support.shop import column, docs
 
 NAME = "SHOP_RATE"
+NAMES = {"rate": ["SHOP_RATE"]}
+MANY = [*map(str, range(200)), "SHOP_RATE"]
 TOTALS = {}
+
+
+class Variable(StrEnum):
+    RATE = "SHOP_RATE"
 
 
 @pytest.fixture
@@ -69,6 +76,9 @@ def test_a_variable_that_can_only_fail_an_item_does_not_count(pair, monkeypatch,
         lambda doc: {"a": setting("SHOP_RATE")},
         lambda doc: {"a": setting(f"{'shop'.upper()}_RATE")},
         lambda doc: {"a": setting("shop".upper() + "_RATE")},
+        lambda doc: {"a": os.environ.get(NAMES["rate"][0])},
+        lambda doc: {"a": look_up(MANY[-1])},
+        lambda doc: {"a": setting(Variable.RATE)},
         checked_and_used,
         assigned_in_the_check,
     ],
@@ -81,6 +91,16 @@ def test_an_environment_variable_counts(pair, monkeypatch, function):
         assert f"environment variable {NAME}" in builder.plan().notes[0]
         assert (builder.run().built, column(pair[1], "a")[0]) == (6, rate)
     monkeypatch.setenv("SHOP_OTHER", "1")
+    assert builder.run().built == 0
+
+
+def test_data_is_not_taken_for_names_if_every_name_is_written_out(pair, monkeypatch):
+    def function(doc):
+        return {"a": [NAMES, os.getenv("SHOP_A"), os.environ.get("SHOP_B"), "SHOP_C" in os.environ]}
+
+    builder = MapBuilder.from_function(function, *pair)
+    builder.run()
+    monkeypatch.setenv(NAME, "2")
     assert builder.run().built == 0
 
 

@@ -1,0 +1,81 @@
+"""What the user's pydantic-settings classes would take from the environment and `.env` files."""
+
+from __future__ import annotations
+
+import sys
+import typing
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from prefect_builders.incremental.fingerprint.changes import Slot
+from prefect_builders.incremental.fingerprint.syntax import is_secret_class
+
+
+def is_settings_model(node: Any) -> bool:
+    library = sys.modules.get("pydantic_settings")
+    return bool(library and isinstance(node, type) and issubclass(node, library.BaseSettings))
+
+
+def fields_of(model: Any) -> Iterator[tuple[str, Slot]]:
+    """Each field with the usual name of its variable.
+
+    No instance is made: that would run the user's validators, and may need arguments.
+    """
+    sources = _sources(model)
+    for name, field in model.model_fields.items():
+        alias, config = field.validation_alias, model.model_config
+        variable = alias if isinstance(alias, str) else config["env_prefix"] + name
+        slot = Slot(model, name, _given(model, name, sources), partial(_given, model, name))
+        yield variable if config["case_sensitive"] else variable.upper(), slot
+
+
+def own_texts(model: Any) -> set[str]:
+    """The names and the prefix by which the model finds its variables, secret ones too."""
+    aliases = (field.validation_alias for field in model.model_fields.values())
+    paths = [each for alias in aliases for each in getattr(alias, "choices", [alias])]
+    names = [getattr(each, "path", [each])[0] for each in paths if each]
+    return {model.model_config["env_prefix"], *model.model_fields, *names}
+
+
+def _sources(model: Any) -> list[Any]:
+    library, found = sys.modules["pydantic_settings"], []
+    for kind in (library.EnvSettingsSource, library.DotEnvSettingsSource):
+        with suppress(OSError, ValueError):  # the user's code will raise it too
+            source = kind(model)
+            source.env_vars = dict(sorted(source.env_vars.items()))  # each shell has its own order
+            found.append(source)
+    return found
+
+
+def _given(model: Any, name: str, sources: list[Any] | None = None) -> list[Any]:
+    """What the environment and then the files have for a field, apart from secrets."""
+    field, values = model.model_fields[name], []
+    for source in sources or _sources(model):
+        value, _, is_complex = source.get_field_value(field, name)
+        with suppress(ValueError):  # text that is no JSON counts as it is
+            value = source.prepare_field_value(name, field, value, is_complex)
+        values.append(_without_secrets(value, field.annotation))
+    return [value for value in values if value is not None]
+
+
+def _without_secrets(value: Any, annotation: Any) -> Any:
+    kinds = list(_parts(annotation))
+    if isinstance(value, list):
+        return [_without_secrets(each, annotation) for each in value]
+    if isinstance(value, dict):
+        inner = {
+            str(key).lower(): field.annotation
+            for kind in kinds
+            for name, field in getattr(kind, "__pydantic_fields__", {}).items()
+            for key in (name, field.validation_alias or name)
+        }
+        return {k: _without_secrets(v, inner.get(k.lower(), annotation)) for k, v in value.items()}
+    return None if any(map(is_secret_class, kinds)) else value
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield typing.get_origin(annotation) or annotation
+    for argument in typing.get_args(annotation):
+        yield from _parts(argument)
