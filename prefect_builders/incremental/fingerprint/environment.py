@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Set
 
 from prefect_builders.incremental.fingerprint.attributes import Use
 from prefect_builders.incremental.fingerprint.changes import MISSING, Slot
 from prefect_builders.incremental.fingerprint.computed_names import ENVIRONMENT_READERS
+
+_EXPANDED = re.compile(r"\$\{?(\w+)")
 
 
 def variables_named(use: Use, slots: Iterable[Slot], held: Set[str]) -> Iterator[Slot]:
@@ -22,9 +25,13 @@ def variables_named(use: Use, slots: Iterable[Slot], held: Set[str]) -> Iterator
     values = [(slot.name, slot.value) for slot in slots]
     readers = {name for name, value in values if value is os.environ or value is os.getenv}
     computed = use.computes_variable or bool(readers - ENVIRONMENT_READERS)
-    if computed or readers or use.words & ENVIRONMENT_READERS or use.imported & ENVIRONMENT_READERS:
+    words = use.words | use.imported
+    expands = "expandvars" in words or any(value is os.path.expandvars for _, value in values)
+    if computed or expands or readers or words & ENVIRONMENT_READERS:
         names = {*use.deciding_words, *(value for _, value in values if type(value) is str)}
         names.update(held if computed else ())
+        if expands:
+            names.update([name for text in (*names, *held) for name in _EXPANDED.findall(text)])
         # A shell sets `_` to the command, and code uses it to join words.
         names = {name for name in names if name.strip("_")}
         starts = tuple(name for name in names if name.endswith("_"))

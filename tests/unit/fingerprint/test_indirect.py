@@ -83,6 +83,17 @@ class M(BaseModel, typing.Generic[T]):
 f = lambda d: M(n={{}}).n.m""",
     "adapter": f"{N}T = TypeAdapter(list[N])\nf = lambda d: T.validate_python([{{}}])[0].m",
     "quoted_adapter": f"T = TypeAdapter(list['N']){N}f = lambda d: T.validate_python([{{}}])[0].m",
+    "adapter_with_validator": """
+Number = Annotated[int, Field(gt=0), pydantic.AfterValidator(lambda n: n * $)]
+T = TypeAdapter(dict[str, Number | None])
+f = lambda d: T.validate_python({'a': 1})['a']""",
+    "extended_schema": """
+import jsonschema
+def most(validator, value, instance, schema):
+    if instance > $:
+        yield jsonschema.ValidationError('too large')
+V = jsonschema.validators.extend(jsonschema.Draft7Validator, {'most': most})({'most': True})
+f = lambda d: max(filter(V.is_valid, range(9)))""",
     "adapter_config": """
 T = TypeAdapter(str, config={'str_max_length': $})
 def f(d):
