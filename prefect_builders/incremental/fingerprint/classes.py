@@ -43,6 +43,8 @@ def members(kind: type) -> Iterator[tuple[str, Any]]:
             made_up = code.co_filename.startswith(("<string>", "<attrs"))
             if special and made_up and f"{kind.__name__}." not in code.co_qualname:
                 continue
+            if name == "__replace__" and place_of(function).package == "attr":  # from Python 3.13
+                continue
             if code.co_name == name and place_of(function).is_standard:
                 continue
         if special and not (function and not place_of(function).is_standard):

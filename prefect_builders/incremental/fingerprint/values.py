@@ -15,7 +15,7 @@ from enum import Enum
 from functools import partial
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Annotated, Any, Union
 
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.classes import annotations_of
@@ -140,7 +140,9 @@ class Reader:
             return ["code", self._code.setdefault(id(value), (len(self._code), value))[0]]
         if isinstance(value, ModuleType):
             return ["module", value.__name__]
-        if isinstance(value, type):
+        if (
+            isinstance(value, type) or value is Annotated or value is Union
+        ):  # classes in some versions
             return public_name(value)
         if kind is Lookup and value.query:  # it shows in the answers, which are compared
             return self._object(replace(value, query=None))

@@ -12,7 +12,7 @@ from tests.support.project import fingerprint_in, importable, write
 
 HEAD = """
 import dataclasses, decimal, functools, sys, typing
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, Optional, TypeVar, Union
 import pydantic
 from pydantic import BaseModel, Field, TypeAdapter
 from typing_extensions import TypeAliasType, TypedDict
