@@ -77,6 +77,7 @@ class Records:
         )
         self.before = self.ownership.own_record()
         owner = self.target.owner = self.before.owner
+        self.target.replaced = self.ownership.replaced
         self.target.shared = self.ownership.has_others(owner)
         keys = [source.store.key for source in self.lineage.sources[:1]]
         keys += [store.key, "one" if self.target.keyed_by_item else "many"]

@@ -25,9 +25,9 @@ class Map(MapBuilder):
 
 
 class Group(GroupBuilder):
-    def __init__(self, source, target, factor=1, **kwargs):
+    def __init__(self, source, target, factor=1, by="a", **kwargs):
         self.factor = factor
-        super().__init__(source, target, ["a"], **kwargs)
+        super().__init__(source, target, [by], **kwargs)
 
     def unary_function(self, items):
         return {"total": sum(map(value, items)) * self.factor}

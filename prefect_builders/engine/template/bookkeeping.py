@@ -41,9 +41,8 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
         records.lineage.prepare()
         if attribute_use.overrides(builder, "ensure_indexes"):
             builder.ensure_indexes()
-    for keys in pages(findings.inherited):
-        inherit(records, keys)
     for owner in findings.replaced_owners:
+        inherit(target, owner)
         records.forget(owner)
     for expected in pages(chain(findings.kept, findings.relinked)):
         findings.links_are_whole &= keep(records, expected, plan.tag)

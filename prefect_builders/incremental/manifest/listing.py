@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from prefect_builders.incremental.manifest.program import Program, running_program
+from prefect_builders.incremental.manifest.program import Program, running_file, running_program
 
 
 class Listing:
@@ -27,6 +27,7 @@ class Place:
         self._listing = Listing() if builder is None else _open[0]
         self._number = len(self._listing.builders)
         self._made_by = Program() if builder is None else running_program()
+        self.file = "" if builder is None else running_file()
         self.has_run = False
         if builder is not None:
             self._listing.builders.append(weakref.ref(builder))

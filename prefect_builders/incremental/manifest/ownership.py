@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.manifest import refusals
 from prefect_builders.incremental.manifest.identity import Identity
 from prefect_builders.incremental.manifest.record import Manifest, new_owner
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.incremental.target.keyed import DUPLICATED, Target
+from prefect_builders.stores.documents.encoding import from_bson, to_bson
 
 _met: set[tuple[str, str, str]] = set()
 """The target, name and `Program.execution` of each builder that this process has planned or run."""
@@ -32,6 +34,8 @@ class _Overlap(NamedTuple):
     shared: int
     left: int
     added: int
+    unchanged: int
+    """Those of the shared ones whose revision is as the record's builder left it."""
 
 
 @dataclass
@@ -61,11 +65,10 @@ class Ownership:
         if found := self._exact(self.manifests) or self._exact(self._records):
             return self._confirmed(found)
         free = [record for record in self._records if not self.listed_as(record)]
-        if self.me.part_of:  # which would have matched, had the manifest not been lost
-            found = self._same_name([record for record in free if not record.name])
-        else:
-            found = self._same_name(free) or self._renamed(free) or self._replaced(free)
-        if found:
+        # Among builders with stages, the first stage has settled who is who.
+        free = [record for record in free if not (record.part_of and self.me.part_of)]
+        if found := self._same_name(free) or self._renamed(free) or self._replaced(free):
+            self._absorb(found, free)
             return found
         return Manifest.from_tags(new_owner(self.me, {record.owner for record in self._records}))
 
@@ -136,15 +139,22 @@ class Ownership:
         if not record.name or self.has_my_code(record):
             return record
         if record.name != self.me.name:  # a later stage, which follows the first through a rename
-            return self._if_taking_over([record], _RENAMED)
+            return self._if_taking_over([record], refusals.RENAMED)
         twins = (other for other in self.listed if other.place.has_run)
         if any((twin.name, twin.scope) == (self.me.name, self.me.scope) for twin in twins):
-            return self._if_taking_over([record], _TWINS)
+            return self._if_taking_over([record], refusals.TWINS)
+        if self._may_be_a_namesake(record) and not (
+            self.target.keyed_by_item and self._overlap(record.owner).shared
+        ):
+            return self._if_taking_over([record], refusals.ELSEWHERE)
         return record
+
+    def _may_be_a_namesake(self, record: Manifest) -> bool:
+        return not self.me.named and record.was_made_elsewhere(self.me.place.file)
 
     def _same_name(self, free: list[Manifest]) -> Manifest | None:
         """The builder with another query or source."""
-        namesakes = [record for record in free if record.name_digest == self.me.name_digest]
+        namesakes = list(filter(self._has_my_name, free))
         with_documents = [record for record in namesakes if record.owner in self._fingerprints]
         if not with_documents:
             return namesakes[0] if namesakes else None
@@ -153,28 +163,49 @@ class Ownership:
         certain = [record for record in with_documents if self._cannot_be_another(record)]
         if len(certain) == 1:
             return certain[0]
-        return self._if_taking_over(certain or with_documents, _SAME_NAME)
+        likely = certain or list(filter(self._has_my_form, with_documents)) or with_documents
+        return self._if_taking_over(likely, refusals.SAME_NAME)
+
+    def _has_my_name(self, record: Manifest) -> bool:
+        return record.name_digest == self.me.name_digest or record.given_name == self.me.given_name
+
+    def _has_my_form(self, record: Manifest) -> bool:
+        """A window that moves keeps the form of its query. Queries that meet by chance do not."""
+        before = record.recorded_queries()
+        now = from_bson(to_bson({"": [query for _, query in self.me.scope]}))[""]
+        return before is None or _form(before) == _form(now)
+
+    def _is_edited_out(self, record: Manifest) -> bool:
+        """Whether it is dropped, and is not a listed builder whose query or source has changed."""
+        known = {(each.name, each.scope_digest) for each in self.manifests}
+        changed = {each.name for each in self.listed if (each.name, each.scope_digest) not in known}
+        written = record.was_written_in(self.me.place.program)
+        return written and record.name not in changed and self._is_dropped(record)
 
     def _cannot_be_another(self, record: Manifest) -> bool:
         """Two builders cannot make the same documents, so one that makes this one's is this one."""
         before, now = record.recorded_queries(), [query for _, query in self.me.scope]
         if before == now and record.target not in ("", self.target.store.identity):
             return True  # the stores were moved together
+        if self._may_be_a_namesake(record):
+            return False
         if not (self.target.keyed_by_item or self.has_my_code(record)):
             return False  # other code gives the same source other outputs
-        shared, left, added = self._overlap(record.owner)
+        shared, left, added, unchanged = self._overlap(record.owner)
         if record.sources not in ([], self.me.sources):
-            return bool(shared and not left)  # two collections can share a few keys by chance
-        # A window that moves keeps the form of its query. Two queries that meet by mistake do not.
-        same_form = before is None or _form(before) == _form(now)
-        return bool(shared and (same_form or not (left and added)))
+            # Two collections can share a few keys by chance. If they share all, as orders and
+            # refunds that are both numbered from 1 do, a flat map's outputs can still differ.
+            return bool((shared if self.target.keyed_by_item else unchanged) and not left)
+        return bool(shared and (self._has_my_form(record) or not (left and added)))
 
     def _overlap(self, owner: str) -> _Overlap:
-        self.target.owner, counts = owner, Counter[tuple[bool, bool]]()
+        self.target.owner, counts, unchanged = owner, Counter[tuple[bool, bool]](), 0
         for wants, has in side_by_side(self.lineage.expected(), self.target.built()):
             tag = marks.parse_tag(has[2]) if has and has[2] not in ("", DUPLICATED) else None
-            counts[bool(wants), bool(tag and tag.owner == owner and tag.state != State.ORPHAN)] += 1
-        return _Overlap(counts[True, True], counts[False, True], counts[True, False])
+            theirs = bool(tag and tag.owner == owner and tag.state != State.ORPHAN)
+            counts[bool(wants), theirs] += 1
+            unchanged += bool(wants and has and theirs and marks.same_revision(wants[1], has[1]))
+        return _Overlap(counts[True, True], counts[False, True], counts[True, False], unchanged)
 
     def _renamed(self, free: list[Manifest]) -> Manifest | None:
         """The builder under another name: it reads the same documents."""
@@ -184,7 +215,7 @@ class Ownership:
                 return record
         others = (r for r in free if r.owner in self._fingerprints and self.may_be_me(r))
         unclear = [record for record in others if record in alike or self._shares_items(record)]
-        return self._if_taking_over(unclear, _RENAMED) if unclear else None
+        return self._if_taking_over(unclear, refusals.RENAMED) if unclear else None
 
     def _shares_items(self, record: Manifest) -> bool:
         """Only for a flat map, where no clash of keys would show it."""
@@ -197,64 +228,53 @@ class Ownership:
         me, others = self.me, [record for record in free if record.owner in self._fingerprints]
         # A name is how the user declares a second builder beside one that has none.
         others = [record for record in others if record.named or not me.named]
-        written = (record for record in others if record.was_written_in(me.place.program))
-        if dropped := list(filter(self._is_dropped, written)):
-            return self._if_taking_over(dropped, _DROPPED, all_of_them=True)
+        if dropped := list(filter(self._is_edited_out, others)):
+            return self._if_taking_over(dropped, refusals.DROPPED)
         unnamed = (r for r in others if not r.named and r.sources == me.sources)
         unclear = [record for record in unnamed if self._meeting(record.name) not in _met]
-        return self._if_taking_over(unclear, _UNNAMED, all_of_them=True) if unclear else None
+        return (
+            self._if_taking_over(unclear, refusals.UNNAMED, all_of_them=True) if unclear else None
+        )
+
+    def _absorb(self, mine: Manifest, free: list[Manifest]) -> None:
+        """A flat map whose query now covers another's items would give their outputs twice."""
+        rewritten = not self._has_my_form(mine)
+        dropped = [
+            record
+            for record in free
+            if record.owner not in (mine.owner, *self.replaced)
+            and (rewritten or record.likeness == mine.likeness)
+            and self._is_edited_out(record)
+            and self._shares_items(record)
+        ]
+        if dropped and self._can_merge:
+            self.replaced.add(self._if_taking_over(dropped, refusals.DROPPED).owner)
+
+    @property
+    def _can_merge(self) -> bool:
+        """A first stage cannot, as each builder's later stage has documents elsewhere."""
+        return bool(self.me.part_of or not self.me.phase)
 
     def _if_taking_over(
         self, records: list[Manifest], question: str, all_of_them: bool = False
     ) -> Manifest:
         others = " and ".join(sorted({record.label for record in records}))
         names = {"target": self.target.name, "me": repr(self.me.given_name), "other": others}
-        if len(records) > 1 and not (all_of_them and self.target.keyed_by_item):
-            raise ConfigurationError(_SEVERAL.format(count=len(records), **names))
+        all_of_them = all_of_them or all(map(self._is_edited_out, records))
+        if len(records) > 1 and not (all_of_them and self._can_merge):
+            raise ConfigurationError(refusals.SEVERAL.format(count=len(records), **names))
         if not self.take_over:
-            raise ConfigurationError(question.format(file=self.me.place.program.name, **names))
-        self.replaced = {record.owner for record in records[1:]}
+            names |= {"file": self.me.place.program.name, "home": " and ".join(records[0].files)}
+            raise ConfigurationError(question.format(**names))
+        self.replaced |= {record.owner for record in records[1:]}
         return records[0]
 
 
 def _form(query: Any) -> Any:
-    """A query's fields and operators, without its values."""
+    """A query without the bounds and lists that its operators take."""
     if isinstance(query, dict):
-        return {name: _form(value) for name, value in query.items()}
+        return {
+            name: _form(value) if name.startswith("$") or isinstance(value, dict) else value
+            for name, value in query.items()
+        }
     return [_form(part) for part in query if isinstance(part, dict)] if type(query) is list else []
-
-
-_SAME_NAME = (
-    "{target} holds documents of a builder called {me} that had another query or source. If this "
-    "is a second builder, give it a name= of its own, or list both in one file. If it is the same "
-    "one, run it with --take-over (take_over=True), and what it no longer builds will be orphans. "
-    "A builder with a name= is never asked this. Nothing was changed."
-)
-_RENAMED = (
-    "{target} holds documents that {other} built from the same source documents as {me} "
-    "reads. If {me} replaces that builder, run it with --take-over (take_over=True). If both "
-    "are meant to write there, give each a name=, list both in one file, and run the older one "
-    "first. Nothing was changed."
-)
-_DROPPED = (
-    "{target} holds documents of {other}, which {file} no longer has. If {me} is the replacement, "
-    "run it with --take-over (take_over=True), and the documents that it does not build will be "
-    "orphans. If they are to stay, list the old and the new in one file for one run. Nothing was "
-    "changed."
-)
-_UNNAMED = (
-    "{target} holds documents that {other} built from the same source as {me} reads. If this is a "
-    "second builder, give it a name=, or list both in one file. If it is a replacement, run it "
-    "with --take-over (take_over=True), and the documents that it does not build will be orphans. "
-    "Nothing was changed."
-)
-_TWINS = (
-    "two builders called {me} build {target} from the same source and query, so each would replace "
-    "the other's documents. Give each a name=. If this one replaces the other, run it with "
-    "--take-over (take_over=True). Nothing was changed."
-)
-_SEVERAL = (
-    "{target} holds documents of {count} other builders ({other}), and {me} could be any of them. "
-    "List it in one file with those that it does not replace, each with the name and the query "
-    "that it last had. Nothing was changed."
-)

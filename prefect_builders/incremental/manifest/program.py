@@ -5,10 +5,11 @@ from __future__ import annotations
 import linecache
 import re
 import sys
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from prefect_builders.incremental.fingerprint.origins import Origins, place_of
+from prefect_builders.incremental.fingerprint.origins import Origins, Place, place_of
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,19 @@ def running_program() -> Program:
         cell, code = request["metadata"].get("cellId"), request["content"].get("code", "")
         return Program(f"cell {cell}" if cell else "", code, execution=request["header"]["msg_id"])
     main = place_of(sys.modules["__main__"])
-    path = Path(main.file or "")
-    if path.suffix != ".py" or not Origins([]).is_users(main):
-        return Program()
-    name = main.name if path.stem == "__main__" else path.name
-    return Program(name, "".join(linecache.getlines(str(path))))
+    name = _users_file(main)
+    return Program(name, "".join(linecache.getlines(main.file or ""))) if name else Program()
+
+
+def running_file() -> str:
+    """The user's file whose top-level code is running: the program, or a module that it imports."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    top = next((frame for frame in frames if frame.f_code.co_name == "<module>"), None)
+    return _users_file(place_of(top.f_globals)) if top else ""
+
+
+def _users_file(module: Place) -> str:
+    path = Path(module.file or "")
+    if path.suffix != ".py" or not Origins([]).is_users(module):
+        return ""
+    return module.name if path.stem == "__main__" else path.name

@@ -37,6 +37,8 @@ class Manifest:
         As in `Identity`. `name` is empty if the builder is known from its tags alone.
     programs : list
         The name of each `Program` that makes it, and whether that has its name in its text.
+    files : list of str
+        The files whose own code makes it, unlike a program that imports it from one of them.
     sources, target : str
         The identities of its stores.
     queries : bytes
@@ -71,6 +73,7 @@ class Manifest:
     name: str = ""
     named: bool = False
     programs: list[list[Any]] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
     part_of: str = ""
     phase: str = ""
     pairs: str = ""
@@ -126,6 +129,15 @@ class Manifest:
         others = [each for each in self.programs if each[0] != program.name]
         return [*others[: MAX_PROGRAMS - 1], own]
 
+    def was_made_elsewhere(self, file: str) -> bool:
+        return bool(file and self.files) and file not in self.files
+
+    def _files_with(self, file: str, edited: bool) -> list[str]:
+        """A file that makes the very same builder is one more home. Any other is its new home."""
+        if not file or file in self.files:
+            return self.files
+        return [file] if edited else [*self.files[: MAX_PROGRAMS - 1], file]
+
     def was_edited_out_of(self, program: Program) -> bool:
         """Whether the program had its name in writing, and may since have lost the builder."""
         if not self.was_written_in(program):
@@ -140,6 +152,7 @@ class Manifest:
             self,
             edits=self.edits + (edited and bool(self.name)),
             programs=self._programs_with(identity.place.program, identity.given_name),
+            files=self._files_with(identity.place.file, edited),
             name=identity.name,
             named=identity.named,
             name_digest=identity.name_digest,

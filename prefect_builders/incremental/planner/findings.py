@@ -51,10 +51,8 @@ class Findings:
         Those of them that are still to be marked or deleted.
     duplicated : Spool
         Keys that the target has more than once.
-    inherited : Spool
-        Keys of documents that become this builder's, as it takes over from their builders.
     replaced_owners : set of str
-        Those builders.
+        The builders whose documents become this one's, as it takes over from them.
     needless_failures : Spool
         Keys in the failure log that are no longer to be built.
     lookups : Counter
@@ -91,7 +89,7 @@ class Findings:
         self.replaced_owners: set[str] = set()
         self.work, self.kept = Spool[Work](), Spool[Expected]()
         self.leftovers, self.duplicated = Spool[Any](), Spool[Any]()
-        self.inherited, self.needless_failures = Spool[Any](), Spool[Any]()
+        self.needless_failures = Spool[Any]()
 
     def close(self) -> None:
         for spool in vars(self).values():

@@ -63,13 +63,9 @@ class ForeignDocuments:
         replaced = {o for o in self._clashes if o != NO_ONE and self._is_former_self(o)}
         replaced |= self._records.ownership.replaced
         self._findings.replaced_owners = replaced
-        for wants, _, tag in self._marked if replaced else ():
-            if tag.owner in replaced:  # or it would belong to no one if its item then failed
-                self._findings.inherited.add(wants[0])
         for page in pages(self._unexpected):
             self._claim_from_maggma([key for key, owner in page if owner == NO_ONE])
             for key in (key for key, owner in page if owner in replaced):
-                self._findings.inherited.add(key)
                 self._findings.leftovers.add(key)
 
     def _clash(self, owner: str, key: Any) -> None:

@@ -64,7 +64,9 @@ def _has_other_keys(records: Records, options: PlanOptions) -> bool:
     """Whether the builder's documents were made with another key field, so that none will do."""
     before, now, target = records.before, records.manifest, records.target
     changed = before.keys != now.keys if before.name else target.has_unreachable()
-    if not (changed and any(tag.owner == target.owner for tag in target.all_tags())):
+    replaced = (each for each in records.ownership.manifests if each.owner in target.replaced)
+    changed = changed or any(each.keys != now.keys for each in replaced)
+    if not (changed and any(tag.owner in target.owners for tag in target.all_tags())):
         return False
     if not options.take_over or options.query or options.limit:
         raise ConfigurationError(

@@ -69,7 +69,7 @@ class FlatTarget(Target):
         return PLANNED
 
     def _is_ours(self, tag: str | None) -> bool:
-        return bool(tag and marks.parse_tag(tag).owner == self.owner)
+        return bool(tag and marks.parse_tag(tag).owner in self.owners)
 
     def built(self, by_content: bool = False) -> Iterator[Built]:
         """Only this builder's items. One that lacks some of its outputs has no revision."""

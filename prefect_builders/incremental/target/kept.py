@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.spool import Spool
+from prefect_builders.incremental.target.keyed import Target
+from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
 KEPT_RUN = "kept"
@@ -44,12 +48,18 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> bool:
     return all(stamps.get(key, {}).get(compared) == revision for key, revision in planned.items())
 
 
-def inherit(records: Records, keys: Sequence[Any]) -> None:
+def inherit(target: Target, owner: str) -> None:
     """Make a replaced builder's documents this one's. They stay as stale as they were."""
 
-    def new_mark(key: Any, document: Document) -> Document:
-        tag = marks.parse_tag(marks.tag_of(document))._replace(owner=records.target.owner)
+    def new_mark(key: Any, document: Document) -> Document | None:
+        if marks.owner_of(document) != owner:
+            return None
+        tag = marks.parse_tag(marks.tag_of(document))._replace(owner=target.owner)
         mark: Document = document[marks.FIELD]
         return mark | {"tag": str(tag)}
 
-    records.target.rewrite_marks(keys, new_mark)
+    with closing(Spool[Any]()) as items:
+        for key in target.items_of(owner):
+            items.add(key)
+        for keys in pages(items):
+            target.rewrite_marks(keys, new_mark)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import dropwhile
+from itertools import dropwhile, product
 from typing import Any
 
 from prefect_builders.errors import InvalidDocument
@@ -53,6 +53,8 @@ class Target:
         What to call it in a message.
     owner : str
         The builder's id in the tags, once that is known.
+    replaced : set of str
+        The ids of the builders whose documents it is about to take over.
     shared : bool
         Whether other builders are known to write the target too.
     """
@@ -62,7 +64,12 @@ class Target:
     def __init__(self, store: Any) -> None:
         self.store = as_store(store)
         self.name, self.owner, self.shared = self.store.name, "", False
+        self.replaced: set[str] = set()
         self.key_of = getter(store.key)
+
+    @property
+    def owners(self) -> tuple[str, ...]:
+        return self.owner, *self.replaced
 
     def prepare(self) -> None:
         """Make the indexes that writing and planning need."""
@@ -113,6 +120,12 @@ class Target:
             found = store.query({marks.LINKS: {"$in": links}}, [self._indexed()[0], marks.TAG])
             ours = (doc for doc in found if marks.owner_of(doc) == self.owner)
             yield from (key for key in map(self.item_of, ours) if key is not None)
+
+    def items_of(self, owner: str) -> Iterator[Any]:
+        """The keys of a builder's items. Some may come twice."""
+        for store in self.stores():
+            found = store.query(marks.owned_by(owner), [self._indexed()[0]])
+            yield from (key for key in map(self.item_of, found) if key is not None)
 
     def keys_of_ids(self, store: Store, ids: list[Any]) -> Iterator[Any]:
         """The keys of the items that these documents, in one of `stores`, belong to."""
@@ -238,8 +251,8 @@ class Target:
 
     def clear(self) -> None:
         """Delete all of this builder's documents."""
-        for store in self.stores():
-            store.remove_docs(marks.owned_by(self.owner))
+        for store, owner in product(self.stores(), self.owners):
+            store.remove_docs(marks.owned_by(owner))
 
     def may_collide(self, items: int) -> bool:
         """Whether it is worth asking `overwritten` about so many items."""

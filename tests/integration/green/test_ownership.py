@@ -6,7 +6,7 @@ from prefect_builders import ConfigurationError, FlatMapBuilder, Lookup
 from prefect_builders.dataflow import Pipeline
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import EnvSecret, MongoStore
-from tests.support.shop import column, contents, docs, edit
+from tests.support.shop import DAY, THEN, column, contents, docs, edit
 from tests.support.templates import Map, total
 
 
@@ -174,6 +174,46 @@ def test_named_flat_maps_that_leave_their_keys_to_us_are_both_kept(pair):
 
     assert [tagged(name).run().built for name in "xyxy"] == [6, 6, 0, 0]
     assert [pair[1].count({"by": name}) for name in "xy"] == [6, 6]
+
+
+@pytest.mark.parametrize("name", [None, "totals"])
+@pytest.mark.parametrize("kind", ["map", "group", "flat map", "join"])
+def test_a_map_reduce_can_replace_another_template_and_be_replaced_by_it(make, pair, name):
+    def emit(doc):
+        yield f"g{doc['g']}", doc["a"]
+
+    def totals():
+        return MapReduceBuilder(*pair, [emit], lambda k, some: {"a": sum(some)}, name=name)
+
+    make(*pair, name=name).run()
+    for successor in (totals, lambda: make(*pair, name=name), totals):
+        refused(successor(), "--take-over")
+        assert successor().run(take_over=True).ok
+        assert (successor().run().built, total(pair[1])) == (0, 21)
+
+
+@pytest.mark.parametrize("kind", ["flat map", "map-reduce"])
+def test_a_source_that_shares_only_its_numbering_could_be_a_second_builders(make, pair, store):
+    make(*pair).run()
+    refunds = store("refunds", key="k")
+    refunds.update([doc | {"last_updated": THEN + 9 * DAY} for doc in docs()])
+    refused(make(refunds, pair[1]), "name= of its own")
+
+
+@pytest.mark.parametrize("kind", ["map", "flat map", "map-reduce"])
+def test_queries_for_two_tags_that_share_a_document_could_be_two_builders(make, pair):
+    pair[0].update(
+        [doc | {"tags": list("xxxxyy"[doc["k"]] + "xxxyyy"[doc["k"]])} for doc in docs()]
+    )
+    make(*pair, query={"tags": "x"}).run()
+    refused(make(*pair, query={"tags": "y"}), "name= of its own")
+
+
+def test_a_window_moves_beside_a_condition_that_bson_spells_otherwise(pair):
+    pair[0].update([doc | {"kind": "order"} for doc in docs()])
+    for first in range(2):
+        assert Map(*pair, query=window(first, first + 2) | {"kind": re.compile("^o")}).run().ok
+    assert total(pair[1]) == 9
 
 
 def test_a_refusal_names_the_builders_and_the_target_that_the_user_made(make, pair):

@@ -11,6 +11,7 @@ from jupyter_client.manager import start_new_kernel
 from prefect_builders import ConfigurationError
 from prefect_builders.loading.files import load
 from prefect_builders.stores import SQLiteStore
+from tests.support.command import COMMAND
 from tests.support.shop import docs
 from tests.support.templates import total
 
@@ -153,14 +154,93 @@ def test_a_script_that_runs_the_builder_too_does_not_hide_a_rename_in_its_file(p
     assert "no longer has" in project.run(f"Map(source, target, name='late', query={HIGH})")
 
 
-def test_one_builder_replaces_several(project):
-    parts = [f"Map(source, target, name='part {k}', query={{'k': {k}}})" for k in range(3)]
+@pytest.mark.parametrize("old", ["Map", "Flat"])
+@pytest.mark.parametrize("new", ["Map", "Flat"])
+def test_one_builder_replaces_several(project, old, new):
+    thirds = [{"k": {"$in": [2 * n, 2 * n + 1]}} for n in range(3)]
+    parts = [f"{old}(source, target, name='part {n}', query={thirds[n]})" for n in range(3)]
     assert not project.run(*parts)
-    whole = "Map(source, target, name='whole', query={'k': {'$gte': 2}})"
+    whole = f"{new}(source, target, name='whole', query={{'g': 1}})"
     assert "'part 0' and 'part 1' and 'part 2'" in project.run(whole)
     assert not project.run(whole, take_over=True)
-    assert total(project.target) == 18
+    assert total(project.target) == 12
     assert project.target.sibling("_manifest", "owner").distinct("name") == ["whole"]
+
+
+@pytest.mark.parametrize("maker", ["Map", "Flat"])
+@pytest.mark.parametrize("names", [(None, None), ("even", "odd")])
+def test_a_builder_that_is_widened_over_one_that_was_removed(project, maker, names):
+    halves = [f"{maker}(source, target, name={names[g]!r}, query={{'g': {g}}})" for g in (0, 1)]
+    assert not project.run(*halves)
+    whole = f"{maker}(source, target, name={names[0]!r})"
+    assert "--take-over" in project.run(whole)
+    assert not project.run(whole, take_over=True)
+    assert not project.run(whole)
+    assert total(project.target) == 21
+
+
+def test_a_flat_map_can_move_beside_the_documents_of_one_that_was_removed(project):
+    def moving(first):
+        return f"Flat(source, target, name='moving', query={{'k': {{'$gte': {first}}}}})"
+
+    assert not project.run(moving(0), "Flat(source, target, factor=10, name='removed')")
+    assert not project.run(moving(5))
+    assert total(project.target) == 216
+
+
+@pytest.mark.parametrize("maker", ["Map", "Flat", "by_key"])
+def test_listed_namesakes_whose_windows_jump_each_take_over_their_own(project, maker):
+    def halves(window):
+        return [f"{maker}(source, target, query={window | {'g': g}})" for g in (0, 1)]
+
+    assert not project.run(*halves({"k": {"$in": [0, 1]}}))
+    later = halves({"k": {"$in": [4, 5]}})
+    assert "--take-over" in project.run(*later)
+    assert not project.run(*later, take_over=True)
+    assert total(project.target) == 11
+
+
+@pytest.mark.parametrize(
+    "second",
+    ["Flat(source, target, factor=2)", f"Flat(source, target, query={LOW})"],
+)
+def test_a_default_name_in_another_file_could_be_a_second_builder(project, second):
+    assert not project.run("Flat(source, target)")
+    project.file = project.folder / "second.py"
+    assert "name=" in project.run(second)
+    assert total(project.target) == 21
+    assert not project.run(second, take_over=True)
+    project.file = project.folder / "build.py"
+    assert "name=" in project.run("Flat(source, target)")
+
+
+def test_groups_by_other_properties_in_another_file_could_be_a_second_builder(project):
+    assert not project.run("Group(source, target, by='g')")
+    project.file = project.folder / "second.py"
+    assert "that build.py made" in project.run("Group(source, target, by='a')")
+
+
+def test_a_builder_may_move_to_another_file_and_be_edited_there(project):
+    assert not project.run("Flat(source, target)")
+    project.file = project.folder / "moved.py"
+    assert [project.run(f"Flat(source, target, factor={n})") for n in (1, 2)] == ["", ""]
+    assert total(project.target) == 42
+
+
+def test_a_map_that_is_edited_as_it_moves_still_makes_the_same_documents(project):
+    assert not project.run("Map(source, target)")
+    project.file = project.folder / "moved.py"
+    assert not project.run("Map(source, target, factor=2)")
+    assert total(project.target) == 42
+
+
+def test_an_edited_builder_may_be_run_through_a_file_that_imports_it(project):
+    assert not project.run("Flat(source, target)")
+    project.file.write_text(project.text(["Flat(source, target, factor=2)"]))
+    (project.folder / "pipeline.py").write_text("from build import __builders__")
+    command = [COMMAND, "run", "--local", "pipeline.py"]
+    subprocess.run(command, cwd=project.folder, check=True)
+    assert total(project.target) == 42
 
 
 @pytest.mark.parametrize("project", [Project, Script], indirect=True)
