@@ -1,7 +1,7 @@
 """What follows a run that another run of the same builder has overlapped.
 
-Either may have written an older result over a newer one. Whichever ends last finds the other's
-note in the manifest, and plans again with the target to itself. So runs need no lock.
+Either may have written an older result over a newer one. One that finds the other's note in the
+manifest plans again, until a pass has had the target to itself. So runs need no lock.
 """
 
 from __future__ import annotations
@@ -21,16 +21,22 @@ class Overlapped(Report):
     """The report of a pass that would be green, had no other run ended its writes meanwhile."""
 
 
-def end_writes(records: Records, writer: str) -> tuple[bool, tuple[str, ...]]:
+class FurtherPass(Options):
+    """The options of a pass that follows an overlap."""
+
+
+def end_writes(records: Records, writer: str, options: Options) -> tuple[bool, tuple[str, ...]]:
     """Whether it falls to this run to mend an overlap, and an error if it is out of date.
 
     `writer` is the id under which it noted its beginning, or empty if it did not.
     """
     latest = records.latest()
     outdated = latest.definition != records.manifest.definition
-    # Another run that is still writing will find this one's note, and do the mending.
-    mends = bool(writer) and latest.writer != writer and not (latest.writing or outdated)
-    if writer and not mends:
+    # A run that seems to be writing may have been killed, so it is not relied on at once. After
+    # that it is, or two runs on a busy source would keep each other going.
+    leaves_it = latest.writing and isinstance(options, FurtherPass)
+    mends = bool(writer) and latest.writer != writer and not (leaves_it or outdated)
+    if writer:
         records.note_end_of_writes(latest, writer)
     error = (
         f"a later run has built {records.manifest.given_name} with other code, parameters or "
@@ -42,9 +48,10 @@ def end_writes(records: Records, writer: str) -> tuple[bool, tuple[str, ...]]:
 def caught_up(report: Report, options: Options, run: Callable[[Options], Report]) -> Report:
     """The report, once a further pass has built whatever an overlap left stale."""
     narrowed = options.query or options.limit  # so a pass might not reach what it wrote over
+    again = FurtherPass(**vars(replace(options, full=False, retry_failed=False)))
     for _ in range(0 if narrowed else MOST_PASSES - 1):
         if isinstance(report, Overlapped):
-            report = _joined(report, run(replace(options, full=False, retry_failed=False)))
+            report = _joined(report, run(again))
     if not isinstance(report, Overlapped):
         return report
     overlap, remedy = (

@@ -30,6 +30,8 @@ from prefect_builders.workers import explain
 
 MESSAGES_REMEMBERED = 100
 CHECKS_SECONDS = 2.0
+IDLE_SECONDS = 1.0
+"""How often an idle builder looks whether another run has written its target."""
 
 
 class BuilderLoop:
@@ -81,8 +83,10 @@ class BuilderLoop:
             left = self._pace.due(self._progress.changed) - time.monotonic()
             if left <= 0:
                 return True
-            self._alarm.wait(min(left, QUIET_SECONDS))
+            idle = not self._alarm.wait(min(left, IDLE_SECONDS)) and left > IDLE_SECONDS
             self._alarm.clear()
+            if idle and any(each.another_run_has_ended() for each in self._carryovers.values()):
+                self.wake()
         return False
 
     def run_round(self) -> Report:

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import deque
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,8 +16,9 @@ from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import BuildersError, Superseded
-from prefect_builders.incremental.manifest.record import Manifest
+from prefect_builders.incremental.manifest.record import KEY, SUFFIX, Manifest, read_manifests
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE
+from prefect_builders.stores import Store
 from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.workers import Pool, Supervision, Worker, WorkerContext
 
@@ -40,6 +41,8 @@ class Carryover:
         The warm workers, and the fingerprint for which they were started.
     recorded : tuple
         The code and the queries that the last round put in the manifest.
+    seen : tuple
+        The target, and the builder's record there as the last round found it.
     item_seconds : float
         What an item took lately.
     peaks : deque
@@ -55,6 +58,7 @@ class Carryover:
     decision: Decision | None = None
     pool_version: str = ""
     recorded: tuple[str, str, bytes] | None = None
+    seen: tuple[Store, Manifest] | None = None
     item_seconds: float = math.inf
     peaks: deque[tuple[float, int]] = field(default_factory=deque)
     scans: int = 0
@@ -64,6 +68,16 @@ class Carryover:
         pool, self.pool = self.pool, None
         if pool:
             pool.close()
+
+    def another_run_has_ended(self) -> bool:
+        """Whether one has since the last round began. It may have written over newer results."""
+        if not self.seen:
+            return False
+        target, before = self.seen
+        with suppress(BuildersError), closing(target.sibling(SUFFIX, KEY)) as store:
+            for now in (each for each in read_manifests(store) if each.owner == before.owner):
+                return not now.writing and (before.writing or now.writer != before.writer)
+        return False
 
     def note_size(self, items: int) -> None:
         now, peaks = time.monotonic(), self.peaks
@@ -134,12 +148,14 @@ class Round(TemplateRun):
 
     def _plan(self) -> None:
         self._carryover.retries.begin(time.monotonic())
+        self._carryover.seen = None
         super()._plan()
         kept, manifest, reading = self._carryover, self.plan.records.manifest, self.plan.reading
-        kept.recorded = _definition(manifest)
+        kept.recorded, records = _definition(manifest), self.plan.records
+        kept.seen = (records.target.store, records.before) if records.lasting else None
         kept.scans = kept.scans + 1 if reading.scan_because else 0
         # If a store has no feed, that has been said.
-        has_feeds = len(reading.places) > len(self.plan.records.lineage.followed())
+        has_feeds = len(reading.places) > len(records.lineage.followed())
         if kept.scans == SCANS_TO_WARN and has_feeds:
             self.logger.warning("%s has slow rounds. It %s.", self.name, reading.method)
 

@@ -282,6 +282,40 @@ def test_a_restored_source_is_compared_by_content(kind, replicated, caplog):
     case.run()
 
 
+@pytest.mark.parametrize("event", ["reload", "drop the target"])
+def test_a_position_that_is_taken_right_after_a_reload_or_a_drop_holds(replicated, event):
+    case = Case("map", replicated)
+    case.builder.run()
+    if event == "reload":
+        source = case.source._collection
+        source.aggregate([{"$set": {"a": 70}}, {"$out": source.name}])
+    else:
+        case.target._collection.drop()
+    assert case.run("by content, because the position").built == 9
+
+
+@pytest.mark.parametrize("kind", ["map", "flat", "mapreduce"])
+def test_orphans_that_wait_for_a_green_run_cause_no_scan(kind, make):
+    case = Case(kind, make)
+    case.options["delete_orphans"] = True
+    case.builder.run()
+    case.edit(4, a=-1)
+    case.source.remove_docs({"k": 0})
+    for _ in range(2):
+        assert not case.builder.run().ok
+        assert case.builder.plan().method == f"{FROM_FEEDS}: 0 changed documents"
+    case.edit(4, a=1)
+    report = case.builder.run()
+    assert (report.ok, report.orphans, report.deleted) == (True, 0, int(kind != "mapreduce"))
+    assert case.target.count({"_build.orphaned": {"$ne": None}}) == 0
+    assert case.run("").built == 0
+
+
+def test_a_full_run_repairs_what_a_plain_one_would(copy):
+    copy.target.update({"k": 1, "a": "typed by hand"})
+    assert copy.run("scanned", full=True).built == 9
+
+
 def test_a_long_feed_gives_way_to_a_scan(local, monkeypatch):
     monkeypatch.setattr(feed_reading, "LEAST_CHANGES", 2)
     for k in range(6):

@@ -18,10 +18,12 @@ from prefect_builders import (
     MapBuilder,
 )
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import Superseded
 from prefect_builders.loading.runnables import runnable_of
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import JSONStore
+from prefect_builders.watch import builder_loop
 from prefect_builders.watch.watcher import Watcher
 from tests.support.servers import wait_for
 
@@ -287,6 +289,27 @@ def test_it_is_safe_beside_a_run_and_gives_way_to_other_code(sqlite, tmp_path):
         with pytest.raises(Superseded, match="other code"):
             until(lambda: False)
     assert held(target) == dict.fromkeys(range(20), 27)
+
+
+def test_it_mends_what_a_slow_run_wrote_over_without_waiting_for_news(
+    sqlite, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(builder_loop, "QUIET_SECONDS", 10**6)
+    source, target = sqlite("s", key="k"), sqlite("t", key="k")
+    source.update(items([0]))
+    store = ResultWriter.store
+
+    def overtaken(writer, results):
+        source.update(items([0], a=100))
+        until(lambda: held(target) == {0: 200} and not until.watcher.snapshots()[0].lag)
+        return store(writer, results)
+
+    with watching(Scale(source, target, tmp_path)) as until:
+        until(lambda: held(target))
+        monkeypatch.setattr(ResultWriter, "store", overtaken)
+        Scale(sqlite("s", key="k"), sqlite("t", key="k"), tmp_path).run(full=True)
+        until(lambda: held(target) == {0: 200})
+    assert len(seen(tmp_path)) == 4
 
 
 def test_a_mistake_ends_it_only_if_no_builder_can_start(sqlite, tmp_path):

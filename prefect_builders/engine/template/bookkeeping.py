@@ -61,6 +61,14 @@ def remove_leftovers(
     return Counts(deleted=deleted, orphans=fates.total() - deleted, new_orphans=marked)
 
 
+def standing_orphans(plan: Planned, deleting: bool) -> Counts:
+    """Those that an earlier run marked, and that no feed names. Only deleting has to find them."""
+    count, target = plan.findings.standing_orphans, plan.records.target
+    if not (count and deleting):
+        return Counts(orphans=count)
+    return remove_leftovers(plan, target.items_of(target.owner, "(orphan|archived)"), deleting)
+
+
 def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: int) -> Document:
     """The checkpoint to store after a run that built or logged every item that it planned."""
     records, findings, reading = plan.records, plan.findings, plan.reading

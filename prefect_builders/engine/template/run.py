@@ -211,7 +211,7 @@ class TemplateRun(Run):
         if self._stopped:
             self._give_up()
         if len(self.plan.findings.work) or len(self.plan.findings.leftovers):
-            self._overlapped, errors = end_writes(self.plan.records, self._writer)
+            self._overlapped, errors = end_writes(self.plan.records, self._writer, self.options)
             self.counts += Counts(errors=errors)
         if not self._cut_short and (refusal := self._removes_too_much(self.counts.gone)):
             self.counts += Counts(errors=(f"the source shrank during the run: {refusal}",))
@@ -222,7 +222,6 @@ class TemplateRun(Run):
             if self.counts.built:
                 self.counts += bookkeeping.find_overwritten(self.plan)
             self._check_and_remove_leftovers()
-            self.counts += Counts(orphans=self.plan.findings.standing_orphans)
         self._writing.close()
         if self.plan.options.full and not self._cut_short:
             self.plan.full_run.end()
@@ -251,9 +250,10 @@ class TemplateRun(Run):
         marked = settle(deleting=False, holding=True) if self.checks.listed else Counts()
         self._run_checks()
         if self.counts.failed_checks:
-            self.counts += marked
+            self.counts += marked + bookkeeping.standing_orphans(self.plan, deleting=False)
             return
-        last = settle(deleting=self.builder.delete_orphans and self._may_delete, holding=False)
+        deleting = self.builder.delete_orphans and self._may_delete
+        last = settle(deleting, holding=False) + bookkeeping.standing_orphans(self.plan, deleting)
         newly = min(marked.new_orphans, last.orphans)
         self.counts += last + Counts(deleted=marked.deleted, new_orphans=newly)
 

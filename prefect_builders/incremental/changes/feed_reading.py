@@ -169,15 +169,13 @@ def _check_basis(
     if any(depends_on_the_clock(each.query) for each in followed):
         reading.scan("the query depends on the clock")
     if options.full or options.query or options.take_over:
-        reading.scan("the run is a full rebuild, has a query, or takes over")
+        reading.scan("the run is a full rebuild, has a query, or takes over", sources_known=True)
     if (logged := records.failure_log.count()) < before.logged:
         reading.doubt("the failure log has lost entries")
     elif logged > before.logged:
         reading.scan("a run that did not finish has recorded failures")
     if not tally:
         reading.scan("the last run left items without a document")
-    elif tally.orphans and records.builder.delete_orphans:
-        reading.scan("orphans are waiting to be deleted", sources_known=True)
     elif logged > MOST_CHANGES:
         reading.scan("so many items have failed", sources_known=True)
 

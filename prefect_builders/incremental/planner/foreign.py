@@ -153,7 +153,7 @@ class ForeignDocuments:
             writer = self._record_of(owner).label
             advice = "Two builders cannot build one key: narrow the query of one, and run it first."
         return (
-            f"{name} would replace {count:,} documents in {target} that {writer} wrote, under keys "
-            f"such as {keys}. {advice} To replace them, run with --take-over (take_over=True). "
-            "Nothing was changed."
+            f"{name} would replace {count:,} document{'s' * (count != 1)} in {target} that "
+            f"{writer} wrote, under keys such as {keys}. {advice} To replace them, run with "
+            "--take-over (take_over=True). Nothing was changed."
         )

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.records import Records
-from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
@@ -58,8 +56,5 @@ def inherit(target: Target, owner: str) -> None:
         mark: Document = document[marks.FIELD]
         return mark | {"tag": str(tag)}
 
-    with closing(Spool[Any]()) as items:
-        for key in target.items_of(owner):
-            items.add(key)
-        for keys in pages(items):
-            target.rewrite_marks(keys, new_mark)
+    for keys in pages(target.items_of(owner)):
+        target.rewrite_marks(keys, new_mark)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import dropwhile, product
@@ -14,6 +14,7 @@ from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.lineages.source import date_of, getter
 from prefect_builders.incremental.marks import State, Tag
+from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.streams import same_key, with_twins
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Encoded, Refused, to_bson
@@ -121,11 +122,13 @@ class Target:
             ours = (doc for doc in found if marks.owner_of(doc) == self.owner)
             yield from (key for key in map(self.item_of, ours) if key is not None)
 
-    def items_of(self, owner: str) -> Iterator[Any]:
-        """The keys of a builder's items. Some may come twice."""
-        for store in self.stores():
-            found = store.query(marks.owned_by(owner), [self._indexed()[0]])
-            yield from (key for key in map(self.item_of, found) if key is not None)
+    def items_of(self, owner: str, state: str = "") -> Iterator[Any]:
+        """The keys of a builder's items, which may be written meanwhile. Some may come twice."""
+        with closing(Spool[Any]()) as keys:
+            for store in self.stores():
+                for document in store.query(marks.owned_by(owner, state), [self._indexed()[0]]):
+                    keys.add(self.item_of(document))
+            yield from (key for key in keys if key is not None)
 
     def keys_of_ids(self, store: Store, ids: list[Any]) -> Iterator[Any]:
         """The keys of the items that these documents, in one of `stores`, belong to."""

@@ -190,19 +190,31 @@ def _check(
 
 
 def _read(
-    collection: Collection[Document], after: Timestamp, moment: Moment, limit: int, deadline: float
+    collection: Collection[Document],
+    after: Timestamp,
+    moment: Moment,
+    limit: int,
+    deadline: float,
+    token: Document | None = None,
 ) -> tuple[list[Any], Timestamp] | PositionLost:
-    """The `_id`s written after one time and up to another, which it also gives."""
+    """The `_id`s written after one time and up to another, which it also gives.
+
+    A drop or a rename at the very time of the position ends a stream too, though it is no news.
+    `token` is then that of the stream's last event.
+    """
     ids: dict[Any, Any] = {}
     if after >= moment.last:
         return [], after
     # Behind mongos, another shard may still have events for the time that the stream has reached.
     routed = moment.term is None
     reached = after
-    with _stream(collection, after, 0.05 if routed else 0.001, min(limit + 2, BATCH)) as stream:
+    patience = 0.05 if routed else 0.001
+    with _stream(collection, token or after, patience, min(limit + 2, BATCH)) as stream:
         while stream.alive:
             if event := stream.try_next():
                 at = event["clusterTime"]
+                if at <= after and event["operationType"] == "invalidate":
+                    return _read(collection, after, moment, limit, deadline, event["_id"])
                 if at <= after:
                     continue
                 if at > moment.last:
@@ -225,11 +237,12 @@ def _read(
 
 @contextmanager
 def _stream(
-    collection: Collection[Document], start: Timestamp, patience: float, batch: int
+    collection: Collection[Document], start: Timestamp | Document, patience: float, batch: int
 ) -> Iterator[ChangeStream[Document]]:
     with plain(collection).watch(
         PIPELINE,
-        start_at_operation_time=start,
+        start_at_operation_time=start if isinstance(start, Timestamp) else None,
+        start_after=None if isinstance(start, Timestamp) else start,
         max_await_time_ms=max(1, int(patience * 1000)),
         batch_size=batch,
     ) as stream:

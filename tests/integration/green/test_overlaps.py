@@ -116,16 +116,27 @@ def test_a_narrowed_run_cannot_mend_and_is_red(pair, meanwhile, narrowed):
     assert "no limit or query" in report.errors[0]
 
 
-def test_the_first_to_end_leaves_the_mending_to_the_other(pair, meanwhile):
-    def second_run_begins():
-        edit(pair[0], 2, a=100)
-        plans.append(prechunk(Map(*pair, **SETTINGS), Options(chunks=1)))
-        process(Map(*pair, **SETTINGS), plans[0].run, 1)
+def never_ending(pair, a, plans):
+    """A second run builds an edit, and is then killed or still at work."""
 
+    def event():
+        edit(pair[0], 2, a=a, last_updated=THEN + a * DAY)
+        plans.append(prechunk(Map(*pair, **SETTINGS), Options(chunks=1)))
+        process(Map(*pair, **SETTINGS), plans[-1].run, 1)
+
+    return event
+
+
+def test_a_run_mends_it_though_the_other_never_ends(pair, meanwhile):
+    meanwhile.append(never_ending(pair, 100, []))
+    assert (Map(*pair, **SETTINGS).run().ok, total(pair[1])) == (True, 118)
+
+
+def test_a_further_pass_leaves_the_mending_to_a_run_that_is_still_writing(pair, meanwhile):
     plans = []
-    meanwhile.append(second_run_begins)
-    assert (Map(*pair, **SETTINGS).run().built, total(pair[1])) == (6, 21)
-    assert (finalize(Map(*pair, **SETTINGS), plans[0].run).ok, total(pair[1])) == (True, 118)
+    meanwhile += [never_ending(pair, a, plans) for a in (50, 100)]
+    assert Map(*pair, **SETTINGS).run().built == 7
+    assert (finalize(Map(*pair, **SETTINGS), plans[-1].run).ok, total(pair[1])) == (True, 118)
 
 
 def test_a_run_that_is_overlapped_again_and_again_is_red(pair, meanwhile):
