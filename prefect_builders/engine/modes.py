@@ -8,6 +8,7 @@ from typing import Any
 
 from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.handwritten import attribute_use, method_calls
+from prefect_builders.engine.module_state import with_module_state
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import is_staged, is_template, name_of
 from prefect_builders.errors import ConfigurationError, NotPortable
@@ -74,7 +75,7 @@ def decide(builder: Any, options: Options, serial: bool = False, remote: bool = 
     reason = DECLARED if declared is Mode.ONE_PROCESS else ""
     if not (reason := reason if declared else _why_in_one_process(builder)):
         try:
-            pickled = PickledPayload(builder)
+            pickled = PickledPayload(builder, with_module_state)
         except NotPortable as error:
             reason = f"it {error}"
     if reason and needs_workers:

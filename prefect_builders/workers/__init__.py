@@ -3,13 +3,14 @@
 from prefect_builders.workers.context import WorkerContext
 from prefect_builders.workers.faults import explain, explained
 from prefect_builders.workers.parallel_map import map_on_workers
-from prefect_builders.workers.pickling import PickledPayload
+from prefect_builders.workers.pickling import PickledCall, PickledPayload
 from prefect_builders.workers.pool import Budget, LocalPool, Pool, ProcessPool, cores
 from prefect_builders.workers.process import Supervision, Worker
 
 __all__ = [
     "Budget",
     "LocalPool",
+    "PickledCall",
     "PickledPayload",
     "Pool",
     "ProcessPool",

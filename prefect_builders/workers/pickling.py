@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import functools
 import io
 import marshal
@@ -49,17 +50,32 @@ class PickledPayload:
 
     Code from a loose file travels by value, as code from a script or a notebook does. Importing
     the file again in each worker would repeat its side effects and could import Prefect.
+
+    `pack(payload, self)` may give something to pickle in its place.
     """
 
-    def __init__(self, payload: Any) -> None:
+    def __init__(
+        self, payload: Any, pack: Callable[[Any, PickledPayload], Any] = lambda payload, _: payload
+    ) -> None:
+        def packed() -> bytes:
+            return self.dumps(
+                PickledCall(_with_decimals, decimal.getcontext(), pack(payload, self))
+            )
+
         self.store_server = StoreServer(self.dumps)
         self._by_value = True
         try:
-            self.data = self.dumps(payload)
+            self.data = packed()
         except NotPortable:
             # A global such as an open client cannot be copied, but importing the file remakes it.
             self._by_value = False
-            self.data = self.dumps(payload)
+            self.data = packed()
+
+    def copies(self, module: ModuleType | None) -> bool:
+        """Whether a worker gets a copy of the module's code, and does not import it."""
+        if module is None or module.__name__ == "__main__":
+            return True
+        return self._by_value and _travels_by_value(module)
 
     def dumps(self, value: Any) -> bytes:
         with _registry_lock, ExitStack() as undo:
@@ -72,6 +88,22 @@ class PickledPayload:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, store_server=StoreServer(self.dumps))
+
+
+class PickledCall:
+    """Unpickling it calls the function, once the arguments have been unpickled in their order."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+def _with_decimals(context: decimal.Context, payload: Any) -> Any:
+    """Precision and rounding are set once for a program, and change results without an error."""
+    decimal.setcontext(context)
+    return payload
 
 
 def dumps_for_supervisor(value: Any) -> bytes:

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 
@@ -181,6 +182,20 @@ def test_a_table_from_the_constructor_needs_a_new_builder(stores):
         builder.run()
     Loaded(*stores).run()
     assert column(stores[1]) == [3, 6, 9]
+
+
+def test_an_environment_variable_that_the_function_sets_is_put_back(stores, monkeypatch):
+    monkeypatch.setenv("MODEL_THREADS", "")
+    monkeypatch.delenv("MODEL_THREADS")
+
+    def convert(doc):
+        os.environ["MODEL_THREADS"] = "1"
+        return {"a": doc["a"] * rate_in(RATES)}
+
+    builder = MapBuilder.from_function(convert, *stores)
+    items = builder.run().built
+    RATES.update({"k": 0, "rate": 3})
+    assert builder.run().built == items
 
 
 def test_a_kept_value_that_cannot_be_emptied_is_refused(stores):

@@ -49,6 +49,8 @@ class Walk(StepRecorder):
         untracked: frozenset[str],
     ) -> None:
         super().__init__(builder, untracked)
+        self.modules: set[str] = set()
+        """The user's modules that the code reaches as such, as in `config.RATE`."""
         self._methods: dict[int, str] = {}
         self._taken: set[tuple[int, str]] = set()
         self._querying: list[dict[str, Any]] = []
@@ -139,6 +141,7 @@ class Walk(StepRecorder):
         elif isinstance(node, type):
             self._class(node)
         elif isinstance(node, ModuleType):
+            self.modules.add(node.__name__)
             self._module(vars(node))
         elif self.origins.is_users_class(type(node)):
             self.steps.append(Step("", "builder", (self._number(type(node)),)))
@@ -208,6 +211,7 @@ class Walk(StepRecorder):
         if code.computed.any_global or ("globals",) in code.uses:
             self._module(scope)
         for slot in imports.imported(code, scope, self.origins):
+            self._note_module(slot)
             self._variable(slot, "", None, sets_up)
 
     def _outer(
@@ -220,7 +224,13 @@ class Walk(StepRecorder):
     ) -> None:
         self.names.add(slot.name)
         if slot.name not in self._untracked:
-            self._variable(imports.followed(slot, path, self.origins), key, function, sets_up)
+            if (found := imports.followed(slot, path, self.origins)) is not slot:
+                self._note_module(found)
+            self._variable(found, key, function, sets_up)
+
+    def _note_module(self, slot: Slot) -> None:
+        if isinstance(slot.holder, dict):
+            self.modules.add(place_of(slot.holder).name)
 
     def _variable(
         self, slot: Slot, key: str, function: FunctionType | None = None, sets_up: bool = False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from types import CellType
 from typing import Any
@@ -64,14 +64,14 @@ def _put_back(slot: Slot, empty: Any) -> None:
     elif same_kind and hasattr(empty, "__dict__"):
         vars(slot.value).clear()
         vars(slot.value).update(vars(empty))
-    elif isinstance(holder, dict):
+    elif isinstance(holder, MutableMapping):  # a module's variables, or the environment
         _assign(holder, slot.name, empty)
     else:
         name = "cell_contents" if isinstance(holder, CellType) else slot.name
         delattr(holder, name) if empty is MISSING else setattr(holder, name, empty)
 
 
-def _assign(scope: dict[str, Any], name: str, value: Any) -> None:
+def _assign(scope: MutableMapping[str, Any], name: str, value: Any) -> None:
     if value is MISSING:
         del scope[name]
     else:
