@@ -9,7 +9,7 @@ import marshal
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -23,7 +23,7 @@ from prefect_builders.stores.maggma.inspection import connect, portable
 from prefect_builders.workers.faults import headline
 from prefect_builders.workers.store_proxies import StoreProxy, StoreServer
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PREFECT = ("prefect.", "prefect_builders.flows.")
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -39,7 +39,7 @@ def _travels_by_value(module: ModuleType) -> bool:
         return False
     # Prefect loads a deployment's script as a package of its own, under a name that may be made up.
     is_script = module.__package__ == module.__name__ and not file.endswith("__init__.py")
-    if (is_script or not module.__package__) and not file.startswith(_INSTALLED):
+    if (is_script or not module.__package__) and not file.startswith(INSTALLED):
         return True
     used = (v if isinstance(v, type | FunctionType) else type(v) for v in vars(module).values())
     return any(str(each.__module__).startswith(_PREFECT) for each in used)
@@ -77,11 +77,11 @@ class PickledPayload:
             return True
         return self._by_value and _travels_by_value(module)
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: Any, addresses: Mapping[int, Any] | None = None) -> bytes:
+        """An object whose id is in `addresses` is not copied: its address is its persistent id."""
+        kind = functools.partial(_WithAddresses, addresses) if addresses else _ToWorker
         with _registry_lock, ExitStack() as undo:
-            return _dump(
-                value, lambda file: _ToWorker(file, self.store_server, self._by_value, undo)
-            )
+            return _dump(value, lambda file: kind(file, self.store_server, self._by_value, undo))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"data": self.data, "_by_value": self._by_value}
@@ -169,6 +169,15 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
             return StoreProxy, (self.store_server.token_for_proxy(store), fields, store.validator)
         recipe = store.__reduce_ex__(5) if isinstance(store, Store) else portable(store)
         return _open_store, (self.store_server.name(store), _Recipe(recipe), fields)
+
+
+class _WithAddresses(_ToWorker):
+    def __init__(self, addresses: Mapping[int, Any], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._addresses = addresses
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._addresses.get(id(value))
 
 
 class _ToSupervisor(cloudpickle.Pickler):  # type: ignore[misc]

@@ -10,7 +10,8 @@ from prefect_builders.stores import SQLiteStore
 from tests.support.command import COMMAND
 
 RULES = """
-import functools, threading
+import functools, os, threading, time
+from pydantic import SecretStr
 from prefect_builders.stores import MemoryStore
 
 RATE, REGISTRY, NOTHING, CLIENT, LOCK = 1, {}, object(), None, threading.Lock()
@@ -21,6 +22,45 @@ class Client:
         self.url, self.pipe = url, (each for each in ())
 
 SERVICE = Client("default")
+
+DATABASE, SALT, PROCESS = None, SecretStr("development"), os.getpid()
+REQUIRED, NAMES = {"a": NOTHING}, {}
+
+class Names:
+    def __init__(self, store, names):
+        self.store, self.names = store, names
+
+    def load(self):
+        self.names["loaded"] = self.store.count()
+
+class Throttled(Client):
+    def __init__(self):
+        self.last = time.monotonic()
+        super().__init__("throttled")
+
+LOADER, API = Names(MemoryStore(key="k"), NAMES), Throttled()
+
+class Options:
+    rate = 1
+
+class Holder:
+    def __init__(holder, options):
+        holder.options = options
+
+options = Options()
+HOLDER = Holder(options)
+
+def open_database():
+    global DATABASE
+    DATABASE = Client("opened")
+
+@functools.cache
+def settings():
+    return Rule()
+
+def loaded():
+    LOADER.load()
+    return NAMES.pop("loaded")
 
 class Rule:
     weight = 1
@@ -77,7 +117,7 @@ def _(value: int):
     return "number"
 """
 BUILD = """
-import decimal, json, sys
+import decimal, json, os, sys
 import pandas
 from prefect_builders import MapBuilder
 from prefect_builders.stores import SQLiteStore
@@ -86,6 +126,8 @@ from prefect_builders.stores import SQLiteStore
 rules.RATE, rules.Rule.weight, rules.scale = 3, 4, rules.times(5)
 rules.TABLE.update({{"k": 0}})
 rules.client()
+rules.options.rate = 6
+rules.SALT, rules.REQUIRED["b"] = rules.SecretStr("production"), rules.NOTHING
 decimal.getcontext().prec = 3
 LIMIT = 2
 
@@ -114,6 +156,12 @@ CASES = {{
     "a store": lambda: rules.rows(),
     "a sentinel": lambda: rules.is_unset(),
     "a lazy client": lambda: rules.client(),
+    "a shared object": lambda: [rules.options.rate, rules.HOLDER.options.rate],
+    "a secret": lambda: rules.SALT.get_secret_value(),
+    "a sentinel in a dict": lambda: [v is rules.NOTHING for v in rules.REQUIRED.values()],
+    "a dict that an object shares": lambda: rules.loaded(),
+    "a value of each process": lambda: rules.PROCESS == os.getpid(),
+    "a client of each process": lambda: rules.API.url,
     "decimals": lambda: str(decimal.Decimal(1) / 3),
     "subclasses": lambda: len(Shape.__subclasses__()),
     "a pandas query": lambda: len(pandas.DataFrame({{"x": range(9)}}).query("x < @LIMIT")),
@@ -126,6 +174,7 @@ def build(doc):
 source = SQLiteStore("x.db", "source", key="k")
 source.update({{"k": 0}})
 __builder__ = MapBuilder.from_function(build, source, SQLiteStore("x.db", "t", key="k"), timeout=60)
+__builder__.untracked = {untracked}
 open("expected.json", "w").write(json.dumps(build({{}})["found"]))
 if __name__ == "__main__":
     __builder__.run()
@@ -150,7 +199,9 @@ def run(folder, package, command, more=""):
         plugin = PLUGIN.format(import_rules=f"{prefix}import rules", name=name)
         (home / f"{name.lower()}.py").write_text(plugin)
     imports, late = f"{prefix}import rules, second, first", f"{prefix}import rules as late"
-    (folder / "build.py").write_text(BUILD.format(imports=imports, late_import=late, more=more))
+    untracked = [] if more else ["RATE"]
+    script = BUILD.format(imports=imports, late_import=late, more=more, untracked=untracked)
+    (folder / "build.py").write_text(script)
     return subprocess.run(
         [*command, "build.py"], cwd=folder, capture_output=True, text=True, check=False
     )
@@ -169,8 +220,17 @@ def test_a_worker_finds_what_the_builders_file_set_up(tmp_path, package, command
     assert found(tmp_path) == json.loads((tmp_path / "expected.json").read_text())
 
 
-def test_a_value_that_cannot_follow_stops_the_run(tmp_path):
-    more = "rules.SERVICE = rules.Client('production')\nCASES = {'': lambda: rules.service()}"
+@pytest.mark.parametrize(
+    ("change", "use", "name"),
+    [
+        ("rules.SERVICE = rules.Client('production')", "rules.service()", "SERVICE"),
+        ("rules.open_database()", "bool(rules.DATABASE)", "DATABASE"),
+        ("rules.settings().weight = 3", "rules.settings().weight", "settings"),
+        ("rules.spelt.register(str, len)", "rules.spelt('abc')", "spelt"),
+    ],
+)
+def test_a_change_that_cannot_follow_stops_the_run(tmp_path, change, use, name):
+    more = f"{change}\nCASES = {{'': lambda: {use}}}"
     done = run(tmp_path, "acme", [COMMAND, "run", "--local"], more)
     assert done.returncode
-    assert "acme.rules.SERVICE is not the same in a worker" in " ".join(done.stderr.split())
+    assert f"acme.rules.{name} was changed after its module" in " ".join(done.stderr.split())

@@ -39,7 +39,7 @@ def remember_behind(*callables: Any) -> None:
 
 
 @lru_cache(maxsize=32)
-def _parse(text: str) -> ast.Module:
+def parse(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):  # the import gave them already
             return ast.parse(text)
@@ -48,12 +48,12 @@ def _parse(text: str) -> ast.Module:
 
 
 def module_of(function: FunctionType) -> ast.Module:
-    return _parse(remember(function))
+    return parse(remember(function))
 
 
 def module_in(file: str) -> ast.Module:
     linecache.checkcache(file)
-    return _parse("".join(linecache.getlines(file)))
+    return parse("".join(linecache.getlines(file)))
 
 
 def is_as_written(function: FunctionType) -> bool:
@@ -69,7 +69,7 @@ def is_as_written(function: FunctionType) -> bool:
 def _compiled(text: str) -> dict[tuple[str, int], list[CodeType]]:
     places: dict[tuple[str, int], list[CodeType]] = {}
     with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
-        for code in nested(compile(_parse(text), "", "exec", dont_inherit=True)):
+        for code in nested(compile(parse(text), "", "exec", dont_inherit=True)):
             places.setdefault((code.co_name, code.co_firstlineno), []).append(code)
     return places
 
@@ -104,11 +104,16 @@ def definitions(function: FunctionType) -> list[Definition]:
 @lru_cache(maxsize=32)
 def _definitions_by_place(text: str) -> dict[tuple[str, int], list[Definition]]:
     places: dict[tuple[str, int], list[Definition]] = {}
-    for node in ast.walk(_parse(text)):
+    for node in ast.walk(parse(text)):
         if isinstance(node, Definition):
-            line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
-            places.setdefault((getattr(node, "name", "<lambda>"), line), []).append(node)
+            places.setdefault(place_of_definition(node), []).append(node)
     return places
+
+
+def place_of_definition(node: Definition) -> tuple[str, int]:
+    """The name and the first line that its compiled code has."""
+    line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+    return getattr(node, "name", "<lambda>"), line
 
 
 def function_behind(member: Any) -> FunctionType | None:

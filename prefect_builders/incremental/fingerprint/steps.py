@@ -37,6 +37,9 @@ class Step(NamedTuple):
 class StepRecorder:
     """Reads each value once, and numbers the code that it finds. `Walk` says which values."""
 
+    max_objects: int | None = None
+    """The most in one value, if that is to be less than a fingerprint allows."""
+
     def __init__(self, builder: Any, untracked: frozenset[str]) -> None:
         self.builder, self._untracked = builder, untracked
         self.name = str(getattr(builder, "name", None) or type(builder).__name__)
@@ -64,7 +67,7 @@ class StepRecorder:
             return ABSENT
         own = folders_of(place_of(slot.holder)) if isinstance(slot.holder, dict | type) else {}
         reader = Reader(self.origins, own or self._folders, self._untracked)
-        reading = reader.read(slot.value)
+        reading = reader.read(slot.value, self.max_objects)
         self.names |= reader.attributes
         return reading
 

@@ -86,7 +86,7 @@ class Syntax:
         return name in self._outer
 
     def _tree(self, node: Any) -> Any:
-        self.altered.update(_altered_by(node))
+        self.altered.update(altered_by(node))
         self.catches |= isinstance(node, ast.ExceptHandler)
         match node:
             case list():
@@ -197,7 +197,7 @@ def _assigns(node: ast.AST) -> bool:
     return any(isinstance(each, ast.NamedExpr) for each in ast.walk(node))
 
 
-def _altered_by(node: Any) -> Iterator[str]:
+def altered_by(node: Any) -> Iterator[str]:
     match node:
         case ast.Global(names) | ast.Nonlocal(names):
             yield from names

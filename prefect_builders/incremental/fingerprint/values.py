@@ -67,11 +67,12 @@ class Reader:
         self._texts: set[str] = set()
         self._done: dict[int, tuple[Any, str]] = {}  # the object is kept, so its id stays its own
         self._constants: dict[type, dict[int, str]] = {}
-        self._left, self._complete, self._in_library = MAX_OBJECTS, True, False
+        self._complete, self._in_library = True, False
         self.attributes: set[str] = set()
         """The names of the attributes of the user's objects."""
 
-    def read(self, value: Any) -> Reading:
+    def read(self, value: Any, max_objects: int | None = None) -> Reading:
+        self._left = max_objects or MAX_OBJECTS
         try:
             digest = hashed(self._describe(value))
         except (_TooLarge, RecursionError):
