@@ -69,5 +69,10 @@ def without_phase(name: str, phase: str) -> str:
     return name.removesuffix(f" {phase}") if phase else name
 
 
+def is_an_address(store_identity: str) -> bool:
+    """Whether it names the same store in another process."""
+    return "://" in store_identity
+
+
 def scope_of(lineage: Lineage) -> Scope:
     return [(source.store.identity, source.query) for source in lineage.sources]

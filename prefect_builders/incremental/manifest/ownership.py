@@ -16,7 +16,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.manifest import refusals
-from prefect_builders.incremental.manifest.identity import Identity
+from prefect_builders.incremental.manifest.identity import Identity, is_an_address
 from prefect_builders.incremental.manifest.record import Manifest, new_owner
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
@@ -187,7 +187,9 @@ class Ownership:
         before, now = record.recorded_queries(), [query for _, query in self.me.scope]
         if before == now and record.target not in ("", self.target.store.identity):
             return True  # the stores were moved together
-        if self._may_be_a_namesake(record):
+        # A store in memory has a new identity in each process, which is no sign of anything.
+        may_be_reloaded = before == now and not all(map(is_an_address, self.me.sources))
+        if self._may_be_a_namesake(record) and not may_be_reloaded:
             return False
         if not (self.target.keyed_by_item or self.has_my_code(record)):
             return False  # other code gives the same source other outputs
@@ -195,7 +197,8 @@ class Ownership:
         if record.sources not in ([], self.me.sources):
             # Two collections can share a few keys by chance. If they share all, as orders and
             # refunds that are both numbered from 1 do, a flat map's outputs can still differ.
-            return bool((shared if self.target.keyed_by_item else unchanged) and not left)
+            keys_decide = self.target.keyed_by_item or may_be_reloaded
+            return bool((shared if keys_decide else unchanged) and not left)
         return bool(shared and (self._has_my_form(record) or not (left and added)))
 
     def _overlap(self, owner: str) -> _Overlap:

@@ -5,7 +5,7 @@ import pytest
 from prefect_builders import ConfigurationError, FlatMapBuilder, Lookup
 from prefect_builders.dataflow import Pipeline
 from prefect_builders.mapreduce import MapReduceBuilder
-from prefect_builders.stores import EnvSecret, MongoStore
+from prefect_builders.stores import EnvSecret, MemoryStore, MongoStore
 from tests.support.shop import DAY, THEN, column, contents, docs, edit
 from tests.support.templates import Map, total
 
@@ -198,6 +198,14 @@ def test_a_source_that_shares_only_its_numbering_could_be_a_second_builders(make
     refunds = store("refunds", key="k")
     refunds.update([doc | {"last_updated": THEN + 9 * DAY} for doc in docs()])
     refused(make(refunds, pair[1]), "name= of its own")
+
+
+def test_a_source_in_memory_may_be_made_again_with_new_dates(make, pair):
+    for days in range(2):
+        source = MemoryStore(key="k")
+        source.update([doc | {"last_updated": THEN + days * DAY} for doc in docs()])
+        assert make(source, pair[1]).run().ok
+    assert total(pair[1]) == 21
 
 
 @pytest.mark.parametrize("kind", ["map", "flat map", "map-reduce"])
