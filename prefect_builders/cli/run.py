@@ -20,6 +20,7 @@ from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.conversion import storable
 from prefect_builders.stores.documents.encoding import jsonable
 from prefect_builders.workers import explained
+from prefect_builders.workers.tuning import importing_for_good
 
 
 def run(
@@ -99,12 +100,13 @@ def _run_flow(
     verbose: int,
     dask: str | None,
 ) -> Any:
-    from prefect.exceptions import CancelledRun
+    with importing_for_good():
+        from prefect.exceptions import CancelledRun
 
-    from prefect_builders.cli.session import call_flow, has_server, prefect_session
-    from prefect_builders.deployments.dask import task_runner_for
-    from prefect_builders.flows.as_flow import as_flow
-    from prefect_builders.flows.monitor import display
+        from prefect_builders.cli.session import call_flow, has_server, prefect_session
+        from prefect_builders.deployments.dask import task_runner_for
+        from prefect_builders.flows.as_flow import as_flow
+        from prefect_builders.flows.monitor import display
 
     if dask:
         settings = settings | {"task_runner": task_runner_for(dask)}

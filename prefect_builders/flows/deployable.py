@@ -62,6 +62,8 @@ class DeployableFlow(Flow[P, R]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """A field that was left alone has no value to store."""
         given = {name: value for name, value in parameters.items() if value is not MISSING}
+        if all(type(value) in (bool, int, str, type(None)) for value in given.values()):
+            return given  # as Prefect would, after importing FastAPI to find that out
         return super().serialize_parameters(given)
 
     def serve(self, *args: Any, **kwargs: Any) -> None:

@@ -17,3 +17,12 @@ def test_windows_is_told_of_wsl():
     code = "import sys; sys.platform = 'win32'; import prefect_builders"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "inside WSL" in done.stderr.splitlines()[-1]
+
+
+def test_a_worker_starts_without_the_slow_libraries():
+    code = (
+        "import sys, prefect_builders.builders, prefect_builders.workers.__main__;"
+        "print(sorted({'prefect', 'pydantic', 'pandas', 'numpy'} & sys.modules.keys()))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr

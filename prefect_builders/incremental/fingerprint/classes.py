@@ -12,9 +12,6 @@ from enum import Enum
 from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from pydantic import BaseModel
-from pydantic.dataclasses import rebuild_dataclass
-
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.origins import place_of
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
@@ -74,6 +71,9 @@ def declaration(kind: type) -> list[Any]:
 def _complete(kind: type) -> None:
     """Have pydantic resolve the names that were defined after the model, as its first use would."""
     if vars(kind).get("__pydantic_complete__") is False:
+        from pydantic import BaseModel  # not at the top, where every worker would wait for it
+        from pydantic.dataclasses import rebuild_dataclass
+
         with suppress(Exception):  # that use will raise it too
             if issubclass(kind, BaseModel):
                 kind.model_rebuild(_types_namespace={})

@@ -17,8 +17,6 @@ from types import CodeType, MethodType, UnionType
 from typing import Any, cast
 from uuid import UUID
 
-from pydantic import TypeAdapter
-
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.classes import evaluated
 
@@ -55,9 +53,15 @@ def known_contents(value: Any) -> list[Any] | None:
             return ["view", list(cast(Iterable[Any], value))]
         case CodeType():
             return ["code", source_code.bytecode(value)]
-        case TypeAdapter():  # the schema that it makes from these holds addresses in memory
-            return [type(value), evaluated(value._type, value._module_name), value._config]
-    return _annotation(value) or _unordered(value) or _array(value)
+    return _annotation(value) or _adapter(value) or _unordered(value) or _array(value)
+
+
+def _adapter(value: Any) -> list[Any] | None:
+    """The schema that pydantic's `TypeAdapter` makes from its parts holds addresses in memory."""
+    adapters = sys.modules.get("pydantic.type_adapter")
+    if adapters and isinstance(value, adapters.TypeAdapter):
+        return [type(value), evaluated(value._type, value._module_name), value._config]
+    return None
 
 
 def _annotation(value: Any) -> list[Any] | None:
