@@ -124,7 +124,11 @@ class Database:
                 else ":memory:"
             )
             self._connection = sqlite3.connect(
-                address, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+                address,
+                timeout=BUSY_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
+                uri=True,
             )
             self._closer = weakref.finalize(self, self._connection.close)
             self._inode = self._inode_at_path()
