@@ -48,9 +48,9 @@ def end_writes(records: Records, writer: str, options: Options) -> tuple[bool, t
 def caught_up(report: Report, options: Options, run: Callable[[Options], Report]) -> Report:
     """The report, once a further pass has built whatever an overlap left stale."""
     narrowed = options.query or options.limit  # so a pass might not reach what it wrote over
-    again = FurtherPass(**vars(replace(options, full=False, retry_failed=False)))
     for _ in range(0 if narrowed else MOST_PASSES - 1):
         if isinstance(report, Overlapped):
+            again = FurtherPass(**vars(replace(options, full=False, retry_failed=False)))
             report = _joined(report, run(again))
     if not isinstance(report, Overlapped):
         return report

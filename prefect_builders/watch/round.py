@@ -150,8 +150,8 @@ class Round(TemplateRun):
         self._carryover.retries.begin(time.monotonic())
         self._carryover.seen = None
         super()._plan()
-        kept, manifest, reading = self._carryover, self.plan.records.manifest, self.plan.reading
-        kept.recorded, records = _definition(manifest), self.plan.records
+        kept, records, reading = self._carryover, self.plan.records, self.plan.reading
+        kept.recorded = _definition(records.manifest)
         kept.seen = (records.target.store, records.before) if records.lasting else None
         kept.scans = kept.scans + 1 if reading.scan_because else 0
         # If a store has no feed, that has been said.

@@ -111,19 +111,16 @@ def _variables(
 def _alterations(walk: Walk, imported: list[str]) -> Alterations:
     """By the code of all the user's modules. Asking that of every installed one would be slow."""
     found, packages = Alterations(), {name.partition(".")[0] for name in imported}
+    # A worker gets the builder ready-made, so it does not run these.
+    constructors = {f"{kind.__qualname__}.__init__" for kind in type(walk.builder).__mro__}
     functions = (node for node in walk.nodes if isinstance(node, FunctionType))
-    run = [function for function in functions if function.__qualname__ not in _constructors(walk)]
+    run = [function for function in functions if function.__qualname__ not in constructors]
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         likely = (file and not file.startswith(INSTALLED)) or name.partition(".")[0] in packages
         if (likely or name == "__main__") and walk.origins.is_users(place_of(module)):
             found.add(module, name in imported, run)
     return found
-
-
-def _constructors(walk: Walk) -> list[str]:
-    """A worker gets the builder ready-made."""
-    return [f"{kind.__qualname__}.__init__" for kind in type(walk.builder).__mro__]
 
 
 def _is_defined_in(slot: Slot, module: str) -> bool:

@@ -141,9 +141,8 @@ class Reader:
             return ["code", self._code.setdefault(id(value), (len(self._code), value))[0]]
         if isinstance(value, ModuleType):
             return ["module", value.__name__]
-        if (
-            isinstance(value, type) or value is Annotated or value is Union
-        ):  # classes in some versions
+        # The last two are classes in some versions of Python.
+        if isinstance(value, type) or value is Annotated or value is Union:
             return public_name(value)
         if kind is Lookup and value.query:  # it shows in the answers, which are compared
             return self._object(replace(value, query=None))
