@@ -234,3 +234,33 @@ def test_a_change_that_cannot_follow_stops_the_run(tmp_path, change, use, name):
     done = run(tmp_path, "acme", [COMMAND, "run", "--local"], more)
     assert done.returncode
     assert f"acme.rules.{name} was changed after its module" in " ".join(done.stderr.split())
+
+
+HAND_WRITTEN = """
+from prefect_builders import Builder
+
+rules.SERVICE = rules.Client("production")
+
+class ByHand(Builder):
+    build_mode = {mode!r}
+
+    def get_items(self):
+        return [0]
+
+    def process_item(self, item):
+        return {{"k": item, "found": rules.service()}}
+
+    def update_targets(self, items):
+        self.targets[0].update(items)
+
+__builders__ = ByHand([], [SQLiteStore("x.db", "t", key="k")])
+"""
+
+
+def test_it_stops_a_hand_written_builder_too_unless_that_runs_in_one_process(tmp_path):
+    command = [COMMAND, "run", "--local"]
+    done = run(tmp_path, "acme", command, HAND_WRITTEN.format(mode=None))
+    assert done.returncode
+    assert "acme.rules.SERVICE was changed" in " ".join((done.stdout + done.stderr).split())
+    assert not run(tmp_path, "acme", command, HAND_WRITTEN.format(mode="one process")).returncode
+    assert found(tmp_path) == "production"

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
-import logging
 import sys
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from prefect_builders.engine.module_state.variables import Variable
-from prefect_builders.engine.protocol import is_template, name_of
+from prefect_builders.engine.protocol import name_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import Slot
 from prefect_builders.incremental.fingerprint.steps import StepRecorder
@@ -48,26 +46,17 @@ def arrive(
     # Only once, or each new copy of the builder would empty what the last one has cached.
     fresh = [variable for variable in variables if str(variable) not in _restored]
     others = [str(variable) for variable in fresh if not variable.restore(reader)]
-    if subclasses:
-        gc.collect()  # a class that is unpickled twice leaves a twin
     others += [
         f"{slot.holder.__name__}.__subclasses__()"
         for listed, slot in subclasses
         if slot.now().value != listed
     ]
     if others:
-        _complain(builder, others[0])
+        raise ConfigurationError(
+            f"{others[0]} was changed after its module was imported, and cannot be copied to a "
+            f"worker process. Make that change in the connect() of {name_of(builder)}, which "
+            "every worker calls. If it decides no result, name it in untracked. Or give "
+            'build_mode = "one process".'
+        )
     _restored.update(map(str, fresh))
     return builder
-
-
-def _complain(builder: Any, what: str) -> None:
-    """A hand-written builder may be another project's, which cannot declare a remedy."""
-    message = (
-        f"{what} was changed after its module was imported, and cannot be copied to a worker "
-        f"process. Make that change in the connect() of {name_of(builder)}, which every worker "
-        'calls. If it decides no result, name it in untracked. Or give build_mode = "one process".'
-    )
-    if is_template(builder):
-        raise ConfigurationError(message)
-    logging.getLogger(name_of(builder)).warning("%s", message)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import decimal
 import gc
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from prefect_builders.incremental.fingerprint.changes import Slot
+from prefect_builders.incremental.fingerprint.changes import MISSING, Slot
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
 from prefect_builders.incremental.fingerprint.syntax import Dotted
 
@@ -35,3 +36,13 @@ def names_after_at(texts: Iterable[str]) -> list[Dotted]:
     """The variables in a pandas expression, such as `x > @config.LIMIT`."""
     found = {name for text in texts if "@" in text for name in _AT_NAME.findall(text)}
     return [tuple(name.split(".")) for name in sorted(found)]
+
+
+def decimal_context() -> Slot:
+    """The precision and rounding of all arithmetic on decimals, unless they are Python's own."""
+
+    def settings() -> Any:
+        found = decimal.getcontext().prec, decimal.getcontext().rounding
+        return MISSING if found == (28, decimal.ROUND_HALF_EVEN) else found
+
+    return Slot(decimal, "decimal", None, settings).now()

@@ -60,6 +60,7 @@ class Walk(StepRecorder):
         self._given = set(settings)
         self._number(builder)
         self._visit_all()
+        self._add("decimal context", indirect.decimal_context(), "decimal")
         self._count_handed_over()
         self._count_environment()
         self.names |= self._use.words | self.origins.packages | {COMPUTED_IMPORTS}

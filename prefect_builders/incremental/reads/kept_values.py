@@ -19,7 +19,7 @@ def forget_kept_values(builder: Any) -> list[str]:
     stuck = []
     for slot, present, before in list(walk.readings.values()):
         _clear_cache(slot.value)
-        if present.digest == before.digest:
+        if present.digest == before.digest or slot.fetch:  # which keeps nothing to empty
             continue
         for empty in _emptied(slot.value):
             if walk.read(slot._replace(value=empty)).digest == before.digest:

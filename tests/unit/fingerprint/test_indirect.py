@@ -188,7 +188,9 @@ def run_all(folder, number, spare, seed):
         text = text.replace(" $", f" {number}").replace('"spare"', repr(spare))
         write(folder, {f"case_{name}.py": text})
     env = {**os.environ, "PYTHONHASHSEED": seed, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", DRIVER, *(f"case_{name}" for name in CASES | WHOLE_MODULE)]
+    # The decimal context counts for every builder after it, and would hide a missed edit.
+    names = sorted(CASES | WHOLE_MODULE, key=lambda name: name == "decimal_context")
+    command = [sys.executable, "-c", DRIVER, *(f"case_{name}" for name in names)]
     found = json.loads(subprocess.check_output(command, cwd=folder, env=env))
     return {name.removeprefix("case_"): each for name, each in found.items()}
 

@@ -1,9 +1,12 @@
 """What a run does to a builder's values is no change, and what the user does is."""
 
+import decimal
 import gc
 import itertools
 import weakref
 from functools import cached_property
+
+import pytest
 
 from prefect_builders import MapBuilder
 from prefect_builders.incremental.fingerprint import discounting_changes, fingerprint
@@ -145,3 +148,14 @@ def test_a_map_reduce_may_untrack_what_only_one_phase_uses():
     source.update(docs())
     reports = [counting(*each).run() for each in [("a", 1), ("b", 1), ("b", 2)]]
     assert [(report.mapped, report.built) for report in reports] == [(6, 2), (0, 0), (0, 2)]
+
+
+@pytest.mark.parametrize("setting", [{"prec": 3}, {"rounding": decimal.ROUND_UP}])
+def test_the_precision_and_rounding_of_decimals_count(setting):
+    source, target = MemoryStore(key="k"), MemoryStore(key="k")
+    source.update({"k": 1})
+    builder = MapBuilder.from_function(lambda _: {"a": str(decimal.Decimal(1) / 3)}, source, target)
+    builder.run()
+    with decimal.localcontext(**setting):
+        assert [builder.run().built for _ in range(2)] == [1, 0]
+        assert target.query_one()["a"] == str(decimal.Decimal(1) / 3)
