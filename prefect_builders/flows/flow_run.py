@@ -57,7 +57,7 @@ def run_to_end(work: Work, *, repeatable: bool) -> Any:
     except BaseException as error:
         told.error = error
         if isinstance(error, Cancelled):
-            return CancelledState(message=str(error))
+            return CancelledState(name=type(error).__name__, message=str(error))
         raise
     else:
         told.error = None

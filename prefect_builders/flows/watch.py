@@ -16,6 +16,7 @@ from prefect.exceptions import TerminationSignal
 from prefect.logging import get_run_logger
 from prefect.states import Cancelled
 
+from prefect_builders import errors
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting, logger_of
 from prefect_builders.flows import server, status_page
@@ -60,6 +61,10 @@ def watch_flow(flow: Flow[..., Any], poll: float = POLL_SECONDS) -> Flow[[], Non
     return made
 
 
+class Replaced(errors.Cancelled):
+    """The run's last state takes this name, and so keeps the one that the newer run gave it."""
+
+
 def _watch(watcher: Watcher, options: Options) -> str:
     show, reporter = display.get(), _Reporter(watcher, options)
     ending = Status(STOPPED)
@@ -85,6 +90,8 @@ def _watch(watcher: Watcher, options: Options) -> str:
         return f"Stopped, with {sum(each.built for each in watcher.snapshots()):,} built."
     except Exception as error:
         ending = status_page.after_error(error)
+        if reporter.replaced:
+            raise Replaced(str(error)) from None
         raise
     finally:
         if not reporter.replaced:  # or the page is the next run's

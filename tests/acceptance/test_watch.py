@@ -141,5 +141,6 @@ def test_a_pool_keeps_exactly_one_watch_alive(api, project, monkeypatch):
         assert api.ending(second)["name"] == "Replaced"
         poll(lambda: not is_alive(process.pid))
         builds(70)
+        assert api.ending(second)["name"] == "Replaced"  # its own last word leaves that standing
         (third,) = running()
     assert [run["id"] for run in api.runs(watch.id)] == [first, second, third]
