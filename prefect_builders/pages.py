@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate, islice
 from typing import TypeVar
 
+from prefect_builders import limits
+
 T = TypeVar("T")
-KEYS_PER_PAGE = 5_000
 
 
 def grouper(iterable: Iterable[T], n: int) -> Iterator[list[T]]:
@@ -18,7 +19,7 @@ def grouper(iterable: Iterable[T], n: int) -> Iterator[list[T]]:
 
 def pages(iterable: Iterable[T]) -> Iterator[list[T]]:
     """Lists that are short enough to be named in one query."""
-    return grouper(iterable, KEYS_PER_PAGE)
+    return grouper(iterable, limits.KEYS_PER_PAGE)
 
 
 def by_size(encoded: list[bytes], size: int) -> Iterator[list[bytes]]:

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.incremental import formats
 from prefect_builders.pages import grouper
 from prefect_builders.stores import Store
@@ -24,7 +25,6 @@ from prefect_builders.stores.documents.values import Document
 
 FORMAT = 1
 SUFFIX, KEY = "_runs", "entry"
-PART_BYTES = 8 * 2**20
 KEEP_RUNS = 20
 KEEP_FOR = timedelta(days=30)
 
@@ -82,9 +82,11 @@ class Ledger:
 
     def save_plan(self, chunks: Sequence[Document]) -> None:
         data = b"".join(map(to_bson, chunks))
-        starts = range(0, len(data), PART_BYTES)
+        starts = range(0, len(data), limits.LEDGER_PART_BYTES)
         for number, start in enumerate(starts):
-            self._save(f"{self.run}/plan/{number}", data=data[start : start + PART_BYTES])
+            self._save(
+                f"{self.run}/plan/{number}", data=data[start : start + limits.LEDGER_PART_BYTES]
+            )
         self._parts = len(starts)
         self._save_header()  # last, so that half a plan is never taken for the whole
 
@@ -115,7 +117,10 @@ class Ledger:
     def save_value(self, name: str, data: bytes, lasting: bool = False) -> None:
         """Store bytes of any length under a name. A lasting value outlives `close`."""
         entry, version = f"{self.run}/value/{name}", secrets.token_hex(4)
-        first, *rest = (data[at : at + PART_BYTES] for at in range(0, len(data), PART_BYTES))
+        first, *rest = (
+            data[at : at + limits.LEDGER_PART_BYTES]
+            for at in range(0, len(data), limits.LEDGER_PART_BYTES)
+        )
         for number, part in enumerate(rest):
             self._save(f"{entry}/{version}/{number}", data=part, lasting=lasting)
         # Last, so that a reader gets all of the old value or all of the new.

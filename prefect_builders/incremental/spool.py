@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from itertools import chain, starmap
 from typing import Generic, TypeVar
 
+from prefect_builders import limits
+
 T = TypeVar("T")
-PAGE_WEIGHT = 5_000
 
 
 class Spool(Generic[T]):
@@ -17,11 +18,11 @@ class Spool(Generic[T]):
 
     def __init__(self) -> None:
         self.weight = 0
-        self._file = tempfile.SpooledTemporaryFile(max_size=2**20)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(limits.SPOOL_MEMORY_BYTES)  # noqa: SIM115
         self._offsets: list[int] = []
         self._entries: list[T] = []
         self._weights: list[int] = []
-        self._saved_entries, self._full_at = 0, PAGE_WEIGHT
+        self._saved_entries, self._full_at = 0, limits.SPOOL_PAGE_WEIGHT
 
     def add(self, entry: T, weight: int = 1) -> None:
         self._entries.append(entry)
@@ -40,7 +41,7 @@ class Spool(Generic[T]):
     def _save_page(self) -> None:
         self._offsets.append(self._file.seek(0, 2))
         pickle.dump((self._entries, self._weights), self._file)
-        self._saved_entries, self._full_at = len(self), self.weight + PAGE_WEIGHT
+        self._saved_entries, self._full_at = len(self), self.weight + limits.SPOOL_PAGE_WEIGHT
         self._entries, self._weights = [], []
 
     def __len__(self) -> int:

@@ -16,11 +16,11 @@ from itertools import chain, compress, groupby, repeat
 from operator import itemgetter
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.followed import Touched
 from prefect_builders.incremental.group_key import PLAIN, group_key, values_in
 from prefect_builders.incremental.lineages.lineage import (
-    BUNDLE_DOCUMENTS,
     Expected,
     Lineage,
     ReadItem,
@@ -143,7 +143,7 @@ class ByEmittedKey(Lineage):
         bundle, pairs = [], 0
         for key, count in wanted:
             bundle.append(key)
-            if (pairs := pairs + count) >= BUNDLE_DOCUMENTS:
+            if (pairs := pairs + count) >= limits.BUNDLE_DOCUMENTS:
                 yield from self._read(bundle)
                 bundle, pairs = [], 0
         if bundle:

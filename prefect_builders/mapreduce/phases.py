@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.builders.base import Builder
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder
@@ -21,7 +22,6 @@ from prefect_builders.stores.documents.values import Document, order_key
 
 Mapper = Callable[..., Iterable[tuple[Any, Any]] | None]
 Reducer = Callable[[Any, list[Any]], Any]
-COMBINE_EVERY = 1_000
 _stored_key = group_key(["key"], "key")
 
 
@@ -105,7 +105,7 @@ def _mapped(mapper: Mapper, inputs: Iterable[Any], /, **answers: Any) -> Iterato
 
 def _add(values: list[Any], value: Any, key: Any, combiner: Reducer | None) -> None:
     values.append(value)
-    if combiner and len(values) >= COMBINE_EVERY:
+    if combiner and len(values) >= limits.COMBINE_EVERY:
         values[:] = [combiner(as_emitted(key), values.copy())]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import bson
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents import validation
 from prefect_builders.stores.documents.arguments import Criteria, key_lists, projectable
@@ -39,7 +40,6 @@ from prefect_builders.stores.documents.values import (
 )
 from prefect_builders.stores.feed import Feed, NoFeed
 
-COLUMN_ROWS = 5_000
 STORED_AS_IS = {int, str, bson.ObjectId}
 _DOLLAR = ord("$")
 _NO_KEYS = {list, bson.Regex, re.Pattern}
@@ -112,7 +112,7 @@ class BulkAccess(ABC):
     ) -> Iterator[list[list[Any]]]:
         """What `scan` gives in order of the first field, in pages of one list for each field."""
         docs = self.scan(fields[0], fields, criteria)
-        while page := list(islice(docs, COLUMN_ROWS)):
+        while page := list(islice(docs, limits.COLUMN_ROWS)):
             yield [column(page, field) for field in fields]
 
     def fetch(

@@ -14,11 +14,10 @@ from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar
 
+from prefect_builders import limits
 from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.bulk import BulkAccess
 
-PAGE_ROWS = 2_000
-PAGE_BYTES = 8 * 2**20
 _PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, datetime, Enum)
 _ENGINE = {name for name in vars(BulkAccess) if name not in BulkAccess.__abstractmethods__}
 _ENGINE.add("sibling")
@@ -76,7 +75,7 @@ class StoreServer:
         for row in self._cursors[number]:
             rows.append(pickle.dumps(row))
             size += len(rows[-1])
-            if len(rows) >= PAGE_ROWS or size >= PAGE_BYTES:
+            if len(rows) >= limits.PROXY_PAGE_ROWS or size >= limits.PROXY_PAGE_BYTES:
                 return rows, True
         self._drop(number)
         return rows, False

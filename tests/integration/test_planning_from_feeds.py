@@ -11,10 +11,11 @@ from prefect_builders import (
     GroupBuilder,
     MapBuilder,
     ProjectionBuilder,
+    limits,
 )
 from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.engine.template.writer import ResultWriter
-from prefect_builders.incremental.changes import feed_reading, links, own_writes
+from prefect_builders.incremental.changes import own_writes
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import JSONStore, MemoryStore
 
@@ -181,7 +182,7 @@ def test_a_target_document_is_repaired(case, damage):
 
 @pytest.mark.parametrize("many", [1, 5_000])
 def test_an_edit_to_the_target_during_the_run_is_not_taken_for_its_own(sqlite, monkeypatch, many):
-    monkeypatch.setattr(own_writes, "MANY_WRITES", many)
+    monkeypatch.setattr(limits, "MANY_WRITES", many)
     case, checkpoint = Case("map", sqlite), own_writes.OwnWrites.checkpoint
 
     def edit_first(*arguments):
@@ -196,7 +197,7 @@ def test_an_edit_to_the_target_during_the_run_is_not_taken_for_its_own(sqlite, m
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_large_build_leaves_nothing_to_read(kind, make, monkeypatch):
-    monkeypatch.setattr(own_writes, "MANY_WRITES", 1)
+    monkeypatch.setattr(limits, "MANY_WRITES", 1)
     case = Case(kind, make)
     case.run("no run has left a position")
     case.run("full rebuild", full=True)
@@ -317,7 +318,7 @@ def test_a_full_run_repairs_what_a_plain_one_would(copy):
 
 
 def test_a_long_feed_gives_way_to_a_scan(local, monkeypatch):
-    monkeypatch.setattr(feed_reading, "LEAST_CHANGES", 2)
+    monkeypatch.setattr(limits, "LEAST_CHANGES", 2)
     for k in range(6):
         local.edit(k, a=20 + k)
     local.run("would take longer")
@@ -359,7 +360,7 @@ def test_a_source_with_a_feed_helps_a_target_without_one(copy, tmp_path):
 
 
 def test_a_member_leaves_a_group_with_too_many_to_list(sqlite, monkeypatch):
-    monkeypatch.setattr(links, "MAX_LINKS", 2)
+    monkeypatch.setattr(limits, "MAX_LINKS", 2)
     case = Case("group", sqlite)
     case.builder.run()
     assert len(case.target.query_one()["_build"]["from"]) == 1

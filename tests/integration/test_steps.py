@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from prefect_builders import BuildFailed, ConfigurationError, FlatMapBuilder, MapBuilder
+from prefect_builders import BuildFailed, ConfigurationError, FlatMapBuilder, MapBuilder, limits
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.steps.finalize import finalize
 from prefect_builders.engine.steps.prechunk import prechunk, prechunk_next
@@ -204,7 +204,7 @@ def test_stores_in_memory_are_refused_and_a_file_to_read_is_not(pair, tmp_path):
 
 
 def test_a_long_value_and_an_entry_of_the_first_release(pair, monkeypatch):
-    monkeypatch.setattr(ledger, "PART_BYTES", 4)
+    monkeypatch.setattr(limits, "LEDGER_PART_BYTES", 4)
     store = pair[1].sibling(ledger.SUFFIX, ledger.KEY)
     old = {"format": 1, "run": "B/r", "at": datetime(2026, 1, 1), "state": "done", "digest": ""}
     store.update({"entry": "B/r/chunk/1", **old})

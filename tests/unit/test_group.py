@@ -1,8 +1,7 @@
 import pytest
 from bson import Decimal128, Int64
 
-from prefect_builders import ConfigurationError, GroupBuilder
-from prefect_builders.incremental.lineages import lineage
+from prefect_builders import ConfigurationError, GroupBuilder, limits
 from prefect_builders.stores import MemoryStore
 from tests.support.shop import DAY, THEN, Multiply, Sum, column, contents, docs, edit
 
@@ -114,7 +113,7 @@ def test_several_dotted_properties(any_store):
 
 
 def test_large_members_are_read_in_small_bundles(monkeypatch):
-    monkeypatch.setattr(lineage, "BUNDLE_BYTES", 500)
+    monkeypatch.setattr(limits, "BUNDLE_BYTES", 500)
     source, target = MemoryStore(key="k"), MemoryStore(key="g")
     source.update([{"k": k, "a": 1, "g": k % 20} for k in range(200)])
     Sum(source, target).run()

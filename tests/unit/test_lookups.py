@@ -10,10 +10,9 @@ from prefect_builders import (
     Lookup,
     MapBuilder,
     ProjectionBuilder,
+    limits,
 )
 from prefect_builders.builders import Reason
-from prefect_builders.incremental.lineages import lineage
-from prefect_builders.incremental.lookups import table
 from prefect_builders.incremental.lookups.references import references_at
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import MemoryStore
@@ -220,8 +219,8 @@ class Counting(MemoryStore):
 
 @pytest.mark.parametrize("room", [2**25, 5_000])
 def test_documents_are_fetched_in_batches_that_fit(room, monkeypatch):
-    monkeypatch.setattr(table, "KEPT_BYTES", room)
-    monkeypatch.setattr(lineage, "BUNDLE_BYTES", room)
+    monkeypatch.setattr(limits, "LOOKUP_KEPT_BYTES", room)
+    monkeypatch.setattr(limits, "BUNDLE_BYTES", room)
     orders = filled(MemoryStore(key="id"), [{"id": n, "customer_id": n % 50} for n in range(200)])
     customers = filled(Counting(key="id"), [{"id": n, "name": str(n)} for n in range(50)])
     views, lookups = MemoryStore(key="id"), {"customer": Lookup(customers, on="customer_id")}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.calls.connection import connected
 from prefect_builders.engine.chunk import ChunkSpec
 from prefect_builders.engine.handwritten import attribute_use
@@ -11,7 +12,7 @@ from prefect_builders.engine.local import Display, run_chunks
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.template.messages import TemplateSpec
-from prefect_builders.engine.template.run import CHUNK_DOCUMENTS, CHUNKS_PER_WORKER
+from prefect_builders.engine.template.run import CHUNKS_PER_WORKER
 from prefect_builders.errors import CodeError
 from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.marks import Tag
@@ -52,7 +53,9 @@ class _Rehearsal(Run):
         with only_reading(self._fingerprint.readable, self.builder):
             self._cleanup.enter_context(connected(self.builder))
         self.builder.build_target().prepare()
-        count = max(CHUNKS_PER_WORKER * self.budget.size, self._work.weight // CHUNK_DOCUMENTS)
+        count = max(
+            CHUNKS_PER_WORKER * self.budget.size, self._work.weight // limits.CHUNK_DOCUMENTS
+        )
         self._chunks = enumerate(self._work.split(count), 1)
 
     def _next(self) -> ChunkSpec | None:

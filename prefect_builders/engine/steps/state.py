@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.engine import stored
 from prefect_builders.engine.chunk import LoadedBuilder
 from prefect_builders.engine.modes import Decision
@@ -27,7 +28,6 @@ from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.feed import Feed
 from prefect_builders.workers import Pool
 
-PAGE_ENTRIES = 50_000
 _OF_ONE_PROCESS = (ExitStack, Iterator, Pool, LoadedBuilder, Decision)
 
 
@@ -62,7 +62,7 @@ def save_state(run: TemplateRun, values: StepLedger) -> None:
 
 def _save_spool(spool: Spool[Any], number: int, values: StepLedger) -> list[Any]:
     pages = 0
-    for pages, entries in enumerate(grouper(spool, PAGE_ENTRIES), 1):
+    for pages, entries in enumerate(grouper(spool, limits.STORED_PAGE_ENTRIES), 1):
         values.save(f"spool/{number}/{pages}", entries)
     return ["spool", number, pages]
 

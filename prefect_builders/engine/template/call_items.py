@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from prefect_builders import limits
 from prefect_builders.calls import cache
 from prefect_builders.calls.backlog import Answer, Backlog, Request
 from prefect_builders.calls.cache import Cache
@@ -23,8 +24,6 @@ from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import StoreError
 from prefect_builders.incremental.lookups.answers import AnsweredStamp, answers_of
 from prefect_builders.stores.documents.values import Document
-
-CACHE_PAGE = 200
 
 
 class Waiting(NamedTuple):
@@ -140,7 +139,7 @@ class CachedItems(CallItems):
         return self._cache.entry_for((self.function.visible(item), answers_of(stamp)))
 
     def supply(self, items: Iterator[PlacedItem], backlog: Backlog) -> None:
-        page = list(self._read(items, CACHE_PAGE, backlog))
+        page = list(self._read(items, limits.CACHE_PAGE, backlog))
         results = self._cache.results([entry for _, _, entry in page])
         for waiting, request, entry in page:
             if entry in results:

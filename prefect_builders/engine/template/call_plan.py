@@ -12,6 +12,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
+from prefect_builders import limits
 from prefect_builders.calls import cache
 from prefect_builders.calls.cache import Cache
 from prefect_builders.calls.function import Function
@@ -27,9 +28,6 @@ from prefect_builders.pages import pages
 from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.values import order_key
-
-LARGEST_CHUNK = 100_000
-"""It is cut here even if that splits a batch, or the items of one input."""
 
 
 class Step(NamedTuple):
@@ -57,7 +55,7 @@ class CallPlan:
         self.calls = self.saved = 0
         self.sizes: list[int] = []
         batch, size = function.batch_size or 1, math.ceil(len(steps) / chunks)
-        largest, paid = max(LARGEST_CHUNK, 2 * size, batch), 0
+        largest, paid = max(limits.LARGEST_CALL_CHUNK, 2 * size, batch), 0
         for step in steps:
             full = self.sizes and self.sizes[-1] >= size and step.is_first and not paid % batch
             if full or not self.sizes or self.sizes[-1] >= largest:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.calls import usage
 from prefect_builders.calls.connection import connected
 from prefect_builders.calls.limits import Limits
@@ -29,7 +30,6 @@ from prefect_builders.stores.local.store import LocalStore
 from prefect_builders.workers import WorkerContext, cores
 
 LOOK_FOR_PAUSE_SECONDS = 0.25
-CROWDED_BATCH = 5_000  # A worker that writes in turn waits for the journal once in each batch.
 
 
 class TemplateJob:
@@ -67,7 +67,7 @@ class TemplateJob:
         # With more threads than cores, mongod spends a tenth of its time spinning on its own locks.
         crowded = store.has_local_server and (self.spec.options.workers or cores()) >= cores()
         if crowded and threaded and size == CHUNK_SIZE:
-            size = CROWDED_BATCH
+            size = limits.CROWDED_BATCH
         # SQLite gives up the GIL at every row, so a write beside other work slows both.
         in_turn = crowded or isinstance(store, LocalStore)
         return Outbox(self._store, size, self.write_seconds, threaded=threaded, in_turn=in_turn)

@@ -7,9 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 
+from prefect_builders import limits
 from prefect_builders.engine.template.messages import ItemResult
-
-BATCH_BYTES = 16 * 2**20
 
 
 class Outbox:
@@ -60,7 +59,7 @@ class Outbox:
             self._filling.append(result)
             for row in result.output.rows:
                 self._bytes += len(row.data)
-            full = urgent or len(self._filling) >= self._size or self._bytes >= BATCH_BYTES
+            full = urgent or len(self._filling) >= self._size or self._bytes >= limits.BATCH_BYTES
             if full and self._threaded:
                 self._due = 0
                 self._changed.notify_all()

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.calls.connection import connected
 from prefect_builders.engine.checks import Checks, hold_back
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
@@ -35,7 +36,6 @@ from prefect_builders.incremental.target.leftovers import too_many_removals
 from prefect_builders.incremental.target.live_view import LiveView
 
 CHUNKS_PER_WORKER = 4
-CHUNK_DOCUMENTS = 50_000
 TRIAL_FROM = 100
 TRIAL_ITEMS, LEAST_TRIAL_ITEMS = 24, 3
 STOPPED_TO_GIVE_UP = 8
@@ -102,7 +102,9 @@ class TemplateRun(Run):
         wanted = CHUNKS_PER_WORKER * self.budget.size
         if function.concurrency:  # the slots are shared out as needed, so one chunk each will do
             wanted = min(function.concurrency, self.budget.size)
-        count = min(self.options.chunks or max(wanted, work.weight // CHUNK_DOCUMENTS), len(work))
+        count = min(
+            self.options.chunks or max(wanted, work.weight // limits.CHUNK_DOCUMENTS), len(work)
+        )
         chunks = work.split(count)
         if function.batch_size or function.cache_on:
             calls = self._cleanup.enter_context(planned_calls(self.builder, self.plan, count))

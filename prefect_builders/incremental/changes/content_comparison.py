@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.candidates import (
     DAMAGED,
@@ -20,7 +21,6 @@ from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.keyed import DUPLICATED
-from prefect_builders.pages import KEYS_PER_PAGE
 from prefect_builders.stores.documents.encoding import Unreadable
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -60,7 +60,7 @@ class ContentComparison:
                 yield wants, self._if_damaged(wants[0], has) if explained else has
             elif (everything or order_key(wants[0]) in doubted) and self._seems_current(wants, has):
                 page.append((wants, has))
-                if len(page) == KEYS_PER_PAGE:
+                if len(page) == limits.KEYS_PER_PAGE:
                     yield from self._examined(page)
                     page = []
             else:

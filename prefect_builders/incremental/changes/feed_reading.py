@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
 from prefect_builders.incremental.changes.followed import Followed, depends_on_the_clock
@@ -17,7 +18,6 @@ from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, Positi
 
 # A change costs about three times as much to trace as a document costs to compare.
 CHANGES_PER_ITEM = 1 / 3
-LEAST_CHANGES, MOST_CHANGES = 10_000, 200_000
 LEAST_SECONDS, SECONDS_PER_ITEM = 0.2, 30e-6
 
 
@@ -123,7 +123,7 @@ def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> lis
         reading.doubt(f"no run has left a position in the change feed of {store.name}")
     elif reading.explains_sources or not reading.doubt_because:
         items = reading.tally.items if reading.tally else 0
-        limit = min(max(LEAST_CHANGES, int(items * CHANGES_PER_ITEM)), MOST_CHANGES)
+        limit = min(max(limits.LEAST_CHANGES, int(items * CHANGES_PER_ITEM)), limits.MOST_CHANGES)
         answer = feed.read(position, limit, reading.seconds)
     if isinstance(answer, Changes) and answer.complete:
         reading.places.append(Place(role, store, feed, answer.position, is_target))
@@ -148,11 +148,11 @@ def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list
         keys, linked = _by_order(touched.keys), dict[Any, Any]()
         for some in pages(records.target.linked(touched.links)):
             linked |= _by_order(some)
-            if len(linked) > MOST_CHANGES:  # as when one product is in a million orders
+            if len(linked) > limits.MOST_CHANGES:  # as when one product is in a million orders
                 break
         reading.touched |= keys | linked
         reading.doubted |= keys | linked if touched.links_by_content else keys
-        if len(reading.touched) > MOST_CHANGES:
+        if len(reading.touched) > limits.MOST_CHANGES:
             reading.doubt(f"the changes in {followed.store.name} concern too many items to list")
             return
 
@@ -176,7 +176,7 @@ def _check_basis(
         reading.scan("a run that did not finish has recorded failures")
     if not tally:
         reading.scan("the last run left items without a document")
-    elif logged > MOST_CHANGES:
+    elif logged > limits.MOST_CHANGES:
         reading.scan("so many items have failed", sources_known=True)
 
 

@@ -14,9 +14,8 @@ from typing import Any
 
 from bson import ObjectId
 
+from prefect_builders import limits
 from prefect_builders.stores.documents.values import order_key
-
-MAX_LINKS = 10_000
 
 
 def _hash(text: str) -> int:
@@ -42,7 +41,7 @@ def linker(role: str) -> Callable[[Any], int]:
 
 
 def links_to(role: str, values: Sequence[Any]) -> list[int]:
-    return [any_of(role)] if len(values) > MAX_LINKS else list(map(linker(role), values))
+    return [any_of(role)] if len(values) > limits.MAX_LINKS else list(map(linker(role), values))
 
 
 def links_from(role: str, values: Sequence[Any]) -> list[int]:

@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
 from prefect_builders.incremental.changes.feed_reading import (
-    MOST_CHANGES,
     SECONDS_PER_ITEM,
     FeedReading,
     Place,
@@ -27,8 +27,6 @@ from prefect_builders.pages import pages
 from prefect_builders.stores.documents.encoding import from_bson
 from prefect_builders.stores.documents.values import order_key
 from prefect_builders.stores.feed import Changes, Position, PositionLost
-
-MANY_WRITES = 5_000
 
 
 class OwnWrites:
@@ -43,11 +41,11 @@ class OwnWrites:
         self._writes += len(findings.relinked) + len(findings.unsettled)
         self._seconds = reading.seconds + 2 * SECONDS_PER_ITEM * self._writes
         self._places = [place for place in reading.places if place.is_target]
-        self._wrote_everything = self._writes > MANY_WRITES and not findings.unchanged
+        self._wrote_everything = self._writes > limits.MANY_WRITES and not findings.unchanged
         # A feed names a deleted document by an `_id` that can no longer be looked up.
         self._leftovers: dict[Any, Any] = {}
         self._replaced: dict[Any, Any] = {}
-        if self._places and self._writes <= MOST_CHANGES and not self._wrote_everything:
+        if self._places and self._writes <= limits.MOST_CHANGES and not self._wrote_everything:
             self._leftovers = self._keys_by_id(findings.unsettled)
             if not self._target.keyed_by_item:
                 again = (key for key, status, _ in findings.work if not status & Status.NEW.value)
@@ -63,11 +61,11 @@ class OwnWrites:
         positions = {place.role: place.position for place in reading.places}
         if self._wrote_everything and self._places and tally:
             positions |= self._after_sweep(tally.items - logged)
-        elif 0 < self._writes <= MOST_CHANGES:
+        elif 0 < self._writes <= limits.MOST_CHANGES:
             positions |= {place.role: self._after_own_changes(place) for place in self._places}
         stored = []
         for role, store, feed, first, is_target in reading.places:
-            if self._writes > MANY_WRITES and not is_target:
+            if self._writes > limits.MANY_WRITES and not is_target:
                 # Or the next run would have to pass over those writes in a shared oplog.
                 answer = feed.read(positions[role], 0, self._seconds)
                 if isinstance(answer, Changes) and not answer.ids:
@@ -86,7 +84,7 @@ class OwnWrites:
 
     def _after_own_changes(self, place: Place) -> Position:
         """The feed's present position if all changes were this run's, or else the earlier one."""
-        changes = place.feed.read(place.position, MOST_CHANGES, self._seconds)
+        changes = place.feed.read(place.position, limits.MOST_CHANGES, self._seconds)
         if not (isinstance(changes, Changes) and changes.complete):
             return place.position
         missing = set(map(order_key, changes.ids))

@@ -13,6 +13,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
+from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed, Touched, source_role
 from prefect_builders.incremental.changes.links import links_from
@@ -22,9 +23,6 @@ from prefect_builders.pages import pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import key_lists
 from prefect_builders.stores.documents.values import Document, order_key
-
-BUNDLE_DOCUMENTS = 5_000
-BUNDLE_BYTES = 32 * 2**20
 
 R = TypeVar("R", bound=tuple[Any, ...])
 
@@ -161,22 +159,37 @@ def in_bundles(
 ) -> Iterator[tuple[Sequence[tuple[Any, Any]], list[R]]]:
     """Read items of several documents, a bundle of whole items at a time, in bounded memory.
 
-    `read` yields tuples that end with a size in bytes.
+    `read` yields tuples that end with a size in bytes. A bundle that turns out too large is read
+    again with half as many items, and one item is taken at any size. So every turn of the loop
+    either yields a bundle or halves one.
     """
-    start, documents = 0, BUNDLE_DOCUMENTS
+    start = 0
+    most_items = len(wanted)
     while start < len(wanted):
-        end, total = start, 0
-        while end < len(wanted) and total < documents:
-            total, end = total + weight(wanted[end][1]), end + 1
-        found, size = [], 0
-        for row in read(wanted[start:end]):
+        bundle = _next_bundle(wanted, start, most_items, weight)
+        found = []
+        size = 0
+        for row in read(bundle):
             found.append(row)
             size += row[-1]
-            if size > BUNDLE_BYTES and end - start > 1:
-                documents = max(1, len(found) // 2)
+            if size > limits.BUNDLE_BYTES and len(bundle) > 1:
+                most_items = len(bundle) // 2
                 break
         else:
-            yield wanted[start:end], found
-            start = end
-            if size < BUNDLE_BYTES // 4:
-                documents = min(2 * documents, BUNDLE_DOCUMENTS)
+            yield bundle, found
+            start += len(bundle)
+            if size < limits.BUNDLE_BYTES // 4:
+                most_items = min(2 * most_items, len(wanted))
+
+
+def _next_bundle(
+    wanted: Sequence[tuple[Any, Any]], start: int, most_items: int, weight: Callable[[Any], int]
+) -> Sequence[tuple[Any, Any]]:
+    """Take at least one item from `start` on, and stop once the bundle has enough documents."""
+    last = min(start + most_items, len(wanted))
+    end = start
+    documents = 0
+    while end < last and documents < limits.BUNDLE_DOCUMENTS:
+        documents += weight(wanted[end][1])
+        end += 1
+    return wanted[start:end]

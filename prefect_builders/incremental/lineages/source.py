@@ -8,6 +8,7 @@ from itertools import chain, repeat, starmap
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
+from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.encoded import digest_of, digest_up_to
@@ -20,7 +21,6 @@ from prefect_builders.stores.documents.encoding import Page, Unreadable
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, both, column, get_path, order_key
 
-PAGE = 20_000
 SHARED_KEY = "#shared"
 """The revision of a key that several source documents have."""
 _NO_KEYS = {type(None), list}
@@ -104,7 +104,7 @@ class SourceView:
         more, criteria = [*fields, *built], both(self.query, only)
         if more or criteria or by_content or self.compare_content or "." in "".join(self._needed):
             found = self.store.scan(self.store.key, self._needed + more, criteria, few=bool(only))
-            pages = grouper(found, PAGE)
+            pages = grouper(found, limits.SOURCE_PAGE)
             revised = (self._revise(page, bool(built), by_content, not only) for page in pages)
         else:
             revised = (self._dated(*page) for page in self.store.columns(self._needed))
@@ -167,7 +167,9 @@ class SourceView:
     def read(self, keys: Sequence[Any]) -> Iterator[SourceDocument]:
         """The documents of those keys that are there, in any order."""
         fields = self._properties
-        found = (each for some in grouper(keys, PAGE) for each in self._fetch(some, fields))
+        found = (
+            each for some in grouper(keys, limits.SOURCE_PAGE) for each in self._fetch(some, fields)
+        )
         return chain.from_iterable(starmap(self._as_read, found))
 
     def _as_read(self, page: Page, unreadable: str) -> Iterator[SourceDocument]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed
 from prefect_builders.incremental.lineages.groups import ManyToOne
@@ -23,7 +24,6 @@ from prefect_builders.stores.documents.values import Document
 
 R = TypeVar("R")
 SEPARATOR = "|"
-PAGE_ITEMS, PAGE_BYTES = 1_000, 8 * 2**20
 
 
 def with_lookups(lineage: OneToOne | ManyToOne, lookups: Mapping[str, Lookup]) -> Lineage:
@@ -133,7 +133,10 @@ class WithLookups(Lineage):
             references = [read(item) for read in readers]
             page.append((row, references))
             weight += max(len(item) if type(item) is not dict else 1, *map(len, references))
-            if weight >= PAGE_ITEMS or source.bytes_read - start > PAGE_BYTES:
+            if (
+                weight >= limits.LOOKUP_PAGE_ITEMS
+                or source.bytes_read - start > limits.LOOKUP_PAGE_BYTES
+            ):
                 yield page
                 page, weight, start = [], 0, source.bytes_read
         yield page

@@ -9,10 +9,11 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.followed import Followed, Touched
-from prefect_builders.incremental.changes.links import MAX_LINKS, any_of, linker, links_from
+from prefect_builders.incremental.changes.links import any_of, linker, links_from
 from prefect_builders.incremental.lineages.source import fields_instead_of
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import Reference, References, references_at
@@ -22,7 +23,6 @@ from prefect_builders.stores.documents.arguments import key_lists, projectable
 from prefect_builders.stores.documents.values import Document, among, both, get_path, order_key
 from prefect_builders.stores.local.projection import projector
 
-KEPT_BYTES = 32 * 2**20
 ENTRY_BYTES = 500  # what Python needs for a reference or a match, beside the document
 SEVERAL = "several"
 
@@ -75,7 +75,7 @@ class Table:
 
     def lacking(self, wanted: Sequence[References]) -> References:
         """Those of the references that must be fetched. It first makes room for them."""
-        if self._bytes > KEPT_BYTES:
+        if self._bytes > limits.LOOKUP_KEPT_BYTES:
             self._answers, self._bytes = {}, 0
         known = self._answers
         return {ref: values for each in wanted for ref, values in each.items() if ref not in known}
@@ -132,7 +132,7 @@ class Table:
         return self._answer(matches, links)
 
     def _answer(self, matches: list[Match], links: list[int]) -> Answer:
-        links = sorted(set(links)) if len(links) <= MAX_LINKS else [any_of(self._role)]
+        links = sorted(set(links)) if len(links) <= limits.MAX_LINKS else [any_of(self._role)]
         if len(matches) < 2:
             return Answer(matches[0].digest if matches else "", matches, links)
         matches.sort(key=itemgetter(0, 1))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.candidates import DAMAGED, Candidates, Logged, Stored
 from prefect_builders.incremental.failures import Failure, as_failure
@@ -19,7 +20,6 @@ from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.stores.documents.values import Document
 
 NO_DETAILS = "it failed in an earlier run"
-NEW_AT_ONCE = 500
 _NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, Status)
 
 
@@ -51,7 +51,7 @@ class Comparison:
         for wants, has in candidates.pairs:
             if not has:
                 new.append(wants)  # type: ignore[arg-type]
-                if len(new) == NEW_AT_ONCE:
+                if len(new) == limits.NEW_AT_ONCE:
                     self._add_new()
             elif not wants:
                 self._unexpected(has)

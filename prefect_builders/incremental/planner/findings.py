@@ -7,6 +7,7 @@ from collections.abc import Callable
 from enum import IntFlag
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.plan import Reason
@@ -14,7 +15,6 @@ from prefect_builders.incremental.spool import Spool
 
 SAMPLES = 5
 FAILURES_KEPT = 50
-ANNOUNCED = 1_000  # `on_work` is told of the first items, so that workers start during planning
 
 
 class Status(IntFlag):
@@ -116,13 +116,13 @@ class Findings:
             return False
         self.work.add(work, weight)
         self.fresh += reason is not Reason.FAILED
-        if count <= ANNOUNCED:
+        if count <= limits.ANNOUNCED_ITEMS:
             self._on_work(len(self.work))
         return True
 
     def add_new(self, work: list[Work], weights: list[int]) -> None:
         """`add_work` for many new items, as a first build has millions."""
-        if self._limit or self.counts[Reason.NEW] < ANNOUNCED:
+        if self._limit or self.counts[Reason.NEW] < limits.ANNOUNCED_ITEMS:
             for each, weight in zip(work, weights, strict=True):
                 self.add_work(each, Reason.NEW, weight)
         else:

@@ -9,6 +9,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure, FailureLog
@@ -18,7 +19,7 @@ from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import same_key
 from prefect_builders.incremental.target.keyed import Built, NewMark, Output, Target
-from prefect_builders.pages import KEYS_PER_PAGE, pages
+from prefect_builders.pages import pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import projectable
 from prefect_builders.stores.documents.encoding import Encoded, to_bson
@@ -191,7 +192,7 @@ class FlatTarget(Target):
 
     def may_collide(self, items: int) -> bool:
         """Only keys that the function chose can, but looking for one takes a scan."""
-        if items <= KEYS_PER_PAGE:
+        if items <= limits.KEYS_PER_PAGE:
             return True
         generated = re.compile("^" + re.escape(_GENERATED))
         chosen = {ORIGIN: {"$exists": True}, self.store.key: {"$not": generated}}

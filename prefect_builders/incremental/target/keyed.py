@@ -9,6 +9,7 @@ from datetime import datetime
 from itertools import dropwhile, product
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure, FailureLog
@@ -20,7 +21,6 @@ from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Encoded, Refused, to_bson
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 
-REWRITE_BYTES = 16 * 2**20
 DUPLICATED = "duplicated"
 """The tag given to a key that the target has more than once."""
 
@@ -244,7 +244,7 @@ class Target:
         for key, document in found:
             if mark := new_mark(key, document):
                 rows.append(Encoded(self.key_of(document), to_bson(document | {marks.FIELD: mark})))
-                if (size := size + len(rows[-1].data)) > REWRITE_BYTES:
+                if (size := size + len(rows[-1].data)) > limits.BATCH_BYTES:
                     store.put(rows)
                     rows, size = [], 0
         store.put(rows)

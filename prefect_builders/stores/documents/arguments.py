@@ -5,12 +5,10 @@ from enum import Enum
 from itertools import takewhile
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document, equality_keys, is_position
-
-KEY_LIST_BYTES = 2 * 2**20
-KEY_LIST_LENGTH = 50_000
 
 
 class Sort(Enum):
@@ -103,8 +101,8 @@ def key_lists(keys: Sequence[Any]) -> Iterator[list[Any]]:
     pending = [list(dict(zip(equality_keys(keys), keys, strict=True)).values())]
     while pending:
         some = pending.pop()
-        if len(some) > KEY_LIST_LENGTH or (
-            len(some) > 1 and len(to_bson({"": some})) > KEY_LIST_BYTES
+        if len(some) > limits.KEY_LIST_LENGTH or (
+            len(some) > 1 and len(to_bson({"": some})) > limits.KEY_LIST_BYTES
         ):
             pending += [some[len(some) // 2 :], some[: len(some) // 2]]
         elif some:

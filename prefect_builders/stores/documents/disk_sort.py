@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import IO, Any, TypeVar
 
-T = TypeVar("T")
+from prefect_builders import limits
 
-RUN_ROWS = 50_000
-RUN_BYTES = 32 * 2**20
-BLOCKS_PER_RUN = 200  # Merging holds one block of each run, so 200 runs take the memory of one.
+T = TypeVar("T")
 
 
 def sort_on_disk(
@@ -40,19 +38,19 @@ def sort_on_disk(
 def _next_run(rows: Iterator[T], size: Callable[[T], int] | None) -> tuple[list[T], bool]:
     """The next rows to sort in memory, and whether a limit cut them short."""
     if size is None:
-        run = list(islice(rows, RUN_ROWS))
-        return run, len(run) == RUN_ROWS
+        run = list(islice(rows, limits.SORT_RUN_ROWS))
+        return run, len(run) == limits.SORT_RUN_ROWS
     run, total = [], 0
     for row in rows:
         run.append(row)
         total += size(row)
-        if total >= RUN_BYTES or len(run) == RUN_ROWS:
+        if total >= limits.SORT_RUN_BYTES or len(run) == limits.SORT_RUN_ROWS:
             return run, True
     return run, False
 
 
 def _spill(run: list[T], file: IO[bytes]) -> list[int]:
-    step = len(run) // BLOCKS_PER_RUN + 1
+    step = len(run) // limits.SORT_BLOCKS_PER_RUN + 1
     offsets = []
     for start in range(0, len(run), step):
         offsets.append(file.tell())

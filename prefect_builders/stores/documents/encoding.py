@@ -12,6 +12,7 @@ import bson
 from bson import json_util
 from bson.binary import UUID_SUBTYPE, UuidRepresentation
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents.conversion import (
     CODEC,
@@ -24,7 +25,6 @@ from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document, opened
 
 MAX_BYTES = 16 * 2**20
-PAGE_BYTES = 32_000  # Decoded, it takes ten times that, which still fits the processor's cache.
 ID_BYTES = 17  # What the database adds to a document that has no `_id`.
 RELAXED = json_util.RELAXED_JSON_OPTIONS.with_options(
     tz_aware=False,
@@ -59,7 +59,7 @@ def in_pages(found: Iterable[tuple[Document, bytes]]) -> Iterator[Page]:
     for document, data in found:
         page.documents.append(document)
         page.encoded.append(data)
-        if (size := size + len(data)) >= PAGE_BYTES:
+        if (size := size + len(data)) >= limits.DECODED_PAGE_BYTES:
             yield page
             page, size = Page([], []), 0
     if size:

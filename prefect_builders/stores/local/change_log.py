@@ -14,12 +14,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import order_key
 from prefect_builders.stores.feed import Changes, Feed, Position, PositionLost
 from prefect_builders.stores.local.sqlite_database import Database
 
-KEPT_WRITES = 100_000
 POLL_SECONDS = 0.01
 KIND = "sqlite/1"
 
@@ -29,7 +29,7 @@ State = tuple[int, int]
 UNWRITTEN: State = (0, 0)
 OWN = "collection = (SELECT id FROM collections WHERE name = ?)"
 REPLACED = PositionLost("its file was restored or replaced")
-TRIMMED = PositionLost(f"its log keeps only the last {KEPT_WRITES:,} writes")
+TRIMMED = PositionLost(f"its log keeps only the last {limits.KEPT_WRITES:,} writes")
 BYPASSED = PositionLost("another program wrote to its file")
 
 
@@ -42,11 +42,11 @@ def logged(connection: sqlite3.Connection, name: str) -> Iterator[list[Any]]:
         return
     sql = "UPDATE collections SET mark = ? WHERE name = ?"
     connection.execute(sql, (secrets.randbits(63), name))
-    if len(ids) <= KEPT_WRITES:
+    if len(ids) <= limits.KEPT_WRITES:
         sql = "INSERT INTO changes SELECT id, ?, ?, ? FROM collections WHERE name = ?"
         connection.execute(sql, (*before, to_bson({"ids": ids}), name))
     sql = f"DELETE FROM changes WHERE {OWN} AND writes < ?"
-    connection.execute(sql, (name, before[0] + len(ids) - KEPT_WRITES))
+    connection.execute(sql, (name, before[0] + len(ids) - limits.KEPT_WRITES))
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class ChangeLog(Feed):
                 continue
             if mark == last[1] and writes < last[0]:
                 return BYPASSED
-            return TRIMMED if writes < last[0] - KEPT_WRITES else REPLACED
+            return TRIMMED if writes < last[0] - limits.KEPT_WRITES else REPLACED
         return None
 
     def _entries(

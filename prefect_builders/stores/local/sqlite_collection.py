@@ -9,6 +9,7 @@ from typing import Any
 
 import bson
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.documents.encoding import Duplicate, from_bson, to_bson
@@ -18,8 +19,6 @@ from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.sqlite_database import Database
 from prefect_builders.stores.local.sqlite_indexes import Index, Token, lookups, token, token_of
 
-PAGE_ROWS = 500
-PAGE_BYTES = 4 * 2**20
 OWN_ID = "(SELECT id FROM collections WHERE name = ?)"
 
 Found = tuple[int, Document, bytes]
@@ -169,7 +168,10 @@ class Collection:
                     for after, data in cursor:
                         page.append((after, data))
                         size += len(data)
-                        if more := len(page) > PAGE_ROWS or size > PAGE_BYTES:
+                        if (
+                            more := len(page) > limits.SQLITE_PAGE_ROWS
+                            or size > limits.SQLITE_PAGE_BYTES
+                        ):
                             break
             yield from page
 
@@ -262,6 +264,6 @@ def _holder(
 
 def _batches(values: list[Any]) -> Iterator[tuple[list[Any], str]]:
     """Slices short enough for one statement, each with its placeholders."""
-    for start in range(0, len(values), PAGE_ROWS):
-        some = values[start : start + PAGE_ROWS]
+    for start in range(0, len(values), limits.SQLITE_PAGE_ROWS):
+        some = values[start : start + limits.SQLITE_PAGE_ROWS]
         yield some, ",".join("?" * len(some))

@@ -18,12 +18,13 @@ from pymongo import CursorType
 from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.pages import by_size
 from prefect_builders.stores.documents.arguments import as_criteria
 from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
-from prefect_builders.stores.documents.encoding import PAGE_BYTES, Page, Unreadable, in_pages
+from prefect_builders.stores.documents.encoding import Page, Unreadable, in_pages
 from prefect_builders.stores.documents.values import (
     Document,
     both,
@@ -37,8 +38,6 @@ from prefect_builders.stores.mongo.errors import UNICODE_REMEDY, unless_refused
 from prefect_builders.stores.mongo.indexes import Indexes
 from prefect_builders.stores.mongo.raw import Raw
 
-SCAN_BATCH = 5_000
-FETCH_BATCH = 1_000  # Replies of the full 16 MB are slower, as they outgrow the processor's cache.
 LENIENT = CODEC.with_options(
     unicode_decode_error_handler="replace", uuid_representation=UuidRepresentation.UNSPECIFIED
 )
@@ -93,7 +92,7 @@ class Reader:
             docs = sort_on_disk(
                 chain.from_iterable(find()), lambda doc: order_key(get_path(doc, by))
             )
-            yield from iter(lambda: list(islice(docs, SCAN_BATCH)), [])
+            yield from iter(lambda: list(islice(docs, limits.SCAN_BATCH)), [])
         elif first:
             yield first
             yield from pages
@@ -105,10 +104,14 @@ class Reader:
         session: ClientSession,
         **options: Any,
     ) -> Iterator[list[Document]]:
-        options |= {"batch_size": SCAN_BATCH, "cursor_type": self._kind(True), "session": session}
+        options |= {
+            "batch_size": limits.SCAN_BATCH,
+            "cursor_type": self._kind(True),
+            "session": session,
+        }
         # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
         with self.collection.find(criteria, projection, **options) as cursor:
-            while page := cursor.to_list(SCAN_BATCH):
+            while page := cursor.to_list(limits.SCAN_BATCH):
                 yield page
 
     def _kind(self, ahead: bool) -> int:
@@ -167,7 +170,7 @@ class Reader:
         """The matching documents, and then `Unreadable` if any was."""
         unreadable: list[tuple[Document, str]] = []
         for batch in self.encoded(criteria, paths, ahead):
-            for encoded in by_size(batch, PAGE_BYTES):
+            for encoded in by_size(batch, limits.DECODED_PAGE_BYTES):
                 try:
                     yield Page(bson.decode_all(b"".join(encoded), self.codec), encoded)
                 except InvalidBSON:
@@ -190,7 +193,7 @@ class Reader:
         """The BSON of the matching documents, one reply of the server's at a time."""
         raw: Any = self.collection.with_options(codec_options=self._raw_codec)
         projection, taken = paths and dict.fromkeys(paths, 1), 0
-        options = {"batch_size": FETCH_BATCH, "cursor_type": self._kind(ahead)}
+        options = {"batch_size": limits.FETCH_BATCH, "cursor_type": self._kind(ahead)}
         with (
             self.connection.session() as session,
             raw.find(as_criteria(criteria), projection, session=session, **options) as cursor,

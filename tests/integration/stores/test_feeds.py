@@ -13,9 +13,9 @@ import pytest
 from maggma.stores import MongoStore as MaggmaMongoStore
 from pymongo import WriteConcern
 
+from prefect_builders import limits
 from prefect_builders.stores import JSONStore, MemoryStore, MongoStore, SQLiteStore
 from prefect_builders.stores.feed import Changes, NoFeed, PositionLost
-from prefect_builders.stores.local import change_log
 from prefect_builders.stores.maggma.adapter import as_store
 from tests.support.clusters import FAIL_POINTS, ReplicaSet, fail_point
 from tests.support.servers import wait_for
@@ -248,7 +248,7 @@ def test_an_oplog_that_rolled_over(needs_mongod, tmp_path):
 
 
 def test_the_log_is_bounded_for_each_collection(sqlite, monkeypatch):
-    monkeypatch.setattr(change_log, "KEPT_WRITES", 5)
+    monkeypatch.setattr(limits, "KEPT_WRITES", 5)
     busy, quiet = sqlite("busy", key="k"), sqlite("quiet", key="k")
     old, idle = stored(busy.feed()), stored(quiet.feed())
     write(quiet, 1)

@@ -8,10 +8,11 @@ from datetime import datetime
 import bson
 import pytest
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores import MemoryStore, Store
 from prefect_builders.stores.documents.arguments import key_lists
-from prefect_builders.stores.documents.encoding import MAX_BYTES, PAGE_BYTES, Refused, to_bson
+from prefect_builders.stores.documents.encoding import MAX_BYTES, Refused, to_bson
 from prefect_builders.stores.documents.values import equality_keys, get_path, order_key
 
 KEYS = [None, -1.5, 1, 2**40, "", "B", "a", {"$gt": 0}, {"a": 1}, b"x", uuid.UUID(int=1)]
@@ -200,7 +201,7 @@ def test_pages_hold_every_document_once_and_stay_small(store):
     found = [pair for page in pages for pair in zip(*page, strict=True)]
     assert sorted(doc["k"] for doc, _ in found) == list(range(2_345))
     assert all(doc == bson.decode(data) for doc, data in found)
-    assert max(sum(map(len, page.encoded[:-1])) for page in pages) < PAGE_BYTES
+    assert max(sum(map(len, page.encoded[:-1])) for page in pages) < limits.DECODED_PAGE_BYTES
 
 
 def test_key_lists_stay_far_below_the_limit_of_a_query():

@@ -9,10 +9,11 @@ from datetime import UTC, datetime
 import pytest
 from monty.json import MontyDecoder
 
+from prefect_builders import limits
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores import MongoStore, MongoURIStore
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Refused
-from prefect_builders.stores.mongo import connector, private, reader
+from prefect_builders.stores.mongo import connector, private
 from tests.support.commands import Commands
 from tests.support.servers import wait_for
 
@@ -195,7 +196,7 @@ def test_an_abandoned_scan_frees_its_cursor(store, monkeypatch):
         admin = collection.database.client.admin
         return list(admin.aggregate([{"$currentOp": {"idleCursors": True}}, busy]))
 
-    monkeypatch.setattr(reader, "SCAN_BATCH", 7)
+    monkeypatch.setattr(limits, "SCAN_BATCH", 7)
     store.update([{"k": k, "text": "x" * 400_000} for k in range(100)])  # more than a socket holds
     assert [doc["k"] for doc in store.scan("k", [])] == list(range(100))
     rows = store.scan("k", ["text"])

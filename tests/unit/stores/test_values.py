@@ -16,6 +16,7 @@ import pydantic
 import pytest
 from monty.json import MSONable
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents import disk_sort as sorting
 from prefect_builders.stores.documents.encoding import from_bson, parse_json, to_bson, to_json
@@ -182,9 +183,9 @@ def test_extended_json():
             parse_json(broken)
 
 
-@pytest.mark.parametrize("size", [None, lambda row: sorting.RUN_BYTES // 7])
+@pytest.mark.parametrize("size", [None, lambda row: limits.SORT_RUN_BYTES // 7])
 def test_sort_on_disk_is_stable(monkeypatch, size):
-    monkeypatch.setattr(sorting, "RUN_ROWS", 300)
+    monkeypatch.setattr(limits, "SORT_RUN_ROWS", 300)
     rows = [(random.Random(n).randrange(20), n) for n in range(1000)]
     for given in (rows, sorted(rows)):
         assert list(sorting.sort_on_disk(given, itemgetter(0), size)) == sorted(rows)

@@ -1,0 +1,87 @@
+"""The sizes at which the engine splits its work, so that memory and queries stay bounded.
+
+No result may depend on any of them. The model test shows that by running with all of them set
+tiny. For that to work, read one as `limits.NAME` at the moment of use, and never copy it into a
+default argument or another constant. Every value may be as small as 1.
+"""
+
+MEGABYTE = 2**20
+
+# Pages: how much of a stream is handled in one step.
+
+KEYS_PER_PAGE = 5_000
+"""Keys that are compared, marked or removed together."""
+SOURCE_PAGE = 20_000
+"""Source documents that are scanned or asked for together."""
+COLUMN_ROWS = 5_000
+"""Rows in one page of a store's `columns`."""
+DECODED_PAGE_BYTES = 32_000
+"""BSON that is decoded in one call. It grows tenfold, which still fits the processor's cache."""
+KEY_LIST_LENGTH = 50_000
+KEY_LIST_BYTES = 2 * MEGABYTE
+"""Keys that one query may name. MongoDB refuses a query of more than 16 MB."""
+SCAN_BATCH = 5_000
+"""Small rows in one reply of MongoDB's."""
+FETCH_BATCH = 1_000
+"""Whole documents in one reply of MongoDB's. Larger replies outgrow the processor's cache."""
+SQLITE_PAGE_ROWS = 500
+SQLITE_PAGE_BYTES = 4 * MEGABYTE
+"""What one SQLite statement reads."""
+PROXY_PAGE_ROWS = 2_000
+PROXY_PAGE_BYTES = 8 * MEGABYTE
+"""What a worker gets at once from a store that lives in its supervisor."""
+CACHE_PAGE = 200
+"""Items that are looked up in the cache together."""
+
+# Bundles: items that are read together, although each has several documents.
+
+BUNDLE_DOCUMENTS = 5_000
+BUNDLE_BYTES = 32 * MEGABYTE
+"""What a bundle may hold. A single item may be larger."""
+LOOKUP_PAGE_ITEMS = 1_000
+LOOKUP_PAGE_BYTES = 8 * MEGABYTE
+"""Items that wait in memory while their references are fetched."""
+LOOKUP_KEPT_BYTES = 32 * MEGABYTE
+"""Answers that one look-up remembers."""
+
+# Batches and chunks: what is written, or handed to a worker, at once.
+
+BATCH_BYTES = 16 * MEGABYTE
+"""Documents that are written together."""
+CROWDED_BATCH = 5_000
+"""Results in a batch where the server shares the workers' cores, and each write is a pause."""
+CHUNK_DOCUMENTS = 50_000
+"""Source documents in a chunk, unless the run asks for a number of chunks."""
+LARGEST_CALL_CHUNK = 100_000
+"""Items at which a chunk is cut even if that splits a batch, or the items of one input."""
+COMBINE_EVERY = 1_000
+"""Values of one key that a map-reduce holds before it calls the combiner."""
+
+# Spools: lists that move to a temporary file, or to the ledger, when they grow.
+
+SPOOL_PAGE_WEIGHT = 5_000
+SPOOL_MEMORY_BYTES = MEGABYTE
+SORT_RUN_ROWS = 50_000
+SORT_RUN_BYTES = 32 * MEGABYTE
+"""What is sorted in memory."""
+SORT_BLOCKS_PER_RUN = 200
+"""Merging holds one block of each run, so this many runs take the memory of one."""
+NEW_AT_ONCE = 500
+"""New items that the planner adds to its work together."""
+ANNOUNCED_ITEMS = 1_000
+"""The first items of a plan, which are announced one by one so that workers can start early."""
+STORED_PAGE_ENTRIES = 50_000
+LEDGER_PART_BYTES = 8 * MEGABYTE
+"""What one document of the ledger holds."""
+
+# Links and feeds: beyond these, a run looks at more items instead of listing the right ones.
+
+MAX_LINKS = 10_000
+"""Links in one mark. A larger item has one link that stands for any document."""
+LEAST_CHANGES = 10_000
+MOST_CHANGES = 200_000
+"""The bounds on the number of changes that a run reads from a feed before it prefers a scan."""
+MANY_WRITES = 5_000
+"""Writes beyond which a run checks its target by reading it, and not by reading its feed."""
+KEPT_WRITES = 100_000
+"""Writes that the change log of a SQLite collection remembers."""
