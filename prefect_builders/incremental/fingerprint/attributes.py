@@ -29,8 +29,12 @@ class Use:
 
     words: set[str] = field(default_factory=set)
     """Whatever it may read from any object."""
+    attributes: set[str] = field(default_factory=set)
+    """The `words` that are written as attributes, and not as text."""
+    passed: set[str] = field(default_factory=set)
+    """The variables and attributes that it does something else with than call them."""
     uncalled: set[str] = field(default_factory=set)
-    """The same without methods: `store.query(...)` is no read of a setting."""
+    """The `words` without methods: `store.query(...)` is no read of a setting."""
     own_reads: set[str] = field(default_factory=set)
     """What methods read from `self` for a purpose of their own."""
     run_words: set[str] = field(default_factory=set)
@@ -53,6 +57,8 @@ class Use:
         expected = EXPECTED_READS.get(method or "", frozenset())
         by_text = "__dict__" in syntax.words or any(use[0] in _BY_TEXT for use in syntax.uses)
         self.words |= syntax.words | syntax.texts
+        self.attributes |= syntax.words
+        self.passed |= syntax.passed
         if method != "__init__":
             self.run_words |= syntax.words | syntax.texts
             self.result_words |= syntax.words | syntax.result_texts

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from enum import Enum
 from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
@@ -49,7 +49,7 @@ def members(kind: type) -> Iterator[tuple[str, Any]]:
         yield name, member
 
 
-def declaration(kind: type) -> list[Any]:
+def declaration(kind: type, untracked: Set[str] = frozenset()) -> list[Any]:
     """Its bases, and the fields that a dataclass, a model or an enum is made from."""
     found: list[Any] = [kind.__bases__, type(kind)]
     if is_builder_class(kind):
@@ -58,6 +58,7 @@ def declaration(kind: type) -> list[Any]:
         return [*found, {name: member.value for name, member in kind.__members__.items()}]
     _complete(kind)
     if isinstance(fields := vars(kind).get("__pydantic_fields__"), dict):
+        fields = {name: field for name, field in fields.items() if name not in untracked}
         found += [_pick(fields, _MODEL_FIELD), vars(kind).get("__private_attributes__")]
     else:
         found += [annotations_of(kind), sorted(vars(kind).get("__required_keys__", ()))]

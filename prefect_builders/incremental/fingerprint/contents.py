@@ -19,6 +19,7 @@ from uuid import UUID
 
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.classes import evaluated
+from prefect_builders.incremental.fingerprint.sqlalchemy_objects import declared_contents
 
 _SHOWN_IN_FULL = (Decimal, Fraction, UUID, timedelta, range, slice, itertools.count)
 _MEANINGS = ("__value__", "__bound__", "__supertype__")
@@ -53,7 +54,10 @@ def known_contents(value: Any) -> list[Any] | None:
             return ["view", list(cast(Iterable[Any], value))]
         case CodeType():
             return ["code", source_code.bytecode(value)]
-    return _annotation(value) or _adapter(value) or _unordered(value) or _array(value)
+    for describe in (_annotation, _adapter, _unordered, _array, declared_contents):
+        if contents := describe(value):
+            return contents
+    return None
 
 
 def _adapter(value: Any) -> list[Any] | None:
@@ -122,7 +126,14 @@ def saved_state(value: Any) -> list[Any]:
     if isinstance(saved, str):
         return [saved]
     parts = [list(part) if isinstance(part, Iterator) else part for part in saved]
-    return [
-        {k: v for k, v in part.items() if k not in _VERSION_FIELDS} if type(part) is dict else part
-        for part in parts
-    ]
+    return [_repeatable(part) if type(part) is dict else part for part in parts]
+
+
+def _repeatable(state: dict[Any, Any]) -> dict[Any, Any]:
+    """Leave out the library's version, and any note of where another attribute lies in memory."""
+    addresses = set(map(id, state.values()))
+    return {
+        name: value
+        for name, value in state.items()
+        if name not in _VERSION_FIELDS and not (type(value) is int and value in addresses)
+    }

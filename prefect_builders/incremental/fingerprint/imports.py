@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Iterator
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect_builders.incremental.fingerprint.changes import Slot
 from prefect_builders.incremental.fingerprint.definitions import of_file
@@ -15,8 +15,18 @@ from prefect_builders.incremental.fingerprint.origins import Origins, Place, fin
 from prefect_builders.incremental.fingerprint.syntax import Dotted, Syntax
 
 
+class Unloadable(NamedTuple):
+    """A module of the user's that only the workers can import. It counts by its whole text."""
+
+    name: str
+    digest: str
+
+
 def imported(syntax: Syntax, scope: dict[str, Any], origins: Origins) -> Iterator[Slot]:
-    """What the code uses of the modules that it imports when it is called."""
+    """What the code uses of the modules that it imports when it is called.
+
+    A library is not imported, so its slot holds its `Distribution`.
+    """
     for bound, module, taken in syntax.imports:
         try:
             name = importlib.util.resolve_name(module, scope.get("__package__"))
@@ -28,6 +38,8 @@ def imported(syntax: Syntax, scope: dict[str, Any], origins: Origins) -> Iterato
             place = find(first)
             if place and origins.is_users(place):
                 yield followed(Slot(None, first, _load(first, origins)), tuple(rest), origins)
+            elif place and (library := origins.library_of(place)):
+                yield Slot(None, first, library)
 
 
 def followed(slot: Slot, path: Dotted, origins: Origins) -> Slot:
@@ -46,12 +58,13 @@ def followed(slot: Slot, path: Dotted, origins: Origins) -> Slot:
 
 
 def _load(name: str, origins: Origins) -> Any:
-    """The user's module. If only the workers can import it, the digest of its code."""
+    """Return the user's module, or else an `Unloadable` or a library's `Distribution`."""
     with suppress(ImportError, ValueError):
         if spec := importlib.util.find_spec(name):
-            if not origins.is_users(Place(name, spec.origin if spec.has_location else None)):
-                return None  # a library in a namespace package
+            place = Place(name, spec.origin if spec.has_location else None)
+            if not origins.is_users(place):
+                return origins.library_of(place)  # a library in a namespace package
             with suppress(Exception):
                 return importlib.import_module(name)
-            return of_file(spec.origin or "")
+            return Unloadable(name, of_file(spec.origin or ""))
     return None

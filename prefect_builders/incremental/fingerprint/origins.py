@@ -18,6 +18,7 @@ _STANDARD = (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__))  # noqa
 _SITES = {"site-packages", "dist-packages"}
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", ".git")
 _NAME_AND_VERSION = re.compile(r"^(Name|Version): *(\S+)", re.MULTILINE)
+_PLUMBING = {"prefect", "prefect-client", "pymongo"}  # they carry results, and decide none
 _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 
 
@@ -73,7 +74,7 @@ def find(package: str) -> Place | None:
 
 
 class Origins:
-    """Tells the user's code from libraries, and notes the libraries that it is asked about.
+    """Tells the user's code from libraries.
 
     Code is the user's unless a package index supplied it. The `homes`, where the builder itself is
     defined, are the user's even then. The `untracked` packages never are.
@@ -83,8 +84,13 @@ class Origins:
         self._foreign = {"prefect_builders", *untracked}
         self._homes = {found.name for home in homes if (found := distribution_of(home))}
         self._known: dict[Any, bool] = {}
-        self.libraries: dict[str, str] = {}
+        self._libraries: dict[Place, Distribution] = {}
         self.packages: set[str] = set()
+        """The names of the packages and libraries that it has been asked about."""
+
+    def library_of(self, place: Place) -> Distribution | None:
+        """Return the library that a module is part of, if the library's version counts."""
+        return None if self.is_users(place) else self._libraries.get(place)
 
     def is_users(self, place: Place) -> bool:
         if place not in self._known:
@@ -95,11 +101,15 @@ class Origins:
         if place.is_standard or place.package == "prefect_builders":
             return False
         self.packages.add(place.package)
-        found, foreign = distribution_of(place), place.package in self._foreign
-        if found and (foreign or (found.from_index and found.name not in self._homes)):
-            self.libraries[found.name] = found.version
+        if place.package in self._foreign:
             return False
-        return not foreign
+        found = distribution_of(place)
+        if not (found and found.from_index) or found.name in self._homes:
+            return True
+        self.packages.add(found.name)
+        if found.name not in _PLUMBING and found.name not in self._foreign:
+            self._libraries[place] = found
+        return False
 
     def is_users_class(self, kind: type) -> bool:
         """A class that a library made to order, as `make_dataclass` does, is the user's too."""

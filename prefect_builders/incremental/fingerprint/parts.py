@@ -20,12 +20,14 @@ from prefect_builders.incremental.fingerprint.changes import (
     authors_of,
     forget_unused,
     note_change,
+    with_history,
 )
 from prefect_builders.incremental.fingerprint.declarations import (
     check_untracked,
     tracked_by,
     untracked_by,
 )
+from prefect_builders.incremental.fingerprint.origins import Distribution
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
 from prefect_builders.incremental.fingerprint.steps import Step
@@ -46,7 +48,6 @@ class Fingerprint:
     They explain a difference and do not decide it: renaming a file changes names, not the digest.
     """
     libraries: Mapping[str, str]
-    """The version of each library that the code uses. Only tracked ones are among the parts."""
 
 
 def fingerprint(builder: Any, settings: Mapping[str, Any]) -> Fingerprint:
@@ -67,6 +68,9 @@ def fingerprint_of(walk: Walk) -> Fingerprint:
         values = [step._replace(links=step.links[:1]) for step in steps if not step.is_code]
         steps = sorted(values, key=lambda step: step.links)
         steps.append(Step("version", walk.read(Slot(None, "", version)).digest))
+    else:
+        named = sorted(each for each in walk.libraries if each.name not in tracked.libraries)
+        steps = [*steps, *map(_library_step, named)]
     steps += [Step(label, content) for label, content in tracked.parts]
     parts: dict[str, list[str]] = {}
     for step in steps:
@@ -84,8 +88,14 @@ def fingerprint_of(walk: Walk) -> Fingerprint:
             for label, each in sorted(parts.items())
             if label
         },
-        dict(sorted((walk.origins.libraries | tracked.libraries).items())),
+        {},
     )
+
+
+def _library_step(library: Distribution) -> Step:
+    """A process that began before an upgrade may still run the old version."""
+    label = f"version of {library.name}"
+    return Step(label, with_history(library.name, hashed([library.name, library.version])))
 
 
 @contextmanager

@@ -24,11 +24,16 @@ def fields_of(model: Any) -> Iterator[tuple[str, Slot]]:
     No instance is made: that would run the user's validators, and may need arguments.
     """
     sources = _sources(model)
-    for name, field in model.model_fields.items():
-        alias, config = field.validation_alias, model.model_config
-        variable = alias if isinstance(alias, str) else config["env_prefix"] + name
+    for name in model.model_fields:
         slot = Slot(model, name, _given(model, name, sources), partial(_given, model, name))
-        yield variable if config["case_sensitive"] else variable.upper(), slot
+        yield variable_for(model, name), slot
+
+
+def variable_for(model: Any, name: str) -> str:
+    """Return the usual name of the environment variable that sets a field."""
+    alias = model.model_fields[name].validation_alias
+    variable: str = alias if isinstance(alias, str) else model.model_config["env_prefix"] + name
+    return variable if model.model_config["case_sensitive"] else variable.upper()
 
 
 def own_texts(model: Any) -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Set
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -12,7 +13,12 @@ from prefect_builders.incremental.fingerprint.changes import (
     discounted,
 )
 from prefect_builders.incremental.fingerprint.homes import homes_of, top_functions
-from prefect_builders.incremental.fingerprint.origins import Origins, folders_of, place_of
+from prefect_builders.incremental.fingerprint.origins import (
+    Distribution,
+    Origins,
+    folders_of,
+    place_of,
+)
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import (
     is_builder_class,
@@ -42,6 +48,10 @@ class StepRecorder:
 
     def __init__(self, builder: Any, untracked: frozenset[str]) -> None:
         self.builder, self._untracked = builder, untracked
+        self.left_out: Mapping[type, Set[str]] = {}
+        """The fields of each settings class that do not count."""
+        self.libraries: set[Distribution] = set()
+        """Those that the code names."""
         self.name = str(getattr(builder, "name", None) or type(builder).__name__)
         self.steps: list[Step] = []
         self.readings: dict[tuple[int, str], tuple[Slot, Reading, Reading]] = {}
@@ -66,7 +76,7 @@ class StepRecorder:
         if slot.value is MISSING:
             return ABSENT
         own = folders_of(place_of(slot.holder)) if isinstance(slot.holder, dict | type) else {}
-        reader = Reader(self.origins, own or self._folders, self._untracked)
+        reader = Reader(self.origins, own or self._folders, self._untracked, self.left_out)
         reading = reader.read(slot.value, self.max_objects)
         self.names |= reader.attributes
         return reading
@@ -84,6 +94,7 @@ class StepRecorder:
             present = self.read(slot)
             self.readings[place] = slot, present, discounted(slot, present)
         _, present, reading = self.readings[place]
+        self.libraries |= reading.libraries
         own = [*getattr(self.builder, "sources", ()), *getattr(self.builder, "targets", ())]
         for store in present.stores:
             if not (sets_up and any(store is each for each in own)):

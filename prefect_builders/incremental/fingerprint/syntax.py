@@ -68,6 +68,9 @@ class Syntax:
         """Whether it may catch an error, and so turn a failure into a result."""
         self._only_raises = False
         self.called: set[str] = set()
+        self.passed: set[str] = set()
+        """The variables and attributes that it does something else with than call them."""
+        self._callees: set[ast.AST] = set()
         self.own_reads: set[str] = set()
         """The attributes that it reads from `self`."""
         self.hands_on_self = False
@@ -80,6 +83,7 @@ class Syntax:
     def read(self, code: Any) -> Syntax:
         self.digest = hashed(self._tree(code))
         self._scope = {}
+        self._callees.clear()
         return self
 
     def is_outer(self, name: str) -> bool:
@@ -150,6 +154,8 @@ class Syntax:
         base, path = split_dotted(node)
         read = path if isinstance(getattr(node, "ctx", None), ast.Load) else path[:-1]
         self.words.update(read)
+        names = (base.id, *path) if isinstance(base, ast.Name) else path
+        self.passed.update(names[:-1] if node in self._callees else names)
         if not isinstance(base, ast.Name):
             match base, path:
                 case ast.Call(ast.Name("type"), [ast.Name(self._own)]), ("__name__", *_):
@@ -166,6 +172,7 @@ class Syntax:
     def _call(self, node: ast.Call) -> Any:
         base, path = split_dotted(node.func)
         self.called.update(path[-1:])
+        self._callees.add(node.func)
         name = base.id if isinstance(base, ast.Name) else ""
         callee = self._scope.get(name) if name in self._outer else None
         for attribute in path:

@@ -20,7 +20,12 @@ from typing import Annotated, Any, Union
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.classes import annotations_of
 from prefect_builders.incremental.fingerprint.contents import known_contents, saved_state
-from prefect_builders.incremental.fingerprint.origins import Origins, place_of, public_name
+from prefect_builders.incremental.fingerprint.origins import (
+    Distribution,
+    Origins,
+    place_of,
+    public_name,
+)
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
 from prefect_builders.incremental.fingerprint.syntax import is_secret_class, without_login
@@ -48,6 +53,8 @@ class Reading:
     """False if it holds something that cannot be looked into, such as a connection."""
     texts: Set[str] = frozenset()
     """Those in it, at any depth. Code may use one as a name."""
+    libraries: Set[Distribution] = frozenset()
+    """Those whose objects it holds, without those that such an object holds in turn."""
 
 
 ABSENT, TOO_LARGE = Reading("absent"), Reading("too large")
@@ -58,10 +65,28 @@ class _TooLarge(BaseException):
 
 
 class Reader:
-    """Reads one value. `folders` are those of `origins.folders_of`, for paths in the project."""
+    """Reads one value.
 
-    def __init__(self, origins: Origins, folders: Mapping[str, str], untracked: Set[str]) -> None:
+    Parameters
+    ----------
+    folders : mapping
+        Those of `origins.folders_of`, for paths in the project.
+    untracked : set of str
+        The attributes to leave out of any of the user's objects.
+    left_out : mapping
+        More fields to leave out, for each settings class.
+    """
+
+    def __init__(
+        self,
+        origins: Origins,
+        folders: Mapping[str, str],
+        untracked: Set[str],
+        left_out: Mapping[type, Set[str]] = MappingProxyType({}),
+    ) -> None:
         self._origins, self._folders, self._untracked = origins, folders, untracked
+        self._left_out = left_out
+        self._libraries: set[Distribution] = set()
         self._code: dict[int, tuple[int, Any]] = {}
         self._stores: list[Any] = []
         self._texts: set[str] = set()
@@ -70,6 +95,8 @@ class Reader:
         self._complete, self._in_library = True, False
         self.attributes: set[str] = set()
         """The names of the attributes of the user's objects."""
+        self.secrets: list[Any] = []
+        """The secrets in the value, which its digest leaves out."""
 
     def read(self, value: Any, max_objects: int | None = None) -> Reading:
         self._left = max_objects or MAX_OBJECTS
@@ -78,7 +105,8 @@ class Reader:
         except (_TooLarge, RecursionError):
             return TOO_LARGE
         code = tuple(each for _, each in self._code.values())
-        return Reading(digest, code, tuple(self._stores), self._complete, self._texts)
+        stores = tuple(self._stores)
+        return Reading(digest, code, stores, self._complete, self._texts, self._libraries)
 
     def _spend(self, objects: int) -> None:
         self._left -= objects
@@ -136,9 +164,13 @@ class Reader:
             self._stores.append(value)
             return "a store"
         if is_secret_class(kind) or isinstance(value, logging.Logger | logging.LoggerAdapter):
+            if is_secret_class(kind):
+                self.secrets.append(value)
             return "a secret or a logger"
         if self._is_users_code(value):
             return ["code", self._code.setdefault(id(value), (len(self._code), value))[0]]
+        if not self._in_library:
+            self._note_library(value)
         if isinstance(value, ModuleType):
             return ["module", value.__name__]
         # The last two are classes in some versions of Python.
@@ -147,6 +179,11 @@ class Reader:
         if kind is Lookup and value.query:  # it shows in the answers, which are compared
             return self._object(replace(value, query=None))
         return self._object(value)
+
+    def _note_library(self, value: Any) -> None:
+        is_code = isinstance(value, FunctionType | BuiltinFunctionType | ModuleType | type)
+        if library := self._origins.library_of(place_of(value if is_code else type(value))):
+            self._libraries.add(library)
 
     def _is_users_code(self, value: Any) -> bool:
         if isinstance(value, FunctionType | ModuleType):
@@ -203,11 +240,29 @@ class Reader:
             state: Any = object.__getstate__(value)
             parts = state if isinstance(state, tuple) else [state]
             return [kind, *(self._tracked(part or {}) for part in parts)]
+        if fields := self._without_left_out_fields(value, users):
+            return [kind, *fields]
         if not users and callable(value) and (called := self._callable(value)):
             return called
         record = is_dataclass(value) or isinstance(value, (*_PLAIN, Namespace, SimpleNamespace))
         self._in_library |= not (users or record)
         return [kind, *saved_state(value)]
+
+    def _without_left_out_fields(self, value: Any, users: bool) -> list[Any] | None:
+        """Return the state of a pydantic model or a namespace, if one of its fields is left out."""
+        is_model = users and hasattr(type(value), "__pydantic_fields_set__")
+        if not (is_model or isinstance(value, Namespace | SimpleNamespace)):
+            return None
+        fields = dict(vars(value))
+        if is_model:
+            fields |= value.__pydantic_extra__ or {}
+            fields |= value.__pydantic_private__ or {}
+        self.attributes.update(fields)
+        left_out = {*self._untracked, *self._left_out.get(type(value), ())}
+        if not left_out & fields.keys():
+            return None
+        given = value.__pydantic_fields_set__ - left_out if is_model else None
+        return [{name: each for name, each in fields.items() if name not in left_out}, given]
 
     def _is_transparent(self, base: type) -> bool:
         """Whether all that this base adds to an object is in the object's attributes."""
@@ -248,7 +303,6 @@ class Reader:
         ):
             return None
         if owner is None or isinstance(owner, ModuleType):
-            self._origins.is_users(place_of(value))
             return [public_name(value)]
         return [value.__name__, owner]
 

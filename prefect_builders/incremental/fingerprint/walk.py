@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from types import FunctionType, ModuleType
 from typing import Any
 
 from prefect_builders.incremental.fingerprint import (
     classes,
     definitions,
+    documentation,
     imports,
     indirect,
     settings_models,
+    settings_use,
     source_code,
 )
 from prefect_builders.incremental.fingerprint.attributes import counted, unmangled
@@ -22,9 +24,12 @@ from prefect_builders.incremental.fingerprint.changes import (
     authors_of,
     with_history,
 )
-from prefect_builders.incremental.fingerprint.computed_names import EXPRESSION_METHODS
+from prefect_builders.incremental.fingerprint.computed_names import (
+    ENVIRONMENT_READERS,
+    EXPRESSION_METHODS,
+)
 from prefect_builders.incremental.fingerprint.environment import variables_named
-from prefect_builders.incremental.fingerprint.origins import place_of
+from prefect_builders.incremental.fingerprint.origins import Distribution, place_of
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import (
     OPERATIONAL,
@@ -48,9 +53,32 @@ class Walk(StepRecorder):
         settings: Mapping[str, Any],
         untracked: frozenset[str],
     ) -> None:
+        self.has_version = getattr(builder, "version", None) is not None
+        self._walk(builder, settings, untracked, {})
+        # Which fields of a settings object count is known only once all the code has been seen.
+        if left_out := self._settings_left_out():
+            self._walk(builder, settings, untracked, left_out)
+        self._add("decimal context", indirect.decimal_context(), "decimal")
+        self._count_handed_over()
+        self._count_environment()
+        self.names |= self._names_without_a_value() | self.origins.packages | {COMPUTED_IMPORTS}
+        self.computes_import = self._use.computes_import and COMPUTED_IMPORTS not in untracked
+
+    def _walk(
+        self,
+        builder: Any,
+        settings: Mapping[str, Any],
+        untracked: frozenset[str],
+        left_out: Mapping[type, Set[str]],
+    ) -> None:
         super().__init__(builder, untracked)
+        self.left_out = left_out
+        self.unloadable: set[str] = set()
+        """The user's modules that the code imports, but that this process cannot import."""
         self.modules: set[str] = set()
         """The user's modules that the code reaches as such, as in `config.RATE`."""
+        self.handed_over: set[tuple[int, str]] = set()
+        """The keys in `readings` of the values that count as another builder's run left them."""
         self._methods: dict[int, str] = {}
         self._taken: set[tuple[int, str]] = set()
         self._querying: list[dict[str, Any]] = []
@@ -60,11 +88,33 @@ class Walk(StepRecorder):
         self._given = set(settings)
         self._number(builder)
         self._visit_all()
-        self._add("decimal context", indirect.decimal_context(), "decimal")
-        self._count_handed_over()
-        self._count_environment()
-        self.names |= self._use.words | self.origins.packages | {COMPUTED_IMPORTS}
-        self.computes_import = self._use.computes_import and COMPUTED_IMPORTS not in untracked
+
+    def _settings_left_out(self) -> dict[type, set[str]]:
+        """Return the fields of each settings class that are untracked, or that nothing reads."""
+        functions = [node for node in self.nodes if isinstance(node, FunctionType)]
+        readings = [(slot, before) for slot, _, before in self.readings.values()]
+        left_out = {}
+        for model in filter(settings_models.is_settings_model, self.nodes):
+            fields = {
+                name
+                for name in model.model_fields
+                if settings_models.variable_for(model, name) in self._untracked
+            }
+            if not self.has_version:  # with one, an edit of the code must change nothing
+                fields |= settings_use.unread_fields(model, functions, readings, self._use.words)
+            if fields:
+                left_out[model] = fields
+        return left_out
+
+    def _names_without_a_value(self) -> set[str]:
+        """Return what else `untracked` may name, such as an attribute that `connect` will set.
+
+        A key of a dict that counts is not among them, as naming it would leave nothing out.
+        """
+        names = self._use.attributes | self._use.altered
+        if self._use.words & ENVIRONMENT_READERS or self._use.passed & ENVIRONMENT_READERS:
+            names = names | self._use.words
+        return names - self._held_texts()
 
     def _visit_all(self) -> None:
         """Code may read attributes, and those may hold more code."""
@@ -79,6 +129,8 @@ class Walk(StepRecorder):
                     if self._is_new(builder, slot.name):
                         self._attribute(word, slot)
             self._count_indirect()
+            if not self.has_version:
+                self._count_documentation()
         queries = [lookup.query for lookup in lookups_of(self.builder).values()]
         if any(queries) and self._use.reads_setting("lookups"):
             self._add("queries of the look-ups", Slot(None, "", queries), is_code=False)
@@ -106,6 +158,41 @@ class Walk(StepRecorder):
                 if name in scope and self._is_new(scope, ".".join([name, *path])):
                     self._outer(Slot(scope, name, scope[name]), tuple(path), name)
 
+    def _count_documentation(self) -> None:
+        """Count the docstrings and annotations that the code, or a library, may look at."""
+        readings = [(slot, before) for slot, _, before in self.readings.values()]
+        names = self._use.words | self._use.imported
+        looks = bool(names & documentation.INTROSPECTION) or any(
+            documentation.is_introspection(slot.value) for slot, _ in readings
+        )
+        handed = {
+            id(node)
+            for slot, reading in readings
+            if slot.name in self._use.passed or not _is_function_or_method(slot.value)
+            for node in reading.code
+        }
+        # The builder's own function is handed to us, and we only call it.
+        handed -= {
+            id(top) for top in self._tops if getattr(top, "__name__", "") not in self._use.passed
+        }
+        for node in list(self.nodes):
+            if isinstance(node, FunctionType):
+                counts = looks or id(node) in handed
+            elif isinstance(node, type):
+                counts = looks or not (is_builder_class(node) or node in type(self.builder).__mro__)
+            else:
+                counts = looks and isinstance(node, ModuleType)
+            if counts and self._is_new(node, "__doc__"):
+                self._document(node, documentation.documentation_of(node))
+            if isinstance(node, FunctionType) and self._is_new(node, "<locals>"):
+                self._document(node, documentation.inner_documentation(node))
+
+    def _document(self, node: Any, described: Any) -> None:
+        if described:
+            title = ".".join([place_of(node).label, getattr(node, "__qualname__", "")]).strip(".")
+            key = str(self._number(node))  # so that two functions cannot swap their docstrings
+            self._add(f"documentation of {title}", Slot(None, "", described), key)
+
     def _count_handed_over(self) -> None:
         """What another builder's run left in a variable is an input to code that only reads it."""
         for slot, present, before in self.readings.values():
@@ -113,6 +200,7 @@ class Walk(StepRecorder):
                 authors = authors_of(slot, present)
                 own = slot.name in self._use.altered or self.name in authors
                 if not own and (isinstance(slot.value, _DATA) or FINALIZE in authors):
+                    self.handed_over.add((id(slot.holder), slot.name))
                     self.steps.append(Step(f"what a run left in {slot.name}", present.digest))
 
     def _count_environment(self) -> None:
@@ -122,8 +210,8 @@ class Walk(StepRecorder):
         for slot in variables_named(self._use, slots, held):
             self._add(f"environment variable {slot.name}", slot, slot.name)
         for variable, slot in (pair for each in models for pair in settings_models.fields_of(each)):
-            self.names.add(variable)
-            if variable not in self._untracked:
+            self.names |= {variable, slot.name}
+            if slot.name not in self.left_out.get(slot.holder, ()):
                 label = f"environment variable {variable}"
                 digest = self._add(label, slot, slot.name).digest
                 # A cached instance may still have the value that this process began with.
@@ -152,7 +240,10 @@ class Walk(StepRecorder):
     def _class(self, kind: type) -> None:
         builds = is_builder_class(kind) or kind in type(self.builder).__mro__
         title = "" if builds else f"{place_of(kind).label}.{kind.__qualname__}"
-        made_of = [kind.__bases__, type(kind)] if builds else classes.declaration(kind)
+        made_of = (
+            [kind.__bases__, type(kind)] if builds else classes.declaration(kind, self._untracked)
+        )
+        self.names.update(vars(kind).get("__pydantic_fields__", ()))
         self._add(f"class {title}".strip(), Slot(None, "", made_of))
         if builds:  # a library's mixin may read any attribute
             foreign = [base for base in kind.__bases__ if not self.origins.is_users_class(base)]
@@ -236,6 +327,12 @@ class Walk(StepRecorder):
     def _variable(
         self, slot: Slot, key: str, function: FunctionType | None = None, sets_up: bool = False
     ) -> None:
+        if isinstance(slot.value, Distribution):
+            self.libraries.add(slot.value)
+            return
+        if isinstance(slot.value, imports.Unloadable):
+            self.unloadable.add(slot.value.name)
+            slot = slot._replace(value=slot.value.digest)
         scope = slot.holder if isinstance(slot.holder, dict) else None
         first = (id(slot.holder), slot.name) not in self.readings
         label = (
@@ -253,3 +350,7 @@ class Walk(StepRecorder):
         loaded = (place_of(scope or {}), slot.name, id(slot.value), function and function.__code__)
         self.steps.append(Step(label, with_history(loaded, code.digest)))
         self._uses(code, scope or {}, {})
+
+
+def _is_function_or_method(value: Any) -> bool:
+    return source_code.function_behind(value) is not None

@@ -1,6 +1,5 @@
 """Equal results stop a cascade, results can be kept, and revisions come from what was read."""
 
-import numpy as np
 import pytest
 
 from prefect_builders.engine.dispatch import run_chunk
@@ -69,19 +68,6 @@ def test_a_template_that_sets_its_own_query_follows_edits_of_its_code(pair):
             return super().get_items()
 
     assert [Steering(*pair, factor=factor).run().built for factor in (1, 1, 2)] == [3, 0, 3]
-
-
-def test_a_plan_names_a_library_that_has_changed_until_all_is_rebuilt(pair):
-    builder = Map.from_function(lambda doc: {"a": int(np.int64(doc["a"]))}, *pair)
-    builder.run()
-    manifests = pair[1].sibling("_manifest", "owner")
-    record = manifests.query_one()
-    assert record["libraries"] == [["numpy", np.__version__]]
-    manifests.update(record | {"libraries": [["numpy", "1.0"]]})
-    assert builder.run().built == 0
-    assert builder.plan().notes[-1].startswith(f"numpy was 1.0 and is {np.__version__}")
-    builder.run(full=True)
-    assert not any("numpy" in note for note in builder.plan().notes)
 
 
 @pytest.mark.parametrize("part", [{"limit": 1}, {"query": {"k": 0}}])

@@ -1,5 +1,6 @@
 """Which of a builder's values count, and how `track` and `untracked` change that."""
 
+import argparse
 import functools
 import logging
 import os
@@ -12,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pymongo
 import pytest
-from pydantic import SecretStr
+from pydantic import BaseModel, SecretStr
 
 from prefect_builders import MapBuilder
 from prefect_builders.errors import ConfigurationError
@@ -170,10 +171,32 @@ def test_untracked_leaves_out_parameters_and_variables(monkeypatch):
     assert of(Count(*stores(), "one"), untracked=["token"]) != before
 
 
+class Options(BaseModel):
+    rate: int = 1
+    trace: str = ""
+
+
+@pytest.mark.parametrize("kind", [Options, SimpleNamespace, argparse.Namespace])
+def test_untracked_leaves_out_a_field_of_an_object(kind):
+    def digest(**fields):
+        return with_value(kind(**fields), untracked=["trace"])
+
+    assert digest(rate=1, trace="a") == digest(rate=1, trace="b") != digest(rate=2, trace="a")
+
+
+def test_a_field_that_cannot_be_left_out_is_refused():
+    limits = namedtuple("limits", "most")(5)
+    builder = MapBuilder.from_function(lambda doc: limits.most, *stores(), untracked=["most"])
+    with pytest.raises(ConfigurationError, match="untracked names 'most'"):
+        of(builder)
+
+
 @pytest.mark.parametrize(
     ("declared", "message"),
     [
         ({"untracked": ["tokn"]}, "untracked names 'tokn'.*Did you mean 'token'"),
+        ({"untracked": ["text"]}, "untracked names 'text'"),  # a field of the item
+        ({"untracked": ["id"]}, "untracked names 'id'"),  # a key of HEADERS
         ({"untracked": [1]}, "untracked must be a list of names"),
         ({"track": [Path("gone.pkl")]}, "there is no file .*gone.pkl"),
         ({"track": ["nummpy"]}, "no installed library or module has that name"),
@@ -211,7 +234,6 @@ def test_a_library_is_tracked_by_either_of_its_names():
     assert (
         with_value(2, track=["sklearn"]) == with_value(2, track=["scikit-learn"]) != with_value(2)
     )
-    assert fingerprint(Multiply(*stores(), np.mean), {}).libraries == {"numpy": np.__version__}
 
 
 def test_a_value_past_the_limit_is_refused_with_the_remedy(monkeypatch):

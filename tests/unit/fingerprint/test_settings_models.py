@@ -11,6 +11,7 @@ from pydantic_settings import BaseSettings
 from prefect_builders import MapBuilder
 from prefect_builders.incremental.fingerprint import fingerprint
 from prefect_builders.stores import MemoryStore
+from tests.support.project import fingerprint_in
 from tests.support.shop import column, docs
 
 
@@ -113,3 +114,73 @@ def test_a_prefix_may_be_given_in_the_call(monkeypatch):
     before = fingerprint(builder, {}).digest
     monkeypatch.setenv("SHOP_RATE", "5")
     assert fingerprint(builder, {}).digest != before
+
+
+JOB = """
+import functools, json
+from pydantic import model_validator
+from pydantic_settings import BaseSettings
+from prefect_builders import MapBuilder
+from prefect_builders.stores import MemoryStore
+
+class Settings(BaseSettings, env_prefix="APP_"):
+    model: str = "small"
+    log_level: str = "INFO"
+{code}
+job = MapBuilder.from_function(f, MemoryStore(), MemoryStore(), {options})
+"""
+CACHED = "@functools.cache\ndef get() -> Settings:\n    return Settings()\n"
+ONE_FIELD = [
+    "settings = Settings()\nf = lambda d: settings.model",
+    "settings = Settings()\ndef f(d):\n    mine = settings\n    return mine.model",
+    "f = lambda d: Settings().model",
+    CACHED + "f = lambda d: get().model",
+    "    def name(self): return self.model\nsettings = Settings()\nf = lambda d: settings.name()",
+]
+ANY_FIELD = [
+    "settings = Settings()\nf = lambda d: settings.model_dump()",
+    "settings = Settings()\nf = lambda d: f'{settings}'",
+    "settings = Settings()\nf = lambda d: getattr(settings, d['name'])",
+    "settings = Settings()\nf = lambda d: settings",
+    "settings = Settings()\ndef f(d):\n    mine = settings\n    return dict(mine)",
+    "ALL = [Settings()]\nf = lambda d: str(ALL)",
+    CACHED + "f = lambda d: dict(get())",
+    "    def text(self): return repr(self)\nsettings = Settings()\nf = lambda d: settings.text()",
+    "    def __call__(self): return vars(self)\nboth = Settings()\nf = lambda d: both().get",
+    """    @model_validator(mode="before")
+    def derive(cls, given): return {"model": str(given)}
+f = lambda d: Settings().model""",
+]
+
+
+@pytest.fixture
+def counting(tmp_path_factory, monkeypatch):
+    """Gives the variables whose change gives a new process another fingerprint."""
+
+    def digest(job, **variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            return fingerprint_in(tmp_path_factory.mktemp("app"), {"job.py": job}, "job").digest
+
+    def counting(code, options=""):
+        job = JOB.format(code=code, options=options)
+        names = ["APP_MODEL", "APP_LOG_LEVEL"]
+        return [name for name in names if digest(job, **{name: "other"}) != digest(job)]
+
+    return counting
+
+
+@pytest.mark.parametrize("code", ONE_FIELD)
+def test_only_the_fields_that_are_read_count(counting, code):
+    assert counting(code) == ["APP_MODEL"]
+
+
+@pytest.mark.parametrize("code", ANY_FIELD)
+def test_all_count_if_the_code_may_read_any(counting, code):
+    assert counting(code) == ["APP_MODEL", "APP_LOG_LEVEL"]
+
+
+@pytest.mark.parametrize("name", ["log_level", "APP_LOG_LEVEL"])
+def test_untracked_leaves_out_a_field_of_an_instance(counting, name):
+    assert counting(ANY_FIELD[0], f"untracked=[{name!r}]") == ["APP_MODEL"]

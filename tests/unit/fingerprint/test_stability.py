@@ -12,10 +12,24 @@ import bson
 import pytest
 
 from prefect_builders.incremental.fingerprint import Fingerprint, digest, fingerprint
+from tests.support import versioned
 from tests.support.project import FILES, edited, fingerprint_in, importable, write
 
-PINNED = "dbde80784ddf"
+PINNED = "6a817bf04314"
 """On Python 3.11 to 3.14. `python -m tests.support.project FOLDER` prints it."""
+
+RELEASED = {
+    "function": "b13bb57bb1b0",
+    "cache": "e0fcf6b4283e",
+    "untracked": "b13bb57bb1b0",
+    "lookup": "9f1ca906d9ec",
+    "settings": "6f6edfd63cc4",
+    "model": "ea74c76573cf",
+    "namespace": "eb9d4c647138",
+    "array": "20e5ce362a79",
+    "group": "2cc53bceb0a5",
+}
+"""What `python -m tests.support.versioned` prints with the package as it was released."""
 
 SCRIPT = """
 from acme.helpers import clean
@@ -63,7 +77,7 @@ def test_it_can_be_stored(tmp_path):
 
 def test_the_builders_own_package_is_followed_wherever_it_came_from(tmp_path):
     taken = fingerprint_in(tmp_path / "site-packages", installed(FILES))
-    assert (taken.digest, taken.libraries) == (PINNED, {})
+    assert taken.digest == PINNED
 
 
 def test_a_module_of_an_installed_package_may_be_run_as_a_script(tmp_path):
@@ -82,16 +96,16 @@ def test_a_package_that_the_user_installed_is_followed_like_a_loose_one(tmp_path
     assert "function acme.helpers.clean" in loose.parts
 
 
-def test_a_library_is_recorded_and_counts_only_if_tracked(tmp_path_factory):
-    def of(version, rate, track=""):
-        script = SCRIPT.replace("MemoryStore())", f"MemoryStore())\njob.track = [{track}]")
-        files = edited(FILES, "RATE = 2", f"RATE = {rate}") | {"script.py": script}
+def test_a_library_counts_by_its_version_and_not_by_its_code(tmp_path_factory):
+    def of(version, rate):
+        files = edited(FILES, "RATE = 2", f"RATE = {rate}") | {"script.py": SCRIPT}
         return fingerprint_in(tmp_path_factory.mktemp("site"), installed(files, version), "script")
 
-    old, new = of("1.0", 2), of("2.0", 3)
-    assert old.digest == new.digest
-    assert (old.libraries, new.libraries) == ({"acme": "1.0"}, {"acme": "2.0"})
-    assert of("1.0", 2, "'acme'").digest not in (old.digest, of("2.0", 3, "'acme'").digest)
+    assert of("1.0", 2) == of("1.0", 3) != of("2.0", 2)
+
+
+def test_a_builder_with_a_version_has_the_fingerprint_that_release_0_2_gave_it():
+    assert versioned.digests() == RELEASED
 
 
 def test_a_file_edited_after_loading_does_not_lend_its_fingerprint_to_the_old_code(tmp_path):
