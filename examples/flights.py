@@ -116,6 +116,7 @@ if __name__ == "__main__":
         airlines.update(list(read_table("airlines")))
         planes.update(list(read_table("planes", numbers=["seats"])))
         weather.update(list(read_table("weather", numbers=["temp"])))
+        weather.ensure_index("time_hour")
         for batch in grouper(read_flights(), 10_000):
             flights.update(batch)
         print(f"{flights.count():,} flights")

@@ -74,6 +74,13 @@ STORED_PAGE_ENTRIES = 50_000
 LEDGER_PART_BYTES = 8 * MEGABYTE
 """What one document of the ledger holds."""
 
+# Collections that have no index for what a run looks for.
+
+LARGE_COLLECTION = 10_000
+"""Documents from which a missing index is worked around, and pointed out."""
+UNINDEXED_QUERIES = 3
+"""Queries that may each read such a collection before its `_id`s are noted in one pass."""
+
 # Links and feeds: beyond these, a run looks at more items instead of listing the right ones.
 
 MAX_LINKS = 10_000

@@ -247,6 +247,17 @@ class BulkAccess(ABC):
         for field in dict.fromkeys([self.key, *covering[:1]] if unique else covering[:1]):
             self.ensure_index(field)
 
+    def prepare_as_source(self, fields: Sequence[str]) -> None:  # noqa: B027
+        """Index each of these fields, but only if that cannot hinder another program's writes."""
+
+    def lacks_index(self, fields: Sequence[str]) -> bool:
+        """Whether the store is large, and can find documents by `_id` but not by these fields."""
+        return False
+
+    def index_advice(self, fields: Sequence[str]) -> str:
+        """A sentence that says which index the store's owner should make for `fields`, if any."""
+        return ""
+
     def may_hold(self, field: str) -> bool:
         """False when a quick look suggests that no document has `field`."""
         return True

@@ -170,4 +170,5 @@ class StoreProxy(Proxy, Store):
     replace_if = _forwarded("replace_if")
     delete = _forwarded("delete")
     prepare = _forwarded("prepare")
+    lacks_index = _forwarded("lacks_index")
     may_hold = _forwarded("may_hold")

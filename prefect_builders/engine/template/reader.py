@@ -53,6 +53,8 @@ class ItemReader:
         self._lineage.check()  # a dropped source must not pass for deleted documents
         keys = [self._work[position][0] for position in waiting.values()]
         still_there = [(key, hint) for key, _, hint in self._lineage.current(keys)]
+        if still_there:
+            self._lineage.look_again()
         yield from self._take(waiting, still_there)
         keys = [self._work[position][0] for position in waiting.values()]
         self._on_gone([waiting.pop(equality_key(key)) for key in self._lineage.absent(keys)])

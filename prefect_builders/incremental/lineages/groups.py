@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -21,8 +21,11 @@ from prefect_builders.incremental.lineages.source import (
     getter,
 )
 from prefect_builders.stores import Store
+from prefect_builders.stores.documents.arguments import key_lists
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
-from prefect_builders.stores.documents.values import Document, get_path, order_key
+from prefect_builders.stores.documents.values import Document, both, get_path, order_key
+from prefect_builders.stores.feed import Feed
+from prefect_builders.stores.finder import Finder
 
 FORMER_MEMBER = "former member"
 
@@ -84,6 +87,28 @@ class ManyToOne(Lineage):
     def selected(self, query: Document) -> Iterator[Any]:
         matching = self.source.matching(query, self.properties)
         return sort_on_disk(map(self.group_of, matching), order_key)
+
+    @cached_property
+    def _member_finder(self) -> Finder:
+        group_of = self.group_of
+        return Finder(self.source.store, self.properties, lambda doc: [order_key(group_of(doc))])
+
+    def look_again(self) -> None:
+        super().look_again()
+        self._member_finder.forget()
+
+    def absent(self, keys: Sequence[Any]) -> list[Any]:
+        store, present = self.source.store, set()
+        fields = [*self.properties, *marks.STATE_FIELDS]
+        for some in key_lists(keys):
+            criteria = group_criteria(self.properties, self.key_field, some)
+            for narrowing in self._member_finder.narrowings(map(order_key, some), criteria):
+                members = both(self.source.query, criteria, narrowing)
+                for member in filter(
+                    marks.is_live, store.scan(store.key, fields, members, few=True)
+                ):
+                    present.add(order_key(self.group_of(member)))
+        return [key for key in keys if order_key(key) not in present]
 
     def check(self) -> None:
         super().check()
@@ -156,7 +181,15 @@ class ManyToOne(Lineage):
         return {"from": links_to(FORMER_MEMBER, members)} if isinstance(members, list) else {}
 
     def prepare_to_follow(self) -> None:
-        self.source.store.prepare(self.properties, unique=False)
+        self.source.store.prepare_as_source(self.properties)
+
+    def advice(self) -> Iterator[str]:
+        yield from super().advice()
+        store = self.source.store
+        advice = store.index_advice(self.properties)
+        # Only a run that follows a feed asks for the members of a few groups.
+        if advice and isinstance(store.feed(), Feed):
+            yield advice
 
     def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
         """A group is superseded if another one now has any of its members."""

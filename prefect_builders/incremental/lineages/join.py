@@ -38,6 +38,10 @@ class Join(Lineage):
         streams = [map(source.key_of, source.matching(query)) for source in self.sources]
         return heapq.merge(*streams, key=order_key)
 
+    def absent(self, keys: Sequence[Any]) -> list[Any]:
+        present = set[Any]().union(*(source.present(keys) for source in self.sources))
+        return [key for key in keys if order_key(key) not in present]
+
     def weight(self, hint: Any) -> int:
         return len(self.sources)
 

@@ -136,7 +136,14 @@ class Lineage(ABC):
 
     def advice(self) -> Iterator[str]:
         """What looks like a mistake in the settings, and may not be one. It may cost a scan."""
-        return iter(())
+        for source in self.sources:
+            if advice := source.store.index_advice([source.store.key]):
+                yield advice
+
+    def look_again(self) -> None:
+        """Have later reads find the documents that the sources have gained since earlier ones."""
+        for source in self.sources:
+            source.finder.forget()
 
     def source_dates(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None]]:
         """For each key, the `last_updated` that proves maggma's document current, if one can."""
@@ -146,10 +153,9 @@ class Lineage(ABC):
         """Make the indexes that `expected` needs for a few keys, beyond those of `prepare`."""
 
     def prepare(self) -> None:
-        """Make the indexes that `read` needs."""
-        for store in (source.store for source in self.sources):
-            if store.exists():  # or an index would make a mistyped name look real
-                store.prepare([store.key], unique=False)
+        """Make the indexes that `read` needs, where that hinders nobody."""
+        for source in self.sources:
+            source.store.prepare_as_source([source.store.key])
 
 
 def in_bundles(

@@ -77,5 +77,6 @@ class OneToOne(Lineage):
     def source_dates(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None]]:
         store = self.source.store
         if not self.source.compare_content:
-            for document, _ in store.fetch(keys, None, [store.key, store.last_updated_field]):
-                yield self.source.key_of(document), date_of(store, document)
+            for page in self.source.finder.fetch_pages(keys, None, [store.last_updated_field]):
+                for document in page.documents:
+                    yield self.source.key_of(document), date_of(store, document)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from functools import cached_property
 from itertools import chain, repeat, starmap
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import Page, Unreadable
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, both, column, get_path, order_key
+from prefect_builders.stores.finder import KeyFinder
 
 SHARED_KEY = "#shared"
 """The revision of a key that several source documents have."""
@@ -82,6 +84,11 @@ class SourceView:
         # An `_id` that nobody asked for is no content: it changes whenever a file is loaded again.
         self._asked_for_id = "_id" in [store.key.partition(".")[0], *(projection or ())]
         self._not_content = marks.NOT_CONTENT - ({"_id"} if self._asked_for_id else set())
+
+    @cached_property
+    def finder(self) -> KeyFinder:
+        """It fetches by key, in a time that does not depend on an index."""
+        return KeyFinder(self.store)
 
     def also_read(self, fields: Sequence[str]) -> None:
         """Have `read` give these fields too, whatever the projection."""
@@ -197,7 +204,7 @@ class SourceView:
     ) -> Iterator[tuple[Page, str]]:
         """Pages, each with the reason why its documents could not be decoded, if so."""
         try:
-            yield from zip(self.store.fetch_pages(keys, self.query, properties), repeat(""))
+            yield from zip(self.finder.fetch_pages(keys, self.query, properties), repeat(""))
         except Unreadable as error:
             yield from ((Page([document], [b""]), reason) for document, reason in error.documents)
 

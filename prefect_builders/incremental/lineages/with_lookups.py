@@ -17,7 +17,7 @@ from prefect_builders.incremental.lineages.source import SourceView, fields_inst
 from prefect_builders.incremental.lookups.answers import AnsweredStamp
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import References
-from prefect_builders.incremental.lookups.table import SEVERAL, Answer, Fetched, Table
+from prefect_builders.incremental.lookups.table import SEVERAL, Answer, Fetched, Table, finder_for
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
@@ -39,6 +39,7 @@ class WithLookups(Lineage):
     def __init__(self, inner: OneToOne | ManyToOne, lookups: Mapping[str, Lookup]) -> None:
         self._inner, self._lookups = inner, lookups
         self._paths = [path for lookup in lookups.values() for path in lookup.on_paths]
+        self._finders = {name: finder_for(lookup) for name, lookup in lookups.items()}
         inner.source.also_read(self._paths)
 
     @property
@@ -103,7 +104,10 @@ class WithLookups(Lineage):
         return _values(tables, answers)
 
     def _tables(self, with_documents: bool) -> list[Table]:
-        return [Table(name, lookup, with_documents) for name, lookup in self._lookups.items()]
+        return [
+            Table(name, lookup, with_documents, self._finders[name])
+            for name, lookup in self._lookups.items()
+        ]
 
     def _answered(
         self, tables: list[Table], rows: Iterable[tuple[R, Any]]
@@ -147,7 +151,10 @@ class WithLookups(Lineage):
             table.check()
 
     def advice(self) -> Iterator[str]:
+        yield from self._inner.advice()
         for name, lookup in self._lookups.items():
+            if advice := as_store(lookup.store).index_advice(lookup.to_paths):
+                yield advice
             ends = (self._inner.source.store, lookup.on_paths), (lookup.store, lookup.to_paths)
             for store, path in ((as_store(each), p) for each, paths in ends for p in paths):
                 if fields := fields_instead_of(store, path):
@@ -159,10 +166,7 @@ class WithLookups(Lineage):
     def prepare(self) -> None:
         self._inner.prepare()
         for lookup in self._lookups.values():
-            if (store := as_store(lookup.store)).exists():
-                # One each: an index on two fields refuses a document with a list in both.
-                for path in lookup.to_paths:
-                    store.prepare([path], unique=False)
+            as_store(lookup.store).prepare_as_source(lookup.to_paths)
 
     def followed(self) -> list[Followed]:
         return self._inner.followed() + [table.followed() for table in self._tables(False)]
@@ -175,6 +179,9 @@ class WithLookups(Lineage):
 
     def selected(self, query: Document) -> Iterator[Any]:
         return self._inner.selected(query)
+
+    def look_again(self) -> None:
+        self._inner.look_again()
 
     def absent(self, keys: Sequence[Any]) -> list[Any]:
         return self._inner.absent(keys)

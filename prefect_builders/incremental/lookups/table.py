@@ -21,6 +21,7 @@ from prefect_builders.incremental.plan import show_key
 from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.arguments import key_lists, projectable
 from prefect_builders.stores.documents.values import Document, among, both, get_path, order_key
+from prefect_builders.stores.finder import Finder
 from prefect_builders.stores.local.projection import projector
 
 ENTRY_BYTES = 500  # what Python needs for a reference or a match, beside the document
@@ -51,10 +52,17 @@ class Answer(NamedTuple):
 Fetched = tuple["Table", Reference, Match, int]
 
 
+def finder_for(lookup: Lookup) -> Finder:
+    """Return a finder of the look-up's documents by their references."""
+    found_by = references_at(lookup.to_paths, whole_lists=True)
+    return Finder(as_store(lookup.store), lookup.to_paths, found_by)
+
+
 class Table:
     """What some references have found. Without `with_documents`, it has only digests."""
 
-    def __init__(self, name: str, lookup: Lookup, with_documents: bool) -> None:
+    def __init__(self, name: str, lookup: Lookup, with_documents: bool, finder: Finder) -> None:
+        self._finder = finder
         self.name, self.lookup, self.store = name, lookup, as_store(lookup.store)
         self._with_documents, self._to = with_documents, lookup.to_paths
         self.references_of = references_at(lookup.on_paths)
@@ -86,8 +94,8 @@ class Table:
         for some in key_lists([list(values) for values in wanted.values()]):
             asked = {tuple(map(order_key, values)) for values in some}
             columns = zip(self._to, zip(*some, strict=True), strict=True)
-            criteria = both(self.lookup.query, *(among(to, _distinct(v)) for to, v in columns))
-            for document in filter(marks.is_live, self.store.query(criteria, self._fields)):
+            criteria = both(*(among(to, _distinct(v)) for to, v in columns))
+            for document in filter(marks.is_live, self._query(asked, criteria)):
                 # The query also finds other combinations of the values, and goes by a collation.
                 references, match = list(self._found_by(document)), None
                 for reference in asked.intersection(references):
@@ -97,6 +105,10 @@ class Table:
                         yield self, reference, match, ENTRY_BYTES + len(match.data)
         if self._with_documents and len(counts) < len(wanted):
             self.check_exists()  # a dropped store must not pass for deleted documents
+
+    def _query(self, references: set[Reference], criteria: Document) -> Iterator[Document]:
+        for narrowing in self._finder.narrowings(references, criteria):
+            yield from self.store.query(both(self.lookup.query, criteria, narrowing), self._fields)
 
     def _match(self, document: Document, references: list[Reference]) -> Match:
         shown, key = self._shown(document), order_key(get_path(document, self.store.key))

@@ -104,6 +104,12 @@ class LocalStore(BSONStore):
         except StoreConfigurationError as error:
             self.logger.debug("%s stays without an index: %s", self.name, error)
 
+    def prepare_as_source(self, fields: Sequence[str]) -> None:
+        # Such an index refuses no document and conflicts with no other.
+        if self.exists():  # or an index would make a mistyped name look real
+            for field in fields:
+                self.prepare([field], unique=False)
+
     def _find(self, criteria: Criteria, hint: Order = None) -> Iterator[Found]:
         documents, field = self._documents, as_order(hint)[0][0] if hint else self.key
         if hint and (field,) not in documents.indexes():

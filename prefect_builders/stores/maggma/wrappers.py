@@ -199,5 +199,11 @@ class MethodWrapper(Wrapper):
             self._index_on_server(self._server, field)
         return None
 
+    def lacks_index(self, fields: Sequence[str]) -> bool:
+        return bool(self._server and self._server.lacks_index(fields))
+
+    def index_advice(self, fields: Sequence[str]) -> str:
+        return self._server.index_advice(fields) if self._server else ""
+
     def _index_on_server(self, server: MongoStore, field: str) -> None:
         server.ensure_index(field)

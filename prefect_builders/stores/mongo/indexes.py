@@ -2,6 +2,9 @@
 
 Keys are exact, so they are ordered and written under the simple collation. Queries are not: they
 use the collection's own. A collection that has one therefore gets an index of each kind.
+
+MongoDB refuses an index that differs from another only in its name, or that has another's name.
+So an index that nobody asked for has a name and a form that the application is not likely to use.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +21,8 @@ from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, TRANSIENT_C
 
 SIMPLE = {"locale": "simple"}
 UNKNOWN: Document = {"locale": None}
+OUR_PREFIX = "builders_"
+OUR_FIELDS = "_build."
 
 
 class Indexes:
@@ -94,22 +99,49 @@ class Indexes:
             return list(_stages(plan.get("queryPlanner", {}).get("winningPlan")))
         return []
 
+    def would_scan(self, fields: Sequence[str]) -> bool:
+        """Whether the server plans to read every document to find values of these fields."""
+        stages = self.plan(filter={field: {"$in": ["a", "b"]} for field in fields})
+        return any(stage["stage"] == "COLLSCAN" for stage in stages)
+
+    def belong_to_a_target(self) -> bool:
+        """Whether a builder has indexed its marks here, so that the collection is ours."""
+        return any(field.startswith(OUR_FIELDS) for index in self.all for field in index["key"])
+
     def ensure(self, field: str, unique: bool = False) -> bool:
-        """Try to have an index that serves queries, which use the collection's collation."""
+        """Try to have the index that a user asks for, under its usual name."""
         if unique:
             return self.is_unique(field, None) or self._create([field], unique=True)
-        return bool(self.starting_with([field], self.default_collation)) or self._create([field])
+        found = self.starting_with([field], self.default_collation)
+        if any(not index["name"].startswith(OUR_PREFIX) for index in found):
+            return True
+        return self._create([field])
+
+    def ensure_for_queries(self, field: str) -> None:
+        """Try to have an index that serves queries, which use the collection's collation."""
+        if not self.starting_with([field], self.default_collation):
+            self._create_unasked([field])
 
     def create_exact(self, fields: Sequence[str], **options: Any) -> bool:
-        return self._create(fields, **options, **({"collation": SIMPLE} if self.exact else {}))
+        """Try to add an index that serves exact matches."""
+        if self.exact:
+            options["collation"] = SIMPLE
+        return self._create_unasked(fields, **options)
 
     def create_unique(self, field: str) -> bool:
         """Try to make a key unique. Documents without it do not count as duplicates."""
         return self.create_exact([field], unique=True, sparse=True)
 
-    def _create(self, fields: Sequence[str], **options: Any) -> bool:
+    def _create_unasked(self, fields: Sequence[str], **options: Any) -> bool:
+        if any(field.startswith(OUR_FIELDS) for field in fields):
+            return self._create(fields, **options)
+        if not options.get("unique"):  # A unique index stands apart by being sparse.
+            fields = with_id(fields)
+        return self._create(fields, OUR_PREFIX, **options)
+
+    def _create(self, fields: Sequence[str], prefix: str = "", **options: Any) -> bool:
         """Try to add an index, under another name if one with other options has the usual one."""
-        name = "_".join(f"{field}_1" for field in fields)
+        name = prefix + "_".join(f"{field}_1" for field in fields)
         while name in (index["name"] for index in self.all):
             name += "_unique" if options.get("unique") else "_full"
         model = IndexModel([(field, 1) for field in fields], name=name, **options)
@@ -119,7 +151,8 @@ class Indexes:
             if error.code in TRANSIENT_CODES:
                 raise
             if error.code == OUTSIDE_STABLE_API and options.pop("sparse", False):
-                return self._create(fields, **options, partialFilterExpression=_having(fields[0]))
+                options["partialFilterExpression"] = _having(fields[0])
+                return self._create(fields, prefix, **options)
             self.refusal = (error.details or {}).get("errmsg", "")
             return False
         self.all = self._list()
@@ -134,6 +167,11 @@ class Indexes:
                 if "commitQuorum" not in str(error):
                     raise
         self.collection.create_indexes([model])
+
+
+def with_id(fields: Sequence[str]) -> list[str]:
+    """The fields of an index that does the work of one on `fields`, and can exist beside it."""
+    return list(dict.fromkeys([*fields, "_id"]))
 
 
 def _collation(options: Any) -> Document:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -13,6 +14,7 @@ import bson
 from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
+from prefect_builders import limits
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.bson_store import BSONStore, Row
 from prefect_builders.stores.documents.arguments import (
@@ -33,9 +35,9 @@ from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.keep_open import is_kept_open
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.connector import Connector, login_arguments
-from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, translated
+from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, translated, unless_refused
 from prefect_builders.stores.mongo.feed import open_feed
-from prefect_builders.stores.mongo.indexes import Indexes
+from prefect_builders.stores.mongo.indexes import Indexes, with_id
 from prefect_builders.stores.mongo.login import Login, are_on_this_machine
 from prefect_builders.stores.mongo.reader import Reader
 from prefect_builders.stores.mongo.settings_files import read_db_file, read_launchpad_file
@@ -363,6 +365,36 @@ class MongoStore(BSONStore):
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
         with self._writing() as writer:
             writer.prepare(covering, unique=unique)
+
+    def prepare_as_source(self, fields: Sequence[str]) -> None:
+        # Building any index locks the collection, and so makes its writers wait for the oldest
+        # open transaction. Only the target of another builder has no writers but ours.
+        with self._writing() as writer:
+            if writer.indexes.belong_to_a_target():
+                for field in fields:
+                    writer.prepare([field], unique=False)
+
+    def lacks_index(self, fields: Sequence[str]) -> bool:
+        with self._using() as collection, unless_refused():
+            if collection.estimated_document_count() < limits.LARGE_COLLECTION:
+                return False
+            indexes = Indexes(collection, self._connected())
+            return indexes.would_scan(fields) and not indexes.would_scan(["_id"])
+        return False
+
+    def index_advice(self, fields: Sequence[str]) -> str:
+        with self._using() as collection:
+            if Indexes(collection, self._connected()).belong_to_a_target():
+                return ""
+        if not self.lacks_index(fields):
+            return ""
+        # On one field, as an index on two refuses a document that has a list in both.
+        pattern = json.dumps(dict.fromkeys(with_id(fields[:1]), 1))
+        return (
+            f"{self.name} has no index on {fields[0]!r}, so finding a few of its documents means "
+            "reading all. Runs leave the indexes of your collections to you. To make this one: "
+            f"db.getCollection({json.dumps(self.collection_name)}).createIndex({pattern})"
+        )
 
     def may_hold(self, field: str) -> bool:
         with self._reading() as reader:

@@ -170,7 +170,7 @@ class Writer:
             indexes.create_exact(fields)
         if indexes.exact:
             for field in dict.fromkeys([self.key, *fields[:1]] if unique else fields[:1]):
-                indexes.ensure(field)
+                indexes.ensure_for_queries(field)
 
     def _make_key_unique(self) -> bool:
         unique = self.key == "_id" or self.indexes.is_unique(self.key)

@@ -131,7 +131,7 @@ class TestThreeMembers:
         replicas.kill(secondaries[0])
         for each in (target, theirs):
             assert CopyBuilder(source, each).run(take_over=True).built == 10
-        assert "k_1" in source._collection.index_information()
+        assert "builders_k_1" in target._collection.index_information()
 
 
 def test_writes_wait_for_the_journal_beside_an_arbiter(needs_mongod, tmp_path, on):

@@ -64,7 +64,7 @@ def test_a_standalone_server_gives_columns_straight_from_their_index(mongo):
     commands = Commands()
     store = mongo("items", key="k", mongoclient_kwargs={"event_listeners": [commands]})
     store.update([{"k": "x"}, {"k": 2, "a": {"b": {"c": 1}}}, {"k": 1, "a": {"b": THEN}}])
-    store.prepare(["k", "a.b"])
+    store._collection.create_index(["k", "a.b"])
     assert list(store.columns(["k", "a.b"])) == [[[1, 2, "x"], [THEN, {"c": 1}, None]]]
     assert "returnKey" in str(commands.sent)
 

@@ -160,7 +160,7 @@ def test_prepare_beside_maggmas_index(store, commands):
     put(store, [{"k": 1}], new=True)
     assert [next(iter(sent)) for sent in commands.sent] == ["listIndexes", "listIndexes", "insert"]
     assert list(store.scan("k", ["last_updated"])) == [{"k": 1, "last_updated": None}]
-    assert commands.sent[-1]["hint"] == "k_1_last_updated_1"
+    assert commands.sent[-1]["hint"] == "builders_k_1_last_updated_1__id_1"
 
 
 def test_prepare_with_duplicates_keeps_them(store):
@@ -168,7 +168,7 @@ def test_prepare_with_duplicates_keeps_them(store):
     store.prepare([])
     put(store, [{"k": 1}], new=True)
     assert store.count() == 2
-    assert "k_1" in store._collection.index_information()
+    assert "builders_k_1__id_1" in store._collection.index_information()
 
 
 @pytest.mark.parametrize(
