@@ -14,7 +14,17 @@ from prefect_builders.engine.report import Counts, Report
 from prefect_builders.incremental.records import Records
 
 MOST_PASSES = 5
-_OF_EVERY_PASS = ("built", "kept", "gone", "deleted", "new_orphans", "calls", "saved", "chunks")
+_OF_EVERY_PASS = (
+    "built",
+    "kept",
+    "gone",
+    "deleted",
+    "moved",
+    "new_orphans",
+    "calls",
+    "saved",
+    "chunks",
+)
 
 
 class Overlapped(Report):

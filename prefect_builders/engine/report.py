@@ -42,6 +42,8 @@ class Counts:
         Planned items that had nothing to build: their source had gone, or the builder dropped them.
     deleted, orphans : int
         Target documents that were removed, and orphans that were left in place.
+    moved : int
+        Those of the `deleted` that are kept in `<target>._removed`.
     new_orphans : int
         The orphans whose mark this run changed, which is news for builders downstream.
     failed_earlier : int
@@ -71,6 +73,7 @@ class Counts:
     kept: int = 0
     gone: int = 0
     deleted: int = 0
+    moved: int = 0
     orphans: int = 0
     new_orphans: int = 0
     failed_earlier: int = 0
@@ -121,7 +124,8 @@ class Report(Counts):
             "mapped": self.mapped,
             "kept": self.kept,
             "gone": self.gone,
-            "deleted": self.deleted,
+            "deleted": self.deleted - self.moved,
+            "moved to _removed": self.moved,
             "orphaned": self.orphans,
             "failed in earlier runs": self.failed_earlier,
             "left out (failed upstream)": self.left_out,

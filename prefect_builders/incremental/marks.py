@@ -99,6 +99,11 @@ def is_failure(document: Document) -> bool:
     return "_bt" in document and "error" in document and document.get("state") == "failed"
 
 
+def is_placeholder(document: Document) -> bool:
+    """Whether the document only records that a flat map's item has no outputs."""
+    return bool(tag_of(document)) and document[FIELD].get("of") == 0
+
+
 def is_live(document: Document) -> bool:
     """Whether the document counts downstream, as failure records and marked orphans do not."""
     if tag := tag_of(document):

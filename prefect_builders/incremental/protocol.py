@@ -17,7 +17,7 @@ class Plannable(Protocol):
     version: Any
     logger: logging.Logger
     retry_failed: bool
-    delete_orphans: bool
+    delete_orphans: bool | None
     archive: bool
     max_delete: float
 

@@ -70,7 +70,9 @@ def _check_flags(kind: Any, given: dict[str, Any], path: Path) -> None:
     constructors = [base.__init__ for base in getattr(kind, "__mro__", ())]
     for constructor in filter(inspect.isfunction, constructors):
         for name, parameter in inspect.signature(constructor).parameters.items():
-            flag = isinstance(parameter.default, bool) and "str" not in str(parameter.annotation)
+            annotation = str(parameter.annotation)
+            takes_a_flag = isinstance(parameter.default, bool) or "bool" in annotation
+            flag = takes_a_flag and "str" not in annotation
             if flag and isinstance(given.get(name), str):
                 raise ConfigurationError(
                     f"{path}: {name} of {kind.__name__} is the text {given[name]!r}. "

@@ -103,7 +103,7 @@ class Progress:
             )
 
 
-_WORK = ("built", "mapped", "gone", "deleted", "new_orphans")
+_WORK = ("built", "mapped", "gone", "deleted", "moved", "new_orphans")
 
 
 def work_in(counts: Counts) -> Counts:

@@ -185,11 +185,6 @@ class Round(TemplateRun):
         self._carryover.refused |= bool(refusal)
         return refusal
 
-    @property
-    def _may_delete(self) -> bool:
-        """An item that keeps failing must not hold up the deletion of others."""
-        return not self.counts.errors
-
     def finalize(self) -> Report:
         report = super().finalize()
         if report.slowest:

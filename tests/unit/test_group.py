@@ -54,7 +54,7 @@ def test_a_member_leaves_the_query(pair):
 def test_a_vanished_group_is_an_orphan_until_a_member_returns_elsewhere(pair):
     source, target = pair
     source.remove_docs({"g": 0})
-    assert Sum(*pair).run().orphans == 1
+    assert Sum(*pair, delete_orphans=False).run().orphans == 1
     source.update({"k": 2, "a": 1, "g": 1})
     assert Sum(*pair).run().deleted == 1
     assert sums(target) == {1: 13}

@@ -283,7 +283,7 @@ def test_plan_gives_reasons_and_writes_nothing(mongo):
     source.update({"k": 9, "a": 1})
     plan = Multiply(source, target).plan()
     assert plan.samples == {"changed": [1], "orphan": [2], "failed": [5], "new": [9]}
-    assert (plan.to_build, plan.to_delete, plan.unchanged) == (3, 0, 3)
+    assert (plan.to_build, plan.to_delete, plan.unchanged) == (3, 1, 3)
 
 
 def test_a_view_is_a_read_only_source_with_no_indexes(mongo):

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from prefect_builders import ConfigurationError, CopyBuilder
@@ -19,7 +21,7 @@ def test_orphans_are_counted_or_deleted(pair):
     Multiply(*pair, query={"g": 0}).run()
     pair[0].remove_docs({"k": 0})
     edit(pair[0], 2, g=1)
-    assert Multiply(*pair, query={"g": 0}).run().orphans == 2
+    assert Multiply(*pair, query={"g": 0}, delete_orphans=False).run().orphans == 2
     assert Multiply(*pair, query={"g": 0}, delete_orphans=True).run().deleted == 2
     assert keys(pair[1]) == [4]
 
@@ -84,13 +86,67 @@ def test_a_dropped_source_is_refused_but_an_emptied_one_is_not(mongo):
     assert builder.run().deleted == 6
 
 
-def test_orphans_stay_after_a_failed_run(pair):
-    builder = Multiply(*pair, delete_orphans=True)
+@pytest.mark.parametrize("delete_orphans", [None, True])
+def test_a_failed_item_holds_back_no_removal(pair, delete_orphans):
+    builder = Multiply(*pair, delete_orphans=delete_orphans)
     builder.run()
     pair[0].remove_docs({"k": 0})
     edit(pair[0], 1, a=None)
     report = builder.run()
-    assert (report.failed, report.deleted, report.orphans) == (1, 0, 1)
+    assert (report.failed, report.deleted, report.orphans) == (1, 1, 0)
+    assert keys(pair[1]) == [1, 2, 3, 4, 5]
+
+
+def removed(target):
+    with closing(target.sibling("_removed", target.key)) as store:
+        return list(store.query())
+
+
+def test_by_default_an_orphan_moves_out_whole(pair):
+    source, target = pair
+    builder = Multiply(source, target)
+    builder.run()
+    before = target.query_one({"k": 2})
+    source.remove_docs({"k": 2})
+    assert builder.plan().to_delete == 1
+    report = builder.run()
+    assert (report.deleted, report.moved, report.orphans) == (1, 1, 0)
+    assert "1 moved to _removed" in report.summary()
+    assert keys(target) == [0, 1, 3, 4, 5]
+    [moved] = removed(target)
+    assert moved["_build"].pop("orphaned")
+    assert {name: moved[name] for name in before} == before
+
+
+def test_a_key_that_is_removed_twice_keeps_its_last_version(pair):
+    source, target = pair
+    for a in (7, 8):
+        source.update({"k": 9, "a": a, "g": 0})
+        Multiply(source, target).run()
+        source.remove_docs({"k": 9})
+        Multiply(source, target).run()
+    assert [(doc["k"], doc["a"]) for doc in removed(target)] == [(9, 16)]
+
+
+def test_marked_orphans_move_out_once_the_builder_says_nothing(pair):
+    Multiply(*pair).run()
+    pair[0].remove_docs({"k": 2})
+    assert Multiply(*pair, delete_orphans=False).run().orphans == 1
+    assert (keys(pair[1]), removed(pair[1])) == ([0, 1, 2, 3, 4, 5], [])
+    assert Multiply(*pair).run().moved == 1
+    assert keys(pair[1]) == [0, 1, 3, 4, 5]
+
+
+def test_deleted_orphans_leave_no_copy(pair):
+    Multiply(*pair).run()
+    pair[0].remove_docs({"k": 2})
+    assert Multiply(*pair, delete_orphans=True).run().moved == 0
+    assert removed(pair[1]) == []
+
+
+def test_text_is_no_answer_for_delete_orphans(pair):
+    with pytest.raises(ConfigurationError, match="Write True or False"):
+        Multiply(*pair, delete_orphans="no")
 
 
 def test_a_little_overlap_does_not_make_two_builders_one(pair, any_store):

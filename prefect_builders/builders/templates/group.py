@@ -43,7 +43,7 @@ class GroupBuilder(Template):
         timeout: float = 0,
         store_process_time: bool = True,
         retry_failed: bool = True,
-        delete_orphans: bool = False,
+        delete_orphans: bool | None = None,
         grouping_keys: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:

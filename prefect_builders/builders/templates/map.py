@@ -56,7 +56,7 @@ class MapBuilder(Template):
         target: Store,
         query: Document | None = None,
         projection: list[str] | None = None,
-        delete_orphans: bool = False,
+        delete_orphans: bool | None = None,
         timeout: float = 0,
         store_process_time: bool = True,
         retry_failed: bool = True,

@@ -40,9 +40,9 @@ class Template(IncrementalBuilder):
 
     Parameters
     ----------
-    delete_orphans : bool
-        Remove target documents whose source is gone or has left the query. Otherwise they are
-        marked, and builders downstream leave them out.
+    delete_orphans : bool, optional
+        What becomes of a target document whose source is gone or has left the query. By default it
+        moves to `<target>._removed`. True deletes it. False marks it and leaves it in the target.
     timeout : float
         Seconds after which an item is killed and recorded as failed. 0 is no limit.
     concurrency : int, optional
@@ -71,7 +71,7 @@ class Template(IncrementalBuilder):
         target: Store,
         query: Document | None = None,
         projection: list[str] | None = None,
-        delete_orphans: bool = False,
+        delete_orphans: bool | None = None,
         timeout: float = 0,
         store_process_time: bool = True,
         retry_failed: bool = True,
@@ -93,6 +93,10 @@ class Template(IncrementalBuilder):
             retry_failed=retry_failed,
             **kwargs,
         )
+        if isinstance(delete_orphans, str):
+            raise ConfigurationError(
+                f"delete_orphans is the text {delete_orphans!r}. Write True or False."
+            )
         if self.archive and delete_orphans:
             raise ConfigurationError("archive=True keeps what delete_orphans=True would remove.")
 

@@ -9,6 +9,8 @@ from typing import Any, Literal
 from prefect_builders.engine.report import place_in
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.target import orphans
+from prefect_builders.incremental.target.orphans import OrphanPolicy
 from prefect_builders.stores.documents.values import Document
 
 State = Literal["up to date", "waiting", "stale", "failed", "orphan", "left out"]
@@ -83,7 +85,9 @@ def _will_be_deleted(records: Records, facts: Facts) -> bool:
 
 def _fate(records: Records, facts: Facts) -> str:
     if _will_be_deleted(records, facts):
-        return "the next run that ends well deletes it"
+        return "the next run deletes it"
+    if OrphanPolicy.of(records.builder) is OrphanPolicy.MOVE:
+        return f"the next run moves it to {records.target.name}.{orphans.SUFFIX}"
     if records.builder.archive:
         return "it goes on counting, as the builder is an archive"
     if any(map(marks.is_live, facts.documents)):

@@ -18,6 +18,7 @@ from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.target.flat import OVERWRITTEN
 from prefect_builders.incremental.target.kept import inherit, keep
 from prefect_builders.incremental.target.leftovers import Fate, settle_leftovers
+from prefect_builders.incremental.target.orphans import OrphanPolicy
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -50,23 +51,27 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
         records.failure_log.remove(keys)
 
 
-def remove_leftovers(
-    plan: Planned, keys: Iterable[Any], deleting: bool, holding: bool = False
-) -> Counts:
+def remove_leftovers(plan: Planned, keys: Iterable[Any], holding: bool = False) -> Counts:
+    """Remove or mark the documents of these items, as the builder says. See `sort_leftovers`."""
     fates = Counter[Fate]()
     for page in pages(keys):
-        fates += settle_leftovers(plan.records, page, deleting, plan.tag, holding)
-    deleted = fates[Fate.DELETE] + fates[Fate.DISCARD]
-    marked = fates[Fate.MARK] + fates[Fate.ARCHIVE]
-    return Counts(deleted=deleted, orphans=fates.total() - deleted, new_orphans=marked)
+        fates += settle_leftovers(plan.records, page, plan.tag, holding)
+    deleted = fates[Fate.DELETE] + fates[Fate.MOVE] + fates[Fate.DISCARD]
+    return Counts(
+        deleted=deleted,
+        moved=fates[Fate.MOVE],
+        orphans=fates.total() - deleted,
+        new_orphans=fates[Fate.MARK] + fates[Fate.ARCHIVE],
+    )
 
 
-def standing_orphans(plan: Planned, deleting: bool) -> Counts:
-    """Those that an earlier run marked, and that no feed names. Only deleting has to find them."""
-    count, target = plan.findings.standing_orphans, plan.records.target
-    if not (count and deleting):
-        return Counts(orphans=count)
-    return remove_leftovers(plan, target.items_of(target.owner, "(orphan|archived)"), deleting)
+def settle_standing_orphans(plan: Planned) -> Counts:
+    """Count the orphans that an earlier run marked and no feed names, or else remove them."""
+    count = plan.findings.standing_orphans
+    target = plan.records.target
+    if count and OrphanPolicy.of(plan.records.builder).removes:
+        return remove_leftovers(plan, target.items_of(target.owner, "(orphan|archived)"))
+    return Counts(orphans=count)
 
 
 def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: int) -> Document:

@@ -245,17 +245,16 @@ class TemplateRun(Run):
     def _check_and_remove_leftovers(self) -> None:
         """Leftovers are marked first, so that the checks see the target as it would be without."""
 
-        def settle(deleting: bool, holding: bool) -> Counts:
+        def settle(holding: bool) -> Counts:
             keys = chain(self.plan.findings.leftovers, self._vanished)
-            return bookkeeping.remove_leftovers(self.plan, keys, deleting, holding)
+            return bookkeeping.remove_leftovers(self.plan, keys, holding)
 
-        marked = settle(deleting=False, holding=True) if self.checks.listed else Counts()
+        marked = settle(holding=True) if self.checks.listed else Counts()
         self._run_checks()
         if self.counts.failed_checks:
-            self.counts += marked + bookkeeping.standing_orphans(self.plan, deleting=False)
+            self.counts += marked + Counts(orphans=self.plan.findings.standing_orphans)
             return
-        deleting = self.builder.delete_orphans and self._may_delete
-        last = settle(deleting, holding=False) + bookkeeping.standing_orphans(self.plan, deleting)
+        last = settle(holding=False) + bookkeeping.settle_standing_orphans(self.plan)
         newly = min(marked.new_orphans, last.orphans)
         self.counts += last + Counts(deleted=marked.deleted, new_orphans=newly)
 
@@ -266,10 +265,6 @@ class TemplateRun(Run):
     def _run_checks(self) -> None:
         view = LiveView(self.plan.records.target.store)
         self.counts += Counts(checks=self.checks.run([view], self.options.take_over))
-
-    @property
-    def _may_delete(self) -> bool:
-        return self.ok
 
     @property
     def _cut_short(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import filterfalse
@@ -26,6 +26,7 @@ from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.planner.findings import Status
 from prefect_builders.incremental.target.keyed import Output
+from prefect_builders.incremental.target.orphans import OrphanPolicy
 from prefect_builders.incremental.target.unique_values import (
     DUPLICATE_ADVICE,
     remove_blocking_leftovers,
@@ -147,22 +148,43 @@ class ResultWriter:
         return refused
 
     def _put(self, rows: list[tuple[int, Encoded]], new: bool) -> dict[int, str]:
-        """A row that a unique index refuses is tried again once what held its value has gone."""
+        """Write rows, each with the index of its output, and say why some outputs were refused.
+
+        A row that a unique index refuses is tried again, as what held its value may have gone. That
+        goes on while the blocked rows become fewer, and once more after leftovers were removed.
+        """
+        refused: dict[int, str] = {}
+        has_made_room = False
+        while True:
+            blocked: list[tuple[int, Encoded, Duplicate]] = []
+            for index, why in self._refusals([row for _, row in rows], new).items():
+                at, row = rows[index]
+                if isinstance(why, Duplicate):
+                    blocked.append((at, row, why))
+                else:
+                    refused[at] = why
+            if not blocked:
+                return refused
+            is_stuck = len(blocked) == len(rows)
+            if is_stuck and (has_made_room or not self._make_room(blocked)):
+                return refused | {at: why + DUPLICATE_ADVICE for at, _, why in blocked}
+            has_made_room = is_stuck
+            rows = [(at, row) for at, row, _ in blocked]
+
+    def _refusals(self, rows: list[Encoded], new: bool) -> Mapping[int, str]:
         try:
-            self.target.store.put([row for _, row in rows], new=new)
+            self.target.store.put(rows, new=new)
         except Refused as error:
-            reasons = error.reasons
-        else:
-            return {}
-        blocked = {index: why for index, why in reasons.items() if isinstance(why, Duplicate)}
-        refused = {rows[index][0]: why for index, why in reasons.items() if index not in blocked}
-        duplicates = [(rows[index][1], why) for index, why in blocked.items()]
-        deleting = self.builder.delete_orphans
-        freed = remove_blocking_leftovers(self.target, self._lineage, duplicates, deleting)
-        self._notify(Progress(counts=Counts(deleted=freed)))
-        if blocked and (freed or len(reasons) < len(rows)):
-            return refused | self._put([rows[index] for index in blocked], new)
-        return refused | {rows[index][0]: why + DUPLICATE_ADVICE for index, why in blocked.items()}
+            return error.reasons
+        return {}
+
+    def _make_room(self, blocked: list[tuple[int, Encoded, Duplicate]]) -> bool:
+        """Remove the leftovers that hold the unique values of these rows. False if none does."""
+        duplicates = [(row, why) for _, row, why in blocked]
+        policy = OrphanPolicy.of(self.builder)
+        removed, moved = remove_blocking_leftovers(self.target, self._lineage, duplicates, policy)
+        self._notify(Progress(counts=Counts(deleted=removed, moved=moved)))
+        return bool(removed)
 
     def _put_through_builder(self, outputs: dict[int, Output]) -> dict[int, str]:
         documents = [document for output in outputs.values() for document in output.documents]

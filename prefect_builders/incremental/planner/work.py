@@ -18,6 +18,7 @@ from prefect_builders.incremental.planner.foreign import ForeignDocuments
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.leftovers import Fate, sort_leftovers, too_many_removals
+from prefect_builders.incremental.target.orphans import OrphanPolicy, no_place_for_orphans
 from prefect_builders.pages import pages
 
 PARTS_NAMED = 5
@@ -78,11 +79,12 @@ def _has_other_keys(records: Records, options: PlanOptions) -> bool:
 
 
 def _count_leftovers(records: Records, findings: Findings) -> None:
-    deleting = records.builder.delete_orphans
     for page in pages(findings.leftovers):
-        for key, reason, fate in sort_leftovers(records, page, deleting, findings.replaced_owners):
+        for key, reason, fate in sort_leftovers(records, page, findings.replaced_owners):
+            if fate is Fate.MOVE and not records.lasting:
+                raise no_place_for_orphans(records.target)
             findings.count(reason, key)
-            findings.removals += fate in (Fate.DELETE, Fate.MARK)
+            findings.removals += fate in (Fate.DELETE, Fate.MOVE, Fate.MARK)
             if fate is not Fate.LEAVE:
                 findings.unsettled.add(key)
 
@@ -107,7 +109,9 @@ def _notes(records: Records, findings: Findings) -> Iterator[str]:
 
 def as_plan(records: Records, findings: Findings, reading: FeedReading) -> Plan:
     builder, counts = records.builder, findings.counts
-    deleted = counts[Reason.SUPERSEDED] + counts[Reason.ORPHAN] * builder.delete_orphans
+    deleted = counts[Reason.SUPERSEDED]
+    if OrphanPolicy.of(builder).removes:
+        deleted += counts[Reason.ORPHAN]
     work, samples, notes = len(findings.work), dict(findings.samples), tuple(findings.notes)
     unchanged = findings.unchanged
     return Plan(

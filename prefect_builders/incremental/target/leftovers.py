@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from enum import Enum, auto
 from typing import Any
@@ -13,13 +13,18 @@ from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.target.keyed import Target
+from prefect_builders.incremental.target.orphans import OrphanPolicy, move_out, no_place_for_orphans
 from prefect_builders.stores.documents.values import Document, order_key
 
 ALWAYS_REMOVABLE = 100
 
 
 class Fate(Enum):
+    """What a run does with one leftover item."""
+
     DELETE = auto()
+    MOVE = auto()
     DISCARD = auto()
     """It is only a failure record, so deleting it loses nothing."""
     MARK = auto()
@@ -28,40 +33,59 @@ class Fate(Enum):
 
 
 def sort_leftovers(
-    records: Records,
-    keys: Sequence[Any],
-    deleting: bool,
-    also_ours: Container[str] = (),
-    holding: bool = False,
+    records: Records, keys: Sequence[Any], also_ours: Container[str] = (), holding: bool = False
 ) -> Iterator[tuple[Any, Reason, Fate]]:
-    """What to do with each of these absent keys, if its document is still the builder's.
+    """Decide what to do with each of these absent keys, if its documents are still the builder's.
 
-    While `holding`, superseded documents are marked like orphans, and not deleted.
+    While `holding`, whatever would leave the target is only marked, so that checks can run first.
     """
-    target, archive = records.target, records.builder.archive
+    target = records.target
+    policy = OrphanPolicy.of(records.builder)
     superseded = set(map(order_key, records.lineage.superseded(keys, target.store)))
-    for key, text in target.tags(keys):
-        tag = marks.parse_tag(text) if text else None
-        if tag and tag.owner != target.owner and tag.owner not in also_ours:
-            continue
-        state = tag.state if tag else State.OK
+    for key, states in _own_states(target, keys, also_ours):
         reason = Reason.SUPERSEDED if order_key(key) in superseded else Reason.ORPHAN
-        if state is State.FAILED:
-            yield key, reason, Fate.DISCARD
-        elif deleting or (reason is Reason.SUPERSEDED and (archive or not holding)):
-            yield key, reason, Fate.DELETE
-        elif state is (State.ARCHIVED if archive else State.ORPHAN):
-            yield key, reason, Fate.LEAVE
-        else:
-            yield key, reason, Fate.ARCHIVE if archive else Fate.MARK
+        yield key, reason, _fate(policy, reason, states, holding)
+
+
+def _own_states(
+    target: Target, keys: Sequence[Any], also_ours: Container[str]
+) -> Iterable[tuple[Any, set[State]]]:
+    """Each key with the states of its documents. One without a mark counts as built."""
+    found: dict[Any, tuple[Any, set[State]]] = {}
+    for key, document in target.documents(keys, [marks.TAG]):
+        text = marks.tag_of(document)
+        tag = marks.parse_tag(text) if text else None
+        if tag is None or tag.owner == target.owner or tag.owner in also_ours:
+            _, states = found.setdefault(order_key(key), (key, set()))
+            states.add(tag.state if tag else State.OK)
+    return found.values()
+
+
+def _fate(policy: OrphanPolicy, reason: Reason, states: set[State], holding: bool) -> Fate:
+    if states == {State.FAILED}:
+        return Fate.DISCARD
+    if policy is OrphanPolicy.ARCHIVE:
+        if reason is Reason.SUPERSEDED:
+            return Fate.DELETE
+        return Fate.LEAVE if states == {State.ARCHIVED} else Fate.ARCHIVE
+    if not holding:
+        if reason is Reason.SUPERSEDED or policy is OrphanPolicy.DELETE:
+            return Fate.DELETE
+        if policy is OrphanPolicy.MOVE:
+            return Fate.MOVE
+    return Fate.LEAVE if states == {State.ORPHAN} else Fate.MARK
 
 
 def settle_leftovers(
-    records: Records, keys: Sequence[Any], deleting: bool, tag: Tag, holding: bool = False
+    records: Records, keys: Sequence[Any], tag: Tag, holding: bool = False
 ) -> Counter[Fate]:
-    """Delete or mark them. Each is checked again first: its source may have come back."""
-    fates = list(sort_leftovers(records, records.lineage.absent(keys), deleting, holding=holding))
-    records.target.delete([key for key, _, fate in fates if fate in (Fate.DELETE, Fate.DISCARD)])
+    """Remove or mark these items. Each is checked again first, as its source may have come back."""
+    target = records.target
+    by_fate = defaultdict[Fate, list[Any]](list)
+    for key, _, fate in sort_leftovers(records, records.lineage.absent(keys), holding=holding):
+        by_fate[fate].append(key)
+    if by_fate[Fate.MOVE] and not records.lasting:
+        raise no_place_for_orphans(target)
 
     def new_mark(key: Any, document: Document) -> Document:
         text = marks.tag_of(document)
@@ -73,9 +97,10 @@ def settle_leftovers(
             return mark | {"tag": str(new._replace(state=State.ARCHIVED))}
         return mark | {"tag": str(new._replace(state=State.ORPHAN)), "orphaned": datetime.now(UTC)}
 
-    changing = [key for key, _, fate in fates if fate in (Fate.MARK, Fate.ARCHIVE)]
-    records.target.rewrite_marks(changing, new_mark)
-    return Counter(fate for _, _, fate in fates)
+    move_out(target, by_fate[Fate.MOVE])
+    target.delete(by_fate[Fate.DELETE] + by_fate[Fate.DISCARD])
+    target.rewrite_marks(by_fate[Fate.MARK] + by_fate[Fate.ARCHIVE], new_mark)
+    return Counter({fate: len(some) for fate, some in by_fate.items()})
 
 
 def too_many_removals(records: Records, findings: Findings, gone: int = 0) -> str:
