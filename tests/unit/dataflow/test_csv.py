@@ -50,7 +50,7 @@ def load(tmp_path, executed):
         "Airports of 2013\n\n" + CLEAN,
         "Airports of 2013\n" + CLEAN,
         CLEAN.replace("\n", ",,\n"),
-        CLEAN.replace("1250", '"1,250"'),
+        CLEAN.replace("1250", "1 250"),
         CLEAN.replace("-40.25,", "-40.25,NA"),
         CLEAN.replace("35.5", "3.55E+01"),
         CLEAN.replace("-40.25", "(40.25)"),
@@ -128,6 +128,56 @@ def test_types_and_missing_values_on_request(load):
 def test_what_cannot_be_read_says_why(load, content, options, message):
     with pytest.raises(ConfigurationError, match=re.escape(message)):
         load(content, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "point", "comma"),
+    [
+        ('id,a,b\n1,1.250,"8,10"\n', 1.25, 1250),
+        ('id,a,b\n1,"1,250",8.1\n', 1250, 1.25),
+        ("id;a;b\n1;1.250;8.1\n", 1.25, 1250),
+        ("id\ta\tb\n1\t1,250\t8,1\n", 1250, 1.25),
+    ],
+)
+def test_no_column_decides_the_decimal_mark_of_another(load, content, point, comma):
+    with pytest.raises(ConfigurationError, match=f"column 'a': .* could be {point} or {comma}"):
+        load(content)
+    assert [load(content, decimal=mark)["a"][0] for mark in ".,"] == [point, comma]
+
+
+def test_a_column_shows_its_own_decimal_mark(load):
+    table = load("a;b\n1.250;1.250\n8.1;8,1\n")
+    assert table.to_dict("list") == {"a": [1.25, 8.1], "b": [1250, 8.1]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1,Ann\n2,Bo\n",
+        "Ann,8.5\nBo,\n",
+        "Ann;2013-01-02\nBo;2013-01-03\n",
+        "Ann,Oslo\nBo,Oslo\n",
+        "7\n8\n",
+    ],
+)
+def test_a_file_without_a_header_loses_no_row(load, content):
+    with pytest.raises(ConfigurationError, match=r"line 1 could be the header or data.*rows=0"):
+        load(content)
+    assert len(load(content, header_rows=0)) == 2
+    assert len(load(content, header_rows=1)) == 1
+
+
+def test_without_a_header_the_columns_are_numbered_and_no_row_is_a_title(load):
+    table = load("x,,\ny,007,2\n", header_rows=0, types={"column_2": "number"})
+    assert list(table.columns) == ["column_1", "column_2", "column_3"]
+    assert table.iloc[1].tolist() == ["y", 7, 2]
+    with pytest.raises(ConfigurationError, match="line 1 has 2 cells, and line 2 has 3"):
+        load("1,2\n3,4,5\n", header_rows=0)
+
+
+def test_years_may_name_columns(load):
+    assert list(load("land,2019,2020\nNO,1,2\n", header_rows=1).columns) == ["land", "2019", "2020"]
+    assert list(load("2019 sales,Q1,3rd\n1,1,2\n").columns) == ["2019 sales", "Q1", "3rd"]
 
 
 def test_a_footer_can_be_left_out_or_kept(load):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import pandas as pd
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt
 
 from prefect_builders.dataflow.node import InputNode, OutputNode
 from prefect_builders.dataflow.nodes.pandas.column_names import (
@@ -50,7 +50,7 @@ class PandasCSVLoader(InputNode):
     delimiter : str, optional
         By default it is found: a comma, a semicolon, a tab or a bar.
     decimal : "." or ",", optional
-        The decimal mark. It is needed only if the numbers could be read both ways.
+        The decimal mark. It is needed if all of a column's numbers could be read both ways.
     encoding : str
         The file's encoding.
     skip_rows : int
@@ -65,7 +65,8 @@ class PandasCSVLoader(InputNode):
         Texts that mean a missing value in every column, as an empty cell does.
     header_rows : int, optional
         The number of rows that the header has. The first gives the names, and the others are left
-        out. A row of units under the names is refused without it.
+        out. With 0, the columns are `column_1`, `column_2` and so on. Without it, a header that
+        looks like data is refused, and so is a row of units under the names.
 
     Output
     ------
@@ -100,7 +101,7 @@ class PandasCSVLoader(InputNode):
             na_values=KeyValueParameter("na_values", list[str], na_values or []),
             decimal=KeyValueParameter("decimal", Literal[".", ","], decimal),
             date_format=KeyValueParameter("date_format", str, date_format),
-            header_rows=KeyValueParameter("header_rows", PositiveInt, header_rows),
+            header_rows=KeyValueParameter("header_rows", NonNegativeInt, header_rows),
         )
         self.parameters.add_group(
             "table", ["delimiter", "encoding", "skip_rows", "skip_footer", "header_rows"]

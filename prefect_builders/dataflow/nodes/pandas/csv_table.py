@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from prefect_builders.builders import grouper
 from prefect_builders.dataflow.nodes.pandas.column_names import require_distinct
+from prefect_builders.dataflow.nodes.pandas.csv_units import as_quantity
 from prefect_builders.errors import ConfigurationError
 
 MAX_BYTES = 2**30
@@ -27,6 +28,7 @@ SAMPLE_LINES = 100
 FOOTER_LINES = 5
 PAGE = 5_000
 _DIGIT = re.compile(r"\d")
+_DATE_OR_TIME = re.compile(r"\d+[-/.:]\d+[-/.:+\dTZ ]*")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
@@ -63,7 +65,7 @@ def read_table(
             body = (
                 _without_totals(rows) if skip_footer is None else _without_last(rows, skip_footer)
             )
-            return _table(body, delimiter, header_rows or 1)
+            return _table(body, delimiter, header_rows)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise ConfigurationError(f"{error.strerror}.") from None
     except UnicodeError:
@@ -188,32 +190,72 @@ def _header_position(first: list[Row]) -> int:
     return start
 
 
-def _table(rows: Iterator[Row], delimiter: str, header_rows: int) -> Table:
+def _table(rows: Iterator[Row], delimiter: str, header_rows: int | None) -> Table:
     first = list(islice(rows, SAMPLE_LINES))
     if not first:
         raise ConfigurationError("it is empty.")
+    if header_rows == 0:
+        return _table_without_header(first[0], chain(first, rows), delimiter)
     start = _header_position(first)
     header_line, header = first[start]
+    if header_rows is None:
+        _refuse_data_as_header(first[start], first[start + 1 :])
     names = [name.strip() for name in header]
     width = max(at for at, name in enumerate(names, 1) if name)
-    columns, lines = [list[str]() for _ in range(width)], list[int]()
-    for page in grouper(islice(chain(first, rows), start + header_rows, None), PAGE):
-        for line, row in page:
-            _check_row(line, row, names[:width], header_line)
-        lines += (line for line, _ in page)
-        for column, cells in zip(columns, zip(*(r for _, r in page), strict=False), strict=False):
-            column += map(sys.intern, cells)  # most cells repeat, so this saves most of the memory
+    body = islice(chain(first, rows), start + (header_rows or 1), None)
+    checked = _without_second_header(body, names[:width])
+    columns, lines = _by_column(checked, width, f"the header on line {header_line}")
     return Table(_named(names, columns, header_line), lines, delimiter)
 
 
-def _check_row(line: int, row: list[str], names: list[str], header_line: int) -> None:
-    if len(row) < len(names) or any(map(str.strip, row[len(names) :])):
-        raise ConfigurationError(
-            f"the header on line {header_line} has {len(names)} cells, and line {line} has "
-            f"{len(row)}. Correct it, or give skip_rows or skip_footer to leave lines out."
-        )
-    if row[0].strip() == names[0] and [cell.strip() for cell in row[: len(names)]] == names:
-        raise ConfigurationError(f"line {line} repeats the header. Remove it.")
+def _table_without_header(top: Row, rows: Iterator[Row], delimiter: str) -> Table:
+    line, cells = top
+    columns, lines = _by_column(rows, len(cells), f"line {line}")
+    named = {f"column_{place}": column for place, column in enumerate(columns, 1)}
+    return Table(named, lines, delimiter)
+
+
+def _refuse_data_as_header(header: Row, below: list[Row]) -> None:
+    """Refuse a header with a number, a date, or a text that its own column has again."""
+    line, names = header
+    others = [row for _, row in below if row != names]
+    for place, name in enumerate(map(str.strip, names)):
+        repeated = any(row[place].strip() == name for row in others if place < len(row))
+        if name and (repeated or _is_value(name)):
+            raise ConfigurationError(
+                f"line {line} could be the header or data, as it has {name[:80]!r}. Give "
+                "header_rows=1 if it names the columns, or header_rows=0 if there is no header."
+            )
+
+
+def _is_value(text: str) -> bool:
+    if quantity := as_quantity(text):
+        return quantity.has_symbol or not quantity.unit
+    return bool(_DATE_OR_TIME.fullmatch(text))
+
+
+def _without_second_header(rows: Iterator[Row], names: list[str]) -> Iterator[Row]:
+    for line, row in rows:
+        if row[0].strip() == names[0] and [cell.strip() for cell in row[: len(names)]] == names:
+            raise ConfigurationError(f"line {line} repeats the header. Remove it.")
+        yield line, row
+
+
+def _by_column(rows: Iterator[Row], width: int, model: str) -> tuple[list[list[str]], list[int]]:
+    """Return the cells by column, and each row's line. `model` names the line that has `width`."""
+    columns = [list[str]() for _ in range(width)]
+    lines = []
+    for page in grouper(rows, PAGE):
+        for line, row in page:
+            if len(row) < width or any(map(str.strip, row[width:])):
+                raise ConfigurationError(
+                    f"{model} has {width} cells, and line {line} has {len(row)}. "
+                    "Correct it, or give skip_rows or skip_footer to leave lines out."
+                )
+            lines.append(line)
+        for column, cells in zip(columns, zip(*(r for _, r in page), strict=False), strict=False):
+            column += map(sys.intern, cells)  # most cells repeat, so this saves most of the memory
+    return columns, lines
 
 
 def _named(names: list[str], columns: list[list[str]], line: int) -> dict[str, list[str]]:

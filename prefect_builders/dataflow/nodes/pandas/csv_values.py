@@ -17,6 +17,8 @@ from prefect_builders.dataflow.nodes.pandas.large_integers import has_large_inte
 from prefect_builders.errors import ConfigurationError
 
 ColumnType = Literal["text", "number", "boolean", "date"]
+Readings = dict[str, dict[str, Any]]
+"""For each decimal mark that fits a column, the value of each of its texts."""
 NO_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 """What stands for a missing value in a column that is not text."""
 MAX_NON_NUMBERS = 3
@@ -40,11 +42,10 @@ class ColumnParser:
         if may_have_units:
             self._refuse_unit_rows(texts)
         numbers = {name: self._as_numbers(name, texts[name]) for name in texts}
-        # A column that can be read in one way only shows which decimal mark the file uses.
-        marks = {mark for readings in numbers.values() if len(readings) == 1 for mark in readings}
+        self._refuse_unclear_decimals(numbers)
         columns = {}
         for name, cells in self.table.columns.items():
-            values, dtype = self._values(name, texts[name], numbers[name], marks)
+            values, dtype = self._values(name, texts[name], numbers[name])
             column = list(map(values.get, cells))
             if dtype == "int64" and None in column:
                 dtype = "Int64"
@@ -70,7 +71,7 @@ class ColumnParser:
     def _is_present(self, text: str) -> bool:
         return bool(text) and text.strip() not in self.na_values
 
-    def _as_numbers(self, name: str, texts: list[str]) -> dict[str, dict[str, Any]]:
+    def _as_numbers(self, name: str, texts: list[str]) -> Readings:
         """The column as numbers, for each decimal mark that fits it."""
         wanted = self.types.get(name)
         if wanted != "number" and (wanted or not texts):
@@ -92,19 +93,19 @@ class ColumnParser:
         return {text: number for text, number in bare.items() if number not in NO_NUMBER}
 
     def _values(
-        self, name: str, texts: list[str], readings: dict[str, dict[str, Any]], marks: set[str]
+        self, name: str, texts: list[str], readings: Readings
     ) -> tuple[dict[str, Any], str | None]:
         """The value of each text that has one, and the column's dtype if pandas needs telling."""
         wanted = self.types.get(name)
         if readings:
-            values = self._choose(name, readings, marks)
+            values = readings["."] if "." in readings else readings[","]
             if float not in map(type, values.values()):
                 return values, "int64"
             return values, "object" if has_large_integers(values.values()) else "float64"
         if wanted == "number":
-            mark = self.decimal or min(marks, default=".")
             bare = self._without_unit(name, texts)
-            bad = next(text for text in bare if not as_numbers([bare[text]], mark, False))
+            number = self._non_numbers(bare.values())[0]
+            bad = next(text for text in bare if bare[text] == number)
             raise self._error(name, bad, "is not a number. Correct it, or add it to na_values.")
         if wanted == "date":
             hint = f"does not fit {self.date_format}." if self.date_format else _NOT_ISO
@@ -120,7 +121,7 @@ class ColumnParser:
             return self._parse(name, texts, lambda text: BOOLEANS[text.lower()], hint), "boolean"
         if not wanted:
             self._check_units(name, texts)
-            self._check_text(name, texts, marks)
+            self._check_text(name, texts)
         return {
             text: text for text in set(self.table.columns[name]) if self._is_present(text)
         }, None
@@ -145,11 +146,9 @@ class ColumnParser:
         if len(found) > 1 and len({each.unit for each in found.values()}) == 1:
             self.warn(str(error))
 
-    def _check_text(self, name: str, texts: list[str], marks: set[str]) -> None:
+    def _check_text(self, name: str, texts: list[str]) -> None:
         """A column of numbers that a stray cell or two make text is most likely a mistake."""
-        mark = self.decimal or min(marks, default=".")
-        others = (text for text in texts if not as_numbers([text], mark, strict=False))
-        non_numbers = list(islice(others, MAX_NON_NUMBERS + 1))
+        non_numbers = self._non_numbers(texts)
         if not 0 < len(non_numbers) <= min(MAX_NON_NUMBERS, len(texts) // 2):
             return
         advice = "Correct it, or add it to na_values."
@@ -158,20 +157,30 @@ class ColumnParser:
         problem = f"makes the whole column text. {advice} If it is text, say so in types."
         self.warn(str(self._error(name, non_numbers[0], problem)))
 
-    def _choose(
-        self, name: str, readings: dict[str, dict[str, Any]], marks: set[str]
-    ) -> dict[str, Any]:
-        first, *others = readings.values()
-        if not others or first == others[0]:
-            return first
-        if len(marks) == 1:
-            return readings[min(marks)]
-        text = next(text for text in first if first[text] != others[0][text])
-        if self.table.delimiter == "," and not any("," in text for text in first):
-            return readings["."]
-        raise self._error(
-            name, text, f'could be {first[text]} or {others[0][text]}. Give decimal="." or ",".'
-        )
+    def _non_numbers(self, texts: Collection[str]) -> list[str]:
+        """Return the first few texts that are no numbers, with the decimal mark that fits best."""
+        found = []
+        for mark in self.decimal or DECIMAL_MARKS:
+            others = (text for text in texts if not as_numbers([text], mark, strict=False))
+            found.append(list(islice(others, MAX_NON_NUMBERS + 1)))
+        return min(found, key=len)
+
+    def _refuse_unclear_decimals(self, numbers: dict[str, Readings]) -> None:
+        """Refuse a column that has other values with the other decimal mark, as `1,250` has.
+
+        No column decides for another. In a file with commas between its cells, `1.250` is plain
+        CSV for 1.25, unless a column with decimal commas puts that in doubt.
+        """
+        has_decimal_commas = any(list(readings) == [","] for readings in numbers.values())
+        is_plain = self.table.delimiter == "," and not has_decimal_commas
+        for name, readings in numbers.items():
+            if len(readings) < len(DECIMAL_MARKS):
+                continue
+            with_point, with_comma = readings["."], readings[","]
+            for text, value in with_point.items():
+                if value != with_comma[text] and ("," in text or not is_plain):
+                    problem = f'could be {value} or {with_comma[text]}. Give decimal="." or ",".'
+                    raise self._error(name, text, problem)
 
     def _date(self, text: str) -> datetime:
         if self.date_format:
