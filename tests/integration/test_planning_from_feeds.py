@@ -330,13 +330,16 @@ def test_a_changed_query_scans_and_still_sees_edits(local):
     local.run("query has changed")
 
 
-def test_a_query_that_depends_on_the_clock_scans(replicated):
+@pytest.mark.parametrize(
+    ("now", "name"), [("$$NOW", "$$NOW"), ({"$currentDate": {}}, "$currentDate")]
+)
+def test_a_query_that_depends_on_the_clock_scans(replicated, now, name):
     case = Case("map", replicated)
-    case.options["query"] = {"$expr": {"$lt": ["$last_updated", "$$NOW"]}}
+    case.options["query"] = {"$expr": {"$lt": ["$last_updated", now]}}
     case.builder.run()
     case.edit(1, a=50)
     plan = case.builder.plan()
-    assert "depends on the clock" in plan.method
+    assert f"the query has {name}," in plan.method
     assert (plan.to_build, plan.unchanged) == (1, 8)
 
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
-from prefect_builders.incremental.changes.followed import Followed, depends_on_the_clock
+from prefect_builders.incremental.changes.followed import Followed
+from prefect_builders.incremental.changes.steady_queries import unsteady_parts
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.pages import pages
@@ -166,8 +167,8 @@ def _check_basis(
         return
     if before.basis != reading.basis or records.by_content:
         reading.scan("the builder or its query has changed")
-    if any(depends_on_the_clock(each.query) for each in followed):
-        reading.scan("the query depends on the clock")
+    if part := next(unsteady_parts([each.query for each in followed]), None):
+        reading.scan(f"the query has {part}, so what it matches may change without a write")
     if options.full or options.query or options.take_over:
         reading.scan("the run is a full rebuild, has a query, or takes over", sources_known=True)
     if (logged := records.failure_log.count()) < before.logged:

@@ -8,10 +8,6 @@ from typing import Any, NamedTuple
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document
 
-# A document can begin or cease to match these without being written.
-UNSTEADY_OPERATORS = frozenset({"$where", "$function", "$rand", "$sampleRate"})
-CLOCKS = ("$$NOW", "$$CLUSTER_TIME")
-
 
 class Touched(NamedTuple):
     """The items that some changed documents concern.
@@ -48,12 +44,3 @@ class Followed(NamedTuple):
 
 def source_role(number: int) -> str:
     return f"source {number}"
-
-
-def depends_on_the_clock(query: Any) -> bool:
-    if isinstance(query, dict):
-        inner = any(map(depends_on_the_clock, query.values()))
-        return inner or not UNSTEADY_OPERATORS.isdisjoint(query)
-    if isinstance(query, list | tuple):
-        return any(map(depends_on_the_clock, query))
-    return isinstance(query, str) and query.startswith(CLOCKS)

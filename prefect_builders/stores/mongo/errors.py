@@ -16,15 +16,34 @@ from prefect_builders.errors import (
 from prefect_builders.stores.secrets import redact
 
 UNAUTHORIZED, LOGIN_FAILED, NO_SHARD_KEY, OUTSIDE_STABLE_API, DUPLICATE_KEY = 13, 18, 61, 323, 11000
+ATLAS_REFUSAL = 8000
+"""Atlas's shared tiers give this one code for a wrong login, a missing privilege and a quota."""
 
-# A bad query can give any of thousands of codes, so for reads it is these that are listed.
-TRANSIENT_CODES = frozenset(
-    {6, 7, 89, 133, 202, 279, 317, 384, 9001}  # A host or a connection was lost.
-    | {43, 175, 206, 237}  # So was a cursor or a session.
-    | {24, 46, 50, 64, 112, 117, 262}  # A timeout or a conflict.
-    | {91, 134, 187, 189, 10107, 11600, 11601, 11602, 13435, 13436}  # An election or a shutdown.
-    | {63, 150, 249, 13388}  # Data moved between shards.
-    | {365, 462, 14031, 16500}  # Overload, a full disk, or Cosmos DB's rate limit.
+# A bad query can give any of thousands of codes, so for reads it is the transient ones that are
+# listed. The names are those of the categories in the server's `error_codes.yml`.
+_TRANSIENT_BY_CATEGORY = {
+    "NetworkError": {6, 7, 89, 317, 384, 9001},
+    "NotPrimaryError": {189, 10107, 11602, 13435, 13436},
+    "ShutdownError": {91, 11600},
+    "CancellationError": {90, 310, 355, 46841},
+    "ExceededTimeLimitError": {50, 202, 262, 290, 407},
+    "Interruption": {24, 237, 279, 281, 282, 453, 11601, 91331, 10045600},
+    "SystemOverloadedError": {433, 449, 450, 462},
+    "SnapshotError": {239, 246, 250, 272},
+    "StaleShardVersionError": {63, 150, 249, 13388},
+    "the rest of RetriableError": {134, 358, 402, 406, 412, 50915},
+    "none: a lost cursor or session": {43, 175, 206},
+    "none: a conflict, or no member to answer": {46, 64, 112, 117, 133, 187},
+    "none: a busy cache, a full disk, Cosmos DB's rate limit": {365, 14031, 16500},
+}
+TRANSIENT_CODES = frozenset[int]().union(*_TRANSIENT_BY_CATEGORY.values())
+# With a label, the server says the same of any error, even one whose code is newer than that list.
+TRANSIENT_LABELS = (
+    "RetryableError",
+    "RetryableWriteError",
+    "ResumableChangeStreamError",
+    "SystemOverloadedError",
+    "TransientTransactionError",
 )
 # A write is tried again unless its code blames the document, or the way that things are set up.
 DOCUMENT_CODES = frozenset(
@@ -47,7 +66,7 @@ DOCUMENT_CODES = frozenset(
     }  # No index key.
 )
 SETUP_CODES = frozenset(
-    {UNAUTHORIZED, LOGIN_FAILED, NO_SHARD_KEY, OUTSIDE_STABLE_API}
+    {UNAUTHORIZED, LOGIN_FAILED, NO_SHARD_KEY, OUTSIDE_STABLE_API, ATLAS_REFUSAL}
     | {20, 72, 73, 79, 100, 166, 13297}  # A bad operation, option, name or write concern; a view.
 )
 SHARDING_REMEDY = "A target can be sharded only on its key, and `update` needs the whole shard key."
@@ -76,7 +95,24 @@ def without_context() -> Iterator[None]:
         raise
 
 
+def is_transient(error: Exception) -> bool:
+    """Whether the same request may succeed later, by the error's code or the server's labels."""
+    if not isinstance(error, errors.PyMongoError):
+        return False
+    if error.timeout or any(map(error.has_error_label, TRANSIENT_LABELS)):
+        return True
+    return isinstance(error, errors.OperationFailure) and error.code in TRANSIENT_CODES
+
+
+def raise_if_transient(error: errors.OperationFailure) -> None:
+    """For a caller that can do without what the server refuses, but must not give up on a fault."""
+    if is_transient(error):
+        raise error
+
+
 def _translate(error: Exception, name: str, writing: bool) -> StoreError:
+    if isinstance(error, errors.EncryptionError) and isinstance(error.cause, errors.PyMongoError):
+        error = error.cause  # The key vault is a collection too, and fails in the same ways.
     code, details = getattr(error, "code", None), getattr(error, "details", None)
     if details and isinstance(error, errors.BulkWriteError):
         faults = [*details["writeErrors"], *details["writeConcernErrors"]]
@@ -101,7 +137,7 @@ def _translate(error: Exception, name: str, writing: bool) -> StoreError:
     if writing and code is not None and code not in SETUP_CODES | DOCUMENT_CODES:
         return StoreUnavailable(f"{name}: MongoDB did not confirm a write: {text}")
     closed_meanwhile = isinstance(error, errors.InvalidOperation) and "after close" in text
-    if code in TRANSIENT_CODES or closed_meanwhile or getattr(error, "timeout", False):
+    if code in TRANSIENT_CODES or is_transient(error) or closed_meanwhile:
         return StoreUnavailable(f"{name}: MongoDB was interrupted: {text}")
     if isinstance(error, BSONError):
         remedy = f". {UNICODE_REMEDY}" if "codec can't decode" in text else ""
@@ -115,5 +151,4 @@ def unless_refused() -> Iterator[None]:
     try:
         yield
     except errors.OperationFailure as error:
-        if error.code in TRANSIENT_CODES:
-            raise
+        raise_if_transient(error)

@@ -21,9 +21,10 @@ from pymongo.errors import OperationFailure
 
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, PositionLost
-from prefect_builders.stores.mongo import shards
-from prefect_builders.stores.mongo.current import plain
-from prefect_builders.stores.mongo.errors import TRANSIENT_CODES, UNAUTHORIZED
+from prefect_builders.stores.mongo import replies, shards
+from prefect_builders.stores.mongo.current import plain, settle
+from prefect_builders.stores.mongo.errors import UNAUTHORIZED, raise_if_transient
+from prefect_builders.stores.mongo.replies import UnknownReply
 
 KIND = "mongodb/1"
 BATCH = 5_000
@@ -51,9 +52,11 @@ def open_feed(using: Opener) -> Feed | NoFeed:
         if described.get("options", {}).get("capped"):
             return NoFeed("it is capped, and may lose documents without an event")
         try:
-            plain(collection).watch(PIPELINE, batch_size=1).close()
+            _try_out(collection, hello)
+        except UnknownReply as unknown:
+            return NoFeed(str(unknown))
         except OperationFailure as error:
-            _raise_if_transient(error)
+            raise_if_transient(error)
             if error.code == UNAUTHORIZED:
                 return NoFeed("the login lacks the changeStream privilege, which `read` includes")
             return NoFeed(f"its server refuses a change stream, with error {error.code}")
@@ -63,6 +66,16 @@ def open_feed(using: Opener) -> Feed | NoFeed:
                 "which `read` includes, and before MongoDB 8.3 server-side JavaScript"
             )
     return ChangeStreamFeed(using)
+
+
+def _try_out(collection: Collection[Document], hello: Document) -> None:
+    """Open a change stream, and read those parts of the server's replies that a feed needs."""
+    if not _is_router(hello):
+        replies.last_write(hello)
+    with plain(collection).watch(PIPELINE, batch_size=1, max_await_time_ms=1) as stream:
+        if stream.resume_token is None:  # The first reply had an event, which holds the token.
+            stream.try_next()
+        replies.time_of_token(stream.resume_token)
 
 
 @dataclass(frozen=True)
@@ -88,6 +101,8 @@ class ChangeStreamFeed(Feed):
                 found = _read(collection, position["at"], moment, limit, time.monotonic() + seconds)
             except OperationFailure as error:
                 return _refusal(error)
+            except UnknownReply as unknown:
+                return PositionLost(str(unknown))
         if isinstance(found, PositionLost):
             return found
         ids, reached = found
@@ -111,12 +126,14 @@ class ChangeStreamFeed(Feed):
                 with _stream(collection, after, min(seconds, 0.5), batch=2) as stream:
                     while stream.alive:
                         event = stream.try_next()
-                        if event and event["clusterTime"] > after:
+                        if event and replies.time_of_event(event) > after:
                             break
                         if not event and time.monotonic() >= deadline:
                             return False
             except OperationFailure as error:
-                _raise_if_transient(error)
+                raise_if_transient(error)
+            except UnknownReply:
+                return True  # `read` says why the position is lost.
         return True
 
 
@@ -141,18 +158,22 @@ class Moment:
         )
 
 
+NO_HISTORY = Moment(Timestamp(0, 0), Timestamp(0, 0))
+"""Stands for a server that has stopped telling its history. No position holds there."""
+
+
 def _moment(collection: Collection[Document]) -> Moment:
     hello = collection.database.command("hello")
-    if "lastWrite" in hello:
-        last = hello["lastWrite"]["opTime"]
-        settled = hello["lastWrite"].get("majorityOpTime", last)["ts"]
-        return Moment(last["ts"], settled, last["t"], hello["topologyVersion"]["processId"])
-    if not _is_router(hello):  # It has left its replica set since the feed was opened.
-        return Moment(Timestamp(0, 0), Timestamp(0, 0))
+    if not _is_router(hello):
+        try:
+            write = replies.last_write(hello)
+        except UnknownReply:  # As when it has left its replica set since the feed was opened.
+            return NO_HISTORY
+        return Moment(write.time, write.majority_time, write.term, write.process)
     # First, so that a restore between the two leaves the name of the process that it ended.
     processes = shards.processes(plain(collection))
-    latest = shards.settle(collection)
-    return Moment(latest, latest, process=processes)
+    latest = settle(collection)
+    return NO_HISTORY if latest is None else Moment(latest, latest, process=processes)
 
 
 def _position(at: Timestamp, moment: Moment, uuid: Any) -> Position:
@@ -183,7 +204,7 @@ def _check(
             return None
         first = oplog.find_one({}, ["ts"])
     except OperationFailure as error:
-        _raise_if_transient(error)
+        raise_if_transient(error)
         return None if same_primary else PositionLost(UNSEEN_ELECTION)
     expired = first and first["ts"] > position["seen"]
     return PositionLost("the oplog no longer reaches back that far") if expired else undone
@@ -212,8 +233,9 @@ def _read(
     with _stream(collection, token or after, patience, min(limit + 2, BATCH)) as stream:
         while stream.alive:
             if event := stream.try_next():
-                at = event["clusterTime"]
-                if at <= after and event["operationType"] == "invalidate":
+                at = replies.time_of_event(event)
+                kind = replies.kind_of_event(event)
+                if at <= after and kind == "invalidate":
                     return _read(collection, after, moment, limit, deadline, event["_id"])
                 if at <= after:
                     continue
@@ -221,13 +243,14 @@ def _read(
                     return list(ids.values()), moment.last
                 if at > reached and (len(ids) > limit or time.monotonic() > deadline):
                     return list(ids.values()), reached
-                if event["operationType"] not in WRITES:
+                if kind not in WRITES:
                     break
-                ids[order_key(event["documentKey"]["_id"])] = event["documentKey"]["_id"]
+                written = replies.id_of_event(event)
+                ids[order_key(written)] = written
                 reached = at
                 continue
             # An empty reply only means that the server took a break.
-            at = _time_of(stream.resume_token) or after
+            at = replies.time_of_token(stream.resume_token) if stream.resume_token else after
             if at > moment.last or (at == moment.last and not routed):
                 return list(ids.values()), moment.last
             if time.monotonic() > deadline:
@@ -249,17 +272,12 @@ def _stream(
         yield stream
 
 
-def _time_of(token: Any) -> Timestamp | None:
-    """The cluster time with which a resume token begins, after one byte for its type."""
-    return token and Timestamp(int(token["_data"][2:10], 16), int(token["_data"][10:18], 16))
-
-
 def _just_before(at: Timestamp) -> Timestamp:
     return Timestamp(*divmod((at.time << 32 | at.inc) - 1, 2**32))
 
 
 def _refusal(error: OperationFailure) -> PositionLost:
-    _raise_if_transient(error)
+    raise_if_transient(error)
     if error.code in HISTORY_LOST:
         return PositionLost("the oplog no longer reaches back that far")
     return PositionLost(f"its server cannot resume the change stream, with error {error.code}")
@@ -270,7 +288,7 @@ def _describe(collection: Collection[Document]) -> Any:
     try:
         return next(collection.database.list_collections(filter={"name": collection.name}), {})
     except OperationFailure as error:
-        _raise_if_transient(error)
+        raise_if_transient(error)
         return {}
 
 
@@ -281,8 +299,3 @@ def _uuid(collection: Collection[Document]) -> str | None:
 
 def _is_router(hello: Document) -> bool:
     return bool(hello.get("msg") == "isdbgrid")
-
-
-def _raise_if_transient(error: OperationFailure) -> None:
-    if error.code in TRANSIENT_CODES:
-        raise error

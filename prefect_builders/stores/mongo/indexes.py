@@ -17,7 +17,11 @@ from pymongo.errors import OperationFailure
 
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.mongo.connection import Connection
-from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, TRANSIENT_CODES, unless_refused
+from prefect_builders.stores.mongo.errors import (
+    OUTSIDE_STABLE_API,
+    raise_if_transient,
+    unless_refused,
+)
 
 SIMPLE = {"locale": "simple"}
 UNKNOWN: Document = {"locale": None}
@@ -148,8 +152,7 @@ class Indexes:
         try:
             self._send(model)
         except OperationFailure as error:
-            if error.code in TRANSIENT_CODES:
-                raise
+            raise_if_transient(error)
             if error.code == OUTSIDE_STABLE_API and options.pop("sparse", False):
                 options["partialFilterExpression"] = _having(fields[0])
                 return self._create(fields, prefix, **options)

@@ -2,13 +2,13 @@
 
 import re
 import time
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 from urllib.parse import unquote
 
 import pymongo
+from pymongo.uri_parser import split_options
 
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores.documents.values import Document
@@ -17,6 +17,7 @@ from prefect_builders.stores.secrets import MASK, conceal, redact, remember, rev
 
 LOOPBACK = ("localhost", "127.0.0.1", "[::1]", "::1")
 DNS_PAUSES = (1, 2)
+PASSWORD_MECHANISMS = ("DEFAULT", "SCRAM-SHA-1", "SCRAM-SHA-256")
 CLIENT_DEFAULTS = {"uuidRepresentation": "standard", "datetime_conversion": "DATETIME_AUTO"}
 
 
@@ -69,6 +70,17 @@ class Login:
         hosts = _split(self._address)[0] if self._address else self.host
         return spell_servers(hosts.split(",") if isinstance(hosts, str) else hosts, self.port)
 
+    @property
+    def _logs_in_to_own_database(self) -> bool:
+        """Whether the login is looked up in the store's database, as maggma does by default.
+
+        A URI has its own default. X.509, Kerberos, LDAP, AWS and OIDC logins are in `$external`,
+        which pymongo chooses by itself.
+        """
+        options = {name.lower(): value for name, value in self.mongoclient_kwargs.items()}
+        mechanism = options.get("authmechanism") or "DEFAULT"
+        return bool(self.username) and not self._address and mechanism in PASSWORD_MECHANISMS
+
     def sets(self, option: str) -> bool:
         """Whether the user chose a client option, in the URI or beside it."""
         in_uri = re.findall(r"[?&;](\w+)=", self._address or "")
@@ -86,7 +98,7 @@ class Login:
             options["username"] = self.username
         if self.password:
             options["password"] = self.password
-        if self.auth_source or (self.username and not self._address):
+        if self.auth_source or self._logs_in_to_own_database:
             options["authSource"] = self.auth_source or database
         chosen = {name.lower() for name in self.mongoclient_kwargs}
         arguments: Document = {
@@ -94,6 +106,7 @@ class Login:
         }
         arguments |= self.mongoclient_kwargs
         try:
+            self._check_uri_options()
             return self._start(name, arguments)
         except (
             pymongo.errors.ConfigurationError,
@@ -108,15 +121,17 @@ class Login:
         with without_context():
             raise StoreConfigurationError(f"{name}: bad MongoDB address or option: {problem}")
 
+    def _check_uri_options(self) -> None:
+        """Refuse a mistyped option, such as `tsl=true`. A client would warn, and go on without."""
+        if options := (self._address or "").partition("?")[2]:
+            split_options(options, validate=True, warn=False)
+
     def _start(self, name: str, arguments: Document) -> pymongo.MongoClient[Document]:
         """A `mongodb+srv` address is looked up here. DNS that does not answer is asked again."""
         for pause in (0, *DNS_PAUSES):
             time.sleep(pause)
             try:
-                with warnings.catch_warnings():
-                    # pymongo only warns of an option in a URI that it is going to ignore.
-                    warnings.filterwarnings("error", category=UserWarning, module="pymongo")
-                    return pymongo.MongoClient(self.uri or self.host, self.port, **arguments)
+                return pymongo.MongoClient(self.uri or self.host, self.port, **arguments)
             except pymongo.errors.ConfigurationError as error:
                 if not _is_dns_outage(error.__context__):
                     raise

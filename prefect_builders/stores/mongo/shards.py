@@ -1,31 +1,21 @@
 """What mongos lets a login with the `read` role know of the shards behind it."""
 
 from contextlib import suppress
+from typing import Any
 
-from bson import Timestamp
+from bson import ObjectId
 from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
 from prefect_builders.stores.documents.values import Document
-from prefect_builders.stores.mongo.current import LASTING
-from prefect_builders.stores.mongo.errors import TRANSIENT_CODES
+from prefect_builders.stores.mongo.current import MajorityAfter
+from prefect_builders.stores.mongo.errors import raise_if_transient
 
 NO_DATABASE = 26
 NEW_ID: Document = {"$createObjectId": {}}  # since MongoDB 8.3
 NEW_ID_BY_SCRIPT: Document = {
     "$function": {"body": "function() { return ObjectId(); }", "args": [], "lang": "js"}
 }
-
-
-def settle(collection: Collection[Document]) -> Timestamp:
-    """A time after every write to the collection so far. No shard can undo one before it."""
-    # A count asks every shard, and so learns of writes that went through another router. The
-    # second one waits until each shard has finished all writes up to that time.
-    database, name = collection.database, collection.name
-    latest: Timestamp = database.command("count", name).get("operationTime", Timestamp(0, 0))
-    wait = {"level": "majority", "afterClusterTime": latest}
-    database.command("count", name, limit=1, readConcern=wait)
-    return latest
 
 
 def hurry(collection: Collection[Document], seconds: float) -> None:
@@ -38,9 +28,9 @@ def hurry(collection: Collection[Document], seconds: float) -> None:
     with suppress(OperationFailure):  # The stream meets any lasting fault itself.
         # This read writes such an entry too, so its time is later than that of any write so far.
         read = database.command(
-            "count", name, limit=1, readConcern=LASTING.document, maxTimeMS=limit
+            "count", name, limit=1, readConcern={"level": "linearizable"}, maxTimeMS=limit
         )
-        wait = {"level": "majority", "afterClusterTime": read["operationTime"]}
+        wait = MajorityAfter(read.get("operationTime")).document
         stream = {
             "aggregate": name,
             "pipeline": [{"$changeStream": {}}],
@@ -59,10 +49,12 @@ def processes(collection: Collection[Document]) -> list[str] | None:
     for new_id in (NEW_ID, NEW_ID_BY_SCRIPT):
         try:
             shards = collection.aggregate([{"$collStats": {}}, {"$project": {"id": new_id}}])
-            return sorted(shard["id"].binary[4:9].hex() for shard in shards)
+            ids: list[Any] = [shard.get("id") for shard in shards]
         except OperationFailure as error:
-            if error.code in TRANSIENT_CODES:
-                raise
+            raise_if_transient(error)
             if error.code == NO_DATABASE:
                 return []
+        else:
+            if all(isinstance(each, ObjectId) for each in ids):
+                return sorted(each.binary[4:9].hex() for each in ids)
     return None

@@ -116,9 +116,9 @@ def test_a_connected_store_takes_its_password_to_a_worker(guarded, monkeypatch):
     assert output == b"******** 1 EnvSecret(variable='SHOP_PASSWORD')\n"
 
 
-def write_certificate(path):
+def write_certificate(path, subject="CN=test"):
     key = ec.generate_private_key(ec.SECP256R1())
-    name, now = x509.Name.from_rfc4514_string("CN=test"), datetime.now(UTC)
+    name, now = x509.Name.from_rfc4514_string(subject), datetime.now(UTC)
     loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
     day = timedelta(days=1)
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
@@ -141,6 +141,22 @@ def test_tls(tmp_path):
             items(
                 server, mongoclient_kwargs={"tls": True, "serverSelectionTimeoutMS": 1500}
             ).connect()
+
+
+def test_a_login_by_certificate_may_name_its_user(tmp_path):
+    server_pem = write_certificate(tmp_path / "server.pem", "CN=server,O=database")
+    client_pem = write_certificate(tmp_path / "client.pem", "CN=ann,O=shop")
+    options = ["--auth", "--tlsMode", "requireTLS", "--tlsCertificateKeyFile", server_pem]
+    tls = {"tls": True, "tlsCAFile": server_pem, "tlsCertificateKeyFile": client_pem}
+    with Mongod(tmp_path, *options, "--tlsCAFile", client_pem) as server:
+        with server.client(**tls) as client:
+            roles = [{"role": "root", "db": "admin"}]
+            client["$external"].command("createUser", "CN=ann,O=shop", roles=roles)
+        by_certificate = tls | {"authMechanism": "MONGODB-X509"}
+        for username in ("CN=ann,O=shop", ""):
+            with items(server, username, mongoclient_kwargs=by_certificate) as store:
+                store.update({"k": 1})
+                assert store.count() == 1
 
 
 def test_a_slow_reader_keeps_its_cursor_and_session(mongod, mongo, monkeypatch):

@@ -13,10 +13,11 @@ from prefect_builders.engine.local import run_chunks
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import start
+from prefect_builders.errors import StoreUnavailable
 from prefect_builders.stores import MongoStore
 from prefect_builders.stores.feed import PositionLost
 from prefect_builders.stores.maggma.adapter import as_store
-from prefect_builders.stores.mongo import shards
+from prefect_builders.stores.mongo import current, shards
 from tests.support.clusters import FAIL_POINTS, ShardedCluster, fail_point
 from tests.support.commands import Commands
 from tests.support.servers import wait_for
@@ -51,7 +52,7 @@ def rolled_back(shard):
 
 def is_waiting(shard):
     """Whether a client of the router has been waiting on the shard for a second."""
-    stuck = {"command.$client.mongos": {"$exists": True}, "secs_running": {"$gte": 1}}
+    stuck = {"clientMetadata.mongos": {"$exists": True}, "secs_running": {"$gte": 1}}
     with shard.primary().client(directConnection=True) as client:
         return client.admin.command("currentOp", **stuck)["inprog"]
 
@@ -115,6 +116,39 @@ class TestRollback:
         assert held(ours) == {1: "kept"}
         assert [held(builder.target) for builder in builders] == [{1: "kept"}] * 4
 
+    def test_a_later_batch_of_a_scan_has_no_write_that_is_then_undone(self, cluster, on):
+        store = on("items")
+        store.update([{"k": k, "a": "kept"} for k in range(6)])
+        scan = store.query(batch_size=2)
+        found = [next(scan)]
+        with rolled_back(cluster.shards[0]), cluster.client(w=1) as hasty:
+            hasty[store.database].items.update_many({}, {"$set": {"a": "undone"}})
+            found += scan
+        assert [doc["a"] for doc in found] == ["kept"] * 6
+
+    def test_a_shard_without_a_majority_is_not_awaited_for_ever(self, cluster, on, monkeypatch):
+        shard, store = cluster.shards[0], on("items")
+        store.update({"k": 1, "a": 0})
+        with ExitStack() as stack:
+            stack.enter_context(monkeypatch.context()).setattr(current, "MAJORITY_SECONDS", 0.3)
+            for member in set(shard.members) - {shard.primary()}:
+                stack.enter_context(fail_point(member, "stopReplProducer"))
+            with pytest.raises(StoreUnavailable):
+                store.update({"k": 1, "a": 1})
+            for read in (store.query_one, store.count, lambda: list(store.scan("k", []))):
+                with pytest.raises(StoreUnavailable, match="interrupted"):
+                    read()
+        assert held(store) == {1: 1}
+
+    def test_waiting_for_a_majority_computes_nothing_of_a_view(self, cluster, on):
+        store = on("items")
+        store.update([{"k": 0}, {"k": 1}])
+        fails_for_zero = [{"$set": {"a": {"$divide": [1, "$k"]}}}]
+        store._collection.database.create_collection(
+            "view", viewOn="items", pipeline=fails_for_zero
+        )
+        assert [doc["a"] for doc in on("view").query({"k": 1})] == [1]
+
     @pytest.mark.parametrize("kind", [MongoStore, maggma.MongoStore])
     def test_a_hasty_write_is_seen_and_ours_are_not_hasty(self, cluster, on, kind):
         commands = Commands()
@@ -128,7 +162,6 @@ class TestRollback:
             for a in range(20):
                 hasty[items.database.name].items.update_one({}, {"$set": {"a": a}})
                 assert held(store) == {1: a}
-        # MongoDB refuses these under the read concern of the others.
         items.aggregate([{"$out": "copy"}])
         items.watch().close()
         assert items.database.copy.count_documents({}) == 1
