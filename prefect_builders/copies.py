@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import io
 import pickle
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from collections.abc import Iterator
+from datetime import datetime
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
+from uuid import UUID
 
 import cloudpickle
+from bson import Int64, ObjectId
 
 from prefect_builders.stores import is_store
 
 _NOT_DATA = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, io.TextIOWrapper)
+_UNCHANGING = frozenset([str, int, float, bool, bytes, NoneType, datetime, Int64, ObjectId, UUID])
 
 
 def deep_copy(value: Any) -> Any:
@@ -34,6 +39,26 @@ def copied(value: Any) -> Any:
         if type(value) is dict:
             return {key: copied(item) for key, item in value.items()}
         return type(value)(map(copied, value)) if type(value) in (list, tuple, set) else value
+
+
+def as_it_is_now(value: Any) -> Any:
+    """Copy what a function has yielded or returned, as it may go on to change that very object.
+
+    For plain data this is several times quicker than `copied`.
+    """
+    kind = type(value)
+    if kind is dict:
+        return {
+            name: each if type(each) in _UNCHANGING else as_it_is_now(each)
+            for name, each in value.items()
+        }
+    if kind is list or kind is tuple:
+        return kind([each if type(each) in _UNCHANGING else as_it_is_now(each) for each in value])
+    if kind in _UNCHANGING or isinstance(value, BaseException):
+        return value
+    if isinstance(value, Iterator):
+        return [as_it_is_now(each) for each in value]
+    return copied(value)
 
 
 class _SharedValue:

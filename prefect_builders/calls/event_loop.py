@@ -14,6 +14,8 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
 
+from prefect_builders.copies import as_it_is_now
+
 T = TypeVar("T")
 THREAD_NAME = "prefect-builders event loop"
 _starting = threading.Lock()
@@ -37,7 +39,9 @@ async def awaited(value: Any) -> Any:
     """What an awaitable gives, a list of what an async generator yields, or else the value."""
     if isinstance(value, Awaitable):
         value = await value
-    return [each async for each in value] if isinstance(value, AsyncIterator) else value
+    if isinstance(value, AsyncIterator):
+        return [as_it_is_now(each) async for each in value]
+    return value
 
 
 def wait_for(value: Any) -> Any:

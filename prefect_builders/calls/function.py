@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from prefect_builders.calls.event_loop import awaited, wait_for
-from prefect_builders.errors import ConfigurationError
+from prefect_builders.copies import as_it_is_now
+from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores.documents.arguments import as_fields, projectable
-from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.documents.values import Document, get_path, order_key
 from prefect_builders.stores.local.projection import projector
 
 BATCH_SIZE = 100
 MAX_BATCH_SIZE = 1_000_000
 MAX_CONCURRENCY = 10_000
+IN_ORDER = "Return the results in the order of the items, and leave their keys out"
 
 Input = tuple[Any, Document]
 """What the function is given for one item: the item, and each look-up's answer by its name."""
@@ -31,6 +34,8 @@ class Function:
     ----------
     batch_size : int, optional
         None if the function takes one item.
+    key_fields : sequence of str
+        The key fields of the source and of the target, by which a batch's results are checked.
     """
 
     call: Callable[..., Any]
@@ -39,6 +44,7 @@ class Function:
     concurrency: int | None = None
     rate_limit: float | None = None
     cache_on: Sequence[str] | None = None
+    key_fields: Sequence[str] = ()
 
     def check(self) -> None:
         """Refuse settings that are out of range."""
@@ -90,32 +96,68 @@ class Function:
 
     def results(self, inputs: Sequence[Input]) -> list[Any]:
         """Make one call. It gives a result, or an exception, for each input."""
-        return self._as_results(wait_for(self._begin(inputs)), len(inputs))
+        call = _Call(self, inputs)
+        return call.results(wait_for(call.begin()))
 
     async def results_async(self, inputs: Sequence[Input]) -> list[Any]:
-        return self._as_results(await awaited(self._begin(inputs)), len(inputs))
+        call = _Call(self, inputs)
+        return call.results(await awaited(call.begin()))
 
-    def _begin(self, inputs: Sequence[Input]) -> Any:
-        item, answers = inputs[0]
-        if not self.batch_size:
-            return self.call(item, **answers)
-        lists = {name: [each[name] for _, each in inputs] for name in answers}
-        return self.call([item for item, _ in inputs], **lists)
 
-    def _as_results(self, returned: Any, count: int) -> list[Any]:
-        if not self.batch_size:
-            returned = [returned]
-        elif not isinstance(returned, Iterable) or isinstance(returned, Mapping | str):
+class _Call:
+    """One call of the function. It remembers the items, since the function may alter its list."""
+
+    def __init__(self, function: Function, inputs: Sequence[Input]) -> None:
+        self._function = function
+        self._inputs = inputs
+        self._given = [item for item, _ in inputs]
+        self._keys = [_key_at(item, function.key_fields[:1]) for item in self._given]
+
+    def begin(self) -> Any:
+        item, answers = self._inputs[0]
+        if not self._function.batch_size:
+            return self._function.call(item, **answers)
+        lists = {name: [each[name] for _, each in self._inputs] for name in answers}
+        return self._function.call(self._given, **lists)
+
+    def results(self, returned: Any) -> list[Any]:
+        """Turn what the function returned into one result for each item."""
+        if not self._function.batch_size:
+            return [as_it_is_now(returned)]
+        if not isinstance(returned, Iterable) or isinstance(returned, Mapping | str):
             what = "None" if returned is None else f"a {type(returned).__name__}"
             raise TypeError(f"batch_function must return a list of results, and it returned {what}")
         # A generator does its work as it is read, and that is part of the call.
-        results = [list(each) if isinstance(each, Iterator) else each for each in returned]
-        if len(results) != count:
+        results = [as_it_is_now(each) for each in returned]
+        if len(results) != len(self._inputs):
             raise ValueError(
                 f"batch_function must return one result for each item, in order. It was given "
-                f"{count:,}, and returned {len(results):,}"
+                f"{len(self._inputs):,}, and returned {len(results):,}"
             )
+        self._check_order(results)
         return results
+
+    def _check_order(self, results: list[Any]) -> None:
+        """Fail a batch whose results may belong to other items, so that it is split instead."""
+        before = [id(item) for item, _ in self._inputs]
+        after = list(map(id, self._given))
+        if after != before and sorted(after) == sorted(before):
+            raise ValueError(f"batch_function has reordered the list that it was given. {IN_ORDER}")
+        keys = set(self._keys) - {None}
+        for own, result in zip(self._keys, results, strict=True):
+            claimed = _key_at(result, self._function.key_fields)
+            if claimed != own and claimed in keys:
+                raise ValueError(f"batch_function gave a result another item's key. {IN_ORDER}")
+
+
+def _key_at(value: Any, fields: Sequence[str]) -> Any:
+    """The `order_key` of the first of these fields that a document or a model has, or None."""
+    document = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    for field in fields:
+        if (key := get_path(document, field)) is not None:
+            with suppress(InvalidDocument):  # no item has a key that cannot be stored
+                return order_key(key)
+    return None
 
 
 def is_async(function: Any) -> bool:

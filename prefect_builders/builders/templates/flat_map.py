@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from prefect_builders.builders.templates.map import (
@@ -11,6 +11,7 @@ from prefect_builders.builders.templates.map import (
     MapBuilder,
 )
 from prefect_builders.builders.templates.template import Template, as_fields
+from prefect_builders.copies import as_it_is_now
 from prefect_builders.incremental.target.flat import FlatTarget, output_key
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, get_path
@@ -72,6 +73,8 @@ class FlatMapBuilder(MapBuilder):
 def _outputs(result: Any) -> Iterable[Any]:
     if isinstance(result, Mapping):
         raise TypeError("the function must yield dicts or return a list, and it returned a dict")
+    if isinstance(result, Iterator):
+        return map(as_it_is_now, result)
     return result or ()
 
 

@@ -107,7 +107,10 @@ class MapBuilder(Template):
         if not (batch := self.batch_function):
             return function
         size = BATCH_SIZE if self.batch_size is None else self.batch_size
-        return replace(function, call=batch, is_async=is_async(batch), batch_size=size)
+        keys = (self.source.key, self.target.key)
+        return replace(
+            function, call=batch, is_async=is_async(batch), batch_size=size, key_fields=keys
+        )
 
     def build_plain_function(self) -> Callable[..., Any] | None:
         source, target = self.source, as_store(self.target)
