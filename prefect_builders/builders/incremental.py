@@ -12,8 +12,8 @@ from prefect_builders.builders.base import Builder
 from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.lookups.lookup import Lookup, check_lookups, lookups_of
-from prefect_builders.incremental.manifest.identity import Identity
-from prefect_builders.incremental.manifest.listing import Place
+from prefect_builders.incremental.manifest.identity import Identity, Scope
+from prefect_builders.incremental.manifest.listing import Listing
 from prefect_builders.incremental.plan import Plan
 from prefect_builders.incremental.reads.guard import ConstructorReads, watch_stores
 from prefect_builders.incremental.reads.tracking import undeclared_stores
@@ -46,6 +46,8 @@ class IncrementalBuilder(Builder):
         The share of its items that one run may delete or orphan, if they are more than 100.
     name : str, optional
         Names the flow, and tells this builder's documents from others' in a shared target.
+    shares_target : bool
+        Builders that are not listed with it may write its target too, if each says so.
     version : optional
         Change it to rebuild everything. While it is None, any change to the code does.
     track : list, optional
@@ -53,20 +55,24 @@ class IncrementalBuilder(Builder):
     untracked : list of str, optional
         Parameters, attributes and globals that do not decide the results.
 
-    The last seven can be class attributes too.
+    Those from `lookups` on can be class attributes too.
     """
 
     lookups: Mapping[str, Lookup] | None = None
     archive: bool = False
     max_delete: float = 0.5
     name: str = "IncrementalBuilder"
+    shares_target: bool = False
     version: Any = None
     track: Sequence[str | Path] = ()
     untracked: Sequence[str] = ()
 
+    build_listing: Listing | None = None
+    """The files and pipelines that list it. It is None for a builder that is run by itself."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         builder = super().__new__(cls, *args, **kwargs)
-        vars(builder).update(_place=Place(builder), build_constructor_reads=ConstructorReads())
+        vars(builder).update(build_constructor_reads=ConstructorReads())
         watch_stores()
         return builder
 
@@ -90,6 +96,7 @@ class IncrementalBuilder(Builder):
         archive: bool | None = None,
         max_delete: float | None = None,
         name: str | None = None,
+        shares_target: bool | None = None,
         version: Any = None,
         track: Sequence[str | Path] | None = None,
         untracked: Sequence[str] | None = None,
@@ -110,11 +117,16 @@ class IncrementalBuilder(Builder):
         self.kwargs = getattr(self, "kwargs", kwargs)
         given: Document = {"archive": archive, "max_delete": max_delete, "name": name or None}
         given |= {"version": version, "track": track, "untracked": untracked, "lookups": lookups}
+        given["shares_target"] = shares_target
         vars(self).update({setting: value for setting, value in given.items() if value is not None})
         self._was_given_a_name = bool(name)
         if not (isinstance(self.max_delete, int | float) and 0 <= self.max_delete <= 1):
             raise ConfigurationError(
                 f"max_delete must be a share from 0 to 1, not {self.max_delete!r}."
+            )
+        if not isinstance(self.shares_target, bool):
+            raise ConfigurationError(
+                f"shares_target must be True or False, not {self.shares_target!r}."
             )
         super().__init__(sources, [target], timeout=timeout or None, **kwargs)
         for lookup in lookups_of(self).values():
@@ -163,10 +175,16 @@ class IncrementalBuilder(Builder):
         """Whether the user chose its name."""
         return self._was_given_a_name or self.name != self.build_default_name()
 
-    @property
-    def build_place(self) -> Place:
-        place: Place = vars(self)["_place"]
-        return place
+    def build_identity_over(self, scope: Scope) -> Identity:
+        """Return who the builder is, given its sources and the query on each."""
+        in_a_list = self.build_listing is not None
+        return Identity(
+            self.name,
+            self.build_named,
+            scope,
+            shares_target=self.shares_target,
+            in_a_list=in_a_list,
+        )
 
     def build_listed(self) -> list[Identity]:
         """The other builders of its target that are listed with it."""
@@ -178,10 +196,23 @@ class IncrementalBuilder(Builder):
         return bool(missing) and all(map(self._listed_writers, missing))
 
     def _listed_writers(self, store: Any) -> list[Identity]:
-        wanted, found = as_store(store).identity, []
-        for other in self.build_place.others():
-            # One that cannot run here, as for want of its login, counts as if it were elsewhere.
-            with suppress(BuildersError):
-                if is_store(other.target) and as_store(other.target).identity == wanted:
-                    found += other.build_identities()
-        return found
+        wanted = as_store(store).identity
+        others = self.build_listing.others() if self.build_listing else []
+        writers = [other for other in others if _target_of(other) == wanted]
+        return [identity for other in writers for identity in _identities_of(other)]
+
+
+def _target_of(builder: IncrementalBuilder) -> str | None:
+    """Return the identity of its target, or None if that takes a login that is not set here."""
+    with suppress(BuildersError):
+        if is_store(builder.target):
+            return as_store(builder.target).identity
+    return None
+
+
+def _identities_of(builder: IncrementalBuilder) -> list[Identity]:
+    """A builder whose source takes a login that is not set here is known by its name alone."""
+    try:
+        return builder.build_identities()
+    except BuildersError:
+        return [builder.build_identity_over([])]

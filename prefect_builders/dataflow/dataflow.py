@@ -21,6 +21,7 @@ from prefect_builders.dataflow.type_checks import describe, fits, is_optional
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import BuildFailed, Report
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.manifest.listing import add_to_list
 from prefect_builders.workers.faults import headline
 
 
@@ -41,6 +42,7 @@ class DataFlow:
         self.id = dataflow_id
         self.nodes: dict[str, Node] = {}
         self.edges: list[Edge] = []
+        self.listed_builders: list[Any] = []
         self._selected: set[str] | None = None
 
     def add_node(self, node: Node) -> None:
@@ -51,8 +53,11 @@ class DataFlow:
             raise ConfigurationError(
                 f"{type(node).__name__}.__init__ must call super().__init__(node_id)."
             )
-        if self.nodes.setdefault(node.node_id, node) is not node:
+        if self.nodes.get(node.node_id, node) is not node:
             raise ConfigurationError(f"two nodes have the id {node.node_id!r}. Rename one.")
+        if isinstance(node, BuilderNode) and node.node_id not in self.nodes:
+            add_to_list(node.builder, self.listed_builders)
+        self.nodes[node.node_id] = node
 
     def add_nodes(self, nodes: Iterable[Node]) -> None:
         for node in nodes:

@@ -12,7 +12,6 @@ from prefect_builders.incremental import failures
 from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
 from prefect_builders.incremental.manifest import check_results
 from prefect_builders.incremental.manifest import record as manifest
-from prefect_builders.incremental.manifest.listing import close_listing
 from prefect_builders.incremental.manifest.ownership import Ownership
 from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.protocol import Plannable
@@ -48,7 +47,6 @@ class Records:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        close_listing()
         with ExitStack() as self._cleanup:
             self._cleanup.callback(self.target.close)
             self._identify()
@@ -85,6 +83,7 @@ class Records:
         parts = self.fingerprint.parts_while_running(self.before.parts)
         self.manifest = replace(described, likeness=self.fingerprint.likeness, parts=parts)
         self.manifest = replace(self.manifest, reads=self.fingerprint.versions_while_running())
+        self.manifest = replace(self.manifest, sharing=self.ownership.sharing)
         if self._dates_may_be_of_other_sources():
             self.manifest = replace(self.manifest, compared_with=[])
         elif not self.before.name:
@@ -117,7 +116,7 @@ class Records:
         self.failure_log.owner = self.target.owner
 
     def save(self, record: Manifest) -> None:
-        self.manifest, self.ownership.me.place.has_run = record, True
+        self.manifest = record
         try:
             manifest.save_manifest(self._manifests, record)
         except StoreConfigurationError as error:

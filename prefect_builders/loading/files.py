@@ -14,9 +14,9 @@ from typing import Any
 
 from prefect_builders.engine.protocol import is_builder
 from prefect_builders.errors import BuildersError, ConfigurationError
-from prefect_builders.incremental.manifest.listing import separate_listing
-from prefect_builders.incremental.manifest.program import Program
+from prefect_builders.incremental.manifest.listing import list_together
 from prefect_builders.loading.notebooks import notebook_code
+from prefect_builders.loading.runnables import builders_among
 from prefect_builders.loading.specs import read_spec
 from prefect_builders.workers.faults import MAX_FRAMES, headline
 
@@ -36,13 +36,12 @@ def load(target: str) -> Any:
     place, name = split_name(target)
     path = Path(place).expanduser()
     try:
-        with separate_listing() as listing:
-            listing.file = Program(path.name, _text_of(path), loaded=True)
-            if path.is_file() and path.suffix.lower() not in CODE_SUFFIXES:  # mrun's rule
-                return _from_spec(path, name)
-            module = _run_file(path) if path.is_file() else _import(place)
-            if not path.is_file():
-                listing.file = Program(place, _text_of(Path(module.__file__ or "")), loaded=True)
+        if path.is_file() and path.suffix.lower() not in CODE_SUFFIXES:  # mrun's rule
+            described = _from_spec(path, name)
+            list_together(builders_among([described]))
+            return described
+        module = _run_file(path) if path.is_file() else _import(place)
+        list_together(builders_among(list(vars(module).values())))
     except BuildersError as error:
         raise ConfigurationError(str(error)) from None
     except (Exception, SystemExit) as error:  # noqa: BLE001
@@ -54,10 +53,6 @@ def load(target: str) -> Any:
     found = [f"{place}:{name}" for name, value in vars(module).items() if is_builder(value)]
     lacks = f"{place} has no {name or ' or '.join(reversed(CONVENTIONS))}."
     raise ConfigurationError(f"{lacks} Try {' or '.join(found)}." if found else lacks)
-
-
-def _text_of(path: Path) -> str:
-    return path.read_text("utf-8", errors="replace") if path.is_file() else ""
 
 
 def _places(error: BaseException) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from prefect_builders.engine.protocol import is_builder
@@ -27,8 +27,39 @@ def is_chain(obj: Any) -> bool:
 
 def _derives_from(obj: Any, package: str, name: str) -> bool:
     """`isinstance` without the import, which a run of one builder should not pay for."""
-    bases = type(obj).__mro__
-    return any((b.__module__.partition(".")[0], b.__name__) == (package, name) for b in bases)
+    for base in type(obj).__mro__:
+        if base.__name__ == name and base.__module__.partition(".")[0] == package:
+            return True
+    return False
+
+
+def builders_among(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield the builders among a file's variables, and those in its lists, graphs and flows."""
+    for value in values:
+        for member in _members(value):
+            if type(member).__module__ != "builtins":  # a file may hold millions of plain values
+                yield from _builders_in(member)
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if type(value) is dict:
+        return value.values()
+    members: Iterable[Any] = value if type(value) in (list, tuple) else [value]
+    return members
+
+
+def _builders_in(obj: Any) -> list[Any]:
+    if is_flow(obj):
+        obj = _behind_flow(obj)
+    if is_graph(obj):
+        return list(obj.listed_builders)
+    return [obj] if _derives_from(obj, "prefect_builders", "Builder") else []
+
+
+def _behind_flow(flow: Any) -> Any:
+    """Return what one of our flows runs. Any other flow is returned as it is."""
+    made_of = vars(flow.fn)
+    return next((made_of[k] for k in ("builder", "dataflow", "chain") if k in made_of), flow)
 
 
 def runnable_of(
@@ -38,8 +69,7 @@ def runnable_of(
     if (upstream or downstream) and not select:
         raise ConfigurationError("upstream and downstream need a name: add --select NAME.")
     if is_flow(obj):
-        made_of = vars(obj.fn)
-        obj = next((made_of[k] for k in ("builder", "dataflow", "chain") if k in made_of), obj)
+        obj = _behind_flow(obj)
     elif isinstance(obj, list | tuple) and len(obj) == 1:
         obj = obj[0]
     if isinstance(obj, list | tuple) or (select and is_builder(obj)):

@@ -59,7 +59,7 @@ class MapReduceBuilder(IncrementalBuilder):
 
     def build_identities(self) -> list[Identity]:
         scope = [(as_store(self.source).identity, self.query or None)]
-        whole = Identity(self.name, self.build_named, scope, place=self.build_place)
+        whole = self.build_identity_over(scope)
         return [replace(whole, name=f"{self.name} {at}", phase=at) for at in ("map", "reduce")]
 
     def _phases(self, take_over: bool = False) -> tuple[MapPhase, ReducePhase]:
@@ -72,8 +72,12 @@ class MapReduceBuilder(IncrementalBuilder):
             mapping.join(self, maps)
             with Records(mapping, take_over=take_over) as records:
                 owner = records.target.owner
+                is_known = records.before.name == maps.name
         reducing = ReducePhase(pairs, self.target, self.reducer, self.combiner)
         reducing.join(self, replace(reduces, part_of=owner, pairs=suffix))
+        if not is_known:
+            with Records(reducing, take_over=take_over):
+                pass  # so that a target with another builder is refused before any mapping
         return mapping, reducing
 
     def _pairs_suffix(self, identity: Identity) -> str:
@@ -91,10 +95,12 @@ class MapReduceBuilder(IncrementalBuilder):
             if store.query_one(properties=["_id"]):
                 return own
         # The map phase can tell a rename from a second builder only among that one's pairs.
-        listed, program = {each.name for each in self.build_listed()}, identity.place.program
-        alike = [record for record in records if record.sources == identity.sources]
-        alike += [r for r in records if r.was_edited_out_of(program) and r.name not in listed]
-        return alike[0].pairs if alike else own
+        listed = {each.given_name for each in self.build_listed()}
+        unlisted = [record for record in records if record.given_name not in listed]
+        predecessors = [each for each in unlisted if each.scope_digest == identity.scope_digest]
+        if not self.shares_target:
+            predecessors += unlisted
+        return predecessors[0].pairs if predecessors else own
 
     def build_stages(self, options: Options) -> list[tuple[Any, Options]]:
         """The two phases, each with its options."""

@@ -29,7 +29,7 @@ class Phase(Template):
     """It takes its settings from the `MapReduceBuilder` that it is a part of."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return Builder.__new__(cls, *args, **kwargs)  # it is the whole that is listed
+        return Builder.__new__(cls, *args, **kwargs)  # the whole has watched its constructor
 
     def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
         self.whole, self._identity, self.name = whole, identity, identity.name

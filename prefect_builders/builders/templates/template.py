@@ -128,8 +128,8 @@ class Template(IncrementalBuilder):
         return None
 
     def build_identity(self) -> Identity:
-        scope = scope_of(self.build_lineage())
-        return Identity(self.name, self.build_named, scope, self.build_lineage, self.build_place)
+        identity = self.build_identity_over(scope_of(self.build_lineage()))
+        return replace(identity, lineage=self.build_lineage)
 
     def build_identities(self) -> list[Identity]:
         return [self.build_identity()]

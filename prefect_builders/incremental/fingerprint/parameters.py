@@ -101,7 +101,6 @@ def with_parameters(builder: B, changes: Mapping[str, Any]) -> B:
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"{type(builder).__name__} refuses {changes}: {error}") from None
     twin = clone(builder)
-    after.pop("_place", None)  # the copy is listed where the builder is
     for name, value in after.items():
         if name in changes or name not in before or not _same(value, before[name]):
             vars(twin)[name] = value

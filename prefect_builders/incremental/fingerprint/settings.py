@@ -26,6 +26,7 @@ OPERATIONAL = frozenset(
         "query_by_key",
         "rate_limit",
         "retry_failed",
+        "shares_target",
         "source",
         "sources",
         "store_process_time",
@@ -42,9 +43,7 @@ OPERATIONAL = frozenset(
 DECISIVE = frozenset({"cache_on", "lookups"})
 """They count whenever they are set, however they were given."""
 
-BOOKKEEPING = frozenset(
-    {"_arguments", "_identity", "_place", "_was_given_a_name", "total", "whole"}
-)
+BOOKKEEPING = frozenset({"_arguments", "_identity", "_was_given_a_name", "total", "whole"})
 """The engine's notes, beside those that start with `build_`. They count only as the user's own."""
 
 _FOR_READING = frozenset({"chunk_size", "query", "source", "sources", "target", "targets"})

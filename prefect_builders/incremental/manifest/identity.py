@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.lineages.lineage import Lineage
-from prefect_builders.incremental.manifest.listing import Place
 from prefect_builders.stores.documents.values import Document
 
 DIGEST_LENGTH = 8
@@ -27,8 +26,10 @@ class Identity:
         second builder may have too.
     lineage : callable, optional
         Gives the keys that the builder makes now.
-    place : Place
-        Where it is listed.
+    shares_target : bool
+        Whether it says that other builders may write its target.
+    in_a_list : bool
+        Whether it comes from a file or a pipeline, which lists the builders that go with it.
     part_of, former_owner : str
         For a later stage of a builder: the owner of the first stage, which settles who this one
         is, and the owner that format 1 gave it.
@@ -42,7 +43,8 @@ class Identity:
     named: bool
     scope: Scope
     lineage: Callable[[], Lineage] | None = field(default=None, compare=False)
-    place: Place = field(default_factory=Place, compare=False)
+    shares_target: bool = False
+    in_a_list: bool = field(default=False, compare=False)
     part_of: str = ""
     former_owner: str = ""
     phase: str = ""
@@ -64,14 +66,23 @@ class Identity:
     def sources(self) -> list[str]:
         return [source for source, _ in self.scope]
 
+    @property
+    def queries(self) -> list[Document | None]:
+        return [query for _, query in self.scope]
+
+    @property
+    def writes_pairs(self) -> bool:
+        """Whether it is a map-reduce's first stage, which writes beside the target."""
+        return self.phase == "map"
+
 
 def without_phase(name: str, phase: str) -> str:
     return name.removesuffix(f" {phase}") if phase else name
 
 
-def is_an_address(store_identity: str) -> bool:
-    """Whether it names the same store in another process."""
-    return "://" in store_identity
+def addresses(store_identities: list[str]) -> list[str]:
+    """Return where the stores are. One in memory is made anew by each process, and has none."""
+    return [identity if "://" in identity else "" for identity in store_identities]
 
 
 def scope_of(lineage: Lineage) -> Scope:

@@ -1,62 +1,43 @@
-"""Which builders were listed together, and so are known to be different builders.
+"""Which builders are listed together, and so may share a target.
 
-A listing is the builders that were made with no run or plan in between: those of one file, one
-list or one pipeline. A builder made after another has run may be that one with an edit.
+Nothing is worked out here. The loader passes on the builders of a file, and a pipeline or a
+dataflow passes on its own.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from types import NoneType
 from typing import Any
-
-from prefect_builders.incremental.manifest.program import Program, running_file, running_program
 
 
 class Listing:
+    """The lists that one builder is in. A copy of the builder shares it, and a pickle drops it."""
+
     def __init__(self) -> None:
-        self.file: Program | None = None
-        self.builders: list[weakref.ref[Any]] = []
-
-
-class Place:
-    """A builder's place in its listing. A copy of the builder shares it, and a pickle drops it."""
-
-    def __init__(self, builder: Any = None) -> None:
-        self._listing = Listing() if builder is None else _open[0]
-        self._number = len(self._listing.builders)
-        self._made_by = Program() if builder is None else running_program()
-        self.file = "" if builder is None else running_file()
-        self.has_run = False
-        if builder is not None:
-            self._listing.builders.append(weakref.ref(builder))
+        self.lists: list[list[Any]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Place, ()
-
-    @property
-    def program(self) -> Program:
-        return self._listing.file or self._made_by
+        return NoneType, ()
 
     def others(self) -> list[Any]:
-        listed = (ref() for at, ref in enumerate(self._listing.builders) if at != self._number)
-        return [builder for builder in listed if hasattr(builder, "targets")]
+        """Return the other builders in those lists, once each, with the latest list's first."""
+        listed = {id(builder): builder for each in reversed(self.lists) for builder in each}
+        return [builder for builder in listed.values() if builder.build_listing is not self]
 
 
-_open = [Listing()]
+def add_to_list(builder: Any, listed: list[Any]) -> None:
+    """List a builder with those in `listed`. Only an incremental builder has a use for that."""
+    if not hasattr(type(builder), "build_listing"):
+        return
+    if builder.build_listing is None:
+        builder.build_listing = Listing()
+    builder.build_listing.lists.append(listed)
+    listed.append(builder)
 
 
-def close_listing() -> None:
-    """Builders made from now on are not listed with those made before."""
-    _open[0] = Listing()
-
-
-@contextmanager
-def separate_listing() -> Iterator[Listing]:
-    """The builders made in this block are listed with each other alone."""
-    close_listing()
-    try:
-        yield _open[0]
-    finally:
-        close_listing()
+def list_together(builders: Iterable[Any]) -> None:
+    """Record that these builders are those of one file or list."""
+    listed: list[Any] = []
+    for builder in builders:
+        add_to_list(builder, listed)

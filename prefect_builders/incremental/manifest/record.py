@@ -8,12 +8,10 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
-from typing import Any
 
 from prefect_builders.incremental.fingerprint import Fingerprint
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity, without_phase
-from prefect_builders.incremental.manifest.program import Program
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
@@ -21,8 +19,31 @@ from prefect_builders.stores.documents.values import Document
 FORMAT = 1
 SUFFIX, KEY = "_manifest", "owner"
 MAX_QUERY_BYTES = 2**20
-MAX_PROGRAMS = 20
 STORE_PART = "store "
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Why a builder may share its target with others.
+
+    Attributes
+    ----------
+    declared : bool, optional
+        Its `shares_target`. None if it last ran with a release that had no such setting, or is
+        known from its tags alone.
+    inherited : bool
+        Whether it shared the target before that had to be declared.
+    listed_with : list of str
+        The names of the target's other builders in the last file or pipeline that ran it.
+    """
+
+    declared: bool | None = None
+    inherited: bool = False
+    listed_with: list[str] = field(default_factory=list)
+
+    @property
+    def predates_declarations(self) -> bool:
+        return self.declared is None or self.inherited
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +56,8 @@ class Manifest:
         Its id in the tags of its documents, which never changes.
     name, named, part_of, phase, pairs
         As in `Identity`. `name` is empty if the builder is known from its tags alone.
-    programs : list
-        The name of each `Program` that makes it, and whether that has its name in its text.
-    files : list of str
-        The files whose own code makes it, unlike a program that imports it from one of them.
+    sharing : Sharing
+        Why it may share the target.
     sources, target : str
         The identities of its stores.
     queries : bytes
@@ -72,8 +91,7 @@ class Manifest:
     scope_digest: str
     name: str = ""
     named: bool = False
-    programs: list[list[Any]] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)
+    sharing: Sharing = field(default_factory=Sharing)
     part_of: str = ""
     phase: str = ""
     pairs: str = ""
@@ -113,46 +131,21 @@ class Manifest:
         """It differs once a run has had other code, sources or queries, even if that is undone."""
         return self.fingerprint, self.scope_digest, self.edits
 
-    def was_made_by(self, program: Program) -> bool:
-        return any(name == program.name for name, _ in self.programs)
+    def is_called(self, builder: Identity) -> bool:
+        """Return whether the record has the builder's name, or that of another of its stages."""
+        return self.name_digest == builder.name_digest or self.given_name == builder.given_name
 
-    def was_written_in(self, program: Program) -> bool:
-        return [program.name, True] in self.programs
-
-    def _programs_with(self, program: Program, name: str) -> list[list[Any]]:
-        """A loaded file is the builder's home. A script that runs it may have only imported it."""
-        own = [program.name, program.has_written(name)]
-        if program.loaded:
-            return [own]
-        if not program.name or own in self.programs or (self.programs and not own[1]):
-            return self.programs
-        others = [each for each in self.programs if each[0] != program.name]
-        return [*others[: MAX_PROGRAMS - 1], own]
-
-    def was_made_elsewhere(self, file: str) -> bool:
-        return bool(file and self.files) and file not in self.files
-
-    def _files_with(self, file: str, edited: bool) -> list[str]:
-        """A file that makes the very same builder is one more home. Any other is its new home."""
-        if not file or file in self.files:
-            return self.files
-        return [file] if edited else [*self.files[: MAX_PROGRAMS - 1], file]
-
-    def was_edited_out_of(self, program: Program) -> bool:
-        """Whether the program had its name in writing, and may since have lost the builder."""
-        if not self.was_written_in(program):
-            return False
-        return program.loaded or not program.has_written(self.given_name)
+    def describes(self, builder: Identity) -> bool:
+        """Return whether the record has the builder's name, sources and queries."""
+        return (self.name_digest, self.scope_digest) == (builder.name_digest, builder.scope_digest)
 
     def describing(self, identity: Identity, target: str, keys: list[str], code: str) -> Manifest:
         """The record with the builder's present name, stores, query and fingerprint."""
-        queries = to_bson({"": [query for _, query in identity.scope]})
+        queries = to_bson({"": identity.queries})
         edited = (self.fingerprint, self.scope_digest) != (code, identity.scope_digest)
         return replace(
             self,
             edits=self.edits + (edited and bool(self.name)),
-            programs=self._programs_with(identity.place.program, identity.given_name),
-            files=self._files_with(identity.place.file, edited),
             name=identity.name,
             named=identity.named,
             name_digest=identity.name_digest,
@@ -200,10 +193,14 @@ def is_first_owner(owner: str) -> bool:
 
 
 def read_manifests(store: Store) -> list[Manifest]:
-    names = [each.name for each in fields(Manifest)]
     entries = store.query({"checks": {"$exists": False}})  # the others are in `verdicts`
-    found = (checked(entry, "the manifest", FORMAT) for entry in entries)
-    return [Manifest(**{name: entry[name] for name in names if name in entry}) for entry in found]
+    return [_as_manifest(checked(entry, "the manifest", FORMAT)) for entry in entries]
+
+
+def _as_manifest(entry: Document) -> Manifest:
+    values = {each.name: entry[each.name] for each in fields(Manifest) if each.name in entry}
+    values["sharing"] = Sharing(**entry.get("sharing", {}))
+    return Manifest(**values)
 
 
 def save_manifest(store: Store, manifest: Manifest) -> None:

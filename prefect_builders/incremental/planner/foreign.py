@@ -125,14 +125,10 @@ class ForeignDocuments:
 
     def _is_former_self(self, owner: str) -> bool:
         """Whether a builder whose keys this one takes is replaced altogether."""
-        record, mine, ownership = (
-            self._record_of(owner),
-            self._records.manifest,
-            self._records.ownership,
-        )
-        if record.scope_digest == mine.scope_digest:  # so there is nothing else for it to build
-            return not ownership.listed_as(record)
-        return record.sources in ([], mine.sources) and ownership.may_be_me(record)
+        record = self._record_of(owner)
+        # With the same source and query, there is nothing else for it to build.
+        same_scope = record.scope_digest == self._records.manifest.scope_digest
+        return same_scope and not self._records.ownership.listed_as(record)
 
     def _claim_from_maggma(self, keys: list[Any]) -> None:
         """Nothing says whose they are, so only the run that takes over from maggma claims them."""

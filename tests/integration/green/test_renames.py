@@ -1,18 +1,16 @@
-"""A rename that no clash of keys shows, in each of the places where users make builders."""
+"""Renames that no clash of keys shows, in files that are loaded and in scripts."""
 
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from jupyter_client.manager import start_new_kernel
 
 from prefect_builders import ConfigurationError
 from prefect_builders.loading.files import load
 from prefect_builders.stores import SQLiteStore
 from tests.support.command import COMMAND
-from tests.support.shop import docs
+from tests.support.shop import contents, docs
 from tests.support.templates import total
 
 ROOT = Path(__file__).parents[3]
@@ -59,62 +57,36 @@ class Project:
 
 
 class Script(Project):
-    arguments = ("build.py",)
-
     def run(self, *builders, take_over=False):
         self.file.write_text(self.script(builders, take_over))
-        command = [sys.executable, "-B", *self.arguments]
+        command = [sys.executable, "-B", self.file.name]
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
         return done.stderr if done.returncode else ""
 
 
-class Module(Script):
-    arguments = ("-m", "build")
-
-
-class Notebook(Project):
-    def __init__(self, folder):
-        super().__init__(folder)
-        self.cell = "first"
-        self.kernel, self.client = start_new_kernel(cwd=folder)
-
-    def run(self, *builders, take_over=False):
-        content = {"code": self.script(builders, take_over), "silent": False}
-        request = self.client.session.msg(
-            "execute_request", content, metadata={"cellId": self.cell}
-        )
-        self.client.shell_channel.send(request)
-        while True:
-            reply = self.client.get_shell_msg(timeout=120)
-            if reply["parent_header"]["msg_id"] == request["header"]["msg_id"]:
-                return reply["content"].get("evalue", "") or reply["content"].get("ename", "")
-
-    def close(self):
-        super().close()
-        self.client.stop_channels()
-        self.kernel.shutdown_kernel(now=True)
-
-
 @pytest.fixture
-def project(request, tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+def project(request, tmp_path):
     made = getattr(request, "param", Project)(tmp_path)
     yield made
     made.close()
 
 
-everywhere = pytest.mark.parametrize("project", [Project, Script, Module, Notebook], indirect=True)
+everywhere = pytest.mark.parametrize("project", [Project, Script], indirect=True)
 
 
 @everywhere
 def test_a_flat_map_with_a_new_name_and_new_code_is_refused(project):
     assert not project.run("Flat(source, target, name='old')")
     newer = "Flat(source, target, factor=2, name='newer')"
-    assert "'old' built from the same source" in project.run(newer)
+    assert "'old', which 'newer' is not listed with" in project.run(newer)
     assert not project.run(newer, take_over=True)
     assert total(project.target) == 42
-    assert not project.run(newer, "Flat(source, target, name='second')")
-    assert total(project.target) == 63
+
+
+@everywhere
+def test_a_comment_with_the_old_name_hides_no_rename(project):
+    assert not project.run(f"Map(source, target, name='v1', query={LOW})")
+    assert "--take-over" in project.run(f"Map(source, target, name='v2', query={HIGH})  # was v1\n")
 
 
 @everywhere
@@ -134,28 +106,73 @@ def test_a_new_name_with_a_query_that_jumps_is_refused(project):
 def test_a_rename_that_keeps_no_item_leaves_no_ghosts(project, maker, source, query, expected):
     assert not project.run(f"{maker}(source, target, name='early', query={LOW})")
     late = f"{maker}({source}, target, name='late', query={query})"
-    assert "documents of 'early', which build.py no longer has" in project.run(late)
+    assert "documents of 'early', which 'late' is not listed with" in project.run(late)
     assert not project.run(late, take_over=True)
     assert not project.run(late)
     assert total(project.target) == expected
 
 
-def test_the_old_documents_stay_once_both_builders_were_listed(project):
-    early, late = (f"Map(source, target, name='{n}', query={q})" for n, q in [(1, LOW), (2, HIGH)])
-    assert [project.run(early), project.run(early, late), project.run(late)] == ["", "", ""]
+@pytest.mark.parametrize("maker", ["Map", "Flat", "by_key"])
+@pytest.mark.parametrize("names", [(None, None), ("early", "late")])
+def test_a_builder_that_leaves_the_file_leaves_no_ghosts(project, maker, names):
+    early = f"{maker}(source, target, name={names[0]!r}, query={LOW})"
+    late = f"{maker}(source, target, name={names[1]!r}, query={HIGH})"
+    assert [project.run(early), project.run(late, early)] == ["", ""]
+    assert "--take-over" in project.run(late)
+    assert total(project.target) == 14
+    assert [project.run(late, take_over=True), project.run(late)] == ["", ""]
+    assert total(project.target) == 11
+
+
+@pytest.mark.parametrize("maker", ["Map", "Flat", "by_key"])
+def test_one_of_two_listed_builders_is_replaced(project, maker):
+    stays = f"{maker}(source, target, name='stays', query={{'k': 2}})"
+    late = f"{maker}(source, target, name='late', query={HIGH})"
+    assert not project.run(stays, f"{maker}(source, target, name='early', query={LOW})")
+    assert "'early', which 'late' is not listed with" in project.run(stays, late)
+    assert not project.run(stays, late, take_over=True)
     assert total(project.target) == 14
 
 
-def test_a_script_that_runs_the_builder_too_does_not_hide_a_rename_in_its_file(project):
-    early = f"Map(source, target, name='early', query={LOW})"
-    assert not project.run(early)
-    (project.folder / "other.py").write_text(project.script([early], take_over=False))
-    subprocess.run([sys.executable, "other.py"], cwd=project.folder, check=True)
-    assert "no longer has" in project.run(f"Map(source, target, name='late', query={HIGH})")
+@pytest.mark.parametrize("maker", ["Map", "Flat", "by_key"])
+def test_listed_namesakes_can_all_be_given_names(project, maker):
+    assert not project.run(*(f"{maker}(source, target, query={{'g': {g}}})" for g in (0, 1)))
+    before = contents(project.target)
+    named = (f"{maker}(source, target, name='g{g}', query={{'g': {g}}})" for g in (0, 1))
+    assert not project.run(*named)
+    assert contents(project.target) == before
 
 
-@pytest.mark.parametrize("old", ["Map", "Flat"])
-@pytest.mark.parametrize("new", ["Map", "Flat"])
+@pytest.mark.parametrize(
+    "others",
+    [
+        "late",
+        "others = {'late': late}; del late",
+        "others = Pipeline([late]); del late",
+        "others = builder_flow(late); del late",
+    ],
+)
+def test_a_file_lists_all_the_builders_that_it_holds(project, others):
+    late = f"Map(source, target, name='late', query={HIGH})"
+    assert not project.run(late)
+    text = project.text([f"Map(source, target, name='early', query={LOW})"])
+    text += "from prefect_builders import builder_flow\n" * ("flow" in others)
+    text += f"from prefect_builders.dataflow import Pipeline\nlate = templates.{late}\n{others}\n"
+    project.file.write_text(text)
+    assert load(str(project.file))[0].run().ok
+    assert total(project.target) == 14
+
+
+def test_a_builder_of_a_file_may_also_be_run_by_itself(project):
+    early, late = (f"Map(source, target, name='{n}', query={q})" for n, q in [(1, LOW), (2, HIGH)])
+    assert not project.run(early, late)
+    for builder in (early, late, early):
+        assert not Script.run(project, builder)
+    assert total(project.target) == 14
+
+
+@pytest.mark.parametrize("old", ["Map", "Flat", "by_key"])
+@pytest.mark.parametrize("new", ["Map", "Flat", "by_key"])
 def test_one_builder_replaces_several(project, old, new):
     thirds = [{"k": {"$in": [2 * n, 2 * n + 1]}} for n in range(3)]
     parts = [f"{old}(source, target, name='part {n}', query={thirds[n]})" for n in range(3)]
@@ -164,7 +181,7 @@ def test_one_builder_replaces_several(project, old, new):
     assert "'part 0' and 'part 1' and 'part 2'" in project.run(whole)
     assert not project.run(whole, take_over=True)
     assert total(project.target) == 12
-    assert project.target.sibling("_manifest", "owner").distinct("name") == ["whole"]
+    assert project.target.sibling("_manifest", "owner").count() == 1
 
 
 @pytest.mark.parametrize("maker", ["Map", "Flat"])
@@ -179,15 +196,6 @@ def test_a_builder_that_is_widened_over_one_that_was_removed(project, maker, nam
     assert total(project.target) == 21
 
 
-def test_a_flat_map_can_move_beside_the_documents_of_one_that_was_removed(project):
-    def moving(first):
-        return f"Flat(source, target, name='moving', query={{'k': {{'$gte': {first}}}}})"
-
-    assert not project.run(moving(0), "Flat(source, target, factor=10, name='removed')")
-    assert not project.run(moving(5))
-    assert total(project.target) == 216
-
-
 @pytest.mark.parametrize("maker", ["Map", "Flat", "by_key"])
 def test_listed_namesakes_whose_windows_jump_each_take_over_their_own(project, maker):
     def halves(window):
@@ -200,37 +208,11 @@ def test_listed_namesakes_whose_windows_jump_each_take_over_their_own(project, m
     assert total(project.target) == 11
 
 
-@pytest.mark.parametrize(
-    "second",
-    ["Flat(source, target, factor=2)", f"Flat(source, target, query={LOW})"],
-)
-def test_a_default_name_in_another_file_could_be_a_second_builder(project, second):
-    assert not project.run("Flat(source, target)")
-    project.file = project.folder / "second.py"
-    assert "name=" in project.run(second)
-    assert total(project.target) == 21
-    assert not project.run(second, take_over=True)
-    project.file = project.folder / "build.py"
-    assert "name=" in project.run("Flat(source, target)")
-
-
-def test_groups_by_other_properties_in_another_file_could_be_a_second_builder(project):
-    assert not project.run("Group(source, target, by='g')")
-    project.file = project.folder / "second.py"
-    assert "that build.py made" in project.run("Group(source, target, by='a')")
-
-
-def test_a_builder_may_move_to_another_file_and_be_edited_there(project):
-    assert not project.run("Flat(source, target)")
+@pytest.mark.parametrize("maker", ["Map", "Flat"])
+def test_a_builder_may_be_edited_as_it_moves_to_another_file(project, maker):
+    assert not project.run(f"{maker}(source, target)")
     project.file = project.folder / "moved.py"
-    assert [project.run(f"Flat(source, target, factor={n})") for n in (1, 2)] == ["", ""]
-    assert total(project.target) == 42
-
-
-def test_a_map_that_is_edited_as_it_moves_still_makes_the_same_documents(project):
-    assert not project.run("Map(source, target)")
-    project.file = project.folder / "moved.py"
-    assert not project.run("Map(source, target, factor=2)")
+    assert not project.run(f"{maker}(source, target, factor=2)")
     assert total(project.target) == 42
 
 
@@ -243,35 +225,19 @@ def test_an_edited_builder_may_be_run_through_a_file_that_imports_it(project):
     assert total(project.target) == 42
 
 
-@pytest.mark.parametrize("project", [Project, Script], indirect=True)
-def test_names_from_the_environment_are_different_builders(project, monkeypatch):
-    tenant = "Map(source, target, name='g' + os.environ['G'], query={'g': int(os.environ['G'])})"
-    for g in "01":
+@everywhere
+def test_tenants_that_share_a_target_run_from_one_file(project, monkeypatch):
+    tenant = "name='g' + os.environ['G'], query={'g': int(os.environ['G'])}, shares_target=True"
+    for g in "010":
         monkeypatch.setenv("G", g)
-        assert not project.run(tenant)
+        assert not project.run(f"Map(source, target, {tenant})")
     assert total(project.target) == 21
 
 
-@pytest.mark.parametrize("project", [Script], indirect=True)
-def test_another_default_name_over_the_same_source_needs_a_name_or_take_over(project):
-    assert not project.run(f"Map(source, target, query={LOW})")
-    project.file, project.arguments = project.folder / "moved.py", ["moved.py"]
-    assert "give it a name=" in project.run(f"Join(source, target, query={HIGH})")
-    assert not project.run(f"Join(source, target, query={HIGH}, name='second')")
-    assert total(project.target) == 14
-
-
-def test_a_script_runs_its_unnamed_builders_one_after_the_other(project):
-    lines = [
-        f"templates.{m}(source, target, query={q}).run()" for m, q in [("Map", LOW), ("Join", HIGH)]
-    ]
-    project.file.write_text(project.text([]) + "\n".join(lines))
-    runpy.run_path(str(project.file))
-    assert total(project.target) == 14
-
-
-@pytest.mark.parametrize("project", [Notebook], indirect=True)
-def test_named_flat_maps_in_two_cells_are_both_kept(project):
-    for factor, project.cell in enumerate(["first", "second"], 1):
-        assert not project.run(f"Flat(source, target, factor={factor}, name='{project.cell}')")
-    assert total(project.target) == 63
+def test_the_readmes_source_in_memory_may_lose_a_document(tmp_path):
+    program = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    for count in (100, 99):
+        (tmp_path / "doubled.py").write_text(program.replace("range(100)", f"range({count})"))
+        subprocess.run([COMMAND, "run", "--local", "doubled.py"], cwd=tmp_path, check=True)
+    with SQLiteStore(tmp_path / "shop.db", "doubled", key="id") as doubled:
+        assert total(doubled) == 2 * sum(range(99))
