@@ -7,7 +7,7 @@ import threading
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import datetime
 from itertools import groupby
 from typing import Any, ClassVar, Self
@@ -51,7 +51,7 @@ class Store(BulkAccess):
     """A collection of documents, read with MongoDB's query language.
 
     A subclass implements `name`, `connect`, `close`, `count`, `query`, `update`, `remove_docs`
-    and `ensure_index`.
+    and `ensure_index`. To be the target of a template, it implements `sibling` too.
 
     Parameters
     ----------
@@ -220,7 +220,10 @@ class Store(BulkAccess):
         return newer_keys(self, target, criteria, exhaustive)
 
     def sibling(self, suffix: str, key: str) -> Store:
-        """A store beside this one, for bookkeeping. Only a write creates it."""
+        """A store beside this one, for bookkeeping. Only a write creates it.
+
+        It must last as long as this store's documents do, and be another one for each `suffix`.
+        """
         with self._lock:
             if suffix not in self._siblings:
                 self._siblings[suffix] = self._new_sibling(suffix)
@@ -230,6 +233,20 @@ class Store(BulkAccess):
     def _new_sibling(self, suffix: str) -> Store:
         """By default it is in memory, and lasts as long as this object."""
         return Store._default_sibling(suffix)
+
+    def check_as_target(self) -> None:
+        """Raise `StoreConfigurationError` if a template cannot keep its books with this store."""
+        if self.in_memory:
+            return
+        with closing(self.sibling("_manifest", "owner")) as records:
+            if records.in_memory:
+                raise StoreConfigurationError(
+                    f"{self.name} has no place for a builder's records, so its failed items and "
+                    "paid results would be forgotten when this process ends. Give its class the "
+                    "method `def sibling(self, suffix, key): return SQLiteStore('records.db', "
+                    "f'{self.name}.{suffix}', key=key)`, or one that returns a MongoStore. If its "
+                    "own documents end with the process too, give it `in_memory = True`."
+                )
 
     @property
     def _lu_func(self) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:

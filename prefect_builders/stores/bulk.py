@@ -239,9 +239,6 @@ class BulkAccess(ABC):
         for some in key_lists(keys):
             self.remove_docs(among(self.key, some))
 
-    def check_as_target(self) -> None:  # noqa: B027 - most stores have nothing to check
-        """Raise `StoreConfigurationError` if the store cannot keep one document for each key."""
-
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
         """Try to index the key, if `unique`, and the fields that `scan` will be asked for."""
         for field in dict.fromkeys([self.key, *covering[:1]] if unique else covering[:1]):

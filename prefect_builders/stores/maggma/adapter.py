@@ -31,6 +31,17 @@ class CachedWrapper:
         return CachedWrapper, ()
 
 
+class AliasingWrapper(MethodWrapper):
+    """maggma's `AliasingStore`, whose documents and siblings are those of the store inside it."""
+
+    @property
+    def in_memory(self) -> bool:
+        return as_store(self.wrapped.store).in_memory
+
+    def sibling(self, suffix: str, key: str) -> Store:
+        return as_store(self.wrapped.store).sibling(suffix, key)
+
+
 def is_store(obj: Any) -> bool:
     """Whether `obj` is one of our stores or has maggma's store interface."""
     # On the class, because some objects make up any attribute that is asked for.
@@ -60,6 +71,8 @@ def _wrap(obj: Any) -> Wrapper:
         return GridFSWrapper(obj)
     if inherits(obj, "JSONStore"):
         return JSONWrapper(obj)
+    if inherits(obj, "AliasingStore"):
+        return AliasingWrapper(obj)
     # A subclass may change what its methods do, so only maggma's own class is bypassed.
     plain = type(obj).__module__ == "maggma.stores.mongolike"
     return MongoWrapper(obj) if plain and server_side(obj) is not None else MethodWrapper(obj)

@@ -107,7 +107,8 @@ class MethodWrapper(Wrapper):
 
     @property
     def in_memory(self) -> bool:
-        return self._in_memory
+        is_mocked = type(getattr(self.wrapped, "_coll", None)).__module__.startswith("mongomock")
+        return self._in_memory or is_mocked or getattr(self.wrapped, "in_memory", False) is True
 
     @property
     def networked(self) -> bool:
@@ -184,6 +185,9 @@ class MethodWrapper(Wrapper):
         return self._server.exists() if self._server else True
 
     def sibling(self, suffix: str, key: str) -> Store:
+        if hasattr(self.wrapped, "sibling"):
+            own: Store = self.wrapped.sibling(suffix, key)
+            return own
         return self._server.sibling(suffix, key) if self._server else super().sibling(suffix, key)
 
     def _new_sibling(self, suffix: str) -> Store:
