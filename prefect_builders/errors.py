@@ -60,7 +60,11 @@ class HeldBack(TerminalError):
 
 
 class Superseded(TerminalError):
-    """Another run has built a watched builder's target with other code."""
+    """The code that a watch has loaded is out of date, so the watch ends."""
+
+
+class OtherFingerprint(Superseded, ConfigurationError):
+    """A worker has other code, libraries or environment than its run began with."""
 
 
 class Cancelled(TerminalError):

@@ -10,7 +10,13 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts
-from prefect_builders.errors import Cancelled, ConfigurationError, TerminalError, WorkerLost
+from prefect_builders.errors import (
+    Cancelled,
+    ConfigurationError,
+    OtherFingerprint,
+    TerminalError,
+    WorkerLost,
+)
 from prefect_builders.workers import LocalPool, Pool, Supervision, Worker, WorkerContext, explain
 
 Writer = Callable[[Callable[[], None]], None]
@@ -54,6 +60,8 @@ class Outcome:
         What another attempt would have to do. `retryable` says whether one could help.
     stopped : bool
         All of its trial items failed, so the others were not tried.
+    outdated : bool
+        Its worker did not have the run's fingerprint.
     vanished : tuple
         Keys that had a document in the target, and whose source went during the run.
     """
@@ -64,6 +72,7 @@ class Outcome:
     retryable: bool = False
     stopped: bool = False
     misconfigured: bool = False
+    outdated: bool = False
     cancelled: bool = False
     vanished: tuple[Any, ...] = field(default=(), repr=False)
 
@@ -119,6 +128,7 @@ class Attempt(ABC, Generic[S]):
             remaining=self.remaining(),
             retryable=self.may_retry and not isinstance(error, TerminalError),
             misconfigured=isinstance(error, ConfigurationError),
+            outdated=isinstance(error, OtherFingerprint),
             cancelled=isinstance(error, Cancelled),
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 from prefect_builders.engine.adapter import adapt
@@ -75,7 +76,8 @@ def decide(builder: Any, options: Options, serial: bool = False, remote: bool = 
     reason = DECLARED if declared is Mode.ONE_PROCESS else ""
     if not (reason := reason if declared else _why_in_one_process(builder)):
         try:
-            pickled = PickledPayload(builder, with_module_state)
+            pack = partial(with_module_state, is_template=is_incremental(builder), remote=remote)
+            pickled = PickledPayload(builder, pack)
         except NotPortable as error:
             reason = f"it {error}"
     if reason and needs_workers:

@@ -18,7 +18,7 @@ from prefect_builders.engine.modes import Decision, Mode, decide
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of, stores_of
 from prefect_builders.engine.report import Counts, Report
-from prefect_builders.errors import Cancelled, ConfigurationError
+from prefect_builders.errors import Cancelled, ConfigurationError, OtherFingerprint
 from prefect_builders.stores import as_store
 from prefect_builders.workers import Budget, LocalPool, Pool, ProcessPool, cores
 
@@ -73,6 +73,7 @@ class Run(ABC):
         self._started = time.monotonic()
         self.cancelled = False
         self._misconfigured: list[str] = []
+        self._outdated = ""
         self._connections, self._cleanup = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
@@ -136,6 +137,8 @@ class Run(ABC):
         """A chunk to attempt, if one is ready. More may come while others are in flight."""
         if self.cancelled:
             raise Cancelled("the run was cancelled")
+        if self._outdated:
+            return None
         if spec := self._next():
             self.in_flight.add(spec.label)
         return spec
@@ -143,6 +146,8 @@ class Run(ABC):
     def record(self, spec: ChunkSpec, outcome: Outcome) -> None:
         """Take in the outcome of a chunk's last attempt."""
         self.in_flight.remove(spec.label)
+        if outcome.outdated:
+            self._outdated = outcome.problem
         self.loaded.progress.pop(spec.label, None)
         failures = tuple(replace(each, chunk=spec.label) for each in outcome.counts.failures)
         self.take_in(replace(outcome, counts=replace(outcome.counts, failures=failures)))
@@ -164,6 +169,8 @@ class Run(ABC):
 
     def finalize(self) -> Report:
         self.pool.close()
+        if self._outdated:
+            raise OtherFingerprint(self._outdated)
         if 0 < len(self._misconfigured) == self.counts.chunks and not self.counts.built:
             raise ConfigurationError(self._misconfigured[0])
         self._settle()

@@ -6,10 +6,11 @@ import decimal
 import functools
 import io
 import marshal
+import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -26,6 +27,7 @@ from prefect_builders.workers.store_proxies import StoreProxy, StoreServer
 INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PREFECT = ("prefect.", "prefect_builders.flows.")
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_SCHEMA_HOLDERS = ("SchemaValidator", "SchemaSerializer")
 _CACHED_FUNCTION = type(functools.cache(len))
 _registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is global
 _open_stores: dict[int, Any] = {}
@@ -52,6 +54,11 @@ class PickledPayload:
     the file again in each worker would repeat its side effects and could import Prefect.
 
     `pack(payload, self)` may give something to pickle in its place.
+
+    Attributes
+    ----------
+    environment : dict, optional
+        The environment as it was at packing, with which workers on this machine start.
     """
 
     def __init__(
@@ -63,6 +70,7 @@ class PickledPayload:
             )
 
         self.store_server = StoreServer(self.dumps)
+        self.environment: dict[str, str] | None = dict(os.environ)
         self._by_value = True
         try:
             self.data = packed()
@@ -77,9 +85,9 @@ class PickledPayload:
             return True
         return self._by_value and _travels_by_value(module)
 
-    def dumps(self, value: Any, addresses: Mapping[int, Any] | None = None) -> bytes:
-        """An object whose id is in `addresses` is not copied: its address is its persistent id."""
-        kind = functools.partial(_WithAddresses, addresses) if addresses else _ToWorker
+    def dumps(self, value: Any, address_of: Callable[[Any], Any] | None = None) -> bytes:
+        """Pickle a value. An object with an address is not copied: that is its persistent id."""
+        kind = functools.partial(_WithAddresses, address_of) if address_of else _ToWorker
         with _registry_lock, ExitStack() as undo:
             return _dump(value, lambda file: kind(file, self.store_server, self._by_value, undo))
 
@@ -87,7 +95,7 @@ class PickledPayload:
         return {"data": self.data, "_by_value": self._by_value}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, store_server=StoreServer(self.dumps))
+        vars(self).update(state, store_server=StoreServer(self.dumps), environment=None)
 
 
 class PickledCall:
@@ -141,6 +149,11 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         elif getattr(kind.__getstate__, "__module__", "") == "maggma.core.builder":
             # maggma would rerun the constructor, which loses what was set since.
             return object.__new__, (kind,), vars(value), None, None, _set_attributes
+        elif kind.__name__ in _SCHEMA_HOLDERS and kind.__module__.startswith("pydantic_core"):
+            # Models that refer to each other share parts of their schemas. Pickle would make one
+            # model's validator while it is still filling in such a part for the other.
+            make, arguments = value.__reduce__()
+            return make, _unshared(arguments)
         elif is_store(value):
             return self._reduce_store(value)
         return super().reducer_override(value)
@@ -172,12 +185,12 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _WithAddresses(_ToWorker):
-    def __init__(self, addresses: Mapping[int, Any], *arguments: Any) -> None:
+    def __init__(self, address_of: Callable[[Any], Any], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._addresses = addresses
+        self._address_of = address_of
 
     def persistent_id(self, value: Any) -> Any:
-        return self._addresses.get(id(value))
+        return self._address_of(value)
 
 
 class _ToSupervisor(cloudpickle.Pickler):  # type: ignore[misc]
@@ -217,6 +230,15 @@ class _Recached:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
+
+
+def _unshared(value: Any) -> Any:
+    """Copy the dicts, lists and tuples in a value, and nothing else."""
+    if type(value) is dict:
+        return {key: _unshared(member) for key, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_unshared, value))
+    return value
 
 
 def _call(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -89,6 +89,7 @@ class WorkerProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _START, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
+                env=pickled.environment,
                 pass_fds=descriptors,
                 start_new_session=True,
             )

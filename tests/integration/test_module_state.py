@@ -23,7 +23,8 @@ class Client:
 
 SERVICE = Client("default")
 
-DATABASE, SALT, PROCESS = None, SecretStr("development"), os.getpid()
+DATABASE, SALT = None, SecretStr("development")
+PROCESS = os.getpid()
 REQUIRED, NAMES = {"a": NOTHING}, {}
 
 class Names:
@@ -199,7 +200,7 @@ def run(folder, package, command, more=""):
         plugin = PLUGIN.format(import_rules=f"{prefix}import rules", name=name)
         (home / f"{name.lower()}.py").write_text(plugin)
     imports, late = f"{prefix}import rules, second, first", f"{prefix}import rules as late"
-    untracked = [] if more else ["RATE"]
+    untracked = ["RATE", "CLIENT", "PROCESS", "last"] if more in ("", BY_TEXT) else []
     script = BUILD.format(imports=imports, late_import=late, more=more, untracked=untracked)
     (folder / "build.py").write_text(script)
     return subprocess.run(

@@ -13,6 +13,7 @@ from prefect_builders.calls import usage
 from prefect_builders.calls.connection import connected
 from prefect_builders.calls.limits import Limits
 from prefect_builders.calls.waits import GAVE_UP, REFUSED_TO_GIVE_UP, Waits
+from prefect_builders.engine.module_state import prove_late_imports
 from prefect_builders.engine.protocol import CHUNK_SIZE, TemplateBuilder
 from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
 from prefect_builders.engine.template.messages import Assignment, ItemFailure, ItemResult, Progress
@@ -70,7 +71,12 @@ class TemplateJob:
             size = limits.CROWDED_BATCH
         # SQLite gives up the GIL at every row, so a write beside other work slows both.
         in_turn = crowded or isinstance(store, LocalStore)
-        return Outbox(self._store, size, self.write_seconds, threaded=threaded, in_turn=in_turn)
+        write = self._store_if_proved
+        return Outbox(write, size, self.write_seconds, threaded=threaded, in_turn=in_turn)
+
+    def _store_if_proved(self, results: Sequence[ItemResult]) -> None:
+        prove_late_imports()
+        self._store(results)
 
     def _notify(self, progress: Progress) -> None:
         self.context.notify(progress)

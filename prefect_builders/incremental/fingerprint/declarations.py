@@ -23,13 +23,16 @@ from prefect_builders.incremental.fingerprint.plain import hashed
 class Tracked:
     parts: list[tuple[str, str]] = field(default_factory=list)
     """A readable name and a digest for each entry."""
-    libraries: dict[str, str] = field(default_factory=dict)
+    on_disk: list[str] = field(default_factory=list)
+    """Each entry's digest as a new process would find it."""
+    libraries: set[str] = field(default_factory=set)
 
     def add(self, label: str, where: Any, digest: str) -> None:
         self.parts.append((label, with_history(where, digest)))
+        self.on_disk.append(digest)
 
     def add_library(self, name: str, version: str) -> None:
-        self.libraries[name] = version
+        self.libraries.add(name)
         self.add(f"library {name}", name, hashed([name, version]))
 
 
@@ -52,9 +55,13 @@ def tracked_entries(builder: Any) -> list[Any]:
 
 
 def tracked_by(builder: Any) -> Tracked:
+    return tracked_in(tracked_entries(builder))
+
+
+def tracked_in(entries: list[Any]) -> Tracked:
     """A `Path` is a file or a folder. Text is a library, a module of the user's, or a path."""
     tracked = Tracked()
-    for entry in tracked_entries(builder):
+    for entry in entries:
         if isinstance(entry, str) and _add_package(entry, tracked):
             continue
         path = Path(entry).expanduser()

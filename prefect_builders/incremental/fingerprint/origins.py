@@ -65,6 +65,15 @@ def place_of(thing: Any) -> Place:
     return Place(name, thing.get("__file__"))
 
 
+def title_of(node: Any) -> str:
+    """Return the name by which people know a function, a class or a module of the user's."""
+    if isinstance(node, FunctionType):
+        name = node.__code__.co_qualname  # `functools.wraps` overwrites `__qualname__`
+    else:
+        name = getattr(node, "__qualname__", "")
+    return f"{place_of(node).label}.{name}".replace(".<locals>", "").removesuffix(".")
+
+
 def find(package: str) -> Place | None:
     """Where a top-level module is, without importing it."""
     if module := sys.modules.get(package):

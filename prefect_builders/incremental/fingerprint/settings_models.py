@@ -25,7 +25,7 @@ def fields_of(model: Any) -> Iterator[tuple[str, Slot]]:
     """
     sources = _sources(model)
     for name in model.model_fields:
-        slot = Slot(model, name, _given(model, name, sources), partial(_given, model, name))
+        slot = Slot(model, name, given_to(model, name, sources), partial(given_to, model, name))
         yield variable_for(model, name), slot
 
 
@@ -54,7 +54,7 @@ def _sources(model: Any) -> list[Any]:
     return found
 
 
-def _given(model: Any, name: str, sources: list[Any] | None = None) -> list[Any]:
+def given_to(model: Any, name: str, sources: list[Any] | None = None) -> list[Any]:
     """What the environment and then the files have for a field, apart from secrets."""
     field, values = model.model_fields[name], []
     for source in sources or _sources(model):

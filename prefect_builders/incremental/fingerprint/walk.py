@@ -29,7 +29,7 @@ from prefect_builders.incremental.fingerprint.computed_names import (
     EXPRESSION_METHODS,
 )
 from prefect_builders.incremental.fingerprint.environment import variables_named
-from prefect_builders.incremental.fingerprint.origins import Distribution, place_of
+from prefect_builders.incremental.fingerprint.origins import Distribution, place_of, title_of
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import (
     OPERATIONAL,
@@ -79,6 +79,8 @@ class Walk(StepRecorder):
         """The user's modules that the code reaches as such, as in `config.RATE`."""
         self.handed_over: set[tuple[int, str]] = set()
         """The keys in `readings` of the values that count as another builder's run left them."""
+        self.documented: set[int] = set()
+        """The ids of the functions, classes and modules whose documentation counts."""
         self._methods: dict[int, str] = {}
         self._taken: set[tuple[int, str]] = set()
         self._querying: list[dict[str, Any]] = []
@@ -182,16 +184,16 @@ class Walk(StepRecorder):
                 counts = looks or not (is_builder_class(node) or node in type(self.builder).__mro__)
             else:
                 counts = looks and isinstance(node, ModuleType)
-            if counts and self._is_new(node, "__doc__"):
+            if counts and id(node) not in self.documented:
+                self.documented.add(id(node))
                 self._document(node, documentation.documentation_of(node))
             if isinstance(node, FunctionType) and self._is_new(node, "<locals>"):
                 self._document(node, documentation.inner_documentation(node))
 
     def _document(self, node: Any, described: Any) -> None:
         if described:
-            title = ".".join([place_of(node).label, getattr(node, "__qualname__", "")]).strip(".")
             key = str(self._number(node))  # so that two functions cannot swap their docstrings
-            self._add(f"documentation of {title}", Slot(None, "", described), key)
+            self._add(f"documentation of {title_of(node)}", Slot(None, "", described), key)
 
     def _count_handed_over(self) -> None:
         """What another builder's run left in a variable is an input to code that only reads it."""
@@ -275,8 +277,7 @@ class Walk(StepRecorder):
         self._use.add(code, method)
         if code.words & EXPRESSION_METHODS:
             self._querying.append(scope)
-        title = f"{place_of(function).label}.{function.__code__.co_qualname}"
-        title = title.replace(".<locals>", "")
+        title = title_of(function)
         self.steps.append(Step(f"method {method}" if method else f"function {title}", code.digest))
         for name, value in source_code.defaults(function).items():
             if name not in left_out:

@@ -1,0 +1,211 @@
+"""Listing, in the run's process, the parts that a worker will get by importing."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Set
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from types import FunctionType, ModuleType
+from typing import Any
+
+from prefect_builders.engine.module_state.assignments import assigned_names
+from prefect_builders.engine.module_state.parts import (
+    Address,
+    Inspected,
+    Inspector,
+    Kind,
+    Part,
+    cells_of,
+    value_at,
+)
+from prefect_builders.errors import NotPortable
+from prefect_builders.incremental.fingerprint import classes, source_code
+from prefect_builders.incremental.fingerprint.changes import MISSING
+from prefect_builders.incremental.fingerprint.origins import place_of, title_of
+from prefect_builders.incremental.fingerprint.values import TOO_LARGE
+from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.stores import as_store, is_store
+from prefect_builders.workers import PickledPayload
+from prefect_builders.workers.store_proxies import Proxy
+
+
+class Listing:
+    """The parts of the imported `modules` that a builder reaches.
+
+    Parameters
+    ----------
+    whole : Walk
+        All that the code reaches, tracked or not.
+    tracked : Walk
+        What it reaches without `untracked`.
+    is_fingerprinted : bool
+        Whether results are marked with the latter's code and variables.
+    """
+
+    def __init__(
+        self,
+        modules: list[str],
+        whole: Walk,
+        tracked: Walk,
+        untracked: Set[str],
+        is_fingerprinted: bool,
+    ) -> None:
+        self.parts: list[Part] = []
+        self.ignored = frozenset(untracked).union(*tracked.left_out.values())
+        """The attributes that the fingerprint leaves out of objects."""
+        self._tracked, self._untracked = tracked, untracked
+        self._is_fingerprinted = is_fingerprinted
+        self._inspector = Inspector(modules, self.ignored)
+        self._assigned = assigned_names(whole.origins, modules)
+        self._variables = _variables_reached([whole, tracked])
+        self._values: list[tuple[Part, Any, Inspected]] = []
+        self._nodes: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        for name in modules:
+            self._list_module(name)
+        for number, node in enumerate(self._nodes):  # the list grows meanwhile
+            self._list_module(place_of(node).name)  # a listed module may import a loose one
+            self._list_node(number, node)
+
+    def _list_module(self, name: str) -> None:
+        if name != "__main__" and name in sys.modules:
+            for variable in self._variables.pop(name, ()):
+                address = Address(name, Kind.ATTRIBUTE, variable)
+                self._list(sys.modules[name], address, f"variable {name}.{variable}")
+
+    def _list_node(self, number: int, node: Any) -> None:
+        title = title_of(node)
+        if isinstance(node, FunctionType):
+            code = Kind.SOURCE if _is_rewritten(node) else Kind.CODE
+            self._list(node, Address(number, code), f"function {title}")
+        elif isinstance(node, type | ModuleType):
+            word = "class" if isinstance(node, type) else "module"
+            self._list(node, Address(number, Kind.CODE), f"{word} {title}")
+        if id(node) in self._tracked.documented:
+            self._list(node, Address(number, Kind.DOCUMENTATION), f"documentation of {title}")
+        for kind, name in _values_of(node):
+            self._list(node, Address(number, kind, name), f"attribute {title}.{name}")
+
+    def _list(self, holder: Any, address: Address, label: str) -> None:
+        is_assigned = address.name in self._assigned
+        is_untracked = address.name in self._untracked
+        if is_untracked and not is_assigned:
+            return  # it is each worker's own
+        key = _key_in_walk(holder, address)
+        is_tracked = key in self._tracked.readings
+        found = self._inspector.inspect(holder, address, is_tracked and self._is_fingerprinted)
+        part = Part(address, label, found.signature, list(map(self._number, found.code)))
+        self.parts.append(part)
+        if not address.is_value:
+            return
+        value = value_at(holder, address)
+        part.is_assigned, part.is_optional = is_assigned, is_untracked
+        if is_tracked and key not in self._tracked.handed_over:
+            _, present, before = self._tracked.readings[key]
+            part.unused_digest = before.digest if before.digest != present.digest else ""
+        if is_assigned and hasattr(type(value), "cache_info") and value.cache_info().currsize:
+            part.signature = part.signature._replace(exact="its cached result was altered")
+        self._values.append((part, value, found))
+
+    def _number(self, node: Any) -> int:
+        if id(node) not in self._numbers:
+            self._numbers[id(node)] = len(self._nodes)
+            self._nodes.append(node)
+        return self._numbers[id(node)]
+
+    def add_copies(self, pickled: PickledPayload, remote: bool) -> None:
+        """Give each value its `copy`. In that, the object of another variable is its address."""
+        addresses = self._addresses()
+        for part, value, found in self._values:
+            if value is MISSING or _is_definition(part.address, value):
+                continue
+            has_local_store = any(not as_store(store).shared for store in found.reading.stores)
+            if has_local_store and remote and not part.is_assigned:
+                continue  # no proxy reaches another machine, where the import makes its own
+            copier = _Copier(pickled, part.address, value, addresses)
+            if found.reading is TOO_LARGE:
+                part.copy = Proxy(pickled.store_server.name(copier))
+            else:
+                part.copy = copier.pickle()
+            if has_local_store and part.copy:  # the store that an import makes is another one
+                part.signature = part.signature._replace(exact="it has a store of this process")
+                part.is_assigned = True
+
+    def _addresses(self) -> dict[int, Address]:
+        """An object with several names goes by one that was not assigned, if it has such a name."""
+        addresses: dict[int, Address] = {}
+        for part, value, _ in sorted(self._values, key=lambda each: each[0].is_assigned):
+            if isinstance(part.address.holder, str) and _has_identity(value):
+                addresses.setdefault(id(value), part.address)
+        return addresses
+
+
+class _Copier:
+    """Pickles one value, now or when a worker asks for it."""
+
+    def __init__(
+        self, pickled: PickledPayload, own: Address, value: Any, addresses: dict[int, Address]
+    ) -> None:
+        self._pickled, self._own, self._value, self._addresses = pickled, own, value, addresses
+
+    def pickle(self) -> bytes | None:
+        with suppress(NotPortable):
+            return self._pickled.dumps(self._value, self._address_of)
+        return None
+
+    def _address_of(self, value: Any) -> tuple[Any, str] | None:
+        address = self._addresses.get(id(value))
+        return (address.holder, address.name) if address and address != self._own else None
+
+
+def _variables_reached(walks: list[Walk]) -> dict[str, dict[str, None]]:
+    """Return the names for each module, with those by which pickle finds functions and classes."""
+    names = defaultdict[str, dict[str, None]](dict)
+    for walk in walks:
+        for slot, _, _ in walk.readings.values():
+            if isinstance(slot.holder, dict):
+                names[place_of(slot.holder).name][slot.name] = None
+        for node in walk.nodes:
+            if isinstance(node, FunctionType | type):
+                name = node.__qualname__.partition(".")[0]
+                if hasattr(sys.modules.get(node.__module__), name):
+                    names[node.__module__][name] = None
+    return names
+
+
+def _values_of(node: Any) -> Iterator[tuple[Kind, str]]:
+    if isinstance(node, type):
+        yield from ((Kind.ATTRIBUTE, name) for name, _ in classes.members(node))
+    elif isinstance(node, FunctionType):
+        names = [name for name in ("__defaults__", "__kwdefaults__") if getattr(node, name)]
+        names += [name for name in vars(node) if not name.startswith("__")]
+        yield from ((Kind.ATTRIBUTE, name) for name in names)
+        yield from ((Kind.CLOSED_OVER, name) for name in source_code.closed_over(node))
+
+
+def _key_in_walk(holder: Any, address: Address) -> tuple[int, str]:
+    if address.kind is Kind.CLOSED_OVER:
+        return id(cells_of(holder)[address.name]), address.name
+    return id(vars(holder) if isinstance(holder, ModuleType) else holder), address.name
+
+
+def _is_rewritten(function: FunctionType) -> bool:
+    loader = function.__globals__.get("__loader__")
+    return loader is not None and type(loader) is not SourceFileLoader
+
+
+def _is_definition(address: Address, value: Any) -> bool:
+    """Return whether it is the function or class that a `def` or `class` of this name makes."""
+    code = value if isinstance(value, type) else source_code.function_behind(value)
+    if code is None or code.__name__ != address.name:
+        return False
+    return isinstance(address.holder, int) or code.__module__ == address.holder
+
+
+def _has_identity(value: Any) -> bool:
+    """Return False for a number, a text, a path and the like, for which an equal one will do."""
+    hashing: Any = type(value).__hash__
+    is_placeholder = value is None or value is MISSING
+    return not is_placeholder and (hashing in (None, object.__hash__) or is_store(value))

@@ -1,0 +1,175 @@
+"""The parts of an imported module, as the run's process and a worker both find and read them."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from enum import Enum, auto
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from prefect_builders.incremental.fingerprint import (
+    classes,
+    definitions,
+    documentation,
+    source_code,
+)
+from prefect_builders.incremental.fingerprint.changes import MISSING, Slot
+from prefect_builders.incremental.fingerprint.origins import Origins, folders_of, place_of, title_of
+from prefect_builders.incremental.fingerprint.plain import hashed
+from prefect_builders.incremental.fingerprint.values import ABSENT, Reader, Reading
+from prefect_builders.stores import as_store
+from prefect_builders.stores.secrets import Reference
+
+SMALL = 20_000
+"""The most objects that are read of a value which no fingerprint covers."""
+
+
+class Kind(Enum):
+    """What a part is to its holder, which is a module, a class or a function."""
+
+    ATTRIBUTE = auto()
+    CLOSED_OVER = auto()
+    CODE = auto()
+    SOURCE = auto()
+    """The text of a function that an import hook has rewritten, as pytest does."""
+    DOCUMENTATION = auto()
+
+
+class Address(NamedTuple):
+    """Where a part is. `holder` is a module's name, or the number of a function or a class."""
+
+    holder: str | int
+    kind: Kind
+    name: str = ""
+
+    @property
+    def is_value(self) -> bool:
+        return self.kind in (Kind.ATTRIBUTE, Kind.CLOSED_OVER)
+
+
+class Signature(NamedTuple):
+    """Digests of a part. They are never stored."""
+
+    counted: str
+    """As the fingerprint reads it. Empty if the part is not in the fingerprint."""
+    exact: str
+    """With its secrets, its untracked attributes and the addresses of its stores."""
+
+
+@dataclass
+class Part:
+    """One part, as the run's process has it.
+
+    Attributes
+    ----------
+    leads_to : list of int
+        The number of each function, class and module in it.
+    copy : bytes or Proxy, optional
+        The value, if it can be pickled. A large one stays behind a proxy until it is asked for.
+    is_assigned : bool
+        Whether some statement of the user's may have changed it since the import.
+    is_optional : bool
+        Whether a worker may go on with its own value if it cannot be given this one.
+    unused_digest : str
+        Its counted digest before an earlier run filled it, which is as good as the present one.
+    """
+
+    address: Address
+    label: str
+    signature: Signature
+    leads_to: list[int]
+    copy: Any = None
+    is_assigned: bool = False
+    is_optional: bool = False
+    unused_digest: str = ""
+
+
+class Inspected(NamedTuple):
+    signature: Signature
+    reading: Reading
+    """The exact one, which is `TOO_LARGE` unless the value is small."""
+    code: tuple[Any, ...]
+
+
+class Inspector:
+    """Reads parts in the same way in every process. `modules` are the user's."""
+
+    def __init__(self, modules: list[str], untracked: Set[str]) -> None:
+        homes = [place_of(sys.modules[name]) for name in modules]
+        self._origins, self._untracked = Origins(homes), untracked
+
+    def inspect(self, holder: Any, address: Address, counts: bool) -> Inspected:
+        value = value_at(holder, address)
+        if value is MISSING:
+            return Inspected(Signature(ABSENT.digest if counts else "", ""), ABSENT, ())
+        folders = folders_of(place_of(holder))
+        reader = Reader(self._origins, folders, frozenset())
+        exact = reader.read(value, SMALL)
+        counted = Reading("")
+        if counts:
+            counted = Reader(self._origins, folders, self._untracked).read(value)
+        code = (*exact.code, *counted.code)
+        details = [exact.digest, *map(title_of, code), *map(_revealed, reader.secrets)]
+        details += [as_store(store).identity for store in exact.stores]
+        if not exact.complete:  # a client's text says which database it is for
+            details.append(re.sub(r"0x\w+", "", repr(value)))
+        return Inspected(Signature(counted.digest, hashed(details)), exact, code)
+
+
+def _revealed(secret: Any) -> str:
+    """A reference to a secret is left unresolved, as each machine looks it up for itself."""
+    return repr(secret if isinstance(secret, Reference) else secret.get_secret_value())
+
+
+def value_at(holder: Any, address: Address) -> Any:
+    """Return a part's value in this process, or `MISSING`."""
+    match address.kind:
+        case Kind.ATTRIBUTE if address.name in ("__defaults__", "__kwdefaults__"):
+            return getattr(holder, address.name)
+        case Kind.ATTRIBUTE:
+            return vars(holder).get(address.name, MISSING)
+        case Kind.CLOSED_OVER:
+            return Slot(cells_of(holder).get(address.name), address.name, MISSING).now().value
+        case Kind.SOURCE:
+            return [ast.dump(node) for node in source_code.definitions(holder)]
+        case Kind.DOCUMENTATION:
+            return documentation.documentation_of(holder)
+    return _code_of(holder)
+
+
+def assign(holder: Any, address: Address, value: Any) -> None:
+    if address.kind is Kind.CLOSED_OVER:
+        cells_of(holder)[address.name].cell_contents = value
+    else:
+        setattr(holder, address.name, value)
+
+
+def cells_of(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _code_of(node: Any) -> list[Any]:
+    if isinstance(node, FunctionType):
+        syntax = definitions.of_function(node)
+        return [syntax.digest, list(syntax.uses), documentation.inner_documentation(node)]
+    if isinstance(node, ModuleType):
+        return sorted(_variable_names(node))
+    return [classes.declaration(node), list(_behaviour_names(node))]
+
+
+def _variable_names(module: ModuleType) -> Iterator[str]:
+    for name, value in vars(module).items():
+        if name.isidentifier() and not (name.startswith("__") or isinstance(value, ModuleType)):
+            yield name
+
+
+def _behaviour_names(kind: type) -> Iterator[str]:
+    """Yield the names of the methods, and of the attributes that hide those of a base class."""
+    for name, member in classes.members(kind):
+        hides = any(name in vars(base) for base in kind.__mro__[1:])
+        if hides or source_code.function_behind(member):
+            yield name

@@ -1,0 +1,114 @@
+"""The parts of a fingerprint that lie outside the process: libraries, files and the environment."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from prefect_builders.engine.module_state.proof import refuse_differences
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint import settings_models
+from prefect_builders.incremental.fingerprint.declarations import tracked_entries, tracked_in
+from prefect_builders.incremental.fingerprint.definitions import of_file
+from prefect_builders.incremental.fingerprint.plain import hashed
+from prefect_builders.incremental.fingerprint.walk import Walk
+
+
+@dataclass
+class Surroundings:
+    """What a worker is to look at, and what the run's process found there.
+
+    Attributes
+    ----------
+    unloadable : list of str
+        The user's modules that only workers can import.
+    settings : list
+        Each pydantic-settings class that the code may call, with a field that counts.
+    """
+
+    builder: str
+    tracked: list[Any]
+    libraries: list[str] = field(default_factory=list)
+    unloadable: list[str] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)
+    settings: list[tuple[Any, str]] = field(default_factory=list)
+    expected: dict[str, str] = field(default_factory=dict)
+    modules_at_last_proof: int = 0
+
+    @classmethod
+    def of(cls, walk: Walk) -> Self:
+        found = cls(walk.name, tracked_entries(walk.builder))
+        if not walk.has_version:
+            slots = [slot for slot, _, _ in walk.readings.values()]
+            named = [slot.value for slot in slots if settings_models.is_settings_model(slot.value)]
+            found.libraries = sorted(library.name for library in walk.libraries)
+            found.unloadable = sorted(walk.unloadable)
+            found.variables = [slot.name for slot in slots if slot.holder is os.environ]
+            fields = [slot for slot in slots if slot.fetch and slot.name != "__subclasses__"]
+            found.settings = [(slot.holder, slot.name) for slot in fields if slot.holder in named]
+        found.expected = found._code() | found._data()
+        return found
+
+    def prove(self) -> None:
+        """Raise if this process would find something else than the run's process did."""
+        global _proved  # a worker process serves one builder
+        self.modules_at_last_proof = len(sys.modules)
+        self._compare(self._code() | self._data())
+        _proved = self
+
+    def prove_code(self) -> None:
+        modules = len(sys.modules)
+        if modules != self.modules_at_last_proof:
+            self._compare(self._code())
+            self.modules_at_last_proof = modules
+
+    def _compare(self, found: dict[str, str]) -> None:
+        labels = [label for label, digest in found.items() if digest != self.expected.get(label)]
+        refuse_differences(self.builder, labels)
+
+    def _code(self) -> dict[str, str]:
+        """Digest what an import would load now."""
+        found = {f"version of {name}": _version_of(name) for name in self.libraries}
+        for name in self.unloadable:
+            spec = importlib.util.find_spec(name)
+            found[f"module {name}"] = of_file(spec.origin or "") if spec else ""
+        return found | _tracked([each for each in self.tracked if not os.path.exists(each)])  # noqa: PTH110
+
+    def _data(self) -> dict[str, str]:
+        found = _tracked([each for each in self.tracked if os.path.exists(each)])  # noqa: PTH110
+        for name in self.variables:
+            found[f"environment variable {name}"] = hashed(os.environ.get(name))
+        for model, name in self.settings:
+            label = f"setting {model.__name__}.{name}"
+            found[label] = hashed(settings_models.given_to(model, name))
+        return found
+
+
+_proved: Surroundings | None = None
+
+
+def prove_late_imports() -> None:
+    """Call it before a write. A module that was imported since the proof may be a newer one."""
+    if _proved:
+        _proved.prove_code()
+
+
+def _version_of(library: str) -> str:
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def _tracked(entries: list[Any]) -> dict[str, str]:
+    """A machine may lack a tracked file, as when its content travels in a variable."""
+    found = {}
+    for entry in entries:
+        with suppress(ConfigurationError):
+            found[f"tracked {os.fspath(entry)}"] = hashed(tracked_in([entry]).on_disk)
+    return found
