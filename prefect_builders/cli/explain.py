@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.cli.looking import looking_into
 from prefect_builders.engine.inspection import explain as trail
+from prefect_builders.engine.inspection.reasons import Explanation
 from prefect_builders.errors import BuildersError
 from prefect_builders.incremental.plan import show_key
+
+LONGEST_VALUE = 300
 
 
 def explain(
@@ -44,4 +48,23 @@ def explain(
         return
     for each in found:
         heading = f"{each.builder} {show_key(each.key)}: {each.state}"
-        terminal.say("\n  ".join([heading, *each.reasons]))
+        terminal.say("\n  ".join([heading, *each.reasons, *values_of(each)]))
+
+
+def values_of(explanation: Explanation) -> Iterator[str]:
+    """Yield a line for the item's source, for each look-up, and for each of its documents."""
+    source = explanation.source
+    if source is not None:
+        for member in source if isinstance(source, list) else [source]:
+            yield f"source: {_in_a_line(member)}"
+    for name, answer in explanation.lookups.items():
+        yield f"look-up {name!r}: {_in_a_line(answer)}"
+    for document in explanation.target:
+        yield f"target: {_in_a_line(document)}"
+
+
+def _in_a_line(value: Any) -> str:
+    """The `_id` goes last, since a long line is cut and it says the least."""
+    if isinstance(value, dict):
+        value = dict(sorted(value.items(), key=lambda field: field[0] == "_id"))
+    return show_key(value, LONGEST_VALUE)

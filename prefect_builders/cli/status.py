@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import datetime
 
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.cli.looking import looking_into
-from prefect_builders.engine.inspection.status import Status, status_of
+from prefect_builders.durations import seconds_in
+from prefect_builders.engine.inspection.status import statuses_of
+from prefect_builders.engine.inspection.verdict import Status
+from prefect_builders.errors import ConfigurationError
+
+HEADINGS = ["builder", "target", "last built", "last run", "lag", "status"]
 
 
 def status(
@@ -18,24 +22,43 @@ def status(
     select: arguments.Select = None,
     upstream: arguments.Upstream = False,
     downstream: arguments.Downstream = False,
+    max_age: str | None = None,
     as_json: arguments.AsJson = False,
 ) -> int:
-    """Say whether each builder's target is fresh. Exit with 1 unless all are."""
-    found: dict[str, Status] = {}
+    """Say whether each builder's target is fresh. Exit with 1 unless all are.
+
+    Parameters
+    ----------
+    max_age
+        For monitors: exit with 0 if nothing has failed and no builder's lag is longer than this,
+        such as 90s, 15m, 6h or 1d.
+    """
+    allowed_lag = None if max_age is None else _seconds(max_age)
     with looking_into(file, as_json, select, upstream, downstream) as builders:
-        for name, builder in builders.by_name.items():
-            before = builders.before(name)
-            waits = [each for each in found if each in before and not found[each].fresh]
-            found[name] = replace(status_of(builder, waits), builder=name)
+        statuses = list(statuses_of(builders.by_name, builders.before).values())
     if as_json:
-        terminal.say_json(list(found.values()))
+        terminal.say_json(statuses)
     else:
-        terminal.say("\n".join(_table(list(found.values()))))
-    return int(not all(each.fresh for each in found.values()))
+        terminal.say("\n".join(_table(statuses)))
+    if allowed_lag is None:
+        return int(not all(each.fresh for each in statuses))
+    outside = [each.builder for each in statuses if not each.is_within(allowed_lag)]
+    if outside:
+        terminal.note(f"At fault, or not known to be right within {max_age}: {', '.join(outside)}")
+    return int(bool(outside))
+
+
+def _seconds(max_age: str) -> float:
+    seconds = seconds_in(max_age)
+    if seconds is None:
+        raise ConfigurationError(
+            f"--max-age {max_age!r} is not a length of time, such as 90s, 15m, 6h or 1d."
+        )
+    return seconds
 
 
 def _table(statuses: list[Status]) -> Iterator[str]:
-    rows = [["builder", "target", "last right", "last run", "status"], *map(_row, statuses)]
+    rows = [HEADINGS, *map(_row, statuses)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -44,9 +67,24 @@ def _table(statuses: list[Status]) -> Iterator[str]:
 def _row(status: Status) -> list[str]:
     ending = {True: ", ok", False: ", failed", None: ""}[status.last_run_ok]
     fresh = "fresh" if status.stale is not None else "fresh as of its last run"
-    times = [_time(status.last_right), _time(status.last_run) + ending]
-    return [status.builder, ", ".join(status.targets), *times, "; ".join(status.problems) or fresh]
+    return [
+        status.builder,
+        ", ".join(status.targets),
+        _time(status.last_built),
+        _time(status.last_run) + ending,
+        _length(status.lag_seconds),
+        "; ".join(status.problems) or fresh,
+    ]
 
 
 def _time(time: datetime | None) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S} UTC" if time else "-"
+
+
+def _length(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, size in (("d", 86_400), ("h", 3_600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -14,6 +14,7 @@ from cyclopts import Parameter
 
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.engine.options import Options, check_number
+from prefect_builders.engine.report import show_rate
 from prefect_builders.engine.run import logger_of
 from prefect_builders.errors import Cancelled
 from prefect_builders.loading.files import load
@@ -126,7 +127,7 @@ def _live_table() -> Iterator[Show | None]:
             numbers = (Column(title, justify="right") for title in ("lag", "rate", "built"))
             table = Table("builder", *numbers, "state", box=None)
             for each in snapshots:
-                figures = f"{each.lag:.1f} s", f"{each.rate:,.0f}/s", f"{each.built:,}"
+                figures = f"{each.lag:.1f} s", f"{show_rate(each.rate)}/s", f"{each.built:,}"
                 table.add_row(Text(terminal.harmless(each.name)), *figures, each.state)
             live.update(table, refresh=True)
 

@@ -20,6 +20,7 @@ from prefect_builders.deployments.dask import task_runner_for
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.flows.as_flow import as_flow
 from prefect_builders.flows.chunk_flow import chunk_flow
+from prefect_builders.flows.verdicts import report_failure_to_load
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_graph, runnable_of
 
@@ -93,4 +94,8 @@ def __getattr__(attribute: str) -> Flow[..., Any]:
     if not attribute.startswith("file="):
         raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")
     entrypoint = Entrypoint.parse(attribute)
-    return entrypoint.flow(load(entrypoint.file), connect=True)
+    try:
+        return entrypoint.flow(load(entrypoint.file), connect=True)
+    except (Exception, SystemExit) as error:
+        report_failure_to_load(error)
+        raise

@@ -13,10 +13,10 @@ from prefect.server.schemas import schedules as server
 from prefect.utilities.asyncutils import run_coro_as_sync
 
 from prefect_builders.deployments.options import DeploymentOptions
+from prefect_builders.durations import seconds_in
 from prefect_builders.errors import ConfigurationError
 
 Schedule = CronSchedule | IntervalSchedule | RRuleSchedule
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
 _LONGEST = timedelta(days=3_660)
 
 
@@ -59,8 +59,7 @@ def _cron(text: str, zone: ZoneInfo) -> CronSchedule:
 
 def _interval(given: object, zone: ZoneInfo) -> IntervalSchedule:
     text = str(given.total_seconds() if isinstance(given, timedelta) else given)
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", text)
-    seconds = float(found[1]) * _UNITS[found[2]] if found else 0
+    seconds = seconds_in(text) or 0
     if not 1 <= seconds <= _LONGEST.total_seconds():
         raise ConfigurationError(
             f"{text!r} is not an interval from a second to ten years, such as 90s, 15m, 6h or 1d."

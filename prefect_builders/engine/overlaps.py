@@ -15,6 +15,8 @@ from prefect_builders.incremental.records import Records
 
 MOST_PASSES = 5
 _OF_EVERY_PASS = (
+    "slowest",
+    "causes",
     "built",
     "kept",
     "gone",
@@ -75,6 +77,6 @@ def caught_up(report: Report, options: Options, run: Callable[[Options], Report]
 
 def _joined(first: Report, last: Report) -> Report:
     """The work of both passes, and the state in which the last one left the target."""
-    work = Counts(slowest=first.slowest, **{name: getattr(first, name) for name in _OF_EVERY_PASS})
+    work = Counts(**{name: getattr(first, name) for name in _OF_EVERY_PASS})
     unchanged = max(0, last.unchanged - first.built)
     return replace(last + work, unchanged=unchanged, seconds=first.seconds + last.seconds)

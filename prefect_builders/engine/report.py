@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field, fields, replace
+from datetime import datetime
 from pathlib import PurePath
 from typing import NamedTuple, Self
 
 from prefect_builders.errors import BuildersError
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.manifest.check_results import CheckResult
-from prefect_builders.incremental.plan import show_key
+from prefect_builders.incremental.plan import Reason, show_key
 
 MAX_FAILURES_LISTED = 50
 MAX_SLOWEST = 5
@@ -22,6 +24,14 @@ _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3|^<frozen")
 class Timing(NamedTuple):
     seconds: float
     item: str
+
+
+class Cause(NamedTuple):
+    """Why some items were stale. `detail` names the parts or the look-ups that had changed."""
+
+    reason: Reason
+    items: int
+    detail: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +73,11 @@ class Counts:
     checks : tuple of CheckResult
         How each of the builder's checks ended.
     slowest : tuple of Timing
-        The items that took longest.
+        The items that took longest, each once.
+    causes : tuple of Cause
+        Why the items were stale.
+    last_built : datetime, optional
+        The end of the builder's last run that built or removed something, be it this one, in UTC.
     """
 
     built: int = 0
@@ -87,12 +101,16 @@ class Counts:
     errors: tuple[str, ...] = field(default=(), repr=False)
     checks: tuple[CheckResult, ...] = field(default=(), repr=False)
     slowest: tuple[Timing, ...] = field(default=(), repr=False)
+    causes: tuple[Cause, ...] = field(default=(), repr=False)
+    last_built: datetime | None = field(default=None, repr=False, compare=False)
 
     def __add__(self, other: Counts) -> Self:
-        total = {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(Counts)}
+        names = (f.name for f in fields(Counts) if f.name != "last_built")
+        total = {name: getattr(self, name) + getattr(other, name) for name in names}
+        total["last_built"] = max(filter(None, [self.last_built, other.last_built]), default=None)
         total["failures"] = total["failures"][:MAX_FAILURES_LISTED]
         total["errors"] = tuple(dict.fromkeys(total["errors"]))[:MAX_FAILURES_LISTED]
-        total["slowest"] = tuple(sorted(total["slowest"], reverse=True)[:MAX_SLOWEST])
+        total["slowest"] = _slowest_of(total["slowest"])
         return replace(self, **total)
 
     @property
@@ -140,6 +158,22 @@ class Report(Counts):
         errors = [*self.errors, *items][:ERRORS_IN_SUMMARY]
         checks = map(check_in_one_line, self.checks)
         return "\n  ".join([f"{self.builder}: {counts} ({self.seconds:.1f} s)", *errors, *checks])
+
+
+def _slowest_of(timings: tuple[Timing, ...]) -> tuple[Timing, ...]:
+    """Return the slowest items. One that was tried several times counts with its longest try."""
+    longest: dict[str, Timing] = {}
+    for timing in sorted(timings, reverse=True):
+        longest.setdefault(timing.item, timing)
+    return tuple(longest.values())[:MAX_SLOWEST]
+
+
+def show_rate(rate: float) -> str:
+    """Write a rate as a whole number, or with two significant digits if it is below ten."""
+    if not 0 < rate < 10:
+        return f"{rate:,.0f}"
+    decimals = 1 - math.floor(math.log10(rate))
+    return f"{rate:.{decimals}f}"
 
 
 def place_in(traceback: str) -> str:

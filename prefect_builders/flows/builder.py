@@ -16,7 +16,8 @@ from prefect_builders.engine.queries import notes_on_query
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import in_stages, start
 from prefect_builders.engine.validation import check
-from prefect_builders.flows import status_page
+from prefect_builders.errors import Cancelled
+from prefect_builders.flows import assets
 from prefect_builders.flows.cluster import fitted
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.description import describe
@@ -26,32 +27,36 @@ from prefect_builders.flows.form import PLAN_ONLY, Form
 from prefect_builders.flows.monitor import monitoring
 from prefect_builders.flows.plan_only import Look, plan_only
 from prefect_builders.flows.publishing import publish
-from prefect_builders.flows.status_page import BUILDING, Status
 from prefect_builders.flows.summary import Inputs
+from prefect_builders.flows.verdicts import VerdictReporter
 from prefect_builders.tasks.build import Tasks
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.mapping import map_chunks
 from prefect_builders.workers import explained
 
 
-def build(builder: Any, label: str, inputs: Inputs, setting: Setting) -> tuple[Report, str]:
-    """One run of a builder, as tasks of the flow run in progress. `label` names it on its pages.
+def build(
+    builder: Any, reporter: VerdictReporter, inputs: Inputs, setting: Setting
+) -> tuple[Report, str]:
+    """One run of a builder, as tasks of the flow run in progress.
 
     It returns the report with a message for the run's state, or raises `BuildFailed`.
     """
-    post, started = partial(status_page.post, label, builder.targets), Status(BUILDING)
     try:
-        post(started)
+        reporter.run_started()
         if setting.fan_out:
             report = setting.fan_out(builder, inputs.options, setting)
         else:
             report = in_stages(builder, inputs.options, partial(_build_stage, setting=setting))
     except BaseException as error:
-        post(status_page.after_error(error))
+        reporter.run_raised(error)
+        if isinstance(error, Exception) and not isinstance(error, Cancelled):
+            assets.emit_for_builder(builder, None, reporter.status)
         raise
-    post(status_page.after_report(report, inputs, started))
+    reporter.run_ended(report, inputs)
+    assets.emit_for_builder(builder, report, reporter.status)
     notes = notes_on_query(builder, inputs.options.query, report)
-    return publish(report, inputs, setting.retrying, notes)
+    return publish(report, [reporter.status], inputs, setting.retrying, notes)
 
 
 def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
@@ -92,12 +97,12 @@ def builder_flow(builder: Any, *, max_jobs: int = 0, **settings: Any) -> Flow[..
         def work(setting: Setting) -> tuple[Any, str]:
             chosen, inputs = form.builder(answers), form.inputs(answers)
             if answers.get(PLAN_ONLY):
-                plans, message = plan_only(name, {name: Look(chosen, name)}, inputs)
+                plans, message = plan_only(name, {name: Look(builder, chosen, name)}, inputs)
                 return plans.get(name), message
             if max_jobs:
                 changed = {each: answers[each] for each in inputs.changed}
                 setting = replace(setting, fan_out=FanOut(max_jobs, {name: chosen}, changed))
-            return build(chosen, name, inputs, setting)
+            return build(chosen, VerdictReporter(builder, name), inputs, setting)
 
         return run_to_end(work, repeatable=getattr(builder, "idempotent", True))
 

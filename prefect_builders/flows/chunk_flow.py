@@ -21,6 +21,24 @@ from prefect_builders.workers import explained
 from prefect_builders.workers.stopper import Stopper
 
 
+class ChunkFailed(BuildFailed):
+    """A chunk's flow run has failed. Its message says which run to retry."""
+
+    def __str__(self) -> str:
+        advice = "Retry the parent run, and not this chunk. The parent redoes only what is left."
+        return f"{super().__str__()}\n{advice}"
+
+
+def _reminders(retrying: bool) -> list[str]:
+    """Say what is left to do after a chunk has been retried by itself."""
+    if not retrying:
+        return []
+    return [
+        "This was only one chunk. If the parent run has failed, retry it too: it makes the checks, "
+        "removes orphans and updates the status page."
+    ]
+
+
 def chunk_flow_name(parent: str) -> str:
     return f"{parent} chunk"
 
@@ -38,9 +56,13 @@ def chunk_flow(parent: str, builders: Mapping[str, Any]) -> Flow[..., Report]:
                 if server.is_cancelled():
                     stopper.stop()
 
-            with server.repeating(stop_if_cancelled, lambda: server.POLL_SECONDS):
-                report = process_item(chosen, run, chunk, stopper)
-            return report, report.summary()
+            try:
+                with server.repeating(stop_if_cancelled, lambda: server.POLL_SECONDS):
+                    report = process_item(chosen, run, chunk, stopper)
+            except BuildFailed as error:
+                raise ChunkFailed(error.report) from None
+            lines = [report.summary(), *_reminders(setting.retrying)]
+            return report, "\n".join(lines)
 
         return run_to_end(work, repeatable=False)
 

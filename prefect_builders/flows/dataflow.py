@@ -59,8 +59,9 @@ def dataflow_flow(
                 return plan_only(dataflow.id, _looks(dataflow), inputs)
             if max_jobs:
                 setting = replace(setting, fan_out=FanOut(max_jobs, dataflow.builders(), {}))
-            report = GraphRun(dataflow, inputs.options, node_timeout, setting).run()
-            return publish(report, inputs, setting.retrying)
+            run = GraphRun(dataflow, inputs.options, node_timeout, setting)
+            report = run.run()
+            return publish(report, run.statuses(), inputs, setting.retrying)
 
         repeatable = all(getattr(builder, "idempotent", True) for builder in builders)
         return run_to_end(work, repeatable=repeatable)
@@ -82,12 +83,11 @@ def dataflow_flow(
 
 def _looks(dataflow: DataFlow) -> dict[str, Look]:
     graph, builders, labels = dataflow.graph(), dataflow.builders(), labels_of(dataflow)
-    return {
-        name: Look(
-            builder, labels[name], frozenset(graph.upstream(graph.needs[name]) & builders.keys())
-        )
-        for name, builder in builders.items()
-    }
+    looks = {}
+    for name, builder in builders.items():
+        after = frozenset(graph.upstream(graph.needs[name]) & builders.keys())
+        looks[name] = Look(builder, builder, labels[name], after)
+    return looks
 
 
 def _refuse_builder_settings(dataflow: DataFlow, options: Options, task_runner: Any) -> None:

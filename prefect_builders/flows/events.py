@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from prefect.client.orchestration import SyncPrefectClient
@@ -9,6 +10,8 @@ from prefect.client.schemas.filters import FlowFilter, FlowRunFilter
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.events import emit_event
 
+from prefect_builders.engine.inspection import verdict
+from prefect_builders.engine.inspection.verdict import Status
 from prefect_builders.engine.report import Report
 from prefect_builders.flows import server
 from prefect_builders.flows.form import PLAN_ONLY
@@ -18,6 +21,8 @@ OK = "prefect-builders.ok"
 CHANGED = "prefect-builders.changed"
 READY = "prefect-builders.ready"
 """The run ended well, and the target has changed since the last run that did."""
+FRESH = "prefect-builders.fresh"
+"""The status page says Fresh. For a pipeline, those of all its builders do."""
 RUNS_LOOKED_AT = 50
 
 
@@ -25,22 +30,35 @@ def resource_id(builder_name: str) -> str:
     return f"prefect-builders.builder.{builder_name}"
 
 
-def emit_finished(report: Report, resumed: bool) -> None:
-    """`resumed` says that an earlier attempt at this run may have written something."""
+def emit_finished(report: Report, statuses: Sequence[Status | None], resumed: bool) -> None:
+    """Emit the event of a run, whose builders have these statuses. None is one that is not known.
+
+    `resumed` says that an earlier attempt at this run may have written something.
+    """
     changed = bool(report.built or report.deleted or report.new_orphans)
     # What a failed run wrote was held back from followers, so the next good run releases it.
     held_back = [True]
     if report.ok and not (changed or resumed):
         server.save("the run's event", lambda client: held_back.append(_follows_bad_run(client)))
     labels = {OK: report.ok, CHANGED: changed, READY: report.ok and held_back[-1]}
+    labels[FRESH] = all(status and status.fresh for status in statuses)
     resource = {
         "prefect.resource.id": resource_id(report.builder),
         "prefect.resource.name": report.builder,
         **{label: str(value).lower() for label, value in labels.items()},
     }
-    emit_event(
-        EVENT, resource, payload={"ok": report.ok, "seconds": report.seconds, **report.numbers()}
-    )
+    payload = {"ok": report.ok, "seconds": report.seconds, "verdict": _verdict(statuses)}
+    emit_event(EVENT, resource, payload=payload | report.numbers())
+
+
+def _verdict(statuses: Sequence[Status | None]) -> str:
+    """Return the verdict of the first builder that is not fresh, if there is one."""
+    for status in statuses:
+        if status is None:
+            return "Not known"
+        if not status.fresh:
+            return status.verdict
+    return verdict.FRESH
 
 
 def _follows_bad_run(client: SyncPrefectClient) -> bool:

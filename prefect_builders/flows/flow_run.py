@@ -22,6 +22,7 @@ from prefect_builders.engine.run import Setting
 from prefect_builders.errors import Cancelled
 from prefect_builders.flows import server
 from prefect_builders.flows.backlog import skip_surplus_runs
+from prefect_builders.flows.cards import set_aside_earlier_attempts
 from prefect_builders.stores.secrets import redact
 from prefect_builders.tasks.logs import rate_limited
 
@@ -50,6 +51,7 @@ def run_to_end(work: Work, *, repeatable: bool) -> Any:
     try:
         with ExitStack() as stack:
             stack.enter_context(rate_limited())
+            set_aside_earlier_attempts()
             if _holds_lease():
                 stack.enter_context(server.repeating(_skip_surplus, lambda: server.POLL_SECONDS))
                 server.in_background(_skip_surplus)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,17 @@ from prefect_builders.dataflow import BuilderNode, DataFlow, GraphReport
 from prefect_builders.dataflow.report import Step
 from prefect_builders.dataflow.scheduler import Scheduler
 from prefect_builders.dataflow.shared_stores import SharedStores
+from prefect_builders.engine.inspection.verdict import Status
 from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.run import Setting
 from prefect_builders.errors import Cancelled
-from prefect_builders.flows import server, status_page
+from prefect_builders.flows import assets, server, status_page
 from prefect_builders.flows.description import collection_name
 from prefect_builders.flows.markdown import block
-from prefect_builders.flows.status_page import FRESH, STOPPED, Status
+from prefect_builders.flows.status_page import Notice
 from prefect_builders.flows.subflow import Subflow
+from prefect_builders.flows.verdicts import STOPPED, VerdictReporter
+from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.tasks.node import run_node
 from prefect_builders.workers import Budget, cores
 from prefect_builders.workers.stopper import Stopper
@@ -51,7 +54,8 @@ class GraphRun:
         self._stopper = Stopper()
         self._states: dict[str, State[Any] | None] = {}
         self._labels = labels_of(dataflow)
-        self._posted: set[str] = set()
+        self._statuses: dict[str, Status | None] = {}
+        """The verdict of each step whose pages have been written. None if it is not known."""
         self._cancelled = False
 
     def run(self) -> GraphReport:
@@ -64,7 +68,7 @@ class GraphRun:
         except BaseException:
             self._stopper.stop()
             scheduler.wait()
-            self._post_the_rest({})
+            self._post_stopped()
             raise
         self._post_the_rest(steps)
         return GraphReport.of(self.dataflow.id, steps, time.monotonic() - started)
@@ -76,36 +80,95 @@ class GraphRun:
         after = [state for state in states if state]  # arrows in the UI
         with self._stores.used_by(node):
             if not isinstance(node, BuilderNode):
-                fresh = Status(FRESH)
+                began = utc_now()
                 self._states[name] = run_node(
                     self.dataflow, node, options, timeout, self._stopper, after
                 )
-                self._post(name, fresh)
+                self._post_node(Status(builder=name, as_of=began, last_built=utc_now()), ran=True)
                 return None
             # Two builders of one class must not take each other's ledger for their own.
             setting = replace(self.setting, run_id=f"{self.setting.run_id}:{name}")
-            self._posted.add(name)  # by its own run
-            subflow = Subflow(node, self._labels[name], options, setting, timeout, self._stopper)
-            self._states[name] = subflow.run(after)
+            reporter = self._reporter(name)
+            subflow = Subflow(node, reporter, options, setting, timeout, self._stopper)
+            try:
+                self._states[name] = subflow.run(after)
+            finally:
+                self._statuses[name] = reporter.status
             return node.report
 
-    def _post(self, name: str, status: Status) -> None:
-        self._posted.add(name)
+    def statuses(self) -> list[Status | None]:
+        """The verdict of each step, in the order of a run. None is one that is not known."""
+        return [self._statuses.get(name) for name in self.graph.order()]
+
+    def _reporter(self, name: str) -> VerdictReporter:
+        """It is made in this flow run, so a retry finds a builder's card where it left it."""
+        builder = self.dataflow.builders()[name]
+        return VerdictReporter(builder, self._labels[name], self._waiting_on(name))
+
+    def _waiting_on(self, name: str) -> list[str]:
+        """The builders before a step that are not fresh, and the other nodes there that failed."""
+        earlier = self.graph.upstream(self.graph.needs[name])
+        builders = self.dataflow.builders()
+        waiting_on = []
+        for step in self.graph.order():
+            status = self._statuses.get(step)
+            if step not in earlier or (status and status.fresh):
+                continue
+            if step in builders or (status and status.error):
+                waiting_on.append(step)
+        return waiting_on
+
+    def _post_node(self, status: Status, ran: bool, details: Sequence[str] = ()) -> None:
+        """Record the verdict of a node that is no builder, and tell of the stores that it wrote."""
+        name = status.builder
+        status = self._statuses[name] = replace(status, waiting_on=self._waiting_on(name))
+        self._post(name, Notice.of(status, details))
+        targets = list(self.dataflow.nodes[name]._writes())
+        if ran and targets:
+            metadata = assets.metadata_of(None, status)
+            assets.emit(self._sources_of(name), targets, not status.error, metadata)
+
+    def _sources_of(self, name: str) -> list[Any]:
+        """The stores that a node reads, itself or through nodes that only pass values on."""
+        sources, seen, unvisited = [], {name}, [name]
+        while unvisited:
+            step = unvisited.pop()
+            node = self.dataflow.nodes[step]
+            written = list(node._writes())
+            if written and step != name:
+                sources += written
+                continue
+            sources += node._reads()
+            unvisited += self.graph.needs[step].keys() - seen
+            seen.update(self.graph.needs[step])
+        return sources
+
+    def _post(self, name: str, notice: Notice) -> None:
         if targets := list(self.dataflow.nodes[name]._writes()):
-            status_page.post(self._labels[name], targets, status)
+            status_page.post(self._labels[name], targets, notice, server.this_run())
 
     def _post_the_rest(self, steps: Mapping[str, Step]) -> None:
-        """The targets of the steps that did not run, or did not finish."""
-        for name in (name for name in self.graph.order() if name not in self._posted):
-            if step := steps.get(name):
-                why = (
-                    "waiting on an upstream failure"
-                    if step.state == "skipped"
-                    else "the last run failed"
-                )
-                self._post(name, Status(f"Not fresh: {why}", [block(step.error)]))
+        """Judge the steps that were skipped, and the nodes that failed."""
+        for name in self.graph.order():
+            if name in self._statuses:
+                continue
+            step, node = steps[name], self.dataflow.nodes[name]
+            skipped = ["It was skipped:", block(step.error)]
+            if isinstance(node, BuilderNode):
+                reporter = self._reporter(name)
+                with self._stores.used_by(node):
+                    reporter.look(skipped)
+                self._statuses[name] = reporter.status
+            elif step.state == "skipped":
+                status = Status(builder=name, as_of=utc_now(), unproven="its last run was skipped")
+                self._post_node(status, ran=False, details=skipped)
             else:
-                self._post(name, Status(STOPPED))
+                self._post_node(Status(builder=name, as_of=utc_now(), error=step.error), ran=True)
+
+    def _post_stopped(self) -> None:
+        for name in self.graph.order():
+            if name not in self._statuses:
+                self._post(name, Notice.not_known(STOPPED))
 
     def _ask_if_cancelled(self) -> None:
         self._cancelled |= server.is_cancelled()

@@ -8,92 +8,85 @@ from typing import Any
 
 from prefect.logging import get_run_logger
 
-from prefect_builders.engine.inspection.status import check_problems
 from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Scope, options_in
-from prefect_builders.flows import status_page
+from prefect_builders.flows.cards import save_summary
 from prefect_builders.flows.markdown import table, text
-from prefect_builders.flows.publishing import save_summary
-from prefect_builders.flows.status_page import FRESH, Status
 from prefect_builders.flows.summary import Inputs, inputs_of, sentence
-from prefect_builders.incremental.plan import Plan, Reason, show_key
+from prefect_builders.flows.verdicts import UNREACHABLE, VerdictReporter
+from prefect_builders.incremental.plan import Plan, show_key
 from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.workers import explained
+
+NOTHING_WRITTEN = "Nothing was written."
+HAND_WRITTEN = "It finds its own items, so this is the verdict as of its last run."
 
 
 @dataclass(frozen=True)
 class Look:
-    """A builder to look at. `after` names all the builders that it waits for."""
+    """A builder to look at.
+
+    Attributes
+    ----------
+    builder, chosen : Builder
+        As the code has it, which the verdict is for, and with this run's parameters, to plan.
+    label : str
+        Its name on status pages.
+    after : set of str
+        All the builders that it waits for.
+    """
 
     builder: Any
+    chosen: Any
     label: str
-    """Its name on status pages."""
     after: frozenset[str] = frozenset()
 
 
 def plan_only(name: str, looks: Mapping[str, Look], inputs: Inputs) -> tuple[dict[str, Plan], str]:
-    """The plans by name, and the same in words. `looks` is in the order of a run."""
-    given = {n: getattr(inputs.options, n) for n in options_in(Scope.PLAN)}
-    # With other options or parameters, a plan does not say whether the target is fresh.
-    usual = not (inputs.changed or any(given.values()))
-    plans, statuses = dict[str, Plan](), dict[str, Status]()
+    """Return the plans by name, and the verdicts in words. `looks` is in the order of a run."""
+    options = {option: getattr(inputs.options, option) for option in options_in(Scope.PLAN)}
+    plans: dict[str, Plan] = {}
+    not_fresh: list[str] = []
+    lines, sections = [NOTHING_WRITTEN], [NOTHING_WRITTEN]
     for each, look in looks.items():
-        waits = sorted(before for before in look.after if statuses[before].verdict != FRESH)
-        if not is_incremental(look.builder):
-            statuses[each] = Status("Not known: it finds its own items, so only a run can tell")
-            continue
-        try:
-            plan = _plan(look, given, bool(waits))
-        except Exception as error:
-            if usual:
-                status_page.post(look.label, look.builder.targets, status_page.after_error(error))
-            raise
-        if plan:
+        waiting_on = [earlier for earlier in not_fresh if earlier in look.after]
+        reporter = VerdictReporter(look.builder, look.label, waiting_on)
+        details = [] if is_incremental(look.builder) else [HAND_WRITTEN]
+        reporter.look(details)
+        status = reporter.status
+        if not (status and status.fresh):
+            not_fresh.append(each)
+        verdict = status.verdict if status else f"Not known: {UNREACHABLE}"
+        line = f"{each}: {verdict}"
+        if plan := _plan(look, options, bool(waiting_on)):
             plans[each] = replace(plan, builder=each)
-        statuses[each] = _status(plan, waits, check_problems(look.builder) if plan else [])
-        if usual:
-            status_page.post(look.label, look.builder.targets, statuses[each])
-    lines = ["Nothing was written.", *(f"{n}: {s.verdict}" for n, s in statuses.items())]
-    get_run_logger().info("%s", message := "\n".join(lines))
-    sections = [p for n, s in statuses.items() for p in (f"### {text(n)}", s.verdict, *s.details)]
-    save_summary(name, "\n\n".join([lines[0], *sections, *inputs_of(inputs)]))
+            details = _details_of(plan)
+            line += f". A run would build {plan.to_build:,} and delete {plan.to_delete:,}."
+        lines.append(line)
+        sections += [f"### {text(each)}", verdict, *details]
+    message = "\n".join(lines)
+    get_run_logger().info("%s", message)
+    save_summary(name, "only a plan", "\n\n".join([*sections, *inputs_of(inputs)]))
     return plans, message
 
 
 def _plan(look: Look, options: dict[str, Any], waits: bool) -> Plan | None:
-    """None if its sources are yet to be made. Later builders read other kinds of document."""
+    """None for a hand-written builder, and for one whose sources are yet to be made."""
+    if not is_incremental(look.chosen):
+        return None
+    if look.after:  # it reads other kinds of document than the query is for
+        options = options | {"query": None}
     with explained():
-        if waits and not all(as_store(store).exists() for store in look.builder.sources):
+        if waits and not all(as_store(store).exists() for store in look.chosen.sources):
             return None
-        plan: Plan = look.builder.plan(**options | ({"query": None} if look.after else {}))
+        plan: Plan = look.chosen.plan(**options)
         return plan
 
 
-def _status(plan: Plan | None, waits: list[str], checks: list[str]) -> Status:
-    reasons, details = [], []
-    if plan:
-        counts = {"to build": plan.to_build, "to delete": plan.to_delete}
-        counts["failed"] = plan.counts.get(Reason.FAILED, 0)
-        reasons = [f"{count:,} {words}" for words, count in counts.items() if count]
-        rows = [
-            [
-                reason,
-                f"{count:,}",
-                ", ".join(text(show_key(k, 40)) for k in plan.samples.get(reason, ())),
-            ]
-            for reason, count in plan.counts.items()
-            if count
-        ]
-        details = [
-            table(
-                ["items", "count", "first keys"], [["unchanged", f"{plan.unchanged:,}", ""], *rows]
-            )
-        ]
-        details += map(sentence, plan.notes)
-    if checks:
-        reasons.append("a check has not passed")
-        details += map(sentence, checks)
-    if waits:
-        reasons.append("waiting on an earlier builder")
-        details.append(f"It waits on {', '.join(map(text, waits))}.")
-    return Status(f"Not fresh: {', '.join(reasons)}" if reasons else FRESH, details)
+def _details_of(plan: Plan) -> list[str]:
+    rows = [["unchanged", f"{plan.unchanged:,}", ""]]
+    for reason, count in plan.counts.items():
+        if count:
+            keys = [text(show_key(key, 40)) for key in plan.samples.get(reason, ())]
+            rows.append([reason, f"{count:,}", ", ".join(keys)])
+    return [table(["items", "count", "first keys"], rows), *map(sentence, plan.notes)]

@@ -1,7 +1,8 @@
 """Each target's status page: an artifact that says whether the target is fresh, and as of when.
 
 Every run adds a version under the target's key, and the UI shows the latest. Several builders may
-share a target, so the artifact's metadata carries each builder's last word to the next version.
+share a target, so the artifact's metadata carries each builder's row to the next version. This
+module only shows a verdict. `engine/inspection/verdict.py` decides it.
 """
 
 from __future__ import annotations
@@ -10,134 +11,113 @@ import hashlib
 import json
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
+from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
+from itertools import count
 from typing import Any
+from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
-from prefect.client.schemas.filters import ArtifactCollectionFilter
-from prefect.client.schemas.objects import ArtifactCollection
+from prefect.client.schemas.filters import ArtifactCollectionFilter, ArtifactFilter, FlowRunFilter
+from prefect.client.schemas.objects import Artifact, ArtifactCollection, FlowRun
+from prefect.client.schemas.sorting import ArtifactSort
 
-from prefect_builders.engine.report import Report
-from prefect_builders.errors import BuildersError, Cancelled, HeldBack
+from prefect_builders.engine.inspection.verdict import FRESH, Status, problems_of
+from prefect_builders.errors import BuildersError
 from prefect_builders.flows import server
 from prefect_builders.flows.description import collection_name
-from prefect_builders.flows.markdown import block, slug, table, text
-from prefect_builders.flows.summary import Inputs, counts_of, inputs_of, problems_of
+from prefect_builders.flows.markdown import slug, table, text
 from prefect_builders.stores import MemoryStore
+from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.stores.maggma.adapter import as_store
-from prefect_builders.workers import explain
 
-FRESH = "Fresh"
-BUILDING = "Not known: a run has started, and has not ended"
-STOPPED = "Not fresh: the last run was cancelled or stopped"
+KEY_START = "status-"
+HOW_TO_CHECK = (
+    "Edits made after that time are not seen here. To check now, start a custom run with "
+    "`plan_only` on, or call `prefect-builders status FILE`."
+)
+ARTIFACTS_IN_A_REQUEST = 200
+_ROW_FORMATS = ("1", "2")
+"""A builder's key in the metadata is a format, a colon and its name. The last one is written."""
+_TARGET, _COLLECTION = "target", "collection"
+_LONGEST_VALUE = 500  # Prefect cuts a value of the metadata there
 _posting = threading.Lock()
-"""A status that waited for the server must not land on top of a later one."""
-_BUILDER = "1:"
-"""Starts a metadata key that holds a builder's name. The digit is the version of its value."""
+"""A notice that waited for the server must not land on top of a later one."""
 
 
 @dataclass(frozen=True)
-class Status:
-    """A short verdict in our own words, and the Markdown that explains it."""
+class Notice:
+    """What a page is to say of one builder.
+
+    Attributes
+    ----------
+    verdict : str
+        One line, with none of the user's text.
+    details : list of str
+        Paragraphs of Markdown.
+    last_built : datetime, optional
+        If it is None, the page keeps the time that it has.
+    """
 
     verdict: str
     details: Sequence[str] = ()
-    as_of: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC")
+    as_of: datetime = field(default_factory=utc_now)
+    last_built: datetime | None = None
 
+    @classmethod
+    def of(cls, status: Status, details: Sequence[str] = ()) -> Notice:
+        """The status's verdict, with the problems that need more words than the verdict has."""
+        spelt_out = [text(p.in_full, 2_000) for p in problems_of(status) if p.in_full != p.brief]
+        return cls(status.verdict, [*spelt_out, *details], status.as_of, status.last_built)
 
-def after_report(report: Report, inputs: Inputs, started: Status) -> Status:
-    """A good run vouches for the sources as they were when it started."""
-    details = [counts_of(report), *problems_of(report), *inputs_of(inputs)]
-    if why := _why_not_fresh(report, inputs):
-        return Status(f"Not fresh: {why}", details)
-    if inputs.options.query or inputs.options.limit:
-        return Status("Not known: the last run had a query or a limit", details)
-    return Status(FRESH, details, started.as_of)
-
-
-def _why_not_fresh(report: Report, inputs: Inputs) -> str:
-    failed = report.failed + report.failed_earlier
-    reasons = {
-        f"{failed:,} failed": failed,
-        "a check failed": report.failed_checks,
-        "the last run failed": not (report.ok or failed or report.failed_checks),
-        f"{report.unfinished:,} not reached": report.unfinished,
-        f"{report.left_out:,} waiting on an upstream failure": report.left_out,
-        "built with other parameters than the code's": inputs.changed and report.built,
-    }
-    return ", ".join(words for words, applies in reasons.items() if applies)
-
-
-def after_error(error: BaseException) -> Status:
-    if not isinstance(error, Exception):  # a signal, which is also how a worker cancels
-        return Status(STOPPED)
-    if isinstance(error, HeldBack):
-        return Status("Not fresh: waiting on an upstream check", [block(str(error))])
-    verdict = STOPPED if isinstance(error, Cancelled) else "Not fresh: the last run failed"
-    return Status(verdict, [block(str(explain(error)))])
+    @classmethod
+    def not_known(cls, why: str, details: Sequence[str] = ()) -> Notice:
+        return cls(f"Not known: {why}", details)
 
 
 @dataclass(frozen=True)
-class _Line:
-    """What the page remembers of one builder."""
+class _Row:
+    """What the page remembers of one builder. Format 1 has only the first three fields."""
 
     verdict: str
     as_of: str
     last_fresh: str = ""
+    last_built: str = ""
+    deployment: str = ""
 
 
-def post(builder: str, targets: Iterable[Any], status: Status) -> None:
-    """Put a builder's status on the page of each of its targets."""
+@dataclass(frozen=True)
+class _Page:
+    """A target's page: its key, the target's long and short names, and the latest version."""
+
+    key: str
+    target: str
+    collection: str
+    latest: ArtifactCollection | None
+
+
+def post(builder: str, targets: Iterable[Any], notice: Notice, run: FlowRun) -> None:
+    """Put a notice on the page of each of a builder's targets. `run` gets the new versions."""
 
     def requests(client: SyncPrefectClient) -> None:
         with _posting:
             for target in targets:
-                _post(client, builder, target, status)
+                _save(client, _page_of(client, target, run), [builder], notice, run)
 
     server.save("the status page", requests)
 
 
-def _post(client: SyncPrefectClient, builder: str, target: Any, status: Status) -> None:
-    key, latest = _page_of(client, target)
-    kept = (latest and latest.metadata_) or {}
-    lines = {
-        name.removeprefix(_BUILDER): _Line(**json.loads(line))
-        for name, line in kept.items()
-        if name.startswith(_BUILDER)
-    }
-    earlier = lines[builder].last_fresh if builder in lines else ""
-    lines[builder] = _Line(
-        status.verdict, status.as_of, status.as_of if status.verdict == FRESH else earlier
-    )
-    fresh = sum(line.verdict == FRESH for line in lines.values())
-    verdict = (
-        status.verdict if len(lines) == 1 else f"{fresh} of its {len(lines)} builders are fresh"
-    )
-    rows = [
-        [text(n), each.verdict, each.as_of, each.last_fresh or "not recorded"]
-        for n, each in lines.items()
-    ]
-    run = server.this_run()
-    page = [
-        f"## {verdict}",
-        f"The status of {text(as_store(target).name)}, as of {status.as_of}.",
-        table(["builder", "status", "as of", "last fresh"], rows),
-        *[f"### The run {text(run.name)} of {text(builder)}"] * bool(status.details),
-        *status.details,
-    ]
-    content: dict[str, Any] = {
-        "data": "\n\n".join(page),
-        "description": f"{verdict}, as of {status.as_of}",
-        "metadata_": {_BUILDER + name: json.dumps(asdict(line)) for name, line in lines.items()},
-    }
-    if latest and latest.flow_run_id == run.id:
-        client.update_artifact(latest.latest_id, ArtifactUpdate(**content))
-    else:
-        client.create_artifact(
-            ArtifactCreate(key=key, type="markdown", flow_run_id=run.id, **content)
-        )
+def post_for_deployment(client: SyncPrefectClient, notice: Notice, run: FlowRun) -> None:
+    """Put a notice in each row that the run's deployment has written. It needs no builder."""
+    assert run.deployment_id
+    for key, own in _last_versions_by(client, run.deployment_id).items():
+        rows = _rows_in(own)
+        builders = [name for name in rows if rows[name].deployment in ("", str(run.deployment_id))]
+        names = own.metadata_ or {}
+        latest = _latest(client, key)
+        page = _Page(key, names.get(_TARGET, key), names.get(_COLLECTION, key), latest)
+        _save(client, page, builders, notice, run)
 
 
 def links_to(targets: Iterable[Any]) -> str:
@@ -149,28 +129,137 @@ def links_to(targets: Iterable[Any]) -> str:
     return f"Is it fresh? See the status of {', '.join(links)}." if links else ""
 
 
+def _save(
+    client: SyncPrefectClient, page: _Page, builders: list[str], notice: Notice, run: FlowRun
+) -> None:
+    rows = _rows_in(page.latest)
+    for builder in builders:
+        rows[builder] = _updated(rows.get(builder), notice, run)
+    verdict = notice.verdict
+    if len(rows) > len(builders):
+        fresh = sum(row.verdict == FRESH for row in rows.values())
+        verdict = f"{fresh} of its {len(rows)} builders are fresh"
+    as_of = _in_words(notice.as_of)
+    paragraphs = [
+        f"## {verdict}",
+        f"The status of {text(page.target)}, as of {as_of}. {HOW_TO_CHECK}",
+        _table_of(rows),
+    ]
+    if notice.details:
+        paragraphs.append(f"### The run {text(run.name)} of {', '.join(map(text, builders))}")
+        paragraphs += notice.details
+    metadata = {_TARGET: page.target, _COLLECTION: page.collection}
+    for name, row in rows.items():
+        metadata[f"{_ROW_FORMATS[-1]}:{name}"] = json.dumps(asdict(row))
+    content: dict[str, Any] = {
+        "data": "\n\n".join(paragraphs),
+        # A key has only Latin letters, so this is what tells other names apart in a list.
+        "description": f"{text(page.collection)} {verdict}, as of {as_of}",
+        "metadata_": metadata,
+    }
+    if page.latest and page.latest.flow_run_id == run.id:
+        client.update_artifact(page.latest.latest_id, ArtifactUpdate(**content))
+        return
+    card = ArtifactCreate(key=page.key, type="markdown", flow_run_id=run.id, **content)
+    _remove_other_cards(client, client.create_artifact(card))
+
+
+def _remove_other_cards(client: SyncPrefectClient, card: Artifact) -> None:
+    """Leave a run one version of a page, even if other runs added some since its last."""
+    same: dict[str, Any] = {
+        "key": {"any_": [card.key]},
+        "flow_run_id": {"any_": [card.flow_run_id]},
+    }
+    for other in client.read_artifacts(artifact_filter=ArtifactFilter(**same)):
+        if other.id != card.id:
+            client.delete_artifact(other.id)
+
+
+def _updated(row: _Row | None, notice: Notice, run: FlowRun) -> _Row:
+    row = replace(
+        row or _Row("", ""),
+        verdict=notice.verdict[: _LONGEST_VALUE // 2],
+        as_of=_in_words(notice.as_of),
+        deployment=str(run.deployment_id or "none"),
+    )
+    if notice.verdict == FRESH:
+        row = replace(row, last_fresh=row.as_of)
+    if notice.last_built:
+        row = replace(row, last_built=_in_words(notice.last_built))
+    return row
+
+
+def _table_of(rows: dict[str, _Row]) -> str:
+    missing = "not recorded"
+    cells = [
+        [text(name), row.verdict, row.as_of, row.last_fresh or missing, row.last_built or missing]
+        for name, row in rows.items()
+    ]
+    return table(["builder", "status", "as of", "last fresh", "last built"], cells)
+
+
+def _in_words(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _rows_in(version: Artifact | ArtifactCollection | None) -> dict[str, _Row]:
+    metadata = (version and version.metadata_) or {}
+    rows = {}
+    for key, value in metadata.items():
+        row_format, _, builder = key.partition(":")
+        if row_format in _ROW_FORMATS:
+            rows[builder] = _Row(**json.loads(value))
+    return rows
+
+
 def _start_of_key(target: Any) -> str:
-    return f"status-{slug(collection_name(target))[:100]}-"
+    return f"{KEY_START}{slug(collection_name(target))[:100]}-"
 
 
-def _page_of(client: SyncPrefectClient, target: Any) -> tuple[str, ArtifactCollection | None]:
-    """The target's key, and the latest version of its page.
-
-    The key ends in a digest of the address, as two databases may have collections of one name.
-    """
+def _page_of(client: SyncPrefectClient, target: Any, run: FlowRun) -> _Page:
+    """The key ends in a digest of the address, as two databases may have a name in common."""
     store, start = as_store(target), _start_of_key(target)
-    like: dict[str, Any] = {"key": {"like_": start}}
-    pages = client.read_latest_artifacts(artifact_filter=ArtifactCollectionFilter(**like))
-    pages = [page for page in pages if page.key.rpartition("-")[0] == start[:-1]]
     try:
         address = store.name if type(store) is MemoryStore else store.identity
         key = start + hashlib.sha256(ascii(address).encode()).hexdigest()[:8]
     except BuildersError:  # the address is a secret that cannot be read, which will fail the run
-        flow = server.this_run().flow_id
-        ours = (
-            p
-            for p in pages
-            if p.flow_run_id and client.read_flow_run(p.flow_run_id).flow_id == flow
+        key = _key_used_before(client, start, run.flow_id)
+    return _Page(key, store.name, collection_name(target), _latest(client, key))
+
+
+def _key_used_before(client: SyncPrefectClient, start: str, flow: UUID) -> str:
+    like: dict[str, Any] = {"key": {"like_": start}}
+    for page in client.read_latest_artifacts(artifact_filter=ArtifactCollectionFilter(**like)):
+        same_name = page.key.rpartition("-")[0] == start[:-1]
+        run = client.read_flow_run(page.flow_run_id) if same_name and page.flow_run_id else None
+        if run and run.flow_id == flow:
+            return page.key
+    return f"{start}unknown"
+
+
+def _latest(client: SyncPrefectClient, key: str) -> ArtifactCollection | None:
+    exactly: dict[str, Any] = {"key": {"any_": [key]}}
+    pages = client.read_latest_artifacts(artifact_filter=ArtifactCollectionFilter(**exactly))
+    return pages[0] if pages else None
+
+
+def _last_versions_by(client: SyncPrefectClient, deployment: UUID) -> dict[str, Artifact]:
+    """Return the last version that the deployment's recent runs gave each page, by its key."""
+    pages: dict[str, Any] = {"key": {"like_": KEY_START}}
+    runs: dict[str, Any] = {"deployment_id": {"any_": [deployment]}}
+    found: dict[str, Artifact] = {}
+    for offset in count(0, ARTIFACTS_IN_A_REQUEST):
+        known = len(found)
+        versions = client.read_artifacts(
+            artifact_filter=ArtifactFilter(**pages),
+            flow_run_filter=FlowRunFilter(**runs),
+            sort=ArtifactSort.CREATED_DESC,
+            limit=ARTIFACTS_IN_A_REQUEST,
+            offset=offset,
         )
-        key = next((page.key for page in ours), f"{start}unknown")
-    return key, next((page for page in pages if page.key == key), None)
+        for version in versions:
+            if version.key and _rows_in(version):
+                found.setdefault(version.key, version)
+        if len(found) == known:
+            break
+    return found

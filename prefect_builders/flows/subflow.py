@@ -18,10 +18,12 @@ from prefect_builders.engine.run import Setting
 from prefect_builders.errors import Cancelled, TerminalError
 from prefect_builders.flows import server
 from prefect_builders.flows.builder import build, flow_name
+from prefect_builders.flows.cards import set_aside_earlier_attempts
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.flow_run import completed
 from prefect_builders.flows.form import Form
 from prefect_builders.flows.monitor import display
+from prefect_builders.flows.verdicts import VerdictReporter
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.workers import explained
 from prefect_builders.workers.stopper import Stopper
@@ -33,13 +35,13 @@ class Subflow:
     def __init__(
         self,
         node: BuilderNode,
-        label: str,
+        reporter: VerdictReporter,
         options: Options,
         setting: Setting,
         timeout: float | None,
         stopper: Stopper,
     ) -> None:
-        self._node, self._label, self._options = node, label, options
+        self._node, self._reporter, self._options = node, reporter, options
         self._timeout, self._stopper, self._own = timeout, stopper, Stopper()
         stopper.add(self._own.stop)
         self._setting = replace(setting, on_start=lambda run: self._own.add(run.cancel))
@@ -72,6 +74,7 @@ class Subflow:
                 return CancelledState(message="It was built while the server was away.")
             began.set()
             try:
+                set_aside_earlier_attempts()
                 message = self._build()
             except BaseException as error:
                 self._built.set_exception(error)
@@ -100,7 +103,7 @@ class Subflow:
                 timer.start()
             with explained():
                 inputs = Form(self._options, builder).inputs({})
-                self._node.report, message = build(builder, self._label, inputs, self._setting)
+                self._node.report, message = build(builder, self._reporter, inputs, self._setting)
         except Cancelled:
             if self._own.stopped and not self._stopper.stopped:
                 raise TerminalError(f"timed out after {self._timeout:g} s") from None

@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from prefect_builders.engine.options import OPTIONS, Options
-from prefect_builders.engine.report import MAX_FAILURES_LISTED, Report, place_in
+from prefect_builders.engine.report import (
+    MAX_FAILURES_LISTED,
+    MAX_SLOWEST,
+    Report,
+    place_in,
+    show_rate,
+)
 from prefect_builders.flows.markdown import table, text
-from prefect_builders.incremental.plan import show_key
+from prefect_builders.incremental.plan import Reason, show_key
 from prefect_builders.stores.documents.encoding import to_json
 
 MAX_QUERY = 2_000
 _ALWAYS = ("built", "unchanged", "failed", "deleted")
+_WHY = {
+    Reason.NEW: "They are new",
+    Reason.CHANGED: "Their source changed",
+    Reason.LOOKUP_CHANGED: "A look-up has another answer",
+    Reason.BUILDER_CHANGED: "The builder changed",
+    Reason.REPAIRED: "Their documents in the target were edited",
+    Reason.FORCED: "The run was a full rebuild",
+    Reason.FAILED: "They had failed before",
+}
 
 
 @dataclass(frozen=True)
@@ -36,10 +52,7 @@ class Inputs:
 
 def summary_of(report: Report, inputs: Inputs, notes: list[str]) -> str:
     parts = [counts_of(report), *map(sentence, notes), *_steps(report), *problems_of(report)]
-    parts += inputs_of(inputs)
-    if report.slowest:
-        rows = [[text(item), f"{seconds:.3f}"] for seconds, item in report.slowest]
-        parts += ["### Slowest items", table(["item", "seconds"], rows)]
+    parts += [*_causes(report), *inputs_of(inputs), *_slowest(report)]
     return "\n\n".join(parts)
 
 
@@ -49,7 +62,7 @@ def sentence(note: str) -> str:
 
 def counts_of(report: Report) -> str:
     counts = {n: f"{c:,}" for n, c in report.numbers().items() if c or n in _ALWAYS}
-    counts |= {"seconds": f"{report.seconds:,.1f}", "items a second": f"{report.rate:,.0f}"}
+    counts |= {"seconds": f"{report.seconds:,.1f}", "items a second": show_rate(report.rate)}
     return table([name.replace("_", " ") for name in counts], [list(counts.values())])
 
 
@@ -102,6 +115,32 @@ def inputs_of(inputs: Inputs) -> Iterator[str]:
         rows.append([text(name), text(to_json(value)) + usual])
     rows += [[text(name), text(to_json(value))] for name, value in given.items()]
     yield from ["### Query and parameters", table(["name", "value"], rows)]
+
+
+def _causes(report: Report) -> Iterator[str]:
+    """Why each builder had items to build. The causes of its passes or phases are added up."""
+    items = Counter[tuple[str, Reason, str]]()
+    for name, each in _reports(report).items():
+        for cause in each.causes:
+            items[name, cause.reason, cause.detail] += cause.items
+    rows = [
+        [f"{count:,}", f"{_WHY.get(reason, reason)}{detail and ': '}{text(detail)}", text(name)]
+        for (name, reason, detail), count in items.items()
+    ]
+    if rows:
+        yield "### Why items were built"
+        yield table(["items", "reason", "builder"], rows)
+
+
+def _slowest(report: Report) -> Iterator[str]:
+    timings = [(timing, name) for name, each in _reports(report).items() for timing in each.slowest]
+    rows = [
+        [text(name), text(timing.item), f"{timing.seconds:.3f}"]
+        for timing, name in sorted(timings, reverse=True)[:MAX_SLOWEST]
+    ]
+    if rows:
+        yield "### Slowest items"
+        yield table(["builder", "item", "seconds"], rows)
 
 
 def _reports(report: Report) -> dict[str, Report]:

@@ -24,7 +24,7 @@ from prefect_builders.stores import as_store
 from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.watch.listener import Listener
 from prefect_builders.watch.pace import QUIET_SECONDS, Pace
-from prefect_builders.watch.progress import Progress, Snapshot
+from prefect_builders.watch.progress import Progress, RoundSoFar, Snapshot
 from prefect_builders.watch.round import Carryover, Round
 from prefect_builders.workers import explain
 
@@ -155,9 +155,11 @@ class BuilderLoop:
 
     def snapshot(self) -> Snapshot:
         run = self._run
+        round = RoundSoFar.of(run) if run else None
         # The first stage of a map-reduce builds nothing that its report counts as built.
         own = run and run.builder.targets == self.builder.targets
-        return self._progress.snapshot(run.built_so_far() if run and own else 0, self.polls)
+        built = round.counts.built if round and own else 0
+        return self._progress.snapshot(round, built, self.polls)
 
     def stop(self) -> None:
         """Kill the work in progress, and the workers."""

@@ -9,8 +9,50 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from prefect_builders.engine.report import Counts, Report
+from prefect_builders.engine.run import Run
 
 RATE_SECONDS = 5.0
+BEHIND_SECONDS = 10.0
+"""A builder whose lag is longer than this is behind, and its target is not fresh."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundSoFar:
+    """A round that has been planned, and has not ended.
+
+    Attributes
+    ----------
+    done, total : int
+        Items, or a hand-written builder's chunks. `total` is None if it is not known.
+    counts : Counts
+        What has been written, including by chunks that are unfinished.
+    ok : bool
+        False once more items have failed than a run may have.
+    """
+
+    done: int
+    total: int | None
+    counts: Counts
+    ok: bool = True
+
+    @classmethod
+    def of(cls, run: Run) -> RoundSoFar:
+        done, total = run.progress()
+        counts = sum(list(run.loaded.progress.values()), run.counts)
+        items = counts.unchanged + counts.failed_earlier + max(total or 0, counts.built)
+        failed = counts.failed + counts.failed_earlier
+        ok = not counts.errors and failed <= run.options.failures_allowed(items)
+        return cls(done=done, total=total, counts=counts, ok=ok)
+
+    @property
+    def progress(self) -> str:
+        return f"{self.done:,} of {self.total:,} done" if self.total else f"{self.done:,} done"
+
+    def summary(self, name: str) -> str:
+        """The progress and the failures on one line, and the first errors below it."""
+        heading = f"{name}: {self.progress} in this round, {self.counts.failed:,} failed"
+        errors = (Report(builder=name) + self.counts).summary().splitlines()[1:]
+        return "\n".join([heading, *errors])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +74,8 @@ class Snapshot:
         For how long its rounds have not been `ok`.
     polls : bool
         Whether one of its inputs has no change feed.
+    round : RoundSoFar, optional
+        The round in progress.
     """
 
     name: str
@@ -42,16 +86,37 @@ class Snapshot:
     as_of: datetime
     trouble_seconds: float
     polls: bool
+    round: RoundSoFar | None = None
+
+    @property
+    def behind(self) -> bool:
+        return self.lag > BEHIND_SECONDS
+
+    @property
+    def ok(self) -> bool:
+        """Whether neither the last round nor the one in progress would make a run red."""
+        return all(each.ok for each in (self.report, self.round) if each)
+
+    @property
+    def failed(self) -> int:
+        """The failed items that the last round left, or those of the present one, if more."""
+        rounds = [self.report, self.round.counts if self.round else None]
+        return max((each.failed + each.failed_earlier for each in rounds if each), default=0)
 
     @property
     def state(self) -> str:
-        if not (report := self.report):
-            return "catching up"
-        if report.failed_checks:
-            return "a check fails"
-        if failed := report.failed + report.failed_earlier:
-            return f"{failed:,} failing"
-        return "in trouble" if not report.ok else "polling" if self.polls else "watching"
+        words = []
+        if not self.report or self.behind:
+            words.append("catching up")
+            if self.round:
+                words.append(self.round.progress)
+        if self.report and self.report.failed_checks:
+            words.append("a check fails")
+        elif self.failed:
+            words.append(f"{self.failed:,} failing")
+        elif not self.ok:
+            words.append("in trouble")
+        return ", ".join(words) or ("polling" if self.polls else "watching")
 
 
 class Progress:
@@ -59,6 +124,7 @@ class Progress:
         self._name, self._lock = name, threading.Lock()
         self._heard: float | None = time.monotonic()  # of a change that no round has taken yet
         self._building: float | None = None  # the same, for the round in progress
+        self._round_began = time.monotonic()
         self._trouble: float | None = None
         self._samples = deque([(time.monotonic(), 0)])
         self._began = self._as_of = datetime.now(UTC)
@@ -76,6 +142,7 @@ class Progress:
         with self._lock:
             self._building, self._heard = self._building or self._heard, None
             self._began = datetime.now(UTC)
+            self._round_began = time.monotonic()
 
     def end_round(self, report: Report) -> None:
         with self._lock:
@@ -84,22 +151,28 @@ class Progress:
             self.report = report + work_in(self.report or Counts())
             self._as_of = self._began
 
-    def snapshot(self, built_in_round: int, polls: bool) -> Snapshot:
+    def snapshot(self, round: RoundSoFar | None, built_in_round: int, polls: bool) -> Snapshot:
         with self._lock:
             now, samples = time.monotonic(), self._samples
+            if round and not round.ok:
+                self._trouble = self._trouble or now
+            waiting_since = self._building or self._heard or now
+            if round and round.total != 0:  # a poll finds changes that no feed told of
+                waiting_since = min(waiting_since, self._round_began)
             built = max(samples[-1][1], (self.report.built if self.report else 0) + built_in_round)
             samples.append((now, built))
             while now - samples[1][0] > RATE_SECONDS:
                 samples.popleft()
             return Snapshot(
                 name=self._name,
-                lag=now - (self._building or self._heard or now),
+                lag=now - waiting_since,
                 rate=(built - samples[0][1]) / max(now - samples[0][0], 1),
                 built=built,
                 report=self.report,
                 as_of=self._as_of,
                 trouble_seconds=now - (self._trouble or now),
                 polls=polls,
+                round=round,
             )
 
 

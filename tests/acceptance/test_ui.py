@@ -13,6 +13,7 @@ from prefect_builders import MongoDBCredentials, builder_flow, deploy
 from prefect_builders.loading.files import load
 from prefect_builders.stores import BlockSecret
 from tests.support.operating import Api, Project, poll, pool_worker
+from tests.support.pages import summary_card
 
 HOSTILE = [
     "<img src=x onerror=alert(1)> <b>bold</b> &amp;",
@@ -172,7 +173,7 @@ def test_keys_and_errors_stay_text_in_both_uis(api, project):
     project.fill([{"k": text, "n": 1, "error": text, "last_updated": 1} for text in texts])
     flow = builder_flow(load(str(project.code / "shop.py")), workers=1, chunks=1, retries=0)
     run = str(flow(return_state=True).state_details.flow_run_id)
-    [summary] = [each["id"] for each in api.artifacts(run) if each["description"] == "Summary"]
+    summary = summary_card(api, run)["id"]
     with browse(api.server) as page:
         for ui in ("", "/v2"):
             page.goto(f"{ui}/artifacts/artifact/{summary}")

@@ -6,9 +6,11 @@ from bson import ObjectId
 
 from prefect_builders import Lookup, MapBuilder
 from prefect_builders.builders import Options
+from prefect_builders.cli.explain import values_of
 from prefect_builders.engine.inspection.audit import preview, verify
 from prefect_builders.engine.inspection.explain import explain, readings_of
 from prefect_builders.engine.inspection.status import status_of
+from prefect_builders.incremental.records import Records
 from prefect_builders.stores import MemoryStore
 from tests.support.shop import Double, Multiply, Sum, docs, edit
 from tests.support.templates import KINDS, MAKERS, Map
@@ -155,7 +157,8 @@ def test_explain_gives_each_reason(stores, monkeypatch):
     assert of(2) == ("stale", "the target has no document for it")
     builder.run()
     assert of(2)[0] == "up to date"
-    assert of(2, Map(source, target, factor=3))[1] == "changed in the builder: parameter factor"
+    edited = Map(source, target, factor=3)
+    assert of(2, edited)[1] == "changed in the builder: parameter factor (was 1, is 3)"
     edit(source, 2, a=9)
     assert "2020-01-01 00:00:00, and its source now has 2020-01-02" in of(2)[1]
     source.update({**docs()[3], "a": 9})
@@ -169,6 +172,39 @@ def test_explain_gives_each_reason(stores, monkeypatch):
     assert of(2)[0] == "failed"
     assert "service is down (templates.py:" in of(2)[1]
     assert told([builder], "77") == {}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_explain_shows_values_and_no_digests(stores, kind):
+    source, target, _ = stores
+    builder = MAKERS[kind](source, target)
+    builder.run()
+    edit(source, 2, g=77)
+    found = explain({"b": builder}, readings_of('{"a": 3}' if kind == "group" else "2"))
+    lines = [line for each in found for line in [*each.reasons, *values_of(each)]]
+    assert any(line.startswith("source: ") and '"g": 77' in line for line in lines), lines
+    assert any(line.startswith("target: ") for line in lines)
+    assert not [line for line in lines if "#" in line or "_build" in line]
+
+
+def test_explain_shows_a_look_ups_answer_and_the_dates(stores):
+    source, target, rates = stores
+    rates.update({"k": 0, "rate": 1.5})
+    lookups = {"rate": Lookup(rates, on="g")}
+    view = MapBuilder.from_function(lambda doc, rate: {}, source, target, lookups=lookups)
+    view.run()
+    edit(source, 2, a=9)
+    [found] = explain({"view": view}, [2])
+    assert found.lookups["rate"]["rate"] == 1.5
+    assert "2020-01-01 00:00:00, and its source now has 2020-01-02" in found.reasons[0]
+
+
+def test_the_manifest_keeps_no_text_of_a_parameter(stores):
+    source, target, _ = stores
+    Map(source, target, factor="a-private-word").run()
+    with Records(Map(source, target)) as records:
+        assert records.before.last_run
+        assert "a-private-word" not in repr(records.before)
 
 
 def test_explain_follows_a_group_and_a_look_up_upstream(stores):

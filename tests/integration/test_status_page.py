@@ -10,6 +10,7 @@ from prefect_builders import CopyBuilder, MapBuilder, builder_flow, pipeline_flo
 from prefect_builders.stores import EnvSecret, MongoStore
 from prefect_builders.tasks.logs import PER_MINUTE
 from tests.support.operating import Api, poll, unique
+from tests.support.pages import page, run_of, summary
 from tests.support.runs import task_runs
 from tests.support.servers import wait_for
 from tests.support.shop import ChunkedDouble, Double, Multiply, docs
@@ -28,20 +29,6 @@ def pair(sqlite):
     source = sqlite("source", key="k")
     source.update(docs())
     return source, sqlite(unique("target"), key="k")
-
-
-def page(api, store):
-    found = {"key": {"like_": f"status-{store.collection_name}"}}
-    [latest] = api.post("artifacts/latest/filter", artifacts=found)
-    return latest["data"]
-
-
-def run_of(state):
-    return str(state.state_details.flow_run_id)
-
-
-def summary(api, state):
-    return next(a["data"] for a in api.artifacts(run_of(state)) if a["description"] == "Summary")
 
 
 def ended_tasks(api, run, count):
@@ -66,7 +53,7 @@ def test_the_page_follows_runs_and_looks(api, pair):
     source, target = pair
     flow = builder_flow(Multiply(source, target), **QUICK)
     assert flow(plan_only=True).to_build == 6
-    assert page(api, target).startswith("## Not fresh: 6 to build")
+    assert page(api, target).startswith("## Not fresh: 6 stale")
     assert not target.exists()
 
     state = flow(return_state=True)
@@ -75,15 +62,15 @@ def test_the_page_follows_runs_and_looks(api, pair):
     [fresh_at] = re.findall(r"^## Fresh\n.*?as of (.+? UTC)", page(api, target), re.DOTALL)
 
     state = flow(multiplier=5, query={"k": {"$lt": 2}}, return_state=True)
-    assert page(api, target).startswith("## Not fresh: built with other parameters")
-    assert f"| {fresh_at} |\n" in page(api, target)
+    assert page(api, target).startswith("## Not fresh: 2 stale")
+    assert f"UTC | {fresh_at} | " in page(api, target)
     assert "` 5 ` (the code has ` 2 `)" in summary(api, state)
     assert re.search(r'query \| ` {"k": ?{"\$lt": ?2}} `', summary(api, state))
 
     state = flow(query={"kk": 1}, return_state=True)
     assert "matches no document" in state.message
     assert "Did you mean 'k'?" in summary(api, state)
-    assert page(api, target).startswith("## Not known")
+    assert page(api, target).startswith("## Not fresh: 2 stale")
 
 
 def test_a_failure_is_placed_and_holds_followers_back_until_a_run_ends_well(api, pair, sqlite):
@@ -100,7 +87,7 @@ def test_a_failure_is_placed_and_holds_followers_back_until_a_run_ends_well(api,
     assert f"| ` {name} ` | failed | 5 | 0 | 1 | 0 |" in summary(api, state)
     assert "| ` CopyBuilder ` | skipped |" in summary(api, state)
     assert page(api, target).startswith("## Not fresh: 1 failed")
-    assert page(api, last).startswith("## Not fresh: waiting on an upstream failure")
+    assert "1 waiting on an upstream failure, waiting on an earlier step" in page(api, last)
     [subflow] = api.post("flow_runs/filter", flows={"name": {"any_": [name]}})
     tasks = poll(lambda: ended_tasks(api, subflow["id"], 4))
     assert (tasks["process_item 1/1"], tasks["update_targets 1/1"]) == ("Failed", "Completed")
@@ -159,14 +146,16 @@ def test_cancel_shows_in_the_chunks_the_logs_and_the_page(api, pair, tmp_path):
     assert (state.name, state.message) == ("Cancelled", f"the run was cancelled, {built}")
     stopped = poll(lambda: task_runs(api.server, state, 1).get("process_item 2/2"))
     assert stopped["state_name"] == "Cancelled"
-    assert page(api, pair[1]).startswith("## Not fresh: the last run was cancelled")
+    assert page(api, pair[1]).startswith("## Not known: the last run was cancelled")
     logs = poll(lambda: built in (text := "\n".join(api.logs(run_of(state)))) and text)
     assert "6 to build, in 2 chunks (6 new, 0 unchanged)" in logs
 
 
 def test_builders_that_share_a_target_share_its_page(api, pair):
-    bad = MapBuilder.from_function(lambda doc: 1 / 0, *pair, name="bad", query={"k": 0})
-    good = CopyBuilder(*pair, query={"k": {"$gt": 0}})
+    bad = MapBuilder.from_function(
+        lambda doc: 1 / 0, *pair, name="bad", query={"k": 0}, shares_target=True
+    )
+    good = CopyBuilder(*pair, query={"k": {"$gt": 0}}, shares_target=True)
     for builder in (bad, good):
         builder_flow(builder, **QUICK)(return_state=True)
     assert page(api, pair[1]).startswith("## 1 of its 2 builders")
@@ -183,7 +172,7 @@ def test_a_login_that_fails_reaches_the_same_page(api, pair, mongod, database, m
 
     assert run().startswith("## Fresh")
     monkeypatch.setenv("TARGET_URI", f"mongodb://ann:wrong-word@{mongod.host}:{mongod.port}")
-    assert (refused := run()).startswith("## Not fresh: the last run failed")
+    assert (refused := run()).startswith("## Not known: its stores could not be checked")
     assert "wrong-word" not in refused
     monkeypatch.delenv("TARGET_URI")
     assert "TARGET_URI is not set" in run()
@@ -218,6 +207,6 @@ def test_a_failed_check_is_on_the_pages_of_its_target_and_of_the_next(api, pair,
     assert re.search(r"enough.*too few.*\n.*lambda.*passed", summary(api, state))
     assert page(api, pair[1]).startswith("## Not fresh: a check failed")
     flow(plan_only=True)
-    assert page(api, pair[1]).startswith("## Not fresh: a check has not passed")
+    assert page(api, pair[1]).startswith("## Not fresh: a check failed")
     assert builder_flow(CopyBuilder(pair[1], last), **QUICK)(return_state=True).is_failed()
-    assert page(api, last).startswith("## Not fresh: waiting on an upstream check")
+    assert page(api, last).startswith("## Not fresh: 6 stale, waiting on an upstream check")

@@ -4,10 +4,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 import prefect_builders.tasks.logs  # noqa: F401 - it installs the filter
-from prefect_builders import ConfigurationError
+from prefect_builders import ConfigurationError, Lookup, MapBuilder
 from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts, Report, Timing
 from prefect_builders.flows.summary import Inputs, summary_of
 from prefect_builders.incremental.failures import Failure
+from prefect_builders.stores import MemoryStore
+from tests.support.shop import docs, edit
 
 
 def cells(report):
@@ -33,6 +35,40 @@ def test_an_error_is_one_code_span(error):
     [span] = found[[cell and cell[0].content for cell in found].index("chunk") + 2]
     assert span.type == "code_inline"
     assert span.content.replace("\\", "") == " ".join(error.split()).replace("\\", "")
+
+
+@pytest.mark.parametrize(("seconds", "shown"), [(7, "0.43"), (90_000, "0.000033"), (1, "3.0")])
+def test_a_small_rate_is_not_shown_as_zero(seconds, shown):
+    assert f"| {shown} |" in summary_of(Report(builder="B", built=3, seconds=seconds), Inputs(), [])
+
+
+def test_an_item_that_was_tried_again_is_listed_once_among_the_slowest():
+    tries = [Counts(slowest=(Timing(seconds, "7"), Timing(0.1, "8"))) for seconds in (2, 3, 1)]
+    assert sum(tries, Counts()).slowest == (Timing(3, "7"), Timing(0.1, "8"))
+
+
+def test_the_summary_says_why_items_were_built():
+    source, rates, target = (MemoryStore(key="k") for _ in range(3))
+    source.update(docs())
+    rates.update([{"k": 0, "rate": 1}, {"k": 1, "rate": 1}])
+
+    def price(doc, rate):
+        return {"a": doc["a"] * rate["rate"]}
+
+    builder = MapBuilder.from_function(price, source, target, lookups={"rate": Lookup(rates, "g")})
+    edit(source, 0, a=None)
+    builder.run()
+    rates.update({"k": 1, "rate": 2})
+    edit(source, 2, a=9)
+    source.update(docs(7)[6])
+    summary = summary_of(builder.run(), Inputs(), [])
+    assert summary.partition("Why items were built")[2].splitlines()[4:8] == [
+        "| 1 | They are new | ` price ` |",
+        "| 1 | Their source changed | ` price ` |",
+        "| 3 | A look-up has another answer: ` rate ` | ` price ` |",
+        "| 1 | They had failed before | ` price ` |",
+    ]
+    assert "Why items" not in summary_of(builder.run(retry_failed=False), Inputs(), [])
 
 
 def test_the_table_of_failures_is_bounded():

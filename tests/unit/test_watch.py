@@ -3,18 +3,19 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
 from prefect_builders import ConfigurationError, CopyBuilder
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.report import Report
+from prefect_builders.engine.report import Counts, Report
 from prefect_builders.stores import MemoryStore
-from prefect_builders.watch import item_retries
+from prefect_builders.watch import bulletins, item_retries
 from prefect_builders.watch.bulletins import Bulletins, Occasion
 from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.watch.pace import Pace
-from prefect_builders.watch.progress import Snapshot
+from prefect_builders.watch.progress import RoundSoFar, Snapshot
 from prefect_builders.watch.watcher import watchable
 
 GOOD = Report(builder="b", built=1)
@@ -73,11 +74,11 @@ def test_errors_back_off_even_while_changes_come():
 
 
 def test_only_a_fault_that_outlasts_the_retries_is_told():
-    bulletins, now = Bulletins(Options()), datetime.now(UTC)
+    teller, now = Bulletins(Options()), datetime.now(UTC)
 
     def told(report, seconds=0):
         rest = {"name": "b", "lag": 0, "rate": 0, "built": 0, "as_of": now, "polls": False}
-        due = bulletins.due([Snapshot(report=report, trouble_seconds=seconds, **rest)])
+        due = teller.due([Snapshot(report=report, trouble_seconds=seconds, **rest)])
         return [(bulletin.occasion, bulletin.report.built) for bulletin in due]
 
     assert told(None) == []
@@ -86,6 +87,29 @@ def test_only_a_fault_that_outlasts_the_retries_is_told():
     assert told(replace(FAILED, built=5), 4) == [(Occasion.FAILING, 4)]
     assert told(replace(FAILED, built=6), 9) == []
     assert told(replace(GOOD, built=7)) == [(Occasion.RECOVERED, 2)]
+
+
+def test_a_long_round_is_told_of_before_it_ends(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: clock.now, now=0)
+    monkeypatch.setattr(bulletins, "time", clock)
+    teller = Bulletins(Options())
+
+    def told(at, lag, report=None, failed=0):
+        clock.now = at
+        so_far = RoundSoFar(done=40, total=900, counts=Counts(failed=failed), ok=not failed)
+        rest = {"name": "b", "rate": 0, "built": 0, "as_of": datetime.now(UTC), "polls": False}
+        snapshot = Snapshot(lag=lag, report=report, round=so_far, trouble_seconds=9, **rest)
+        return [str(bulletin).splitlines()[0] for bulletin in teller.due([snapshot])]
+
+    assert told(5, lag=5) == []
+    assert told(11, lag=11) == ["11.0 s behind. b: 40 of 900 done in this round, 0 failed"]
+    assert told(12, lag=12) == []
+    assert told(13, lag=0, report=GOOD)[0].startswith("Caught up. b: 1 built")
+    assert told(30, lag=15, report=GOOD) == []  # as it was said less than a minute ago
+    assert told(71, lag=56, report=GOOD)[0].startswith("56.0 s behind")
+    assert told(80, lag=65, report=GOOD, failed=2) == [
+        "Failing, and trying again. b: 40 of 900 done in this round, 2 failed"
+    ]
 
 
 def test_a_builder_that_must_not_write_twice_is_refused():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sized
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,12 @@ from prefect_builders.engine.handwritten.batch_processor import BatchProcessor
 from prefect_builders.engine.handwritten.batches import batches
 from prefect_builders.engine.handwritten.chunks import BatchSpec, LoadedWithLedger, PrechunkSpec
 from prefect_builders.engine.handwritten.prechunk import Unsplittable, adjusted, split
+from prefect_builders.engine.handwritten.run_notes import (
+    RunNote,
+    read_note,
+    save_note,
+    simple_parameters,
+)
 from prefect_builders.engine.modes import Mode, without_chunks
 from prefect_builders.engine.protocol import is_template, items_of, stores_of
 from prefect_builders.engine.report import Counts, Report
@@ -21,11 +28,8 @@ from prefect_builders.engine.run import Run
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import ledger
 from prefect_builders.incremental.fingerprint import digest
-from prefect_builders.incremental.fingerprint.parameters import (
-    is_operational,
-    parameters,
-)
 from prefect_builders.stores import MemoryStore, Store, as_store
+from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.workers import explain
 
@@ -52,12 +56,15 @@ class HandWrittenRun(Run):
             self.logger.warning("%s chooses its own items, so `full` cannot add any.", self.name)
         self._done = 0
         self._total: int | None = None
+        note = self._new_note()  # before the builder's own code can change an attribute
         self._cleanup.enter_context(adjusted(builder, self.options, self.setting.retrying))
         self._open_pool()
         builder.connect()
         if is_template(builder):
             builder.ensure_indexes()
         self._open_ledger()
+        self._note = read_note(self.ledger) or note
+        save_note(self.ledger, self._note)
         self.loaded = LoadedWithLedger(self.pool, self.ledger)
         self._chunks = self._chunks_to_do()
 
@@ -72,10 +79,18 @@ class HandWrittenRun(Run):
             self.logger.warning(message, self.name)
         return self._batch_chunks(items_of(self.builder))
 
+    def _new_note(self) -> RunNote:
+        narrowed = bool(self.options.query or self.options.limit)
+        return RunNote(
+            began=utc_now(),
+            parameters=digest(simple_parameters(self.builder)),
+            narrowed=narrowed,
+            partial=narrowed and not method_calls.clears_targets(self.builder),
+        )
+
     def _open_ledger(self) -> None:
         builder = self.builder
-        settings = {k: v for k, v in parameters(builder).items() if not is_operational(k, v)}
-        simple = {k: v for k, v in settings.items() if isinstance(v, str | int | float)}
+        simple = simple_parameters(builder)
         stores = [store.identity for store in map(as_store, stores_of(builder)) if store.shared]
         scope = [simple, stores, getattr(builder, "query", None), self.options.limit]
         name = f"{self.name}:{digest(scope)}"
@@ -192,7 +207,16 @@ class HandWrittenRun(Run):
         for target in targets if checks.listed else ():
             as_store(target).connect()
         self.counts += Counts(checks=checks.run(targets, self.options.take_over))
+        self._note_the_end()
         return self.report()
+
+    def _note_the_end(self) -> None:
+        ended = utc_now()
+        built = self._note.built + self.counts.built
+        failed = self.counts.failed + self.counts.failed_earlier
+        save_note(self.ledger, replace(self._note, ended=ended, built=built, failed=failed))
+        if built:
+            self.counts += Counts(last_built=ended)
 
     def _call_finalize(self) -> None:
         if not self.ledger.complete:

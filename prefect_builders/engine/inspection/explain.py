@@ -14,6 +14,7 @@ from bson import ObjectId
 from bson.errors import InvalidId
 
 from prefect_builders.engine.checks import why_held
+from prefect_builders.engine.inspection import reasons
 from prefect_builders.engine.inspection.reasons import Explanation, Facts, explanation, is_leaving
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import stages_of
@@ -131,14 +132,18 @@ def _explained(
     hints = {order_key(key): (key, hint) for key, _, hint in lineage.current(keys)}
     for page in grouper(keys, PAGE):
         made = [hints[place] for place in map(order_key, page) if place in hints]
-        stamps = {order_key(key): stamp for key, stamp, _, _ in lineage.read_to_build(made)}
+        read = {
+            order_key(key): (stamp, reasons.shown(item))  # at once, as an item may be a stream
+            for key, stamp, item, _ in lineage.read_to_build(made)
+        }
         entries = {order_key(e["key"]): e for e in records.failure_log.entries_for(page)}
         documents = defaultdict[Any, list[Document]](list)
         for key, document in records.target.documents(page):
             documents[order_key(key)].append(document)
         for place, key in _by_order(page).items():
-            stamp, stored = stamps.get(place, {}), documents[place]
-            facts = Facts(key, stamp, stored, entries.get(place), place in to_build)
+            stamp, item = read.get(place, ({}, None))
+            stored = documents[place]
+            facts = Facts(key, stamp, stored, entries.get(place), place in to_build, item)
             if stamp:
                 found, inputs = explanation(records, facts), _inputs_of(plan, *hints[place], stamp)
                 yield found, found.state == "up to date", list(inputs)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
+from datetime import datetime
+from itertools import islice
 from typing import Any, Literal
 
 from prefect_builders.engine.report import place_in
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.lineages.with_lookups import SEPARATOR
+from prefect_builders.incremental.lookups.answers import answers_of
+from prefect_builders.incremental.manifest.shown_values import changes_in_words
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target import orphans
 from prefect_builders.incremental.target.orphans import OrphanPolicy
+from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document
 
 State = Literal["up to date", "waiting", "stale", "failed", "orphan", "left out"]
+MEMBERS_SHOWN = 5
 UNNOTICED = "no run will notice that by itself: rebuild it with --full --query"
 
 
@@ -27,6 +34,9 @@ class Explanation:
         Why it is in that state, in words.
     stored_revision, source_revision
         What its document was built from, and what its sources have now.
+    source, lookups, target
+        The values: what a run would give the function now, the answer of each look-up, and the
+        item's documents in the target. A list is cut to its first members.
     """
 
     builder: str
@@ -35,6 +45,9 @@ class Explanation:
     reasons: list[str] = field(default_factory=list)
     stored_revision: Any = None
     source_revision: Any = None
+    source: Any = None
+    lookups: dict[str, Any] = field(default_factory=dict)
+    target: list[Document] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,7 @@ class Facts:
     documents: list[Document]
     failure: Document | None
     planned: bool
+    item: Any = None
 
     @property
     def mark(self) -> Document:
@@ -63,13 +77,33 @@ def explanation(records: Records, facts: Facts) -> Explanation:
         if failure := facts.failure or ("error" in facts.mark and facts.mark):
             state, reasons = "failed", [*_failure(failure, facts), *reasons]
         elif state == "up to date":
-            reasons = [f"built by the present code, from revision {facts.stamp['rev']}"]
+            reasons = ["built by the present code, from its source as it is now"]
         elif not facts.planned:
             reasons.append(UNNOTICED)
         elif not reasons:
             reasons = ["its documents in the target are not as a run left them"]
-    revisions = facts.mark.get("rev"), facts.stamp.get("rev")
-    return Explanation(records.builder.name, facts.key, state, reasons, *revisions)
+    return Explanation(
+        records.builder.name,
+        facts.key,
+        state,
+        reasons,
+        stored_revision=facts.mark.get("rev"),
+        source_revision=facts.stamp.get("rev"),
+        source=facts.item,
+        lookups={name: shown(answer) for name, answer in answers_of(facts.stamp).items()},
+        target=shown(facts.documents),
+    )
+
+
+def shown(value: Any) -> Any:
+    """Return a document without our bookkeeping, or the first documents of a list."""
+    if isinstance(value, list | tuple | Iterator):
+        return [shown(member) for member in islice(value, MEMBERS_SHOWN)]
+    if is_dataclass(value):  # a map-reduce's key, with its values
+        return {each.name: shown(getattr(value, each.name)) for each in fields(value)}
+    if isinstance(value, dict):
+        return {name: each for name, each in value.items() if name not in marks.BOOKKEEPING}
+    return value
 
 
 def is_leaving(records: Records, facts: Facts) -> bool:
@@ -121,12 +155,30 @@ def _changes(records: Records, facts: Facts) -> Iterator[str]:
         if mark.get("read", stamp["read"]) != stamp["read"]:
             yield "its source has other content than was read, under the same last_updated"
     elif not lookups:
-        yield f"built from revision {mark.get('rev')}, and its source now has {stamp['rev']}"
+        yield _source_change(mark.get("rev"), stamp["rev"])
     if not all(map(marks.is_as_written, facts.documents)):
         yield "its document was edited after it was built"
 
 
+def _source_change(stored: Any, present: Any) -> str:
+    was, now = _date_in(stored), _date_in(present)
+    if was and now and was != now:
+        return f"built when its source had the date {was}, and its source now has {now}"
+    return "its source has changed since it was built"
+
+
+def _date_in(revision: Any) -> datetime | None:
+    """Return the source's `last_updated`, if the revision has it and not a digest in its place."""
+    own_part = str(revision).removeprefix("#").partition(SEPARATOR)[0]
+    if ":" not in own_part:
+        return None
+    try:
+        return to_datetime(own_part)
+    except ValueError:
+        return None
+
+
 def _changed_parts(records: Records) -> str:
-    if parts := records.before.changed_parts(records.fingerprint):
+    if parts := changes_in_words(records.builder, records.fingerprint, records.before):
         return f"changed in the builder: {', '.join(parts)}"
     return "it was built by other code, or with other parameters"

@@ -1,127 +1,211 @@
-"""Whether a builder's target is fresh, and if not, what stands in the way."""
+"""Gathering the facts of a builder's `Status`, from its stores or from a run that just ended."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from prefect_builders.engine.checks import Checks, owner_by_name, why_held
+from prefect_builders.engine.handwritten.run_notes import (
+    RecordedRun,
+    recorded_runs,
+    simple_parameters,
+)
+from prefect_builders.engine.inspection.verdict import Status
 from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of, stages_of
+from prefect_builders.engine.report import Report
 from prefect_builders.engine.template.planning import planned
-from prefect_builders.errors import ConfigurationError, StoreConfigurationError
-from prefect_builders.incremental import ledger
-from prefect_builders.incremental.records import Records
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint import digest
+from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.stores import as_store
+from prefect_builders.stores.documents.timestamps import utc_now
 
 
-@dataclass
-class Status:
-    """One builder, as its stores show it now.
+def statuses_of(
+    builders: Mapping[str, Any], before: Callable[[str], set[str]]
+) -> dict[str, Status]:
+    """Return the status of each builder of a pipeline, whose stores must be connected.
 
-    Attributes
-    ----------
-    problems : list of str
-        Why it is not `fresh`, in words.
-    last_right, last_run : datetime, optional
-        The start of the last run that left nothing stale, and the end of the last run, in UTC.
-    stale, to_remove, failed : int, optional
-        Items to build, to delete or orphan, and that failed. None for a hand-written builder.
-    left_out : int
-        Source documents that are failure records of a builder upstream.
+    `builders` is in the order of a run, and `before` names all that a builder waits for.
     """
-
-    builder: str
-    targets: list[str]
-    fresh: bool = False
-    problems: list[str] = field(default_factory=list)
-    last_right: datetime | None = None
-    last_run: datetime | None = None
-    last_run_ok: bool | None = None
-    stale: int | None = None
-    to_remove: int | None = None
-    failed: int | None = None
-    left_out: int = 0
-    failed_checks: list[str] = field(default_factory=list)
-    waiting_on: list[str] = field(default_factory=list)
+    found: dict[str, Status] = {}
+    for name, builder in builders.items():
+        earlier = before(name)
+        upstream = [status for status in found.values() if status.builder in earlier]
+        status = status_of(builder, [each.builder for each in upstream if not each.fresh])
+        # A target is no more recent than the oldest of those that it is built from.
+        lags = [each.lag_seconds for each in [status, *upstream]]
+        known = [lag for lag in lags if lag is not None]
+        lag = max(known) if known == lags else None
+        found[name] = replace(status, builder=name, lag_seconds=lag)
+    return found
 
 
 def status_of(builder: Any, waiting_on: Sequence[str] = ()) -> Status:
-    """`waiting_on` names the builders before it that are not fresh."""
-    targets = [as_store(target).name for target in builder.targets]
-    status = Status(name_of(builder), targets, waiting_on=list(waiting_on))
+    """Ask the builder's stores. `waiting_on` names the builders before it that are not fresh."""
+    status = _without_facts(builder, utc_now())
     try:
         if not is_incremental(builder):
-            _add_ledger(status, builder)
+            status = _with_recorded_runs(status, builder)
         elif not waiting_on or all(as_store(source).exists() for source in builder.sources):
-            _add_plans(status, builder)
+            status = _with_plans(status, builder)
     except ConfigurationError as error:  # which would stop a run too
-        status.problems.append(str(error))
-    status.problems += [f"waiting on {' and '.join(waiting_on)}"] * bool(waiting_on)
-    status.problems += why_held(builder)
-    status.fresh = not status.problems
-    return status
+        status = replace(status, error=str(error))
+    return replace(status, waiting_on=list(waiting_on), held_back=why_held(builder))
 
 
-def check_problems(builder: Any) -> list[str]:
-    """The checks that keep a template from being fresh: its own, and those of its sources."""
-    status = Status(builder.name, [])
-    with Records(stage := stages_of(builder, Options())[-1][0]) as records:
-        _add_checks(status, Checks(stage, records.target.owner))
-    return [*status.problems, *why_held(builder)]
+def status_now(builder: Any, waiting_on: Sequence[str] = ()) -> Status:
+    """Do as `status_of` does, for a builder whose stores are closed. They are closed again."""
+    with ExitStack() as connections:
+        for store in map(as_store, [*builder.sources, *builder.targets]):
+            connections.callback(store.close)
+            if not waiting_on or store.exists():  # an earlier builder may be yet to make it
+                store.connect_without_creating()
+        return status_of(builder, waiting_on)
 
 
-def _add_plans(status: Status, builder: Any) -> None:
-    stale = to_remove = failed = 0
+def settles_status(builder: Any, report: Report, options: Options) -> bool:
+    """Whether a run of the builder, as the code has it, found all that a new plan would find."""
+    if options.query or options.limit or report.errors or report.unfinished:
+        return False
+    if not is_incremental(builder):
+        return report.ok
+    # Orphans that a failed check kept in place may or may not be due for removal.
+    return not (report.failed_checks and report.orphans)
+
+
+def status_from_report(
+    builder: Any, report: Report, began: datetime, waiting_on: Sequence[str] = ()
+) -> Status:
+    """Return what `status_of` would, for a report that `settles_status`. No store is asked.
+
+    A run vouches for the sources as they were when it began.
+    """
+    left = 0 if is_incremental(builder) else None
+    return replace(
+        _without_facts(builder, began),
+        last_built=report.last_built,
+        stale=left,
+        to_remove=left,
+        failed=report.failed + report.failed_earlier,
+        left_out=report.left_out,
+        check_errors={check.name: check.error for check in report.failed_checks},
+        waiting_on=list(waiting_on),
+    )
+
+
+def _without_facts(builder: Any, as_of: datetime) -> Status:
+    targets = [as_store(target).name for target in builder.targets]
+    return Status(builder=name_of(builder), targets=targets, as_of=as_of)
+
+
+def _with_plans(status: Status, builder: Any) -> Status:
+    """Add what a template has to do, in all its stages."""
+    stale = to_remove = failed = left_out = 0
     manifests = []
     for stage, options in stages_of(builder, Options(retry_failed=False)):
         with planned(stage, options) as plan:
             stale += len(plan.findings.work)
             to_remove += plan.findings.removals
             failed += plan.findings.failed_earlier
-            status.left_out += sum(source.left_out for source in plan.records.lineage.sources)
+            left_out += sum(source.left_out for source in plan.records.lineage.sources)
             manifests.append(plan.records.before)
             checks = Checks(stage, plan.records.target.owner)
-    status.stale, status.to_remove, status.failed = stale, to_remove, failed
+    status = replace(status, stale=stale, to_remove=to_remove, failed=failed, left_out=left_out)
+    status = _with_history(_with_checks(status, checks), manifests)
+    lag = 0.0 if status.fresh else _seconds_since(status.last_right)
+    return replace(status, lag_seconds=lag)
+
+
+def _with_history(status: Status, manifests: list[Manifest]) -> Status:
     rights = [record.last_right for record in manifests if record.last_right]
-    status.last_right = min(rights) if len(rights) == len(manifests) else None
-    if runs := [record.last_run for record in manifests if record.last_run]:
-        status.last_run = max(run["at"] for run in runs)
-        status.last_run_ok = all(run["ok"] for run in runs)
-    counts = {"stale": stale, "to remove": to_remove, "failed": failed}
-    counts["waiting on an upstream failure"] = status.left_out
-    status.problems += [f"{count:,} {words}" for words, count in counts.items() if count]
-    _add_checks(status, checks)
+    builds = [record.last_built for record in manifests if record.last_built]
+    status = replace(
+        status,
+        last_right=min(rights) if len(rights) == len(manifests) else None,
+        last_built=max(builds, default=None),
+    )
+    runs = [record.last_run for record in manifests if record.last_run]
+    if not runs:
+        return status
+    durations = [run["seconds"] for run in runs if "seconds" in run]
+    return replace(
+        status,
+        last_run=max(run["at"] for run in runs),
+        last_run_ok=all(run["ok"] for run in runs),
+        last_run_seconds=round(sum(durations), 3) if durations else None,
+    )
 
 
-def _add_ledger(status: Status, builder: Any) -> None:
-    """Only a run can tell what a hand-written builder has to do, so its last one must stand in."""
-    last = None
-    for target in map(as_store, builder.targets[:1]):
-        with (
-            suppress(StoreConfigurationError),
-            closing(target.sibling(ledger.SUFFIX, ledger.KEY)) as store,
-        ):
-            runs = store.query({"builder": {"$exists": True}}, sort={"at": -1})
-            ours = [run for run in runs if run["builder"].rpartition(":")[0] == status.builder]
-            last = ledger.checked(ours[0]) if ours else None
-    _add_checks(status, Checks(builder, owner_by_name(builder)))
-    if last is None:
-        status.problems.append("no run is recorded")
-        return
-    status.last_run = last["at"]
-    status.last_run_ok = last["complete"] and not status.failed_checks
-    status.last_right = status.last_run if status.last_run_ok else None
-    status.problems += ["its last run is not complete"] * (not last["complete"])
+def _with_recorded_runs(status: Status, builder: Any) -> Status:
+    """Only a run can tell what a hand-written builder has to do, so its last one must stand in.
+
+    A run that only built a few documents, as the code would, leaves the verdict as it was.
+    """
+    status = _with_checks(status, Checks(builder, owner_by_name(builder)))
+    parameters = digest(simple_parameters(builder))
+    deciding = None
+    with closing(recorded_runs(builder)) as runs:
+        for run in runs:
+            status = _with_times_of(status, run)
+            is_partial = run.note and run.note.partial and run.note.parameters == parameters
+            if deciding is None and not is_partial:
+                deciding = run
+            if run.complete and not _why_unproven(run, parameters) and not status.last_right:
+                status = replace(status, last_right=run.note.began if run.note else run.at)
+            if deciding and status.last_right and status.last_built:
+                break
+    if deciding is None:
+        return replace(status, unproven="no whole run is recorded")
+    status = replace(
+        status,
+        failed=deciding.note.failed if deciding.note else None,
+        unproven=_why_unproven(deciding, parameters),
+        lag_seconds=_seconds_since(status.last_right),
+    )
+    if status.fresh and status.last_right:
+        return replace(status, as_of=status.last_right)
+    return status
 
 
-def _add_checks(status: Status, checks: Checks) -> None:
+def _why_unproven(run: RecordedRun, parameters: str) -> str:
+    if run.note and run.note.parameters != parameters:
+        return "its last run had other parameters"
+    if run.note and run.note.narrowed:
+        return "its last run had a query or a limit"
+    return "" if run.complete else "its last run is not complete"
+
+
+def _with_times_of(status: Status, run: RecordedRun) -> Status:
+    """Fill in the times that no newer run has given."""
+    ended = run.note.ended if run.note else None
+    if run.note and run.note.built and not status.last_built:
+        status = replace(status, last_built=ended)
+    if status.last_run:
+        return status
+    return replace(
+        status,
+        last_run=ended or run.at,
+        last_run_ok=run.complete and not status.failed_checks,
+        last_run_seconds=(ended - run.note.began).total_seconds() if run.note and ended else None,
+    )
+
+
+def _with_checks(status: Status, checks: Checks) -> Status:
     record = checks.last()
-    status.failed_checks = [check.name for check in record.failed]
-    status.problems += [f"the check {c.name} failed: {c.error}" for c in record.failed]
     made = {check.name for check in record.checks if check.error or not record.unchecked}
-    status.problems += [f"the check {n} is yet to run" for n in checks.listed if n not in made]
+    return replace(
+        status,
+        check_errors={check.name: check.error for check in record.failed},
+        unchecked=[name for name in checks.listed if name not in made],
+    )
+
+
+def _seconds_since(time: datetime | None) -> float | None:
+    return round(max((utc_now() - time).total_seconds(), 0), 3) if time else None

@@ -46,13 +46,17 @@ def process(
         if values.read("report"):  # the run has ended well, and its chunks are forgotten
             return title
         outcome = values.outcome(chunk)
+        built_before = outcome.counts.built if outcome else 0
         if not outcome or outcome.problem:
             stage, options = planned_stage(builder, plan)
             options = replace(options, workers=workers or options.workers or cores())
             outcome = _attempt(stage, options, plan, chunk, values, stopper or Stopper())
             values.save(f"outcome/{chunk}", outcome)
         ok, seconds = plan.accepts(outcome.counts), time.monotonic() - started
-        return replace(title + outcome.counts, ok=ok, seconds=seconds)
+        # The outcome covers the whole chunk, but the report is of this attempt.
+        built_before = min(built_before, outcome.counts.built)
+        report = title + outcome.counts + Counts(built=-built_before, unchanged=built_before)
+        return replace(report, ok=ok, seconds=seconds)
 
 
 def _attempt(

@@ -18,11 +18,13 @@ from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
 from prefect_builders.engine.template import bookkeeping
 from prefect_builders.engine.template.call_plan import planned_calls, prepare_calls
+from prefect_builders.engine.template.causes import causes_of
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.own_writes import OwnWrites
 from prefect_builders.incremental.fingerprint import discounting_changes
+from prefect_builders.incremental.manifest.shown_values import shown_values
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner.findings import Status, Work
 from prefect_builders.incremental.reads.guard import only_reading
@@ -34,6 +36,7 @@ from prefect_builders.incremental.reads.tracking import (
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.target.leftovers import too_many_removals
 from prefect_builders.incremental.target.live_view import LiveView
+from prefect_builders.stores.documents.timestamps import to_datetime, utc_now
 
 CHUNKS_PER_WORKER = 4
 TRIAL_FROM = 100
@@ -83,6 +86,7 @@ class TemplateRun(Run):
             failures=tuple(findings.earlier_failures),
             left_out=sum(source.left_out for source in records.lineage.sources),
             unfinished=findings.beyond_limit,
+            causes=causes_of(self.plan),
         )
         self._stopped: list[Outcome] = []
         self._vanished = self._cleanup.enter_context(closing(Spool[Any]()))
@@ -285,12 +289,18 @@ class TemplateRun(Run):
             record = record.up_to_date_with(records.fingerprint, self.plan.options.full)
             vanished = len(self._vanished)
             checkpoint = bookkeeping.checkpoint(self.plan, self._own_writes, self.counts, vanished)
-            record = replace(record, checkpoint=checkpoint)
+            values = shown_values(self.builder, records.fingerprint)
+            record = replace(record, checkpoint=checkpoint, values=values)
             record = replace(record, last_right=self._began) if self.ok else record
         run = self.plan.tag.attempt if len(self.plan.findings.work) else ""
         record = replace(record, reads=versions_after(self.builder, records.fingerprint, run))
-        summary = {"run": self.setting.run_id, "at": datetime.now(UTC), "ok": self.ok}
+        ended = utc_now()
+        seconds = (ended - to_datetime(self._began)).total_seconds()
+        summary = {"run": self.setting.run_id, "at": ended, "ok": self.ok, "seconds": seconds}
         latest = records.latest()
+        wrote = self.counts.built or self.counts.deleted or self.counts.new_orphans
+        self.counts += Counts(last_built=ended if wrote else latest.last_built)
         record = record if latest.definition == record.definition else latest
         record = replace(record, writer=latest.writer, writing=latest.writing)
+        record = replace(record, last_built=self.counts.last_built)
         records.save(replace(record, last_run=summary | self.counts.numbers()))

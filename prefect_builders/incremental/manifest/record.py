@@ -74,6 +74,8 @@ class Manifest:
     parts, libraries
         As in `Fingerprint`, of the last run that left nothing stale. The parts that stand for
         stores are recorded as a run begins.
+    values : list
+        The name and the value of each of those parts that is a number or a flag, for messages.
     reads : list of dict
         A `Version` of each store that its code reads by itself.
     checkpoint : dict
@@ -81,7 +83,9 @@ class Manifest:
     writer, writing : str, bool
         The last run that began or ended its writes to the target, and whether it began them.
     last_run : dict
-        `run`, `at`, `ok` and the counts of the last run that came to its end.
+        `run`, `at`, `ok`, `seconds` and the counts of the last run that came to its end.
+    last_built : datetime, optional
+        The end of the last run that built or removed something.
     last_right : datetime, optional
         The start of the last run that succeeded and left nothing stale.
     """
@@ -105,11 +109,13 @@ class Manifest:
     edits: int = 0
     parts: list[list[str]] = field(default_factory=list)
     libraries: list[list[str]] = field(default_factory=list)
+    values: list[list[str]] = field(default_factory=list)
     reads: list[Document] = field(default_factory=list)
     checkpoint: Document = field(default_factory=dict)
     writer: str = ""
     writing: bool = False
     last_run: Document = field(default_factory=dict)
+    last_built: datetime | None = None
     last_right: datetime | None = None
 
     @classmethod

@@ -40,6 +40,11 @@ def to_datetime(value: Any) -> datetime:
     return moment - timedelta(microseconds=extra) if extra else moment
 
 
+def utc_now() -> datetime:
+    """The present time, in the form that `to_datetime` gives and a store hands back."""
+    return to_datetime(datetime.now(UTC))
+
+
 def to_exact_datetime(value: Any) -> datetime:
     """Like `to_datetime`, but with microseconds."""
     try:

@@ -1,0 +1,137 @@
+"""Telling Prefect how a watch is doing: its logs, its events and its targets' status pages."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+from prefect.events import emit_event
+from prefect.logging import get_run_logger
+
+from prefect_builders.dataflow import DataFlow
+from prefect_builders.engine.inspection.verdict import Status
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.report import Report, show_rate
+from prefect_builders.flows import assets, server, status_page
+from prefect_builders.flows.events import emit_finished, resource_id
+from prefect_builders.flows.graph_run import labels_of
+from prefect_builders.flows.markdown import table
+from prefect_builders.flows.status_page import Notice
+from prefect_builders.flows.summary import problems_of
+from prefect_builders.stores.secrets import redact
+from prefect_builders.watch.bulletins import Bulletin, Bulletins, Occasion
+from prefect_builders.watch.progress import Snapshot
+from prefect_builders.watch.verdict import status_in
+from prefect_builders.watch.watcher import Watcher
+
+EVENTS = {
+    Occasion.BEHIND: "prefect-builders.watch.behind",
+    Occasion.FAILING: "prefect-builders.watch.failing",
+    Occasion.RECOVERED: "prefect-builders.watch.recovered",
+}
+STARTED = "its watch has started, and is catching up"
+ENDED = "its watch has ended"
+REPLACED = "Replaced"
+
+
+class WatchReporter:
+    """Turns bulletins into logs, events and status pages. It keeps no round waiting.
+
+    Attributes
+    ----------
+    replaced : bool
+        Whether a newer run of the deployment has ended this one.
+    """
+
+    def __init__(self, watcher: Watcher, dataflow: DataFlow, options: Options) -> None:
+        self._watcher = watcher
+        self._graph = dataflow.graph()
+        self._labels = labels_of(dataflow)
+        # Found now, since that reads the builder's attributes, which a round may be changing.
+        self._sources = {name: list(node._reads()) for name, node in dataflow.nodes.items()}
+        self._bulletins = Bulletins(options)
+        self._posted: dict[str, Status] = {}
+        self._reporting = threading.Lock()
+        self._has_ended = False
+        self.replaced = False
+
+    def end_if_told(self) -> None:
+        """That includes a run that Prefect has given up for dead, and has started another for."""
+        state = server.run_client().read_flow_run(server.this_run().id).state
+        if state and (state.is_cancelling() or state.is_final()):
+            self.replaced = state.name == REPLACED
+            self._watcher.cancel(state.message or "the run was cancelled")
+
+    def started(self) -> None:
+        for name in self._watcher.builders:
+            self._post(name, Notice.not_known(STARTED))
+
+    def ended(self, details: Sequence[str]) -> None:
+        """Write the last notices. No report that is still on its way may land on top of them."""
+        self._has_ended = True
+        if self.replaced:  # so the pages are the next run's
+            return
+        with self._reporting:
+            snapshots = {snapshot.name: snapshot for snapshot in self._watcher.snapshots()}
+            for name in self._watcher.builders:
+                figures = _details_of(snapshots[name]) if name in snapshots else []
+                self._post(name, Notice.not_known(ENDED, [*details, *figures]))
+
+    def report(self) -> None:
+        """Tell what is due. A page also changes when that of a builder before it does."""
+        with self._reporting:
+            snapshots = self._watcher.snapshots()
+            due = {each.snapshot.name: each for each in self._bulletins.due(snapshots)}
+            for snapshot in snapshots:
+                if not self._has_ended:
+                    self._report_on(snapshot, due.get(snapshot.name))
+
+    def _report_on(self, snapshot: Snapshot, bulletin: Bulletin | None) -> None:
+        name = snapshot.name
+        earlier = self._graph.upstream(self._graph.needs[name])
+        waiting_on = [n for n, each in self._posted.items() if n in earlier and not each.fresh]
+        posted = self._posted.get(name)
+        upstream_changed = posted and posted.waiting_on != waiting_on
+        if not (bulletin or upstream_changed):
+            return
+        status = status_in(snapshot, self._watcher.builders[name], waiting_on)
+        self._posted[name] = status
+        if bulletin and bulletin.has_news:
+            self._announce(bulletin, status)
+        self._post(name, Notice.of(status, _details_of(snapshot)))
+
+    def _announce(self, bulletin: Bulletin, status: Status) -> None:
+        snapshot, report = bulletin.snapshot, bulletin.report
+        words = redact(str(bulletin))
+        get_run_logger().log(bulletin.level, "%s", words)
+        if report:  # What a round in progress wrote is not yet whole, or checked.
+            emit_finished(report, [status], resumed=True)
+            targets = self._watcher.builders[snapshot.name].targets
+            metadata = assets.metadata_of(report, status)
+            assets.emit(self._sources[snapshot.name], targets, report.ok, metadata)
+        if event := EVENTS.get(bulletin.occasion):
+            name = status.builder
+            resource = {"prefect.resource.id": resource_id(name), "prefect.resource.name": name}
+            counts = (report or Report(builder=name)).numbers()
+            if snapshot.round and not snapshot.round.ok:
+                counts |= {"failed": snapshot.failed, "failed_earlier": 0}
+            news = {"message": words, "verdict": status.verdict, "lag_seconds": snapshot.lag}
+            emit_event(event, resource, payload=news | counts)
+
+    def _post(self, name: str, notice: Notice) -> None:
+        targets = self._watcher.builders[name].targets
+        status_page.post(self._labels[name], targets, notice, server.this_run())
+
+
+def _details_of(snapshot: Snapshot) -> list[str]:
+    figures = {
+        "seconds behind": f"{snapshot.lag:,.1f}",
+        "round in progress": snapshot.round.progress if snapshot.round else "none",
+        "built since the watch began": f"{snapshot.built:,}",
+        "failed": f"{snapshot.failed:,}",
+        "items a second": show_rate(snapshot.rate),
+    }
+    problems = snapshot.report or Report(builder=snapshot.name)
+    if snapshot.round and snapshot.round.counts.failed:
+        problems = Report(builder=snapshot.name) + snapshot.round.counts
+    return [table(list(figures), [list(figures.values())]), *problems_of(problems)]
