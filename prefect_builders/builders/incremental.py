@@ -10,10 +10,12 @@ from typing import Any, Self
 
 from prefect_builders.builders.base import Builder
 from prefect_builders.errors import BuildersError, ConfigurationError
+from prefect_builders.incremental.expiry import Expires, check_expires
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.lookups.lookup import Lookup, check_lookups, lookups_of
 from prefect_builders.incremental.manifest.identity import Identity, Scope
 from prefect_builders.incremental.manifest.listing import Listing
+from prefect_builders.incremental.moving_query import Query
 from prefect_builders.incremental.plan import Plan
 from prefect_builders.incremental.reads.guard import ConstructorReads, watch_stores
 from prefect_builders.incremental.reads.tracking import undeclared_stores
@@ -26,8 +28,9 @@ class IncrementalBuilder(Builder):
 
     Parameters
     ----------
-    query : dict, optional
-        Build only from source documents that match.
+    query : dict or callable, optional
+        Build only from source documents that match. A function is given the present time, in UTC
+        and with its zone, and returns the query.
     projection : list of str, optional
         Read only these fields, beside the key and `last_updated`.
     timeout : float
@@ -40,6 +43,9 @@ class IncrementalBuilder(Builder):
         Notice edits that leave `last_updated` alone. Planning then reads the whole source.
     lookups : dict of Lookup, optional
         The documents that an item refers to in other stores. The function gets each as a keyword.
+    expires : timedelta or callable, optional
+        When to build an item again although nothing has changed: so long after it was built, or
+        after the time that `expires(item, result)` gives. None from the function means never.
     archive : bool
         Its documents outlive their sources, and go on counting downstream.
     max_delete : float
@@ -52,20 +58,22 @@ class IncrementalBuilder(Builder):
         Change it to rebuild everything. While it is None, any change to the code does.
     track : list, optional
         Libraries, by name, and files, as paths, whose changes rebuild everything.
-    untracked : list of str, optional
-        Parameters, attributes and globals that do not decide the results.
+    untracked : list, optional
+        What does not decide the results: parameters, attributes and globals by name, files and
+        folders as paths, and "clock".
 
     Those from `lookups` on can be class attributes too.
     """
 
     lookups: Mapping[str, Lookup] | None = None
+    expires: Expires | None = None
     archive: bool = False
     max_delete: float = 0.5
     name: str = "IncrementalBuilder"
     shares_target: bool = False
     version: Any = None
     track: Sequence[str | Path] = ()
-    untracked: Sequence[str] = ()
+    untracked: Sequence[str | Path] = ()
 
     build_listing: Listing | None = None
     """The files and pipelines that list it. It is None for a builder that is run by itself."""
@@ -86,20 +94,21 @@ class IncrementalBuilder(Builder):
         sources: Store | Iterable[Store],
         target: Store,
         *,
-        query: Document | None = None,
+        query: Query = None,
         projection: list[str] | None = None,
         timeout: float | None = 0,
         store_process_time: bool = True,
         retry_failed: bool = True,
         compare_content: bool = False,
         lookups: Mapping[str, Lookup] | None = None,
+        expires: Expires | None = None,
         archive: bool | None = None,
         max_delete: float | None = None,
         name: str | None = None,
         shares_target: bool | None = None,
         version: Any = None,
         track: Sequence[str | Path] | None = None,
-        untracked: Sequence[str] | None = None,
+        untracked: Sequence[str | Path] | None = None,
         **kwargs: Any,
     ) -> None:
         excludes = isinstance(projection, Mapping) and not all(projection.values())
@@ -107,8 +116,9 @@ class IncrementalBuilder(Builder):
             raise ConfigurationError(
                 f"projection must list the fields to read, not {projection!r}."
             )
-        if not isinstance(query, Mapping | None):
-            raise ConfigurationError(f"query must be a dict, not {query!r}.")
+        if not (isinstance(query, Mapping | None) or callable(query)):
+            raise ConfigurationError(f"query must be a dict, or a function of now, not {query!r}.")
+        check_expires(expires)
         if lookups is not None:
             check_lookups(lookups)
         self.target, self.query, self.projection = target, query, projection
@@ -117,7 +127,7 @@ class IncrementalBuilder(Builder):
         self.kwargs = getattr(self, "kwargs", kwargs)
         given: Document = {"archive": archive, "max_delete": max_delete, "name": name or None}
         given |= {"version": version, "track": track, "untracked": untracked, "lookups": lookups}
-        given["shares_target"] = shares_target
+        given |= {"shares_target": shares_target, "expires": expires}
         vars(self).update({setting: value for setting, value in given.items() if value is not None})
         self._was_given_a_name = bool(name)
         if not (isinstance(self.max_delete, int | float) and 0 <= self.max_delete <= 1):

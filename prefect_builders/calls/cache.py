@@ -1,7 +1,8 @@
 """The function's results, by input and by version of the builder, in a store beside the target.
 
 Format 1 has one document for each result: `format`, `owner`, `run`, `at`, and the `result` as BSON.
-Its key, `entry`, is a digest of the owner, the fingerprint and the input.
+Its key, `entry`, is a digest of the owner, the fingerprint and the input. A result that
+expires has that moment in `expires`, both in the document and beside the result.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 
 from prefect_builders.calls.function import Input
 from prefect_builders.errors import InvalidDocument
+from prefect_builders.incremental import present
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.streams import side_by_side
@@ -27,8 +29,12 @@ FORMAT = 1
 SUFFIX, KEY = "_cache", "entry"
 
 
-def pack(result: Any) -> bytes:
-    return to_bson({"result": result})
+def pack(result: Any, expires: datetime | None = None) -> bytes:
+    return to_bson({"result": result} | ({"expires": expires} if expires else {}))
+
+
+def expiry_of(data: bytes) -> datetime | None:
+    return from_bson(data).get("expires")
 
 
 def unpack(data: bytes) -> Any:
@@ -43,6 +49,7 @@ class Cache:
 
     def __init__(self, store: Store, tag: Tag, afresh: bool) -> None:
         self.store, self._tag, self._afresh = store, tag, afresh
+        self._has_met_expired = False
         self._unsaved: dict[str, tuple[bytes, Encoded]] = {}
 
     def entry_for(self, given: Input) -> tuple[str, Input]:
@@ -65,21 +72,33 @@ class Cache:
 
     def _fetch(self, entries: Sequence[str], fields: list[str]) -> Iterator[Document]:
         wanted = list(dict.fromkeys(entries))
-        for document, _ in self.store.fetch(wanted, None, ["format", "run", *fields]):
+        now = present.now().replace(tzinfo=None)
+        for document, _ in self.store.fetch(wanted, None, ["format", "run", "expires", *fields]):
+            if document.get("expires", datetime.max) <= now:
+                self._has_met_expired = True
+                continue
             if checked(document, "the cache", FORMAT)["run"] == self._tag.run or not self._afresh:
                 yield document
 
     def add(self, entry: str, result: bytes) -> None:
         """Keep a packed result until the next `save`, unless it is too large for one document."""
-        document = {KEY: entry, "format": FORMAT, "owner": self._tag.owner, "run": self._tag.run}
+        document: Document = {
+            KEY: entry,
+            "format": FORMAT,
+            "owner": self._tag.owner,
+            "run": self._tag.run,
+        }
+        if expires := expiry_of(result):
+            document |= {"expires": expires}
         with suppress(InvalidDocument):
             row = self.store.encode(document | {"at": datetime.now(UTC), "result": result})
             self._unsaved[entry] = result, row
 
     def save(self) -> None:
         unsaved = self._unsaved.copy()
+        replaces = self._afresh or self._has_met_expired
         with suppress(Refused):
-            self.store.put([row for _, row in unsaved.values()], new=not self._afresh)
+            self.store.put([row for _, row in unsaved.values()], new=not replaces)
         for entry in unsaved:
             del self._unsaved[entry]
 

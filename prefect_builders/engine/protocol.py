@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from typing import Any, Protocol
 
 from prefect_builders.calls.function import Function
@@ -44,6 +45,8 @@ class TemplateBuilder(Plannable, Protocol):
     def build_fields(self, result: Any) -> Any: ...
 
     def build_documents(self, result: Any, envelope: Document, started: float) -> Any: ...
+
+    def build_expiry(self, item: Any, result: Any) -> datetime | None: ...
 
     def build_envelope(self, item: Any) -> Document: ...
 

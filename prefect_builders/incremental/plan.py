@@ -17,6 +17,7 @@ class Reason(StrEnum):
     CHANGED = "changed"
     LOOKUP_CHANGED = "look-up changed"
     BUILDER_CHANGED = "builder changed"
+    EXPIRED = "expired"
     REPAIRED = "repaired"
     FORCED = "full rebuild"
     FAILED = "failed"

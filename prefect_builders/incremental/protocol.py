@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any, Protocol
 
+from prefect_builders.incremental.expiry import Expires
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.manifest.identity import Identity
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
@@ -18,6 +19,7 @@ class Plannable(Protocol):
     logger: logging.Logger
     retry_failed: bool
     delete_orphans: bool | None
+    expires: Expires | None
     archive: bool
     max_delete: float
 

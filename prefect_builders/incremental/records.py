@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Self
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
-from prefect_builders.incremental import failures
+from prefect_builders.incremental import failures, present
 from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
 from prefect_builders.incremental.manifest import check_results
 from prefect_builders.incremental.manifest import record as manifest
@@ -29,6 +29,8 @@ class Records:
         The builder as its last run left it.
     manifest : Manifest
         The builder as it is now.
+    now : datetime
+        The time for which the query and the expiry of documents are judged.
     lasting : bool
         False if the login may not use the stores beside the target. The marks are then all that
         a later run knows, which costs it time.
@@ -43,6 +45,8 @@ class Records:
         self.builder, self._take_over = builder, take_over
         self.fingerprint = fingerprint or builder.build_fingerprint()
         self.lineage, self.target = builder.build_lineage(), builder.build_target()
+        self.now = present.now()
+        self.lineage.set_time(self.now)
         self.lasting = True
         self._cleanup = ExitStack()
 

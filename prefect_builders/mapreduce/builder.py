@@ -14,6 +14,7 @@ from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental.fingerprint import digest, source_code
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity
+from prefect_builders.incremental.moving_query import declared_query
 from prefect_builders.incremental.records import Records
 from prefect_builders.mapreduce.phases import Mapper, MapPhase, ReducePhase, Reducer
 from prefect_builders.stores import Store, as_store
@@ -58,7 +59,7 @@ class MapReduceBuilder(IncrementalBuilder):
         super().__init__(source, target, **kwargs)
 
     def build_identities(self) -> list[Identity]:
-        scope = [(as_store(self.source).identity, self.query or None)]
+        scope = [(as_store(self.source).identity, declared_query(self.query))]
         whole = self.build_identity_over(scope)
         return [replace(whole, name=f"{self.name} {at}", phase=at) for at in ("map", "reduce")]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime, timedelta
 from typing import Any
 
 from prefect_builders import limits
@@ -61,6 +62,8 @@ class MapPhase(Phase, FlatMapBuilder):
         super().join(whole, identity)
         self.query, self.projection = whole.query, whole.projection
         self.compare_content = whole.compare_content
+        if isinstance(whole.expires, timedelta):  # a function is asked about the reducer's results
+            self.expires = whole.expires
         if lookups := whole.build_lookups():
             self.lookups, self.sources = lookups, whole.sources
         self.archive, self.delete_orphans = whole.archive, not whole.archive
@@ -119,6 +122,11 @@ class ReducePhase(Phase):
     def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
         super().join(whole, identity)
         self.checks = getattr(whole, "checks", ())
+        if whole.expires is not None:
+            self.expires = whole.expires
+
+    def build_expiry(self, item: Emitted, result: Any) -> datetime | None:
+        return super().build_expiry(item.key, result)
 
     def build_identity(self) -> Identity:
         """Format 1 knew this phase by the store of pairs, and the query for its own among them."""

@@ -13,6 +13,7 @@ from prefect_builders.incremental.lineages.groups import ManyToOne, key_function
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lineages.source import SourceView, date_of
 from prefect_builders.incremental.lineages.with_lookups import with_lookups
+from prefect_builders.incremental.moving_query import Query
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 
@@ -38,7 +39,7 @@ class GroupBuilder(Template):
         source: Store,
         target: Store,
         grouping_properties: Sequence[str] | None = None,
-        query: Document | None = None,
+        query: Query = None,
         projection: list[str] | None = None,
         timeout: float = 0,
         store_process_time: bool = True,

@@ -19,6 +19,7 @@ from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
 from prefect_builders.incremental.lineages.source import SourceView, date_of
 from prefect_builders.incremental.lineages.with_lookups import with_lookups
+from prefect_builders.incremental.moving_query import Query
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document, get_path
 
@@ -54,7 +55,7 @@ class MapBuilder(Template):
         self,
         source: Store,
         target: Store,
-        query: Document | None = None,
+        query: Query = None,
         projection: list[str] | None = None,
         delete_orphans: bool | None = None,
         timeout: float = 0,
@@ -121,6 +122,7 @@ class MapBuilder(Template):
             for name in _AROUND_THE_FUNCTION
         )
         usual = self.store_process_time and simple and target.validator is None
+        usual = usual and self.expires is None
         return self.unary_function if own and usual and self.build_function().is_plain else None
 
     def build_result(self, item: Any, answers: Document) -> Any:

@@ -21,10 +21,12 @@ from prefect_builders.engine.template.call_plan import planned_calls
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError, RetryLater
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.expiry import check_expires, moment_of_expiry
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lookups.answers import answers_of, current_stamp
 from prefect_builders.incremental.manifest.identity import Identity, scope_of
+from prefect_builders.incremental.moving_query import Query
 from prefect_builders.incremental.plan import Plan
 from prefect_builders.incremental.planner.work import as_plan
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint, template_fingerprint
@@ -69,7 +71,7 @@ class Template(IncrementalBuilder):
         self,
         sources: Store | Iterable[Store],
         target: Store,
-        query: Document | None = None,
+        query: Query = None,
         projection: list[str] | None = None,
         delete_orphans: bool | None = None,
         timeout: float = 0,
@@ -137,7 +139,15 @@ class Template(IncrementalBuilder):
     def build_settings(self) -> Document:
         """What decides the results beside the parameters and the code."""
         fields = [[s.key, s.last_updated_field] for s in (*self.sources[:1], self.target)]
-        return {"projection": sorted(self.projection or ()), "fields": fields}
+        settings: Document = {"projection": sorted(self.projection or ()), "fields": fields}
+        if self.expires is not None:  # the marks hold what it gave, so an edit has to rebuild
+            check_expires(self.expires)
+            settings["expires"] = getattr(self.expires, "__func__", self.expires)
+        return settings
+
+    def build_expiry(self, item: Any, result: Any) -> datetime | None:
+        """When to build the item again, given the document or documents just made from it."""
+        return moment_of_expiry(self.expires, item, result)
 
     def build_fingerprint(self) -> TemplateFingerprint:
         return template_fingerprint(self, self.build_settings())

@@ -14,6 +14,7 @@ from prefect_builders.engine.report import Counts
 from prefect_builders.engine.template.planning import Planned
 from prefect_builders.incremental.changes.checkpoint import Tally
 from prefect_builders.incremental.changes.own_writes import OwnWrites
+from prefect_builders.incremental.expiry import prepare_for_expiry
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.target.flat import OVERWRITTEN
 from prefect_builders.incremental.target.kept import inherit, keep
@@ -42,6 +43,8 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
         records.lineage.prepare()
         if attribute_use.overrides(builder, "ensure_indexes"):
             builder.ensure_indexes()
+    if builder.expires is not None and len(findings.work):
+        prepare_for_expiry(target)
     for owner in findings.replaced_owners:
         inherit(target, owner)
         records.forget(owner)

@@ -18,20 +18,22 @@ from prefect_builders.calls.cache import Cache
 from prefect_builders.calls.function import Input
 from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.template.messages import ItemFailure, ItemResult
-from prefect_builders.engine.template.processing import process, result_of
+from prefect_builders.engine.template.processing import call_process_item, result_of, stamp_expiry
 from prefect_builders.engine.template.reader import PlacedItem
 from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import StoreError
+from prefect_builders.incremental import expiry
 from prefect_builders.incremental.lookups.answers import AnsweredStamp, answers_of
 from prefect_builders.stores.documents.values import Document
 
 
 class Waiting(NamedTuple):
-    """All that is needed of an item once its call is made."""
+    """All that is needed of an item once its call is made. Only `expires` needs the `item`."""
 
     position: int
     stamp: Document
     envelope: Document
+    item: Any
 
 
 class CallItems:
@@ -69,7 +71,9 @@ class CallItems:
                 self._post(self._writer.built(position, stamp, None))
             else:
                 try:
-                    waiting = Waiting(position, dict(stamp), self._builder.build_envelope(item))
+                    envelope = self._builder.build_envelope(item)
+                    kept = item if callable(self._builder.expires) else None
+                    waiting = Waiting(position, dict(stamp), envelope, kept)
                     entry, given = self._input(stamp, item)
                     request = Request(position, cloudpickle.dumps(given))
                 except Exception as error:  # noqa: BLE001
@@ -82,7 +86,7 @@ class CallItems:
         return "", (item, answers_of(stamp))
 
     def _result(self, waiting: Waiting, answer: Answer) -> ItemResult:
-        position, stamp, _ = waiting
+        position, stamp = waiting.position, waiting.stamp
         if isinstance(answer.result, BaseException):
             return self._writer.failed(position, stamp, ItemFailure.raised(answer.result))
         try:
@@ -93,6 +97,7 @@ class CallItems:
     def _built(self, waiting: Waiting, answer: Answer) -> ItemResult:
         started = time.perf_counter() - answer.seconds
         documents = self._builder.build_documents(answer.result, waiting.envelope, started)
+        stamp_expiry(self._builder, waiting.stamp, waiting.item, documents)
         return self._writer.built(waiting.position, waiting.stamp, documents)
 
 
@@ -108,9 +113,10 @@ class WholeItems(CallItems):
     def _process(self, item: Any, /, **answers: Any) -> Any:
         stamp = AnsweredStamp()
         stamp.make_answers = lambda: answers
-        return process(self._builder, stamp, item)
+        return call_process_item(self._builder, stamp, item)
 
     def _built(self, waiting: Waiting, answer: Answer) -> ItemResult:
+        stamp_expiry(self._builder, waiting.stamp, waiting.item, answer.result)
         return result_of(self._writer, waiting.position, waiting.stamp, answer.result)
 
 
@@ -165,6 +171,8 @@ class CachedItems(CallItems):
         if result.failure:
             self._failed[entry] = result.failure
         else:
+            if expires := result.stamp.get(expiry.FIELD):
+                packed = cache.pack(cache.unpack(packed), expires)
             self._cache.add(entry, packed)
             self._unwritten[first.position] = entry, False
         self._post(result)
@@ -176,6 +184,8 @@ class CachedItems(CallItems):
 
     def _reuse(self, waiting: Waiting, entry: str, packed: bytes) -> None:
         self._unwritten[waiting.position] = entry, True
+        if self._builder.expires is not None:
+            expiry.note_expiry(waiting.stamp, cache.expiry_of(packed))
         self._post(self._result(waiting, Answer(waiting.position, cache.unpack(packed))))
 
     def _fail(self, waiting: Waiting, entry: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.feed_reading import FeedReading
+from prefect_builders.incremental.expiry import expired_keys
 from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.plan import Reason
@@ -28,6 +29,8 @@ class Logged:
 
 DAMAGED: Any = object()
 """Stands in for the revision of an item whose documents were edited or deleted by hand."""
+EXPIRED = "#expired"
+"""Stands in for the revision of an item whose documents have expired."""
 
 Stored = tuple[Any, Any, str | Logged]
 """What is stored of a key: as `Built`, or with its entry in the failure log."""
@@ -85,6 +88,22 @@ def from_feeds(records: Records, reading: FeedReading, findings: Findings) -> Ca
         findings.counts[Reason.ORPHAN] += orphans
 
     return Candidates(pairs(), by_content=False)
+
+
+def with_expired(candidates: Candidates, records: Records) -> Candidates:
+    """The candidates, with `EXPIRED` for the stored revision of those that have expired."""
+    if records.builder.expires is None:
+        return candidates
+
+    def pairs() -> Iterator[Candidate]:
+        keyed = (((wants or has or ())[0], wants, has) for wants, has in candidates.pairs)  # type: ignore[misc]
+        expired = ((key,) for key in expired_keys(records.target, records.now))
+        for candidate, has_expired in side_by_side(keyed, expired):
+            if candidate:
+                _, wants, has = candidate
+                yield wants, (has[0], EXPIRED, has[2]) if has and has_expired else has
+
+    return candidates._replace(pairs=pairs())
 
 
 def _own_state(has: Stored | None, owner: str) -> State | None:

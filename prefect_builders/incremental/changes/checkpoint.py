@@ -44,12 +44,16 @@ class Checkpoint:
         The entries in the failure log.
     tally : Tally, optional
         None if there are items that only a scan finds, such as those that the builder drops.
+    window : bytes
+        If a query is a function of the time: what each source's query was, as BSON. The claim is
+        made for those queries.
     """
 
     basis: str
     positions: list[Document]
     logged: int
     tally: Tally | None
+    window: bytes = b""
 
     @classmethod
     def from_stored(cls, stored: Document) -> Checkpoint | None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from prefect_builders import limits
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.changes import window
 from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
-from prefect_builders.incremental.changes.followed import Followed
+from prefect_builders.incremental.changes.followed import Followed, source_role
 from prefect_builders.incremental.changes.steady_queries import unsteady_parts
+from prefect_builders.incremental.expiry import expired_keys
+from prefect_builders.incremental.moving_query import declared_query
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.pages import pages
@@ -40,6 +44,8 @@ class FeedReading:
     ----------
     touched, doubted
         The items that changes in the followed stores concern, and those to compare by content.
+    window : bytes
+        As in `Checkpoint`, for this run.
     scan_because : str
         Why the candidates come from a scan. Empty if they are `touched` and the failed items.
     doubt_because : str
@@ -57,6 +63,7 @@ class FeedReading:
     changes: int = 0
     touched: dict[Any, Any] = field(default_factory=dict)
     doubted: dict[Any, Any] = field(default_factory=dict)
+    window: bytes = b""
     scan_because: str = ""
     doubt_because: str = ""
     lost: bool = False
@@ -95,10 +102,16 @@ def read_feeds(records: Records, options: PlanOptions) -> FeedReading:
     """It must come before any document is read, or a change in between would be lost."""
     builder, followed = records.builder, records.lineage.followed()
     # A look-up's query and its store's key decide its answers, and are not in the fingerprint.
-    views = [[each.role, each.query, each.store.key] for each in followed]
+    sources = records.lineage.sources
+    declared = {
+        source_role(at): declared_query(each.given_query) for at, each in enumerate(sources)
+    }
+    views = [[each.role, declared.get(each.role, each.query), each.store.key] for each in followed]
     settings = [records.fingerprint.digest, builder.archive, builder.delete_orphans]
     basis = marks.content_digest({"": [*settings, records.manifest.keys, views]})
     reading = FeedReading(basis, Checkpoint.from_stored(records.before.checkpoint))
+    if any(callable(source.given_query) for source in sources):
+        reading.window = window.packed([source.query for source in sources])
     if not records.lasting:
         reading.scan(f"the login may not keep a manifest beside {records.target.store.name}")
         return reading
@@ -110,6 +123,8 @@ def read_feeds(records: Records, options: PlanOptions) -> FeedReading:
             reading.scan(because, sources_known=True)
             reading.doubted |= _by_order(records.target.keys_of_ids(store, ids))
     _check_basis(records, reading, followed, options)
+    _trace_window(records, reading, followed)
+    _add_expired(records, reading)
     return reading
 
 
@@ -156,6 +171,35 @@ def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list
         if len(reading.touched) > limits.MOST_CHANGES:
             reading.doubt(f"the changes in {followed.store.name} concern too many items to list")
             return
+
+
+def _trace_window(records: Records, reading: FeedReading, followed: list[Followed]) -> None:
+    """Note the items whose documents a moving query has taken in or let go since the checkpoint."""
+    before = reading.before.window if reading.before else b""
+    if before == reading.window:
+        return
+    if reading.scan_because or not (before and reading.window):
+        reading.scan("the query has changed")
+        return
+    by_role = {each.role: each for each in followed}
+    for at, (source, query) in enumerate(
+        zip(records.lineage.sources, window.unpacked(before), strict=True)
+    ):
+        ids = list(islice(window.crossed_ids(source, query), limits.MOST_CHANGES + 1))
+        if len(ids) > limits.MOST_CHANGES:
+            reading.scan("the query has moved over too many documents to list")
+            return
+        _trace(records, reading, by_role[source_role(at)], ids)
+
+
+def _add_expired(records: Records, reading: FeedReading) -> None:
+    if records.builder.expires is None or reading.scan_because:
+        return
+    keys = list(islice(expired_keys(records.target, records.now), limits.MOST_CHANGES + 1))
+    if len(keys) > limits.MOST_CHANGES:
+        reading.scan("too many items have expired to list", sources_known=True)
+    else:
+        reading.touched |= _by_order(keys)
 
 
 def _check_basis(

@@ -77,7 +77,9 @@ class OwnWrites:
             if isinstance(confirmed, PositionLost):
                 return None
             stored.append({"role": role, "store": store.identity, "position": confirmed})
-        return Checkpoint(basis=reading.basis, positions=stored, logged=logged, tally=tally)
+        return Checkpoint(
+            basis=reading.basis, positions=stored, logged=logged, tally=tally, window=reading.window
+        )
 
     def _is_own(self, text: str) -> bool:
         return bool(text) and marks.parse_tag(text).attempt == self._attempt

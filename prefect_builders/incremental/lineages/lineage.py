@@ -19,6 +19,7 @@ from prefect_builders.incremental.changes.followed import Followed, Touched, sou
 from prefect_builders.incremental.changes.links import links_from
 from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.incremental.marks import Revision
+from prefect_builders.incremental.moving_query import query_at
 from prefect_builders.pages import pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import key_lists
@@ -52,6 +53,11 @@ class Lineage(ABC):
         for source, query in zip(other.sources, queries, strict=True):
             source.query = query
         return other
+
+    def set_time(self, now: datetime) -> None:
+        """Take this for the present time in the queries, so that all of a run agrees on it."""
+        for source in self.sources:
+            source.query = query_at(source.given_query, now)
 
     @abstractmethod
     def expected(

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental import marks
+from prefect_builders.incremental import marks, present
 from prefect_builders.incremental.encoded import digest_of, digest_up_to
 from prefect_builders.incremental.marks import Revision
+from prefect_builders.incremental.moving_query import Query, query_at
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import with_twins
 from prefect_builders.pages import grouper
@@ -64,12 +65,14 @@ class SourceView:
     def __init__(
         self,
         store: Any,
-        query: Document | None,
+        query: Query,
         projection: Iterable[str] | None,
         compare_content: bool,
     ) -> None:
         self.store = as_store(store)
-        self.query = query or None
+        self.given_query = query
+        self.query = query_at(query, present.now())
+        """What `given_query` selects, which may depend on the time."""
         self.compare_content = compare_content
         self.left_out = 0
         """The failure records that the last scan of the whole view passed over."""

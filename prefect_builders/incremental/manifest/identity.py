@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.moving_query import declared_query
 from prefect_builders.stores.documents.values import Document
 
 DIGEST_LENGTH = 8
@@ -86,4 +87,6 @@ def addresses(store_identities: list[str]) -> list[str]:
 
 
 def scope_of(lineage: Lineage) -> Scope:
-    return [(source.store.identity, source.query) for source in lineage.sources]
+    return [
+        (source.store.identity, declared_query(source.given_query)) for source in lineage.sources
+    ]

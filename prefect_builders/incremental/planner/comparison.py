@@ -8,7 +8,13 @@ from typing import Any
 
 from prefect_builders import limits
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.changes.candidates import DAMAGED, Candidates, Logged, Stored
+from prefect_builders.incremental.changes.candidates import (
+    DAMAGED,
+    EXPIRED,
+    Candidates,
+    Logged,
+    Stored,
+)
 from prefect_builders.incremental.failures import Failure, as_failure
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage
 from prefect_builders.incremental.marks import State, Tag
@@ -96,6 +102,8 @@ class Comparison:
             self.build(wants, Reason.NEW, status)
         elif not same_code and not self._may_keep(tag, same_input, entry):
             self.build(wants, Reason.BUILDER_CHANGED, status)
+        elif has[1] is EXPIRED:
+            self.build(wants, Reason.EXPIRED, status)
         elif entry or not same_input or tag.state in (State.ORPHAN, State.ARCHIVED):
             lookups = self._lineage.differing_lookups(wants[1], has[1])
             self._findings.lookups.update(lookups)

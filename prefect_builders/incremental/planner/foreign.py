@@ -86,6 +86,8 @@ class ForeignDocuments:
         for key, tag in self._target.tags([wants[0] for wants, _, twice in page if twice]):
             if tag and (owner := marks.parse_tag(tag).owner) != self._target.owner:
                 self._clash(owner, key)
+        if self._records.builder.expires is not None:  # nothing says when maggma's would expire
+            up_to_date.clear()
         for wants, status, duplicated in page:
             key, _, shared = wants
             if order_key(key) in up_to_date and not (duplicated or shared or self._options.full):

@@ -49,6 +49,7 @@ def find_work(
                     candidates = changes.scan(records, options.query)
                 else:
                     candidates = changes.from_feeds(records, reading, findings)
+                candidates = changes.with_expired(candidates, records)
                 by_content = ContentComparison(records, reading, tag, options, findings)
                 comparison.compare(by_content.at(candidates))
             foreign.settle(comparison.build)

@@ -1,0 +1,81 @@
+"""`expires=`: each document's mark has the moment after which its item is built again."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator
+from datetime import UTC, date, datetime, time, timedelta
+from itertools import groupby
+from typing import Any
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental import marks, present
+from prefect_builders.incremental.marks import State
+from prefect_builders.incremental.target.keyed import Target
+from prefect_builders.stores.documents.values import Document, get_path, order_key
+
+Expires = timedelta | Callable[[Any, Any], datetime | date | None]
+FIELD = "expires"
+PATH = f"{marks.FIELD}.{FIELD}"
+
+
+def check_expires(expires: Any) -> None:
+    is_a_duration = isinstance(expires, timedelta) and expires > timedelta(0)
+    if not (expires is None or is_a_duration or callable(expires)):
+        raise ConfigurationError(
+            "expires must be a positive timedelta, or a function of (item, result) that gives a "
+            f"datetime or None, not {expires!r}."
+        )
+
+
+def moment_of_expiry(expires: Expires | None, item: Any, result: Any) -> datetime | None:
+    """When a result that was built just now expires, in UTC without a zone, as stores keep it."""
+    if expires is None:
+        return None
+    is_a_duration = isinstance(expires, timedelta)
+    moment = present.now() + expires if is_a_duration else expires(item, result)  # type: ignore[operator]
+    if moment is None:
+        return None
+    if isinstance(moment, datetime):
+        return as_stored(moment)
+    if isinstance(moment, date):
+        return datetime.combine(moment, time())
+    raise TypeError(f"expires must give a datetime, a date or None, and it gave {moment!r}")
+
+
+def as_stored(moment: datetime) -> datetime:
+    """A time without a zone is in UTC already, like every date that a store gives."""
+    return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+
+
+def note_expiry(stamp: Document, moment: datetime | None) -> None:
+    """Put the moment into an item's stamp, unless that has an earlier one."""
+    if moment:
+        stamp[FIELD] = min(moment, stamp.get(FIELD, moment))
+
+
+def expired_keys(target: Target, now: datetime) -> Iterator[Any]:
+    """The keys of the items whose documents have expired, once each, in order."""
+    criteria = {PATH: {"$lte": as_stored(now)}, **marks.owned_by(target.owner, State.OK)}
+    field = target._indexed()[0]
+    found = [store.scan(field, [field], criteria, few=True) for store in target.stores()]
+    keys = heapq.merge(*(map(target.item_of, documents) for documents in found), key=order_key)
+    return (next(same) for _, same in groupby(keys, order_key))
+
+
+def next_expiry(target: Target, after: datetime) -> datetime | None:
+    """The first moment after this one at which a document expires."""
+    criteria = {PATH: {"$gt": as_stored(after)}, **marks.owned_by(target.owner, State.OK)}
+    moments = [
+        as_stored(get_path(document, PATH)).replace(tzinfo=UTC)
+        for store in target.stores()
+        for document in store.query(criteria, [PATH], sort={PATH: 1}, limit=1)
+    ]
+    return min(moments, default=None)
+
+
+def prepare_for_expiry(target: Target) -> None:
+    """Make the index by which a plan finds the expired documents without a scan."""
+    for store in target.stores():
+        if store.exists():
+            store.prepare([PATH], unique=False)
