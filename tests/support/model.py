@@ -15,10 +15,10 @@ from pathlib import Path
 from unittest import mock
 
 from bson import ObjectId
+from prefect_builders.incremental.manifest.program import Program
 
 from prefect_builders import ConfigurationError
 from prefect_builders.incremental.manifest.listing import separate_listing
-from prefect_builders.incremental.manifest.program import Program
 from prefect_builders.stores import SQLiteStore
 from tests.support.shop import DAY, THEN
 
