@@ -1,7 +1,12 @@
 """The package's exceptions. A `TerminalError` cannot heal, so it is never retried."""
 
+import math
 import time
+from contextlib import suppress
+from datetime import UTC
 from email.utils import parsedate_to_datetime
+
+RETRY_LATER_SECONDS = 1.0
 
 
 class BuildersError(Exception):
@@ -79,13 +84,23 @@ class RetryLater(Exception):
     Parameters
     ----------
     seconds : float or str, optional
-        How long to pause: a number, or the text of a `Retry-After` header. By default a second.
+        How long to pause: a number, or the text of a `Retry-After` header. It is one second if
+        that is missing or cannot be read.
     """
 
     def __init__(self, seconds: float | str | None = None) -> None:
-        try:
-            wait = 1.0 if seconds is None else float(seconds)
-        except ValueError:
-            wait = parsedate_to_datetime(str(seconds)).timestamp() - time.time()
-        self.seconds = max(0.0, wait)
+        self.seconds = max(0.0, _seconds_to_wait(seconds))
         super().__init__(self.seconds)
+
+
+def _seconds_to_wait(retry_after: float | str | None) -> float:
+    if retry_after is None:
+        return RETRY_LATER_SECONDS
+    with suppress(ValueError):
+        seconds = float(retry_after)
+        return RETRY_LATER_SECONDS if math.isnan(seconds) else seconds
+    with suppress(ValueError, OverflowError):
+        moment = parsedate_to_datetime(str(retry_after))
+        # HTTP's dates are in UTC, also in the form that has no zone.
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
+    return RETRY_LATER_SECONDS

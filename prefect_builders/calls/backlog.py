@@ -163,4 +163,4 @@ class Backlog:
             self.answers += [Answer(request.position, error) for request in call.requests]
         else:
             self._put_off.append(call)
-            self._limits.pause(pause.seconds)
+            self._limits.pause(call.waits.seconds)

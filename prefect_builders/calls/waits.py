@@ -1,4 +1,4 @@
-"""The bound on how long `RetryLater` can put a call off."""
+"""The bounds on how long `RetryLater` can put a call off."""
 
 from __future__ import annotations
 
@@ -9,22 +9,37 @@ from prefect_builders.errors import BuildersError, RetryLater
 
 MAX_TIMES = 100
 MAX_SECONDS = 600
+FIRST_FLOOR_SECONDS = 0.1
+LAST_FLOOR_SECONDS = 5.0
+"""The least pause doubles with each refusal of a call, from the first floor to the last."""
 REFUSED_TO_GIVE_UP = 3
 """A chunk stops when so many calls in a row have passed the bound."""
 GAVE_UP = "stopped early: the function keeps raising RetryLater. A later run builds the rest."
 
 
 class Waits:
-    """The pauses that one call has asked for."""
+    """The pauses that one call has asked for.
+
+    Attributes
+    ----------
+    seconds : float
+        How long the latest pause is to be: as long as was asked, or the floor if that is longer.
+    """
 
     def __init__(self) -> None:
-        self._times, self._first = 0, math.inf
+        self.seconds = 0.0
+        self._floor = FIRST_FLOOR_SECONDS
+        self._times = 0
+        self._first = math.inf
 
     def refusal(self, pause: RetryLater) -> BuildersError | None:
-        """Count one more. Gives the call's error if that is too many, or too long."""
+        """Count one more pause. Return the call's error if that is too many, or too long."""
         now = time.monotonic()
-        self._times, self._first = self._times + 1, min(self._first, now)
-        if self._times <= MAX_TIMES and now + pause.seconds - self._first <= MAX_SECONDS:
+        self._times += 1
+        self._first = min(self._first, now)
+        self.seconds = max(pause.seconds, self._floor)
+        self._floor = min(2 * self._floor, LAST_FLOOR_SECONDS)
+        if self._times <= MAX_TIMES and now + self.seconds - self._first <= MAX_SECONDS:
             return None
         return BuildersError(
             f"the function raised {pause!r}, but a call waits at most {MAX_TIMES} times, and "

@@ -14,6 +14,7 @@ from prefect_builders import (
     MapBuilder,
     RetryLater,
 )
+from prefect_builders.calls import waits
 from prefect_builders.calls.limits import Limits
 from prefect_builders.calls.usage import SharedUsage
 from prefect_builders.mapreduce import MapReduceBuilder
@@ -220,7 +221,9 @@ def test_a_reducer_may_retry_later():
 
 @pytest.mark.parametrize("options", [{}, {"concurrency": 1}])
 @pytest.mark.parametrize("seconds", [0, 3600])
-def test_retry_later_has_a_bound(options, seconds):
+def test_retry_later_has_a_bound(options, seconds, monkeypatch):
+    monkeypatch.setattr(waits, "FIRST_FLOOR_SECONDS", 0)
+
     def never(item):
         raise RetryLater(seconds)
 
@@ -233,6 +236,44 @@ def test_retry_later_has_a_bound(options, seconds):
 def test_retry_later_takes_a_header():
     assert [RetryLater(given).seconds for given in (None, "7", -1)] == [1, 7, 0]
     assert 3000 < RetryLater(formatdate(time.time() + 3600, usegmt=True)).seconds <= 3600
+
+
+@pytest.mark.parametrize("text", ["", " ", "20s", "soon", "nan", "Sun, 99 Nov 2030 08:49:37 GMT"])
+def test_retry_later_waits_a_second_for_text_that_it_cannot_read(text):
+    assert RetryLater(text).seconds == 1
+
+
+@pytest.mark.parametrize("form", ["%a %b %d %H:%M:%S %Y", "%A, %d-%b-%y %H:%M:%S GMT"])
+def test_retry_later_reads_the_older_dates_of_http_as_utc(form, monkeypatch):
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", "JST-9")
+            time.tzset()
+            in_an_hour = time.strftime(form, time.gmtime(time.time() + 3600))
+            assert 3000 < RetryLater(in_an_hour).seconds <= 3600
+    finally:
+        time.tzset()
+
+
+def test_the_least_pause_doubles_up_to_a_limit():
+    call, pauses = waits.Waits(), []
+    for asked in [0, 0, 3, 0, 0, 0, 0, 0, 20]:
+        assert call.refusal(RetryLater(asked)) is None
+        pauses.append(call.seconds)
+    assert pauses == [0.1, 0.2, 3, 0.8, 1.6, 3.2, 5, 5, 20]
+
+
+@pytest.mark.parametrize("options", [{}, {"concurrency": 1}])
+def test_a_service_that_says_zero_is_not_flooded(options, monkeypatch):
+    monkeypatch.setattr(waits, "MAX_SECONDS", 0.5)
+    calls = []
+
+    def never(item):
+        calls.append(item["k"])
+        raise RetryLater(0)
+
+    MapBuilder.from_function(never, *stores(1), untracked=["calls"], **options).run()
+    assert 2 <= len(calls) <= 3  # after pauses of 0.1 and 0.2 seconds
 
 
 def test_chunks_share_the_slots_and_the_pause():

@@ -170,7 +170,7 @@ class TemplateJob:
             if self._refused >= REFUSED_TO_GIVE_UP:
                 self._give_up()
         else:
-            self._limits.pause(pause.seconds)
+            self._limits.pause(waits.seconds)
             self._next_look = 0.0
             yield from self._process([position], waits=waits)
 
