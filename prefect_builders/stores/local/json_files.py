@@ -36,27 +36,35 @@ MONTY: dict[str, Callable[[Document], Any]] = {
 }
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    """A file's text, decompressed if its name says so."""
+def read_bytes(path: Path) -> bytes:
+    """Return a file's content, decompressed if its name says so."""
     try:
         too_large = path.stat().st_size > MAX_FILE_BYTES
         with _opener(path)(path, "rb") as file:
             data: bytes = b"" if too_large else file.read(MAX_FILE_BYTES + 1)
-        if not too_large and len(data) <= MAX_FILE_BYTES:
-            return data.decode(encoding or "utf-8-sig")
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise StoreConfigurationError(f"cannot read {path}: {reason}") from None
+    if too_large or len(data) > MAX_FILE_BYTES:
+        raise StoreConfigurationError(
+            f"{path} holds more than {MAX_FILE_BYTES // 2**20} MB, the limit for one file. "
+            "Load it into MongoDB or a SQLiteStore."
+        )
+    return data
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    """Return a file's text, decompressed if its name says so."""
+    try:
+        return read_bytes(path).decode(encoding or "utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise StoreConfigurationError(
             f"{path}, line {line}: this is not {error.encoding} text. "
             "Save the file as UTF-8, or set encoding= on the store."
         ) from None
-    except (OSError, EOFError, LookupError, zlib.error, lzma.LZMAError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise StoreConfigurationError(f"cannot read {path}: {reason}") from None
-    raise StoreConfigurationError(
-        f"{path} holds more than {MAX_FILE_BYTES // 2**20} MB of JSON, the limit for one file. "
-        "Load it into MongoDB or a SQLiteStore."
-    )
+    except LookupError as error:
+        raise StoreConfigurationError(f"cannot read {path}: {error}") from None
 
 
 def parse(text: str, path: Path) -> Iterator[tuple[int, Document]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
@@ -18,7 +18,7 @@ from prefect_builders.stores.documents.encoding import Page, jsonable, to_bson
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, get_path, order_key, set_path
 from prefect_builders.stores.feed import NoFeed
-from prefect_builders.stores.local import json_files
+from prefect_builders.stores.local import bson_files, json_files
 from prefect_builders.stores.local.sqlite_collection import Collection
 from prefect_builders.stores.local.sqlite_database import Database
 from prefect_builders.stores.local.store import LocalStore, SQLiteStore
@@ -28,11 +28,23 @@ SAVE_SECONDS = 3
 File = str | os.PathLike[str]
 
 
+class Place(NamedTuple):
+    """Where a document is in its file, for an error's message."""
+
+    path: Path
+    unit: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.path}, {self.unit} {self.number}"
+
+
 class JSONStore(LocalStore):
     """Documents from JSON files, held in memory.
 
     A file holds an array, one object or JSON Lines, in plain, Extended or monty JSON. It may be
     compressed (``.gz``, ``.bz2``, ``.xz``). Documents have an ``_id`` only if the file gives one.
+    A ``.bson`` file of mongodump's can be read too.
 
     Parameters
     ----------
@@ -72,6 +84,11 @@ class JSONStore(LocalStore):
             needed = "a file" if read_only else "exactly one file to be writable"
             raise StoreConfigurationError(f"JSONStore needs {needed}, and got {len(listed)}")
         self.paths = [Path(path).expanduser().resolve() for path in listed]
+        if not read_only and bson_files.is_bson(self.paths[0]):
+            raise StoreConfigurationError(
+                f"{self.paths[0]} is a BSON file, which can only be read. Write to a .json or "
+                ".jsonl file, or to a SQLiteStore."
+            )
         self.read_only, self.encoding = read_only, encoding
         self.serialization_option = serialization_option
         self.serialization_default = serialization_default
@@ -217,34 +234,37 @@ class JSONStore(LocalStore):
         self._loaded, self._versions = loaded, versions
 
     def _read(self) -> Iterator[bytes]:
-        places: dict[Any, tuple[Path, int]] = {}
+        places: dict[Any, Place] = {}
         warned, self._exact_times = False, {}
         for path in self.paths:
-            absent = not self.read_only and not path.exists()
-            text = "" if absent else json_files.read_text(path, self.encoding)
-            self._lines = json_files.is_lines(text, path)
-            if self.read_only and not self._lines and not text.strip():
-                # Read as no documents, a failed export could empty a target of its "orphans".
-                raise StoreConfigurationError(f"{path} is empty. For no documents, write [].")
-            for line, doc in json_files.parse(text, path):
+            for place, doc in self._documents_in(path):
                 try:
                     yield self._encode(self._with_time(doc), (), validate=self.read_only)[0]
                 except InvalidDocument as error:
-                    raise StoreConfigurationError(f"{path}, line {line}: {error}") from None
+                    raise StoreConfigurationError(f"{place}: {error}") from None
                 stamp = get_path(doc, self.last_updated_field)
                 if isinstance(stamp, datetime) and remainder(stamp):
                     self._exact_times[order_key(get_path(doc, self.key))] = stamp
-                if not (problem := self._key_problem(doc, (path, line), places)) or warned:
+                if not (problem := self._key_problem(doc, place, places)) or warned:
                     continue
                 if self.read_only:
-                    raise StoreConfigurationError(f"{path}, line {line}: {problem}")
+                    raise StoreConfigurationError(f"{place}: {problem}")
                 # `update(key=...)` writes such files, so a writable store must read them back.
-                self.logger.warning("%s, line %d: %s", path, line, problem)
+                self.logger.warning("%s: %s", place, problem)
                 warned = True
 
-    def _key_problem(
-        self, doc: Document, place: tuple[Path, int], places: dict[Any, tuple[Path, int]]
-    ) -> str | None:
+    def _documents_in(self, path: Path) -> Iterator[tuple[Place, Document]]:
+        if bson_files.is_bson(path):
+            return ((Place(path, "document", at), doc) for at, doc in bson_files.parse(path))
+        absent = not self.read_only and not path.exists()
+        text = "" if absent else json_files.read_text(path, self.encoding)
+        self._lines = json_files.is_lines(text, path)
+        if self.read_only and not self._lines and not text.strip():
+            # Read as no documents, a failed export could empty a target of its "orphans".
+            raise StoreConfigurationError(f"{path} is empty. For no documents, write [].")
+        return ((Place(path, "line", line), doc) for line, doc in json_files.parse(text, path))
+
+    def _key_problem(self, doc: Document, place: Place, places: dict[Any, Place]) -> str | None:
         try:
             key = key_of(doc, self.key)
         except InvalidDocument as error:
@@ -252,7 +272,7 @@ class JSONStore(LocalStore):
         if (first := places.setdefault(order_key(key), place)) is place:
             return None
         return (
-            f"{self.key} {key!r} is repeated from {first[0]}, line {first[1]}. "
+            f"{self.key} {key!r} is repeated from {first}. "
             "Remove one, or set key= to a field that is unique."
         )
 

@@ -210,3 +210,46 @@ def test_what_any_mongoexport_wrote_is_read_and_kept(tmp_path, written, value):
 def test_a_writable_store_creates_its_file_when_it_connects(tmp_path):
     JSONStore(tmp_path / "new.json", read_only=False).connect()
     assert json.loads((tmp_path / "new.json").read_text()) == []
+
+
+DUMPED = [
+    DOCS[0] | {"n": bson.Int64(1), "price": bson.Decimal128("1.10"), "raw": b"\xff\0"},
+    DOCS[1] | {"id": uuid.UUID(int=7), "old_id": bson.Binary(bytes(16), 3), "in": {"a": [None]}},
+]
+DUMP = b"".join(map(to_bson, DUMPED))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("items.bson", DUMP), ("items.bson.gz", gzip.compress(DUMP))], ids=len
+)
+def test_a_mongodump_file_is_read_with_its_types(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    store = JSONStore(tmp_path / name, key="k")
+    assert b"".join(map(to_bson, store.query(sort={"k": 1}))) == DUMP
+
+
+def test_the_dump_of_an_empty_collection_has_no_documents(tmp_path):
+    (tmp_path / "items.bson").touch()
+    assert JSONStore(tmp_path / "items.bson").count() == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (DUMP[:-5], "items.bson, document 2: this is not valid BSON"),
+        (DUMP + b"\x01", "items.bson, document 3: this is not valid BSON"),
+        (b'{"k": 1}', "items.bson, document 1: this is not valid BSON"),
+        (b"\x6d\xe2\x99\x81" + DUMP, "without --archive"),
+        (DUMP + DUMP, "document 3: k 1 is repeated from .*items.bson, document 1"),
+    ],
+    ids=["cut short", "a stray byte", "JSON", "an archive", "a repeated key"],
+)
+def test_a_broken_dump_says_where(tmp_path, content, message):
+    (tmp_path / "items.bson").write_bytes(content)
+    with pytest.raises(StoreConfigurationError, match=message):
+        JSONStore(tmp_path / "items.bson", key="k").connect()
+
+
+def test_a_dump_is_never_written(tmp_path):
+    with pytest.raises(StoreConfigurationError, match="can only be read"):
+        JSONStore(tmp_path / "items.bson", read_only=False)
