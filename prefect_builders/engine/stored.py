@@ -29,6 +29,8 @@ _SCALARS: dict[str, Callable[[Any], Any]] = {
     "utc": lambda time: time.replace(tzinfo=UTC),
 }
 _ENGINE = ("engine.", "incremental.")  # never a store's parts, which know its password
+_RETIRED_FIELDS = {"incremental.fingerprint.parts:Fingerprint": {"libraries"}}
+"""Fields that an earlier release stored, and that nothing needs now."""
 LEFT_OUT = object()
 
 
@@ -101,7 +103,9 @@ def _decoded(stored: Any, resolve: Callable[..., Any] | None) -> Any:
         vars(made).update(_decoded(members[1], resolve))
         return made
     kind = _class(name)
-    state = {field: _decoded(each, resolve) for field, each in members[0].items()}
+    retired = _RETIRED_FIELDS.get(name, ())
+    stored_fields = {field: each for field, each in members[0].items() if field not in retired}
+    state = {field: _decoded(each, resolve) for field, each in stored_fields.items()}
     if is_dataclass(kind) or issubclass(kind, Enum | tuple):
         with suppress(TypeError):
             return kind(**state)

@@ -7,12 +7,14 @@ import linecache
 import re
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from tokenize import open as open_source
 from types import ModuleType
 from typing import Any
 
 from prefect_builders.engine.protocol import is_builder
+from prefect_builders.engine.template.second_load import note_loader
 from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.incremental.manifest.listing import list_together
 from prefect_builders.loading.notebooks import notebook_code
@@ -24,6 +26,8 @@ CONVENTIONS = ("__builders__", "__builder__")
 CODE_SUFFIXES = (".py", ".ipynb")
 _FILE_SUFFIXES = (*CODE_SUFFIXES, ".json", ".yaml", ".yml")
 _PLUMBING = {*sys.stdlib_module_names, "monty", "prefect_builders"}
+_builders_in: dict[str, list[Any]] = {}
+"""Those of each target that has been loaded."""
 
 
 def split_name(target: str) -> tuple[str, str | None]:
@@ -38,10 +42,10 @@ def load(target: str) -> Any:
     try:
         if path.is_file() and path.suffix.lower() not in CODE_SUFFIXES:  # mrun's rule
             described = _from_spec(path, name)
-            list_together(builders_among([described]))
+            _note_builders(target, [described])
             return described
         module = _run_file(path) if path.is_file() else _import(place)
-        list_together(builders_among(list(vars(module).values())))
+        _note_builders(target, list(vars(module).values()))
     except BuildersError as error:
         raise ConfigurationError(str(error)) from None
     except (Exception, SystemExit) as error:  # noqa: BLE001
@@ -53,6 +57,18 @@ def load(target: str) -> Any:
     found = [f"{place}:{name}" for name, value in vars(module).items() if is_builder(value)]
     lacks = f"{place} has no {name or ' or '.join(reversed(CONVENTIONS))}."
     raise ConfigurationError(f"{lacks} Try {' or '.join(found)}." if found else lacks)
+
+
+def _note_builders(target: str, variables: list[Any]) -> None:
+    builders = _builders_in[target] = list(builders_among(variables))
+    list_together(builders)
+    for position, builder in enumerate(builders):
+        note_loader(builder, partial(_builder_at, target, position))
+
+
+def _builder_at(target: str, position: int) -> Any:
+    load(target)
+    return _builders_in[target][position]
 
 
 def _places(error: BaseException) -> list[str]:

@@ -80,3 +80,9 @@ def test_a_key_is_never_taken_for_one_of_our_values():
 def test_another_releases_value_is_refused(name):
     with pytest.raises(ConfigurationError, match="another release"):
         stored.loads(bson.encode({"format": 1, "value": [name, {"new_field": 1}]}))
+
+
+def test_a_fingerprint_that_was_stored_with_its_libraries_opens():
+    fields = {"digest": "abc", "parts": ["dict"], "libraries": ["dict", "numpy", "2.0"]}
+    value = ["incremental.fingerprint.parts:Fingerprint", fields]
+    assert stored.loads(bson.encode({"format": 1, "value": value})).digest == "abc"

@@ -8,6 +8,7 @@ the run's. Anything else that differs stops the run.
 """
 
 from prefect_builders.engine.module_state.packing import with_module_state
+from prefect_builders.engine.module_state.proof import differs_between_loads
 from prefect_builders.engine.module_state.surroundings import prove_late_imports
 
-__all__ = ["prove_late_imports", "with_module_state"]
+__all__ = ["differs_between_loads", "prove_late_imports", "with_module_state"]

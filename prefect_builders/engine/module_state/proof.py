@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import io
 import pickle
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Set
@@ -127,7 +128,7 @@ class Proof:
         if not part.is_assigned:
             other = self._in_another_import.get(address, own.signature)
             if other.counted != own.signature.counted:
-                raise differs_between_loads(self._imports.builder, part.label, address.name)
+                raise differs_between_loads(self._imports.builder, part.label)
             if other != own.signature:
                 return
         if not (self._restore(own) or part.is_optional or self._is_merely_unused(own)):
@@ -167,7 +168,9 @@ class Proof:
         return found.signature.counted == own.part.unused_digest
 
 
-def differs_between_loads(builder: str, label: str, name: str) -> ConfigurationError:
+def differs_between_loads(builder: str, label: str) -> ConfigurationError:
+    """Return the error for a part such as "variable acme.rules.SEED"."""
+    name = re.findall(r"\w+", label)[-1]
     return ConfigurationError(
         f"the {label} differs each time its file is loaded, so every run of {builder} would "
         "rebuild everything. Make it repeatable: seed it, sort it, or give it a fixed value. If it "

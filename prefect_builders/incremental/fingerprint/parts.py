@@ -47,7 +47,6 @@ class Fingerprint:
 
     They explain a difference and do not decide it: renaming a file changes names, not the digest.
     """
-    libraries: Mapping[str, str]
 
 
 def fingerprint(builder: Any, settings: Mapping[str, Any]) -> Fingerprint:
@@ -88,7 +87,6 @@ def fingerprint_of(walk: Walk) -> Fingerprint:
             for label, each in sorted(parts.items())
             if label
         },
-        {},
     )
 
 

@@ -71,7 +71,7 @@ class Manifest:
         Its fingerprint's `code` and `likeness`. From tags alone, it has only the digest in those.
     edits : int
         How often a run has had other code, sources or queries than the one before it.
-    parts, libraries
+    parts
         As in `Fingerprint`, of the last run that left nothing stale. The parts that stand for
         stores are recorded as a run begins.
     values : list
@@ -108,7 +108,6 @@ class Manifest:
     likeness: str = ""
     edits: int = 0
     parts: list[list[str]] = field(default_factory=list)
-    libraries: list[list[str]] = field(default_factory=list)
     values: list[list[str]] = field(default_factory=list)
     reads: list[Document] = field(default_factory=list)
     checkpoint: Document = field(default_factory=dict)
@@ -176,10 +175,7 @@ class Manifest:
     def up_to_date_with(self, fingerprint: Fingerprint, full: bool) -> Manifest:
         """The record after a run that compared every document, and left none stale."""
         parts = [list(pair) for pair in fingerprint.parts.items()]
-        libraries = [list(pair) for pair in fingerprint.libraries.items()]
-        if parts == self.parts and not full:  # most documents were built with the recorded ones
-            libraries = self.libraries
-        return replace(self, compared_with=self.sources, parts=parts, libraries=libraries)
+        return replace(self, compared_with=self.sources, parts=parts)
 
     def recorded_queries(self) -> list[Document | None] | None:
         return from_bson(self.queries)[""] if self.queries else None

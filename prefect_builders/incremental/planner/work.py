@@ -95,10 +95,6 @@ def _notes(records: Records, findings: Findings) -> Iterator[str]:
     if parts := before.changed_parts(fingerprint):
         more = f" and {len(parts) - PARTS_NAMED} more" if len(parts) > PARTS_NAMED else ""
         yield f"changed in the builder: {', '.join(parts[:PARTS_NAMED])}{more}"
-    for library, version in before.libraries:
-        if (present := fingerprint.libraries.get(library, version)) != version:
-            rebuilds = "which rebuilds nothing unless it is in track=[...]"
-            yield f"{library} was {version} and is {present}, {rebuilds}"
     yield from findings.advice
     for name, count in sorted(findings.lookups.items()):
         yield f"the look-up {name!r} has another answer for {count:,} item{'s' * (count != 1)}"

@@ -106,9 +106,7 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
     looked_up = [as_store(lookup.store).identity for lookup in lookups]
     looked_up += [marks.content_digest(dict(each.query), ()) for each in lookups if each.query]
     likeness = hashed([[(s.digest, s.links) for s in walk.steps], looked_up, list(stores)], LENGTH)
-    return TemplateFingerprint(
-        digest, all_parts, code.libraries, code.digest, likeness, reads, readable
-    )
+    return TemplateFingerprint(digest, all_parts, code.digest, likeness, reads, readable)
 
 
 def _refuse_unseen_modules(walk: Walk, code: Fingerprint) -> None:

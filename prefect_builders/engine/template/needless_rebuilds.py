@@ -1,0 +1,66 @@
+"""Stopping a run, before it writes, whose rebuild is probably not what the user wants."""
+
+from __future__ import annotations
+
+import math
+
+from prefect_builders.engine.module_state import differs_between_loads
+from prefect_builders.engine.protocol import TemplateBuilder
+from prefect_builders.engine.template.call_plan import planned_calls
+from prefect_builders.engine.template.planning import Planned
+from prefect_builders.engine.template.second_load import unrepeatable_parts
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.plan import Reason
+
+CALLS_WITHOUT_ASKING = 1_000
+"""The most cached or rate-limited calls that an edit of the code, or an upgrade, may repeat."""
+PARTS_NAMED = 5
+_INPUTS = ("parameter ", "setting ", "environment variable ", "file ")
+"""The labels of the parts that are given to the code, and are no part of it."""
+
+
+def refuse_needless_rebuild(builder: TemplateBuilder, plan: Planned) -> None:
+    """Raise `ConfigurationError` unless the user has chosen `full` or `keep_results`."""
+    stale = plan.findings.counts[Reason.BUILDER_CHANGED]
+    if not stale or plan.options.full or plan.options.keep_results:
+        return
+    before, fingerprint = plan.records.before, plan.records.fingerprint
+    changed = before.changed_parts(fingerprint)
+    if unrepeatable := unrepeatable_parts(builder, fingerprint, changed):
+        raise differs_between_loads(builder.name, unrepeatable[0])
+    if _only_code_has_changed(plan, changed):
+        _refuse_many_calls(builder, plan, stale, changed)
+
+
+def _only_code_has_changed(plan: Planned, changed: list[str]) -> bool:
+    """`changed` is empty if no run has got as far as to record the parts."""
+    fingerprint = plan.records.fingerprint
+    if fingerprint.reads_changed(plan.records.before.parts):
+        return False
+    if "version" in fingerprint.parts and ("version" in changed or not changed):
+        return False
+    return not any(part.startswith(_INPUTS) for part in changed)
+
+
+def _refuse_many_calls(
+    builder: TemplateBuilder, plan: Planned, stale: int, changed: list[str]
+) -> None:
+    function = builder.build_function()
+    if not (function.cache_on or function.rate_limit):
+        return
+    function.check()
+    repeated = math.ceil(stale / (function.batch_size or 1))
+    if repeated <= CALLS_WITHOUT_ASKING:
+        return
+    with planned_calls(builder, plan) as calls:  # the cache, or a limit, may save some
+        repeated = min(repeated, calls.calls)
+    if repeated <= CALLS_WITHOUT_ASKING:
+        return
+    named = ", ".join(changed[:PARTS_NAMED]) or "its code"
+    if len(changed) > PARTS_NAMED:
+        named += f" and {len(changed) - PARTS_NAMED} more"
+    raise ConfigurationError(
+        f"{builder.name} would repeat {repeated:,} calls, only because this has changed: {named}. "
+        "If the results still hold, run it once with --keep-results (keep_results=True). To make "
+        "the calls, run it with --full (full=True). Nothing was changed."
+    )

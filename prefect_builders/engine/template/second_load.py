@@ -1,0 +1,75 @@
+"""Loading a builder's file again, to tell a value that was edited from one that never repeats."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import io
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from functools import partial
+from typing import Any
+
+from prefect_builders.errors import BuildersError
+from prefect_builders.incremental.fingerprint import Fingerprint, fingerprint, source_code
+from prefect_builders.workers.new_process import in_new_process
+
+_VALUES = ("variable ", "parameter ", "attribute ", "default ")
+"""The labels of the parts that are computed while a file is loaded."""
+_loaders: dict[int, tuple[Any, Callable[[], Any]]] = {}
+"""By the id of each builder that came from a file: the builder, and how to load it again."""
+
+
+def note_loader(builder: Any, load: Callable[[], Any]) -> None:
+    """Record a picklable function that gives the same builder in another process."""
+    _loaders[id(builder)] = builder, load
+
+
+def unrepeatable_parts(builder: Any, own: Fingerprint, changed: list[str]) -> list[str]:
+    """Return those of the `changed` parts that differ even between two loads of the same file.
+
+    This process cannot serve as one of the two, as it may have changed a value on purpose.
+    """
+    values = [part for part in changed if part.startswith(_VALUES) and part in own.parts]
+    load = _loader_of(vars(builder).get("whole", builder)) if values else None
+    if load is None:
+        return []
+    try:
+        first = in_new_process(_parts, load)
+        suspects = [part for part in values if first.get(part) != own.parts[part]]
+        second = in_new_process(_parts, load) if suspects else first
+    except BuildersError:
+        return []  # the file needs something that only this process has, such as its arguments
+    return [part for part in suspects if first.get(part) != second.get(part)]
+
+
+def _parts(load: Callable[[], Any]) -> Mapping[str, str]:
+    with redirect_stdout(io.StringIO()):
+        return fingerprint(load(), {}).parts
+
+
+def _loader_of(builder: Any) -> Callable[[], Any] | None:
+    if id(builder) in _loaders:
+        return _loaders[id(builder)][1]
+    script = vars(sys.modules["__main__"])
+    names = [name for name, value in script.items() if value is builder]
+    if names and _has_main_guard(script.get("__file__") or ""):
+        return partial(_variable_of_script, script["__file__"], names[0])
+    return None
+
+
+def _has_main_guard(file: str) -> bool:
+    """By Python's convention, `if __name__ == "__main__"` says that a script may be imported."""
+    statements = source_code.module_in(file).body
+    tests = [ast.unparse(each.test) for each in statements if isinstance(each, ast.If)]
+    return "__name__ == '__main__'" in tests
+
+
+def _variable_of_script(file: str, name: str) -> Any:
+    spec = importlib.util.spec_from_file_location("_script", file)
+    if not (spec and spec.loader):
+        raise BuildersError(f"{file} cannot be imported")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, name)
