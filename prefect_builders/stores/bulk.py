@@ -16,6 +16,7 @@ from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents import validation
 from prefect_builders.stores.documents.arguments import Criteria, key_lists, projectable
+from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import (
     MAX_BYTES,
@@ -91,6 +92,11 @@ class BulkAccess(ABC):
     def identity(self) -> str:
         """Text that is equal for two stores when they name one collection. It has no password."""
         return f"{type(self).__name__}:{self._token}"
+
+    @property
+    def codec(self) -> Codec:
+        """How its BSON and Python's values correspond. Encode and decode its documents with it."""
+        return CODEC
 
     def exists(self) -> bool:
         """Whether the collection was ever created."""
@@ -168,7 +174,7 @@ class BulkAccess(ABC):
     def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
         """The matching documents, in any order."""
         docs = self.query(criteria=criteria, properties=paths)
-        return in_pages((doc, to_bson(doc, fallback=repr)) for doc in docs)
+        return in_pages((doc, to_bson(doc, repr, self.codec)) for doc in docs)
 
     def sweep(self, criteria: Document) -> Iterator[Page]:
         """Whole documents for a caller that never pauses, so that a server may send ahead."""
@@ -181,20 +187,25 @@ class BulkAccess(ABC):
     def encode(self, doc: Any) -> Encoded:
         """Check and encode a document for `put`. Raises `InvalidDocument` with the reason."""
         data = self._checked_bson(doc)
-        key = _stored_value(doc, data, self.key)
+        key = self._stored_value(doc, data, self.key)
         if type(key) in _NO_KEYS:
             raise InvalidDocument(f"its key {self.key!r} is a list or a regular expression")
         if self.validator is not None:
-            validation.validate(self.validator, from_bson(data))
+            validation.validate(self.validator, from_bson(data, self.codec))
         return Encoded(key, data)
 
     def _encode(self, doc: Any, fields: Sequence[str], validate: bool) -> tuple[bytes, list[Any]]:
         """A document's BSON, and its values for `fields` as they will be stored."""
         data = self._checked_bson(doc)
-        values = [_stored_value(doc, data, field) for field in fields]
+        values = [self._stored_value(doc, data, field) for field in fields]
         if validate and self.validator is not None:
-            validation.validate(self.validator, from_bson(data))
+            validation.validate(self.validator, from_bson(data, self.codec))
         return data, values
+
+    def _stored_value(self, doc: Any, data: bytes, field: str) -> Any:
+        """A key field's value as it will be read back. Only a few types are sure to stay as is."""
+        value = get_path(doc, field) if type(doc) is dict else None
+        return value if type(value) in STORED_AS_IS else key_of(from_bson(data, self.codec), field)
 
     def _checked_bson(self, doc: Any) -> bytes:
         data = self._to_bson(doc)
@@ -207,7 +218,7 @@ class BulkAccess(ABC):
         return data
 
     def _to_bson(self, doc: Any) -> bytes:
-        return to_bson(doc)
+        return to_bson(doc, None, self.codec)
 
     def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
         """Replace or insert each row by its key. `new` says that the keys are probably absent.
@@ -215,7 +226,7 @@ class BulkAccess(ABC):
         Raises `Refused`, after writing the others, if the database refuses some rows.
         """
         if rows:
-            self.update([from_bson(row.data) for row in rows])
+            self.update([from_bson(row.data, self.codec) for row in rows])
 
     def replace_if(self, document: Document, condition: Document | None) -> bool:
         """Replace the document with this one's key if it matches `condition`, in one atomic step.
@@ -262,12 +273,6 @@ class BulkAccess(ABC):
     def deferred(self) -> AbstractContextManager[None]:
         """A block in which a store that rewrites a whole file may save it less often."""
         return nullcontext()
-
-
-def _stored_value(doc: Any, data: bytes, field: str) -> Any:
-    """A key field's value as it will be read back. Only a few types are sure to stay the same."""
-    value = get_path(doc, field) if type(doc) is dict else None
-    return value if type(value) in STORED_AS_IS else key_of(from_bson(data), field)
 
 
 def key_of(doc: Document, field: str) -> Any:

@@ -150,6 +150,7 @@ class StoreProxy(Proxy, Store):
     max_document_bytes: Any = cached_property(
         lambda self: _ask("get", self._proxy_token, "max_document_bytes")
     )
+    codec: Any = cached_property(lambda self: _ask("get", self._proxy_token, "codec"))
     name = _fetched("name")
     identity = _fetched("identity")
     last_updated = _fetched("last_updated")

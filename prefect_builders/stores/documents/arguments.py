@@ -7,6 +7,7 @@ from typing import Any
 
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
+from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document, equality_keys, is_position
 
@@ -23,14 +24,14 @@ Properties = Mapping[str, Any] | Sequence[str] | None
 Order = Mapping[str, Sort | int] | None
 
 
-def as_criteria(criteria: Criteria) -> Document:
+def as_criteria(criteria: Criteria, codec: Codec = CODEC) -> Document:
     """Criteria with the values that the database would see: UTC dates, no NumPy, no sets."""
     if criteria is None:
         return {}
     if not isinstance(criteria, Mapping):
         raise StoreConfigurationError(f"criteria must be a dict, not {type(criteria).__name__}")
     try:
-        return from_bson(to_bson(criteria))
+        return from_bson(to_bson(criteria, codec=codec), codec)
     except InvalidDocument as error:
         raise StoreConfigurationError(f"bad criteria: {error}") from None
 

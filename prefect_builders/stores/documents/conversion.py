@@ -15,7 +15,9 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents.python_types import simplify
 from prefect_builders.stores.documents.values import order_key
 
-CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
+Codec = CodecOptions[dict[str, Any]]
+
+CODEC: Codec = CodecOptions(
     uuid_representation=UuidRepresentation.STANDARD,
     datetime_conversion=DatetimeConversion.DATETIME_AUTO,
 )
@@ -25,7 +27,9 @@ MAX_DEPTH = 180  # The deepest document that mongod stores.
 Fallback = Callable[[Any], Any]
 
 
-def storable(value: Any, fallback: Fallback | None = None, path: tuple[str, ...] = ()) -> Any:
+def storable(
+    value: Any, fallback: Fallback | None = None, path: tuple[str, ...] = (), codec: Codec = CODEC
+) -> Any:
     """A copy of `value` made of BSON types. `fallback` converts the types unknown here."""
     kind = type(value)
     if value is None or kind is float or kind is bool or (kind is int and abs(value) < 2**63):
@@ -41,25 +45,32 @@ def storable(value: Any, fallback: Fallback | None = None, path: tuple[str, ...]
         if len(set(names)) < len(names):
             raise _refusal(path, "has two keys that are the same once written as text")
         pairs = zip(names, value.values(), strict=True)
-        return {name: storable(item, fallback, (*path, name)) for name, item in pairs}
+        return {name: storable(item, fallback, (*path, name), codec) for name, item in pairs}
     if kind is list:
-        return [storable(item, fallback, (*path, str(at))) for at, item in enumerate(value)]
-    if (simpler := simplify(value)) is not value:
-        return storable(simpler, fallback, path)
-    if isinstance(value, Set):
-        return storable(sorted(value, key=order_key), fallback, path)
-    try:
-        bson.encode({"": value}, codec_options=CODEC)
-    except ENCODING_ERRORS:
-        if fallback is None:
-            raise _refusal(path, f"holds {_describe(value)}, which BSON cannot store") from None
-    else:
+        return [storable(item, fallback, (*path, str(at)), codec) for at, item in enumerate(value)]
+    if codec is not CODEC and _can_encode(value, codec):  # A store's own encoders come first.
         return value
+    if (simpler := simplify(value)) is not value:
+        return storable(simpler, fallback, path, codec)
+    if isinstance(value, Set):
+        return storable(sorted(value, key=order_key), fallback, path, codec)
+    if _can_encode(value, codec):
+        return value
+    if fallback is None:
+        raise _refusal(path, f"holds {_describe(value)}, which BSON cannot store")
     try:
         converted = fallback(value)
     except TypeError:
         converted = value
-    return storable(converted, None, path)
+    return storable(converted, None, path, codec)
+
+
+def _can_encode(value: Any, codec: Codec) -> bool:
+    try:
+        bson.encode({"": value}, codec_options=codec)
+    except ENCODING_ERRORS:
+        return False
+    return True
 
 
 def _field_name(name: Any, path: tuple[str, ...]) -> str:

@@ -18,6 +18,7 @@ from prefect_builders.stores.documents.conversion import (
     CODEC,
     ENCODING_ERRORS,
     MAX_DEPTH,
+    Codec,
     Fallback,
     storable,
 )
@@ -116,21 +117,21 @@ class Unreadable(InvalidDocument):
         return self.documents[0][1]
 
 
-def to_bson(doc: Any, fallback: Fallback | None = None) -> bytes:
+def to_bson(doc: Any, fallback: Fallback | None = None, codec: Codec = CODEC) -> bytes:
     """Encode a document, converting its values only if BSON has no type for one of them."""
     try:
-        return bson.encode(doc, False, CODEC)
+        return bson.encode(doc, False, codec)
     except ENCODING_ERRORS:
         pass
-    converted = storable(doc, fallback)
+    converted = storable(doc, fallback, codec=codec)
     if not isinstance(converted, dict):
         raise InvalidDocument(f"a document must be a dict, not {type(doc).__name__}")
-    return bson.encode(converted, codec_options=CODEC)
+    return bson.encode(converted, codec_options=codec)
 
 
-def from_bson(data: bytes) -> Document:
-    """Decode a document. Dates come back as naive UTC."""
-    return bson.decode(data, CODEC)
+def from_bson(data: bytes, codec: Codec = CODEC) -> Document:
+    """Decode a document. By default, dates come back as naive UTC."""
+    return bson.decode(data, codec)
 
 
 def check_limits(data: bytes, max_bytes: int | None = MAX_BYTES) -> None:

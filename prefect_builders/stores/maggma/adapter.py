@@ -4,6 +4,7 @@ from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.base import Store
+from prefect_builders.stores.documents.conversion import Codec
 from prefect_builders.stores.maggma.gridfs import GridFSWrapper
 from prefect_builders.stores.maggma.inspection import (
     inherits,
@@ -37,6 +38,10 @@ class AliasingWrapper(MethodWrapper):
     @property
     def in_memory(self) -> bool:
         return as_store(self.wrapped.store).in_memory
+
+    @property
+    def codec(self) -> Codec:
+        return as_store(self.wrapped.store).codec
 
     def sibling(self, suffix: str, key: str) -> Store:
         return as_store(self.wrapped.store).sibling(suffix, key)

@@ -13,6 +13,7 @@ from prefect_builders.stores.documents.arguments import (
     Properties,
     as_order,
 )
+from prefect_builders.stores.documents.conversion import Codec
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import NoFeed
 from prefect_builders.stores.maggma.inspection import (
@@ -109,6 +110,10 @@ class MethodWrapper(Wrapper):
     def in_memory(self) -> bool:
         is_mocked = type(getattr(self.wrapped, "_coll", None)).__module__.startswith("mongomock")
         return self._in_memory or is_mocked or getattr(self.wrapped, "in_memory", False) is True
+
+    @property
+    def codec(self) -> Codec:
+        return self._server.codec if self._server else super().codec
 
     @property
     def networked(self) -> bool:

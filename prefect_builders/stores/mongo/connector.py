@@ -74,10 +74,14 @@ class Connector:
     def servers(self, settings: Settings) -> str:
         if self.given is not None:
             return servers_of(self.given.database.client)
-        return (self.login or self._resolve(settings)).servers
+        return self.resolved(settings).servers
+
+    def resolved(self, settings: Settings) -> Login:
+        """The login, with its references read if they have not been."""
+        return self.login or self._resolve(settings)
 
     def database_name(self, settings: Settings) -> str:
-        if database := settings.database or (self.login or self._resolve(settings)).database:
+        if database := settings.database or self.resolved(settings).database:
             return str(database)
         raise StoreConfigurationError(
             f"{settings.name}: no database. Name one, or put it in the URI."

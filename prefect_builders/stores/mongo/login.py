@@ -81,6 +81,11 @@ class Login:
         mechanism = options.get("authmechanism") or "DEFAULT"
         return bool(self.username) and not self._address and mechanism in PASSWORD_MECHANISMS
 
+    @property
+    def uri_options(self) -> str:
+        """The part of the URI after its question mark."""
+        return (self._address or "").partition("?")[2]
+
     def sets(self, option: str) -> bool:
         """Whether the user chose a client option, in the URI or beside it."""
         in_uri = re.findall(r"[?&;](\w+)=", self._address or "")
@@ -123,8 +128,8 @@ class Login:
 
     def _check_uri_options(self) -> None:
         """Refuse a mistyped option, such as `tsl=true`. A client would warn, and go on without."""
-        if options := (self._address or "").partition("?")[2]:
-            split_options(options, validate=True, warn=False)
+        if self.uri_options:
+            split_options(self.uri_options, validate=True, warn=False)
 
     def _start(self, name: str, arguments: Document) -> pymongo.MongoClient[Document]:
         """A `mongodb+srv` address is looked up here. DNS that does not answer is asked again."""

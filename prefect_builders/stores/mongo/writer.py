@@ -34,6 +34,8 @@ from prefect_builders.stores.mongo.raw import Raw
 from prefect_builders.stores.mongo.reader import prefixes
 
 SHARD_KEY = re.compile(r"shard key(?: pattern)?:? ({.*?})")
+IMMUTABLE_FIELD = 66
+ALIKE_ID = "another document has an _id that the collection's collation holds equal"
 
 
 class Writer:
@@ -53,6 +55,9 @@ class Writer:
     @cached_property
     def indexes(self) -> Indexes:
         return Indexes(self.collection, self.connection)
+
+    def _criteria(self, criteria: Document) -> Document:
+        return as_criteria(criteria, self.collection.codec_options)
 
     def _exact(self, fields: Sequence[str]) -> Document | None:
         """The collation under which a write finds only these very values.
@@ -101,7 +106,7 @@ class Writer:
     def replace_if(self, row: Encoded, condition: Document | None) -> bool:
         own = {self.key: _equal(row.key)}
         if condition is not None:
-            criteria = as_criteria(both(own, condition))
+            criteria = self._criteria(both(own, condition))
             result = self.collection.replace_one(
                 criteria, Raw(row.data), collation=self._exact([self.key])
             )
@@ -131,7 +136,12 @@ class Writer:
             for values, data in rows
         ]
         # Of two processes that insert one key at once, the loser succeeds at its second try.
-        lost, reasons = _split_duplicates(self._errors(write, requests))
+        errors = self._errors(write, requests)
+        lost, reasons = _split_duplicates(errors)
+        if list(fields) == ["_id"]:
+            # The match was an `_id` that is equal only under the collation, as "a" is to "A".
+            alike = [error["index"] for error in errors if error["code"] == IMMUTABLE_FIELD]
+            reasons |= dict.fromkeys(alike, Duplicate.of(["_id"], ALIKE_ID))
         errors = self._errors(write, [requests[at] for at in lost])
         return reasons | {lost[error["index"]]: _reason(error) for error in errors}
 
@@ -157,10 +167,10 @@ class Writer:
         for some in key_lists(keys):
             plain = among(self.key, [key for key in some if not isinstance(key, list)])
             criteria = both(plain, no_lists, {self.key: {"$exists": True}})
-            self.collection.delete_many(as_criteria(criteria), collation=collation)
+            self.collection.delete_many(self._criteria(criteria), collation=collation)
             if lists := [key for key in some if isinstance(key, list)]:
                 whole = {"$expr": {"$in": [f"${self.key}", {"$literal": lists}]}}
-                self.collection.delete_many(as_criteria(whole), collation=collation)
+                self.collection.delete_many(self._criteria(whole), collation=collation)
 
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
         fields, indexes = list(dict.fromkeys(covering)), self.indexes
