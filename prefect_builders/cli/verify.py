@@ -75,6 +75,8 @@ def difference_lines(found: Audit, words: Mapping[str, str]) -> Iterator[str]:
         yield f"  key {show_key(each.key)} {words[each.kind]}{error}"
         yield from (f"    {_in_words(field)}" for field in each.fields)
         yield from ["    …"] * each.more_fields
+    if found.skipped_update_targets:
+        yield "  update_targets was not called, so the new values are those that it would be given"
 
 
 def _in_words(field: FieldChange) -> str:

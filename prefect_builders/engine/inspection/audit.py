@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
+from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.inspection.differences import Difference, differences
 from prefect_builders.engine.inspection.rehearsal import rehearse
 from prefect_builders.engine.inspection.scratch import replacing, with_scratch_target
@@ -45,6 +46,8 @@ class Audit:
     differences: list[Difference] = field(default_factory=list)
     not_listed: int = 0
     note: str = ""
+    skipped_update_targets: bool = False
+    """Whether the builder has an `update_targets` of its own, which was not called."""
 
 
 def verify(
@@ -108,13 +111,14 @@ class _Auditor:
         self.audit, self._limit, self._show = Audit(name), limit, show
 
     def compare(self, builder: Any, records: Records, wanted: Iterable[Wanted]) -> None:
+        self.audit.skipped_update_targets = attribute_use.overrides(builder, "update_targets")
         with with_scratch_target(builder) as twin, closing(Spool[Any]()) as keys:
             scratch = self._build(twin, records, wanted, keys, _NEW)
             for page in grouper(keys, PAGE):
                 stored, built = _live(records.target, page), _live(scratch, page)
                 errors = {order_key(failed.key): failed for failed in _failed(scratch, page)}
                 for place in map(order_key, page):
-                    found = differences(records.target.store, stored[place], built[place])
+                    found = differences(scratch.store, stored[place], built[place])
                     self._note([errors[place]] if place in errors else list(found))
 
     @contextmanager

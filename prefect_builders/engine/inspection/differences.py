@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
+from prefect_builders.stores.documents.codec_options import recoded
+from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import (
     MISSING,
@@ -20,6 +22,7 @@ from prefect_builders.stores.documents.values import (
 )
 
 MAX_FIELDS = 20
+GIVEN = f"{marks.FIELD}.given"
 
 
 @dataclass(frozen=True)
@@ -54,17 +57,26 @@ class Difference:
 def differences(
     store: Store, stored: Sequence[Document], built: Sequence[Document]
 ) -> Iterator[Difference]:
-    """Between one item's documents in `store`, and the same as they were built just now."""
+    """Between one item's documents in its target, and those just built in the scratch `store`."""
     waiting = {order_key(get_path(document, store.key)): document for document in built}
     for old in stored:
         key = get_path(old, store.key)
         if (new := waiting.pop(order_key(key), None)) is None:
             yield Difference(key, "extra")
-        elif found := _compared(key, "differs", _content(store, old), _content(store, new)):
-            yield found
+        elif not _was_written_from(old, new):
+            as_in_scratch = recoded(old, store.codec, CODEC)
+            found = _compared(key, "differs", _content(store, as_in_scratch), _content(store, new))
+            if found:
+                yield found
     for new in waiting.values():
         key = get_path(new, store.key)
         yield _compared(key, "missing", {}, _content(store, new)) or Difference(key, "missing")
+
+
+def _was_written_from(stored: Document, result: Document) -> bool:
+    """Whether the builder's own `update_targets` made the stored document from an equal result."""
+    given = get_path(stored, GIVEN)
+    return bool(given) and given == get_path(result, GIVEN) and marks.is_as_written(stored)
 
 
 def _compared(

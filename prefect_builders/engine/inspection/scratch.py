@@ -2,33 +2,52 @@
 
 from __future__ import annotations
 
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.incremental.fingerprint.parameters import clone
 from prefect_builders.stores import SQLiteStore, Store, as_store
+from prefect_builders.stores.documents.conversion import CODEC, Codec
+from prefect_builders.stores.documents.encoding import Encoded, to_bson
+from prefect_builders.stores.documents.values import Document, get_path
 
-WRITES = ("update", "remove_docs", "ensure_index", "put", "delete")
+
+class ScratchStore(SQLiteStore):
+    """A temporary store that takes and refuses the same documents as the `real` one."""
+
+    codec: Codec = CODEC
+
+    def __init__(self, path: Path, real: Store) -> None:
+        settings = ("key", "last_updated_field", "last_updated_type", "validator")
+        super().__init__(path, "target", **{name: getattr(real, name) for name in settings})
+        self.max_document_bytes = real.max_document_bytes
+        if real.codec != CODEC:  # SQLite reads UUIDs in one representation only.
+            self.codec = real.codec.with_options(uuid_representation=CODEC.uuid_representation)
 
 
 @contextmanager
 def with_scratch_target(builder: Any) -> Iterator[Any]:
-    """The copy. Its store takes and refuses the same documents, and goes with the block."""
-    real = as_store(builder.target)
-    settings = ("key", "last_updated_field", "last_updated_type", "validator")
-    with tempfile.TemporaryDirectory(prefix="prefect-builders-") as folder:
-        given = {name: getattr(real, name) for name in settings}
-        with closing(SQLiteStore(Path(folder, "scratch.db"), "target", **given)) as scratch:
-            scratch.max_document_bytes = real.max_document_bytes
-            twin = replacing(builder, builder.target, scratch)
-            if attribute_use.overrides(builder, "update_targets"):
-                twin.update_targets = _confined(twin.update_targets, real, scratch)
-            yield twin
+    """Give the copy, whose store goes with the block.
+
+    The copy lacks the user's methods whose job is to write, since they can reach anything. So they
+    are not called even by the user's other methods.
+    """
+    with (
+        tempfile.TemporaryDirectory(prefix="prefect-builders-") as folder,
+        closing(ScratchStore(Path(folder, "scratch.db"), as_store(builder.target))) as scratch,
+    ):
+        twin = replacing(builder, builder.target, scratch)
+        twin.ensure_indexes = _do_nothing
+        if attribute_use.overrides(builder, "finalize"):
+            twin.finalize = _do_nothing
+        if attribute_use.overrides(builder, "update_targets"):
+            twin.update_targets = partial(_store_as_given, scratch)
+        yield twin
 
 
 def replacing(builder: Any, old: Any, new: Store) -> Any:
@@ -42,38 +61,14 @@ def replacing(builder: Any, old: Any, new: Store) -> Any:
     return twin
 
 
-def _confined(method: Callable[[list[Any]], Any], real: Store, scratch: SQLiteStore) -> Any:
-    """The user's `update_targets` may reach any store, through a global too.
-
-    While it runs, a write to the real target goes to the scratch store, and others are dropped.
-    """
-
-    def diverted(name: str, write: Callable[..., Any]) -> Callable[..., Any]:
-        def call(store: Any, *args: Any, **kwargs: Any) -> Any:
-            # maggma's JSONStore loads its file by writing to itself.
-            if store is scratch or sys._getframe(1).f_code.co_name == "connect":
-                return write(store, *args, **kwargs)
-            if as_store(store).identity == real.identity:
-                return getattr(scratch, name)(*args, **kwargs)
-            return None
-
-        return call
-
-    def update_targets(items: list[Any]) -> Any:
-        with ExitStack() as undo:
-            for kind in _store_classes():
-                for name in vars(kind).keys() & WRITES:
-                    undo.callback(setattr, kind, name, write := vars(kind)[name])
-                    setattr(kind, name, diverted(name, write))
-            return method(items)
-
-    return update_targets
+def _do_nothing() -> None:
+    pass
 
 
-def _store_classes() -> set[type]:
-    kinds: list[type] = list(Store.__mro__[:2])
-    if maggma := sys.modules.get("maggma.core.store"):
-        kinds.append(maggma.Store)
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return set(kinds)
+def _store_as_given(scratch: Store, results: list[Document]) -> None:
+    """Store results unchecked, as the user's own method may be what makes them fit the target."""
+    rows = [
+        Encoded(get_path(result, scratch.key), to_bson(result, repr, scratch.codec))
+        for result in results
+    ]
+    scratch.put(rows)

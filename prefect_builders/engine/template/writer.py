@@ -87,10 +87,13 @@ class ResultWriter:
         """A document need not be storable until the builder's own `update_targets` has had it.
 
         That may write other content, so `restore_marks` checks the digest, and `out` is not set.
+        `given` lets `verify` recognise the result without calling `update_targets`.
         """
         data = b""
         with suppress(InvalidDocument):
-            data = to_bson(document)
+            data = to_bson(document, codec=self.target.store.codec)
+        with suppress(InvalidDocument):
+            document[marks.FIELD]["given"] = marks.content_digest(document)
         if self.builder.idempotent:  # or a repair would do harm
             document[marks.FIELD]["kept"] = digest_of(data) if data else "unknown"
         return Encoded(self.target.key_of(document), data)
@@ -182,9 +185,9 @@ class ResultWriter:
         """Remove the leftovers that hold the unique values of these rows. False if none does."""
         duplicates = [(row, why) for _, row, why in blocked]
         policy = OrphanPolicy.of(self.builder)
-        removed, moved = remove_blocking_leftovers(self.target, self._lineage, duplicates, policy)
-        self._notify(Progress(counts=Counts(deleted=removed, moved=moved)))
-        return bool(removed)
+        room = remove_blocking_leftovers(self.target, self._lineage, duplicates, policy)
+        self._notify(Progress(counts=Counts(deleted=room.removed, moved=room.moved)))
+        return room.was_made
 
     def _put_through_builder(self, outputs: dict[int, Output]) -> dict[int, str]:
         documents = [document for output in outputs.values() for document in output.documents]
