@@ -11,16 +11,19 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect_builders.calls.function import Input
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import present
 from prefect_builders.incremental.formats import checked
+from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.pages import pages
-from prefect_builders.stores import Store
+from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.documents.codec_options import recoded
+from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Encoded, Refused, from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
@@ -41,24 +44,49 @@ def unpack(data: bytes) -> Any:
     return from_bson(data)["result"]
 
 
+class InputCodecs(NamedTuple):
+    """The codecs of the stores that a function's item and each look-up's answer come from."""
+
+    item: Codec
+    answers: dict[str, Codec]
+
+    @classmethod
+    def of(cls, builder: Any) -> InputCodecs:
+        lookups = lookups_of(builder)
+        answers = {name: as_store(lookup.store).codec for name, lookup in lookups.items()}
+        return cls(as_store(builder.sources[0]).codec, answers)
+
+
 class Cache:
     """The entries for `tag`'s builder. With `afresh`, only those of `tag`'s own run count.
 
     One thread may `save` while another reads and adds.
     """
 
-    def __init__(self, store: Store, tag: Tag, afresh: bool) -> None:
+    def __init__(self, store: Store, tag: Tag, afresh: bool, codecs: InputCodecs) -> None:
+        self._codecs = codecs
         self.store, self._tag, self._afresh = store, tag, afresh
         self._has_met_expired = False
         self._unsaved: dict[str, tuple[bytes, Encoded]] = {}
 
     def entry_for(self, given: Input) -> tuple[str, Input]:
         """The input's entry, and the input as it was digested, which the function is to get."""
-        data = to_bson({"item": given[0], "answers": dict(sorted(given[1].items()))})
+        codecs = self._codecs
+        item = recoded(given[0], codecs.item, CODEC)
+        answers = {
+            name: recoded(answer, codecs.answers[name], CODEC)
+            for name, answer in sorted(given[1].items())
+        }
+        data = to_bson({"item": item, "answers": answers})
         version = f"{self._tag.owner}:{self._tag.fingerprint}:".encode()
         entry = hashlib.blake2b(version + data, digest_size=16).hexdigest()
         digested = from_bson(data)
-        return entry, (digested["item"], digested["answers"])
+        item = recoded(digested["item"], CODEC, codecs.item)
+        answers = {
+            name: recoded(answer, CODEC, codecs.answers[name])
+            for name, answer in digested["answers"].items()
+        }
+        return entry, (item, answers)
 
     def results(self, entries: Sequence[str]) -> dict[str, bytes]:
         """The packed results of those entries that it has."""

@@ -9,7 +9,7 @@ import bson
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.conversion import CODEC, ENCODING_ERRORS
+from prefect_builders.stores.documents.conversion import ENCODING_ERRORS
 from prefect_builders.stores.documents.encoding import Encoded, check_limits, from_bson
 from prefect_builders.stores.documents.values import Document
 
@@ -88,7 +88,7 @@ def usual_row(store: Store, key: Any, document: Document, mark: Document) -> Enc
     mark["out"] = _UNSET
     document[marks.FIELD] = mark
     try:
-        data = bson.encode(document, False, CODEC)
+        data = bson.encode(document, False, store.codec)
     except ENCODING_ERRORS:
         return None
     if _DOLLAR in data and any(name.startswith("$") for name in document):

@@ -30,6 +30,7 @@ from prefect_builders.incremental.target.flat import ORIGIN, FlatTarget
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page
+from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import (
     Document,
     among,
@@ -160,7 +161,8 @@ class ByEmittedKey(Lineage):
                 number, pairs = numbers[place], list(some)
                 revisions[number].add(list(map(marks.result_of, pairs)))
                 emitted[number] = pairs[-1].get("emitted", emitted[number])
-                newest[number] = max([newest[number], *filter(None, column(pairs, "last_updated"))])
+                if dates := list(filter(None, column(pairs, "last_updated"))):
+                    newest[number] = max(newest[number], to_datetime(max(dates)))
                 # Pickled, as the garbage collector would keep going through so many lists.
                 values = map(pickle.dumps, column(pairs, "values"))
                 places = map((number,).__add__, map(order_key, column(pairs, ORIGIN)))

@@ -18,6 +18,8 @@ from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.manifest.identity import Identity
 from prefect_builders.mapreduce.pairs import ByEmittedKey, Emitted, PairsTarget, as_emitted, pair_id
 from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.documents.codec_options import recoded, with_standard_uuids
+from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -40,6 +42,11 @@ class Phase(Template):
 
     def connect(self) -> None:
         self.whole.connect()
+
+    def _codecs(self, pairs: Store) -> tuple[Codec, Codec]:
+        """Return the codecs of the source, whose values the user's functions see, and the pairs."""
+        source = as_store(self.whole.sources[0])
+        return with_standard_uuids(source.codec), with_standard_uuids(as_store(pairs).codec)
 
     def build_identity(self) -> Identity:
         return self._identity
@@ -78,14 +85,18 @@ class MapPhase(Phase, FlatMapBuilder):
         for mapper in self.mappers[1:]:
             emitted = _mapped(mapper, emitted)
         by_key: dict[Any, Document] = {}
+        as_read, in_pairs = self._codecs(self.target)
         for key, value in emitted:
             if type(key) not in (str, int):
-                key = from_bson(to_bson({"key": key}))["key"]  # as the reducer will see it
+                # As the reducer will see it.
+                key = from_bson(to_bson({"key": key}, codec=as_read), as_read)["key"]
             stored = _stored_key([key])
             pair = by_key.setdefault(order_key(stored), {"key": stored, "values": []})
             if stored is not key:
                 pair["emitted"] = key
             _add(pair["values"], value, key, self.combiner)
+        if as_read != in_pairs:
+            return (recoded(pair, as_read, in_pairs) for pair in by_key.values())
         return iter(by_key.values())
 
     def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
@@ -134,6 +145,9 @@ class ReducePhase(Phase):
         former = replace(self._identity, scope=[(as_store(self.sources[0]).identity, query)])
         return replace(self._identity, former_owner=former.name_digest + former.scope_digest)
 
+    def build_stores(self) -> list[Any]:
+        return [*super().build_stores(), self.whole.sources[0]]
+
     def build_lineage(self) -> Lineage:
         return ByEmittedKey(self.sources[0], self._identity.part_of)
 
@@ -142,7 +156,12 @@ class ReducePhase(Phase):
         return {self.target.key: item.stored_key, **dated}
 
     def unary_function(self, item: Emitted) -> Any:
+        as_read, in_pairs = self._codecs(self.sources[0])
+        key = as_emitted(recoded(item.key, in_pairs, as_read))
+        emitted = item.values
+        if as_read is not CODEC or in_pairs is not CODEC:
+            emitted = (recoded(value, in_pairs, as_read) for value in emitted)
         values: list[Any] = []
-        for value in item.values:
-            _add(values, value, item.key, self.combiner)
-        return self.reducer(item.key, values)
+        for value in emitted:
+            _add(values, value, key, self.combiner)
+        return self.reducer(key, values)

@@ -22,6 +22,7 @@ from prefect_builders.stores.documents.arguments import (
     keeping,
     projectable,
 )
+from prefect_builders.stores.documents.codec_options import check_round_trip
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.reach import reach
@@ -196,7 +197,7 @@ class Store(BulkAccess):
             return [() if value is MISSING else order_key(value) for value in found]
 
         docs = self.query(criteria, keeping(properties, fields), sort=sort, skip=skip, limit=limit)
-        ordered = sort_on_disk(docs, values, size=lambda doc: len(to_bson(doc, fallback=repr)))
+        ordered = sort_on_disk(docs, values, size=lambda doc: len(to_bson(doc, repr, self.codec)))
         for _, group in groupby(ordered, values):
             members, shared = list(group), dict[str, Any]()
             for field in fields:
@@ -236,6 +237,7 @@ class Store(BulkAccess):
 
     def check_as_target(self) -> None:
         """Raise `StoreConfigurationError` if a template cannot keep its books with this store."""
+        check_round_trip(self.codec, self.name)
         if self.in_memory:
             return
         with closing(self.sibling("_manifest", "owner")) as records:

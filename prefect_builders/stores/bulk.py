@@ -16,6 +16,7 @@ from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents import validation
 from prefect_builders.stores.documents.arguments import Criteria, key_lists, projectable
+from prefect_builders.stores.documents.codec_options import recoded
 from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import (
@@ -97,6 +98,11 @@ class BulkAccess(ABC):
     def codec(self) -> Codec:
         """How its BSON and Python's values correspond. Encode and decode its documents with it."""
         return CODEC
+
+    def as_stored(self, document: Document) -> Document:
+        """One of its documents as the default codec reads it, which is what digests are of."""
+        stored: Document = recoded(document, self.codec, CODEC)
+        return stored
 
     def exists(self) -> bool:
         """Whether the collection was ever created."""

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 from prefect_builders import limits
 from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.bulk import BulkAccess
+from prefect_builders.stores.documents.conversion import CODEC, Codec
 
 _PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, datetime, Enum)
 _ENGINE = {name for name in vars(BulkAccess) if name not in BulkAccess.__abstractmethods__}
@@ -147,10 +148,14 @@ class StoreProxy(Proxy, Store):
     def close(self) -> None:
         """The owner closes the store."""
 
+    @cached_property
+    def codec(self) -> Codec:
+        codec: Codec = _ask("get", self._proxy_token, "codec")
+        return CODEC if codec == CODEC else codec  # The default is known by its identity.
+
     max_document_bytes: Any = cached_property(
         lambda self: _ask("get", self._proxy_token, "max_document_bytes")
     )
-    codec: Any = cached_property(lambda self: _ask("get", self._proxy_token, "codec"))
     name = _fetched("name")
     identity = _fetched("identity")
     last_updated = _fetched("last_updated")

@@ -32,7 +32,8 @@ from prefect_builders.incremental.planner.work import as_plan
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint, template_fingerprint
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.keyed import Target
-from prefect_builders.stores import Store
+from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.documents.codec_options import choices_in
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.workers.faults import headline, user_traceback
 
@@ -143,7 +144,16 @@ class Template(IncrementalBuilder):
         if self.expires is not None:  # the marks hold what it gave, so an edit has to rebuild
             check_expires(self.expires)
             settings["expires"] = getattr(self.expires, "__func__", self.expires)
+        choices = [
+            choices_in(store.codec, store.name) for store in map(as_store, self.build_stores())
+        ]
+        if any(choices):
+            settings["codec options"] = choices
         return settings
+
+    def build_stores(self) -> list[Any]:
+        """The stores whose codec options decide the results."""
+        return [*self.sources, self.target]
 
     def build_expiry(self, item: Any, result: Any) -> datetime | None:
         """When to build the item again, given the document or documents just made from it."""
@@ -153,7 +163,7 @@ class Template(IncrementalBuilder):
         return template_fingerprint(self, self.build_settings())
 
     def ensure_indexes(self) -> None:
-        """Make the indexes that reading, writing and planning need. An override may add more."""
+        """Make the target's indexes, but none on your own collections. An override may add more."""
         with closing(self.build_target()) as target:
             target.prepare()
         self.build_lineage().prepare()

@@ -118,7 +118,7 @@ class _Auditor:
                 stored, built = _live(records.target, page), _live(scratch, page)
                 errors = {order_key(failed.key): failed for failed in _failed(scratch, page)}
                 for place in map(order_key, page):
-                    found = differences(scratch.store, stored[place], built[place])
+                    found = differences(records.target.store, stored[place], built[place])
                     self._note([errors[place]] if place in errors else list(found))
 
     @contextmanager

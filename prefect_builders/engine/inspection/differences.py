@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.codec_options import recoded
+from prefect_builders.stores.documents.codec_options import recoded, with_standard_uuids
 from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import (
@@ -57,14 +57,14 @@ class Difference:
 def differences(
     store: Store, stored: Sequence[Document], built: Sequence[Document]
 ) -> Iterator[Difference]:
-    """Between one item's documents in its target, and those just built in the scratch `store`."""
+    """Between one item's documents in `store`, and the same as a scratch store has them now."""
     waiting = {order_key(get_path(document, store.key)): document for document in built}
     for old in stored:
         key = get_path(old, store.key)
         if (new := waiting.pop(order_key(key), None)) is None:
             yield Difference(key, "extra")
-        elif not _was_written_from(old, new):
-            as_in_scratch = recoded(old, store.codec, CODEC)
+        elif not _was_written_from(store, old, new):
+            as_in_scratch = recoded(old, with_standard_uuids(store.codec), CODEC)
             found = _compared(key, "differs", _content(store, as_in_scratch), _content(store, new))
             if found:
                 yield found
@@ -73,10 +73,12 @@ def differences(
         yield _compared(key, "missing", {}, _content(store, new)) or Difference(key, "missing")
 
 
-def _was_written_from(stored: Document, result: Document) -> bool:
+def _was_written_from(store: Store, stored: Document, result: Document) -> bool:
     """Whether the builder's own `update_targets` made the stored document from an equal result."""
     given = get_path(stored, GIVEN)
-    return bool(given) and given == get_path(result, GIVEN) and marks.is_as_written(stored)
+    if not given or given != get_path(result, GIVEN):
+        return False
+    return marks.is_as_written(store.as_stored(stored))
 
 
 def _compared(

@@ -156,7 +156,7 @@ def _changes(records: Records, facts: Facts) -> Iterator[str]:
             yield "its source has other content than was read, under the same last_updated"
     elif not lookups:
         yield _source_change(mark.get("rev"), stamp["rev"])
-    if not all(map(marks.is_as_written, facts.documents)):
+    if not all(map(marks.is_as_written, map(records.target.store.as_stored, facts.documents))):
         yield "its document was edited after it was built"
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.incremental.fingerprint.parameters import clone
 from prefect_builders.stores import SQLiteStore, Store, as_store
+from prefect_builders.stores.documents.codec_options import with_standard_uuids
 from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.encoding import Encoded, to_bson
 from prefect_builders.stores.documents.values import Document, get_path
@@ -20,14 +21,15 @@ from prefect_builders.stores.documents.values import Document, get_path
 class ScratchStore(SQLiteStore):
     """A temporary store that takes and refuses the same documents as the `real` one."""
 
-    codec: Codec = CODEC
-
     def __init__(self, path: Path, real: Store) -> None:
         settings = ("key", "last_updated_field", "last_updated_type", "validator")
         super().__init__(path, "target", **{name: getattr(real, name) for name in settings})
         self.max_document_bytes = real.max_document_bytes
-        if real.codec != CODEC:  # SQLite reads UUIDs in one representation only.
-            self.codec = real.codec.with_options(uuid_representation=CODEC.uuid_representation)
+        self._codec = with_standard_uuids(real.codec)
+
+    @property
+    def codec(self) -> Codec:
+        return CODEC if self._codec == CODEC else self._codec
 
 
 @contextmanager

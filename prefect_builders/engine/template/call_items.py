@@ -24,6 +24,8 @@ from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import StoreError
 from prefect_builders.incremental import expiry
 from prefect_builders.incremental.lookups.answers import AnsweredStamp, answers_of
+from prefect_builders.stores.documents.codec_options import recoded
+from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.values import Document
 
 
@@ -163,8 +165,8 @@ class CachedItems(CallItems):
         first, *others = self._alike.pop(entry)
         try:
             if not isinstance(answer.result, BaseException):
-                packed = cache.pack(self._builder.build_fields(answer.result))
-                answer = answer._replace(result=cache.unpack(packed))  # as later runs will see it
+                packed = self._pack(self._builder.build_fields(answer.result))
+                answer = answer._replace(result=self._unpack(packed))  # as later runs will see it
             result = self._result(first, answer)
         except Exception as error:  # noqa: BLE001
             result = self._writer.failed(first.position, first.stamp, ItemFailure.of(error))
@@ -182,11 +184,18 @@ class CachedItems(CallItems):
             else:
                 self._reuse(waiting, entry, packed)
 
+    def _pack(self, result: Any) -> bytes:
+        """The cache holds a result as the target would."""
+        return cache.pack(recoded(result, self._writer.target.store.codec, CODEC))
+
+    def _unpack(self, packed: bytes) -> Any:
+        return recoded(cache.unpack(packed), CODEC, self._writer.target.store.codec)
+
     def _reuse(self, waiting: Waiting, entry: str, packed: bytes) -> None:
         self._unwritten[waiting.position] = entry, True
         if self._builder.expires is not None:
             expiry.note_expiry(waiting.stamp, cache.expiry_of(packed))
-        self._post(self._result(waiting, Answer(waiting.position, cache.unpack(packed))))
+        self._post(self._result(waiting, Answer(waiting.position, self._unpack(packed))))
 
     def _fail(self, waiting: Waiting, entry: str) -> None:
         self._post(self._writer.failed(waiting.position, waiting.stamp, self._failed[entry]))

@@ -31,7 +31,9 @@ class CallJob(TemplateJob):
         self._items: CallItems
         if self._function.cache_on:
             store = writer.target.store.sibling(cache.SUFFIX, cache.KEY)
-            known = Cache(store, self.spec.tag, self.spec.calls_afresh)
+            known = Cache(
+                store, self.spec.tag, self.spec.calls_afresh, cache.InputCodecs.of(builder)
+            )
             self._items = CachedItems(builder, writer, self._post, known, self._deadly(known))
         elif attribute_use.overrides(builder, "process_item"):
             self._items = WholeItems(builder, writer, self._post)

@@ -114,7 +114,8 @@ def entries_of(
 @contextmanager
 def opened_cache(plan: Planned) -> Iterator[Cache]:
     with closing(plan.records.target.store.sibling(cache.SUFFIX, cache.KEY)) as store:
-        yield Cache(store, plan.tag, afresh=plan.options.full)
+        codecs = cache.InputCodecs.of(plan.records.builder)
+        yield Cache(store, plan.tag, afresh=plan.options.full, codecs=codecs)
 
 
 def _check_cached_fields(builder: TemplateBuilder, plan: Planned) -> None:

@@ -108,7 +108,7 @@ class ContentComparison:
         try:
             for key, document in target.documents(keys):
                 stored[order_key(key)] = document[marks.FIELD] if marks.tag_of(document) else {}
-                if not marks.is_as_written(document):
+                if not marks.is_as_written(target.store.as_stored(document)):
                     edited.add(order_key(key))
         except Unreadable as error:
             edited |= {order_key(target.item_of(document)) for document, _ in error.documents}

@@ -91,7 +91,8 @@ class OwnWrites:
             return place.position
         missing = set(map(order_key, changes.ids))
         for document in place.store.by_id(changes.ids):
-            if not (self._is_own(marks.tag_of(document)) and marks.is_as_written(document)):
+            is_own = self._is_own(marks.tag_of(document))
+            if not (is_own and marks.is_as_written(place.store.as_stored(document))):
                 return place.position
             missing.discard(order_key(document["_id"]))
         missing -= self._leftovers.keys()
@@ -109,13 +110,14 @@ class OwnWrites:
         """
         positions = {place.role: place.feed.now() for place in self._places}
         logged = {order_key(entry["key"]) for entry in self._records.failure_log.entries()}
+        codec = self._target.store.codec
         sizes = Counter[int]()  # documents, by the number that their item has
         for data in chain.from_iterable(store.encoded() for store in self._target.stores()):
             mark = mark_of(data)
             tag = marks.parse_tag(mark["tag"]) if mark.get("tag") else None
             if not tag or tag.owner != self._target.owner or tag.state is not State.OK:
                 continue
-            if logged and order_key(self._target.item_of(from_bson(data))) in logged:
+            if logged and order_key(self._target.item_of(from_bson(data, codec))) in logged:
                 continue
             digest = marks.digest_in(mark)
             if tag.attempt != self._attempt or (digest and digest != digest_of(data)):

@@ -114,7 +114,8 @@ class Table:
         shown, key = self._shown(document), order_key(get_path(document, self.store.key))
         data = pickle.dumps(shown) if self._with_documents else b""
         links = [self._link(document["_id"])] if "_id" in document else []
-        return Match(key, marks.content_digest(shown, ()), references, data, links)
+        digest = marks.content_digest(self.store.as_stored(shown), ())
+        return Match(key, digest, references, data, links)
 
     def keep(self, wanted: References, fetched: Sequence[Fetched]) -> None:
         """Take in all that `fetch` gave for these references."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.fingerprint.changes import Slot
 from prefect_builders.incremental.fingerprint.declarations import untracked_by
 from prefect_builders.incremental.fingerprint.parts import LENGTH, Fingerprint, fingerprint_of
 from prefect_builders.incremental.fingerprint.plain import hashed
@@ -20,6 +21,7 @@ from prefect_builders.incremental.reads.kept_values import forget_kept_values
 from prefect_builders.incremental.reads.uses import stores_exempt, stores_read
 from prefect_builders.incremental.reads.versions import Version, has_changed, version_of
 from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.documents.codec_options import choices_in
 from prefect_builders.stores.documents.values import Document
 
 PART, MIXED = manifest.STORE_PART, "mixed"
@@ -98,7 +100,10 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
         store.connect_without_creating()
         version = version_of(store, recorded.get(identity))
         reads.append(Read(name, store, version))
-        parts[PART + (name or "read by the constructor")].append(version.digest + version.disturbed)
+        digests = parts[PART + (name or "read by the constructor")]
+        digests.append(version.digest + version.disturbed)
+        if choices := choices_in(store.codec, store.name):
+            digests.append(walk.read(Slot(None, "", choices)).digest)
     read_parts = {label: hashed(digests, LENGTH) for label, digests in sorted(parts.items())}
     digest = hashed([code.digest, *read_parts.values()], LENGTH) if reads else code.digest
     all_parts, readable = {**code.parts, **read_parts}, (*stores, *exempt)

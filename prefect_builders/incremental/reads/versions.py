@@ -75,5 +75,6 @@ def _position_if_quiet(store: Store, since: Version) -> Position | None:
 def _digest(store: Store) -> str:
     # A store that lives in one process is filled afresh in each, with new `_id`s.
     left_out = marks.BOOKKEEPING if store.shared or store.key == "_id" else marks.NOT_CONTENT
-    total = sum(int(marks.content_digest(document, left_out), 16) for document in store.query())
+    documents = map(store.as_stored, store.query())
+    total = sum(int(marks.content_digest(document, left_out), 16) for document in documents)
     return f"{total % 2**64:016x}"

@@ -136,7 +136,7 @@ class FlatTarget(Target):
         """Builders that share the target share this store too, so the key names the owner."""
         document = {marks.FIELD: {**mark, "source": key, "of": 0}}
         set_path(document, self.store.key, own := output_key(key, 0) + self.owner)
-        return Encoded(own, to_bson(document))
+        return Encoded(own, to_bson(document, codec=self._placeholders.codec))
 
     def in_the_way(
         self, outputs: Sequence[Output], take_over: bool, log: FailureLog, tag: Tag

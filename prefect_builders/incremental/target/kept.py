@@ -30,6 +30,9 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> bool:
     stamps = {order_key(key): stamp for key, stamp, _, _ in found}
     common = marks.new_mark(tag._replace(run=KEPT_RUN), records.builder.version)
 
+    def digest(document: Document) -> str:
+        return marks.content_digest(records.target.store.as_stored(document))
+
     def new_mark(key: Any, document: Document) -> Document | None:
         stamp, old = stamps.get(order_key(key)), dict(document.get(marks.FIELD, {}))
         if not stamp or stamp[compared] != planned[order_key(key)]:
@@ -37,10 +40,12 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> bool:
         if old and not marks.same_revision(stamp[compared], old.get(compared)):
             return None
         # Builders downstream know the document by this, so it stays, even if it is an old tag.
-        result = marks.result_of(document) or marks.content_digest(document)
+        result = marks.result_of(document) or digest(document)
         # The digest of what was read stays too, or an edit since the plan could go unseen.
         mark = old | common | stamp | {"out": result, "read": old.get("read", stamp["read"])}
-        return mark | {"kept": marks.content_digest(document)} if ":" in result else mark
+        if ":" in result:
+            mark["kept"] = digest(document)
+        return mark
 
     records.target.rewrite_marks([key for key, _, _ in expected], new_mark)
     return all(stamps.get(key, {}).get(compared) == revision for key, revision in planned.items())

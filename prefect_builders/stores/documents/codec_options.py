@@ -25,6 +25,14 @@ def recoded(value: Any, written_with: Codec, read_with: Codec) -> Any:
     return from_bson(to_bson({"": value}, codec=written_with), read_with)[""]
 
 
+def with_standard_uuids(codec: Codec) -> Codec:
+    """Return the codec with the one representation in which any store reads a UUID back as one."""
+    if codec is CODEC:
+        return codec
+    standard = codec.with_options(uuid_representation=CODEC.uuid_representation)
+    return CODEC if standard == CODEC else standard
+
+
 def choices_in(codec: Codec, store_name: str) -> Document:
     """Return the options that differ from the default ones, for a builder's fingerprint.
 
@@ -56,7 +64,7 @@ def choices_in(codec: Codec, store_name: str) -> Document:
 def check_round_trip(codec: Codec, store_name: str) -> None:
     """Refuse a codec with which a document that is read and written again would change."""
     for kind, decode in codec.type_registry._decoder_map.items():
-        if not hasattr(decode.__self__, "transform_python"):
+        if not hasattr(getattr(decode, "__self__", None), "transform_python"):
             raise StoreConfigurationError(
                 f"the type_registry of {store_name} decodes {kind.__name__} but cannot encode it "
                 "again, so moving a document would change it. Make that decoder a TypeCodec, or "

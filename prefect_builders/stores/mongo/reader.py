@@ -33,6 +33,7 @@ from prefect_builders.stores.documents.values import (
     is_position,
     order_key,
 )
+from prefect_builders.stores.mongo.codec import without_zone
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.errors import UNICODE_REMEDY, unless_refused
 from prefect_builders.stores.mongo.indexes import Indexes
@@ -50,14 +51,11 @@ class Reader:
         self, collection: Collection[Document], connection: Connection, name: str, key: str
     ) -> None:
         self.connection, self.name, self.key = connection, name, key
-        chosen = collection.codec_options
-        handler = chosen.unicode_decode_error_handler or "strict"
-        self.codec = CODEC.with_options(
-            tz_aware=chosen.tz_aware, tzinfo=chosen.tzinfo, unicode_decode_error_handler=handler
-        )
+        self.codec = collection.codec_options
+        handler = self.codec.unicode_decode_error_handler
         # A scan passes over bad text. The document is refused when it is fetched.
         in_scans = "replace" if handler == "strict" else handler
-        scan_codec = CODEC.with_options(unicode_decode_error_handler=in_scans)
+        scan_codec = without_zone(self.codec).with_options(unicode_decode_error_handler=in_scans)
         self._raw_codec: Any = scan_codec.with_options(document_class=Raw)
         self.collection = collection.with_options(codec_options=scan_codec)
 
@@ -145,6 +143,8 @@ class Reader:
 
     def _server_sort(self, by: str, paths: list[str], criteria: Document) -> Document | None:
         """The options of a `find` in our order, or None if the server's order would differ."""
+        if self.codec.uuid_representation != UuidRepresentation.STANDARD:
+            return None  # The server would sort UUIDs by the bytes as they are stored.
         collation = self.indexes.exact
         if any(map(is_position, by.split(".")[1:])) or (collation and criteria):
             return None
@@ -196,7 +196,9 @@ class Reader:
         options = {"batch_size": limits.FETCH_BATCH, "cursor_type": self._kind(ahead)}
         with (
             self.connection.session() as session,
-            raw.find(as_criteria(criteria), projection, session=session, **options) as cursor,
+            raw.find(
+                as_criteria(criteria, self.codec), projection, session=session, **options
+            ) as cursor,
         ):
             for first in cursor:
                 waiting, taken = cursor.retrieved - taken - 1, cursor.retrieved
@@ -204,7 +206,10 @@ class Reader:
                 yield list(map(bytes, map(attrgetter("raw"), batch)))
 
     def _describe(self, data: bytes, error: InvalidBSON) -> tuple[Document, str]:
-        doc = bson.decode(data, LENIENT)
+        try:
+            doc = bson.decode(data, self.collection.codec_options)
+        except InvalidBSON:
+            doc = bson.decode(data, LENIENT)
         which = f"{self.name}: the document with {self.key} {get_path(doc, self.key)!r}"
         if "codec can't decode" in str(error):
             return doc, f"{which} holds text that is not valid UTF-8. {UNICODE_REMEDY}"

@@ -6,11 +6,11 @@ import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-import bson
 from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
@@ -28,11 +28,13 @@ from prefect_builders.stores.documents.arguments import (
     check_window,
     projectable,
 )
-from prefect_builders.stores.documents.conversion import CODEC
-from prefect_builders.stores.documents.encoding import Encoded, Page, from_bson
+from prefect_builders.stores.documents.codec_options import check_round_trip
+from prefect_builders.stores.documents.conversion import Codec
+from prefect_builders.stores.documents.encoding import Encoded, Page
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.keep_open import is_kept_open
+from prefect_builders.stores.mongo.codec import codec_for, with_defaults, without_zone
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.connector import Connector, login_arguments
 from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, translated, unless_refused
@@ -176,6 +178,13 @@ class MongoStore(BSONStore):
     def has_local_server(self) -> bool:
         return not self.ssh_tunnel and are_on_this_machine(self._connector.servers(self))
 
+    @cached_property
+    def codec(self) -> Codec:
+        if self._connector.given is None:
+            return codec_for(self._connector.resolved(self), self.name)
+        self._connected()  # It explains a collection that was left behind in another process.
+        return with_defaults(self._connector.given.codec_options)
+
     def connect(self, force_reset: bool = False) -> None:
         """Connect, and prove that the server answers and accepts the login."""
         with self._lock:
@@ -186,6 +195,7 @@ class MongoStore(BSONStore):
     def close(self) -> None:
         if not (self._is_sibling or is_kept_open(self)):
             self._connector.close()
+            vars(self).pop("codec", None)  # The next connection reads the settings again.
 
     def _connected(self) -> Connection:
         return self._connector.connection(self)
@@ -200,28 +210,34 @@ class MongoStore(BSONStore):
             database = self._connector.database_name(self)
             return connection.collection(database, self.collection_name)
 
+    def _with_codec(self, codec: Codec) -> Collection[Document]:
+        return self._collection.with_options(codec_options=codec)
+
+    def _criteria(self, criteria: Criteria) -> Document:
+        return as_criteria(criteria, self.codec)
+
     @contextmanager
     def _using(self) -> Iterator[Collection[Document]]:
-        """The collection with our own codec, whatever the client's, and with errors translated."""
+        """The collection, with errors translated, for values that no user sees."""
         with translated(self.name):
-            yield self._collection.with_options(codec_options=CODEC)
+            yield self._with_codec(without_zone(self.codec))
 
     @contextmanager
     def _reading(self) -> Iterator[Reader]:
         with translated(self.name):
-            yield Reader(self._collection, self._connected(), self.name, self.key)
+            yield Reader(self._with_codec(self.codec), self._connected(), self.name, self.key)
 
     @contextmanager
     def _writing(self) -> Iterator[Writer]:
         with translated(self.name, writing=True):
-            collection = self._collection.with_options(codec_options=CODEC)
+            collection = self._with_codec(without_zone(self.codec))
             yield Writer(collection, self._connected(), self.name, self.key, self.fetch)
 
     def count(self, criteria: Criteria = None, hint: Order = None) -> int:
         """The number of matching documents. `hint` names an index by its fields."""
         options: Document = {"hint": as_order(hint)} if hint else {}
-        with translated(self.name):
-            return self._collection.count_documents(as_criteria(criteria), **options)
+        with self._using() as collection:
+            return collection.count_documents(self._criteria(criteria), **options)
 
     def query(  # type: ignore[override]
         self,
@@ -238,8 +254,9 @@ class MongoStore(BSONStore):
         with translated(self.name), ExitStack() as stack:
             if "session" not in kwargs:
                 kwargs["session"] = stack.enter_context(self._connected().session())
-            cursor = self._collection.find(
-                as_criteria(criteria),
+            document_class = self._collection.codec_options.document_class
+            cursor = self._with_codec(self.codec.with_options(document_class=document_class)).find(
+                self._criteria(criteria),
                 as_projection(properties),
                 skip=skip,
                 limit=limit,
@@ -254,7 +271,7 @@ class MongoStore(BSONStore):
             self._require(field, criteria)
         with translated(self.name):
             try:
-                return self._collection.distinct(field, as_criteria(criteria))
+                return self._with_codec(self.codec).distinct(field, self._criteria(criteria))
             except OperationFailure as error:
                 if error.code not in (*RESULT_TOO_LARGE, OUTSIDE_STABLE_API):
                     raise
@@ -263,8 +280,8 @@ class MongoStore(BSONStore):
     def remove_docs(self, criteria: Document) -> None:
         if criteria is None:
             raise StoreConfigurationError("remove_docs needs criteria; {} removes everything")
-        with translated(self.name):
-            self._collection.delete_many(as_criteria(criteria))
+        with self._using() as collection:
+            collection.delete_many(self._criteria(criteria))
 
     def ensure_index(self, key: str, unique: bool = False) -> bool:
         with self._using() as collection:
@@ -304,28 +321,7 @@ class MongoStore(BSONStore):
         self, by: str, fields: Sequence[str], criteria: Criteria, few: bool
     ) -> Iterator[list[Document]]:
         with self._reading() as reader:
-            yield from reader.pages(by, projectable([by, *fields]), self._as_sent(criteria), few)
-
-    def fetch_pages(
-        self,
-        keys: Sequence[Any],
-        criteria: Criteria = None,
-        properties: Sequence[str] | None = None,
-    ) -> Iterator[Page]:
-        return super().fetch_pages(keys, self._as_sent(criteria), properties)
-
-    def by_id(
-        self, ids: Sequence[Any], criteria: Criteria = None, properties: Sequence[str] | None = None
-    ) -> Iterator[Document]:
-        return super().by_id(ids, self._as_sent(criteria), properties)
-
-    def _as_sent(self, criteria: Criteria) -> Document:
-        """Criteria as `query` would send them. The client's options say what a UUID becomes."""
-        if not criteria:
-            return {}
-        with translated(self.name):
-            codec = self._collection.codec_options
-            return from_bson(bson.encode(as_criteria(criteria), codec_options=codec))
+            yield from reader.pages(by, projectable([by, *fields]), self._criteria(criteria), few)
 
     def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
         with self._reading() as reader:
@@ -359,6 +355,7 @@ class MongoStore(BSONStore):
             writer.delete(keys)
 
     def check_as_target(self) -> None:
+        check_round_trip(self.codec, self.name)
         with self._writing() as writer:
             writer.check_sharding()
 
@@ -404,6 +401,11 @@ class MongoStore(BSONStore):
         twin = type(self).__new__(type(self))
         vars(twin).update(self.__getstate__(), _connector=copy.copy(self._connector))
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state.pop("codec", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

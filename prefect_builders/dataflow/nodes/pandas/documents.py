@@ -12,6 +12,7 @@ from prefect_builders.dataflow.nodes.pandas.column_names import require_columns,
 from prefect_builders.dataflow.nodes.pandas.large_integers import exact_column
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores import Store
+from prefect_builders.stores.documents.conversion import Codec
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 
@@ -65,14 +66,15 @@ def synchronize(store: Store, documents: Iterable[Document], delete_missing: boo
         changed = []
         for document in page:
             try:
-                given = from_bson(to_bson(document))  # as the store will hold it
+                # As the store will hold it.
+                given = from_bson(to_bson(document, codec=store.codec), store.codec)
                 seen.add(key := order_key(given[store.key]))
                 old = stored.get(key, {})
                 # A row's own time counts only if it is later. With one that the document has had
                 # before, a builder would take the changed row for the one that it has built.
                 if order_key(given.get(stamp)) > order_key(old.get(stamp)):
                     changed.append(store.encode(given))
-                elif not _same(given, old, stamp):
+                elif not _same(given, old, stamp, store.codec):
                     changed.append(store.encode(given | fresh))
             except InvalidDocument as error:
                 row = f"{store.key} {document[store.key]!r}"
@@ -85,7 +87,8 @@ def synchronize(store: Store, documents: Iterable[Document], delete_missing: boo
     return written
 
 
-def _same(given: Document, stored: Document, stamp: str) -> bool:
+def _same(given: Document, stored: Document, stamp: str, codec: Codec) -> bool:
     ours = [stamp, "_id"] if given.get("_id") is None else [stamp]
     one, other = ({n: doc[n] for n in sorted(doc) if n not in ours} for doc in (given, stored))
-    return to_bson(one) == to_bson(other, fallback=repr)  # Python finds 1 equal to True
+    # As BSON, because Python finds 1 equal to True.
+    return to_bson(one, codec=codec) == to_bson(other, repr, codec)
