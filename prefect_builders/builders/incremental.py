@@ -17,7 +17,8 @@ from prefect_builders.incremental.manifest.identity import Identity, Scope
 from prefect_builders.incremental.manifest.listing import Listing
 from prefect_builders.incremental.moving_query import Query
 from prefect_builders.incremental.plan import Plan
-from prefect_builders.incremental.reads.guard import ConstructorReads, watch_stores
+from prefect_builders.incremental.reads.frozen_query import calling_lines
+from prefect_builders.incremental.reads.store_reads import ConstructorReads, watch_stores
 from prefect_builders.incremental.reads.tracking import undeclared_stores
 from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.documents.values import Document
@@ -119,6 +120,7 @@ class IncrementalBuilder(Builder):
         if not (isinstance(query, Mapping | None) or callable(query)):
             raise ConfigurationError(f"query must be a dict, or a function of now, not {query!r}.")
         check_expires(expires)
+        self.build_made_at = calling_lines()
         if lookups is not None:
             check_lookups(lookups)
         self.target, self.query, self.projection = target, query, projection

@@ -57,7 +57,7 @@ def note_expiry(stamp: Document, moment: datetime | None) -> None:
 def expired_keys(target: Target, now: datetime) -> Iterator[Any]:
     """The keys of the items whose documents have expired, once each, in order."""
     criteria = {PATH: {"$lte": as_stored(now)}, **marks.owned_by(target.owner, State.OK)}
-    field = target._indexed()[0]
+    field = target.item_field
     found = [store.scan(field, [field], criteria, few=True) for store in target.stores()]
     keys = heapq.merge(*(map(target.item_of, documents) for documents in found), key=order_key)
     return (next(same) for _, same in groupby(keys, order_key))

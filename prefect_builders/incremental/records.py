@@ -15,9 +15,19 @@ from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.manifest.ownership import Ownership
 from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.protocol import Plannable
+from prefect_builders.incremental.reads.file_log import FileLog, Generation, has_file_records
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.stores import MemoryStore, Store
+
+
+def whole_fingerprint(builder: Plannable, take_over: bool) -> TemplateFingerprint:
+    """The builder's fingerprint, with the state of the files that its code has read."""
+    fingerprint = builder.build_fingerprint()
+    if not has_file_records(builder):
+        return fingerprint.with_files(Generation())
+    with Records(builder, fingerprint, take_over) as records:
+        return records.fingerprint
 
 
 class Records:
@@ -79,6 +89,9 @@ class Records:
         )
         self.before = self.ownership.own_record()
         owner = self.target.owner = self.before.owner
+        self.file_log = FileLog(builder, owner, self.fingerprint.permit)
+        if self.fingerprint.files is None:
+            self.fingerprint = self.fingerprint.with_files(self.file_log.generation_now())
         self.target.replaced = self.ownership.replaced
         self.target.shared = self.ownership.has_others(owner)
         keys = [source.store.key for source in self.lineage.sources[:1]]
@@ -87,6 +100,8 @@ class Records:
         parts = self.fingerprint.parts_while_running(self.before.parts)
         self.manifest = replace(described, likeness=self.fingerprint.likeness, parts=parts)
         self.manifest = replace(self.manifest, reads=self.fingerprint.versions_while_running())
+        moves = any(callable(source.given_query) for source in self.lineage.sources)
+        self.manifest = replace(self.manifest, query_moves=moves)
         self.manifest = replace(self.manifest, sharing=self.ownership.sharing)
         if self._dates_may_be_of_other_sources():
             self.manifest = replace(self.manifest, compared_with=[])
@@ -138,6 +153,7 @@ class Records:
         """Remove the records of a builder whose documents are now this one's."""
         self._manifests.delete([owner, check_results.PREFIX + owner])
         FailureLog(self.failure_log.store, owner).clear()
+        self.file_log.inherit(owner, self.fingerprint.generation)
 
     def failures(self) -> Iterator[Failure]:
         """In key order. The target's own failure records stand in where the log has no entry."""

@@ -20,6 +20,7 @@ from prefect_builders.engine.run import Run, Setting, logger_of
 from prefect_builders.engine.start import in_stages, start
 from prefect_builders.errors import BuildersError, HeldBack
 from prefect_builders.incremental.manifest.check_results import check_records_on
+from prefect_builders.incremental.reads.frozen_query import refuse_frozen_query
 from prefect_builders.stores import as_store
 from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.watch.listener import Listener
@@ -50,6 +51,8 @@ class BuilderLoop:
         # A retry inside a round would keep all other changes waiting. Later rounds do it instead.
         self._options = replace(options, retries=0)
         self._incremental = is_incremental(builder)
+        if self._incremental:
+            refuse_frozen_query(builder)
         self._pace = Pace(options.retry_delay, follows)
         self._has_caught_up = False
         self._stopped, self._alarm = threading.Event(), threading.Event()
@@ -85,7 +88,7 @@ class BuilderLoop:
                 return True
             idle = not self._alarm.wait(min(left, IDLE_SECONDS)) and left > IDLE_SECONDS
             self._alarm.clear()
-            if idle and any(each.another_run_has_ended() for each in self._carryovers.values()):
+            if idle and any(each.needs_a_round() for each in self._carryovers.values()):
                 self.wake()
         return False
 

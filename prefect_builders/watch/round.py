@@ -19,6 +19,7 @@ from prefect_builders.errors import BuildersError, Superseded
 from prefect_builders.incremental.manifest.record import KEY, SUFFIX, Manifest, read_manifests
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE
 from prefect_builders.stores import Store
+from prefect_builders.watch.alarms import Alarms
 from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.workers import Pool, Supervision, Worker, WorkerContext
 
@@ -43,6 +44,8 @@ class Carryover:
         The code and the queries that the last round put in the manifest.
     seen : tuple
         The target, and the builder's record there as the last round found it.
+    alarms : Alarms
+        What calls for a round although no store has changed.
     item_seconds : float
         What an item took lately.
     peaks : deque
@@ -59,6 +62,7 @@ class Carryover:
     pool_version: str = ""
     recorded: tuple[str, str, bytes] | None = None
     seen: tuple[Store, Manifest] | None = None
+    alarms: Alarms = field(default_factory=Alarms)
     item_seconds: float = math.inf
     peaks: deque[tuple[float, int]] = field(default_factory=deque)
     scans: int = 0
@@ -68,6 +72,10 @@ class Carryover:
         pool, self.pool = self.pool, None
         if pool:
             pool.close()
+
+    def needs_a_round(self) -> bool:
+        """Whether the target may be stale for a reason that no feed of a source tells."""
+        return self.alarms.have_rung() or self.another_run_has_ended()
 
     def another_run_has_ended(self) -> bool:
         """Whether one has since the last round began. It may have written over newer results."""
@@ -149,6 +157,7 @@ class Round(TemplateRun):
     def _plan(self) -> None:
         self._carryover.retries.begin(time.monotonic())
         self._carryover.seen = None
+        self._carryover.alarms = Alarms()
         super()._plan()
         kept, records, reading = self._carryover, self.plan.records, self.plan.reading
         kept.recorded = _definition(records.manifest)
@@ -190,6 +199,7 @@ class Round(TemplateRun):
         if report.slowest:
             self._carryover.item_seconds = LEAST_ITEM_SECONDS + report.slowest[-1].seconds
         if not report.errors:
+            self._carryover.alarms = Alarms.after_round(self.plan.records)
             self._carryover.note_size(self.plan.findings.items - report.gone)
             logged = bool(report.failed) and self.plan.records.lasting
             self._carryover.retries.end(time.monotonic(), logged)

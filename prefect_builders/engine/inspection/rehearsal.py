@@ -17,7 +17,8 @@ from prefect_builders.errors import CodeError
 from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.planner.findings import Work
-from prefect_builders.incremental.reads.guard import only_reading
+from prefect_builders.incremental.reads.active_guard import Guard
+from prefect_builders.incremental.reads.guard import guarded_by
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
 
@@ -50,7 +51,7 @@ class _Rehearsal(Run):
     def _plan(self) -> None:
         self._open_pool()
         self._cleanup.enter_context(discounting_changes(self.builder))
-        with only_reading(self._fingerprint.readable, self.builder):
+        with guarded_by(Guard(self._fingerprint.permit, self.builder)):
             self._cleanup.enter_context(connected(self.builder))
         self.builder.build_target().prepare()
         count = max(
@@ -71,7 +72,7 @@ class _Rehearsal(Run):
             work=work,
             plain=self.builder.build_function().is_plain,
             code=self._fingerprint.code,
-            readable=self._fingerprint.readable,
+            permit=self._fingerprint.permit,
         )
 
     @property

@@ -27,6 +27,7 @@ from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TRIAL_ITEMS
 from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.incremental.planner.findings import Status
+from prefect_builders.incremental.records import whole_fingerprint
 from prefect_builders.pages import pages
 from prefect_builders.workers import Budget, cores
 from prefect_builders.workers.stopper import Stopper
@@ -96,9 +97,10 @@ def _begin(stage: Any, spec: ChunkSpec) -> None:
 
 def _with_the_stores_of_now(stage: Any, spec: TemplateSpec) -> TemplateSpec:
     """Marks and cached results must say what the code read, as `finalize` may never come."""
-    now = stage.build_fingerprint()
+    now = whole_fingerprint(stage, spec.options.take_over)
     hold_back(name_of(stage), [read.store for read in now.reads])
-    return replace(spec, tag=spec.tag._replace(fingerprint=now.digest))
+    tag = spec.tag._replace(fingerprint=now.digest)
+    return replace(spec, tag=tag, permit=now.permit, generation=now.generation)
 
 
 def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[Outcome]:

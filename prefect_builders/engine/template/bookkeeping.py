@@ -28,6 +28,8 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
     """Record who the builder is, make its indexes, and do all that needs no processing."""
     records, findings, target = plan.records, plan.findings, plan.records.target
     target.store.check_as_target()
+    if records.fingerprint.files:
+        records.file_log.begin(records.fingerprint.files)
     if findings.start_over:
         target.clear()
         records.failure_log.clear()
@@ -52,6 +54,13 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
         findings.links_are_whole &= keep(records, expected, plan.tag)
     for keys in pages(findings.needless_failures):
         records.failure_log.remove(keys)
+
+
+def warn_of_changed_files(plan: Planned) -> None:
+    if len(plan.findings.work) and (files := plan.records.file_log.generation_now()).changed:
+        builder = plan.records.builder
+        message = "%s changed while %s was reading it, so the next run rebuilds everything."
+        builder.logger.warning(message, files.changed_files, builder.name)
 
 
 def remove_leftovers(plan: Planned, keys: Iterable[Any], holding: bool = False) -> Counts:

@@ -9,7 +9,7 @@ from typing import Any
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.template.planning import planned
-from prefect_builders.incremental import marks
+from prefect_builders.incremental import expiry, marks
 from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.values import Document, order_key
@@ -25,6 +25,8 @@ class ItemsInHand:
         """Documents with no mark are among them, as nothing says what code built those."""
         with planned(builder, Options()) as plan:
             findings, mark = plan.findings, marks.new_mark(plan.tag, builder.version)
+            if builder.expires is not None:  # it is not asked here, so the next run has to ask it
+                expiry.note_expiry(mark, expiry.as_stored(plan.records.now))
             builder.total = len(findings.work) + len(findings.kept)
             for some in grouper(chain(findings.work, findings.kept), builder.chunk_size):
                 for key, stamp, item, _ in plan.records.lineage.read([each[::2] for each in some]):

@@ -25,7 +25,9 @@ from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.errors import RetryLater, StoreError
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.plan import show_key
-from prefect_builders.incremental.reads.guard import only_reading
+from prefect_builders.incremental.reads.active_guard import Guard, under
+from prefect_builders.incremental.reads.file_log import FileLog
+from prefect_builders.incremental.reads.guard import guarded_by
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.store import LocalStore
 from prefect_builders.workers import WorkerContext, cores
@@ -38,11 +40,16 @@ class TemplateJob:
 
     def __init__(self, context: WorkerContext, assignment: Assignment) -> None:
         self.context, self.assignment, self.spec = context, assignment, assignment.spec
-        self.builder: TemplateBuilder = context.connected_payload(connected)
+        self._guard = Guard(self.spec.permit, context.payload)
+        with guarded_by(self._guard):
+            self.builder: TemplateBuilder = context.connected_payload(connected)
+        self._file_log = FileLog(self.builder, self.spec.tag.owner, self.spec.permit)
         # A worker's chunks of one run share a lineage, and so the documents that it has looked up.
         last = context.job
         same_run = isinstance(last, TemplateJob) and last.spec.tag == self.spec.tag
         lineage: Lineage = last._lineage if same_run else self.builder.build_lineage()
+        if self.spec.now:
+            lineage.set_time(self.spec.now)
         self._lineage: Lineage = lineage
         self._writer = writer = ResultWriter(self.builder, lineage, self.spec, self._notify)
         self._reader = ItemReader(self.builder, lineage, self.spec.work, writer.note_gone)
@@ -71,21 +78,25 @@ class TemplateJob:
             size = limits.CROWDED_BATCH
         # SQLite gives up the GIL at every row, so a write beside other work slows both.
         in_turn = crowded or isinstance(store, LocalStore)
-        write = self._store_if_proved
+        write = self._record_and_store
         return Outbox(write, size, self.write_seconds, threaded=threaded, in_turn=in_turn)
-
-    def _store_if_proved(self, results: Sequence[ItemResult]) -> None:
-        prove_late_imports()
-        self._store(results)
 
     def _notify(self, progress: Progress) -> None:
         self.context.notify(progress)
+
+    def _record_and_store(self, results: Sequence[ItemResult]) -> None:
+        """What the results were read from goes first, or a kill could leave them untraceable."""
+        self._guard.raise_if_refused()
+        with under(None):  # the builder's own `update_targets` may read its target
+            prove_late_imports()
+            self._file_log.record(self.spec.generation)
+            self._store(results)
 
     def _store(self, results: Sequence[ItemResult]) -> None:
         self._writer.store(results)
 
     def advance(self) -> bool:
-        with only_reading(self.spec.readable, self.builder), self._outbox:
+        with guarded_by(self._guard), self._outbox:
             return next(self._steps, True)
 
     def write(self) -> None:

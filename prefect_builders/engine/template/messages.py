@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from prefect_builders.engine.chunk import ChunkSpec
@@ -12,6 +13,7 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.planner.findings import Work
+from prefect_builders.incremental.reads.active_guard import Permit
 from prefect_builders.incremental.target.keyed import Output
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.workers.faults import headline, user_traceback
@@ -29,8 +31,10 @@ class TemplateSpec(ChunkSpec):
         As in `Outcome`, from earlier attempts.
     shared_target, lasting_records : bool
         `Target.shared` and `Records.lasting`.
-    code, readable
+    code, permit, generation
         As in `TemplateFingerprint`.
+    now : datetime, optional
+        `Records.now`.
     may_be_repeated : bool
         Whether it may be started again with no word of what was written, as Dask does when one
         of its workers dies. What has the tag is then skipped.
@@ -47,7 +51,9 @@ class TemplateSpec(ChunkSpec):
     shared_target: bool = False
     lasting_records: bool = True
     code: str = ""
-    readable: Sequence[str] = ()
+    permit: Permit = field(default_factory=Permit, repr=False)
+    generation: str = ""
+    now: datetime | None = None
     may_be_repeated: bool = False
     plain: bool = True
     calls_afresh: bool = False

@@ -27,12 +27,14 @@ from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.manifest.shown_values import shown_values
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner.findings import Status, Work
-from prefect_builders.incremental.reads.guard import only_reading
+from prefect_builders.incremental.reads.active_guard import Guard
+from prefect_builders.incremental.reads.guard import guarded_by
 from prefect_builders.incremental.reads.tracking import (
     TemplateFingerprint,
     drop_outdated_copies,
     versions_after,
 )
+from prefect_builders.incremental.records import whole_fingerprint
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.target.leftovers import too_many_removals
 from prefect_builders.incremental.target.live_view import LiveView
@@ -118,13 +120,13 @@ class TemplateRun(Run):
 
     def _load_builder(self) -> TemplateFingerprint:
         builder = self.builder
-        fingerprint: TemplateFingerprint = builder.build_fingerprint()
+        fingerprint = whole_fingerprint(builder, self.options.take_over)
         self.fingerprint = fingerprint
         hold_back(self.name, [read.store for read in fingerprint.reads])
         drop_outdated_copies(builder, fingerprint)
         self._open_pool()
         self._cleanup.enter_context(discounting_changes(builder))
-        with only_reading(fingerprint.readable, builder):
+        with guarded_by(Guard(fingerprint.permit, builder)):
             self._cleanup.enter_context(connected(builder))
         return fingerprint
 
@@ -188,7 +190,9 @@ class TemplateRun(Run):
             shared_target=self.plan.records.target.shared,
             lasting_records=self.plan.records.lasting,
             code=self.plan.records.fingerprint.code,
-            readable=self.plan.records.fingerprint.readable,
+            permit=self.plan.records.fingerprint.permit,
+            generation=self.plan.records.fingerprint.generation,
+            now=self.plan.records.now,
             may_be_repeated=self.setting.remote,
             plain=self.builder.build_function().is_plain,
             calls_afresh=self.plan.options.full,
@@ -229,6 +233,7 @@ class TemplateRun(Run):
                 self.counts += bookkeeping.find_overwritten(self.plan)
             self._check_and_remove_leftovers()
         self._writing.close()
+        bookkeeping.warn_of_changed_files(self.plan)
         if self.plan.options.full and not self._cut_short:
             self.plan.full_run.end()
         self._record_the_run()

@@ -18,6 +18,9 @@ from prefect_builders.incremental.fingerprint.definitions import of_file
 from prefect_builders.incremental.fingerprint.origins import distribution_of, find
 from prefect_builders.incremental.fingerprint.plain import hashed
 
+CLOCK, OWN_CLIENTS = "clock", "pymongo"
+"""In `untracked`, they say that the time, or what the code's own clients read, decides nothing."""
+
 
 @dataclass
 class Tracked:
@@ -37,11 +40,17 @@ class Tracked:
 
 
 def untracked_by(builder: Any) -> frozenset[str]:
-    return frozenset(_listed(builder, "untracked", (str,), 'names, such as ["headers"]'))
+    """The names in `untracked`, without its paths."""
+    return frozenset(entry for entry in untracked_entries(builder) if isinstance(entry, str))
+
+
+def untracked_entries(builder: Any) -> list[Any]:
+    example = 'names and files, such as ["headers", Path("token.json")]'
+    return _listed(builder, "untracked", (str, os.PathLike), example)
 
 
 def check_untracked(names: Set[str], known: Set[str]) -> None:
-    for name in sorted(names - known):
+    for name in sorted(names - known - {CLOCK, OWN_CLIENTS}):
         close = difflib.get_close_matches(name, sorted(filter(str.isidentifier, known)), 1)
         raise ConfigurationError(
             f"untracked names {name!r}, but the builder has no such parameter or attribute, and "

@@ -62,6 +62,8 @@ class Manifest:
         The identities of its stores.
     queries : bytes
         The query on each source, as BSON. Empty if they are very large.
+    query_moves : bool
+        Whether a query is a function of the time. `queries` then has its `declared_query`.
     keys : list of str
         The key fields of the sources and of the target, and how items relate to documents.
     compared_with : list of str
@@ -102,6 +104,7 @@ class Manifest:
     sources: list[str] = field(default_factory=list)
     target: str = ""
     queries: bytes = b""
+    query_moves: bool = False
     keys: list[str] = field(default_factory=list)
     compared_with: list[str] = field(default_factory=list)
     fingerprint: str = ""

@@ -119,6 +119,7 @@ class ForeignDocuments:
         mine, queries = self._records.manifest, record.recorded_queries()
         if (
             not queries
+            or record.query_moves
             or record.part_of
             or (record.sources, record.keys) != (mine.sources, mine.keys)
         ):

@@ -1,1 +1,1 @@
-"""Undeclared reads: the stores that a template's own code reads, which count in its fingerprint."""
+"""What a template's own code reads beside its items: stores, files and the clock."""

@@ -1,16 +1,23 @@
-"""Emptying what earlier runs in this process have kept, as it may come from an outdated store."""
+"""Emptying what earlier runs in this process have kept, as it may come from outdated input."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
+from itertools import chain
 from types import CellType
 from typing import Any
 
-from prefect_builders.incremental.fingerprint.changes import MISSING, Slot
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint.changes import MISSING, Slot, authors_of
 from prefect_builders.incremental.fingerprint.declarations import untracked_by
 from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.reads.files_read import (
+    any_file_was_read,
+    files_read_by,
+    files_read_under,
+)
 
 
 def forget_kept_values(builder: Any) -> list[str]:
@@ -30,12 +37,53 @@ def forget_kept_values(builder: Any) -> list[str]:
     return stuck
 
 
+def drop_outdated_files(builder: Any) -> None:
+    """Before a run, see that the builder holds nothing from an earlier state of a file."""
+    if not any_file_was_read():
+        return
+    files = files_read_by(builder)
+    # It may use a cache that another builder has filled, and so never open the file itself.
+    walk = Walk(builder, {}, untracked_by(builder))
+    authors = [authors_of(slot, present) for slot, present, _ in walk.readings.values()]
+    files.add(files_read_under(chain.from_iterable(authors)))
+    changed = next((each for each in files.versions() if not each.is_current()), None)
+    if changed:
+        forget_or_refuse(builder, changed.path)
+        files.forget()
+
+
+def forget_or_refuse(builder: Any, changed: str) -> None:
+    """Empty the builder's kept values, because the store or file with this name has changed."""
+    if stuck := forget_kept_values(builder):
+        raise ConfigurationError(
+            f"{changed} has changed since an earlier run of {builder.name}, which left something "
+            f"in {stuck[0]!r} that may come from it. Run it in a new process. If {stuck[0]!r} "
+            f'decides no result, give untracked=["{stuck[0]}"].'
+        )
+
+
+def has_caches(walk: Walk) -> bool:
+    return any(_cached_function(slot.value) for slot, _, _ in walk.readings.values())
+
+
+def clear_caches(builder: Any) -> None:
+    for slot, _, _ in Walk(builder, {}, untracked_by(builder)).readings.values():
+        _clear_cache(slot.value)
+
+
 def _clear_cache(value: Any) -> None:
-    """That of a function under `functools.lru_cache`, which may be a method or a property."""
+    if function := _cached_function(value):
+        function.cache_clear()
+
+
+def _cached_function(value: Any) -> Any:
+    """The function under `functools.lru_cache`, if the value is one, or a property of one."""
     inner: Any = value.fget if isinstance(value, property) else value
     inner = inner.__func__ if isinstance(inner, staticmethod | classmethod) else inner
-    if hasattr(type(inner), "cache_clear") or "cache_clear" in getattr(inner, "__dict__", ()):
-        inner.cache_clear()
+    is_cached = hasattr(type(inner), "cache_clear") or "cache_clear" in getattr(
+        inner, "__dict__", ()
+    )
+    return inner if is_cached else None
 
 
 def _emptied(value: Any, look_inside: bool = True) -> Iterator[Any]:

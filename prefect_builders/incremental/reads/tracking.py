@@ -6,18 +6,28 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.fingerprint.changes import Slot
 from prefect_builders.incremental.fingerprint.declarations import untracked_by
+from prefect_builders.incremental.fingerprint.homes import homes_of
+from prefect_builders.incremental.fingerprint.origins import folders_of
 from prefect_builders.incremental.fingerprint.parts import LENGTH, Fingerprint, fingerprint_of
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.walk import COMPUTED_IMPORTS, Walk
 from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.manifest import record as manifest
-from prefect_builders.incremental.reads.kept_values import forget_kept_values
+from prefect_builders.incremental.reads.active_guard import Permit, code_name
+from prefect_builders.incremental.reads.clock import refuse_undeclared_clock
+from prefect_builders.incremental.reads.file_log import Generation
+from prefect_builders.incremental.reads.kept_values import (
+    drop_outdated_files,
+    forget_or_refuse,
+    has_caches,
+)
 from prefect_builders.incremental.reads.uses import stores_exempt, stores_read
 from prefect_builders.incremental.reads.versions import Version, has_changed, version_of
 from prefect_builders.stores import Store, as_store
@@ -25,6 +35,7 @@ from prefect_builders.stores.documents.codec_options import choices_in
 from prefect_builders.stores.documents.values import Document
 
 PART, MIXED = manifest.STORE_PART, "mixed"
+FILES_PART, EXPIRES_PART = "files that it reads", "setting expires"
 _seen = defaultdict[str, set[str]](set)
 """The digests that each store has had in this process's runs, by its identity."""
 
@@ -39,7 +50,7 @@ class Read(NamedTuple):
 
 @dataclass(frozen=True)
 class TemplateFingerprint(Fingerprint):
-    """`digest` changes with the stores in `reads`, and `code` is what it would be without them."""
+    """`digest` changes with the stores in `reads` and with `files`. `code` is without them."""
 
     code: str
     likeness: str = field(compare=False)
@@ -49,11 +60,33 @@ class TemplateFingerprint(Fingerprint):
     the builder looks into, and the queries of its look-ups.
     """
     reads: list[Read] = field(compare=False)
-    readable: tuple[str, ...] = field(compare=False)
-    """The identities of those stores, and of the untracked ones."""
+    permit: Permit = field(compare=False)
+    files: Generation | None = field(default=None, compare=False)
+    """The state of the files that it reads. It is None until `Records` knows who the builder is."""
+
+    @property
+    def generation(self) -> str:
+        """The name under which the files that the code reads are recorded."""
+        return self.files.name if self.files else ""
+
+    def with_files(self, files: Generation) -> TemplateFingerprint:
+        if not files.name:
+            return replace(self, files=files)
+        digest = hashed([self.digest, files.name], LENGTH)
+        parts = {**self.parts, FILES_PART: files.name}
+        return replace(self, digest=digest, parts=parts, files=files)
 
     def reads_changed(self, recorded_parts: list[list[str]]) -> bool:
-        """Whether a store is known to have changed since a manifest recorded these parts."""
+        """Whether a store, a file or `expires` has changed since a manifest recorded these parts.
+
+        No result can be kept then, whatever the user knows of an edit to the code.
+        """
+        recorded = {pair[0]: pair[1] for pair in recorded_parts}
+        if any(recorded.get(name) != self.parts.get(name) for name in (FILES_PART, EXPIRES_PART)):
+            return True
+        return self._stores_changed(recorded_parts)
+
+    def _stores_changed(self, recorded_parts: list[list[str]]) -> bool:
         was = {name: digest for name, digest in recorded_parts if name.startswith(PART)}
         now = {name: digest for name, digest in self.parts.items() if name.startswith(PART)}
         # Under a new name in the code, a store is known only by its content.
@@ -66,7 +99,7 @@ class TemplateFingerprint(Fingerprint):
 
         Once documents may come from two states of a store, its digest is one that no state has.
         """
-        mixed = self.reads_changed(recorded_parts)
+        mixed = self._stores_changed(recorded_parts)
         now = {n: MIXED if mixed else d for n, d in self.parts.items() if n.startswith(PART)}
         was = {pair[0]: pair[1] for pair in recorded_parts}
         return [list(pair) for pair in (was | now).items()]
@@ -75,6 +108,11 @@ class TemplateFingerprint(Fingerprint):
         return [asdict(replace(read.version, in_use=True)) for read in self.reads]
 
     def advice(self) -> Iterator[str]:
+        if self.files and self.files.changed:
+            yield (
+                f"its code reads {self.files.changed_files}, where a change rebuilds everything. A "
+                f"file that decides no result goes in untracked=[Path({self.files.changed[0]!r})]."
+            )
         for name, store, _ in self.reads:
             exempt = f' If it decides no result, give untracked=["{name}"].' * bool(name)
             yield (
@@ -88,6 +126,7 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
     walk = Walk(builder, settings, untracked_by(builder))
     code, exempt = fingerprint_of(walk), {as_store(s).identity for s in stores_exempt(walk)}
     _refuse_unseen_modules(walk, code)
+    refuse_undeclared_clock(walk)
     stores = {
         store.identity: (name, store)
         for name, given in _stores(walk)
@@ -106,12 +145,26 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
             digests.append(walk.read(Slot(None, "", choices)).digest)
     read_parts = {label: hashed(digests, LENGTH) for label, digests in sorted(parts.items())}
     digest = hashed([code.digest, *read_parts.values()], LENGTH) if reads else code.digest
-    all_parts, readable = {**code.parts, **read_parts}, (*stores, *exempt)
+    all_parts = {**code.parts, **read_parts}
+    permit = _permit(walk, (*stores, *exempt))
     lookups = lookups_of(builder).values()
     looked_up = [as_store(lookup.store).identity for lookup in lookups]
     looked_up += [marks.content_digest(dict(each.query), ()) for each in lookups if each.query]
     likeness = hashed([[(s.digest, s.links) for s in walk.steps], looked_up, list(stores)], LENGTH)
-    return TemplateFingerprint(digest, all_parts, code.digest, likeness, reads, readable)
+    return TemplateFingerprint(digest, all_parts, code.digest, likeness, reads, permit)
+
+
+def _permit(walk: Walk, stores: tuple[str, ...]) -> Permit:
+    functions = [node for node in walk.nodes if isinstance(node, FunctionType)]
+    home = next(filter(walk.origins.is_users, homes_of(walk.builder)), None)
+    folders = list(folders_of(home)) if home else []
+    return Permit(
+        stores=stores,
+        functions=tuple(code_name(function.__code__) for function in functions),
+        folder=folders[0] if folders else "",
+        project=folders[-1] if folders else "",
+        has_caches=has_caches(walk),
+    )
 
 
 def _refuse_unseen_modules(walk: Walk, code: Fingerprint) -> None:
@@ -157,7 +210,8 @@ def _recorded_versions(builder: Any) -> dict[str, Version]:
 
 
 def drop_outdated_copies(builder: Any, fingerprint: TemplateFingerprint) -> None:
-    """Before a run, see that the builder holds nothing from an earlier state of a store."""
+    """Before a run, see that the builder holds nothing from an earlier state of its inputs."""
+    drop_outdated_files(builder)
     loaded = _constructor_reads(builder)
     in_constructor = {as_store(store).identity for store in loaded.values()}
     for _, store, version in fingerprint.reads:
@@ -170,12 +224,8 @@ def drop_outdated_copies(builder: Any, fingerprint: TemplateFingerprint) -> None
                 "the builder again, read the store in connect(), or declare a Lookup."
             )
     changed = [read.store for read in fingerprint.reads if len(_seen[read.version.store]) > 1]
-    if changed and (stuck := forget_kept_values(builder)):
-        raise ConfigurationError(
-            f"{changed[0].name} has changed since an earlier run of {builder.name}, which left "
-            f"something in {stuck[0]!r} that may come from it. Run it in a new process, or declare "
-            f'a Lookup. If {stuck[0]!r} decides no result, give untracked=["{stuck[0]}"].'
-        )
+    if changed:
+        forget_or_refuse(builder, changed[0].name)
 
 
 def versions_after(builder: Any, fingerprint: TemplateFingerprint, run: str) -> list[Document]:

@@ -111,6 +111,11 @@ class Target:
         """The items' documents, each with its item's key. They are whole unless given `fields`."""
         return ((self.key_of(doc), doc) for doc, _ in self.store.fetch(keys, None, fields))
 
+    @property
+    def item_field(self) -> str:
+        """The field in which a document has the key of its item."""
+        return self._indexed()[0]
+
     def item_of(self, document: Document) -> Any:
         """The key of the item that a document belongs to."""
         return get_path(document, self._indexed()[0])

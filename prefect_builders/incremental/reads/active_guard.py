@@ -1,0 +1,136 @@
+"""Which builder's code a thread is running, so that its reads can be charged to that builder."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint.declarations import untracked_by
+from prefect_builders.incremental.fingerprint.homes import homes_of
+from prefect_builders.incremental.fingerprint.origins import Origins
+from prefect_builders.incremental.reads.declared import declared_paths
+from prefect_builders.incremental.reads.files_read import files_read_by
+
+OUR_MODULES = "prefect_builders."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Permit:
+    """What the fingerprint found out about a builder's code, for the processes that run it.
+
+    Attributes
+    ----------
+    stores : tuple of str
+        The identities of the stores that the code may read: tracked ones, and untracked ones.
+    functions : tuple of str
+        The `code_name` of each function that the builder reaches.
+    folder, project : str
+        The folder of the file that defines the builder, and the top folder of its project.
+    has_caches : bool
+        Whether any of the functions is under one of `functools`' caches.
+    """
+
+    stores: tuple[str, ...] = ()
+    functions: tuple[str, ...] = ()
+    folder: str = ""
+    project: str = ""
+    has_caches: bool = False
+
+
+class Refused(BaseException):
+    """Not an `Exception`, so that the user's code cannot swallow it and go on with a default."""
+
+
+class Guard:
+    """Watches what one builder's code reads in this process."""
+
+    def __init__(self, permit: Permit, builder: Any) -> None:
+        self.permit, self.builder = permit, builder
+        self.untracked = untracked_by(builder)
+        self.origins = Origins(homes_of(builder), self.untracked)
+        self.files = files_read_by(builder)
+        self.working_directory = Path.cwd()
+        self.declared_paths = declared_paths(builder)
+        self.allowed_stores: dict[int, Any] = {}
+        self._refusal = ""
+
+    def refuse(self, message: str) -> None:
+        """Stop the builder. No result is written from now on."""
+        self._refusal = self._refusal or message
+        # Ending a thread that the user's code started could leave that code waiting for ever.
+        if _guard.get(None) is self:
+            raise Refused
+
+    def raise_if_refused(self) -> None:
+        if self._refusal:
+            raise ConfigurationError(self._refusal) from None
+
+
+_guard: ContextVar[Guard | None] = ContextVar("guard")
+active_guards: list[Guard] = []
+"""The guards of the builders whose code is running in this process now."""
+started_for: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
+"""The threads that a builder's code has started, each with the `id` of that builder."""
+
+
+def current_guard() -> Guard | None:
+    """The guard of the builder that this thread is working for, if any."""
+    if not active_guards:
+        return None
+    try:
+        guard = _guard.get()
+    except LookupError:
+        return _guard_of_users_thread()
+    return guard if guard in active_guards else None
+
+
+@contextmanager
+def under(guard: Guard | None) -> Iterator[None]:
+    """Charge this thread's reads to the guard. With None, they decide no result."""
+    token = _guard.set(guard)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
+def _guard_of_users_thread() -> Guard | None:
+    """A thread works for the builder that started it, or else for the one whose code it runs."""
+    thread, guards = threading.current_thread(), list(active_guards)
+    for guard in guards:
+        if started_for.get(thread) == id(guard.builder):
+            return guard
+    if thread is threading.main_thread():
+        return None
+    running = set()
+    for frame in frames_from(sys._getframe()):
+        if not module_of(frame).startswith(OUR_MODULES):
+            running.add(code_name(frame.f_code))
+        elif frame.f_globals["__package__"] != __package__:
+            return None  # The engine has called it, for example as a check.
+    return next((guard for guard in guards if running.intersection(guard.permit.functions)), None)
+
+
+def code_name(code: CodeType) -> str:
+    """A name for a function's code that is the same in a worker."""
+    return f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frame, and then its callers."""
+    while frame:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,140 @@
+"""Where the readings of the clock go in some code, through its variables and attributes.
+
+Python raises no event when the clock is read, so this follows the syntax. A reading is harmless
+only where that is plain: it is logged, or it is set against another reading to time something.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prefect_builders.incremental.reads.clock_functions import imported_in, is_clock, resolved
+
+LOG_CALLS = frozenset(
+    {"debug", "info", "warning", "warn", "error", "exception", "critical", "log", "print", "sleep"}
+)
+"""As a statement, a call of one of these puts nothing into a result."""
+
+Variable = tuple[int, str]
+"""A name in one piece of code, or an attribute of any object, for which the number is 0."""
+
+
+class ClockFlow:
+    """Add each piece of code, and then ask about the readings."""
+
+    def __init__(self) -> None:
+        self._readings: set[ast.AST] = set()
+        self._parents: dict[ast.AST, ast.AST] = {}
+        self._variables: dict[ast.AST, Variable] = {}
+        self._loads = defaultdict[Variable, list[ast.expr]](list)
+        self._values = defaultdict[Variable, list[ast.expr]](list)
+        self._harmless: set[ast.AST] = set()
+
+    def add(self, tree: ast.AST, scope: Mapping[str, Any], decides: bool = True) -> list[ast.Call]:
+        """Return the code's readings. Unless it `decides` results, all that it does is harmless."""
+        scope, readings = {**scope, **imported_in(tree)}, []
+        nodes = list(ast.walk(tree))
+        for node in nodes:
+            self._parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
+            if isinstance(node, ast.Call) and is_clock(resolved(node.func, scope), node.args):
+                readings.append(node)
+            elif isinstance(node, ast.Name | ast.Attribute):
+                variable = (id(tree), node.id) if isinstance(node, ast.Name) else (0, node.attr)
+                self._variables[node] = variable
+                if isinstance(node.ctx, ast.Load):
+                    self._loads[variable].append(node)
+        for node in nodes:
+            for target, value in _assigned_by(node):
+                if target in self._variables:
+                    self._values[self._variables[target]].append(value)
+        self._readings.update(readings)
+        self._harmless.update(() if decides else nodes)
+        return readings
+
+    def may_decide(self, node: ast.AST, seen: set[Variable]) -> bool:
+        """Whether the value of an expression may get into a result, or choose one."""
+        while node not in self._harmless and (parent := self._parents.get(node)):
+            if self._is_timing(parent) or _is_logging(parent):
+                return False
+            statement = self._parents[parent] if isinstance(parent, ast.Tuple) else parent
+            targets = [target for target, value in _assigned_by(statement) if value is node]
+            if any(self._variable_may_decide(target, seen) for target in targets):
+                return True
+            if isinstance(parent, ast.Lambda):
+                return True
+            if targets and isinstance(statement, ast.stmt):
+                return False
+            if isinstance(parent, ast.stmt):
+                return True
+            node = parent
+        return False
+
+    def _variable_may_decide(self, target: ast.expr, seen: set[Variable]) -> bool:
+        variable = self._variables.get(target)
+        if not variable or not self._loads[variable]:  # it is left for other code to find
+            return True
+        if variable in seen:
+            return False
+        seen.add(variable)
+        return any(self.may_decide(load, seen) for load in self._loads[variable])
+
+    def _is_timing(self, node: ast.AST) -> bool:
+        """Whether it subtracts or compares readings, so that the date cancels out."""
+        match node:
+            case ast.BinOp(left, ast.Sub(), right) | ast.Compare(left, _, [right]):
+                return self._is_moment(left, ()) and self._is_moment(right, ())
+        return False
+
+    def _is_moment(self, node: ast.AST, seen: tuple[Variable, ...]) -> bool:
+        """Whether the expression is a reading, give or take some amount."""
+        match node:
+            case ast.Call(ast.Attribute(moment, "timestamp")) | ast.NamedExpr(_, moment):
+                return self._is_moment(moment, seen)
+            case ast.BinOp(left, ast.Add(), right):
+                return self._is_moment(left, seen) != self._is_moment(right, seen)
+            case ast.BinOp(left, ast.Sub(), right):
+                return self._is_moment(left, seen) and not self._is_moment(right, seen)
+        variable = self._variables.get(node)
+        if not variable or variable in seen:
+            return node in self._readings
+        values = [each for each in self._values[variable] if not isinstance(each, ast.Constant)]
+        return bool(values) and all(self._is_moment(each, (*seen, variable)) for each in values)
+
+    def comes_from_the_clock(self, expression: ast.AST, seen: set[Variable]) -> bool:
+        """Whether a reading is in the expression, or in a variable or a function that it uses."""
+        for node in ast.walk(expression):
+            if node in self._readings:
+                return True
+            if (variable := self._variables.get(node)) and variable not in seen:
+                seen.add(variable)
+                if any(self.comes_from_the_clock(each, seen) for each in self._values[variable]):
+                    return True
+        return False
+
+    def follow_calls(self, module: ast.Module) -> None:
+        """Let the name of each function in the module stand for what that function returns."""
+        for function in ast.walk(module):
+            if isinstance(function, ast.FunctionDef):
+                returns = [node for node in ast.walk(function) if isinstance(node, ast.Return)]
+                self._values[id(module), function.name] += [r.value for r in returns if r.value]
+
+
+def _assigned_by(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """The targets of an assignment, each with the value that it gets."""
+    match node:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            yield from zip(targets, values, strict=True)
+        case ast.Assign(targets, value):
+            yield from ((target, value) for target in targets)
+        case ast.AnnAssign(target, _, ast.expr() as value) | ast.NamedExpr(target, value):
+            yield target, value
+
+
+def _is_logging(node: ast.AST) -> bool:
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(_, name) | ast.Name(name))):
+            return name in LOG_CALLS
+    return isinstance(node, ast.Raise)

@@ -1,0 +1,25 @@
+"""The files and folders that a builder names in `track` and `untracked`. They are not observed."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from prefect_builders.incremental.fingerprint.declarations import tracked_entries, untracked_entries
+
+
+def untracked_paths(builder: Any) -> list[Path]:
+    paths = (entry for entry in untracked_entries(builder) if isinstance(entry, os.PathLike))
+    return [Path(path).expanduser().absolute() for path in paths]
+
+
+def declared_paths(builder: Any) -> list[Path]:
+    """A tracked path counts in the fingerprint already. Text that names a module is no path."""
+    entries = tracked_entries(builder)
+    tracked = [Path(entry).expanduser().absolute() for entry in entries if _is_a_path(entry)]
+    return [*tracked, *untracked_paths(builder)]
+
+
+def _is_a_path(entry: str | os.PathLike[str]) -> bool:
+    return not isinstance(entry, str) or os.sep in entry or Path(entry).is_file()

@@ -1,0 +1,161 @@
+"""The files that a builder's code has read in this process.
+
+They are remembered from run to run, because the code may keep what it read and never open the
+file again.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from prefect_builders.incremental.reads.file_versions import (
+    MISSING,
+    UNSTEADY,
+    FileVersion,
+    Look,
+    signature_now,
+    version_now,
+)
+from prefect_builders.stores import as_store
+
+
+class News(NamedTuple):
+    """The versions to record, and the recorded ones that proved to be the code's own output."""
+
+    read: list[FileVersion]
+    withdrawn: list[FileVersion]
+
+
+class FilesRead:
+    """Any thread may use it.
+
+    Attributes
+    ----------
+    has_seen_caches_fill : bool
+        Whether the builder's `functools` caches have been emptied, so that all that they hold was
+        read under its guard.
+    """
+
+    def __init__(self) -> None:
+        self.has_seen_caches_fill = False
+        self._lock = threading.RLock()
+        self._versions: dict[str, dict[tuple[Look, str], FileVersion]] = {}
+        """By path, and then by look and digest, with the latest last."""
+        self._scratch: set[str] = set()
+        """The files and folders that the code made without looking for them first."""
+        self._opened: dict[str, str] = {}
+        """The signature that each file had when it was opened, since the last `take_news`."""
+        self._news = News([], [])
+        self._recorded_for: Any = None
+
+    def __len__(self) -> int:
+        return len(self._versions)
+
+    def versions(self) -> list[FileVersion]:
+        with self._lock:
+            return [each for versions in self._versions.values() for each in versions.values()]
+
+    def note_look(self, path: str, look: Look) -> None:
+        """Note what the path holds, just before the code finds that out."""
+        with self._lock:
+            if self._is_scratch(path):
+                return
+            if look is Look.CONTENT:
+                self._opened.setdefault(path, signature_now(path))
+            earlier = [each for each in self._versions.get(path, {}).values() if each.look is look]
+            self.add([version_now(path, look, earlier[-1] if earlier else None)])
+
+    def add(self, versions: Iterable[FileVersion]) -> None:
+        with self._lock:
+            for version in versions:
+                known = self._versions.setdefault(version.path, {})
+                if not known.pop((version.look, version.digest), None):
+                    self._news.read.append(version)
+                known[version.look, version.digest] = version
+
+    def note_write(self, path: str) -> None:
+        """A file that the code writes before it reads it is no input. Nor is one's absence."""
+        with self._lock:
+            if path in self._versions:
+                self.note_creation(path)
+            elif not self._is_scratch(path):
+                self._scratch.add(path)
+
+    def note_creation(self, path: str) -> None:
+        """The code makes what it found missing, such as a cache. Later reads of that count."""
+        with self._lock:
+            versions = self._versions.get(path, {}).values()
+            if all(version.digest == MISSING for version in versions):
+                self._withdraw(path)
+
+    def note_removal(self, path: str) -> None:
+        """What the code deletes, no later run could read."""
+        with self._lock:
+            self._scratch.discard(path)
+            self._withdraw(path)
+
+    def note_folder_removal(self, folder: str) -> None:
+        with self._lock:
+            inside = [path for path in self._versions if path.startswith(folder + os.sep)]
+            for path in (folder, *inside):
+                self.note_removal(path)
+            self._scratch.add(folder)  # it is still to be listed, emptied and then removed
+
+    def _withdraw(self, path: str) -> None:
+        self._opened.pop(path, None)
+        self._news.withdrawn.extend(self._versions.pop(path, {}).values())
+
+    def _is_scratch(self, path: str) -> bool:
+        while self._scratch and path:
+            if path in self._scratch:
+                return True
+            path = path.rpartition(os.sep)[0]
+        return False
+
+    def take_news(self, recorded_for: Any) -> News:
+        """What is not recorded yet. For another `recorded_for` than last time, that is all."""
+        with self._lock:
+            for path, signature in self._opened.items():
+                if signature_now(path) != signature:
+                    self.add([FileVersion(path, Look.CONTENT, UNSTEADY)])
+            read, withdrawn = self._news
+            if recorded_for != self._recorded_for:
+                read = self.versions()
+            self._opened, self._news, self._recorded_for = {}, News([], []), recorded_for
+            return News([each for each in read if self._holds(each)], withdrawn)
+
+    def _holds(self, version: FileVersion) -> bool:
+        return (version.look, version.digest) in self._versions.get(version.path, {})
+
+    def start_over(self) -> None:
+        """Treat everything as unrecorded, as for a new run or after a failed write."""
+        with self._lock:
+            self._recorded_for = None
+
+    def forget(self) -> None:
+        """The code keeps nothing of these files any more."""
+        with self._lock:
+            self._versions, self._scratch, self._opened = {}, set(), {}
+            self._news = News([], [])
+
+
+_by_builder: dict[tuple[str, str], FilesRead] = {}
+
+
+def files_read_by(builder: Any) -> FilesRead:
+    """A builder that is made again has the same ones, since its module's caches live on."""
+    return _by_builder.setdefault((builder.name, as_store(builder.target).identity), FilesRead())
+
+
+def files_read_under(names: Iterable[str]) -> list[FileVersion]:
+    """What the builders with these names have read, whatever their targets."""
+    wanted = set(names)
+    found = [files for (name, _), files in list(_by_builder.items()) if name in wanted]
+    return [version for files in found for version in files.versions()]
+
+
+def any_file_was_read() -> bool:
+    return any(map(len, list(_by_builder.values())))

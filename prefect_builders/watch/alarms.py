@@ -1,0 +1,43 @@
+"""What makes a watched builder stale with no write to any store: time, and the files it reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from prefect_builders.incremental import present
+from prefect_builders.incremental.changes.window import next_crossing
+from prefect_builders.incremental.expiry import next_expiry
+from prefect_builders.incremental.reads.file_versions import FileVersion, version_now
+from prefect_builders.incremental.records import Records
+from prefect_builders.watch.pace import QUIET_SECONDS
+
+HORIZON = timedelta(seconds=QUIET_SECONDS)
+"""By then there is another round anyway, which looks further ahead."""
+
+
+@dataclass
+class Alarms:
+    """`due` is when a document next expires, or a moving query next takes in or lets go of one."""
+
+    due: datetime | None = None
+    files: list[FileVersion] = field(default_factory=list)
+
+    @classmethod
+    def after_round(cls, records: Records) -> Alarms:
+        moving = [source for source in records.lineage.sources if callable(source.given_query)]
+        moments = [next_crossing(source, records.now, HORIZON) for source in moving]
+        if records.builder.expires is not None:
+            moments.append(next_expiry(records.target, records.now))
+        _, files = records.file_log.latest()
+        return cls(min(filter(None, moments), default=None), files)
+
+    def have_rung(self) -> bool:
+        if self.due and self.due <= present.now():
+            return True
+        # With the newest signatures, the next look need not read the files again.
+        versions = [version_now(each.path, each.look, each) for each in self.files]
+        if [each.digest for each in versions] != [each.digest for each in self.files]:
+            return True
+        self.files = versions
+        return False
