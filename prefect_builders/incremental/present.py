@@ -7,4 +7,6 @@ from datetime import UTC, datetime
 
 
 def now() -> datetime:
-    return datetime.now(UTC)
+    """In whole milliseconds, so that it is the same after it has been stored."""
+    moment = datetime.now(UTC)
+    return moment.replace(microsecond=moment.microsecond // 1000 * 1000)
