@@ -230,7 +230,7 @@ def test_a_watch_refuses_a_query_that_was_frozen_at_import(pair, tmp_path, monke
     queries = importlib.import_module("frozen_queries")
     from_elsewhere = functools.partial(CopyBuilder, query={"at": datetime(2024, 1, 1, 0, 0, 0, 7)})
     for make in (queries.by_constant, queries.by_helper, queries.Recent, from_elsewhere):
-        refusal = pytest.raises(ConfigurationError, match="stand still.*query=lambda now")
+        refusal = pytest.raises(ConfigurationError, match=r"stand still.*query=lambda now")
         with refusal, watching(make(*pair)):
             pass
     with watching(queries.fixed(*pair)) as until:
