@@ -36,6 +36,10 @@ class StoreConfigurationError(StoreError, ConfigurationError):
     """A store's address, login, file, query or key field is wrong."""
 
 
+class FileReplaced(StoreConfigurationError):
+    """Another file has taken the place of a SQLite file that was open."""
+
+
 class InvalidDocument(StoreError, TerminalError, ValueError):
     """A document cannot be stored: too large, not encodable, keyless or refused by a validator."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from prefect_builders.errors import BuildersError
+from prefect_builders.errors import BuildersError, FileReplaced
 from prefect_builders.stores import Store
 from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position
 
@@ -42,6 +42,8 @@ class Listener:
                 if isinstance(feed, Feed):
                     self._follow(feed)
                 pause = ASK_AGAIN_SECONDS
+            except FileReplaced:
+                raise  # It is raised only once, so no round would report it.
             except BuildersError:
                 pause = WAIT_SECONDS
             self.ready.set()

@@ -16,7 +16,7 @@ from prefect_builders.dataflow.store_order import collections_of
 from prefect_builders.engine.checks import checks_of
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import is_builder, name_of
-from prefect_builders.errors import Cancelled, ConfigurationError, Superseded
+from prefect_builders.errors import Cancelled, ConfigurationError, FileReplaced, Superseded
 from prefect_builders.stores import as_store
 from prefect_builders.stores.keep_open import keep_open
 from prefect_builders.watch.builder_loop import BuilderLoop
@@ -124,7 +124,7 @@ class Watcher:
         """A mistake ends the watch only if it leaves no builder anything to do from the start."""
         with self._changed:
             self._misconfigured.pop(loop.name, None)
-            if isinstance(loop.error, Superseded):
+            if isinstance(loop.error, Superseded | FileReplaced):
                 self._end(loop.error)
             elif finished and loop.name not in self._caught_up:
                 self._caught_up.add(loop.name)

@@ -85,6 +85,7 @@ class ChangeLog(Feed):
 
     def wait(self, position: Position, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
+        self.database.rest()
         while self.now()["at"] == position.get("at"):
             if time.monotonic() >= deadline:
                 return False

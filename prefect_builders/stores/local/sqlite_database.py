@@ -10,7 +10,13 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from prefect_builders.errors import StoreConfigurationError, StoreError, StoreUnavailable
+from prefect_builders.errors import (
+    FileReplaced,
+    StoreConfigurationError,
+    StoreError,
+    StoreUnavailable,
+)
+from prefect_builders.stores.local.sqlite_file import OpenFile
 
 APPLICATION_ID = 0x50424C44  # "PBLD"
 BUSY_SECONDS = 60
@@ -52,7 +58,7 @@ class Database:
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._version = 0
-        self._inode: int | None = None
+        self._file: OpenFile | None = None
         self._frozen: tuple[int, ...] | None = None
         if image:
             self._open().deserialize(image)
@@ -64,7 +70,10 @@ class Database:
             if self._frozen and self._frozen != self._frozen_state():
                 self.close()
             absent = self._connection is None and (self.path is None or not self.path.exists())
-            yield None if absent or not self._format_of(self._open()) else self._connection
+            written = not absent and self._format_of(self._open())
+            if self._file:
+                self._file.note_log()
+            yield self._connection if written else None
             if self._frozen and self._frozen != self._frozen_state():
                 raise StoreUnavailable(f"{self.path} was written to while it was being read")
 
@@ -84,20 +93,38 @@ class Database:
             return connection is None or self._version == FORMAT
 
     def follow_path(self) -> None:
-        """Let go of a file that was deleted or replaced, which an open connection outlives."""
+        """Let go of a file that was deleted. Raise `FileReplaced` if another is in its place."""
         with self._lock, self._translated():
-            if self._inode != self._inode_at_path():
-                self.close()
+            file = self._file
+            if not (file and (file.has_left_its_path() or file.was_overwritten())):
+                return
+            self.close()
+            if self.path and self.path.exists():
+                raise FileReplaced(
+                    f"{self.path} was replaced while it was open. The old file's log may have "
+                    "damaged the new one. Stop all that uses it, delete any -wal and -shm files "
+                    "beside it, put the new file in place again, and start again."
+                )
+
+    def rest(self) -> None:
+        """Say that the file stays open but idle, which is when it might be copied over."""
+        with self._lock, self._translated():
+            if self._file and self._connection and not self._connection.in_transaction:
+                self._file.rest()
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
         """The connection, inside a transaction that no other process writes during."""
         with self._lock, self._translated():
+            self.follow_path()
             if self.path and self._connection is None:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             connection = self._open()
             if self._format_of(connection) < FORMAT:
                 self._migrate(connection)
+            if self._file:
+                self._file.note_log()
+                self._file.note_write()
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 yield connection
@@ -106,8 +133,11 @@ class Database:
         """Close a file. A database in memory stays open, since closing would empty it."""
         with self._lock:
             if self.path and self._connection:
+                if self._file:
+                    self._file.withdraw_log()
                 self._closer()
                 self._connection, self._version, self._frozen = None, 0, None
+                self._file = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path:
@@ -131,7 +161,8 @@ class Database:
                 uri=True,
             )
             self._closer = weakref.finalize(self, self._connection.close)
-            self._inode = self._inode_at_path()
+            if self.path and not self._frozen:  # A frozen file has no log.
+                self._file = OpenFile(self.path, self._connection)
         return self._connection
 
     def _frozen_state(self) -> tuple[int, ...] | None:
@@ -146,9 +177,6 @@ class Database:
             return None
         found = self.path.stat()
         return found.st_ino, found.st_size, found.st_mtime_ns
-
-    def _inode_at_path(self) -> int | None:
-        return self.path.stat().st_ino if self.path and self.path.exists() else None
 
     def _format_of(self, connection: sqlite3.Connection) -> int:
         """The version of the file's format, or 0 while the file is empty."""

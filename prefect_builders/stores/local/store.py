@@ -29,6 +29,7 @@ from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page, from_bson, in_pages, to_bson
 from prefect_builders.stores.documents.values import MISSING, Document, among, get_path, order_key
 from prefect_builders.stores.feed import Feed, NoFeed
+from prefect_builders.stores.keep_open import is_kept_open
 from prefect_builders.stores.local.change_log import ChangeLog
 from prefect_builders.stores.local.projection import projector, sort_key
 from prefect_builders.stores.local.sqlite_collection import Collection, Found
@@ -157,6 +158,8 @@ class SQLiteStore(LocalStore):
         The arguments of `Store`.
     """
 
+    _beside: SQLiteStore | None = None  # For a sibling, the store whose connection it uses.
+
     def __init__(self, path: str | os.PathLike[str], collection_name: str, **kwargs: Any) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise StoreConfigurationError("SQLiteStore needs a file. For none, use MemoryStore.")
@@ -190,12 +193,16 @@ class SQLiteStore(LocalStore):
 
     def connect(self, force_reset: bool = False) -> None:
         if force_reset:
-            self.close()
+            self._database.close()
         self._database.follow_path()
         self.exists()  # Refuses a file that is not ours.
 
     def close(self) -> None:
-        self._database.close()
+        # Only a connection that stays open can notice that its file is replaced.
+        if is_kept_open(self._beside or self):
+            self._database.rest()
+        else:
+            self._database.close()
 
     def exists(self) -> bool:
         return self._documents.exists()
@@ -203,6 +210,7 @@ class SQLiteStore(LocalStore):
     def sibling(self, suffix: str, key: str) -> SQLiteStore:
         sibling = SQLiteStore(self.path, f"{self.collection_name}.{suffix}", key=key)
         sibling._database = self._database
+        sibling._beside = self._beside or self
         return sibling
 
 
