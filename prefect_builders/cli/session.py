@@ -16,6 +16,7 @@ from prefect import settings
 from prefect.client.orchestration import get_client
 
 from prefect_builders.cli.exit import reasons_not_to_wait
+from prefect_builders.cli.temporary_server import start_temporary_server
 from prefect_builders.cli.terminal import note, print_logs
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows import server
@@ -46,6 +47,8 @@ def prefect_session(verbosity: int) -> Iterator[None]:
         if current.api.url:
             _check_api(current.api.url)
             reasons_not_to_wait.append(server.is_lost)  # for its last logs and events
+        else:
+            start_temporary_server()
         yield
 
 
