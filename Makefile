@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CONDA := $(shell command -v micromamba || command -v conda)
+OLDEST := .pythons/3.11
+NEWEST := .pythons/3.15
+TEST_TOOLS := hypothesis psutil pytest pytest-timeout pytest-xdist
 export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 # Every worker process would compile this package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo help test quick lint format bench chaos chaos-watch mongod
+.PHONY: demo help test oldest newest quick lint format bench chaos chaos-watch mongod
 
 demo: .venv/installed  ## Build the airport example into SQLite
 	$(BIN)/prefect-builders run examples/airports.py
@@ -15,6 +19,19 @@ help:  ## List these targets
 
 test: lint mongod  ## Everything that CI runs
 	$(BIN)/pytest -n 3 --dist loadfile
+ifneq ($(CONDA)$(filter true,$(CI)),)
+	$(MAKE) oldest newest
+else
+	@echo "Skipped 'make oldest' and 'make newest', which need micromamba or conda."
+endif
+
+oldest: $(OLDEST)/lowest-installed mongod  ## The command, at the lowest declared versions
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile tests/acceptance/test_arguments.py \
+		tests/acceptance/test_temporary_server.py tests/acceptance/test_local.py \
+		tests/unit/test_form.py tests/unit/stores/test_mongo.py
+
+newest: $(NEWEST)/latest-installed  ## The fingerprint's tests, on the newest Python
+	$(NEWEST)/bin/pytest -n 2 tests/unit/fingerprint
 
 quick: .venv/installed-dev mongod  ## The tests that need no Prefect server
 	$(BIN)/pytest -n 2 tests/unit
@@ -40,11 +57,25 @@ chaos-watch: .venv/installed-dev mongod  ## The same for a watch, on a replica s
 
 # Without a mongod or a way to install one, the tests say what they skipped.
 mongod:
-	@if ! command -v mongod >/dev/null && [ ! -x .mongodb/bin/mongod ]; then \
-		conda=$$(command -v micromamba || command -v conda); \
-		[ -z "$$conda" ] || "$$conda" create -q -y -p "$(CURDIR)/.mongodb" \
-			--override-channels -c conda-forge mongodb; \
+	@if ! command -v mongod >/dev/null && [ ! -x .mongodb/bin/mongod ] && [ -n "$(CONDA)" ]; then \
+		"$(CONDA)" create -q -y -p "$(CURDIR)/.mongodb" --override-channels -c conda-forge mongodb; \
 	fi
+
+.pythons/%/bin/python:
+	$(if $(CONDA),,$(error Python $* comes from conda-forge. Install micromamba or conda))
+	"$(CONDA)" create -q -y -p "$(CURDIR)/.pythons/$*" --override-channels -c conda-forge python=$*
+
+$(OLDEST)/lowest-installed: pyproject.toml | $(OLDEST)/bin/python $(BIN)/uv
+	$(BIN)/uv pip install -q --python $(OLDEST)/bin/python $(TEST_TOOLS)
+	$(BIN)/uv pip install -q --compile-bytecode --python $(OLDEST)/bin/python \
+		--upgrade --resolution lowest-direct -e .
+	@touch $@
+
+# orjson has no wheel for this Python yet. Only writing a JSON file needs it.
+$(NEWEST)/latest-installed: pyproject.toml | $(NEWEST)/bin/python $(BIN)/uv
+	echo orjson | $(BIN)/uv pip install -q --compile-bytecode --python $(NEWEST)/bin/python \
+		--excludes - -e ".[sklearn]" $(TEST_TOOLS)
+	@touch $@
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

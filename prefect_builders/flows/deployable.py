@@ -13,9 +13,9 @@ from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.exceptions import ParameterTypeError
 from prefect.types.entrypoint import EntrypointType
-from pydantic import MISSING
 
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.flows.empty_field import LEFT_EMPTY
 
 if TYPE_CHECKING:
     from prefect.deployments.runner import RunnerDeployment
@@ -64,7 +64,7 @@ class DeployableFlow(Flow[P, R]):
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """A field that was left alone has no value to store."""
-        given = {name: value for name, value in parameters.items() if value is not MISSING}
+        given = {name: value for name, value in parameters.items() if value is not LEFT_EMPTY}
         if all(type(value) in (bool, int, str, type(None)) for value in given.values()):
             return given  # as Prefect would, after importing FastAPI to find that out
         return super().serialize_parameters(given)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, get_args
 
-from pydantic import MISSING, Field, TypeAdapter, WithJsonSchema
+from pydantic import Field, TypeAdapter
 
 from prefect_builders.engine.options import Option, Options, Scope, options_in
 from prefect_builders.engine.queries import parse_query, read_query
@@ -18,6 +18,7 @@ from prefect_builders.flows.builder_parameters import (
     own_parameters,
     with_answers,
 )
+from prefect_builders.flows.empty_field import LEFT_EMPTY, may_be_empty
 from prefect_builders.flows.summary import Inputs
 
 RUN_FIELDS = options_in(Scope.RUN)
@@ -33,8 +34,8 @@ class Form:
     """The options of one run, and a builder's own parameters that are numbers, text or flags.
 
     The UI sends a field's default as if it had been typed, and the server keeps the defaults of
-    the last deploy. So a field whose value is set in the code has no default here: it is `MISSING`
-    until someone fills it in.
+    the last deploy. So a field whose value is set in the code has no default here: it is
+    `LEFT_EMPTY` until someone fills it in.
     """
 
     def __init__(self, defaults: Options, builder: Any = None) -> None:
@@ -52,7 +53,7 @@ class Form:
         return function
 
     def options(self, answers: Mapping[str, Any]) -> Options:
-        chosen = {n: answers[n] for n in RUN_FIELDS if answers.get(n, MISSING) is not MISSING}
+        chosen = {n: answers[n] for n in RUN_FIELDS if answers.get(n, LEFT_EMPTY) is not LEFT_EMPTY}
         if isinstance(query := chosen.get("query"), str):
             query = parse_query(query) if query.strip() else None
         if "query" in chosen:
@@ -69,7 +70,7 @@ class Form:
         return {
             name: answer
             for name, parameter in self._own.items()
-            if (answer := answers.get(name, MISSING)) not in (MISSING, parameter.value)
+            if (answer := answers.get(name, LEFT_EMPTY)) not in (LEFT_EMPTY, parameter.value)
             and (answer is not None or parameter.takes_none)
         }
 
@@ -113,9 +114,7 @@ def _switch(name: str, help: str) -> inspect.Parameter:
 
 
 def _empty_field(name: str, kind: Any, schema: dict[str, Any], help: str) -> inspect.Parameter:
-    """Its schema has one type, because the UI hides the inputs of a union behind tabs."""
-    hint = Annotated[kind | MISSING | None, WithJsonSchema(schema), Field(description=help)]
-    return _field(name, hint, MISSING)
+    return _field(name, may_be_empty(kind, schema, help), LEFT_EMPTY)
 
 
 def _field(name: str, hint: Any, default: Any) -> inspect.Parameter:

@@ -14,6 +14,7 @@ from prefect_builders.stores.maggma.adapter import METHODS
 from prefect_builders.stores.secrets import MASK, URI_LOGIN, Reference
 
 _NOT_CODE = {"ctx", "annotation", "returns", "type_comment", "type_params", "kind", "simple"}
+_NOT_CODE |= {"is_lazy"}  # Python 3.15 gives every import this field.
 _ALTERING = {*dir(list), *dir(dict), *dir(set)} - {*dir(tuple), *dir(frozenset), *dir(Mapping)}
 
 Dotted = tuple[str, ...]

@@ -245,7 +245,7 @@ def test_a_value_past_the_limit_is_refused_with_the_remedy(monkeypatch):
 
 
 def test_the_stores_that_code_can_reach():
-    from maggma.stores import MemoryStore as Theirs
+    Theirs = pytest.importorskip("maggma.stores").MemoryStore  # `make newest` lacks maggma.
 
     closed, given, late = MemoryStore("closed"), Theirs("given"), MemoryStore("late")
 

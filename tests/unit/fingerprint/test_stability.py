@@ -16,7 +16,7 @@ from tests.support import versioned
 from tests.support.project import FILES, edited, fingerprint_in, importable, write
 
 PINNED = "6a817bf04314"
-"""On Python 3.11 to 3.14. `python -m tests.support.project FOLDER` prints it."""
+"""On Python 3.11 to 3.15. `python -m tests.support.project FOLDER` prints it."""
 
 RELEASED = {
     "function": "b13bb57bb1b0",
