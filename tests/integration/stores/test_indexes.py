@@ -1,12 +1,15 @@
 """A run leaves the application's collections alone, and needs no index on them."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
+import pymongo
 import pytest
 from maggma import stores as maggma
 
 from prefect_builders import CopyBuilder, Lookup, MapBuilder, limits
 from prefect_builders.stores.finder import KeyFinder
+from tests.support.servers import wait_for
 from tests.support.shop import THEN, column, docs, edit
 from tests.support.templates import KINDS, MAKERS, Group, Map
 
@@ -159,3 +162,24 @@ def test_a_run_says_once_which_index_to_make(mongo, small_pages, caplog):
         edit(source, 1, a=5)
         assert Map(source, target).run().built == 1
     assert "createIndex" not in caplog.text
+
+
+def test_a_reader_is_not_held_up_while_the_target_is_indexed(replica_set, replicated):
+    source, target = fill(replicated("source", key="k"), 6), replicated("target", key="k")
+    Map(source, target).run()
+    target._collection.drop_indexes()
+    with (
+        replica_set.client() as client,
+        client.start_session() as session,
+        ThreadPoolExecutor(1) as threads,
+    ):
+        read = client[target.database].target
+        session.start_transaction()
+        read.find_one(session=session)
+        run = threads.submit(Map(source, target, factor=2).run)
+        waiting = {"command.createIndexes": "target"}
+        wait_for(lambda: client.admin.command("currentOp", 1, **waiting)["inprog"])
+        with pymongo.timeout(20):
+            assert len(list(read.find())) == 6
+        session.commit_transaction()
+        assert run.result().ok
