@@ -81,6 +81,7 @@ def test_values_that_the_function_can_tell_apart_are_distinct():
 def test_builders_of_one_target_and_version_do_not_share_results(pair):
     for name, keys in (("x", [0]), ("y", [2])):
         options = {"query": {"k": {"$in": keys}}, "name": name, "version": 1, "cache_on": ["g"]}
+        options["shares_target"] = True
         MapBuilder.from_function(lambda d, name=name: {"by": name}, *pair, **options).run()
     assert column(pair[1], "by") == {0: "x", 2: "y"}
 

@@ -47,7 +47,7 @@ def test_changes(pair, change, built, expected):
 
 
 def test_a_member_leaves_the_query(pair):
-    assert Sum(*pair, query={"a": {"$lt": 6}}).run().built == 1
+    assert Sum(*pair, query={"a": {"$lt": 6}}).run(take_over=True).built == 1
     assert sums(pair[1]) == {0: 9, 1: 6}
 
 

@@ -277,7 +277,7 @@ def test_flat_maps_that_differ_only_in_a_lookups_query_are_both_kept():
     for name in ("Ada", "Bo"):
         lookups = {"customer": Lookup(shop.customers, on="customer_id", query={"name": name})}
         FlatMapBuilder.from_function(
-            outputs, shop.orders, shop.views, name=name, lookups=lookups
+            outputs, shop.orders, shop.views, name=name, lookups=lookups, shares_target=True
         ).run()
     assert sorted(shop.column("to")) == ["Ada", "Ada", "Bo", "Bo"]
 

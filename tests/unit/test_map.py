@@ -132,7 +132,7 @@ def test_retry_failed_redoes_exactly_the_matching_failures(pair, monkeypatch):
     builder = MapBuilder.from_function(
         picky, *pair, query={"g": 0}, retry_failed=True, untracked=["HEALED"]
     )
-    assert builder.run(chunks=3).built == 2
+    assert builder.run(chunks=3, take_over=True).built == 2
     assert list(builder.failures()) == []
     assert "failed" not in column(pair[1], "state").values()
 

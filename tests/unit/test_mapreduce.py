@@ -112,9 +112,7 @@ def test_a_refusal_names_the_builder_and_its_target(pair, edit):
     parts = {"mappers": [words, lower], "reducer": listed} | edit
     with pytest.raises(ConfigurationError) as refusal:
         MapReduceBuilder(*pair, **parts, name="New").run()
-    expected = (
-        "holds documents that 'MapReduceBuilder' built from the same source documents as 'New'"
-    )
+    expected = "holds documents of 'MapReduceBuilder', which 'New' is not listed with"
     assert str(refusal.value).startswith(f"{pair[1].name} {expected}")
 
 

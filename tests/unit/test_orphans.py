@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 
 from prefect_builders import ConfigurationError, CopyBuilder
+from prefect_builders.incremental.manifest.listing import list_together
 from tests.support.shop import Multiply, Sum, column, docs, edit
 
 
@@ -32,8 +33,8 @@ def test_a_build_with_no_results_leaves_an_empty_target(pair):
 
 
 def test_an_edited_query_rebuilds_nothing_and_removes_what_left(pair):
-    Multiply(*pair).run()
-    builder = Multiply(*pair, query={"k": {"$lt": 3}}, delete_orphans=True)
+    Multiply(*pair, name="mine").run()
+    builder = Multiply(*pair, name="mine", query={"k": {"$lt": 3}}, delete_orphans=True)
     report = builder.run()
     assert (report.built, report.deleted) == (0, 3)
     pair[0].remove_docs({"k": 1})
@@ -51,6 +52,7 @@ def test_other_builders_documents_are_never_touched(pair, any_store):
         Multiply(elsewhere, target, delete_orphans=True),
         CopyBuilder(source, target, query={"k": 5}, delete_orphans=True),
     ]
+    list_together(builders)
     assert [builder.run().built for builder in builders * 2] == [3, 2, 1, 1, 0, 0, 0, 0]
     source.remove_docs({"k": 1})
     assert [builder.run().deleted for builder in builders] == [0, 1, 0, 0]
@@ -59,6 +61,7 @@ def test_other_builders_documents_are_never_touched(pair, any_store):
 
 def test_a_document_moves_between_two_builders_of_one_target(pair):
     evens, odds = (Multiply(*pair, query={"g": g}, delete_orphans=True) for g in (0, 1))
+    list_together([evens, odds])
     evens.run()
     odds.run()
     edit(pair[0], 2, g=1)
@@ -162,6 +165,6 @@ def test_a_little_overlap_does_not_make_two_builders_one(pair, any_store):
 
 
 def test_a_name_tells_two_builders_of_one_class_apart(pair):
-    Sum(*pair, by=["g"], name="by g").run()
-    assert Sum(*pair, by=["a"], name="by a").run().deleted == 0
+    Sum(*pair, by=["g"], name="by g", shares_target=True).run()
+    assert Sum(*pair, by=["a"], name="by a", shares_target=True).run().deleted == 0
     assert pair[1].count() == 8

@@ -1,6 +1,7 @@
 import pytest
 
 from prefect_builders import ConfigurationError, GroupBuilder, MapBuilder
+from prefect_builders.dataflow import Pipeline
 from tests.support.shop import THEN, Sum, column, docs, edit
 from tests.support.templates import Map, total
 
@@ -123,6 +124,7 @@ def test_a_missing_source_is_an_error_unless_it_is_yet_to_be_built(make, pair, s
     with pytest.raises(ConfigurationError, match="middle does not exist"):
         make(middle, pair[1]).plan()
     first, second = Map(pair[0], middle), make(middle, pair[1])
+    Pipeline([first, second])
     assert (first.plan().to_build, second.plan().to_build) == (6, 0)
     with pytest.raises(ConfigurationError, match="middle does not exist"):
         second.run()
