@@ -27,7 +27,8 @@ from prefect_builders import MapBuilder
 from prefect_builders.stores import MongoStore
 
 source, target = (MongoStore("cost", n, "127.0.0.1", {port}, key="k") for n in ("items", {way!r}))
-__builder__ = MapBuilder.from_function(lambda item: {{"at": time.time()}}, source, target)
+__builder__ = MapBuilder.from_function(lambda item: {{"at": time.time()}}, source, target,
+                                       untracked=["clock"])
 """
 
 

@@ -23,7 +23,14 @@ _WORDS = {
     "extra": "would be deleted or orphaned",
     "failed": "would fail",
 }
-_RARE = (Reason.REPAIRED, Reason.LOOKUP_CHANGED, Reason.FORCED, Reason.KEPT, Reason.SUPERSEDED)
+_RARE = (
+    Reason.EXPIRED,
+    Reason.REPAIRED,
+    Reason.LOOKUP_CHANGED,
+    Reason.FORCED,
+    Reason.KEPT,
+    Reason.SUPERSEDED,
+)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _WHY = {
     Reason.NEW: "They are new",
     Reason.CHANGED: "Their source changed",
     Reason.LOOKUP_CHANGED: "A look-up has another answer",
+    Reason.EXPIRED: "Their results had expired",
     Reason.BUILDER_CHANGED: "The builder changed",
     Reason.REPAIRED: "Their documents in the target were edited",
     Reason.FORCED: "The run was a full rebuild",

@@ -123,7 +123,9 @@ def test_a_pause_reaches_the_other_worker(pair, calls, options):
         return (usage.query_one() or {}).get("paused_until")
 
     usage = pair[1].sibling("_calls", "owner")
-    builder = MapBuilder.from_function(busy, *pair, version=1, untracked=["usage"], **options)
+    builder = MapBuilder.from_function(
+        busy, *pair, version=1, untracked=["usage", "clock"], **options
+    )
     assert builder_flow(builder, workers=2, chunks=2, retries=0)().built == 16
     times, until = column(pair[1], "at"), paused_until()
     assert times[0] >= until

@@ -14,6 +14,7 @@ from prefect_builders import (
     MapBuilder,
     limits,
 )
+from prefect_builders.engine.inspection.status import status_of
 from prefect_builders.incremental.changes.window import crossing
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.mapreduce import MapReduceBuilder
@@ -54,6 +55,7 @@ def test_an_item_is_built_again_once_its_moment_has_passed(shop, clock):
     plan = builder.plan()
     assert (plan.to_build, plan.unchanged, plan.samples[Reason.EXPIRED]) == (2, 4, [3, 4])
     assert read_feeds(plan, shop[0])
+    assert status_of(builder).stale == 2
     assert [builder.run().built, builder.run().built] == [2, 0]
     assert shop[1].distinct("k", {"overdue": False}) == [5]
     assert read_feeds(builder.plan(), shop[0])

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from prefect_builders.engine.report import place_in
-from prefect_builders.incremental import marks
+from prefect_builders.incremental import expiry, marks
 from prefect_builders.incremental.lineages.with_lookups import SEPARATOR
 from prefect_builders.incremental.lookups.answers import answers_of
 from prefect_builders.incremental.manifest.shown_values import changes_in_words
@@ -147,6 +147,8 @@ def _changes(records: Records, facts: Facts) -> Iterator[str]:
     tag = marks.parse_tag(mark["tag"])
     if tag.fingerprint != records.fingerprint.digest:
         yield _changed_parts(records)
+    if (expires := mark.get(expiry.FIELD)) and expires <= expiry.as_stored(records.now):
+        yield f"it expired at {expires:%Y-%m-%d %H:%M:%S} UTC"
     if tag.state in (marks.State.ORPHAN, marks.State.ARCHIVED):
         yield "it was an orphan, and its source has come back"
     lookups = records.lineage.differing_lookups(stamp["rev"], mark.get("rev"))

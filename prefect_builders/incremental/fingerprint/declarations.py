@@ -51,6 +51,8 @@ def untracked_entries(builder: Any) -> list[Any]:
 
 def check_untracked(names: Set[str], known: Set[str]) -> None:
     for name in sorted(names - known - {CLOCK, OWN_CLIENTS}):
+        if Path(name).is_file() or os.sep in name:
+            raise ConfigurationError(f"untracked takes a file as a path: Path({name!r}).")
         close = difflib.get_close_matches(name, sorted(filter(str.isidentifier, known)), 1)
         raise ConfigurationError(
             f"untracked names {name!r}, but the builder has no such parameter or attribute, and "

@@ -41,15 +41,15 @@ def refuse_frozen_query(builder: Any) -> None:
 
 
 def _passes_on_the_clock(file: str, line: int) -> bool:
-    """Whether a call on this line has a query, or an unnamed argument, made from the clock."""
+    """Whether a call on this line has a query, or else an unnamed argument, made from the clock."""
     module, flow = source_code.module_in(file), ClockFlow()
     flow.add(module, {})
     flow.follow_calls(module)
     calls = [
         node for node in ast.walk(module) if isinstance(node, ast.Call) and node.lineno == line
     ]
-    arguments = [argument for call in calls for argument in call.args]
-    arguments += [each.value for call in calls for each in call.keywords if each.arg == "query"]
+    queries = [each.value for call in calls for each in call.keywords if each.arg == "query"]
+    arguments = queries or [argument for call in calls for argument in call.args]
     return any(flow.comes_from_the_clock(argument, set()) for argument in arguments)
 
 

@@ -49,10 +49,10 @@ def _reporting(method: Callable[..., Any], is_command: bool) -> Callable[..., An
     @functools.wraps(method)
     def read(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         guard = current_guard()
-        if guard and OWN_CLIENTS not in guard.untracked:
+        call = users_call(guard, sys._getframe(1)) if guard else None
+        if guard and call and OWN_CLIENTS not in guard.untracked:
             collection = _read_by_command(self, *args, **kwargs) if is_command else self
-            call = users_call(guard, sys._getframe(1))
-            if call and collection is not None and not _is_tracked(guard, collection):
+            if collection is not None and not _is_tracked(guard, collection):
                 guard.refuse(
                     f"{guard.builder.name} reads {collection.full_name} through a MongoDB client "
                     f"of its own {call.line}, so its results could go stale. Declare a Lookup, or "
