@@ -40,8 +40,10 @@ class IncrementalBuilder(Builder):
         Record the seconds that each item took in `_process_time`.
     retry_failed : bool
         Try failed items again in every run, even if nothing changed.
-    compare_content : bool
-        Notice edits that leave `last_updated` alone. Planning then reads the whole source.
+    compare_content : bool, optional
+        By default, a source without a change feed is read in full to find what changed. False
+        vouches that every edit moves `last_updated`, so that the dates are enough. True puts the
+        content into every revision, with a feed too.
     lookups : dict of Lookup, optional
         The documents that an item refers to in other stores. The function gets each as a keyword.
     expires : timedelta or callable, optional
@@ -100,7 +102,7 @@ class IncrementalBuilder(Builder):
         timeout: float | None = 0,
         store_process_time: bool = True,
         retry_failed: bool = True,
-        compare_content: bool = False,
+        compare_content: bool | None = None,
         lookups: Mapping[str, Lookup] | None = None,
         expires: Expires | None = None,
         archive: bool | None = None,

@@ -11,14 +11,17 @@ from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.conversion import ENCODING_ERRORS
 from prefect_builders.stores.documents.encoding import Encoded, check_limits, from_bson
+from prefect_builders.stores.documents.raw_fields import (
+    AFTER_OBJECT_ID,
+    OBJECT_ID_FIRST,
+    end_of_element,
+)
 from prefect_builders.stores.documents.values import Document
 
 # An element of BSON is a byte for its type, its name with a zero byte, and its value.
 _ID, _MARK, _SECONDS, _BUILT_AT = b"_id\0", b"\x03_build\0", b"\x01_process_time\0", b"\x09_bt\0"
 _SECONDS_SIZE, _BUILT_AT_SIZE = len(_SECONDS) + 8, len(_BUILT_AT) + 8
 _TIMES_SIZE = _SECONDS_SIZE + _BUILT_AT_SIZE
-_FIXED_SIZES = {0x01: 8, 0x07: 12, 0x09: 8, 0x10: 4, 0x12: 8}
-_TEXT = 0x02
 _UNSET = "?" * 16
 _ENDING = _UNSET.encode() + bytes(3)  # A zero closes the text, the mark and the document.
 _DOLLAR = ord("$")
@@ -53,12 +56,26 @@ def digest_of(data: bytes, document: Document | None = None) -> str:
 
 def digest_up_to(data: bytes, end: int = -1) -> str:
     """The `content_digest` of a document that has no field of bookkeeping before `end`."""
-    if data[5:9] != _ID:
-        return marks.digest_of_elements(data[4:end])
-    size = 4 + _length_at(data, 9)[0] if data[4] == _TEXT else _FIXED_SIZES.get(data[4])
-    if size is None:
-        return marks.content_digest(from_bson(data))
-    return marks.digest_of_elements(data[9 + size : end])
+    start = end_of_element(data, 4) if data.startswith(_ID, 5) else 4
+    return marks.digest_of_elements(data[start:end])
+
+
+def reads_of(encoded: list[bytes], id_is_content: bool) -> list[str]:
+    """The `read` of each document, where none has a field of bookkeeping."""
+    digest = marks.digest_of_elements
+    if id_is_content:
+        return [digest(data[4:-1]) for data in encoded]
+    reads = []
+    for data in encoded:
+        if data.startswith(OBJECT_ID_FIRST, 4):
+            start = AFTER_OBJECT_ID
+        elif data.startswith(_ID, 5):
+            start = end_of_element(data, 4)
+        else:
+            reads.append(digest(data[4:-1]))
+            continue
+        reads.append(f"{digest(data[start:-1])}{marks.IDS}{digest(data[4:start])}")
+    return reads
 
 
 def mark_of(data: bytes) -> Document:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from operator import add
+from types import NoneType
 from typing import Any
 
 from bson import Decimal128, Int64, ObjectId
@@ -58,7 +59,9 @@ def group_criteria(properties: Sequence[str], key_field: str, keys: Sequence[Any
     for name in properties:
         values = [group[name] for group in groups if name in group]
         # A query reads other values in ways of its own, so their property narrows nothing.
-        if all(value is None or type(value) in PLAIN for value in values):
+        # Nor does null along a path: to a query, "tags.0" of an empty list is not null.
+        plain = PLAIN if "." in name else (*PLAIN, NoneType)
+        if all(type(value) in plain for value in values):
             criteria[name] = {"$in": values}
     return criteria
 

@@ -7,7 +7,8 @@ answers all that a scan asks.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Container
+import re
+from collections.abc import Callable, Container, Sequence
 from datetime import datetime
 from enum import StrEnum
 from functools import lru_cache
@@ -20,7 +21,7 @@ from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document
 
-FORMAT = 2
+FORMAT = 3
 FIELD = "_build"
 TAG = "_build.tag"
 REVISION = "_build.rev"
@@ -31,6 +32,10 @@ LINKS = "_build.from"
 NOT_CONTENT = frozenset({"_id", *BOOKKEEPING})
 STATE_FIELDS = (TAG, "_bt", "state", "error")
 """What `is_failure` and `is_live` look at."""
+
+IDS = "@"
+"""In `read`, it joins the digest of the content to that of the `_id`s that came with it."""
+_IDS_PART = re.compile(IDS + "[0-9a-f]*")
 
 digest_of_elements = xxh3_64_hexdigest
 """The digest of content, from its BSON without the length before it and the zero after it."""
@@ -62,9 +67,9 @@ class Tag(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def parse_tag(text: str) -> Tag:
-    """Format 1 had the same tag, with only the states `ok` and `failed`."""
+    """Formats 1 and 2 had the same tag, the former with only the states `ok` and `failed`."""
     match text.split(":"):
-        case ["1" | "2", owner, fingerprint, run, attempt, state] if state in list(State):
+        case ["1" | "2" | "3", owner, fingerprint, run, attempt, state] if state in list(State):
             return Tag(owner, fingerprint, run, attempt, State(state))
     raise ConfigurationError(
         f"a document's {TAG} is {text[:80]!r}, but this release reads up to format {FORMAT}. "
@@ -74,7 +79,7 @@ def parse_tag(text: str) -> Tag:
 
 def owned_by(owner: str, state: str = "") -> Document:
     """Criteria for one builder's documents, or for those of them in one state."""
-    return {TAG: {"$regex": f"^[12]:{owner}:" + (state and f".*:{state}$")}}
+    return {TAG: {"$regex": f"^[123]:{owner}:" + (state and f".*:{state}$")}}
 
 
 def tag_of(document: Document) -> str:
@@ -135,10 +140,24 @@ def combined(*parts: Any) -> str:
     return "#" + hashlib.blake2b(to_bson({"": parts}), digest_size=12).hexdigest()
 
 
+def combined_read(reads: Sequence[str], combine: Callable[[list[str]], str]) -> str:
+    """The `read` of an item of several documents. `combine` is given their digests of content."""
+    parts = [read.partition(IDS) for read in reads]
+    content = combine([content for content, _, _ in parts])
+    ids = "".join([ids for _, _, ids in parts])
+    return content + IDS + digest_of_elements(ids.encode()) if ids else content
+
+
 def same_revision(expected: Revision, stored: Any) -> bool:
-    """Compare as instants too, since some stores hand a date back in another form."""
-    if expected == stored or isinstance(expected, str):
-        return bool(expected == stored)
+    """Whether a stored `rev` or `read` says the same as the present one.
+
+    Dates are compared as instants, since some stores hand one back in another form. A `read` of
+    format 2 lacks the digests of the `_id`s, so it is compared without them.
+    """
+    if expected == stored:
+        return True
+    if isinstance(expected, str):
+        return IDS in expected and bool(_IDS_PART.sub("", expected) == stored)
     try:
         return expected == to_datetime(stored)
     except ValueError:

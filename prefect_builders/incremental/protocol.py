@@ -20,6 +20,7 @@ class Plannable(Protocol):
     retry_failed: bool
     delete_orphans: bool | None
     expires: Expires | None
+    compare_content: bool | None
     archive: bool
     max_delete: float
 

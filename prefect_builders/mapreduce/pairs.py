@@ -48,8 +48,8 @@ pair_id = group_key(["source", "key"], "")
 
 
 class PairsTarget(FlatTarget):
-    def prepare(self) -> None:
-        super().prepare()
+    def prepare(self, by_content: bool = False) -> None:
+        super().prepare(by_content)
         self.store.prepare(BY_KEY, unique=False)
 
     def may_collide(self, items: int) -> bool:

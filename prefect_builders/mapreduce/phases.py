@@ -12,6 +12,7 @@ from prefect_builders.builders.base import Builder
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.template import Template
+from prefect_builders.copies import as_it_is_now
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.group_key import group_key
 from prefect_builders.incremental.lineages.lineage import Lineage
@@ -80,7 +81,7 @@ class MapPhase(Phase, FlatMapBuilder):
         pairs.name = as_store(self.whole.target).name  # the user made no store of pairs
         return pairs
 
-    def unary_function(self, item: Document, **answers: Any) -> Iterator[Document]:
+    def unary_function(self, item: Document, **answers: Any) -> list[Document]:
         emitted = _mapped(self.mappers[0], [item], **answers)
         for mapper in self.mappers[1:]:
             emitted = _mapped(mapper, emitted)
@@ -94,10 +95,10 @@ class MapPhase(Phase, FlatMapBuilder):
             pair = by_key.setdefault(order_key(stored), {"key": stored, "values": []})
             if stored is not key:
                 pair["emitted"] = key
-            _add(pair["values"], value, key, self.combiner)
+            _add(pair["values"], as_it_is_now(value), key, self.combiner)
         if as_read != in_pairs:
-            return (recoded(pair, as_read, in_pairs) for pair in by_key.values())
-        return iter(by_key.values())
+            return [recoded(pair, as_read, in_pairs) for pair in by_key.values()]
+        return list(by_key.values())
 
     def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
         """Nobody else reads the pairs, so they go without a state and timings."""

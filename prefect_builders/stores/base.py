@@ -42,7 +42,7 @@ from prefect_builders.stores.specs import from_spec, to_spec
 
 # The engine's shortcuts past each public method.
 SHORTCUTS = {
-    "query": ("scan", "columns", "with_bson", "sweep", "encoded", "feed"),
+    "query": ("scan", "columns", "with_bson", "sweep", "encoded", "encoded_by_key", "feed"),
     "update": ("put", "replace_if"),
     "remove_docs": ("delete",),
 }

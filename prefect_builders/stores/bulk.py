@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import bson
 
@@ -189,6 +189,23 @@ class BulkAccess(ABC):
     def encoded(self) -> Iterator[bytes]:
         """The BSON of every document."""
         return (data for page in self.with_bson({}, None) for data in page.encoded)
+
+    def encoded_by_key(
+        self, criteria: Criteria, paths: list[str] | None
+    ) -> Iterator[tuple[list[Any], list[bytes]]]:
+        """Yield pages of keys in order, each with the BSON of its documents, which is not decoded.
+
+        A store that would have to decode them anyway yields nothing.
+        """
+        return iter(())
+
+    def present_moment(self) -> Any:
+        """Return the present as a value for `as_of`, or None if the store keeps no history."""
+        return None
+
+    def as_of(self, moment: Any) -> Self:
+        """Return a view of the store as it was then. Its reads fail once that history is gone."""
+        return self
 
     def encode(self, doc: Any) -> Encoded:
         """Check and encode a document for `put`. Raises `InvalidDocument` with the reason."""

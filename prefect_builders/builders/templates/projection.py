@@ -66,7 +66,9 @@ class ProjectionBuilder(Template):
     def build_lineage(self) -> Lineage:
         def view(store: Store, mapping: dict[str, str]) -> SourceView:
             query = {store.key: {"$in": list(self.query_by_key)}} if self.query_by_key else None
-            return SourceView(store, query, list(mapping.values()), self.compare_content)
+            # A builder's `state` must not hide a field of that name from another source.
+            fields = list(mapping.values())
+            return SourceView(store, query, fields, self.compare_content, without_state=not mapping)
 
         return Join(list(map(view, self.sources, self.mappings)))
 
@@ -83,8 +85,6 @@ class ProjectionBuilder(Template):
             if document and mapping:
                 joined = enclose(joined, {n: get_path(document, p) for n, p in mapping.items()})
             elif document:
-                if "_bt" in document and document.get("state") == "successful":
-                    del document["state"]  # a builder's, which must not hide another source's own
                 document.pop(store.last_updated_field, None)
                 joined |= document
         return joined

@@ -40,8 +40,9 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
     for keys in pages(findings.duplicated):
         target.delete(keys)
     # A build with no results leaves an empty target, which the next builder then finds.
-    if len(findings.work) or len(findings.kept) or not target.store.exists():
-        target.prepare()
+    writes = len(findings.work) + len(findings.kept) + len(findings.relinked)
+    if writes or not target.store.exists():
+        target.prepare(by_content=plan.reading.by_content and plan.reading.feedless)
         records.lineage.prepare()
         if attribute_use.overrides(builder, "ensure_indexes"):
             builder.ensure_indexes()
@@ -51,7 +52,7 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
         inherit(target, owner)
         records.forget(owner)
     for expected in pages(chain(findings.kept, findings.relinked)):
-        findings.links_are_whole &= keep(records, expected, plan.tag)
+        findings.links_are_whole &= keep(records, expected, plan.tag, plan.reading.by_content)
     for keys in pages(findings.needless_failures):
         records.failure_log.remove(keys)
 

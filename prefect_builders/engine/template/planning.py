@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import secrets
+import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from prefect_builders.engine.options import Options
-from prefect_builders.incremental.changes.feed_reading import FeedReading, read_feeds
+from prefect_builders.incremental.changes.feed_reading import (
+    FeedReading,
+    changed_while_planning,
+    read_feeds,
+)
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun
 from prefect_builders.incremental.marks import Tag
@@ -18,6 +23,8 @@ from prefect_builders.incremental.planner.work import find_work
 from prefect_builders.incremental.protocol import Plannable
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.records import Records
+
+SLOW_COMPARISON_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,12 @@ def planned(
     sources_may_be_missing: bool = False,
     on_work: Callable[[int], None] = lambda count: None,
     is_due: Callable[[Any], bool] = lambda key: True,
+    at_one_moment: bool = False,
 ) -> Iterator[Planned]:
-    """Work out what is stale. Nothing is written, and the result lasts as long as the block."""
+    """Work out what is stale. Nothing is written, and the result lasts as long as the block.
+
+    With `at_one_moment`, every document of a grouped source is planned for exactly one group.
+    """
     if not sources_may_be_missing:
         builder.build_lineage().check()
     with Records(builder, fingerprint, options.take_over) as records:
@@ -54,6 +65,25 @@ def planned(
         if records.fingerprint.reads_changed(records.before.parts):
             options = replace(options, keep_results=False)  # which vouches only for the code
         tag = Tag(records.target.owner, records.fingerprint.digest, run, secrets.token_hex(4))
-        reading = read_feeds(records, options)
-        with closing(find_work(records, options, tag, reading, on_work, is_due)) as findings:
+        reading = read_feeds(records, options, at_one_moment)
+        started = time.monotonic()
+        findings = find_work(records, options, tag, reading, on_work, is_due)
+        with ExitStack() as cleanup:
+            cleanup.callback(findings.close)
+            if at_one_moment and changed_while_planning(records, reading):
+                reading.scan("the source changed while the run was planning")
+                findings = find_work(records, options, tag, reading, on_work, is_due)
+                cleanup.callback(findings.close)
+            _warn_if_slow(builder, reading, time.monotonic() - started)
             yield Planned(records, findings, options, tag, full_run, reading)
+
+
+def _warn_if_slow(builder: Plannable, reading: FeedReading, seconds: float) -> None:
+    by_default = reading.feedless and builder.compare_content is None
+    if by_default and reading.by_content and seconds > SLOW_COMPARISON_SECONDS:
+        builder.logger.warning(
+            "%s is slow to plan: it reads all of its source in every run, because %s. Run MongoDB "
+            "as a replica set or, if every edit moves last_updated, give compare_content=False.",
+            builder.name,
+            reading.scan_because,
+        )

@@ -45,9 +45,9 @@ class Candidates(NamedTuple):
     by_content: bool
 
 
-def scan(records: Records, query: Document | None) -> Candidates:
+def scan(records: Records, query: Document | None, by_content: bool) -> Candidates:
     """Every key of the sources and the target. A `query` hides the sources' other keys."""
-    by_content, lineage = records.by_content, records.lineage
+    lineage = records.lineage
     stored = with_failures(records.target.built(by_content), records.failure_log.entries())
     first = list(islice(stored, 1))
     expected = lineage.expected(by_content) if first else lineage.expected_keys()

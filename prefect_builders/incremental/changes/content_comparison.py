@@ -24,6 +24,9 @@ from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.stores.documents.encoding import Unreadable
 from prefect_builders.stores.documents.values import Document, order_key
 
+RENEWED = ("from", "read")
+"""The parts of a mark that can be out of date although its document is right."""
+
 
 class ContentComparison:
     """Passes candidates on to the comparison, with their stored revisions corrected.
@@ -45,9 +48,53 @@ class ContentComparison:
 
     def at(self, candidates: Candidates) -> Candidates:
         reading = self._reading
-        if not (reading.doubt_because or reading.doubted or reading.explains_sources):
-            return candidates
-        return candidates._replace(pairs=self._corrected(candidates.pairs))
+        pairs = candidates.pairs
+        if candidates.by_content:
+            pairs = self._with_older_marks_examined(pairs)
+        if reading.doubt_because or reading.doubted or reading.explains_sources:
+            pairs = self._corrected(pairs)
+        return candidates._replace(pairs=pairs)
+
+    def _with_older_marks_examined(self, pairs: Iterator[Candidate]) -> Iterator[Candidate]:
+        """Pass on a scan by content, but look closer at marks that say less than today's.
+
+        Format 1 has no `read`, and that of format 2 does not cover the `_id`s.
+        """
+        page: list[tuple[Expected, Stored]] = []
+        for pair in pairs:
+            wants, has = pair
+            if wants and has and wants[1] != has[1] and self._may_be_older(wants, has):
+                page.append((wants, has))
+                if len(page) == limits.KEYS_PER_PAGE:
+                    yield from self._examined(self._with_dates_for_format_1(page))
+                    page = []
+            else:
+                yield pair
+        yield from self._examined(self._with_dates_for_format_1(page))
+
+    def _may_be_older(self, wants: Expected, has: Stored) -> bool:
+        key, read, tag = has
+        if isinstance(tag, Logged) or tag in ("", DUPLICATED):
+            return False
+        return self._seems_current(wants, (key, wants[1] if read is None else read, tag))
+
+    def _with_dates_for_format_1(
+        self, page: list[tuple[Expected, Stored]]
+    ) -> list[tuple[Expected, Stored]]:
+        """Let a mark without a `read` pass for current if its `rev` is, as that is all it has."""
+        keys = [wants[0] for wants, has in page if has[1] is None]
+        if not keys or self._records.by_content:  # the dates of another source prove nothing
+            return page
+        stored = {order_key(key): rev for key, rev, _ in self._records.target.built_for(keys)}
+        current = {
+            order_key(key)
+            for key, rev, _ in self._records.lineage.current(keys)
+            if marks.same_revision(rev, stored.get(order_key(key)))
+        }
+        return [
+            (wants, (has[0], wants[1], has[2]) if order_key(has[0]) in current else has)
+            for wants, has in page
+        ]
 
     def _corrected(self, pairs: Iterator[Candidate]) -> Iterator[Candidate]:
         everything, doubted = bool(self._reading.doubt_because), self._reading.doubted
@@ -94,13 +141,24 @@ class ContentComparison:
             if isinstance(tag, Logged):
                 if tag.entry["read"] != stamp.get("read"):
                     tag = Logged(tag.tag, tag.entry | {"rev": None, "read": None})
-            elif "read" in mark and mark["read"] != stamp.get("read"):
+            elif revision is None or self._has_read_otherwise(mark, stamp):
                 revision = None
             elif place in edited:
                 revision = DAMAGED
-            elif mark.get("from") != stamp.get("from") and self._is_this_codes(tag):
+            elif self._is_this_codes(tag) and any(mark.get(n) != stamp.get(n) for n in RENEWED):
                 self._findings.relinked.add(wants)
             yield wants, (key, revision, tag)
+
+    def _has_read_otherwise(self, mark: Document, stamp: Document) -> bool:
+        """Whether the function would now be given anything else than when the mark was written."""
+        if "read" not in mark or mark["read"] == stamp.get("read"):
+            return False
+        if not marks.same_revision(stamp.get("read", ""), mark["read"]):
+            return True
+        # The mark is of format 2, where only the links tell of the `_id`s. In those days a store
+        # in memory made up new ones in every process.
+        in_memory = any(source.store.in_memory for source in self._records.lineage.sources)
+        return mark.get("from") != stamp.get("from") and not in_memory
 
     def _marks(self, keys: list[Any]) -> tuple[dict[Any, Document], set[Any]]:
         """A mark of each item, and the items with a document that is not as it was written."""

@@ -10,9 +10,10 @@ from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes import window
 from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
-from prefect_builders.incremental.changes.followed import Followed, source_role
+from prefect_builders.incremental.changes.followed import LOOKUP_ROLE, Followed, source_role
 from prefect_builders.incremental.changes.steady_queries import unsteady_parts
 from prefect_builders.incremental.expiry import expired_keys
+from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.moving_query import declared_query
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
@@ -50,6 +51,12 @@ class FeedReading:
         Why the candidates come from a scan. Empty if they are `touched` and the failed items.
     doubt_because : str
         Why every item is compared by content, if it is.
+    feedless : bool
+        Whether a source or the target has no feed, so that only their content shows every edit.
+    by_content : bool
+        Whether a scan compares digests of content, in place of the sources' dates.
+    changed : dict
+        The documents that each store's feed has named, by the store's role.
     lost : bool
         Whether that is for want of a position that the builder once had.
     explains_sources : bool
@@ -60,7 +67,9 @@ class FeedReading:
     basis: str
     before: Checkpoint | None
     places: list[Place] = field(default_factory=list)
-    changes: int = 0
+    changed: dict[str, int] = field(default_factory=dict)
+    feedless: bool = False
+    by_content: bool = False
     touched: dict[Any, Any] = field(default_factory=dict)
     doubted: dict[Any, Any] = field(default_factory=dict)
     window: bytes = b""
@@ -83,11 +92,12 @@ class FeedReading:
         """The way that planning took, and why, in words for users."""
         if self.doubt_because:
             return f"compared everything by content, because {self.doubt_because}"
+        if self.by_content:
+            return f"scanned by content, because {self.scan_because}"
         if self.scan_because:
             return f"scanned by last_updated, because {self.scan_because}"
-        return (
-            f"read the change feeds: {self.changes:,} changed document{'s' * (self.changes != 1)}"
-        )
+        count = sum(self.changed.values())
+        return f"read the change feeds: {count:,} changed document{'' if count == 1 else 's'}"
 
     def scan(self, because: str, *, sources_known: bool = False) -> None:
         self.scan_because = self.scan_because or because
@@ -98,8 +108,48 @@ class FeedReading:
         self.scan(because, sources_known=sources_known)
 
 
-def read_feeds(records: Records, options: PlanOptions) -> FeedReading:
-    """It must come before any document is read, or a change in between would be lost."""
+def read_feeds(records: Records, options: PlanOptions, at_one_moment: bool = False) -> FeedReading:
+    """Read the builder's feeds, and choose how to find the candidates.
+
+    This must come before any document is read, or a change in between would be lost. With
+    `at_one_moment`, a source whose documents form groups is from now on read as it is now.
+    """
+    lineage = records.lineage
+    before_the_moment = _fix_the_moment(lineage) if at_one_moment and lineage.forms_groups else None
+    reading = _read_all(records, options)
+    if before_the_moment:  # later changes do not show at that moment, so the next run needs them
+        reading.places = [
+            place._replace(position=before_the_moment) if place.role == source_role(0) else place
+            for place in reading.places
+        ]
+    dates_will_do = records.builder.compare_content is False or lineage.revision_is_content
+    reading.by_content = records.by_content or (reading.feedless and not dates_will_do)
+    return reading
+
+
+def _fix_the_moment(lineage: Lineage) -> Position | None:
+    """Have the source read at one moment if it can be. Return its feed's position before that."""
+    source = lineage.sources[0]
+    feed = source.present_store.feed()
+    position = None if isinstance(feed, NoFeed) else feed.now()
+    source.read_as_of(source.present_store.present_moment())
+    return position if source.moment else None
+
+
+def changed_while_planning(records: Records, reading: FeedReading) -> bool:
+    """Whether groups were chosen by the feed, and then read from a source that had moved on.
+
+    A document that had changed group meanwhile would be in two groups, or in none.
+    """
+    lineage = records.lineage
+    if reading.scan_because or not lineage.forms_groups or lineage.sources[0].moment:
+        return False
+    place = next(place for place in reading.places if place.role == source_role(0))
+    changes = place.feed.read(place.position, 0, reading.seconds)
+    return not (isinstance(changes, Changes) and changes.complete and not changes.ids)
+
+
+def _read_all(records: Records, options: PlanOptions) -> FeedReading:
     builder, followed = records.builder, records.lineage.followed()
     # A look-up's query and its store's key decide its answers, and are not in the fingerprint.
     sources = records.lineage.sources
@@ -113,6 +163,7 @@ def read_feeds(records: Records, options: PlanOptions) -> FeedReading:
     if any(callable(source.given_query) for source in sources):
         reading.window = window.packed([source.query for source in sources])
     if not records.lasting:
+        reading.feedless = True
         reading.scan(f"the login may not keep a manifest beside {records.target.store.name}")
         return reading
     for each in followed:
@@ -132,6 +183,7 @@ def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> lis
     """The `_id`s that changed in a store. If it cannot tell, `reading` notes what to do instead."""
     feed, before = store.feed(), reading.before
     if isinstance(feed, NoFeed):
+        reading.feedless |= not role.startswith(LOOKUP_ROLE)  # an answer always counts by content
         reading.scan(f"{store.name} has no change feed: {feed.reason}")
         return []
     position, answer = before and before.position(role, store.identity), None
@@ -143,7 +195,7 @@ def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> lis
         answer = feed.read(position, limit, reading.seconds)
     if isinstance(answer, Changes) and answer.complete:
         reading.places.append(Place(role, store, feed, answer.position, is_target))
-        reading.changes += len(answer.ids)
+        reading.changed[role] = len(answer.ids)
         return answer.ids
     if isinstance(answer, PositionLost):
         reading.lost = True

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document
 
+LOOKUP_ROLE = "look-up "
+"""How the role of a look-up's store begins. The name of the look-up follows."""
+
 
 class Touched(NamedTuple):
     """The items that some changed documents concern.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import groupby
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any
 
-from prefect_builders.errors import ConfigurationError
+from prefect_builders.errors import ConfigurationError, StoreError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.followed import Touched, source_role
 from prefect_builders.incremental.changes.links import links_from, links_to
@@ -52,12 +52,20 @@ def _by_first(row: tuple[Any, ...]) -> Any:
     return order_key(row[0])
 
 
+def _read_of(keys: Sequence[Any], reads: Sequence[str]) -> str:
+    """The `read` of a group, from the key and the `read` of each member."""
+    return marks.combined_read(reads, lambda digests: marks.combined(keys, digests))
+
+
 class ManyToOne(Lineage):
     """An item is a group's documents. Its hint is their keys.
 
     Groups are formed here, from one pass over the source, and members are read by key. So the
     grouping properties need no index, and may hold any value.
     """
+
+    outlives_documents = True
+    forms_groups = True
 
     def __init__(self, source: SourceView, properties: Sequence[str], key_field: str) -> None:
         super().__init__([source])
@@ -78,11 +86,17 @@ class ManyToOne(Lineage):
     ) -> Iterator[tuple[Expected, Sequence[Any]]]:
         """What `expected` gives, each with these fields of its members."""
         only = group_criteria(self.properties, self.key_field, near) if near else None
-        rows = self.source.rows([*self.properties, *fields], by_content, only)
-        members = ((self.group_of(doc), key, rev, fields and doc) for key, rev, doc in rows)
-        for _, group in groupby(sort_on_disk(members, _by_first), _by_first):
+
+        def in_group_order() -> Iterator[tuple[Any, ...]]:
+            rows = self.source.rows([*self.properties, *fields], by_content, only)
+            members = ((self.group_of(doc), key, rev, fields and doc) for key, rev, doc in rows)
+            ordered = sort_on_disk(members, _by_first)
+            return chain(list(islice(ordered, 1)), ordered)  # the first takes all of the reading
+
+        for _, group in groupby(self.source.outlasting_the_moment(in_group_order), _by_first):
             names, keys, revisions, outlines = zip(*group, strict=True)
-            yield (names[0], marks.combined(keys, revisions), keys), outlines
+            revision = _read_of(keys, revisions) if by_content else marks.combined(keys, revisions)
+            yield (names[0], revision, keys), outlines
 
     def selected(self, query: Document) -> Iterator[Any]:
         matching = self.source.matching(query, self.properties)
@@ -91,13 +105,17 @@ class ManyToOne(Lineage):
     @cached_property
     def _member_finder(self) -> Finder:
         group_of = self.group_of
-        return Finder(self.source.store, self.properties, lambda doc: [order_key(group_of(doc))])
+        store = self.source.present_store
+        return Finder(store, self.properties, lambda doc: [order_key(group_of(doc))])
 
     def look_again(self) -> None:
         super().look_again()
         self._member_finder.forget()
 
     def absent(self, keys: Sequence[Any]) -> list[Any]:
+        return self.source.outlasting_the_moment(lambda: self._absent(keys))
+
+    def _absent(self, keys: Sequence[Any]) -> list[Any]:
         store, present = self.source.store, set()
         fields = [*self.properties, *marks.STATE_FIELDS]
         for some in key_lists(keys):
@@ -131,13 +149,30 @@ class ManyToOne(Lineage):
             keys = {order_key(key): key for _, keys in groups for key in keys}
             return self.source.read(list(keys.values()))
 
-        for groups, members in in_bundles(wanted, self.weight, read_members):
+        for groups, members in self._bundles(wanted, read_members):
             by_key: dict[Any, list[SourceDocument]] = {}
             for found in members:
                 by_key.setdefault(order_key(found.key), []).append(found)
             for group, keys in groups:
                 if item := self._item(group, keys, by_key):
                     yield item
+
+    def _bundles(
+        self,
+        wanted: Sequence[tuple[Any, Any]],
+        read: Callable[[Sequence[tuple[Any, Any]]], Iterator[SourceDocument]],
+    ) -> Iterator[tuple[Sequence[tuple[Any, Any]], list[SourceDocument]]]:
+        """What `in_bundles` gives. If the store loses the moment, the rest is read as it is now."""
+        done = 0
+        try:
+            for groups, members in in_bundles(wanted, self.weight, read):
+                done += len(groups)
+                yield groups, members
+        except StoreError:
+            if not self.source.moment:
+                raise
+            self.source.read_as_of(None)
+            yield from in_bundles(wanted[done:], self.weight, read)
 
     def _item(
         self, group: Any, keys: Any, by_key: dict[Any, list[SourceDocument]]
@@ -155,6 +190,8 @@ class ManyToOne(Lineage):
                     problem = problem or source.problem(found)
                     members.append(found.document)
                     listed.append(found)
+                elif len(twins) == 1:
+                    source.regrouped += 1
             if len(twins) == 1:  # the function may alter its documents, and no other group has this
                 del by_key[member]
         if not members:
@@ -162,12 +199,15 @@ class ManyToOne(Lineage):
         keys, revisions, digests, *_ = zip(*listed, strict=True)
         stamp: Document = {
             "rev": marks.combined(keys, revisions),
-            "read": marks.combined(keys, digests),
+            "read": _read_of(keys, digests),
         }
         stamp["from"] = links_to(source_role(0), [doc["_id"] for doc in members if "_id" in doc])
         return group, stamp, members, problem
 
     def touched(self, number: int, ids: list[Any]) -> Touched | None:
+        return self.source.outlasting_the_moment(lambda: self._touched(ids))
+
+    def _touched(self, ids: list[Any]) -> Touched:
         source = self.source
         keys = source.changed(ids)
         # By key, because a document that shares its key also fails the group of its twin.
@@ -185,7 +225,7 @@ class ManyToOne(Lineage):
 
     def advice(self) -> Iterator[str]:
         yield from super().advice()
-        store = self.source.store
+        store = self.source.present_store
         advice = store.index_advice(self.properties)
         # Only a run that follows a feed asks for the members of a few groups.
         if advice and isinstance(store.feed(), Feed):
@@ -197,5 +237,6 @@ class ManyToOne(Lineage):
         found = target.fetch(keys, None, [target.key, field])
         listed = [(get_path(doc, target.key), get_path(doc, field)) for doc, _ in found]
         groups = [(key, members) for key, members in listed if isinstance(members, list)]
-        present = self.source.present([member for _, members in groups for member in members])
+        former = [member for _, members in groups for member in members]
+        present = self.source.outlasting_the_moment(lambda: self.source.present(former))
         return [key for key, members in groups if not present.isdisjoint(map(order_key, members))]

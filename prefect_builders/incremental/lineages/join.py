@@ -22,6 +22,8 @@ Numbered = tuple[int, SourceDocument, int]
 class Join(Lineage):
     """An item has one document or None for each source."""
 
+    outlives_documents = True
+
     def expected(
         self, by_content: bool = False, near: list[Any] | None = None
     ) -> Iterator[Expected]:
@@ -32,7 +34,8 @@ class Join(Lineage):
         streams = [numbered(*pair) for pair in enumerate(self.sources)]
         for _, group in groupby(heapq.merge(*streams, key=itemgetter(0)), itemgetter(0)):
             rows = list(group)
-            yield rows[0][1], marks.combined([row[2:] for row in rows]), None
+            pairs = [row[2:] for row in rows]
+            yield rows[0][1], _read_of(pairs) if by_content else marks.combined(pairs), None
 
     def selected(self, query: Document) -> Iterator[Any]:
         streams = [map(source.key_of, source.matching(query)) for source in self.sources]
@@ -71,5 +74,13 @@ class Join(Lineage):
             for number, found, _ in rows
             if "_id" in found.document
         ]
-        stamp = {"rev": marks.combined(revisions), "read": marks.combined(digests), "from": links}
+        stamp = {"rev": marks.combined(revisions), "read": _read_of(digests), "from": links}
         return rows[0][1].key, stamp, documents, problem
+
+
+def _read_of(pairs: Sequence[tuple[Any, ...]]) -> str:
+    """The `read` of an item, from the number of each source and the `read` of its document."""
+    numbers, reads = zip(*pairs, strict=True)
+    return marks.combined_read(
+        reads, lambda digests: marks.combined(list(zip(numbers, digests, strict=True)))
+    )

@@ -17,7 +17,7 @@ from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed, Touched, source_role
 from prefect_builders.incremental.changes.links import links_from
-from prefect_builders.incremental.lineages.source import SourceView
+from prefect_builders.incremental.lineages.source import SourceView, fields_instead_of
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.moving_query import query_at
 from prefect_builders.pages import pages
@@ -42,6 +42,11 @@ class Lineage(ABC):
 
     revision_is_content = False
     """Whether no edit can hide behind a revision, so that reading an item would tell no more."""
+
+    outlives_documents = False
+    """Whether an item can lose some of its source documents, and still be built."""
+    forms_groups = False
+    """Whether a document can pass from one item to another, so that two must be read together."""
 
     def __init__(self, sources: Sequence[SourceView]) -> None:
         self.sources = sources
@@ -113,7 +118,7 @@ class Lineage(ABC):
     def followed(self) -> list[Followed]:
         """The stores whose changes can make items stale."""
         return [
-            Followed(source_role(at), source.store, partial(self.touched, at), source.query)
+            Followed(source_role(at), source.present_store, partial(self.touched, at), source.query)
             for at, source in enumerate(self.sources)
         ]
 
@@ -145,6 +150,12 @@ class Lineage(ABC):
         for source in self.sources:
             if advice := source.store.index_advice([source.store.key]):
                 yield advice
+            for path in source.projection:
+                if fields := fields_instead_of(source.store, path):
+                    yield (
+                        f"no document in {source.store.name} has {path!r}, which the projection "
+                        f"names (the fields of one: {fields}). Check its spelling."
+                    )
 
     def look_again(self) -> None:
         """Have later reads find the documents that the sources have gained since earlier ones."""

@@ -7,18 +7,20 @@ from datetime import datetime
 from functools import cached_property
 from itertools import chain, repeat, starmap
 from operator import attrgetter, methodcaller
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from prefect_builders import limits
-from prefect_builders.errors import ConfigurationError
+from prefect_builders.errors import ConfigurationError, StoreError
 from prefect_builders.incremental import marks, present
-from prefect_builders.incremental.encoded import digest_of, digest_up_to
+from prefect_builders.incremental.encoded import digest_of, reads_of
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.moving_query import Query, query_at
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import with_twins
 from prefect_builders.pages import grouper
 from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.documents.arguments import projectable
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page, Unreadable
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, both, column, get_path, order_key
@@ -26,6 +28,7 @@ from prefect_builders.stores.finder import KeyFinder
 
 SHARED_KEY = "#shared"
 """The revision of a key that several source documents have."""
+T = TypeVar("T")
 _NO_KEYS = {type(None), list}
 
 Row = tuple[Any, Revision, Document]
@@ -60,20 +63,31 @@ def _as_stored(dates: list[Any]) -> bool:
 
 
 class SourceView:
-    """The documents of a store that match a query, less failure records and marked orphans."""
+    """The documents of a store that match a query, less failure records and marked orphans.
+
+    Whatever a function is given of a document counts in the document's digest. So it is not given
+    the bookkeeping of the builder that wrote the document, unless `projection` asks for that.
+    `without_state` hides that builder's `state` too.
+    """
 
     def __init__(
         self,
         store: Any,
         query: Query,
         projection: Iterable[str] | None,
-        compare_content: bool,
+        compare_content: bool | None,
+        without_state: bool = False,
     ) -> None:
-        self.store = as_store(store)
+        self.store = self.present_store = as_store(store)
+        self.moment: Any = None
+        """The moment at which `store` shows the documents, or None for the present."""
+        self.regrouped = 0
+        """The documents that were found in another group than the one that was planned."""
+        self._without_state = without_state
         self.given_query = query
         self.query = query_at(query, present.now())
         """What `given_query` selects, which may depend on the time."""
-        self.compare_content = compare_content
+        self.compare_content = bool(compare_content)
         self.left_out = 0
         """The failure records that the last scan of the whole view passed over."""
         self.bytes_read = 0
@@ -84,9 +98,28 @@ class SourceView:
         self._needed = [store.key, store.last_updated_field]
         wanted = [*(projection or ()), *self._needed, marks.TAG, marks.WRITTEN]
         self._properties = wanted if projection else None
-        # An `_id` that nobody asked for is no content: it changes whenever a file is loaded again.
-        self._asked_for_id = "_id" in [store.key.partition(".")[0], *(projection or ())]
-        self._not_content = marks.NOT_CONTENT - ({"_id"} if self._asked_for_id else set())
+        self.projection = list(projection or ())
+        asked = {path.partition(".")[0] for path in [*self.projection, *self._needed]}
+        self._hidden = marks.BOOKKEEPING - (asked - {marks.FIELD})
+        self._id_is_content = "_id" in [store.key.partition(".")[0], *self.projection]
+        self._not_content = marks.NOT_CONTENT - ({"_id"} if self._id_is_content else set())
+        self._beside_content = sorted(self._not_content - self._hidden)
+
+    def read_as_of(self, moment: Any) -> None:
+        """From now on, read the store as it was at that moment, or as it is if that is None."""
+        self.moment = moment
+        self.store = self.present_store.as_of(moment) if moment else self.present_store
+        vars(self).pop("finder", None)
+
+    def outlasting_the_moment(self, read: Callable[[], T]) -> T:
+        """Call `read`. If the store no longer has the moment, go on with the present instead."""
+        try:
+            return read()
+        except StoreError:
+            if not self.moment:
+                raise
+        self.read_as_of(None)
+        return read()
 
     @cached_property
     def finder(self) -> KeyFinder:
@@ -112,43 +145,73 @@ class SourceView:
         if not only:
             self.left_out = 0
         more, criteria = [*fields, *built], both(self.query, only)
-        if more or criteria or by_content or self.compare_content or "." in "".join(self._needed):
+        if by_content:
+            revised = self._content_pages(fields, criteria, bool(built), counting=not only)
+        elif more or criteria or self.compare_content or "." in "".join(self._needed):
             found = self.store.scan(self.store.key, self._needed + more, criteria, few=bool(only))
             pages = grouper(found, limits.SOURCE_PAGE)
-            revised = (self._revise(page, bool(built), by_content, not only) for page in pages)
+            revised = (self._revise(page, bool(built), counting=not only) for page in pages)
         else:
             revised = (self._dated(*page) for page in self.store.columns(self._needed))
         return with_twins(revised, lambda twins: [(key, SHARED_KEY, doc) for key, _, doc in twins])
+
+    def _content_pages(
+        self, fields: Sequence[str], criteria: Document, built: bool, counting: bool
+    ) -> Iterator[Iterable[Row]]:
+        """Pages of rows with digests of content, from one pass over the matching documents."""
+        paths = self._properties and projectable(self._properties)
+        keys = None
+        if not (fields or built):  # so nothing but the key has to be decoded
+            for keys, encoded in self.store.encoded_by_key(criteria, paths):
+                self._check_keys(keys)
+                yield zip(keys, reads_of(encoded, self._id_is_content), repeat({}))
+        if keys is None:
+            rows = chain.from_iterable(self._decoded_rows(fields, criteria, paths, counting))
+            ordered = sort_on_disk(rows, lambda row: order_key(row[0]))
+            yield from grouper(ordered, limits.SOURCE_PAGE)
+
+    def _decoded_rows(
+        self, fields: Sequence[str], criteria: Document, paths: list[str] | None, counting: bool
+    ) -> Iterator[Iterable[Row]]:
+        names = {path.partition(".")[0] for path in fields}
+        for page, unreadable in _with_unreadable(self.store.with_bson(criteria, paths)):
+            built = _has_bookkeeping(page)
+            if built and counting:
+                self.left_out += sum(map(marks.is_failure, page.documents))
+            live = page.where(map(marks.is_live, page.documents)) if built else page
+            keys = column(live.documents, self.store.key)
+            self._check_keys(keys)
+            outlines = [
+                {name: doc[name] for name in names if name in doc} for doc in live.documents
+            ]
+            yield zip(keys, self._reads(live, built, bool(unreadable)), outlines, strict=True)
 
     def _dated(self, keys: list[Any], dates: list[Any]) -> Iterable[Row]:
         """The rows of documents of which nothing else is needed, which a store finds quicker."""
         if _as_stored(dates) and _NO_KEYS.isdisjoint(map(type, keys)):
             return zip(keys, dates, repeat({}))
         page = [dict(zip(self._needed, row, strict=True)) for row in zip(keys, dates, strict=True)]
-        return self._revise(page, built=False, by_content=False, counting=False)
+        return self._revise(page, built=False, counting=False)
 
-    def _revise(
-        self, page: list[Document], built: bool, by_content: bool, counting: bool
-    ) -> Iterable[Row]:
+    def _revise(self, page: list[Document], built: bool, counting: bool) -> Iterable[Row]:
         keys, dates = (column(page, field) for field in self._needed)
-        if not _NO_KEYS.isdisjoint(map(type, keys)):
-            self._refuse_key(next(key for key in keys if key is None or isinstance(key, list)))
+        self._check_keys(keys)
         built = built and any(marks.FIELD in doc or "_bt" in doc for doc in page)
-        if not (built or by_content or self.compare_content) and _as_stored(dates):
+        if not (built or self.compare_content) and _as_stored(dates):
             return zip(keys, dates, page, strict=True)
         rows = [row for row in zip(keys, dates, page, strict=True) if marks.is_live(row[2])]
         if counting and len(rows) < len(page):
             self.left_out += sum(map(marks.is_failure, page))
-        everything = by_content or self.compare_content
-        unread = [key for key, date, _ in rows if everything or date is None]
-        contents = {
-            order_key(found.key): found.digest if by_content else found.revision
-            for found in self.read(unread)
-        }
+        unread = [key for key, date, _ in rows if self.compare_content or date is None]
+        contents = {order_key(found.key): found.revision for found in self.read(unread)}
         return [
             (key, (contents and contents.get(order_key(key))) or self.revision(fields), fields)
             for key, _, fields in rows
         ]
+
+    def _check_keys(self, keys: list[Any]) -> None:
+        if not _NO_KEYS.isdisjoint(map(type, keys)):
+            self._refuse_key(next(key for key in keys if key is None or isinstance(key, list)))
 
     def _refuse_key(self, key: Any) -> None:
         field = self.store.key
@@ -184,41 +247,53 @@ class SourceView:
 
     def _as_read(self, page: Page, unreadable: str) -> Iterator[SourceDocument]:
         """A column at a time, as that is quicker than a loop over documents."""
-        built = not marks.BOOKKEEPING.isdisjoint(chain.from_iterable(page.documents))
+        built = _has_bookkeeping(page)
         documents, encoded = page.where(map(marks.is_live, page.documents)) if built else page
         keys, revisions = (column(documents, field) for field in self._needed)
         if built or self.compare_content or not _as_stored(revisions):
             revisions = list(map(self.revision, documents))
-        if unreadable or self._asked_for_id:
-            digests = [marks.content_digest(doc, self._not_content) for doc in documents]
-        elif built:
-            digests = list(map(digest_of, encoded, documents))
-        else:
-            digests = list(map(digest_up_to, encoded))
+        digests = self._reads(Page(documents, encoded), built, bool(unreadable))
         for document in documents if built else ():
-            document.pop(marks.FIELD, None)
+            self._hide_bookkeeping(document)
         sizes = list(map(len, encoded))
         self.bytes_read += sum(sizes)
         rows = zip(keys, revisions, digests, documents, repeat(unreadable), sizes)
         return map(tuple.__new__, repeat(SourceDocument), rows)
 
+    def _reads(self, page: Page, built: bool, unreadable: bool) -> list[str]:
+        """The digest of all that a function is given of each document."""
+        if not (built or unreadable):
+            return reads_of(page.encoded, self._id_is_content)
+        reads = []
+        for document, data in zip(*page, strict=True):
+            if unreadable or self._id_is_content:
+                read = marks.content_digest(document, self._not_content)
+            else:
+                read = digest_of(data, document)
+            if beside := {
+                name: document[name] for name in self._beside_content if name in document
+            }:
+                read += marks.IDS + marks.content_digest(beside, ())
+            reads.append(read)
+        return reads
+
+    def _hide_bookkeeping(self, document: Document) -> None:
+        if self._without_state and "_bt" in document and document.get("state") == "successful":
+            del document["state"]
+        for name in self._hidden:
+            document.pop(name, None)
+
     def _fetch(
         self, keys: Sequence[Any], properties: Sequence[str] | None
     ) -> Iterator[tuple[Page, str]]:
-        """Pages, each with the reason why its documents could not be decoded, if so."""
-        try:
-            yield from zip(self.finder.fetch_pages(keys, self.query, properties), repeat(""))
-        except Unreadable as error:
-            yield from ((Page([document], [b""]), reason) for document, reason in error.documents)
+        return _with_unreadable(self.finder.fetch_pages(keys, self.query, properties))
 
     def changed(self, ids: Sequence[Any]) -> list[Any]:
         """The keys of those that count among the documents that a feed named."""
         found = list(self.store.by_id(ids, self.query, [self.store.key, *marks.STATE_FIELDS]))
         self._has_changed = True
         self._has_new_failures |= any(map(marks.is_failure, found))
-        for key in map(self.key_of, found):
-            if key is None or isinstance(key, list):
-                self._refuse_key(key)
+        self._check_keys(list(map(self.key_of, found)))
         return [self.key_of(document) for document in found if marks.is_live(document)]
 
     def carry_over(self, left_out: int) -> None:
@@ -256,6 +331,18 @@ class SourceView:
                 field = self.store.last_updated_field
                 return f"{self.store.name}: {field} of {show_key(found.key)} is unreadable: {error}"
         return ""
+
+
+def _has_bookkeeping(page: Page) -> bool:
+    return not marks.BOOKKEEPING.isdisjoint(chain.from_iterable(page.documents))
+
+
+def _with_unreadable(pages: Iterator[Page]) -> Iterator[tuple[Page, str]]:
+    """Each page with the reason why its documents could not be decoded, if so."""
+    try:
+        yield from zip(pages, repeat(""))
+    except Unreadable as error:
+        yield from ((Page([document], [b""]), reason) for document, reason in error.documents)
 
 
 def fields_instead_of(store: Store, path: str) -> str:

@@ -20,7 +20,8 @@ from prefect_builders.incremental.lookups.references import References
 from prefect_builders.incremental.lookups.table import SEVERAL, Answer, Fetched, Table, finder_for
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.stores import Store, as_store
-from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.documents.arguments import projectable
+from prefect_builders.stores.documents.values import Document, both
 
 R = TypeVar("R")
 SEPARATOR = "|"
@@ -40,6 +41,8 @@ class WithLookups(Lineage):
         self._inner, self._lookups = inner, lookups
         self._paths = [path for lookup in lookups.values() for path in lookup.on_paths]
         self._finders = {name: finder_for(lookup) for name, lookup in lookups.items()}
+        self.outlives_documents = inner.outlives_documents
+        self.forms_groups = inner.forms_groups
         inner.source.also_read(self._paths)
 
     @property
@@ -124,6 +127,7 @@ class WithLookups(Lineage):
             for bundle, fetched in in_bundles(page, lambda _: 1, fetch):
                 for table, references in zip(tables, lacking, strict=True):
                     table.keep(references, fetched)
+                    table.check_types(self._inner.source, references)
                 # All at once, before another reader can make the tables forget them.
                 yield from [(r, refs, list(map(Table.answer, tables, refs))) for r, refs in bundle]
 
@@ -152,6 +156,7 @@ class WithLookups(Lineage):
 
     def advice(self) -> Iterator[str]:
         yield from self._inner.advice()
+        self._try_the_first_documents()
         for name, lookup in self._lookups.items():
             if advice := as_store(lookup.store).index_advice(lookup.to_paths):
                 yield advice
@@ -162,6 +167,21 @@ class WithLookups(Lineage):
                         f"the look-up {name!r} finds nothing, as no document in {store.name} has "
                         f"{path!r} (the fields of one: {fields}). Check its spelling."
                     )
+            for path in lookup.projection or ():
+                if fields := fields_instead_of(store := as_store(lookup.store), path):
+                    yield (
+                        f"no document in {store.name} has {path!r}, which the projection of the "
+                        f"look-up {name!r} names (the fields of one: {fields}). Check its spelling."
+                    )
+
+    def _try_the_first_documents(self) -> None:
+        """Find references of the wrong type while planning, as a first build compares nothing."""
+        source = self._inner.source
+        for table in self._tables(False):
+            paths = table.lookup.on_paths
+            having = both(source.query, {paths[0]: {"$ne": None}})
+            first = source.present_store.query_one(having, projectable(paths))
+            table.check_types(source, table.references_of(first or {}))
 
     def prepare(self) -> None:
         self._inner.prepare()

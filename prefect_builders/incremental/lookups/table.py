@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.changes.followed import Followed, Touched
+from prefect_builders.incremental.changes.followed import LOOKUP_ROLE, Followed, Touched
 from prefect_builders.incremental.changes.links import any_of, linker, links_from
-from prefect_builders.incremental.lineages.source import fields_instead_of
+from prefect_builders.incremental.lineages.source import SourceView, fields_instead_of
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import Reference, References, references_at
+from prefect_builders.incremental.lookups.value_types import LookupEnd, check_types
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.arguments import key_lists, projectable
@@ -67,12 +68,14 @@ class Table:
         self._with_documents, self._to = with_documents, lookup.to_paths
         self.references_of = references_at(lookup.on_paths)
         self._found_by = references_at(self._to, whole_lists=True)
-        self._role = f"look-up {name}"
+        self._role = LOOKUP_ROLE + name
         self._link = linker(self._role)
         self._answers: dict[Reference, Answer] = {}
         self._bytes = 0
+        self.types_agree = False
+        """Whether the references are known to have a type that the store's documents have."""
         shown = projectable([self.store.key, *(lookup.projection or ())])
-        # As in a source, an `_id` that nobody asked for is no content: a reload changes it.
+        # The function gets no `_id` that nobody asked for, so a reload that changes it is no edit.
         has_id = "_id" in (path.partition(".")[0] for path in (*shown, *self._to))
         if lookup.projection:
             self._fields: list[str] | None = projectable([*shown, *self._to, *marks.STATE_FIELDS])
@@ -123,6 +126,7 @@ class Table:
         for table, reference, match, size in fetched:
             if table is self:
                 matches[reference].append(match)
+                self.types_agree = True
                 self._bytes += size
         for reference, values in wanted.items():
             found = matches[reference]
@@ -176,6 +180,16 @@ class Table:
         values = [_as_one(each) for doc in documents for each in self._found_by(doc).values()]
         # By content, so that a document which was loaded again is linked by its new `_id`.
         return Touched([], links_from(self._role, [*ids, *values]), links_by_content=True)
+
+    def check_types(self, source: SourceView, references: References) -> None:
+        """Refuse references that have found nothing, if none in the source could find anything."""
+        if self.types_agree or not references:
+            return
+        columns = zip(*references.values(), strict=True)
+        for on, to, values in zip(self.lookup.on_paths, self._to, columns, strict=True):
+            on_end = LookupEnd(source.present_store, source.query, on)
+            check_types(self.name, on_end, LookupEnd(self.store, self.lookup.query, to), values)
+        self.types_agree = True
 
     def check_exists(self) -> None:
         if not self.store.exists():

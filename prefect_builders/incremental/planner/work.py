@@ -46,7 +46,7 @@ def find_work(
                     comparison.build(wants, Reason.BUILDER_CHANGED, int(Status.NEW))
             else:
                 if reading.scan_because:
-                    candidates = changes.scan(records, options.query)
+                    candidates = changes.scan(records, options.query, reading.by_content)
                 else:
                     candidates = changes.from_feeds(records, reading, findings)
                 candidates = changes.with_expired(candidates, records)

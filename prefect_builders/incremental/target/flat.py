@@ -27,6 +27,7 @@ from prefect_builders.stores.documents.values import Document, among, get_path, 
 
 ORIGIN, COUNT = "_build.source", "_build.of"
 PLANNED = [ORIGIN, marks.REVISION, marks.TAG, COUNT]
+PLANNED_BY_CONTENT = [ORIGIN, marks.READ, marks.TAG, COUNT]
 OVERWRITTEN = "another document's output has the same key"
 _as_text = group_key(["source", "n"], "")
 _GENERATED = '{"source":'
@@ -57,8 +58,8 @@ class FlatTarget(Target):
         super().__init__(store)
         self._placeholders = self.store.sibling("_sources", store.key)
 
-    def prepare(self) -> None:
-        self.store.prepare(PLANNED)
+    def prepare(self, by_content: bool = False) -> None:
+        self.store.prepare(PLANNED_BY_CONTENT if by_content else PLANNED)
 
     def close(self) -> None:
         self._placeholders.close()
@@ -74,7 +75,7 @@ class FlatTarget(Target):
 
     def built(self, by_content: bool = False) -> Iterator[Built]:
         """Only this builder's items. One that lacks some of its outputs has no revision."""
-        fields = [ORIGIN, marks.READ, marks.TAG, COUNT] if by_content else PLANNED
+        fields = PLANNED_BY_CONTENT if by_content else PLANNED
 
         def rows_in(store: Store) -> Iterator[tuple[Any, ...]]:
             for sources, revisions, tags, counts in store.columns(fields):

@@ -16,15 +16,15 @@ from prefect_builders.stores.documents.values import Document, order_key
 KEPT_RUN = "kept"
 
 
-def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> bool:
+def keep(records: Records, expected: Sequence[Expected], tag: Tag, by_content: bool) -> bool:
     """Mark documents as the present code's: maggma's, or those that `keep_results` accepts.
 
-    It also renews the links of documents whose sources were loaded again with new `_id`s.
+    It also renews marks of an older format, and links to looked-up documents with new `_id`s.
 
     One whose source has changed since the plan was made is left for the next run to build,
     and the answer is then False.
     """
-    compared = "read" if records.by_content else "rev"
+    compared = "read" if by_content else "rev"
     planned = {order_key(key): revision for key, revision, _ in expected}
     found = records.lineage.read([(key, hint) for key, _, hint in expected])
     stamps = {order_key(key): stamp for key, stamp, _, _ in found}
@@ -37,12 +37,14 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag) -> bool:
         stamp, old = stamps.get(order_key(key)), dict(document.get(marks.FIELD, {}))
         if not stamp or stamp[compared] != planned[order_key(key)]:
             return None
-        if old and not marks.same_revision(stamp[compared], old.get(compared)):
+        known = compared if compared in old else "rev"
+        if old and not marks.same_revision(stamp[known], old.get(known)):
             return None
         # Builders downstream know the document by this, so it stays, even if it is an old tag.
         result = marks.result_of(document) or digest(document)
-        # The digest of what was read stays too, or an edit since the plan could go unseen.
-        mark = old | common | stamp | {"out": result, "read": old.get("read", stamp["read"])}
+        mark = old | common | stamp | {"out": result}
+        if "read" in old and not marks.same_revision(stamp["read"], old["read"]):
+            mark["read"] = old["read"]  # or an edit since the plan could go unseen
         if ":" in result:
             mark["kept"] = digest(document)
         return mark

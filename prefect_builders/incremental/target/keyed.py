@@ -72,9 +72,11 @@ class Target:
     def owners(self) -> tuple[str, ...]:
         return self.owner, *self.replaced
 
-    def prepare(self) -> None:
-        """Make the indexes that writing and planning need."""
-        self.store.prepare([self.store.key, marks.REVISION, marks.TAG])
+    def prepare(self, by_content: bool = False) -> None:
+        """Make the indexes that writing needs, and one that covers `built(by_content)`."""
+        self.store.prepare(
+            [self.store.key, marks.READ if by_content else marks.REVISION, marks.TAG]
+        )
 
     def prepare_to_follow(self) -> None:
         """Make the index that `linked` needs."""

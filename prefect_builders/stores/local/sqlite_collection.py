@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import bson
+from xxhash import xxh3_128_digest
 
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
@@ -67,21 +68,21 @@ class Collection:
             for position, (values, data) in enumerate(rows):
                 old = _holder(connection, by_key, values)
                 try:
-                    ids.append(self._write(connection, own_id, indexes, old, data))
+                    ids.append(self._write(connection, own_id, indexes, old, (values, data)))
                 except InvalidDocument as error:
                     reasons[position] = error.args[0]
         return reasons
 
     def replace_if(self, field: str, row: Row, condition: Document | None) -> bool:
         """`Store.replace_if`, for a row that is matched on `field`."""
-        values, data = row
+        values, _ = row
         match = matcher(condition or {})
         with self._changing() as (connection, ids):
             own_id = self._create(connection)
             old = _holder(connection, self._index(connection, (field,), unique=False), values)
             if old is None if condition is None else old and match(old[1]):
                 indexes = list(self.indexes().values())
-                ids.append(self._write(connection, own_id, indexes, old, data))
+                ids.append(self._write(connection, own_id, indexes, old, row))
             return bool(ids)
 
     def load(self, documents: Iterable[bytes], indexes: Iterable[Index]) -> None:
@@ -203,13 +204,16 @@ class Collection:
         own_id: int,
         indexes: list[Index],
         old: tuple[int, Document] | None,
-        data: bytes,
+        new: Row,
     ) -> Any:
         """Write a document in place of `old`, and give its `_id`."""
         row, before = old or (0, {})
+        values, data = new
         doc = from_bson(data)
         if "_id" not in doc and ("_id" in before or self.adds_ids):
-            doc["_id"] = before["_id"] if "_id" in before else bson.ObjectId()
+            doc["_id"] = (
+                before["_id"] if "_id" in before else self._new_id(connection, indexes, values)
+            )
             body = to_bson({"_id": doc["_id"]})[4:-1] + data[4:]
             data = (len(body) + 4).to_bytes(4, "little") + body
         elif "_id" in before and order_key(doc["_id"]) != order_key(before["_id"]):
@@ -229,6 +233,17 @@ class Collection:
             row = connection.execute(sql, (own_id, data)).lastrowid or 0
         _move(connection, row, had, has)
         return doc.get("_id")
+
+    def _new_id(
+        self, connection: sqlite3.Connection, indexes: list[Index], key: Sequence[Any]
+    ) -> bson.ObjectId:
+        """Make an `_id`. In memory it comes from the key, so it is the same in every process."""
+        if self.database.path is not None:
+            return bson.ObjectId()
+        wanted = bson.ObjectId(xxh3_128_digest(to_bson({"": list(key)}))[:12])
+        by_id = [index for index in indexes if index.fields == ("_id",)]
+        is_taken = any(_holder(connection, index, [wanted]) for index in by_id)
+        return bson.ObjectId() if is_taken else wanted
 
 
 Entries = set[tuple[Index, Token]]

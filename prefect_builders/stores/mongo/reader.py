@@ -21,6 +21,7 @@ from pymongo.collection import Collection
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.pages import by_size
+from prefect_builders.stores.documents import raw_fields
 from prefect_builders.stores.documents.arguments import as_criteria
 from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
@@ -140,6 +141,33 @@ class Reader:
                 if fields[0] == self.key:
                     self._check_keys(columns[0])
                 yield columns
+
+    def encoded_by_key(
+        self, criteria: Document, paths: list[str] | None
+    ) -> Iterator[tuple[list[Any], list[bytes]]]:
+        """`Store.encoded_by_key`. It yields nothing unless an index gives the order."""
+        encrypts = self.connection.client.options.auto_encryption_opts
+        if encrypts or "." in self.key or not self.indexes.ordering(self.key, []):
+            return
+        if not (options := self._server_sort(self.key, [], criteria)):
+            return
+        options |= {"batch_size": limits.FETCH_BATCH, "cursor_type": self._kind(True)}
+        projection = paths and dict.fromkeys(paths, 1)
+        with (
+            self.connection.session() as session,
+            self.collection.find_raw_batches(
+                criteria, projection, session=session, **options
+            ) as cursor,
+        ):
+            batches: Any = cursor
+            first = []
+            with unless_refused():
+                first = list(islice(batches, 1))
+            for batch in chain(first, batches) if first else ():
+                documents = raw_fields.split(batch)
+                keys = raw_fields.raw_column(documents, self.key, self.collection.codec_options)
+                self._check_keys(keys)
+                yield keys, documents
 
     def _server_sort(self, by: str, paths: list[str], criteria: Document) -> Document | None:
         """The options of a `find` in our order, or None if the server's order would differ."""

@@ -34,6 +34,7 @@ from prefect_builders.stores.documents.encoding import Encoded, Page
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.keep_open import is_kept_open
+from prefect_builders.stores.mongo import moments
 from prefect_builders.stores.mongo.codec import codec_for, with_defaults, without_zone
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.connector import Connector, login_arguments
@@ -81,6 +82,7 @@ class MongoStore(BSONStore):
     """
 
     _is_sibling = False  # A sibling uses the connector of the store beside it, and never closes it.
+    _moment: Any = None  # The cluster time at which it reads, if it comes from `as_of`.
 
     def __init__(
         self,
@@ -206,9 +208,11 @@ class MongoStore(BSONStore):
         connection = self._connected()
         with translated(self.name):
             if self._connector.given is not None and not self._is_sibling:
-                return connection.adopt(self._connector.given)
-            database = self._connector.database_name(self)
-            return connection.collection(database, self.collection_name)
+                collection = connection.adopt(self._connector.given)
+            else:
+                database = self._connector.database_name(self)
+                collection = connection.collection(database, self.collection_name)
+            return moments.as_of(collection, self._moment) if self._moment else collection
 
     def _with_codec(self, codec: Codec) -> Collection[Document]:
         return self._collection.with_options(codec_options=codec)
@@ -334,6 +338,23 @@ class MongoStore(BSONStore):
     def encoded(self) -> Iterator[bytes]:
         with self._reading() as reader:
             yield from chain.from_iterable(reader.encoded({}, None, ahead=True))
+
+    def encoded_by_key(
+        self, criteria: Criteria, paths: list[str] | None
+    ) -> Iterator[tuple[list[Any], list[bytes]]]:
+        with self._reading() as reader:
+            yield from reader.encoded_by_key(self._criteria(criteria), paths)
+
+    def present_moment(self) -> Any:
+        if not self._connected().replicates:
+            return None
+        with self._using() as collection:
+            return moments.present_moment(collection)
+
+    def as_of(self, moment: Any) -> Self:
+        past = object.__new__(type(self))
+        vars(past).update(vars(self), _moment=moment)
+        return past
 
     def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
         with self._writing() as writer:

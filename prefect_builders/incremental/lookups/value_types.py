@@ -1,0 +1,72 @@
+"""Refusing a look-up whose references can match nothing, because they have another type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.lookups.references import references_at
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents import values
+from prefect_builders.stores.documents.arguments import projectable
+from prefect_builders.stores.documents.values import Document, both, order_key
+
+# By the first part of a value's `order_key`: its name in MongoDB's `$type`, and in a message.
+_TYPES = {
+    values.NUMBER: ("number", "a number"),
+    values.TEXT: ("string", "text"),
+    values.OBJECT: ("object", "a document or a DBRef"),
+    values.BINARY: ("binData", "binary data or a UUID"),
+    values.OBJECT_ID: ("objectId", "an ObjectId"),
+    values.BOOLEAN: ("bool", "true or false"),
+    values.DATE: ("date", "a date"),
+}
+
+
+class LookupEnd:
+    """One path in the documents of a store that match a query."""
+
+    def __init__(self, store: Store, query: Document | None, path: str) -> None:
+        self.store = store
+        self.path = path
+        self._query = query
+
+    def example(self) -> Any:
+        """Return a value that some document has there, or None."""
+        typed = {"$or": [{self.path: {"$type": name}} for name, _ in _TYPES.values()]}
+        document = self.store.query_one(both(self._query, typed), projectable([self.path]))
+        found = (value for (value,) in references_at([self.path])(document or {}).values())
+        return next(filter(_has_a_named_type, found), None)
+
+    def has_type_of(self, value: Any) -> bool:
+        name, _ = _TYPES[order_key(value)[0]]
+        typed = both(self._query, {self.path: {"$type": name}})
+        return self.store.query_one(typed, [self.store.key]) is not None
+
+
+def check_types(name: str, on: LookupEnd, to: LookupEnd, references: Iterable[Any]) -> None:
+    """Refuse the look-up if these references show that its two ends have no type in common."""
+    reference = next(filter(_has_a_named_type, references), None)
+    if reference is None or to.has_type_of(reference):
+        return
+    wanted = to.example()
+    if wanted is None or on.has_type_of(wanted):
+        return
+    remedy = "Store both in one type, or name other fields with on= and to=."
+    if order_key(reference)[0] == values.OBJECT:
+        remedy = f'Name the field inside it, as in on="{on.path}.$id" for a DBRef.'
+    raise ConfigurationError(
+        f"the look-up {name!r} can find nothing: {on.path!r} in {on.store.name} is "
+        f"{_described(reference)}, and {to.path!r} in {to.store.name} is {_described(wanted)}. "
+        f"{remedy}"
+    )
+
+
+def _has_a_named_type(value: Any) -> bool:
+    return order_key(value)[0] in _TYPES
+
+
+def _described(value: Any) -> str:
+    _, words = _TYPES[order_key(value)[0]]
+    return words
