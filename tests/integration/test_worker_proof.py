@@ -231,6 +231,24 @@ def test_what_an_earlier_run_has_connected_is_not_missed(project):
     assert builder.run(full=True).built == 3
 
 
+ENGINE = "import sqlalchemy\nENGINE = sqlalchemy.create_engine('sqlite://', pool_recycle=5)"
+
+
+def test_a_client_that_the_program_has_used_is_each_workers_own(project):
+    builder = project(package_with(ENGINE, "ENGINE.name"))
+    importlib.import_module("shop.job").ENGINE.connect().close()
+    assert run(builder).built == 3
+
+
+def test_a_client_whose_definition_has_changed_stops_the_run(project, tmp_path):
+    builder = project(package_with(ENGINE, "ENGINE.name"))
+    pool = ProcessPool(decide(builder, Options()).pickled, Budget(1))
+    write(tmp_path, package_with(ENGINE.replace("5", "500"), "ENGINE.name"))
+    with pool.lease() as worker, pytest.raises(ConfigurationError, match=r"shop\.job\.ENGINE"):
+        worker.call(load_builder, supervision=Supervision())
+    pool.close()
+
+
 MODELS = """
 from __future__ import annotations
 from pydantic import BaseModel, TypeAdapter

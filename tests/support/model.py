@@ -31,7 +31,8 @@ HELPERS = """
 import os
 
 def worth(doc):
-    if str(doc["slot"]) in os.path.expandvars("$OUTAGE").split():  # unseen, as a service is
+    variable = "$" + "outage".upper()  # with a computed name it is unseen, as a service is
+    if str(doc["slot"]) in os.path.expandvars(variable).split():
         raise ConnectionError("the service is down")
     return doc["a"] + {helper}
 """

@@ -10,7 +10,8 @@ KINDS = ["map", "group", "flat map", "join", "map-reduce"]
 
 def value(doc):
     """The document's `a`, unless the variable BROKEN lists its key."""
-    if str(doc["k"]) in os.environ.get("BROKEN", "").split():
+    variable = "broken".upper()  # with a computed name it is unseen, as a service is
+    if str(doc["k"]) in os.environ.get(variable, "").split():
         raise ConnectionError("the service is down")
     return doc["a"]
 

@@ -7,6 +7,7 @@ import typing
 
 import numpy as np
 import pandas as pd
+import sqlalchemy as sql
 from pydantic import BaseModel, Field
 from pydantic_settings import BaseSettings
 
@@ -65,6 +66,7 @@ def digests():
         "model": Configured(*stores(), Answer(text="a")),
         "namespace": Configured(*stores(), argparse.Namespace(model="small")),
         "array": Configured(*stores(), np.arange(5)),
+        "column": Configured(*stores(), sql.column("price", sql.Integer)),
         "group": Grouped(*stores(), ["g"]),
     }
     return {name: builder.build_fingerprint().digest for name, builder in builders.items()}

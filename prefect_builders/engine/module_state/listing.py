@@ -102,6 +102,7 @@ class Listing:
             return
         value = value_at(holder, address)
         part.is_assigned, part.is_optional = is_assigned, is_untracked
+        part.is_client = not found.reading.complete
         if is_tracked and key not in self._tracked.handed_over:
             _, present, before = self._tracked.readings[key]
             part.unused_digest = before.digest if before.digest != present.digest else ""

@@ -20,7 +20,7 @@ from prefect_builders.incremental.fingerprint import (
 from prefect_builders.incremental.fingerprint.changes import MISSING, Slot
 from prefect_builders.incremental.fingerprint.origins import Origins, folders_of, place_of, title_of
 from prefect_builders.incremental.fingerprint.plain import hashed
-from prefect_builders.incremental.fingerprint.values import ABSENT, Reader, Reading
+from prefect_builders.incremental.fingerprint.values import ABSENT, TOO_LARGE, Reader, Reading
 from prefect_builders.stores import as_store
 from prefect_builders.stores.secrets import Reference
 
@@ -74,6 +74,8 @@ class Part:
         Whether some statement of the user's may have changed it since the import.
     is_optional : bool
         Whether a worker may go on with its own value if it cannot be given this one.
+    is_client : bool
+        Whether it holds a connection or the like, of which the exact digest has only the settings.
     unused_digest : str
         Its counted digest before an earlier run filled it, which is as good as the present one.
     """
@@ -85,6 +87,7 @@ class Part:
     copy: Any = None
     is_assigned: bool = False
     is_optional: bool = False
+    is_client: bool = False
     unused_digest: str = ""
 
 
@@ -108,16 +111,27 @@ class Inspector:
             return Inspected(Signature(ABSENT.digest if counts else "", ""), ABSENT, ())
         folders = folders_of(place_of(holder))
         reader = Reader(self._origins, folders, frozenset())
+        reader.looks_into_clients = False  # mere use changes a client's pool and cookies
         exact = reader.read(value, SMALL)
         counted = Reading("")
         if counts:
             counted = Reader(self._origins, folders, self._untracked).read(value)
         code = (*exact.code, *counted.code)
-        details = [exact.digest, *map(title_of, code), *map(_revealed, reader.secrets)]
+        named = code if exact is TOO_LARGE else exact.code
+        details = [exact.digest, *map(title_of, named), *map(_revealed, reader.secrets)]
         details += [as_store(store).identity for store in exact.stores]
-        if not exact.complete:  # a client's text says which database it is for
-            details.append(re.sub(r"0x\w+", "", repr(value)))
+        if not exact.complete:
+            details.append(re.sub(r"0x\w+", "", repr(value)))  # it may name a client's database
+            details.append(_statements_making(holder, address.name))
         return Inspected(Signature(counted.digest, hashed(details)), exact, code)
+
+
+def _statements_making(holder: Any, name: str) -> str:
+    """The fingerprint counts these for a variable whose value it cannot look into."""
+    if not isinstance(holder, ModuleType):
+        return ""
+    body = source_code.module_in(holder.__file__ or "").body
+    return definitions.statements_making(name, body, vars(holder)).digest
 
 
 def _revealed(secret: Any) -> str:

@@ -125,6 +125,8 @@ class Proof:
         if own is None:
             return
         part = own.part
+        if part.is_client and not part.copy and own.signature.exact == part.signature.exact:
+            return  # the run's process has only used its own
         if not part.is_assigned:
             other = self._in_another_import.get(address, own.signature)
             if other.counted != own.signature.counted:

@@ -39,7 +39,9 @@ def _only_code_has_changed(plan: Planned, changed: list[str]) -> bool:
         return False
     if "version" in fingerprint.parts and ("version" in changed or not changed):
         return False
-    return not any(part.startswith(_INPUTS) for part in changed)
+    # An input that has come or gone did so because the code has changed.
+    lasting = fingerprint.parts.keys() & {name for name, _ in plan.records.before.parts}
+    return not any(part.startswith(_INPUTS) and part in lasting for part in changed)
 
 
 def _refuse_many_calls(

@@ -20,6 +20,7 @@ from prefect_builders.engine.template import bookkeeping
 from prefect_builders.engine.template.call_plan import planned_calls, prepare_calls
 from prefect_builders.engine.template.causes import causes_of
 from prefect_builders.engine.template.messages import TemplateSpec
+from prefect_builders.engine.template.needless_rebuilds import refuse_needless_rebuild
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.own_writes import OwnWrites
@@ -133,6 +134,7 @@ class TemplateRun(Run):
     def _check_plan(self) -> None:
         if refusal := self._removes_too_much():
             raise ConfigurationError(f"{refusal} Nothing was changed.")
+        refuse_needless_rebuild(self.builder, self.plan)
 
     def _removes_too_much(self, gone: int = 0) -> str:
         if self.options.allow_deletes or self.options.limit:  # a limited run removes nothing
@@ -291,7 +293,7 @@ class TemplateRun(Run):
     def _record_the_run(self) -> None:
         records, record = self.plan.records, self.plan.records.manifest
         if not (self._cut_short or self._overlapped or self.options.query):
-            record = record.up_to_date_with(records.fingerprint, self.plan.options.full)
+            record = record.up_to_date_with(records.fingerprint)
             vanished = len(self._vanished)
             checkpoint = bookkeeping.checkpoint(self.plan, self._own_writes, self.counts, vanished)
             values = shown_values(self.builder, records.fingerprint)

@@ -38,13 +38,10 @@ class Use:
     own_reads: set[str] = field(default_factory=set)
     """What methods read from `self` for a purpose of their own."""
     run_words: set[str] = field(default_factory=set)
-    """The `words` outside constructors, whose effects show in attributes."""
-    result_words: set[str] = field(default_factory=set)
-    """The same, with `Syntax.result_texts` for its texts."""
-    catches: bool = False
+    """The `words` and parts of f-strings outside constructors, whose effects show in attributes."""
     altered: set[str] = field(default_factory=set)
     computes_import: bool = False
-    """These three are as in `Syntax`."""
+    """These two are as in `Syntax`."""
     computes_variable: bool = False
     """Whether it reads an environment variable whose name is not written out."""
     imported: set[str] = field(default_factory=set)
@@ -60,9 +57,7 @@ class Use:
         self.attributes |= syntax.words
         self.passed |= syntax.passed
         if method != "__init__":
-            self.run_words |= syntax.words | syntax.texts
-            self.result_words |= syntax.words | syntax.result_texts
-        self.catches |= syntax.catches
+            self.run_words |= syntax.words | syntax.texts | syntax.fragments
         self.altered |= syntax.altered
         self.computes_import |= syntax.computes_import or syntax.computed.any_module
         self.computes_variable |= syntax.computed.any_environment_variable
@@ -72,11 +67,6 @@ class Use:
         if method:
             self.own_reads |= syntax.own_reads - expected if method != "__init__" else set()
             self.handed_on |= syntax.hands_on_self
-
-    @property
-    def deciding_words(self) -> set[str]:
-        """Those that may decide a result, and not only whether an item fails."""
-        return self.result_words | (self.run_words if self.catches else set())
 
     def reads_setting(self, name: str) -> bool:
         return name in self.own_reads or (self.handed_on and name in self.uncalled)

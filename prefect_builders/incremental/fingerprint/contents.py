@@ -19,7 +19,6 @@ from uuid import UUID
 
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.classes import evaluated
-from prefect_builders.incremental.fingerprint.sqlalchemy_objects import declared_contents
 
 _SHOWN_IN_FULL = (Decimal, Fraction, UUID, timedelta, range, slice, itertools.count)
 _MEANINGS = ("__value__", "__bound__", "__supertype__")
@@ -54,7 +53,7 @@ def known_contents(value: Any) -> list[Any] | None:
             return ["view", list(cast(Iterable[Any], value))]
         case CodeType():
             return ["code", source_code.bytecode(value)]
-    for describe in (_annotation, _adapter, _unordered, _array, declared_contents):
+    for describe in (_annotation, _adapter, _unordered, _array):
         if contents := describe(value):
             return contents
     return None

@@ -28,7 +28,7 @@ def variables_named(use: Use, slots: Iterable[Slot], held: Set[str]) -> Iterator
     words = use.words | use.imported
     expands = "expandvars" in words or any(value is os.path.expandvars for _, value in values)
     if computed or expands or readers or words & ENVIRONMENT_READERS:
-        names = {*use.deciding_words, *(value for _, value in values if type(value) is str)}
+        names = {*use.run_words, *(value for _, value in values if type(value) is str)}
         names.update(held if computed else ())
         if expands:
             names.update([name for text in (*names, *held) for name in _EXPANDED.findall(text)])

@@ -60,7 +60,7 @@ def _may_be_used_whole(
     while followed < len(names):
         followed = len(names)
         for function in functions:
-            if not source_code.definitions(function):
+            if not source_code.definitions(function) and _may_name(function, names, methods):
                 return True
             own = function.__code__.co_varnames[:1] if function in methods else ()
             for parent in _uses(function, {*names, *own}):
@@ -81,6 +81,14 @@ def _may_be_used_whole(
                     case _:
                         return True
     return False
+
+
+def _may_name(function: FunctionType, names: set[str], methods: dict[FunctionType, str]) -> bool:
+    """Return whether a function that has no source can get hold of the object."""
+    return function in methods or any(
+        names.intersection(code.co_names) or names.intersection(code.co_freevars)
+        for code in source_code.nested(function.__code__)
+    )
 
 
 def _names_of(function: FunctionType, readings: list[tuple[Slot, Reading]]) -> set[str]:

@@ -48,6 +48,7 @@ class StepRecorder:
 
     def __init__(self, builder: Any, untracked: frozenset[str]) -> None:
         self.builder, self._untracked = builder, untracked
+        self.has_version = getattr(builder, "version", None) is not None
         self.left_out: Mapping[type, Set[str]] = {}
         """The fields of each settings class that do not count."""
         self.libraries: set[Distribution] = set()
@@ -77,6 +78,7 @@ class StepRecorder:
             return ABSENT
         own = folders_of(place_of(slot.holder)) if isinstance(slot.holder, dict | type) else {}
         reader = Reader(self.origins, own or self._folders, self._untracked, self.left_out)
+        reader.knows_sqlalchemy = not self.has_version
         reading = reader.read(slot.value, self.max_objects)
         self.names |= reader.attributes
         return reading

@@ -63,11 +63,8 @@ class Syntax:
         self.words: set[str] = set()
         """The attributes that it reads, from any object."""
         self.texts: set[str] = set()
-        self.result_texts: set[str] = set()
-        """Those outside a test that can only raise, and the fixed parts of f-strings."""
-        self.catches = False
-        """Whether it may catch an error, and so turn a failure into a result."""
-        self._only_raises = False
+        self.fragments: set[str] = set()
+        """The fixed parts of its f-strings."""
         self.called: set[str] = set()
         self.passed: set[str] = set()
         """The variables and attributes that it does something else with than call them."""
@@ -92,7 +89,6 @@ class Syntax:
 
     def _tree(self, node: Any) -> Any:
         self.altered.update(altered_by(node))
-        self.catches |= isinstance(node, ast.ExceptHandler)
         match node:
             case list():
                 return [part for each in node if (part := self._tree(each)) is not None]
@@ -100,7 +96,6 @@ class Syntax:
                 return None
             case ast.Constant(str(text)):
                 self.texts.add(text)
-                self.result_texts.update(() if self._only_raises else [text])
                 return ascii(without_login(text))
             case ast.Constant(value):
                 return ascii(value)
@@ -116,10 +111,6 @@ class Syntax:
                 fields = [n.annotation for n in node.body if isinstance(n, ast.AnnAssign)]
                 names = [n.target for n in node.body if isinstance(n, ast.AnnAssign)]
                 return [self._fields(node), self._tree([names, fields])]
-            case ast.If(_, [ast.Raise()], []) if not (self._only_raises or _assigns(node)):
-                self._only_raises = True
-                tree, self._only_raises = self._fields(node), False
-                return tree
             case ast.JoinedStr(parts):
                 return self._formatted(parts)
             case ast.Import() | ast.ImportFrom():
@@ -148,7 +139,7 @@ class Syntax:
                 pieces[-1] += part.value
             else:
                 pieces += [self._tree(part), ""]
-        self.result_texts.update(pieces[::2])
+        self.fragments.update(pieces[::2])
         return ["f", pieces]
 
     def _dotted(self, node: ast.expr) -> Any:
@@ -186,8 +177,6 @@ class Syntax:
                 return "a store"
             left_out = LOGIN
         match (name, *path)[-1], node.args:
-            case "suppress", _:
-                self.catches = True
             case "super", _:
                 return ["super", self._tree(node.args[:1])]
             case "import_module" | "__import__", [ast.Constant(str(module)), *_]:
@@ -199,10 +188,6 @@ class Syntax:
         if path[-1:] == ("__init__",):  # `Base.__init__(self)` does not give the builder away
             given = [each for each in given if getattr(each, "id", "") != self._own]
         return self._fields(ast.Call(node.func, given, keywords))
-
-
-def _assigns(node: ast.AST) -> bool:
-    return any(isinstance(each, ast.NamedExpr) for each in ast.walk(node))
 
 
 def altered_by(node: Any) -> Iterator[str]:

@@ -28,6 +28,7 @@ from prefect_builders.incremental.fingerprint.origins import (
 )
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
+from prefect_builders.incremental.fingerprint.sqlalchemy_objects import declared_contents
 from prefect_builders.incremental.fingerprint.syntax import is_secret_class, without_login
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.stores import is_store
@@ -76,6 +77,11 @@ class Reader:
     left_out : mapping
         More fields to leave out, for each settings class.
     """
+
+    looks_into_clients = True
+    """Whether the objects count that a connection keeps in its public attributes."""
+    knows_sqlalchemy = True
+    """False for a builder with a `version`, whose parameters keep the digests that they had."""
 
     def __init__(
         self,
@@ -201,7 +207,10 @@ class Reader:
             return whole
         kept = {}
         for name, each in self._tracked(getattr(value, "__dict__", {})).items():
-            if users or self._is_users(each) or (name[0] != "_" and isinstance(each, _PLAIN)):
+            is_setting = name[0] != "_" and isinstance(each, _PLAIN)
+            if not (users or is_setting or is_store(each) or self.looks_into_clients):
+                continue
+            if users or is_setting or self._is_users(each):
                 kept[name] = self._attempt(partial(self._describe, each))
             elif name[0] != "_":
                 kept[name] = self._attempt(partial(self._describe, each), in_library=True)
@@ -236,6 +245,8 @@ class Reader:
             return [place_of(kind).package, name.strip("_")]
         if (known := known_contents(value)) is not None:
             return known
+        if self.knows_sqlalchemy and (declared := declared_contents(value)):
+            return declared
         if users and all(map(self._is_transparent, kind.__mro__)):
             state: Any = object.__getstate__(value)
             parts = state if isinstance(state, tuple) else [state]

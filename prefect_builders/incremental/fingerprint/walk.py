@@ -24,10 +24,7 @@ from prefect_builders.incremental.fingerprint.changes import (
     authors_of,
     with_history,
 )
-from prefect_builders.incremental.fingerprint.computed_names import (
-    ENVIRONMENT_READERS,
-    EXPRESSION_METHODS,
-)
+from prefect_builders.incremental.fingerprint.computed_names import EXPRESSION_METHODS
 from prefect_builders.incremental.fingerprint.environment import variables_named
 from prefect_builders.incremental.fingerprint.origins import Distribution, place_of, title_of
 from prefect_builders.incremental.fingerprint.plain import hashed
@@ -53,7 +50,6 @@ class Walk(StepRecorder):
         settings: Mapping[str, Any],
         untracked: frozenset[str],
     ) -> None:
-        self.has_version = getattr(builder, "version", None) is not None
         self._walk(builder, settings, untracked, {})
         # Which fields of a settings object count is known only once all the code has been seen.
         if left_out := self._settings_left_out():
@@ -113,10 +109,7 @@ class Walk(StepRecorder):
 
         A key of a dict that counts is not among them, as naming it would leave nothing out.
         """
-        names = self._use.attributes | self._use.altered
-        if self._use.words & ENVIRONMENT_READERS or self._use.passed & ENVIRONMENT_READERS:
-            names = names | self._use.words
-        return names - self._held_texts()
+        return (self._use.attributes | self._use.altered) - self._held_texts()
 
     def _visit_all(self) -> None:
         """Code may read attributes, and those may hold more code."""
@@ -152,9 +145,7 @@ class Walk(StepRecorder):
             for slot in indirect.subclasses_of(list(self.nodes)):
                 if self._is_new(slot.holder, slot.name):
                     self._add(f"subclasses of {slot.holder.__name__}", slot)
-        texts = (
-            self._use.words | self._use.result_words | self._held_texts() if self._querying else ()
-        )
+        texts = self._use.words | self._use.run_words | self._held_texts() if self._querying else ()
         for name, *path in indirect.names_after_at(texts):
             for scope in self._querying:
                 if name in scope and self._is_new(scope, ".".join([name, *path])):

@@ -175,7 +175,7 @@ class Manifest:
             return []
         return [name for name in {**was, **now} if was.get(name) != now.get(name)]
 
-    def up_to_date_with(self, fingerprint: Fingerprint, full: bool) -> Manifest:
+    def up_to_date_with(self, fingerprint: Fingerprint) -> Manifest:
         """The record after a run that compared every document, and left none stale."""
         parts = [list(pair) for pair in fingerprint.parts.items()]
         return replace(self, compared_with=self.sources, parts=parts)

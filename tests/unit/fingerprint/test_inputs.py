@@ -35,37 +35,17 @@ def setting(name):
     return environ.get(name)
 
 
-def checked_and_used(doc):
-    if os.getenv("SHOP_RATE") == "0":
-        raise ValueError("no rate")
-    return {"a": os.getenv("SHOP_RATE")}
-
-
-def assigned_in_the_check(doc):
-    if (rate := os.getenv("SHOP_RATE")) == "0":
-        raise ValueError("no rate")
-    return {"a": rate}
-
-
 def fails_on_request(doc):
     if str(doc["k"]) in os.environ.get("SHOP_BROKEN", ""):
         raise ConnectionError("the service is down")
     return {"a": 1}
 
 
-def falls_back(doc):
-    try:
-        return fails_on_request(doc)
-    except ConnectionError:
-        return {"a": 0}
-
-
-@pytest.mark.parametrize(("function", "built"), [(fails_on_request, 0), (falls_back, 6)])
-def test_a_variable_that_can_only_fail_an_item_does_not_count(pair, monkeypatch, function, built):
-    builder = MapBuilder.from_function(function, *pair)
+def test_a_variable_that_decides_whether_an_item_fails_counts(pair, monkeypatch):
+    builder = MapBuilder.from_function(fails_on_request, *pair)
     builder.run()
     monkeypatch.setenv("SHOP_BROKEN", "2")
-    assert builder.run().built == built
+    assert builder.run().failed == 1
 
 
 @pytest.mark.parametrize(
@@ -80,8 +60,6 @@ def test_a_variable_that_can_only_fail_an_item_does_not_count(pair, monkeypatch,
         lambda doc: {"a": look_up(MANY[-1])},
         lambda doc: {"a": setting(Variable.RATE)},
         lambda doc: {"a": os.path.expandvars("${SHOP_RATE}")},
-        checked_and_used,
-        assigned_in_the_check,
     ],
 )
 def test_an_environment_variable_counts(pair, monkeypatch, function):

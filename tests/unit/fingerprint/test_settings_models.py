@@ -134,6 +134,7 @@ ONE_FIELD = [
     "settings = Settings()\nf = lambda d: settings.model",
     "settings = Settings()\ndef f(d):\n    mine = settings\n    return mine.model",
     "f = lambda d: Settings().model",
+    "exec('def other(): pass')\nf = lambda d: other() or Settings().model",
     CACHED + "f = lambda d: get().model",
     "    def name(self): return self.model\nsettings = Settings()\nf = lambda d: settings.name()",
 ]
@@ -143,6 +144,7 @@ ANY_FIELD = [
     "settings = Settings()\nf = lambda d: getattr(settings, d['name'])",
     "settings = Settings()\nf = lambda d: settings",
     "settings = Settings()\ndef f(d):\n    mine = settings\n    return dict(mine)",
+    "settings = Settings()\nexec('f = lambda d: str(settings)')",
     "ALL = [Settings()]\nf = lambda d: str(ALL)",
     CACHED + "f = lambda d: dict(get())",
     "    def text(self): return repr(self)\nsettings = Settings()\nf = lambda d: settings.text()",

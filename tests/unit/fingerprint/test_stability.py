@@ -27,6 +27,7 @@ RELEASED = {
     "model": "ea74c76573cf",
     "namespace": "eb9d4c647138",
     "array": "20e5ce362a79",
+    "column": "8b2f11d1937a",
     "group": "2cc53bceb0a5",
 }
 """What `python -m tests.support.versioned` prints with the package as it was released."""

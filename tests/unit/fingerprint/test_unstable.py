@@ -5,6 +5,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from prefect_builders.stores import SQLiteStore
+from tests.support.command import COMMAND
+
 MODELS = """
 import json, sys
 import sqlalchemy as sql
@@ -67,3 +72,46 @@ def test_vectorizers_and_sqlalchemy_count_by_what_they_hold(tmp_path):
     first, used, edited = (json.loads(python(tmp_path, "models.py", *each).stdout) for each in runs)
     assert first == used
     assert [name for name in first if first[name] == edited[name]] == []
+
+
+JOB = """
+import uuid
+from prefect_builders import MapBuilder
+from prefect_builders.stores import SQLiteStore
+
+VALUE = {value}
+source, target = SQLiteStore("x.db", "source", key="k"), SQLiteStore("x.db", "target", key="k")
+__builder__ = MapBuilder.from_function(lambda d: dict(a=VALUE), source, target, name="job")
+__builder__.build_mode = "one process"
+if __name__ == "__main__":
+    __builder__.run()
+"""
+
+
+def run_job(folder, how, value):
+    with SQLiteStore(folder / "x.db", "source", key="k") as source:
+        source.update({"k": 0})
+    (folder / "job.py").write_text(JOB.format(value=value))
+    return python(folder, *how, "job.py")
+
+
+def stored(folder):
+    with SQLiteStore(folder / "x.db", "target", key="k") as target:
+        return target.query_one()["a"]
+
+
+@pytest.mark.parametrize(("how", "status"), [([COMMAND, "run", "--local"], 2), ([], 1)])
+def test_any_other_stops_the_second_run_by_name(tmp_path, how, status):
+    assert run_job(tmp_path, how, "uuid.uuid4().hex").returncode == 0
+    first = stored(tmp_path)
+    second = run_job(tmp_path, how, "uuid.uuid4().hex")
+    assert second.returncode == status
+    assert "variable job.VALUE differs each time" in " ".join(second.stderr.split())
+    assert 'untracked=["VALUE"]' in second.stderr
+    assert stored(tmp_path) == first
+
+
+def test_a_value_that_was_edited_rebuilds(tmp_path):
+    for value in (1, 2):
+        assert run_job(tmp_path, [COMMAND, "run", "--local"], value).returncode == 0
+        assert stored(tmp_path) == value
