@@ -9,17 +9,22 @@ set its parameters and its job variables, but not its entrypoint, so they cannot
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode
+from uuid import UUID
 
 from prefect import Flow
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import FlowRun
 
 from prefect_builders.deployments.dask import task_runner_for
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.flows.as_flow import as_flow
 from prefect_builders.flows.chunk_flow import chunk_flow
+from prefect_builders.flows.outdated_form import flow_for_answers
 from prefect_builders.flows.verdicts import report_failure_to_load
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_graph, runnable_of
@@ -94,8 +99,21 @@ def __getattr__(attribute: str) -> Flow[..., Any]:
     if not attribute.startswith("file="):
         raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")
     entrypoint = Entrypoint.parse(attribute)
+    run = _run_being_started()
     try:
-        return entrypoint.flow(load(entrypoint.file), connect=True)
+        flow = entrypoint.flow(load(entrypoint.file), connect=True)
     except (Exception, SystemExit) as error:
-        report_failure_to_load(error)
+        if run:
+            report_failure_to_load(run, error)
         raise
+    return flow_for_answers(flow, run.parameters) if run else flow
+
+
+def _run_being_started() -> FlowRun | None:
+    """Return the deployment's run that this process was started for, if there is one."""
+    run_id = os.environ.get("PREFECT__FLOW_RUN_ID")
+    if not run_id:
+        return None
+    with get_client(sync_client=True) as client:
+        run = client.read_flow_run(UUID(run_id))
+    return run if run.deployment_id else None

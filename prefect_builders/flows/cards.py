@@ -10,9 +10,9 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
 
 from prefect_builders.flows import server
-from prefect_builders.flows.markdown import slug, text
+from prefect_builders.flows.markdown import name_on_card, slug
 
-SUMMARY = "Summary of "
+SUMMARY = "summary"
 EARLIER = "Earlier attempt. "
 
 
@@ -23,7 +23,7 @@ def save_summary(name: str, outcome: str, markdown: str) -> None:
     summary = ArtifactCreate(
         key=summary_key(name),
         type="markdown",
-        description=f"{SUMMARY}{text(name)}{attempt}: {outcome}",
+        description=f"{name_on_card(name)}Summary{attempt}: {outcome}",
         data=markdown,
         flow_run_id=run.id,
     )
@@ -34,7 +34,7 @@ def summary_key(name: str) -> str:
     """Under one key, the Artifacts page keeps a builder's summaries together."""
     # A key has only Latin letters, so a digest has to stand for any others.
     digest = "" if name.isascii() else hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
-    return "-".join(filter(None, [slug(name)[:200], digest, "summary"]))
+    return "-".join(filter(None, [slug(name)[:200], digest, SUMMARY]))
 
 
 def set_aside_earlier_attempts() -> None:
@@ -47,7 +47,7 @@ def set_aside_earlier_attempts() -> None:
         own: dict[str, Any] = {"flow_run_id": {"any_": [run.id]}}
         for card in client.read_artifacts(artifact_filter=ArtifactFilter(**own)):
             description = card.description or ""
-            is_ours = card.type == "progress" or description.startswith(SUMMARY)
+            is_ours = card.type == "progress" or (card.key or "").endswith(SUMMARY)
             if is_ours and not description.startswith(EARLIER):
                 client.update_artifact(card.id, ArtifactUpdate(description=EARLIER + description))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import linecache
 import os
 import sys
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 _PICKLED_CODE = "<dynamic-code>"  # the file name that cloudpickle gives
-_FORM_IS_OLD = "the code has changed since it was deployed, so deploy again."
+DEPLOY_AGAIN = "the code has changed since it was deployed, so deploy again."
 
 
 class Variable(NamedTuple):
@@ -70,21 +69,11 @@ class DeployableFlow(Flow[P, R]):
         return super().serialize_parameters(given)
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Refuse a field that the code does not have, as a deployment's form can outlive it."""
-        fields = inspect.signature(self.fn).parameters
-        unknown = [name for name in parameters if name not in fields]
-        # A field that was left empty asks for nothing.
-        answered = [name for name in unknown if parameters[name] is not None]
-        if answered:
-            raise ConfigurationError(
-                f"{self.name} has no parameter {', '.join(answered)}. If its form has that field, "
-                f"{_FORM_IS_OLD} Its parameters are: {', '.join(fields) or 'none'}."
-            )
-        known = {name: value for name, value in parameters.items() if name in fields}
+        """A deployment's form checks the types that the code had at the last deploy."""
         try:
-            return super().validate_parameters(known)
+            return super().validate_parameters(parameters)
         except ParameterTypeError as error:
-            raise ParameterTypeError(f"{error}\nIf the form allowed that, {_FORM_IS_OLD}") from None
+            raise ParameterTypeError(f"{error}\nIf a form allowed that, {DEPLOY_AGAIN}") from None
 
     def serve(self, *args: Any, **kwargs: Any) -> None:
         self._script = linecache.getlines(getattr(sys.modules["__main__"], "__file__", ""))

@@ -34,6 +34,11 @@ def slug(name: str) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", name.lower()))
 
 
+def name_on_card(name: str) -> str:
+    """The start of a card's one short line: the name, if the key above it cannot spell that."""
+    return "" if name.isascii() else f"{text(name)} "
+
+
 def _cell(content: str) -> str:
     # A bar ends the cell even in a code span, unless an odd number of backslashes comes before it.
     return re.sub(r"(\\*)\|", r"\1\1\\|", content)

@@ -27,7 +27,7 @@ from prefect_builders.engine.inspection.verdict import FRESH, Status, problems_o
 from prefect_builders.errors import BuildersError
 from prefect_builders.flows import server
 from prefect_builders.flows.description import collection_name
-from prefect_builders.flows.markdown import slug, table, text
+from prefect_builders.flows.markdown import name_on_card, slug, table, text
 from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.stores.maggma.adapter import as_store
@@ -153,8 +153,7 @@ def _save(
         metadata[f"{_ROW_FORMATS[-1]}:{name}"] = json.dumps(asdict(row))
     content: dict[str, Any] = {
         "data": "\n\n".join(paragraphs),
-        # A key has only Latin letters, so this is what tells other names apart in a list.
-        "description": f"{text(page.collection)} {verdict}, as of {as_of}",
+        "description": f"{name_on_card(page.collection)}{verdict}, as of {as_of}",
         "metadata_": metadata,
     }
     if page.latest and page.latest.flow_run_id == run.id:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
-from uuid import UUID
 
 from httpx import HTTPError
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import ObjectNotFound
 
 from prefect_builders.engine.inspection.status import (
@@ -108,14 +107,9 @@ class VerdictReporter:
         status_page.post(self._label, self._builder.targets, notice, self._run)
 
 
-def report_failure_to_load(error: BaseException) -> None:
-    """In the process of a deployment's run, say on its pages that the file could not be loaded."""
-    run_id = os.environ.get("PREFECT__FLOW_RUN_ID")
-    if not run_id:
-        return
+def report_failure_to_load(run: FlowRun, error: BaseException) -> None:
+    """Say on the pages of a run's deployment that its file could not be loaded."""
     notice = Notice.not_known(NOT_LOADED, [block(str(explain(error)))])
     # The error that matters is the one in the file, which the caller raises.
     with suppress(HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
-        run = client.read_flow_run(UUID(run_id))
-        if run.deployment_id:
-            status_page.post_for_deployment(client, notice, run)
+        status_page.post_for_deployment(client, notice, run)

@@ -122,6 +122,11 @@ def test_change_the_multiplier_see_the_summary_and_retry_one_chunk(api, project,
         page.goto(f"/v2/runs/flow-run/{run}?tab=TaskRuns")
         expect(page.get_by_text("process_item 1/1").first).to_be_visible()
         page.screenshot(path=tmp_path / "retried.png")
+        page.goto(f"/v2/runs/flow-run/{run}?tab=Artifacts")
+        expect(page.get_by_text("attempt 2: 1 built")).to_be_visible()
+        expect(page.get_by_text("Earlier attempt. Summary")).to_be_visible()
+        expect(page.get_by_text("Not fresh")).to_be_hidden()
+        page.screenshot(path=tmp_path / "cards.png", full_page=True)
     assert project.keys_seen() == [7]
     assert project.built() == {k: 3 * k for k in range(12)}
 

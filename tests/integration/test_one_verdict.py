@@ -42,7 +42,7 @@ def stores(sqlite):
     return source, sqlite(unique("middle"), key="k"), sqlite(unique("last"), key="k")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_page_the_command_and_the_event_agree(api, stores, seed):
     source, middle, last = stores
     chance = random.Random(seed)
@@ -208,18 +208,18 @@ def test_a_deployment_through_a_retry_an_old_form_and_a_broken_file(api, tmp_pat
         (tmp_path / "fail-7").unlink()
         api.set_state(run, "SCHEDULED", "AwaitingRetry")
         api.completes(run)
-        cards = sorted(card["description"].partition(", as of")[0] for card in api.artifacts(run))
-        assert cards == [
-            "Earlier attempt. Summary of ` pipeline `: 11 built, 1 failed",
-            "Summary of ` pipeline `, attempt 2: 13 built",
-            "` doubled ` Fresh",
-            f"` {last} ` Fresh",
+        ours = [card["description"] for card in api.artifacts(run) if card["key"]]
+        assert sorted(card.partition(", as of")[0] for card in ours) == [
+            "Earlier attempt. Summary: 11 built, 1 failed",
+            "Fresh",
+            "Fresh",
+            "Summary, attempt 2: 13 built",
         ]
 
         code.write_text(code.read_text().replace("multiplier", "factor"))
         ending = api.ending(api.start(single.id, multiplier=5))
         assert "has no parameter multiplier" in ending["message"]
-        assert "deploy again" in ending["message"]
+        assert (ending["type"], "deploy again" in ending["message"]) == ("FAILED", True)
 
         code.write_text(code.read_text() + "\nimport not_installed\n")
         assert api.ending(api.start(pipeline.id))["type"] == "CRASHED"

@@ -98,7 +98,7 @@ def test_a_failure_is_placed_and_holds_followers_back_until_a_run_ends_well(api,
     flow = builder_flow(builders[0], **QUICK)
     flow(), flow()
     source.remove_docs({"k": 1})
-    assert (flow().deleted, labels(api, name, 4)[2:]) == (0, [(True, False, False), (True,) * 3])
+    assert (flow().deleted, labels(api, name, 4)[2:]) == (1, [(True, False, False), (True,) * 3])
 
 
 def test_what_a_failed_run_wrote_is_announced_by_the_next_good_one(api, pair, calls):

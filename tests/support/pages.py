@@ -26,8 +26,8 @@ def run_of(state):
 
 def summary_card(api, run):
     """The summary of a run's last attempt."""
-    cards = api.artifacts(run)
-    [card] = [each for each in cards if (each["description"] or "").startswith("Summary of")]
+    cards = [each for each in api.artifacts(run) if (each["key"] or "").endswith("summary")]
+    [card] = [each for each in cards if not each["description"].startswith("Earlier attempt")]
     return card
 
 
