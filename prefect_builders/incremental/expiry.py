@@ -12,6 +12,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks, present
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.target.keyed import Target
+from prefect_builders.stores import SQLiteStore
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 Expires = timedelta | Callable[[Any, Any], datetime | date | None]
@@ -63,9 +64,10 @@ def expired_keys(target: Target, now: datetime) -> Iterator[Any]:
     return (next(same) for _, same in groupby(keys, order_key))
 
 
-def next_expiry(target: Target, after: datetime) -> datetime | None:
-    """The first moment after this one at which a document expires."""
-    criteria = {PATH: {"$gt": as_stored(after)}, **marks.owned_by(target.owner, State.OK)}
+def next_expiry(target: Target, now: datetime, horizon: timedelta) -> datetime | None:
+    """When a document next expires, if one does within the horizon."""
+    soon = {"$gt": as_stored(now), "$lte": as_stored(now + horizon)}
+    criteria = {PATH: soon, **marks.owned_by(target.owner, State.OK)}
     moments = [
         as_stored(get_path(document, PATH)).replace(tzinfo=UTC)
         for store in target.stores()
@@ -77,5 +79,7 @@ def next_expiry(target: Target, after: datetime) -> datetime | None:
 def prepare_for_expiry(target: Target) -> None:
     """Make the index by which a plan finds the expired documents without a scan."""
     for store in target.stores():
-        if store.exists():
+        if store.exists() and isinstance(store, SQLiteStore):
+            store.prepare_date_ranges(PATH)
+        elif store.exists():
             store.prepare([PATH], unique=False)

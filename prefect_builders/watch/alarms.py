@@ -8,7 +8,11 @@ from datetime import datetime, timedelta
 from prefect_builders.incremental import present
 from prefect_builders.incremental.changes.window import next_crossing
 from prefect_builders.incremental.expiry import next_expiry
-from prefect_builders.incremental.reads.file_versions import FileVersion, version_now
+from prefect_builders.incremental.reads.file_versions import (
+    NOT_READ_AGAIN,
+    FileVersion,
+    version_now,
+)
 from prefect_builders.incremental.records import Records
 from prefect_builders.watch.pace import QUIET_SECONDS
 
@@ -25,11 +29,13 @@ class Alarms:
 
     @classmethod
     def after_round(cls, records: Records) -> Alarms:
+        horizon = present.now() - records.now + HORIZON
         moving = [source for source in records.lineage.sources if callable(source.given_query)]
-        moments = [next_crossing(source, records.now, HORIZON) for source in moving]
+        moments = [next_crossing(source, records.now, horizon) for source in moving]
         if records.builder.expires is not None:
-            moments.append(next_expiry(records.target, records.now))
+            moments.append(next_expiry(records.target, records.now, horizon))
         _, files = records.file_log.latest()
+        files = [each for each in files if each.digest != NOT_READ_AGAIN]
         return cls(min(filter(None, moments), default=None), files)
 
     def have_rung(self) -> bool:

@@ -268,6 +268,10 @@ def library(tmp_path, monkeypatch):
     (site / "vendor-1.0.dist-info/RECORD").write_text("vendor.py,,\n")
     (site / "vendor.py").write_text(
         "from pathlib import Path\n"
+        "import functools\n"
+        "@functools.cache\n"
+        "def load_once(path): return int(Path(path).read_text())\n"
+        "def rate(path): return load_once(path)\n"
         "def load(folder):\n"
         "    token = Path('token')\n"
         "    token.read_text()\n"
@@ -288,6 +292,18 @@ def test_a_library_reads_for_the_code_only_what_the_code_names(stores, library):
     assert builder.run().built == 0
     Path("model/weights").write_text("3")
     assert builder.run().built == 3
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_next_process_mends_what_a_librarys_cache_left_stale(
+    stores, library, is_cached, monkeypatch
+):
+    builder = scaled_by((lambda: library.rate("rate.json")) if is_cached else rate, *stores)
+    builder.run()
+    RATE.write_text("3")
+    assert [builder.run().built, builder.run().built] == [3, 0]
+    monkeypatch.setattr(file_versions, "NOT_READ_AGAIN", "as in another process")
+    assert builder.plan().to_build == 3 * is_cached
 
 
 def test_items_may_name_their_own_files_up_to_a_limit(stores, monkeypatch):

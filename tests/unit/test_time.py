@@ -19,6 +19,8 @@ from prefect_builders.incremental.changes.window import crossing
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import MemoryStore
+from prefect_builders.stores.local import sqlite_collection
+from tests.integration.stores.test_indexes import examined
 from tests.support.clock import Clock
 
 DAY = timedelta(days=1)
@@ -100,6 +102,36 @@ def test_every_kind_of_builder_expires(kind, as_function, sqlite, clock):
     clock.advance(2 * DAY)
     assert builder.plan().counts[Reason.EXPIRED]
     assert builder.run().built == items
+
+
+def test_a_run_reads_only_what_time_has_changed_in_mongodb(replicated, clock):
+    source, target = replicated("orders", key="k"), replicated("views", key="k")
+    source.update([{"k": k, "at": clock.now() - (k + 0.5) * DAY} for k in range(300)])
+    source.ensure_index("at")
+    source.ensure_index("k")
+    builder = CopyBuilder(
+        source,
+        target,
+        query=lambda now: {"at": {"$gte": now - 200 * DAY}},
+        expires=lambda item, result: item["at"] + 202 * DAY if item["k"] < 100 else None,
+    )
+    builder.run()
+    for store in (source, target):
+        clock.advance(DAY)
+        assert 0 < examined(store, builder.run) < 30
+    assert target.count() == 198
+
+
+def test_a_run_reads_only_the_expired_documents_in_sqlite(sqlite, clock, monkeypatch):
+    source = sqlite("orders", key="k")
+    source.update([{"k": k, "due": clock.now() + (k + 0.5) * DAY} for k in range(300)])
+    builder = CopyBuilder(source, sqlite("views", key="k"), expires=lambda item, _: item["due"])
+    builder.run()
+    clock.advance(DAY)
+    decoded, decode = [], sqlite_collection.from_bson
+    monkeypatch.setattr(sqlite_collection, "from_bson", lambda d: decoded.append(d) or decode(d))
+    assert builder.run().built == 1
+    assert 0 < len(decoded) < 100
 
 
 def test_more_expired_items_than_can_be_listed(shop, clock, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import secrets
 import stat
 import time
 from enum import StrEnum
@@ -15,6 +16,8 @@ from prefect_builders.incremental.fingerprint.plain import hashed
 MISSING, PRESENT, UNREADABLE = "missing", "present", "unreadable"
 UNSTEADY = "changed while it was read"
 """A digest that no file has."""
+NOT_READ_AGAIN = f"changed, and not read again by process {secrets.token_hex(8)}"
+"""A library may still hold the old content. This digest is current only in this process."""
 unobserved_stat = os.stat
 """`os.stat` as it is while no guard has wrapped it."""
 SETTLE_SECONDS = 2
@@ -46,7 +49,7 @@ class FileVersion(NamedTuple):
     signature: str = ""
 
     def is_current(self) -> bool:
-        return version_now(self.path, self.look, self).digest == self.digest
+        return self.digest in (NOT_READ_AGAIN, version_now(self.path, self.look, self).digest)
 
 
 def version_now(path: str, look: Look, known: FileVersion | None = None) -> FileVersion:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from prefect_builders.incremental.reads.file_versions import (
     MISSING,
+    NOT_READ_AGAIN,
     UNSTEADY,
     FileVersion,
     Look,
@@ -65,6 +66,8 @@ class FilesRead:
                 return
             if look is Look.CONTENT:
                 self._opened.setdefault(path, signature_now(path))
+            if doubt := self._versions.get(path, {}).pop((look, NOT_READ_AGAIN), None):
+                self._news.withdrawn.append(doubt)
             earlier = [each for each in self._versions.get(path, {}).values() if each.look is look]
             self.add([version_now(path, look, earlier[-1] if earlier else None)])
 

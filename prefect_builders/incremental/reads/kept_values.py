@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 from types import CellType
 from typing import Any
 
@@ -13,6 +14,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import MISSING, Slot, authors_of
 from prefect_builders.incremental.fingerprint.declarations import untracked_by
 from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.reads.file_versions import NOT_READ_AGAIN, FileVersion, Look
 from prefect_builders.incremental.reads.files_read import (
     any_file_was_read,
     files_read_by,
@@ -46,10 +48,13 @@ def drop_outdated_files(builder: Any) -> None:
     walk = Walk(builder, {}, untracked_by(builder))
     authors = [authors_of(slot, present) for slot, present, _ in walk.readings.values()]
     files.add(files_read_under(chain.from_iterable(authors)))
-    changed = next((each for each in files.versions() if not each.is_current()), None)
-    if changed:
-        forget_or_refuse(builder, changed.path)
+    if changed := [each for each in files.versions() if not each.is_current()]:
+        forget_or_refuse(builder, changed[0].path)
         files.forget()
+        # If the code does not open one again, the next process has to rebuild.
+        paths = {each.path for each in changed if each.look is Look.CONTENT}
+        present = (path for path in paths if Path(path).exists())
+        files.add(FileVersion(path, Look.CONTENT, NOT_READ_AGAIN) for path in present)
 
 
 def forget_or_refuse(builder: Any, changed: str) -> None:

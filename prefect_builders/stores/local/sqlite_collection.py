@@ -18,7 +18,15 @@ from prefect_builders.stores.documents.values import MISSING, Document, get_path
 from prefect_builders.stores.local.change_log import logged
 from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.sqlite_database import Database
-from prefect_builders.stores.local.sqlite_indexes import Index, Token, lookups, token, token_of
+from prefect_builders.stores.local.sqlite_indexes import (
+    DATES,
+    Index,
+    Token,
+    date_ranges,
+    lookups,
+    token,
+    token_of,
+)
 
 OWN_ID = "(SELECT id FROM collections WHERE name = ?)"
 
@@ -50,7 +58,8 @@ class Collection:
     def find(self, criteria: Document, preferred: str) -> Iterator[Found]:
         """The matching documents in order of insertion, by the index on `preferred` if it helps."""
         match = matcher(criteria)
-        for row, data in self._candidates(dict(lookups(criteria)), preferred):
+        candidates = self._by_date(criteria) or self._candidates(dict(lookups(criteria)), preferred)
+        for row, data in candidates:
             doc = from_bson(data)
             if not criteria or match(doc):
                 yield row, doc, data
@@ -109,6 +118,13 @@ class Collection:
                     ids.append(doc.get("_id"))
             return bool(ids)
 
+    def add_date_index(self, field: str) -> None:
+        """Index a field that holds one date, for queries that ask for a range."""
+        if (field, DATES) not in self.indexes():
+            with self.database.writing() as connection:
+                self._create(connection)
+                self._index(connection, (field, DATES), unique=False)
+
     def add_index(self, field: str, unique: bool = False) -> bool:
         """Index a field. False if it cannot be unique."""
         index = self.indexes().get((field,))
@@ -136,6 +152,14 @@ class Collection:
         with self.database.reading() as connection:
             return connection.execute(sql, parameters).fetchall() if connection else []
 
+    def _by_date(self, criteria: Document) -> Iterator[Any] | None:
+        """The candidates from an index of dates, or None if the criteria can use none."""
+        for field, first, last in date_ranges(criteria):
+            if index := self.indexes().get((field, DATES)):
+                sql = "SELECT document FROM entries WHERE index_id = ? AND token BETWEEN ? AND ?"
+                return self._rows({row for (row,) in self._select(sql, index.id, first, last)})
+        return None
+
     def _candidates(self, options: dict[str, list[Any]], preferred: str) -> Iterator[Any]:
         indexes = self.indexes() if options else {}
         if preferred in options and (preferred,) not in indexes and self.exists():
@@ -154,6 +178,9 @@ class Collection:
         for tokens, marks in _batches(list(map(token, options[usable[0]]))):
             sql = f"SELECT document FROM entries WHERE index_id = ? AND token IN ({marks})"
             rows.update(row for (row,) in self._select(sql, indexes[(usable[0],)].id, *tokens))
+        yield from self._rows(rows)
+
+    def _rows(self, rows: set[int]) -> Iterator[Any]:
         for some, marks in _batches(sorted(rows)):
             yield from self._pages(f"id IN ({marks})", *some)
 

@@ -1,7 +1,8 @@
-"""Indexes for equality lookups on BSON documents kept in SQLite."""
+"""Indexes for equality lookups, and for ranges of dates, on BSON documents kept in SQLite."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from decimal import Context, Decimal
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from prefect_builders.stores.documents.values import (
 from prefect_builders.stores.local.matcher import is_operators
 
 Token = int | str | bytes
+DATES = "$dates"
+"""As an index's second field, it says that the index has the first field's dates, in order."""
 
 
 class Index(NamedTuple):
@@ -29,6 +32,9 @@ class Index(NamedTuple):
     unique: bool
 
     def tokens(self, doc: Document) -> set[Token]:
+        if self.fields[1:] == (DATES,):
+            held = unwound(reach(doc, self.fields[0].split(".")))
+            return {milliseconds(value) for value in held if isinstance(value, datetime)}
         values = [get_path(doc, field) for field in self.fields]
         if len(values) > 1 or (type(values[0]) is not list and "." not in self.fields[0]):
             return {token_of(values)}
@@ -56,6 +62,24 @@ def _spell(key: Any) -> str:
     if isinstance(key, tuple):
         return f"({','.join(map(_spell, key))})"
     return str(key.normalize(Context(prec=34))) if isinstance(key, Decimal) else ascii(key)
+
+
+def milliseconds(date: datetime) -> int:
+    return int(bson.DatetimeMS(date))
+
+
+def date_ranges(criteria: Document) -> Iterator[tuple[str, int, int]]:
+    """Fields, each with the first and last millisecond between which the criteria want a date.
+
+    Where a field has a list, each bound may be met by another member. So this suits only a field
+    that never has one.
+    """
+    for field, condition in criteria.items():
+        operators = condition if is_operators(condition) else {}
+        dates = {name: date for name, date in operators.items() if isinstance(date, datetime)}
+        first, last = dates.get("$gt") or dates.get("$gte"), dates.get("$lt") or dates.get("$lte")
+        if first or last:
+            yield field, milliseconds(first or datetime.min), milliseconds(last or datetime.max)
 
 
 def lookups(criteria: Document) -> Iterator[tuple[str, list[Any]]]:

@@ -105,6 +105,10 @@ class LocalStore(BSONStore):
         except StoreConfigurationError as error:
             self.logger.debug("%s stays without an index: %s", self.name, error)
 
+    def prepare_date_ranges(self, field: str) -> None:
+        """Index a field that holds one date. The indexes of `prepare` find only equal values."""
+        self._documents.add_date_index(field)
+
     def prepare_as_source(self, fields: Sequence[str]) -> None:
         # Such an index refuses no document and conflicts with no other.
         if self.exists():  # or an index would make a mistyped name look real
