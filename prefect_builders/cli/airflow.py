@@ -32,10 +32,15 @@ _DAG = Template('''\
 """An Airflow DAG, printed by `prefect-builders airflow`. Each task calls one step of a build."""
 
 import json
+import os
+import signal
 import subprocess
-from datetime import timedelta
+import sys
+import time
+from datetime import datetime, timedelta, timezone
 
 from airflow.sdk import DAG, Asset, TaskGroup, task
+from airflow.sdk.exceptions import AirflowFailException
 
 COMMAND = $command
 FOLDER = $folder
@@ -43,15 +48,47 @@ FILE = $file
 OPTIONS = $options
 RETRIES = $retries
 CHUNK_TIMEOUT = timedelta(seconds=$timeout)
+GRACE_SECONDS = 4  # Airflow kills a task 5 seconds after it has asked it to stop
+REFUSED = 2
 
 
 def step(name, builder, *flags):
     """Run a step. What it logs goes to the task's log, and what it prints is returned too."""
     command = [*COMMAND, "step", name, f"--select={builder}", *flags, "--", FILE]
-    done = subprocess.run(command, cwd=FOLDER, stdout=subprocess.PIPE, text=True, check=False)
-    print(done.stdout)
-    done.check_returncode()
-    return done.stdout
+    # In a group of its own, so that what a wrapper script starts can be stopped with it.
+    process = subprocess.Popen(
+        command, cwd=FOLDER, stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
+    usual_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        printed, _ = process.communicate()
+    except BaseException:  # the timeout has passed, or Airflow is stopping the task
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        stop_group(process)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, usual_handler)
+    print(printed)
+    if process.returncode == REFUSED:
+        raise AirflowFailException(f"The step {name} was refused, so a retry would not help.")
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return printed
+
+
+def stop_group(process):
+    """Ask every process in the step's group to end, and kill those that do not."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    try:
+        os.killpg(process.pid, signal.SIGTERM)
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            process.poll()  # a process stays in its group until it is waited for
+            os.killpg(process.pid, 0)
+        os.killpg(process.pid, signal.SIGKILL)
+    except ProcessLookupError:
+        pass
+    process.wait()
 
 
 def build(group_id, builder, targets, phases=1):
@@ -85,6 +122,7 @@ def build(group_id, builder, targets, phases=1):
 with DAG(
     $name,
     schedule=$cron,
+    start_date=datetime(2020, 1, 1, tzinfo=timezone.utc),  # its zone is the schedule's
     catchup=False,
     max_active_runs=1,
     default_args={"retries": RETRIES, "retry_delay": timedelta(seconds=30)},

@@ -20,7 +20,7 @@ from prefect_builders.engine.steps.finalize import notes_on
 from prefect_builders.engine.steps.prechunk import prechunk as plan_first
 from prefect_builders.engine.steps.prechunk import prechunk_next
 from prefect_builders.engine.steps.process import process as process_chunk
-from prefect_builders.errors import ConfigurationError
+from prefect_builders.errors import BuildersError, ConfigurationError, StoreUnavailable
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_flow, is_graph, runnable_of
@@ -136,11 +136,20 @@ def _conclude(report: Report, as_json: bool) -> int:
 
 
 @contextmanager
+def _outage_as_failure() -> Iterator[None]:
+    """Exit with 1 for a store that is out of reach, as 2 tells a scheduler not to try again."""
+    try:
+        yield
+    except StoreUnavailable as error:
+        raise BuildersError(str(error)) from None
+
+
+@contextmanager
 def _loaded(
     file: str, select: str | None, as_json: bool, verbose: int
 ) -> Iterator[tuple[Any, Options]]:
     """The builder, and the options of the flow that the file has made of it, if any."""
-    with terminal.output_to_stderr(as_json), explained():
+    with terminal.output_to_stderr(as_json), _outage_as_failure(), explained():
         loaded = load(file)
         builder = runnable_of(loaded, select)
         if is_graph(builder):

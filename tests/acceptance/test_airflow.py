@@ -9,7 +9,8 @@ import pytest
 from prefect_builders import pipeline_flow
 from prefect_builders.loading.files import load
 from tests.support.airflow import Airflow
-from tests.support.operating import Project
+from tests.support.command import COMMAND
+from tests.support.operating import Project, is_alive, poll
 from tests.support.servers import ROOT
 from tests.support.shop import contents
 
@@ -95,6 +96,70 @@ def test_names_stay_text_and_a_failed_chunk_names_its_keys(airflow, tmp_path):
     assert status == 0, log
     assert (project.keys_seen(), project.built("sums")) == ([], {0: 30, 1: 36})
     assert not list(tmp_path.rglob("x"))
+
+
+# It starts the step as a child, beside a process that notes SIGTERM and goes on.
+WRAPPER = f"""
+if [ "$2" = process ]; then
+    sh -c 'trap "touch asked" TERM; echo $$ > stubborn; while :; do sleep 0.1; done' &
+fi
+{COMMAND} "$@"
+exit $?
+"""
+
+
+def test_a_timeout_stops_all_that_a_wrapper_started(airflow, tmp_path):
+    project = Project(tmp_path).fill()
+    (tmp_path / "hold").touch()
+    (tmp_path / "wrapper.sh").write_text(f"cd {project.code}{WRAPPER}")
+    settings = ["--chunks", 1, "--workers", 1, "--retries", 0, "--task-timeout", 15]
+    wrapped = ["--command", f"sh {tmp_path}/wrapper.sh"]
+    airflow.add("wrapped", "shop.py", *settings, *wrapped, cwd=project.code)
+    try:
+        status, log = airflow.test("wrapped")
+        assert (status, "AirflowTaskTimeout" in log) == (1, True), log
+        [(_, worker)] = project.seen()
+        stubborn = int((project.code / "stubborn").read_text())
+        poll(lambda: not (is_alive(worker) or is_alive(stubborn)), 10)
+        assert (project.code / "asked").exists()
+    finally:
+        (tmp_path / "hold").unlink()
+
+
+def test_a_task_that_airflow_stops_takes_its_step_with_it(airflow, tmp_path):
+    project = Project(tmp_path).fill()
+    sleeping = f"sh -c 'sleep 600 & echo $! > {tmp_path}/pid; wait'"
+    airflow.add("stopped", "shop.py", "--command", sleeping, cwd=project.code)
+    with airflow.python("stopped", "step('process', 'any')") as task:
+        pid = int(poll(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+        task.terminate()
+    assert (task.returncode, is_alive(pid)) == (143, False)
+
+
+def test_a_refusal_is_not_retried(airflow, tmp_path):
+    project = Project(tmp_path).fill()
+    airflow.add("refused", "shop.py", "--retries", 3, cwd=project.code)
+    with project.store("doubled") as target:
+        target.update({"k": 1, "by": "hand"})
+    status, log = airflow.test("refused")
+    assert (status, "--take-over" in log) == (1, True), log
+    query = "SELECT try_number FROM task_instance WHERE dag_id = 'refused' AND state = 'failed'"
+    assert airflow.ask(query) == [(1,)]
+
+
+def test_a_store_that_is_out_of_reach_is_no_refusal(tmp_path, dead_port):
+    uri = f"mongodb://127.0.0.1:{dead_port}/shop?serverSelectionTimeoutMS=200"
+    store = f'MongoURIStore("{uri}", name)'
+    done = Project(tmp_path, store=store).run("prefect-builders", "step", "prechunk", "shop.py")
+    assert (done.returncode, str(dead_port) in done.stderr) == (1, True), done.stderr
+
+
+def test_the_schedule_is_in_utc_whatever_airflows_zone(airflow, tmp_path):
+    airflow.add("nightly", "shop.py", "--cron", "0 3 * * *", cwd=Project(tmp_path).code)
+    zone = {"AIRFLOW__CORE__DEFAULT_TIMEZONE": "Asia/Tokyo"}
+    show = "print('zone:', builds.popitem()[1].dag.timetable.timezone)"
+    with airflow.python("nightly", show, zone) as shown:
+        assert "zone: UTC" in shown.stdout.read()
 
 
 def test_the_steps_from_a_shell_import_no_prefect(tmp_path):

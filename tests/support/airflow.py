@@ -1,5 +1,6 @@
 """Real Airflow in an environment of its own, since it cannot share Prefect's."""
 
+import os
 import sqlite3
 import subprocess
 import sys
@@ -34,6 +35,14 @@ class Airflow:
     def test(self, name):
         done = self.call("dags", "test", name)
         return done.returncode, done.stdout + done.stderr
+
+    def python(self, name, code, settings=None):
+        """Start Airflow's Python on a DAG's file, with this code after it."""
+        text = (self.home / "dags" / f"{name}.py").read_text()
+        (script := self.home / f"{name}.py").write_text(f"{text}\n{code}\n")
+        env = os.environ | {"AIRFLOW_HOME": str(self.home)} | (settings or {})
+        words = [self.program.with_name("python"), script]
+        return subprocess.Popen(words, env=env, stdout=subprocess.PIPE, text=True)
 
     def ask(self, query, *values):
         with closing(sqlite3.connect(self.home / "airflow.db")) as database:
