@@ -12,7 +12,6 @@ from prefect_builders.engine.report import BuildFailed, Report
 from prefect_builders.engine.run import Setting, logger_of
 from prefect_builders.engine.steps.process import process
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.flows import server
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.flow_run import run_to_end
 from prefect_builders.flows.form import Form
@@ -50,15 +49,10 @@ def chunk_flow(parent: str, builders: Mapping[str, Any]) -> Flow[..., Report]:
         def work(setting: Setting) -> tuple[Report, str]:
             if builder not in builders:
                 raise ConfigurationError(f"{parent} has no builder {builder!r} on this worker.")
-            chosen, stopper = Form(Options(), builders[builder]).builder(parameters), Stopper()
-
-            def stop_if_cancelled() -> None:
-                if server.is_cancelled():
-                    stopper.stop()
-
+            chosen = Form(Options(), builders[builder]).builder(parameters)
             try:
-                with server.repeating(stop_if_cancelled, lambda: server.POLL_SECONDS):
-                    report = process_item(chosen, run, chunk, stopper)
+                # No polling for a cancellation: the worker that started this run signals it.
+                report = process_item(chosen, run, chunk, Stopper())
             except BuildFailed as error:
                 raise ChunkFailed(error.report) from None
             lines = [report.summary(), *_reminders(setting.retrying)]

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from httpx import HTTPError
 from prefect.client.orchestration import SyncPrefectClient
@@ -35,6 +35,7 @@ from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers.stopper import Stopper
 
 POLL_SECONDS = 2.0
+"""The pause for each request about states, so that a run makes at most 30 of them in a minute."""
 IDLE_SECONDS = 30.0
 """If no worker takes a chunk for this long, the pool has no free slot. Workers ask every 10 s."""
 STARTING_SECONDS = 15 * 60.0
@@ -50,6 +51,8 @@ class PoolAccess:
     parent: FlowRun
     places: threading.Semaphore
     own_machine: threading.Lock
+    polling: set[ChunkRuns] = field(default_factory=set)
+    """The chunks of each builder that is being built now."""
 
 
 @dataclass
@@ -75,30 +78,44 @@ class ChunkRuns:
         self._losses = Counter[int]()
         self._no_slot_after = math.inf
         self._stopper = Stopper()
+        self._id = uuid4()
 
     def cancel(self) -> None:
         self._stopper.stop()
 
     def build_all(self) -> None:
+        self._pool.polling.add(self)
         try:
             while self._waiting or self._jobs or self._here:
                 with suppress(HTTPError):  # the chunks go on while the server is away
                     self._step()
                 if self._stopper.stopped:
                     raise Cancelled("the run was cancelled")
-                time.sleep(POLL_SECONDS if self._waiting or self._jobs or self._here else 0)
+                if self._waiting or self._jobs or self._here:
+                    self._pause()
         except BaseException:
             self._stopper.stop()
             server.save("the cancellation of its chunks", self._cancel_jobs)
             raise
+        finally:
+            self._pool.polling.discard(self)
+
+    def _pause(self) -> None:
+        """Wait for this builder's next turn, as those that run side by side share the requests."""
+        requests = math.ceil((len(self._jobs) + 1) / RUNS_IN_A_REQUEST)
+        for _ in range(requests * len(self._pool.polling)):
+            if not self._stopper.stopped:
+                time.sleep(POLL_SECONDS)
 
     def _step(self) -> None:
         if self._here and self._here.done():
             self._here = None
-        if server.is_cancelled():
+        states = self._read_states()
+        own = states.get(self._pool.parent.id)
+        if own and (own.is_cancelling() or own.is_cancelled()):
             self.cancel()
             return
-        self._read_states()
+        self._follow_jobs(states)
         while self._waiting and self._pool.places.acquire(blocking=False):
             try:
                 self._submit(self._waiting[0])
@@ -126,6 +143,8 @@ class ChunkRuns:
                 work_queue_name=parent.work_queue_name,
                 job_variables=parent.job_variables,
                 timeout=0,
+                # A request whose answer is lost is repeated, and must not start the chunk twice.
+                idempotency_key=f"{self._id} {chunk} {self._losses[chunk]}",
             )
         except ObjectNotFound:
             raise ConfigurationError(
@@ -133,18 +152,23 @@ class ChunkRuns:
             ) from None
         self._jobs[run.id] = _Job(chunk)
 
-    def _read_states(self) -> None:
-        states, client = dict[UUID, State[Any] | None](), server.run_client()
-        for ids in grouper(list(self._jobs), RUNS_IN_A_REQUEST):
+    def _read_states(self) -> dict[UUID, State[Any] | None]:
+        """Return the states of the parent run and of its chunks in flight."""
+        states: dict[UUID, State[Any] | None] = {}
+        for ids in grouper([self._pool.parent.id, *self._jobs], RUNS_IN_A_REQUEST):
             wanted = FlowRunFilter(id=FlowRunFilterId(any_=ids))
-            states |= {r.id: r.state for r in client.read_flow_runs(flow_run_filter=wanted)}
+            for run in server.run_client().read_flow_runs(flow_run_filter=wanted):
+                states[run.id] = run.state
+        return states
+
+    def _follow_jobs(self, states: Mapping[UUID, State[Any] | None]) -> None:
         for id, job in list(self._jobs.items()):
             state = states.get(id) or Crashed(message="Its flow run was deleted.")
             if state.type != job.state.type:
                 job.state, job.since = state, time.monotonic()
             if state.is_pending() and time.monotonic() - job.since > STARTING_SECONDS:
                 state = Crashed(message=f"It did not start in {STARTING_SECONDS / 60:g} minutes.")
-                client.set_flow_run_state(id, state)
+                server.run_client().set_flow_run_state(id, state)
             if state.is_final():
                 self._ended(self._forget(id), state)
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 
@@ -12,6 +13,7 @@ import pytest
 from prefect_builders import ConfigurationError, deploy
 from tests.support.command import command
 from tests.support.operating import Api, Project, is_alive, poll, pool_worker
+from tests.support.proxy import Proxy
 from tests.support.servers import BIN
 
 WORKERS = ["prefect-docker", "prefect-kubernetes"]
@@ -87,6 +89,28 @@ def test_cancel_stops_every_chunk(api, project):
         poll(lambda: not any(is_alive(pid) for _, pid in project.seen()), 30)
         poll(lambda: states(api, run) == ["CANCELLED"] * 2)
     assert project.built() == {}
+
+
+def test_a_lost_answer_starts_no_chunk_twice_and_waiting_costs_few_requests(api, project):
+    pool, hold = api.pool(), project.folder / "hold"
+    [made] = deploy("shop.py", pool=pool, fan_out=True, chunks=3, max_jobs=3, workers=1)
+    hold.touch()
+    with Proxy(api.server.api, lose="/create_flow_run") as proxy:
+        with pool_worker(proxy, pool, project.folder):
+            run = api.start(made.id)
+            poll(lambda: len(project.seen()) >= 3, 200)
+            time.sleep(5)  # for the logs of the chunks' start
+            before = len(proxy.requests)
+            time.sleep(15)
+            waiting = proxy.requests[before:]
+            hold.unlink()
+            api.completes(run)
+        starts = [each for each in proxy.requests if each.endswith("/create_flow_run")]
+    assert len(starts) > 3
+    assert states(api, run) == ["COMPLETED"] * 3
+    assert project.keys_seen() == list(range(12))
+    of_the_runs = [each for each in waiting if "/work_pools/" not in each]
+    assert 0 < len(of_the_runs) <= 80 / 4, of_the_runs
 
 
 def test_a_pipeline_in_a_pool_with_one_slot(api, tmp_path, monkeypatch):
