@@ -9,7 +9,7 @@ import typing
 from collections.abc import Iterator, Set
 from contextlib import suppress
 from enum import Enum
-from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
+from types import GetSetDescriptorType, MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 from prefect_builders.incremental.fingerprint import source_code
@@ -17,7 +17,7 @@ from prefect_builders.incremental.fingerprint.origins import place_of
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
 
 _ADDED = {"_abc_impl", "_is_protocol", "_is_runtime_protocol", "__annotate__", "__annotate_func__"}
-_DATACLASS_FIELD = ("default", "default_factory", "init", "repr", "compare", "kw_only", "metadata")
+_DATACLASS_FIELD = ("default", "default_factory", "init", "repr", "compare", "kw_only")
 _ATTRS_FIELD = ("default", "converter", "validator")
 _MODEL_FIELD = (
     *("annotation", "default", "default_factory", "metadata", "exclude", "discriminator"),
@@ -64,9 +64,14 @@ def declaration(kind: type, untracked: Set[str] = frozenset()) -> list[Any]:
         found += [annotations_of(kind), sorted(vars(kind).get("__required_keys__", ()))]
     if dataclasses.is_dataclass(kind):
         options = vars(kind).get("__dataclass_params__")
-        found += [_pick({f.name: f for f in dataclasses.fields(kind)}, _DATACLASS_FIELD)]
+        found += [{field.name: _dataclass_field(field) for field in dataclasses.fields(kind)}]
         found += [getattr(options, name, None) for name in ("eq", "order", "frozen")]
     return [*found, _pick({a.name: a for a in vars(kind).get("__attrs_attrs__", ())}, _ATTRS_FIELD)]
+
+
+def _dataclass_field(field: dataclasses.Field[Any]) -> list[Any]:
+    metadata = MappingProxyType(dict(field.metadata))  # Python 3.15 uses another type of mapping.
+    return [*(getattr(field, name) for name in _DATACLASS_FIELD), metadata]
 
 
 def _complete(kind: type) -> None:

@@ -10,7 +10,7 @@ import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import MISSING, dataclass, is_dataclass, replace
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
@@ -241,6 +241,8 @@ class Reader:
     def _contents(self, value: Any) -> list[Any]:
         kind = type(value)
         users = self._origins.is_users_class(kind)
+        if value is MISSING:  # Since Python 3.15, its type does not say whose constant it is.
+            return ["dataclasses", "MISSING"]
         if name := None if users or isinstance(value, Enum) else self._constant(value):
             return [place_of(kind).package, name.strip("_")]
         if (known := known_contents(value)) is not None:
