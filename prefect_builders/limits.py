@@ -20,6 +20,8 @@ DECODED_PAGE_BYTES = 32_000
 KEY_LIST_LENGTH = 50_000
 KEY_LIST_BYTES = 2 * MEGABYTE
 """Keys that one query may name. MongoDB refuses a query of more than 16 MB."""
+CLUSTERED_SEEKS = 1_000
+"""`_id`s in one query of a clustered collection, where each is a clause of its own."""
 SCAN_BATCH = 5_000
 """Small rows in one reply of MongoDB's."""
 FETCH_BATCH = 1_000

@@ -11,9 +11,10 @@ from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.handwritten import attribute_use, method_calls
 from prefect_builders.engine.module_state import with_module_state
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import is_staged, is_template, name_of
+from prefect_builders.engine.protocol import is_staged, is_template, name_of, stores_of
 from prefect_builders.errors import ConfigurationError, NotPortable
 from prefect_builders.incremental.plan import Plan
+from prefect_builders.stores import as_store
 from prefect_builders.workers import PickledPayload
 
 DECLARED = "its build_mode says so"
@@ -153,6 +154,9 @@ def _for_hand_written(builder: Any, options: Options, serial: bool, has_proxies:
         "the run is serial": serial,
         "the run has a limit": options.limit,
         "one of its stores lives in one process": has_proxies,
+        "chunks are saved, and these might hold the values of encrypted fields": any(
+            as_store(store).decrypts for store in stores_of(builder)
+        ),
     }
     if reason := next(filter(obstacles.get, obstacles), ""):
         return without_chunks(builder, reason)

@@ -14,6 +14,7 @@ from typing import Any, Self
 from prefect_builders.calls.event_loop import wait_for
 from prefect_builders.engine.checks import Checks, hold_back, owner_by_name
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
+from prefect_builders.engine.encrypted_fields import check_recorded_fields
 from prefect_builders.engine.modes import Decision, Mode, decide
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of, stores_of
@@ -90,6 +91,7 @@ class Run(ABC):
         for store in map(as_store, stores_of(self.builder)):
             self._connections.callback(store.close)
             store.connect_without_creating()
+        check_recorded_fields(self.builder)
 
     def prechunk(self) -> None:
         """Work out what there is to do. If it fails, it can be called again."""

@@ -7,6 +7,7 @@ import inspect
 from typing import Any
 
 from prefect_builders.engine.adapter import adapt
+from prefect_builders.engine.encrypted_fields import check_side_stores
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.modes import declared_mode
 from prefect_builders.engine.options import check_number
@@ -56,6 +57,7 @@ def check(builder: Any) -> None:
             "If the attribute is your own, rename it."
         )
     _check_spelling(builder)
+    check_side_stores(builder)
 
 
 def _check_calls(builder: Any) -> None:

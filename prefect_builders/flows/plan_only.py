@@ -8,6 +8,7 @@ from typing import Any
 
 from prefect.logging import get_run_logger
 
+from prefect_builders.engine.encrypted_fields import check_recorded_fields
 from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Scope, options_in
 from prefect_builders.flows.cards import save_summary
@@ -79,6 +80,7 @@ def _plan(look: Look, options: dict[str, Any], waits: bool) -> Plan | None:
     with explained():
         if waits and not all(as_store(store).exists() for store in look.chosen.sources):
             return None
+        check_recorded_fields(look.chosen)  # The page lists keys.
         plan: Plan = look.chosen.plan(**options)
         return plan
 

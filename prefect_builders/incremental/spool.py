@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
 import tempfile
 from collections.abc import Iterator
 from itertools import chain, starmap
 from typing import Generic, TypeVar
 
 from prefect_builders import limits
+from prefect_builders.stores.documents.spill import read_block, write_block
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Spool(Generic[T]):
 
     def _save_page(self) -> None:
         self._offsets.append(self._file.seek(0, 2))
-        pickle.dump((self._entries, self._weights), self._file)
+        write_block((self._entries, self._weights), self._file)
         self._saved_entries, self._full_at = len(self), self.weight + limits.SPOOL_PAGE_WEIGHT
         self._entries, self._weights = [], []
 
@@ -50,7 +50,7 @@ class Spool(Generic[T]):
     def _pages(self) -> Iterator[tuple[list[T], list[int]]]:
         for offset in self._offsets:
             self._file.seek(offset)
-            yield pickle.load(self._file)
+            yield read_block(self._file)
         yield self._entries, self._weights
 
     def __iter__(self) -> Iterator[T]:

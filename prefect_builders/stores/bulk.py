@@ -90,6 +90,15 @@ class BulkAccess(ABC):
         return False
 
     @property
+    def decrypts(self) -> bool:
+        """Whether it gives the values of fields that are encrypted in its database."""
+        return False
+
+    def first_encrypted(self, paths: Sequence[str]) -> str | None:
+        """In a store that decrypts, the first of these fields that some document has encrypted."""
+        return None
+
+    @property
     def identity(self) -> str:
         """Text that is equal for two stores when they name one collection. It has no password."""
         return f"{type(self).__name__}:{self._token}"

@@ -45,7 +45,7 @@ def debugging() -> Iterator[None]:
             return
         last[:] = [error]
         debugger = _Debugger(nosigint=True)
-        debugger.message(faults.headline(error))
+        debugger.message(faults.whole_headline(error))
         debugger.reset()
         debugger.interaction(None, error.__traceback__)
 

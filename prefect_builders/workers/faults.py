@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from prefect_builders.errors import BuildersError, CodeError, TerminalError
+from prefect_builders.errors import BuildersError, CodeError, InvalidDocument, TerminalError
+from prefect_builders.stores.documents.decrypted import may_hold_decrypted_values
 from prefect_builders.stores.secrets import redact
 
 PACKAGE = str(Path(__file__).parents[1])
 MAX_MESSAGE = 2_000
 MAX_FRAMES = 12
+WITHHELD = "its message is withheld, as it may quote an encrypted field. `run --pdb` shows it."
 
 observers: list[Callable[[BaseException], None]] = []
 """They see each error that `user_traceback` describes, while its frames can still be examined."""
@@ -24,6 +26,14 @@ def _clean(text: str, limit: int) -> str:
 
 
 def headline(error: BaseException) -> str:
+    """The error as it may be stored and logged: without a message that may quote a secret field."""
+    may_quote_values = isinstance(error, InvalidDocument) or not isinstance(error, BuildersError)
+    if may_quote_values and may_hold_decrypted_values():
+        return f"{type(error).__name__}: {WITHHELD}"
+    return whole_headline(error)
+
+
+def whole_headline(error: BaseException) -> str:
     """The error's type and message, without passwords and of bounded length."""
     kind = "" if isinstance(error, BuildersError) else f"{type(error).__name__}: "
     text = str(error)

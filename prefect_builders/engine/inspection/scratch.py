@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from prefect_builders.engine.encrypted_fields import refuse_if_decrypting
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.incremental.fingerprint.parameters import clone
 from prefect_builders.stores import SQLiteStore, Store, as_store
@@ -39,6 +40,9 @@ def with_scratch_target(builder: Any) -> Iterator[Any]:
     The copy lacks the user's methods whose job is to write, since they can reach anything. So they
     are not called even by the user's other methods.
     """
+    if attribute_use.overrides(builder, "update_targets"):  # That may be where it encrypts.
+        remedy = "Encrypt in the function, and leave out update_targets."
+        refuse_if_decrypting(builder, "the temporary file for its results", remedy)
     with (
         tempfile.TemporaryDirectory(prefix="prefect-builders-") as folder,
         closing(ScratchStore(Path(folder, "scratch.db"), as_store(builder.target))) as scratch,

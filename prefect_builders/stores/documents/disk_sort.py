@@ -2,13 +2,13 @@
 
 import heapq
 import os
-import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import IO, Any, TypeVar
 
 from prefect_builders import limits
+from prefect_builders.stores.documents.spill import read_block, write_block
 
 T = TypeVar("T")
 
@@ -54,11 +54,11 @@ def _spill(run: list[T], file: IO[bytes]) -> list[int]:
     offsets = []
     for start in range(0, len(run), step):
         offsets.append(file.tell())
-        pickle.dump(run[start : start + step], file, pickle.HIGHEST_PROTOCOL)
+        write_block(run[start : start + step], file)
     return offsets
 
 
 def _blocks(file: IO[bytes], offsets: list[int]) -> Iterator[Any]:
     for offset in offsets:
         file.seek(offset, os.SEEK_SET)
-        yield pickle.load(file)
+        yield read_block(file)

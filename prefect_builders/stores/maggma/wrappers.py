@@ -119,6 +119,13 @@ class MethodWrapper(Wrapper):
     def networked(self) -> bool:
         return self.shared
 
+    @property
+    def decrypts(self) -> bool:
+        return bool(self._server and self._server.decrypts)
+
+    def first_encrypted(self, paths: Sequence[str]) -> str | None:
+        return self._server.first_encrypted(paths) if self._server else None
+
     def connect(self, force_reset: bool = False) -> None:
         if self._server and not self._server.ssh_tunnel:
             self._server.connect(force_reset)  # maggma would find a dead server late and slowly.

@@ -11,6 +11,7 @@ from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
 from pymongo.errors import PyMongoError
 
+from prefect_builders.stores.documents.decrypted import note_decrypting_connection
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.mongo.current import FROM_PRIMARY, CurrentCollection
 from prefect_builders.stores.mongo.errors import unless_refused
@@ -29,6 +30,12 @@ class Connection:
 
     def __init__(self, client: Client, release: Callable[[], None]) -> None:
         self.client = client
+        self.decrypts = client.options.auto_encryption_opts is not None
+        if self.decrypts:
+            note_decrypting_connection()
+        self.clear_fields: set[tuple[str, str]] = set()
+        """The collections and paths that were found to hold no ciphertext."""
+        self._clustered: dict[str, bool] = {}
         hello: Document = {}
         with unless_refused():
             hello = client.admin.command("hello")
@@ -56,6 +63,18 @@ class Connection:
 
     def _current(self, collection: Collection[Document]) -> Collection[Document]:
         return CurrentCollection(collection) if self.is_router else collection
+
+    def is_clustered(self, collection: Collection[Document]) -> bool:
+        """Whether it is clustered, with exact `_id`s. An outdated answer costs only time."""
+        name = collection.full_name
+        if name not in self._clustered:
+            indexes = []
+            with unless_refused():
+                indexes = list(collection.list_indexes())
+            self._clustered[name] = any(
+                index.get("clustered") and "collation" not in index for index in indexes
+            )
+        return self._clustered[name]
 
     @contextmanager
     def session(self) -> Iterator[ClientSession]:

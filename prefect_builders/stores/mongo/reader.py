@@ -6,7 +6,7 @@ Criteria are always judged under the collection's own collation, as in `query`. 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
@@ -34,6 +34,7 @@ from prefect_builders.stores.documents.values import (
     is_position,
     order_key,
 )
+from prefect_builders.stores.mongo.clustered import as_seeks
 from prefect_builders.stores.mongo.codec import without_zone
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.errors import UNICODE_REMEDY, unless_refused
@@ -80,16 +81,17 @@ class Reader:
     def _in_order(
         self, by: str, projection: Document, criteria: Document, session: ClientSession, few: bool
     ) -> Iterator[list[Document]]:
-        find = partial(self._find, criteria, projection, session)
         first = None
         paths = list(filter(projection.get, projection))
         if options := None if few else self._server_sort(by, paths, criteria):
-            pages = find(**options)
+            pages = self._find(criteria, projection, session, **options)
             with unless_refused():  # Such as a large sort on a server that may not use its disk.
                 first = next(pages, [])
         if first is None:
+            parts = as_seeks(criteria, self.collection, self.connection)
+            found = chain.from_iterable(self._find(part, projection, session) for part in parts)
             docs = sort_on_disk(
-                chain.from_iterable(find()), lambda doc: order_key(get_path(doc, by))
+                chain.from_iterable(found), lambda doc: order_key(get_path(doc, by))
             )
             yield from iter(lambda: list(islice(docs, limits.SCAN_BATCH)), [])
         elif first:
@@ -114,8 +116,11 @@ class Reader:
                 yield page
 
     def _kind(self, ahead: bool) -> int:
-        """`ahead`, the server prepares a batch while the last is decoded. Older routers refuse."""
-        sends_ahead = ahead and not self.connection.is_router
+        """`ahead`, the server prepares a batch while the last is decoded.
+
+        Older routers refuse that, and so does a client that decrypts.
+        """
+        sends_ahead = ahead and not (self.connection.is_router or self.connection.decrypts)
         return CursorType.EXHAUST if sends_ahead else CursorType.NON_TAILABLE
 
     def index_columns(self, fields: list[str]) -> Iterator[list[list[Any]]]:
@@ -146,8 +151,7 @@ class Reader:
         self, criteria: Document, paths: list[str] | None
     ) -> Iterator[tuple[list[Any], list[bytes]]]:
         """`Store.encoded_by_key`. It yields nothing unless an index gives the order."""
-        encrypts = self.connection.client.options.auto_encryption_opts
-        if encrypts or "." in self.key or not self.indexes.ordering(self.key, []):
+        if self.connection.decrypts or "." in self.key or not self.indexes.ordering(self.key, []):
             return
         if not (options := self._server_sort(self.key, [], criteria)):
             return
@@ -219,14 +223,18 @@ class Reader:
         self, criteria: Document, paths: list[str] | None, ahead: bool
     ) -> Iterator[list[bytes]]:
         """The BSON of the matching documents, one reply of the server's at a time."""
+        for part in as_seeks(as_criteria(criteria, self.codec), self.collection, self.connection):
+            yield from self._replies(part, paths, ahead)
+
+    def _replies(
+        self, criteria: Document, paths: list[str] | None, ahead: bool
+    ) -> Iterator[list[bytes]]:
         raw: Any = self.collection.with_options(codec_options=self._raw_codec)
         projection, taken = paths and dict.fromkeys(paths, 1), 0
         options = {"batch_size": limits.FETCH_BATCH, "cursor_type": self._kind(ahead)}
         with (
             self.connection.session() as session,
-            raw.find(
-                as_criteria(criteria, self.codec), projection, session=session, **options
-            ) as cursor,
+            raw.find(criteria, projection, session=session, **options) as cursor,
         ):
             for first in cursor:
                 waiting, taken = cursor.retrieved - taken - 1, cursor.retrieved

@@ -34,7 +34,7 @@ from prefect_builders.stores.documents.encoding import Encoded, Page
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.keep_open import is_kept_open
-from prefect_builders.stores.mongo import moments
+from prefect_builders.stores.mongo import encryption, moments
 from prefect_builders.stores.mongo.codec import codec_for, with_defaults, without_zone
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.connector import Connector, login_arguments
@@ -186,6 +186,17 @@ class MongoStore(BSONStore):
             return codec_for(self._connector.resolved(self), self.name)
         self._connected()  # It explains a collection that was left behind in another process.
         return with_defaults(self._connector.given.codec_options)
+
+    @property
+    def decrypts(self) -> bool:
+        given = self._connector.given
+        if isinstance(given, Collection):
+            return given.database.client.options.auto_encryption_opts is not None
+        return self.mongoclient_kwargs.get("auto_encryption_opts") is not None
+
+    def first_encrypted(self, paths: Sequence[str]) -> str | None:
+        with self._using() as collection:
+            return encryption.first_encrypted(collection, self._connected(), paths)
 
     def connect(self, force_reset: bool = False) -> None:
         """Connect, and prove that the server answers and accepts the login."""

@@ -27,6 +27,7 @@ from prefect_builders.stores.documents.values import (
     get_path,
     order_key,
 )
+from prefect_builders.stores.mongo.clustered import as_seeks
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.errors import DOCUMENT_CODES, DUPLICATE_KEY
 from prefect_builders.stores.mongo.indexes import Indexes
@@ -167,7 +168,8 @@ class Writer:
         for some in key_lists(keys):
             plain = among(self.key, [key for key in some if not isinstance(key, list)])
             criteria = both(plain, no_lists, {self.key: {"$exists": True}})
-            self.collection.delete_many(self._criteria(criteria), collation=collation)
+            for part in as_seeks(self._criteria(criteria), self.collection, self.connection):
+                self.collection.delete_many(part, collation=collation)
             if lists := [key for key in some if isinstance(key, list)]:
                 whole = {"$expr": {"$in": [f"${self.key}", {"$literal": lists}]}}
                 self.collection.delete_many(self._criteria(whole), collation=collation)

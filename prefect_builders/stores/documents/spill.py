@@ -1,0 +1,39 @@
+"""Blocks of values in a temporary file, which only this process reads again."""
+
+import os
+import pickle
+from typing import IO, Any, NamedTuple
+
+from prefect_builders.stores.documents.decrypted import may_hold_decrypted_values
+
+NONCE_BYTES = 12
+_KEY = os.urandom(32)  # It is never stored, so what stays on the disk cannot be read afterwards.
+
+
+class _Sealed(NamedTuple):
+    """A block that was encrypted, because it may hold the values of encrypted fields."""
+
+    nonce: bytes
+    data: bytes
+
+
+def write_block(block: Any, file: IO[bytes]) -> None:
+    if may_hold_decrypted_values():
+        nonce = os.urandom(NONCE_BYTES)
+        data = pickle.dumps(block, pickle.HIGHEST_PROTOCOL)
+        block = _Sealed(nonce, _cipher().encrypt(nonce, data, None))
+    pickle.dump(block, file, pickle.HIGHEST_PROTOCOL)
+
+
+def read_block(file: IO[bytes]) -> Any:
+    block = pickle.load(file)
+    if isinstance(block, _Sealed):
+        return pickle.loads(_cipher().decrypt(block.nonce, block.data, None))
+    return block
+
+
+def _cipher() -> Any:
+    # pymongo needs this package for decrypting. Other processes need not wait for its import.
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    return AESGCM(_KEY)
