@@ -54,9 +54,11 @@ def explain(
 def values_of(explanation: Explanation) -> Iterator[str]:
     """Yield a line for the item's source, for each look-up, and for each of its documents."""
     source = explanation.source
-    if source is not None:
-        for member in source if isinstance(source, list) else [source]:
-            yield f"source: {_in_a_line(member)}"
+    if isinstance(source, list):  # whose members may be known by their `_id` alone
+        for member in source:
+            yield f"source: {show_key(member, LONGEST_VALUE)}"
+    elif source is not None:
+        yield f"source: {_in_a_line(source)}"
     for name, answer in explanation.lookups.items():
         yield f"look-up {name!r}: {_in_a_line(answer)}"
     for document in explanation.target:
@@ -64,7 +66,7 @@ def values_of(explanation: Explanation) -> Iterator[str]:
 
 
 def _in_a_line(value: Any) -> str:
-    """The `_id` goes last, since a long line is cut and it says the least."""
+    """Write a value on one line. A document goes without its `_id`, which would only take room."""
     if isinstance(value, dict):
-        value = dict(sorted(value.items(), key=lambda field: field[0] == "_id"))
+        value = {name: each for name, each in value.items() if name != "_id"}
     return show_key(value, LONGEST_VALUE)

@@ -162,6 +162,14 @@ def test_a_hand_written_builder_is_judged_by_its_last_whole_run(stores, an_hour_
     assert not status_of(builder).is_within(3_000)
 
 
+def test_a_hand_written_run_of_an_earlier_release_still_counts(stores):
+    builder = Double(*stores[:2])
+    run(builder)
+    stores[1].sibling("_runs", "entry").remove_docs({"entry": {"$regex": "/value/note$"}})
+    status = status_of(builder)
+    assert (status.fresh, status.last_run_ok, status.last_run_seconds) == (True, True, None)
+
+
 SHOP = """
 from prefect_builders.stores import SQLiteStore
 from tests.support.templates import Map
