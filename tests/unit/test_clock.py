@@ -3,8 +3,11 @@
 import dataclasses
 import datetime as dt
 import logging
+import os
+import sys
 import time
 from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
 from time import time as seconds
 
 import pydantic
@@ -75,6 +78,8 @@ STALE = [compares, through_variables, times_and_compares, imports_it, by_default
 STALE += [
     lambda item: {"age": this_year() - item["due"].year},
     lambda item: {"day": time.strftime("%F")},
+    lambda item: {"age": milliseconds() - item["at"]},
+    lambda item: {"took": milliseconds() - milliseconds(), "at": max([milliseconds])()},
     lambda item: Stamped(),
     lambda item: Model(),
 ]
@@ -124,7 +129,19 @@ def converts(item):
     return {"day": time.strftime("%F", time.gmtime(item["at"])), "now": item.get("now")}
 
 
-@pytest.mark.parametrize("function", [times_a_call, logs, waits, converts])
+def milliseconds():
+    return int(time.time() * 1000)
+
+
+def through_a_helper(item):
+    began = milliseconds()
+    sys.stderr.write(f"{milliseconds()} started\n")
+    with Path(os.devnull).open("a") as file:
+        file.write(f"{datetime.now()} {item['k']}\n")
+    return {"took": milliseconds() - began}
+
+
+@pytest.mark.parametrize("function", [times_a_call, logs, waits, converts, through_a_helper])
 def test_timing_and_logging_are_not_the_clock(function, stores):
     assert MapBuilder.from_function(function, *stores).run().built == 1
 

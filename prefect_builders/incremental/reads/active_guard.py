@@ -35,15 +35,15 @@ class Permit:
         The `code_name` of each function that the builder reaches.
     folder, project : str
         The folder of the file that defines the builder, and the top folder of its project.
-    has_caches : bool
-        Whether any of the functions is under one of `functools`' caches.
+    caches : tuple of int
+        The `id`, in the process that planned, of each `functools` cache that the builder reaches.
     """
 
     stores: tuple[str, ...] = ()
     functions: tuple[str, ...] = ()
     folder: str = ""
     project: str = ""
-    has_caches: bool = False
+    caches: tuple[int, ...] = ()
 
 
 class Refused(BaseException):

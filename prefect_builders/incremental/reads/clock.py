@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 from collections.abc import Iterator
 from types import FunctionType
@@ -10,6 +11,7 @@ from typing import Any
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.declarations import CLOCK, untracked_by
+from prefect_builders.incremental.fingerprint.homes import top_functions
 from prefect_builders.incremental.fingerprint.walk import Walk
 from prefect_builders.incremental.reads.clock_flow import ClockFlow
 from prefect_builders.incremental.reads.clock_functions import is_clock
@@ -36,7 +38,8 @@ def _deciding_readings(walk: Walk) -> Iterator[str]:
     functions = [node for node in walk.nodes if isinstance(node, FunctionType)]
     methods = {function: name for name, function in source_code.methods(type(walk.builder))}
     harmless = _computing_no_result(functions, methods)
-    flow, readings = ClockFlow(), []
+    flow, readings, helpers = ClockFlow(), [], []
+    called_by_the_engine = {*methods, *filter(inspect.isfunction, top_functions(walk.builder))}
     for function in functions:
         scope = function.__globals__ | source_code.closed_over(function)
         scope |= source_code.defaults(function)
@@ -45,6 +48,10 @@ def _deciding_readings(walk: Walk) -> Iterator[str]:
         for definition in source_code.definitions(function):
             found = flow.add(definition, scope, decides=function not in harmless)
             readings += [(function.__code__.co_filename, reading) for reading in found]
+            if found and function not in called_by_the_engine:
+                helpers.append((function, definition))
+    for helper, definition in helpers:
+        flow.follow_helper(helper, definition)
     for file, reading in readings:
         if flow.may_decide(reading, set()):
             yield f"at {file}:{reading.lineno} ({linecache.getline(file, reading.lineno).strip()})"

@@ -7,6 +7,7 @@ only where that is plain: it is logged, or it is set against another reading to 
 from __future__ import annotations
 
 import ast
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,6 +33,8 @@ class ClockFlow:
         self._loads = defaultdict[Variable, list[ast.expr]](list)
         self._values = defaultdict[Variable, list[ast.expr]](list)
         self._harmless: set[ast.AST] = set()
+        self._scopes: dict[ast.AST, Mapping[str, Any]] = {}
+        self._calls_taking: dict[ast.AST, list[ast.AST]] = {}
 
     def add(self, tree: ast.AST, scope: Mapping[str, Any], decides: bool = True) -> list[ast.Call]:
         """Return the code's readings. Unless it `decides` results, all that it does is harmless."""
@@ -51,8 +54,24 @@ class ClockFlow:
                 if target in self._variables:
                     self._values[self._variables[target]].append(value)
         self._readings.update(readings)
-        self._harmless.update(() if decides else nodes)
+        self._harmless.update(_writes_to_logs(nodes, scope) if decides else nodes)
+        self._scopes |= dict.fromkeys(nodes, scope)
         return readings
+
+    def follow_helper(self, helper: Any, definition: ast.AST) -> None:
+        """Follow what a function returns into its callers, if the added code only calls it."""
+        uses = [
+            node
+            for node, (_, name) in self._variables.items()
+            if name == helper.__name__ and resolved(node, self._scopes[node]) is helper  # type: ignore[arg-type]
+        ]
+        calls = [self._parents[use] for use in uses]
+        if not calls or [getattr(call, "func", None) for call in calls] != uses:
+            return
+        returns = [node for node in ast.walk(definition) if isinstance(node, ast.Return)]
+        self._calls_taking |= dict.fromkeys(returns, calls)
+        if all(node.value and self._is_moment(node.value, ()) for node in returns):
+            self._readings.update(calls)
 
     def may_decide(self, node: ast.AST, seen: set[Variable]) -> bool:
         """Whether the value of an expression may get into a result, or choose one."""
@@ -67,6 +86,10 @@ class ClockFlow:
                 return True
             if targets and isinstance(statement, ast.stmt):
                 return False
+            if calls := self._calls_taking.get(parent):
+                is_new = (id(parent), "") not in seen
+                seen.add((id(parent), ""))
+                return is_new and any(self.may_decide(call, seen) for call in calls)
             if isinstance(parent, ast.stmt):
                 return True
             node = parent
@@ -92,6 +115,10 @@ class ClockFlow:
         """Whether the expression is a reading, give or take some amount."""
         match node:
             case ast.Call(ast.Attribute(moment, "timestamp")) | ast.NamedExpr(_, moment):
+                return self._is_moment(moment, seen)
+            case ast.Call(ast.Name("int" | "round"), [moment]):
+                return self._is_moment(moment, seen)
+            case ast.BinOp(moment, ast.Mult(), ast.Constant()):  # as in milliseconds
                 return self._is_moment(moment, seen)
             case ast.BinOp(left, ast.Add(), right):
                 return self._is_moment(left, seen) != self._is_moment(right, seen)
@@ -131,6 +158,20 @@ def _assigned_by(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
             yield from ((target, value) for target in targets)
         case ast.AnnAssign(target, _, ast.expr() as value) | ast.NamedExpr(target, value):
             yield target, value
+
+
+def _writes_to_logs(nodes: list[ast.AST], scope: Mapping[str, Any]) -> Iterator[ast.AST]:
+    """The calls that write to the terminal, or to a file that the code opens for appending."""
+    appended = set()
+    for node in nodes:
+        match node:
+            case ast.withitem(ast.Call(_, [*_, ast.Constant("a")]), ast.Name(name)):
+                appended.add(name)
+            case ast.Call(ast.Attribute(ast.Name(name), "write")) if name in appended:
+                yield node
+            case ast.Call(ast.Attribute(file, "write")):
+                if any(resolved(file, scope) is each for each in (sys.stdout, sys.stderr)):
+                    yield node
 
 
 def _is_logging(node: ast.AST) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import importlib
 import inspect
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import date
 from types import ModuleType
 from typing import Any
@@ -60,6 +62,7 @@ def resolved(expression: ast.expr, scope: Mapping[str, Any]) -> Any:
 
 def imported_in(tree: ast.AST) -> dict[str, Any]:
     """What the import statements in a piece of code bind, from the modules that are loaded."""
+    _load_date_libraries(tree)
     names: dict[str, Any] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -70,3 +73,20 @@ def imported_in(tree: ast.AST) -> dict[str, Any]:
             held = getattr(sys.modules.get(node.module or ""), "__dict__", {})
             names |= {alias.asname or alias.name: held.get(alias.name) for alias in node.names}
     return names
+
+
+def _load_date_libraries(tree: ast.AST) -> None:
+    """Import those that the code will import by itself, if it may ask them for the present."""
+    modules, words = set[str](), set[str]()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(aliases):
+                modules.update(alias.name for alias in aliases)
+            case ast.ImportFrom(str(module), aliases, 0):
+                modules.update([module, *(f"{module}.{alias.name}" for alias in aliases)])
+            case ast.Attribute(_, word) | ast.Name(word) | ast.Constant(str(word)):
+                words.add(word)
+    for module in sorted(modules) if words & _PRESENT else ():
+        if module.partition(".")[0] in _DATE_LIBRARIES:
+            with suppress(ImportError):  # what is taken from a module need not be a module
+                importlib.import_module(module)

@@ -35,13 +35,12 @@ class FilesRead:
 
     Attributes
     ----------
-    has_seen_caches_fill : bool
-        Whether the builder's `functools` caches have been emptied, so that all that they hold was
-        read under its guard.
+    emptied_caches : tuple of int
+        The `Permit.caches` that were emptied last. All that they hold was read under the guard.
     """
 
     def __init__(self) -> None:
-        self.has_seen_caches_fill = False
+        self.emptied_caches: tuple[int, ...] = ()
         self._lock = threading.RLock()
         self._versions: dict[str, dict[tuple[Look, str], FileVersion]] = {}
         """By path, and then by look and digest, with the latest last."""

@@ -19,9 +19,9 @@ _lock = threading.Lock()
 @contextmanager
 def guarded_by(guard: Guard) -> Iterator[None]:
     """In this block, files are noted, and a read that cannot be tracked stops the builder."""
-    if guard.permit.has_caches and not guard.files.has_seen_caches_fill:
+    if guard.permit.caches not in ((), guard.files.emptied_caches):
         clear_caches(guard.builder)  # or a file that was read at import would never be opened
-        guard.files.has_seen_caches_fill = True
+        guard.files.emptied_caches = guard.permit.caches
     with _lock:
         watch_stores()
         watch_mongo_clients()

@@ -67,8 +67,9 @@ def forget_or_refuse(builder: Any, changed: str) -> None:
         )
 
 
-def has_caches(walk: Walk) -> bool:
-    return any(_cached_function(slot.value) for slot, _, _ in walk.readings.values())
+def cache_ids(walk: Walk) -> tuple[int, ...]:
+    functions = (_cached_function(slot.value) for slot, _, _ in walk.readings.values())
+    return tuple(map(id, filter(None, functions)))
 
 
 def clear_caches(builder: Any) -> None:

@@ -24,9 +24,9 @@ from prefect_builders.incremental.reads.active_guard import Permit, code_name
 from prefect_builders.incremental.reads.clock import refuse_undeclared_clock
 from prefect_builders.incremental.reads.file_log import Generation
 from prefect_builders.incremental.reads.kept_values import (
+    cache_ids,
     drop_outdated_files,
     forget_or_refuse,
-    has_caches,
 )
 from prefect_builders.incremental.reads.uses import stores_exempt, stores_read
 from prefect_builders.incremental.reads.versions import Version, has_changed, version_of
@@ -163,7 +163,7 @@ def _permit(walk: Walk, stores: tuple[str, ...]) -> Permit:
         functions=tuple(code_name(function.__code__) for function in functions),
         folder=folders[0] if folders else "",
         project=folders[-1] if folders else "",
-        has_caches=has_caches(walk),
+        caches=cache_ids(walk),
     )
 
 
