@@ -87,8 +87,8 @@ def _canonical(value: Any) -> Any:
     """One JSON value for all the values that MongoDB holds equal."""
     if value is None or isinstance(value, str | int):
         return value
-    if isinstance(value, Decimal128):
-        number = value.to_decimal()
+    if isinstance(value, Decimal128 | Decimal):  # A store's codec may give the latter.
+        number = value if isinstance(value, Decimal) else value.to_decimal()
         if number.is_finite() and number == number.to_integral_value():
             return int(number)
         exact = number.is_nan() or number == float(number)

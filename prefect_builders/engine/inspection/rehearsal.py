@@ -7,7 +7,6 @@ from typing import Any
 from prefect_builders import limits
 from prefect_builders.calls.connection import connected
 from prefect_builders.engine.chunk import ChunkSpec
-from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.local import Display, run_chunks
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Run, Setting
@@ -27,9 +26,7 @@ FEW = 20  # not worth starting workers for
 
 def rehearse(twin: Any, records: Records, work: Spool[Work], show: Display | None) -> None:
     """`twin` has a scratch target, and `records` are those of the builder that it copies."""
-    # Only this process keeps the user's `update_targets` away from real stores.
-    in_process = attribute_use.overrides(twin, "update_targets")
-    setting = Setting(serial=len(work) <= FEW, in_process=in_process)
+    setting = Setting(serial=len(work) <= FEW)
     with _Rehearsal(twin, setting, records, work) as run:
         run.prechunk()
         run_chunks(run, show)

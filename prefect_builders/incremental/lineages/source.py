@@ -234,7 +234,7 @@ class SourceView:
         if instant is None or self.compare_content:
             content = {k: v for k, v in document.items() if k not in self._not_content}
             content.pop(self.store.last_updated_field, None)
-            return marks.combined(time, result, content)
+            return marks.combined(time, result, self.store.as_stored(content))
         return marks.combined(time, result) if result or time is not instant else instant
 
     def read(self, keys: Sequence[Any]) -> Iterator[SourceDocument]:
@@ -267,7 +267,7 @@ class SourceView:
         reads = []
         for document, data in zip(*page, strict=True):
             if unreadable or self._id_is_content:
-                read = marks.content_digest(document, self._not_content)
+                read = marks.content_digest(self.store.as_stored(document), self._not_content)
             else:
                 read = digest_of(data, document)
             if beside := {

@@ -147,6 +147,30 @@ def test_the_target_holds_its_own_representation(mongo):
     assert column(mongo("b", key="k"), "v") == {1: legacy, legacy: legacy, IDS[2]: IDS[2]}
 
 
+def test_documents_without_a_date_are_grouped_by_a_decoded_value(replicated):
+    class DecimalCodec(TypeCodec):
+        python_type, bson_type = Decimal, Decimal128
+        transform_python = Decimal128
+        transform_bson = staticmethod(Decimal128.to_decimal)
+
+    class Count(GroupBuilder):
+        def unary_function(self, items):
+            return {"n": len(items), "type": type(items[0]["price"]).__name__}
+
+    options = {"type_registry": TypeRegistry([DecimalCodec()])}
+    source, target = replicated("a", key="k", mongoclient_kwargs=options), replicated("b", key="k")
+    for k, price in enumerate(["1.5", "1.50", "1.500"]):
+        source.update({"k": k, "price": Decimal(price)})
+        assert Count(source, target, ["price"]).run().ok
+        assert [(group["n"], group["type"]) for group in target.query()] == [(k + 1, "Decimal")]
+
+    priced = replicated("a", key="k", mongoclient_kwargs=MONEY)
+    doubled = MapBuilder.from_function(
+        lambda doc: {"twice": float(2 * doc["price"].amount)}, priced, replicated("c", key="k")
+    )
+    assert (doubled.run().built, doubled.run().built) == (3, 0)
+
+
 def test_a_failure_is_kept_under_its_key(mongo):
     source, target = (mongo(name, key="k", mongoclient_kwargs=LEGACY) for name in ("a", "b"))
     source.update([{"k": id, "n": n, "last_updated": THEN} for n, id in enumerate(IDS)])
