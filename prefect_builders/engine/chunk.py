@@ -14,6 +14,7 @@ from prefect_builders.errors import (
     Cancelled,
     ConfigurationError,
     OtherFingerprint,
+    Superseded,
     TerminalError,
     WorkerLost,
 )
@@ -62,8 +63,12 @@ class Outcome:
         All of its trial items failed, so the others were not tried.
     outdated : bool
         Its worker did not have the run's fingerprint.
+    superseded : bool
+        Another version of the builder has run, so no further chunk is worth starting.
     vanished : tuple
         Keys that had a document in the target, and whose source went during the run.
+    witnesses : tuple
+        A key from each batch that was written, by which the run notices a dropped target.
     """
 
     counts: Counts
@@ -74,7 +79,9 @@ class Outcome:
     misconfigured: bool = False
     outdated: bool = False
     cancelled: bool = False
+    superseded: bool = False
     vanished: tuple[Any, ...] = field(default=(), repr=False)
+    witnesses: tuple[Any, ...] = field(default=(), repr=False)
 
 
 class LoadedBuilder:
@@ -130,6 +137,7 @@ class Attempt(ABC, Generic[S]):
             misconfigured=isinstance(error, ConfigurationError),
             outdated=isinstance(error, OtherFingerprint),
             cancelled=isinstance(error, Cancelled),
+            superseded=isinstance(error, Superseded),
         )
 
     def remaining(self) -> S:

@@ -21,7 +21,7 @@ from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.run import pool_for
 from prefect_builders.engine.template.attempt import TemplateAttempt
 from prefect_builders.engine.template.messages import TemplateSpec
-from prefect_builders.errors import ConfigurationError
+from prefect_builders.errors import ConfigurationError, Superseded
 from prefect_builders.incremental import ledger
 from prefect_builders.incremental.fingerprint import fingerprint
 from prefect_builders.incremental.fingerprint.parameters import clone
@@ -55,7 +55,7 @@ def run_chunk(
     try:
         return attempt.run()
     except Exception as error:
-        if raising:
+        if raising and not isinstance(error, Superseded):
             raise
         return attempt.failed(error)
 

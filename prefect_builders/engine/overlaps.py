@@ -1,16 +1,18 @@
-"""What follows a run that another run of the same builder has overlapped.
+"""What follows a run that was disturbed: it plans again, until one pass has been left in peace.
 
-Either may have written an older result over a newer one. One that finds the other's note in the
-manifest plans again, until a pass has had the target to itself. So runs need no lock.
+The usual cause is another run of the same builder. Either may have written an older result over a
+newer one, and the one that finds the other's note in the manifest mends that. So runs need no lock.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import Enum
 
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts, Report
+from prefect_builders.errors import Superseded
 from prefect_builders.incremental.records import Records
 
 MOST_PASSES = 5
@@ -29,12 +31,32 @@ _OF_EVERY_PASS = (
 )
 
 
-class Overlapped(Report):
-    """The report of a pass that would be green, had no other run ended its writes meanwhile."""
+class Disturbance(Enum):
+    """Why a pass may have left the target wrong, and what to do if that keeps happening."""
+
+    OVERLAP = (
+        "another run overlapped it, so older results may have replaced newer ones",
+        "Start it less often",
+    )
+    LOSS = (
+        "documents vanished from the target while it ran",
+        "Find out what drops or empties the target",
+    )
+    REGROUPING = (
+        "documents changed group while it read them, so some may be counted twice or not at all",
+        "Run it while the source is quiet, or on a replica set, which can be read at one moment",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disturbed(Report):
+    """The report of a pass that would be green, had it not been disturbed."""
+
+    disturbance: Disturbance
 
 
 class FurtherPass(Options):
-    """The options of a pass that follows an overlap."""
+    """The options of a pass that follows a disturbed one."""
 
 
 def end_writes(records: Records, writer: str, options: Options) -> tuple[bool, tuple[str, ...]]:
@@ -42,37 +64,38 @@ def end_writes(records: Records, writer: str, options: Options) -> tuple[bool, t
 
     `writer` is the id under which it noted its beginning, or empty if it did not.
     """
-    latest = records.latest()
-    outdated = latest.definition != records.manifest.definition
+    try:
+        records.check_version()
+    except Superseded as error:
+        errors: tuple[str, ...] = (str(error),)
+    else:
+        errors = ()
+    if not writer:
+        return False, errors
+    latest = records.amend(lambda latest: replace(latest, writer=writer, writing=False))
     # A run that seems to be writing may have been killed, so it is not relied on at once. After
     # that it is, or two runs on a busy source would keep each other going.
     leaves_it = latest.writing and isinstance(options, FurtherPass)
-    mends = bool(writer) and latest.writer != writer and not (leaves_it or outdated)
-    if writer:
-        records.note_end_of_writes(latest, writer)
-    error = (
-        f"a later run has built {records.manifest.given_name} with other code, parameters or "
-        "query, and this one may have written over its results. Run the present version again."
-    )
-    return mends, (error,) if outdated else ()
+    return latest.writer != writer and not (leaves_it or errors), errors
 
 
 def caught_up(report: Report, options: Options, run: Callable[[Options], Report]) -> Report:
-    """The report, once a further pass has built whatever an overlap left stale."""
+    """The report, once further passes have built whatever a disturbance left stale."""
     narrowed = options.query or options.limit  # so a pass might not reach what it wrote over
     for _ in range(0 if narrowed else MOST_PASSES - 1):
-        if isinstance(report, Overlapped):
+        if isinstance(report, Disturbed):
             again = FurtherPass(**vars(replace(options, full=False, retry_failed=False)))
             report = _joined(report, run(again))
-    if not isinstance(report, Overlapped):
+    if not isinstance(report, Disturbed):
         return report
-    overlap, remedy = (
-        ("another run overlapped this one", "Run it again with no limit or query")
-        if narrowed
-        else (f"other runs overlapped each of {MOST_PASSES} passes", "Start it less often")
+    cause, remedy = report.disturbance.value
+    if narrowed:
+        error = f"the run is not right: {cause}. Run it again with no limit or query."
+    else:
+        error = f"the run is not right after {MOST_PASSES} passes: {cause}. {remedy}."
+    return Report(builder=report.builder, ok=False, seconds=report.seconds) + replace(
+        report, errors=(error,)
     )
-    error = f"{overlap}, so older results may have replaced newer ones. {remedy}."
-    return replace(Report(**vars(report)), ok=False, errors=(error,))
 
 
 def _joined(first: Report, last: Report) -> Report:

@@ -63,6 +63,8 @@ class Counts:
     unfinished : int
         Stale items that were not reached. For a hand-written builder, the items that a failed
         chunk had read and not written.
+    regrouped : int
+        Source documents that changed group between the plan and the reading of their group.
     calls, saved : int
         Calls of a function that is batched, async, limited or cached, repeated ones included, and
         the items that got their result from the cache.
@@ -93,6 +95,7 @@ class Counts:
     failed_earlier: int = 0
     left_out: int = 0
     unfinished: int = 0
+    regrouped: int = 0
     calls: int = 0
     saved: int = 0
     chunks: int = 0

@@ -5,8 +5,8 @@ from prefect_builders.stores.documents.values import Document
 
 
 def checked(entry: Document, what: str, known: int) -> Document:
-    """The entry, if its `format` is the one that this release knows."""
-    if entry["format"] != known:
+    """The entry, if its `format` is `known` or an earlier one."""
+    if entry["format"] > known:
         raise ConfigurationError(
             f"{what} has format {entry['format']}, but this release reads format {known}. "
             "Upgrade prefect-builders."

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
 
-from prefect_builders.errors import ConfigurationError, StoreConfigurationError
+from prefect_builders.errors import ConfigurationError, StoreConfigurationError, StoreUnavailable
 from prefect_builders.incremental import failures, present
 from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
 from prefect_builders.incremental.manifest import check_results
@@ -28,6 +28,9 @@ def whole_fingerprint(builder: Plannable, take_over: bool) -> TemplateFingerprin
         return fingerprint.with_files(Generation())
     with Records(builder, fingerprint, take_over) as records:
         return records.fingerprint
+
+
+MOST_SAVES = 100
 
 
 class Records:
@@ -134,20 +137,43 @@ class Records:
         self.failure_log = FailureLog(self._beside(failures.SUFFIX, failures.KEY), "")
         self.failure_log.owner = self.target.owner
 
-    def save(self, record: Manifest) -> None:
+    def claim(self, record: Manifest) -> None:
+        """Save the record before the run's first write, unless the run is out of date.
+
+        Raises `Superseded` if another version of the builder has run since this one was planned.
+        """
+
+        def unless_superseded(latest: Manifest) -> Manifest:
+            self._refuse_other_version(latest)
+            return record
+
         self.manifest = record
-        try:
-            manifest.save_manifest(self._manifests, record)
-        except StoreConfigurationError as error:
-            self._do_without(error)
+        self.amend(unless_superseded)
 
-    def latest(self) -> Manifest:
-        """The record as it is stored now, which another run may have saved."""
-        stored = manifest.read_manifests(self._manifests) if self.lasting else []
-        return next((each for each in stored if each.owner == self.target.owner), self.manifest)
+    def check_version(self) -> None:
+        """Raise `Superseded` as `claim` would, and write nothing."""
+        latest, _ = manifest.stored_manifest(self._manifests, self.target.owner)
+        self._refuse_other_version(latest or self.before)
 
-    def note_end_of_writes(self, latest: Manifest, writer: str) -> None:
-        manifest.save_manifest(self._manifests, replace(latest, writer=writer, writing=False))
+    def _refuse_other_version(self, latest: Manifest) -> None:
+        if latest.definition not in (self.before.definition, self.manifest.definition):
+            raise manifest.superseded(latest)
+
+    def amend(self, change: Callable[[Manifest], Manifest]) -> Manifest:
+        """Replace the stored record by what `change` makes of it, and return what it replaced.
+
+        No other run's save can fall between the reading and the writing. If one does, `change` is
+        called again, so a try only fails because another run has succeeded.
+        """
+        for _ in range(MOST_SAVES):
+            try:
+                stored, condition = manifest.stored_manifest(self._manifests, self.target.owner)
+                latest = stored or self.manifest
+                if manifest.save_manifest(self._manifests, change(latest), condition):
+                    return latest
+            except StoreConfigurationError as error:
+                self._do_without(error)
+        raise StoreUnavailable(f"other runs keep changing {self._manifests.name}.")
 
     def forget(self, owner: str) -> None:
         """Remove the records of a builder whose documents are now this one's."""

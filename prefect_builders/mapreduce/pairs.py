@@ -52,7 +52,7 @@ class PairsTarget(FlatTarget):
         super().prepare(by_content)
         self.store.prepare(BY_KEY, unique=False)
 
-    def may_collide(self, items: int) -> bool:
+    def may_collide(self, keys: Iterator[Any]) -> bool:
         return False  # their keys are ours
 
 

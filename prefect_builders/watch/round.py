@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +18,7 @@ from prefect_builders.engine.run import Setting
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import BuildersError, Superseded
 from prefect_builders.incremental.manifest.record import KEY, SUFFIX, Manifest, read_manifests
+from prefect_builders.incremental.planner.input_sizes import InputSize
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE
 from prefect_builders.stores import Store
 from prefect_builders.watch.alarms import Alarms
@@ -50,6 +52,8 @@ class Carryover:
         What an item took lately.
     peaks : deque
         When the builder had how many items, from the recent most down to the latest.
+    input_peaks : dict
+        When each input that items can outlive was at its largest, and its size then.
     scans : int
         How many rounds in a row could not plan from the feeds.
     refused : bool
@@ -65,6 +69,7 @@ class Carryover:
     alarms: Alarms = field(default_factory=Alarms)
     item_seconds: float = math.inf
     peaks: deque[tuple[float, int]] = field(default_factory=deque)
+    input_peaks: dict[str, tuple[float, InputSize]] = field(default_factory=dict)
     scans: int = 0
     refused: bool = False
 
@@ -86,6 +91,17 @@ class Carryover:
             for now in (each for each in read_manifests(store) if each.owner == before.owner):
                 return not now.writing and (before.writing or now.writer != before.writer)
         return False
+
+    def largest_inputs(self) -> dict[str, InputSize]:
+        """The size of each input at its recent peak."""
+        oldest = time.monotonic() - 60 * SHRINK_MINUTES
+        return {role: size for role, (at, size) in self.input_peaks.items() if at > oldest}
+
+    def note_inputs(self, sizes: Mapping[str, InputSize]) -> None:
+        largest = {} if self.refused else self.largest_inputs()
+        for role, size in sizes.items():
+            if role not in largest or size.documents >= largest[role].documents:
+                self.input_peaks[role] = time.monotonic(), size
 
     def note_size(self, items: int) -> None:
         now, peaks = time.monotonic(), self.peaks
@@ -110,6 +126,8 @@ class BorrowedPool(Pool):
 
 
 class Round(TemplateRun):
+    is_followed_by_another = True
+
     def __init__(
         self,
         builder: Any,
@@ -145,11 +163,6 @@ class Round(TemplateRun):
                 "watch ends, or it would undo that work. Start it again to load the file afresh."
             )
         super()._check_plan()
-
-    @property
-    def _writer(self) -> str:
-        """Whatever an overlap leaves stale, the next round mends."""
-        return ""
 
     def _is_due(self, key: Any) -> bool:
         return self._carryover.retries.is_due(key)
@@ -194,12 +207,19 @@ class Round(TemplateRun):
         self._carryover.refused |= bool(refusal)
         return refusal
 
+    def _shrinkage(self) -> str:
+        """An input that is being emptied loses a little in each round, so its peak counts."""
+        refusal = super()._shrinkage() or self.plan.shrinkage(self._carryover.largest_inputs())
+        self._carryover.refused |= bool(refusal)
+        return refusal
+
     def finalize(self) -> Report:
         report = super().finalize()
         if report.slowest:
             self._carryover.item_seconds = LEAST_ITEM_SECONDS + report.slowest[-1].seconds
         if not report.errors:
             self._carryover.alarms = Alarms.after_round(self.plan.records)
+            self._carryover.note_inputs(self.plan.sizes)
             self._carryover.note_size(self.plan.findings.items - report.gone)
             logged = bool(report.failed) and self.plan.records.lasting
             self._carryover.retries.end(time.monotonic(), logged)

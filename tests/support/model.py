@@ -10,15 +10,14 @@ import random
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from contextlib import contextmanager, nullcontext
+from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
 from bson import ObjectId
-from prefect_builders.incremental.manifest.program import Program
 
 from prefect_builders import ConfigurationError
-from prefect_builders.incremental.manifest.listing import separate_listing
+from prefect_builders.incremental.manifest.listing import list_together
 from prefect_builders.stores import SQLiteStore
 from tests.support.shop import DAY, THEN
 
@@ -131,7 +130,7 @@ class Project:
         self.stores = {n: make(f"{n}{seed}", key="k") for n in ["source", "scaled", "joined"]}
         self.stores |= {n: make(f"{n}{seed}", key="id") for n in ["totals", "repeats", "words"]}
         self.settings = {
-            role: {"factor": 2, "name": None, "delete_orphans": False, "window": WINDOWS[0]}
+            role: {"factor": 2, "name": None, "delete_orphans": None, "window": WINDOWS[0]}
             for role in ROLES
         }
         self.settings["rest"]["name"] = "rest"
@@ -179,7 +178,9 @@ class Project:
         self.version = self.random.choice(list(self.code))
 
     def change_setting(self):
-        name, values = self.random.choice([("factor", [2, 3]), ("delete_orphans", [False, True])])
+        name, values = self.random.choice(
+            [("factor", [2, 3]), ("delete_orphans", [None, False, True])]
+        )
         self.settings[self.role()][name] = self.random.choice(values)
 
     def change_query(self):
@@ -223,26 +224,27 @@ class Project:
         maker = getattr(sys.modules["model_builders"], role.title())
         return maker(source, self.stores[target], **settings)
 
-    @contextmanager
     def as_a_file(self):
-        """The builders made in this block are all that one file defines."""
-        names = [settings["name"] for settings in self.settings.values()]
-        with separate_listing() as listing:
-            listing.file = Program("project.py", f"{BUILDERS}{names}", loaded=True)
-            yield
+        """Every builder by its role, listed together as those of one file are."""
+        builders = {role: self.builder(role) for role in ROLES}
+        list_together(builders.values())
+        return builders
 
     def attempt(self, role, from_file, **options):
         environment = {"OUTAGE": " ".join(map(str, self.outage))}
         sys.modules.update(self.code[self.version])
-        with self.as_a_file() if from_file else nullcontext():
-            listed = {each: self.builder(each) for each in (ROLES if from_file else [role])}
+        builder = self.as_a_file()[role] if from_file else self.builder(role)
         with mock.patch.dict(os.environ, environment):
-            return listed[role].run(chunks=self.random.randint(1, 3), **options)
+            return self.launch(builder, chunks=self.random.randint(1, 3), **options)
+
+    def launch(self, builder, **options):
+        return builder.run(**options)
 
     def run(self, role=None, renamed=False):
         role = role or self.role()
-        # Only a file shows that a chosen name was replaced, and not joined by a second builder.
-        from_file = renamed or role not in ("scale", "rest") or self.random.random() < 0.7
+        # A builder that is run alone goes by its last list, so it must have had one.
+        may_run_alone = role in ("scale", "rest") and {"scale", "rest"} <= self.settled
+        from_file = renamed or not may_run_alone or self.random.random() < 0.7
         options = self.random.choice([{}] * 6 + [{"full": True}, {"retry_failed": False}])
         target = self.stores[ROLES[role][1]]
         before = list(target.query())
@@ -267,6 +269,22 @@ class Project:
         self.settled.add(role)
         self.endings["green" if report.ok else "red"] += 1
         self.check(role, report, results(before, role), results(target.query(), role), options)
+        if report.ok:
+            self.check_what_readers_see(role)
+        if self.settings[role]["delete_orphans"] is None and role in ("scale", "rest", "join"):
+            self.check_nothing_is_lost(role, before)
+
+    def check_what_readers_see(self, role):
+        """An application knows nothing of marks, so it sees any orphan that is left."""
+        if self.settings[role]["delete_orphans"] is not False:
+            documents = self.stores[ROLES[role][1]].query(properties={"_build": 0})
+            assert results(documents, role) == self.clean_build(role)[0], role
+
+    def check_nothing_is_lost(self, role, before):
+        target = self.stores[ROLES[role][1]]
+        with closing(target.sibling("_removed", target.key)) as removed:
+            kept = {repr(doc[target.key]) for doc in [*target.query(), *removed.query()]}
+        assert {repr(doc[target.key]) for doc in before if doc.get("by") == role} <= kept, role
 
     def check(self, role, report, before, after, options):
         clean, bad = self.clean_build(role)

@@ -44,8 +44,8 @@ def in_batches(kind):
     """A class of the same name, whose function takes batches."""
     one = kind.unary_function
 
-    def batch_function(self, items):
-        return [one(self, item) for item in items]
+    def batch_function(self, items, extras=None):
+        return [one(self, item, extras[n] if extras else ()) for n, item in enumerate(items)]
 
     members = {"batch_function": batch_function, "__module__": kind.__module__}
     return type(kind.__name__, kind.__bases__, members)
@@ -220,8 +220,7 @@ class SteppedProject(FollowedProject):
         """What the call gives for a builder of its own, or None. No step loses a good document."""
         before, result = self.documents(role), None
         with self.as_a_job():
-            with self.as_a_file():
-                listed = {each: self.builder(each) for each in ROLES}
+            listed = self.as_a_file()
             try:
                 result = call(listed[role])
             except BuildFailed:

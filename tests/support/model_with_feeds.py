@@ -79,8 +79,7 @@ class FollowedProject(model.Project):
             return plan.to_build, plan.to_delete, plan.unchanged, orphans
 
         sys.modules.update(self.code[self.version])
-        with self.as_a_file():
-            builders = {each: self.builder(each) for each in model.ROLES}
+        builders = self.as_a_file()
         with suppress(ConfigurationError):
             plan = builders[role].plan()
             self.endings["from feeds"] += plan.method.startswith("read the change feeds")

@@ -112,6 +112,7 @@ class _ResumedTemplateRun(TemplateRun):
         self.builder.build_lineage().check()  # a dropped source must not pass for deleted documents
         records = Records(self.builder, fingerprint, self.options.take_over)
         restore_state(self, self._cleanup.enter_context(records), self._values, self._cleanup)
+        records.lineage.sources[0].read_as_of(self._moment)
         self._writing = ExitStack()
         self.builder.total = len(self.plan.findings.work)
 

@@ -177,4 +177,5 @@ def _together(outcomes: list[Outcome], label: str) -> Outcome:
         counts=replace(counts, chunks=1, failed_chunks=int(bool(counts.errors)), failures=failures),
         problem=next((each.problem for each in outcomes if each.problem), ""),
         vanished=tuple(key for each in outcomes for key in each.vanished),
+        witnesses=tuple(key for each in outcomes for key in each.witnesses),
     )

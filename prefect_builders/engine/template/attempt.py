@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from prefect_builders.calls.in_flight import CallBegan, CallEnded
 from prefect_builders.calls.suspects import Suspects
@@ -12,11 +13,11 @@ from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts
 from prefect_builders.engine.template.call_job import CallJob
 from prefect_builders.engine.template.job import TemplateJob
 from prefect_builders.engine.template.messages import Assignment, Progress, TemplateSpec
-from prefect_builders.errors import WorkerLost
+from prefect_builders.errors import TerminalError, WorkerLost
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.planner.findings import Status
-from prefect_builders.workers import Supervision
+from prefect_builders.workers import Supervision, Worker
 
 
 class TemplateAttempt(Attempt[TemplateSpec]):
@@ -30,6 +31,7 @@ class TemplateAttempt(Attempt[TemplateSpec]):
         self._suspects = Suspects()
         self._gave_up = ""
         self._vanished = list(spec.vanished)
+        self._witnesses = list(spec.witnesses)
 
     def run(self) -> Outcome:
         supervision: Supervision | None = None
@@ -38,7 +40,7 @@ class TemplateAttempt(Attempt[TemplateSpec]):
             with self.loaded.pool.lease() as worker:
                 supervision = supervision or self.supervision(self._receive)
                 try:
-                    self.drive(worker, supervision, job, self._assignment())
+                    self._drive_on(worker, supervision, job)
                 except WorkerLost as error:
                     self.may_retry &= self.spec.idempotent
                     if error.position is None or not self.may_retry:
@@ -58,19 +60,30 @@ class TemplateAttempt(Attempt[TemplateSpec]):
             remaining=self.remaining() if self._untried or self._postponed else None,
             retryable=bool(self._postponed) and not self._gave_up,
             stopped=bool(self._untried) and not self._gave_up,
-            vanished=tuple(self._vanished),
+            **self._keys_for_the_run(),
         )
+
+    def _drive_on(self, worker: Worker, supervision: Supervision, job: type[TemplateJob]) -> None:
+        """Have the worker do the untried items. It must settle some, or the loop would not end."""
+        untried = len(self._untried)
+        self.drive(worker, supervision, job, self._assignment())
+        if len(self._untried) == untried and not self._gave_up:
+            key = self.spec.work[next(iter(self._untried))][0]
+            raise TerminalError(f"chunk {self.spec.label} makes no progress at {show_key(key)}.")
 
     def failed(self, error: BaseException) -> Outcome:
         outcome = super().failed(error)
         counts = outcome.counts + self._unsettled()
-        return replace(outcome, counts=counts, vanished=tuple(self._vanished))
+        return replace(outcome, counts=counts, **self._keys_for_the_run())
 
     def remaining(self) -> TemplateSpec:
         left = sorted([*self._postponed, *self._untried])
         trial = sum(position < self.spec.trial for position in left) * self._on_trial()
         work = [self.spec.work[position] for position in left]
-        return replace(super().remaining(), work=work, trial=trial, vanished=tuple(self._vanished))
+        return replace(super().remaining(), work=work, trial=trial, **self._keys_for_the_run())
+
+    def _keys_for_the_run(self) -> dict[str, Any]:
+        return {"vanished": tuple(self._vanished), "witnesses": tuple(self._witnesses)}
 
     def _on_trial(self) -> bool:
         return bool(self.spec.trial) and not (self.counts.built or self.counts.gone)
@@ -98,6 +111,7 @@ class TemplateAttempt(Attempt[TemplateSpec]):
         self._postponed.update(progress.postponed)
         work = (self.spec.work[position] for position in progress.vanished)
         self._vanished += [key for key, status, _ in work if not status & Status.NEW]
+        self._witnesses += [self.spec.work[position][0] for position in progress.witnesses]
         self.count(progress.counts)
 
     def _unsettled(self) -> Counts:

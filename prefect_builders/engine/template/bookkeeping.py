@@ -12,10 +12,12 @@ from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.report import Counts
 from prefect_builders.engine.template.planning import Planned
+from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Tally
 from prefect_builders.incremental.changes.own_writes import OwnWrites
 from prefect_builders.incremental.expiry import prepare_for_expiry
 from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.incremental.target.flat import OVERWRITTEN
 from prefect_builders.incremental.target.kept import inherit, keep
 from prefect_builders.incremental.target.leftovers import Fate, settle_leftovers
@@ -31,12 +33,18 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
     if records.fingerprint.files:
         records.file_log.begin(records.fingerprint.files)
     if findings.start_over:
+        records.check_version()
         target.clear()
         records.failure_log.clear()
+    record = records.manifest
+    if plan.reading.scan_because:  # otherwise they can wait for the end of the run
+        record = replace(record, sizes=input_sizes.as_stored(plan.sizes))
     if writer:
-        records.manifest = replace(records.manifest, writer=writer, writing=True)
-    if records.manifest != records.before:
-        records.save(records.manifest)
+        record = replace(record, writer=writer, writing=True)
+    if record != records.before:
+        records.claim(record)
+    elif len(findings.kept) or len(findings.relinked):
+        records.check_version()
     for keys in pages(findings.duplicated):
         target.delete(keys)
     # A build with no results leaves an empty target, which the next builder then finds.
@@ -67,12 +75,18 @@ def warn_of_changed_files(plan: Planned) -> None:
 def remove_leftovers(plan: Planned, keys: Iterable[Any], holding: bool = False) -> Counts:
     """Remove or mark the documents of these items, as the builder says. See `sort_leftovers`."""
     fates = Counter[Fate]()
+    lineage = plan.records.lineage
+    regrouped = 0
     for page in pages(keys):
-        fates += settle_leftovers(plan.records, page, plan.tag, holding)
+        absent = lineage.absent(page)
+        if lineage.forms_groups:  # a group that has come back still has its old document
+            regrouped += len(page) - len(absent)
+        fates += settle_leftovers(plan.records, absent, plan.tag, holding)
     deleted = fates[Fate.DELETE] + fates[Fate.MOVE] + fates[Fate.DISCARD]
     return Counts(
         deleted=deleted,
         moved=fates[Fate.MOVE],
+        regrouped=regrouped,
         orphans=fates.total() - deleted,
         new_orphans=fates[Fate.MARK] + fates[Fate.ARCHIVE],
     )
@@ -116,7 +130,7 @@ def find_overwritten(plan: Planned) -> Counts:
     """Two items that give an output the same key overwrite each other. The loser has failed."""
     records, work, counts = plan.records, plan.findings.work, Counts()
     log, target = records.failure_log, records.target
-    if not target.may_collide(len(work)):
+    if not target.may_collide(key for key, _, _ in work):
         return counts
     planned = (key for key, _, _ in work)
     for keys in chain(pages(planned), pages(log.keys_with(OVERWRITTEN))):
@@ -125,9 +139,35 @@ def find_overwritten(plan: Planned) -> Counts:
         suspects = [key for key in keys if not entries.get(order_key(key), {}).get("read")]
         lost = list(records.lineage.current(target.overwritten(suspects)))
         stamps = records.lineage.read([(key, hint) for key, _, hint in lost])
-        failures = [(Failure(key, OVERWRITTEN), stamp) for key, stamp, _, _ in stamps]
-        cleared = set(entries) - {order_key(key) for key, _, _ in lost}
+        failures = [
+            (Failure(key, OVERWRITTEN), stamp)
+            for key, stamp, _, _ in stamps
+            if not _is_being_rebuilt(plan, key, stamp, was_displaced=order_key(key) in entries)
+        ]
+        cleared = set(entries) - {order_key(failure.key) for failure, _ in failures}
         log.remove([key for key in suspects if order_key(key) in cleared])
         log.add(failures, plan.tag)
         counts += Counts(failed=len(failures), failures=tuple(each for each, _ in failures))
     return counts
+
+
+def _is_being_rebuilt(plan: Planned, key: Any, stamp: Document, was_displaced: bool) -> bool:
+    """Whether an item lacks outputs because it is stale, or another run is writing it just now."""
+    for _, output in plan.records.target.documents([key], [marks.READ]):
+        mark = output[marks.FIELD]
+        if "read" in mark and not marks.same_revision(stamp["read"], mark["read"]):
+            return True
+        if not was_displaced and marks.parse_tag(mark["tag"]).attempt != plan.tag.attempt:
+            return True
+    return False
+
+
+def has_lost_documents(plan: Planned, witnesses: Iterable[Any]) -> bool:
+    """Whether items that had documents earlier in the run have none now, though they should."""
+    target = plan.records.target
+    for keys in pages(witnesses):
+        present = {order_key(key) for key, _ in target.documents(keys, [marks.TAG])}
+        missing = [key for key in keys if order_key(key) not in present]
+        if any(plan.records.lineage.current(missing)):
+            return True
+    return False

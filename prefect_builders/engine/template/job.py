@@ -50,6 +50,8 @@ class TemplateJob:
         lineage: Lineage = last._lineage if same_run else self.builder.build_lineage()
         if self.spec.now:
             lineage.set_time(self.spec.now)
+        if self.spec.moment and not same_run:
+            lineage.sources[0].read_as_of(self.spec.moment)
         self._lineage: Lineage = lineage
         self._writer = writer = ResultWriter(self.builder, lineage, self.spec, self._notify)
         self._reader = ItemReader(self.builder, lineage, self.spec.work, writer.note_gone)

@@ -27,8 +27,15 @@ class TemplateSpec(ChunkSpec):
     ----------
     trial : int
         How many items, at the start of `work`, are tried first. If all fail, the chunk stops.
-    vanished : tuple
+    vanished, witnesses : tuple
         As in `Outcome`, from earlier attempts.
+    definition : tuple
+        That of the builder's manifest. The chunk stops once the stored one differs.
+    input_sizes : mapping
+        By the role of each input that items can outlive: its documents when the run was planned,
+        and the fewest with which the run may go on.
+    moment
+        The moment at which to read a grouped source, or None for the present.
     shared_target, lasting_records : bool
         `Target.shared` and `Records.lasting`.
     code, permit, generation
@@ -48,6 +55,10 @@ class TemplateSpec(ChunkSpec):
     work: Sequence[Work] = field(repr=False)
     trial: int = 0
     vanished: tuple[Any, ...] = field(default=(), repr=False)
+    witnesses: tuple[Any, ...] = field(default=(), repr=False)
+    definition: Sequence[Any] = ()
+    input_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    moment: Any = None
     shared_target: bool = False
     lasting_records: bool = True
     code: str = ""
@@ -123,6 +134,8 @@ class Progress:
     ----------
     done, vanished : sequence of int
         Items that are settled for good, and those of them whose source has gone.
+    witnesses : sequence of int
+        Some of the items whose documents are now in the target.
     postponed : mapping
         Failures that are left for the next attempt.
     gave_up : str
@@ -132,5 +145,6 @@ class Progress:
     counts: Counts = field(default_factory=Counts)
     done: Sequence[int] = ()
     vanished: Sequence[int] = ()
+    witnesses: Sequence[int] = ()
     postponed: Mapping[int, Failure] = field(default_factory=dict)
     gave_up: str = ""

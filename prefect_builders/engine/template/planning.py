@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,9 @@ from prefect_builders.incremental.changes.feed_reading import (
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun
 from prefect_builders.incremental.marks import Tag
+from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.incremental.planner.findings import Findings
+from prefect_builders.incremental.planner.input_sizes import InputSize
 from prefect_builders.incremental.planner.work import find_work
 from prefect_builders.incremental.protocol import Plannable
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
@@ -37,6 +39,12 @@ class Planned:
     tag: Tag
     full_run: FullRun
     reading: FeedReading
+    sizes: dict[str, InputSize]
+
+    def shrinkage(self, before: Mapping[str, InputSize] | None = None) -> str:
+        """Why the inputs have lost too much since the last run, or since `before`, if they have."""
+        before = before or input_sizes.recorded_sizes(self.records.before.sizes)
+        return input_sizes.shrinkage(self.records, before, self.sizes, len(self.findings.work))
 
 
 @contextmanager
@@ -75,7 +83,11 @@ def planned(
                 findings = find_work(records, options, tag, reading, on_work, is_due)
                 cleanup.callback(findings.close)
             _warn_if_slow(builder, reading, time.monotonic() - started)
-            yield Planned(records, findings, options, tag, full_run, reading)
+            sizes = input_sizes.measure(records, reading)
+            plan = Planned(records, findings, options, tag, full_run, reading, sizes)
+            if refusal := plan.shrinkage():
+                findings.notes.append(refusal)
+            yield plan
 
 
 def _warn_if_slow(builder: Plannable, reading: FeedReading, seconds: float) -> None:

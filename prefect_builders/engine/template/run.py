@@ -13,7 +13,7 @@ from prefect_builders.calls.connection import connected
 from prefect_builders.engine.checks import Checks, hold_back
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.handwritten import attribute_use
-from prefect_builders.engine.overlaps import Overlapped, end_writes
+from prefect_builders.engine.overlaps import Disturbance, Disturbed, FurtherPass, end_writes
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
 from prefect_builders.engine.template import bookkeeping
@@ -25,8 +25,10 @@ from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.own_writes import OwnWrites
 from prefect_builders.incremental.fingerprint import discounting_changes
+from prefect_builders.incremental.manifest.record import Manifest, superseded
 from prefect_builders.incremental.manifest.shown_values import shown_values
 from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.incremental.planner.findings import Status, Work
 from prefect_builders.incremental.reads.active_guard import Guard
 from prefect_builders.incremental.reads.guard import guarded_by
@@ -48,7 +50,12 @@ STOPPED_TO_GIVE_UP = 8
 
 
 class TemplateRun(Run):
-    _overlapped = False
+    """One pass over a template. `overlaps.caught_up` adds further ones if it is disturbed."""
+
+    is_followed_by_another = False
+    """Whether the next run comes at once, as in a watch, and mends what this one leaves stale."""
+    _disturbance: Disturbance | None = None
+    _is_superseded = False
 
     def _plan(self) -> None:
         builder, options, self._began = self.builder, self.options, datetime.now(UTC)
@@ -63,6 +70,7 @@ class TemplateRun(Run):
                 run_id=self.setting.run_id,
                 on_work=(lambda items: None) if self.setting.remote else self.pool.warm,
                 is_due=self._is_due,
+                at_one_moment=not self.is_followed_by_another,
             )
         )
         records, findings = self.plan.records, self.plan.findings
@@ -93,12 +101,18 @@ class TemplateRun(Run):
         )
         self._stopped: list[Outcome] = []
         self._vanished = self._cleanup.enter_context(closing(Spool[Any]()))
+        self._witnesses = self._cleanup.enter_context(closing(Spool[Any]()))
+        if findings.unchanged and len(findings.work):
+            for key in records.target.some_items():
+                self._witnesses.add(key)
+        self._moment = records.lineage.sources[0].moment
 
     @property
     def _writer(self) -> str:
         """The id by which runs that overlap this one learn of it. Empty if they need not."""
         findings = self.plan.findings
-        return self.plan.tag.attempt if len(findings.work) or len(findings.unsettled) else ""
+        writes = len(findings.work) or len(findings.unsettled)
+        return self.plan.tag.attempt if writes and not self.is_followed_by_another else ""
 
     def _is_due(self, key: Any) -> bool:
         """Whether an item that has failed before has waited long enough to be tried again."""
@@ -132,9 +146,27 @@ class TemplateRun(Run):
         return fingerprint
 
     def _check_plan(self) -> None:
-        if refusal := self._removes_too_much():
+        records = self.plan.records
+        is_edited = records.before.name and records.before.definition != records.manifest.definition
+        if is_edited and isinstance(self.options, FurtherPass):  # so the edit is another run's
+            raise superseded(records.before)
+        if refusal := self._removes_too_much() or self._shrinkage():
             raise ConfigurationError(f"{refusal} Nothing was changed.")
         refuse_needless_rebuild(self.builder, self.plan)
+
+    def _shrinkage(self) -> str:
+        return "" if self.options.allow_deletes else self.plan.shrinkage()
+
+    def _sizes_to_hold(self) -> dict[str, tuple[int, int]]:
+        """Each input's planned size, and the fewest documents that it may have during the run."""
+        if self.options.allow_deletes:
+            return {}
+        items = len(self.plan.findings.work)
+        limits_by_role = {}
+        for role, size in self.plan.sizes.items():
+            if fewest := input_sizes.fewest_allowed(size.documents, self.builder.max_delete, items):
+                limits_by_role[role] = size.documents, fewest
+        return limits_by_role
 
     def _removes_too_much(self, gone: int = 0) -> str:
         if self.options.allow_deletes or self.options.limit:  # a limited run removes nothing
@@ -168,6 +200,8 @@ class TemplateRun(Run):
         )
 
     def _next(self) -> ChunkSpec | None:
+        if self._is_superseded:
+            return None
         if self._stopped and self.counts.built:  # so the builder works, and they had bad luck
             rest = self._stopped.pop().remaining
             assert isinstance(rest, TemplateSpec)
@@ -189,6 +223,9 @@ class TemplateRun(Run):
             tag=self.plan.tag,
             work=work,
             trial=len(trial),
+            definition=self.plan.records.manifest.definition,
+            input_sizes=self._sizes_to_hold(),
+            moment=self._moment,
             shared_target=self.plan.records.target.shared,
             lasting_records=self.plan.records.lasting,
             code=self.plan.records.fingerprint.code,
@@ -216,15 +253,17 @@ class TemplateRun(Run):
             self._stopped.append(outcome)
             return
         super().take_in(outcome)
+        self._is_superseded |= outcome.superseded
         for key in outcome.vanished:
             self._vanished.add(key)
+        for key in outcome.witnesses:
+            self._witnesses.add(key)
 
     def _settle(self) -> None:
         if self._stopped:
             self._give_up()
         if len(self.plan.findings.work) or len(self.plan.findings.leftovers):
-            self._overlapped, errors = end_writes(self.plan.records, self._writer, self.options)
-            self.counts += Counts(errors=errors)
+            self._look_for_disturbances()
         if not self._cut_short and (refusal := self._removes_too_much(self.counts.gone)):
             self.counts += Counts(errors=(f"the source shrank during the run: {refusal}",))
         if self._cut_short:
@@ -240,13 +279,25 @@ class TemplateRun(Run):
             self.plan.full_run.end()
         self._record_the_run()
 
+    def _look_for_disturbances(self) -> None:
+        overlapped, errors = end_writes(self.plan.records, self._writer, self.options)
+        self.counts += Counts(errors=errors)
+        if overlapped:
+            self._disturbance = Disturbance.OVERLAP
+        elif self.counts.regrouped:
+            self._disturbance = Disturbance.REGROUPING
+        elif bookkeeping.has_lost_documents(self.plan, self._witnesses):
+            self._disturbance = Disturbance.LOSS
+
     @property
     def complete(self) -> bool:
-        return super().complete and not self._overlapped
+        return super().complete and not self._disturbance
 
     def report(self) -> Report:
         report = super().report()
-        return Overlapped(**vars(report)) if self._overlapped and report.ok else report
+        if self._disturbance and report.ok and not self.is_followed_by_another:
+            return Disturbed(**vars(report), disturbance=self._disturbance)
+        return report
 
     def _call_finalize(self) -> None:
         if attribute_use.overrides(self.builder, "finalize"):
@@ -266,6 +317,8 @@ class TemplateRun(Run):
             self.counts += marked + Counts(orphans=self.plan.findings.standing_orphans)
             return
         last = settle(holding=False) + bookkeeping.settle_standing_orphans(self.plan)
+        if last.regrouped:
+            self._disturbance = Disturbance.REGROUPING
         newly = min(marked.new_orphans, last.orphans)
         self.counts += last + Counts(deleted=marked.deleted, new_orphans=newly)
 
@@ -292,7 +345,7 @@ class TemplateRun(Run):
 
     def _record_the_run(self) -> None:
         records, record = self.plan.records, self.plan.records.manifest
-        if not (self._cut_short or self._overlapped or self.options.query):
+        if not (self._cut_short or self._disturbance or self.options.query):
             record = record.up_to_date_with(records.fingerprint)
             vanished = len(self._vanished)
             checkpoint = bookkeeping.checkpoint(self.plan, self._own_writes, self.counts, vanished)
@@ -300,14 +353,24 @@ class TemplateRun(Run):
             record = replace(record, checkpoint=checkpoint, values=values)
             record = replace(record, last_right=self._began) if self.ok else record
         run = self.plan.tag.attempt if len(self.plan.findings.work) else ""
+        record = replace(record, sizes=input_sizes.as_stored(self.plan.sizes))
         record = replace(record, reads=versions_after(self.builder, records.fingerprint, run))
         ended = utc_now()
         seconds = (ended - to_datetime(self._began)).total_seconds()
         summary = {"run": self.setting.run_id, "at": ended, "ok": self.ok, "seconds": seconds}
-        latest = records.latest()
         wrote = self.counts.built or self.counts.deleted or self.counts.new_orphans
-        self.counts += Counts(last_built=ended if wrote else latest.last_built)
-        record = record if latest.definition == record.definition else latest
-        record = replace(record, writer=latest.writer, writing=latest.writing)
-        record = replace(record, last_built=self.counts.last_built)
-        records.save(replace(record, last_run=summary | self.counts.numbers()))
+
+        def with_this_run(latest: Manifest) -> Manifest:
+            # Another version's record stays as it is, but for the news of this run.
+            saved = record if latest.definition == record.definition else latest
+            return replace(
+                saved,
+                writer=latest.writer,
+                writing=latest.writing,
+                last_built=ended if wrote else latest.last_built,
+                last_run=summary | self.counts.numbers(),
+            )
+
+        replaced = records.amend(with_this_run)
+        records.manifest = with_this_run(replaced)
+        self.counts += Counts(last_built=records.manifest.last_built)

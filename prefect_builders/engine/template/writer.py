@@ -18,6 +18,7 @@ from prefect_builders.engine.template.messages import (
     Progress,
     TemplateSpec,
 )
+from prefect_builders.engine.template.write_guard import WriteGuard
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import failures, marks
 from prefect_builders.incremental.encoded import digest_of, with_digest
@@ -55,6 +56,7 @@ class ResultWriter:
         target.owner, target.shared = spec.tag.owner, spec.shared_target
         self.beside = beside = target.store if spec.lasting_records else MemoryStore()
         self._log = FailureLog(beside.sibling(failures.SUFFIX, failures.KEY), target.owner)
+        self._guard = WriteGuard(builder, lineage, spec, beside)
         self.mark = marks.new_mark(spec.tag, builder.version)
         self.by_builder = attribute_use.overrides(builder, "update_targets")
 
@@ -100,6 +102,8 @@ class ResultWriter:
 
     def store(self, results: Sequence[ItemResult]) -> list[int]:
         """Write a batch, and then tell the supervisor. Gives the positions of those that failed."""
+        self._guard.check(len(results))
+        self._note_regrouping()
         bad = list(filter(_failure, results))
         good = list(filterfalse(_failure, results)) if bad else results
         outputs = list(map(_output, good))
@@ -118,8 +122,26 @@ class ResultWriter:
         listed = tuple(map(_as_failure, bad))
         counts = Counts(built=built, gone=len(good) - built, failed=len(bad), failures=listed)
         done += map(_position, bad)
-        self._notify(Progress(counts=Counts() + counts, done=done, postponed=postponed))
+        witnesses = self._witnesses(good)
+        self._notify(
+            Progress(counts=Counts() + counts, done=done, postponed=postponed, witnesses=witnesses)
+        )
         return [*postponed, *(result.position for result in bad)]
+
+    def _witnesses(self, written: Sequence[ItemResult]) -> list[int]:
+        """The position of one item of the batch that now has a document in the target itself."""
+        stored = (each for each in written if each.output.rows and not each.output.placeholder)
+        if (first := next(stored, None)) is None:
+            return []
+        if self.by_builder and not any(self.target.tags([first.output.key])):
+            return []  # its `update_targets` may write anywhere, or nowhere
+        return [first.position]
+
+    def _note_regrouping(self) -> None:
+        source = self._lineage.sources[0]
+        if regrouped := source.regrouped:
+            source.regrouped -= regrouped
+            self._notify(Progress(counts=Counts(regrouped=regrouped)))
 
     def note_built(self, positions: Sequence[int]) -> None:
         """Count items that an earlier start of the chunk wrote."""
@@ -127,6 +149,7 @@ class ResultWriter:
         self._notify(Progress(counts=Counts(built=len(positions)), done=positions))
 
     def note_gone(self, positions: Sequence[int]) -> None:
+        self._note_regrouping()
         self._forget_failures(positions)
         self._notify(
             Progress(counts=Counts(gone=len(positions)), done=positions, vanished=positions)

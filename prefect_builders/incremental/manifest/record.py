@@ -6,9 +6,11 @@ on safely: an owner is a digest of the builder's first name, and one of its firs
 
 from __future__ import annotations
 
+import secrets
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
 
+from prefect_builders.errors import StoreConfigurationError, Superseded
 from prefect_builders.incremental.fingerprint import Fingerprint
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity, without_phase
@@ -16,8 +18,10 @@ from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX, KEY = "_manifest", "owner"
+SAVE = "save"
+"""The field that gets a new random value whenever a record is saved."""
 MAX_QUERY_BYTES = 2**20
 STORE_PART = "store "
 
@@ -82,6 +86,8 @@ class Manifest:
         A `Version` of each store that its code reads by itself.
     checkpoint : dict
         A `Checkpoint`, with its position in each change feed. Empty if it has none.
+    sizes : list of dict
+        The `InputSize` and the `role` of each input that items can outlive.
     writer, writing : str, bool
         The last run that began or ended its writes to the target, and whether it began them.
     last_run : dict
@@ -114,6 +120,7 @@ class Manifest:
     values: list[list[str]] = field(default_factory=list)
     reads: list[Document] = field(default_factory=list)
     checkpoint: Document = field(default_factory=dict)
+    sizes: list[Document] = field(default_factory=list)
     writer: str = ""
     writing: bool = False
     last_run: Document = field(default_factory=dict)
@@ -208,5 +215,29 @@ def _as_manifest(entry: Document) -> Manifest:
     return Manifest(**values)
 
 
-def save_manifest(store: Store, manifest: Manifest) -> None:
-    store.update([{"format": FORMAT, **asdict(manifest)}])
+def stored_manifest(store: Store, owner: str) -> tuple[Manifest | None, Document | None]:
+    """Return one builder's record, and the condition under which `save_manifest` replaces it."""
+    entry = store.query_one({KEY: owner})
+    if entry is None:
+        return None, None
+    return _as_manifest(checked(entry, "the manifest", FORMAT)), {SAVE: entry.get(SAVE)}
+
+
+def save_manifest(store: Store, manifest: Manifest, condition: Document | None) -> bool:
+    """Store the record, unless another run has saved it since `stored_manifest` read it."""
+    entry = {"format": FORMAT, SAVE: secrets.token_hex(8), **asdict(manifest)}
+    try:
+        return store.replace_if(entry, condition)
+    except StoreConfigurationError:
+        if condition is not None:
+            raise
+    store.update([entry])  # the first record, by a login that may not make a unique index
+    return True
+
+
+def superseded(latest: Manifest) -> Superseded:
+    """The error for a run that finds the record of another version of its builder."""
+    return Superseded(
+        f"a later run has built {latest.given_name} with other code, parameters or query, so this "
+        "one stops. Run the present version again."
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -191,10 +191,12 @@ class FlatTarget(Target):
             old = (self.key_of(output) for _, output in self._made_from(sources, store))
             store.delete([key for key in old if order_key(key) not in kept])
 
-    def may_collide(self, items: int) -> bool:
-        """Only keys that the function chose can, but looking for one takes a scan."""
-        if items <= limits.KEYS_PER_PAGE:
-            return True
+    def may_collide(self, keys: Iterator[Any]) -> bool:
+        """Only keys that the function chose can. For many items, it is quicker to scan for one."""
+        first = list(islice(keys, limits.KEYS_PER_PAGE + 1))
+        if len(first) <= limits.KEYS_PER_PAGE:
+            outputs = (output for _, output in self._made_from(first, self.store))
+            return not all(_is_generated(self.key_of(output)) for output in outputs)
         generated = re.compile("^" + re.escape(_GENERATED))
         chosen = {ORIGIN: {"$exists": True}, self.store.key: {"$not": generated}}
         return self.store.query_one(chosen, [self.store.key]) is not None

@@ -137,6 +137,11 @@ class Target:
                     keys.add(self.item_of(document))
             yield from (key for key in keys if key is not None)
 
+    def some_items(self) -> list[Any]:
+        """The keys of a few of the builder's items."""
+        found = self.store.query(marks.owned_by(self.owner), [self._indexed()[0]], limit=3)
+        return [key for key in map(self.item_of, found) if key is not None]
+
     def keys_of_ids(self, store: Store, ids: list[Any]) -> Iterator[Any]:
         """The keys of the items that these documents, in one of `stores`, belong to."""
         return map(self.item_of, store.by_id(ids, None, [self._indexed()[0]]))
@@ -264,8 +269,8 @@ class Target:
         for store, owner in product(self.stores(), self.owners):
             store.remove_docs(marks.owned_by(owner))
 
-    def may_collide(self, items: int) -> bool:
-        """Whether it is worth asking `overwritten` about so many items."""
+    def may_collide(self, keys: Iterator[Any]) -> bool:
+        """Whether the outputs of these items, which were just built, can have replaced others."""
         return False
 
     def overwritten(self, keys: Sequence[Any]) -> list[Any]:

@@ -18,6 +18,7 @@ from prefect_builders.incremental.target.orphans import OrphanPolicy, move_out, 
 from prefect_builders.stores.documents.values import Document, order_key
 
 ALWAYS_REMOVABLE = 100
+IF_MEANT = "If this is meant, run with --allow-deletes (allow_deletes=True)."
 
 
 class Fate(Enum):
@@ -79,10 +80,10 @@ def _fate(policy: OrphanPolicy, reason: Reason, states: set[State], holding: boo
 def settle_leftovers(
     records: Records, keys: Sequence[Any], tag: Tag, holding: bool = False
 ) -> Counter[Fate]:
-    """Remove or mark these items. Each is checked again first, as its source may have come back."""
+    """Remove or mark these items, which a clean build would not make."""
     target = records.target
     by_fate = defaultdict[Fate, list[Any]](list)
-    for key, _, fate in sort_leftovers(records, records.lineage.absent(keys), holding=holding):
+    for key, _, fate in sort_leftovers(records, keys, holding=holding):
         by_fate[fate].append(key)
     if by_fate[Fate.MOVE] and not records.lasting:
         raise no_place_for_orphans(target)
@@ -109,16 +110,13 @@ def too_many_removals(records: Records, findings: Findings, gone: int = 0) -> st
     removals = findings.removals + gone * (not builder.archive)
     documents = findings.items + findings.removals - (0 if gone else counts[Reason.NEW])
     if records.by_content and documents and (empty := _new_and_empty_source(records)):
-        return (
-            f"{name} has a new source, {empty}, and it is empty. Check its name. "
-            "If this is meant, run with --allow-deletes (allow_deletes=True)."
-        )
+        return f"{name} has a new source, {empty}, and it is empty. Check its name. {IF_MEANT}"
     if removals <= ALWAYS_REMOVABLE or removals <= builder.max_delete * documents:
         return ""
     return (
         f"{name} would delete or orphan {removals:,} of its {documents:,} items, which is "
         f"more than max_delete={builder.max_delete:g} allows. Check that the source is whole. "
-        "If this is meant, run with --allow-deletes (allow_deletes=True)."
+        + IF_MEANT
     )
 
 

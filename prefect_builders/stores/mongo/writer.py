@@ -81,7 +81,7 @@ class Writer:
             errors = self._errors(self.collection.insert_many, documents)
             pending, reasons = _split_duplicates(errors)
         again = [((rows[at].key,), rows[at].data) for at in pending]
-        refused = self._upsert([self.key], again)
+        refused = self.replace([self.key], again) if again else {}
         if reasons := reasons | {pending[at]: reason for at, reason in refused.items()}:
             raise Refused(reasons)
 

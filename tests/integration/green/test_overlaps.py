@@ -143,7 +143,7 @@ def test_a_run_that_is_overlapped_again_and_again_is_red(pair, meanwhile):
     meanwhile += [overtaking(Map, pair, 100 + n) for n in range(MOST_PASSES)]
     report = Map(*pair, **SETTINGS).run()
     assert not report.ok
-    assert f"overlapped each of {MOST_PASSES} passes" in report.errors[0]
+    assert f"after {MOST_PASSES} passes: another run overlapped it" in report.errors[0]
 
 
 def test_a_run_that_built_nothing_is_no_overlap(pair, meanwhile):

@@ -1,0 +1,53 @@
+"""What a worker makes sure of before it writes each batch, as much can happen during a run."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from prefect_builders import limits
+from prefect_builders.engine.protocol import TemplateBuilder
+from prefect_builders.engine.template.messages import TemplateSpec
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.changes.followed import Followed
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.incremental.planner import input_sizes
+from prefect_builders.stores import Store
+
+
+class WriteGuard:
+    """Stops a chunk whose run a newer one has replaced, or whose input has been emptied.
+
+    `beside` is the store that the builder's records lie beside.
+    """
+
+    def __init__(
+        self, builder: TemplateBuilder, lineage: Lineage, spec: TemplateSpec, beside: Store
+    ) -> None:
+        self._builder = builder
+        self._spec = spec
+        self._manifests = beside.sibling(manifest.SUFFIX, manifest.KEY)
+        self._inputs = lineage.followed() if spec.input_sizes else []
+        self._items_since_count = Counter[str]()
+
+    def check(self, items: int) -> None:
+        """Raise if the results of so many items must not be written."""
+        if self._spec.definition:
+            latest, _ = manifest.stored_manifest(self._manifests, self._spec.tag.owner)
+            if latest and latest.definition != tuple(self._spec.definition):
+                raise manifest.superseded(latest)
+        for followed in self._inputs:
+            if followed.role in self._spec.input_sizes:
+                self._check_size(followed, items)
+
+    def _check_size(self, followed: Followed, items: int) -> None:
+        """An empty input is noticed at once. Counting waits until it is cheap beside the work."""
+        planned, fewest = self._spec.input_sizes[followed.role]
+        self._items_since_count[followed.role] += items
+        is_due = self._items_since_count[followed.role] * limits.COUNTED_PER_CHANGE >= planned
+        if not is_due and followed.store.query_one(followed.query, [followed.store.key]):
+            return
+        self._items_since_count[followed.role] = 0
+        if (documents := input_sizes.count_documents(followed)) < fewest:
+            share = self._builder.max_delete
+            raise ConfigurationError(input_sizes.refusal(followed, planned, documents, share))

@@ -1,0 +1,99 @@
+"""Noticing that an input has lost most of its documents, although the items survive that.
+
+A look-up's collection that is being loaded again, or a half restored source of groups or of a
+join, makes no orphans. The items are simply built from less, and come out blank or too small. So
+the manifest records the size of each such input, and `max_delete` guards that too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from prefect_builders import limits
+from prefect_builders.incremental.changes.feed_reading import FeedReading
+from prefect_builders.incremental.changes.followed import LOOKUP_ROLE, Followed
+from prefect_builders.incremental.lineages.lineage import Lineage
+from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE, IF_MEANT
+from prefect_builders.stores.documents.values import Document, both
+
+_NOT_AN_ORPHAN = {"_build.orphaned": None}
+
+
+@dataclass(frozen=True)
+class InputSize:
+    """The documents in one input when they were last counted, and the changes to it since."""
+
+    documents: int
+    changes: int = 0
+
+
+def guarded_inputs(lineage: Lineage, archive: bool) -> list[Followed]:
+    """Return the inputs whose loss would not show as orphans. An archive may lose its source."""
+    with_sources = lineage.outlives_documents and not archive
+    return [
+        each for each in lineage.followed() if with_sources or each.role.startswith(LOOKUP_ROLE)
+    ]
+
+
+def count_documents(followed: Followed) -> int:
+    return followed.store.count(both(followed.query, _NOT_AN_ORPHAN))
+
+
+def recorded_sizes(stored: list[Document]) -> dict[str, InputSize]:
+    """Return the sizes in a manifest, by the role of each input."""
+    return {each["role"]: InputSize(each["documents"], each["changes"]) for each in stored}
+
+
+def as_stored(sizes: Mapping[str, InputSize]) -> list[Document]:
+    return [
+        {"role": role, "documents": size.documents, "changes": size.changes}
+        for role, size in sizes.items()
+    ]
+
+
+def measure(records: Records, reading: FeedReading) -> dict[str, InputSize]:
+    """Return each input's size. A feed spares the count until it has named enough changes."""
+    recorded = recorded_sizes(records.before.sizes)
+    sizes = {}
+    for followed in guarded_inputs(records.lineage, records.builder.archive):
+        before = recorded.get(followed.role)
+        if before and not reading.scan_because:
+            changes = before.changes + reading.changed.get(followed.role, 0)
+            if changes * limits.COUNTED_PER_CHANGE <= before.documents:
+                sizes[followed.role] = InputSize(before.documents, changes)
+                continue
+        sizes[followed.role] = InputSize(count_documents(followed))
+    return sizes
+
+
+def fewest_allowed(documents: int, share: float, items: int) -> int:
+    """Return how far an input may shrink under a run that builds so many items."""
+    fewest = math.ceil(documents * (1 - share))
+    if items <= ALWAYS_REMOVABLE:  # so a small loss also harms only a few items
+        fewest = min(fewest, documents - ALWAYS_REMOVABLE)
+    return max(fewest, 0) if items else 0
+
+
+def shrinkage(
+    records: Records, before: Mapping[str, InputSize], now: Mapping[str, InputSize], items: int
+) -> str:
+    """Return why so many items must not be built from what is left of the inputs, if that is so."""
+    builder = records.builder
+    for followed in guarded_inputs(records.lineage, builder.archive) if before else ():
+        if followed.role in before:
+            had = before[followed.role].documents
+            has = now[followed.role].documents
+            if has < fewest_allowed(had, builder.max_delete, items):
+                return refusal(followed, had, has, builder.max_delete)
+    return ""
+
+
+def refusal(followed: Followed, had: int, has: int, share: float) -> str:
+    return (
+        f"{followed.store.name} has lost {had - has:,} of its {had:,} documents, which is more "
+        f"than max_delete={share:g} allows, so results would be built from too little. Check that "
+        f"it is whole. {IF_MEANT}"
+    )
