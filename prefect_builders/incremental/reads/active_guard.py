@@ -58,7 +58,7 @@ class Guard:
         self.untracked = untracked_by(builder)
         self.origins = Origins(homes_of(builder), self.untracked)
         self.files = files_read_by(builder)
-        self.working_directory = Path.cwd()
+        self.working_directory = str(Path.cwd())
         self.declared_paths = declared_paths(builder)
         self.allowed_stores: dict[int, Any] = {}
         self._refusal = ""

@@ -96,7 +96,7 @@ def _note(guard: Guard, call: UsersCall, event: str, arguments: tuple[Any, ...])
         note_change[event](path)
     elif event == "open" and arguments[2] & _CREATING:
         files.note_write(path)
-    elif _is_an_input(guard, call, Path(path).absolute(), look):
+    elif path in files or _is_an_input(guard, call, Path(path).absolute(), look):
         files.note_look(path, look)
         if len(files) > MOST_FILES:
             files.forget()
@@ -112,11 +112,16 @@ def _as_path(given: Any, guard: Guard) -> str:
     """Empty for a file descriptor. A path stays relative unless the code has changed directory."""
     if not isinstance(given, str | bytes | os.PathLike):
         return ""
-    path = Path(os.fsdecode(given))
-    if "\0" in str(path):
+    path = _spelt_plainly(os.fsdecode(given))
+    if "\0" in path:
         return ""
-    stays = path.is_absolute() or Path.cwd() == guard.working_directory
-    return str(path if stays else path.absolute())
+    stays = path.startswith(os.sep) or os.getcwd() == guard.working_directory  # noqa: PTH109
+    return path if stays else str(Path(path).absolute())
+
+
+@functools.lru_cache(maxsize=1024)  # a function may open the same file for every item
+def _spelt_plainly(path: str) -> str:
+    return str(Path(path))
 
 
 def _is_an_input(guard: Guard, call: UsersCall, path: Path, look: Look) -> bool:

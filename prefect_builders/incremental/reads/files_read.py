@@ -54,6 +54,9 @@ class FilesRead:
     def __len__(self) -> int:
         return len(self._versions)
 
+    def __contains__(self, path: str) -> bool:
+        return path in self._versions
+
     def versions(self) -> list[FileVersion]:
         with self._lock:
             return [each for versions in self._versions.values() for each in versions.values()]
