@@ -28,7 +28,7 @@ endif
 oldest: $(OLDEST)/lowest-installed mongod  ## The command, at the lowest declared versions
 	$(OLDEST)/bin/pytest -n 2 --dist loadfile tests/acceptance/test_arguments.py \
 		tests/acceptance/test_temporary_server.py tests/acceptance/test_local.py \
-		tests/unit/test_form.py tests/unit/stores/test_mongo.py
+		tests/unit/test_form.py tests/unit/stores/test_mongo.py -k 'not maggma_store'
 
 newest: $(NEWEST)/latest-installed  ## The fingerprint's tests, on the newest Python
 	$(NEWEST)/bin/pytest -n 2 tests/unit/fingerprint

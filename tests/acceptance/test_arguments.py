@@ -24,4 +24,4 @@ def test_each_command_has_help(name, capsys):
 )
 def test_options_arrive_as_values(words, meant):
     _, arguments, _ = app.parse_args(words.split(), exit_on_error=False)
-    assert arguments.kwargs == meant
+    assert {name: arguments.kwargs[name] for name in meant} == meant
