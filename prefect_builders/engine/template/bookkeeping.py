@@ -74,6 +74,7 @@ def warn_of_changed_files(plan: Planned) -> None:
 
 def remove_leftovers(plan: Planned, keys: Iterable[Any], holding: bool = False) -> Counts:
     """Remove or mark the documents of these items, as the builder says. See `sort_leftovers`."""
+    plan.records.lineage.look_again()  # A source may have come back since the plan was made.
     fates = Counter[Fate]()
     lineage = plan.records.lineage
     regrouped = 0

@@ -227,7 +227,10 @@ class Target:
 
     def put_failure_records(self, records: Sequence[Document]) -> None:
         """They are ours and not the user's, so the store's validator has no say in them."""
-        rows = [Encoded(self.key_of(record), to_bson(record)) for record in records]
+        rows = [
+            Encoded(self.key_of(record), to_bson(record, codec=self.store.codec))
+            for record in records
+        ]
         with suppress(Refused):  # the failure log has them all the same
             self.store.put([row for row in rows if len(row.data) < MAX_BYTES - 1024])
 
@@ -237,6 +240,7 @@ class Target:
 
         def true_mark(key: Any, stored: Document) -> Document | None:
             mark: Document = meant[order_key(key)]
+            stored = self.store.as_stored(stored)
             if marks.tag_of(stored) == mark["tag"] and marks.is_as_written(stored):
                 return None
             return mark | {"kept": marks.content_digest(stored)} if "kept" in mark else mark
@@ -255,7 +259,8 @@ class Target:
         size = 0
         for key, document in found:
             if mark := new_mark(key, document):
-                rows.append(Encoded(self.key_of(document), to_bson(document | {marks.FIELD: mark})))
+                data = to_bson(document | {marks.FIELD: mark}, codec=store.codec)
+                rows.append(Encoded(self.key_of(document), data))
                 if (size := size + len(rows[-1].data)) > limits.BATCH_BYTES:
                     store.put(rows)
                     rows, size = [], 0

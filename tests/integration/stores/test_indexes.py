@@ -150,6 +150,9 @@ def test_a_document_that_is_loaded_again_after_the_pass_is_found(mongo, small_pa
     store.remove_docs({"k": 1})
     store._collection.insert_one({"k": 1, "a": 50, "last_updated": THEN})
     assert fetch(1) == [50]
+    store._collection.insert_one({"k": "new", "a": 60, "last_updated": THEN})
+    finder.forget()
+    assert fetch("new") == [60]
 
 
 def test_a_run_says_once_which_index_to_make(mongo, small_pages, caplog):
