@@ -15,6 +15,7 @@ from typing import Any
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import with_history
 from prefect_builders.incremental.fingerprint.definitions import of_file
+from prefect_builders.incremental.fingerprint.documentation import documentation_in
 from prefect_builders.incremental.fingerprint.origins import distribution_of, find
 from prefect_builders.incremental.fingerprint.plain import hashed
 
@@ -28,11 +29,19 @@ class Tracked:
     """A readable name and a digest for each entry."""
     on_disk: list[str] = field(default_factory=list)
     """Each entry's digest as a new process would find it."""
+    documentation: list[tuple[str, str]] = field(default_factory=list)
+    """More parts, for the docstrings and annotations of modules. A `version` stands in for them."""
     libraries: set[str] = field(default_factory=set)
 
     def add(self, label: str, where: Any, digest: str) -> None:
         self.parts.append((label, with_history(where, digest)))
         self.on_disk.append(digest)
+
+    def add_documentation(self, module: str, files: list[Path]) -> None:
+        written = [text for file in files for text in documentation_in(str(file))]
+        digest = with_history(("documentation", files[0]), hashed(written))
+        self.documentation.append((f"documentation of {module}", digest))
+        self.on_disk.append(hashed(written))
 
     def add_library(self, name: str, version: str) -> None:
         self.libraries.add(name)
@@ -110,6 +119,7 @@ def _add_package(name: str, tracked: Tracked) -> bool:
     elif files := _files_of(name) if place and place.file else []:
         code = [(file.name, of_file(str(file))) for file in files]
         tracked.add(f"module {name}", files[0], hashed(code))
+        tracked.add_documentation(name, files)
     elif found := next(iter(importlib.metadata.distributions(name=name)), None):
         tracked.add_library(found.name, found.version)
     else:

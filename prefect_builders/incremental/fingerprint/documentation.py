@@ -53,6 +53,17 @@ def inner_documentation(function: FunctionType) -> list[Any]:
     return found
 
 
+def documentation_in(file: str) -> list[str]:
+    """Return the docstrings and annotations of a file that counts by its text."""
+    found = []
+    for node in ast.walk(source_code.module_in(file)):
+        if isinstance(node, ast.Module | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found.append(ast.get_docstring(node))
+        if annotation := getattr(node, "annotation", None) or getattr(node, "returns", None):
+            found.append(ast.unparse(annotation))
+    return [text for text in found if text]
+
+
 def _written_in(definition: Any, module: str) -> Iterator[Any]:
     if docstring := ast.get_docstring(definition):
         yield docstring

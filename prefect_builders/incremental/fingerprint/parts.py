@@ -70,6 +70,7 @@ def fingerprint_of(walk: Walk) -> Fingerprint:
     else:
         named = sorted(each for each in walk.libraries if each.name not in tracked.libraries)
         steps = [*steps, *map(_library_step, named)]
+        steps += [Step(label, content) for label, content in tracked.documentation]
     steps += [Step(label, content) for label, content in tracked.parts]
     parts: dict[str, list[str]] = {}
     for step in steps:

@@ -74,3 +74,9 @@ def test_the_documentation_of_what_is_only_called_does_not(tmp_path, case):
 
 def test_a_version_stands_in_for_documentation_too(tmp_path):
     assert len(set(digests(tmp_path, LOOKED_AT["own docstring"], "version=1"))) == 1
+
+
+@pytest.mark.parametrize(("options", "different"), [("", 2), (", version=1", 1)])
+def test_that_of_a_tracked_module_counts(tmp_path, options, different):
+    code = "def plugin():\n    '$'\nf = lambda d: d"
+    assert len(set(digests(tmp_path, code, "track=['job']" + options))) == different
