@@ -51,6 +51,7 @@ class BulkAccess(ABC):
     """Reading and writing many documents by key. A back end overrides what it can do faster."""
 
     key: str
+    last_updated_field: str
     validator: Any
     max_document_bytes: int | None = MAX_BYTES
     """The largest document that the store takes, or None for any."""
@@ -223,7 +224,7 @@ class BulkAccess(ABC):
         if type(key) in _NO_KEYS:
             raise InvalidDocument(f"its key {self.key!r} is a list or a regular expression")
         if self.validator is not None:
-            validation.validate(self.validator, from_bson(data, self.codec))
+            self._validate(data)
         return Encoded(key, data)
 
     def _encode(self, doc: Any, fields: Sequence[str], validate: bool) -> tuple[bytes, list[Any]]:
@@ -231,13 +232,17 @@ class BulkAccess(ABC):
         data = self._checked_bson(doc)
         values = [self._stored_value(doc, data, field) for field in fields]
         if validate and self.validator is not None:
-            validation.validate(self.validator, from_bson(data, self.codec))
+            self._validate(data)
         return data, values
 
     def _stored_value(self, doc: Any, data: bytes, field: str) -> Any:
         """A key field's value as it will be read back. Only a few types are sure to stay as is."""
         value = get_path(doc, field) if type(doc) is dict else None
         return value if type(value) in STORED_AS_IS else key_of(from_bson(data, self.codec), field)
+
+    def _validate(self, data: bytes) -> None:
+        store_fields = [self.key, self.last_updated_field]
+        validation.validate(self.validator, from_bson(data, self.codec), store_fields)
 
     def _checked_bson(self, doc: Any) -> bytes:
         data = self._to_bson(doc)

@@ -44,7 +44,7 @@ class ItemsInHand:
             mark = self._marks.pop(key, None)
             if not _failed(result):
                 written.append(result | {marks.FIELD: mark} if mark else result)
-            elif key in lacking:
+            elif key in lacking and target.admits(result):
                 written.append(result)
         return written
 

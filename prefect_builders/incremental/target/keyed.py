@@ -225,11 +225,20 @@ class Target:
         good = {order_key(self.key_of(doc)) for doc, _ in found if not marks.is_failure(doc)}
         return [key for key in keys if order_key(key) not in good]
 
+    def admits(self, failure_record: Document) -> bool:
+        """Return whether the store's validator, if it has one, accepts a failure record."""
+        try:
+            if self.store.validator is not None:
+                self.store.encode(failure_record)
+        except InvalidDocument:
+            return False
+        return True
+
     def put_failure_records(self, records: Sequence[Document]) -> None:
-        """They are ours and not the user's, so the store's validator has no say in them."""
+        """Write those that the store accepts, so that its validator holds for every document."""
         rows = [
             Encoded(self.key_of(record), to_bson(record, codec=self.store.codec))
-            for record in records
+            for record in filter(self.admits, records)
         ]
         with suppress(Refused):  # the failure log has them all the same
             self.store.put([row for row in rows if len(row.data) < MAX_BYTES - 1024])
