@@ -38,6 +38,8 @@ def small_pages(monkeypatch):
         monkeypatch.setattr(limits, name, 20)
     monkeypatch.setattr(limits, "CHUNK_DOCUMENTS", 40)
     monkeypatch.setattr(limits, "LARGE_COLLECTION", 50)
+    # The guard against a shrinking input counts it as often as that is cheap, which blurs ratios.
+    monkeypatch.setattr(limits, "COUNTED_PER_CHANGE", 1)
 
 
 def examined(store, action):
