@@ -250,6 +250,17 @@ def test_a_cache_that_another_builder_filled_is_followed(stores):
     assert column(stores[1]) == [3, 6, 9]
 
 
+def test_so_is_a_cached_function_that_another_builder_called_first(stores):
+    shared = functools.cache(rate)
+    second = scaled_by(shared, *stores, name="Second")
+    second.run(query={"k": -1})
+    scaled_by(shared, stores[0], MemoryStore(key="k"), name="First").run()
+    second.run()
+    RATE.write_text("3")
+    assert [second.run().built, second.run().built] == [3, 0]
+    assert column(stores[1]) == [3, 6, 9]
+
+
 def test_a_value_that_cannot_be_emptied_is_refused(stores):
     kept = {"unit": "EUR"}
     builder = scaled_by(lambda: kept.setdefault("rate", rate()), *stores)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -35,15 +35,16 @@ class Permit:
         The `code_name` of each function that the builder reaches.
     folder, project : str
         The folder of the file that defines the builder, and the top folder of its project.
-    caches : tuple of int
-        The `id`, in the process that planned, of each `functools` cache that the builder reaches.
+    caches : mapping
+        For each function under a `functools` cache, by `code_name`: the cache's `id` in the process
+        that planned.
     """
 
     stores: tuple[str, ...] = ()
     functions: tuple[str, ...] = ()
     folder: str = ""
     project: str = ""
-    caches: tuple[int, ...] = ()
+    caches: Mapping[str, int] = field(default_factory=dict)
 
 
 class Refused(BaseException):

@@ -20,7 +20,12 @@ from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any
 
-from prefect_builders.incremental.reads.active_guard import Guard, current_guard
+from prefect_builders.incremental.reads.active_guard import (
+    Guard,
+    code_name,
+    current_guard,
+    frames_from,
+)
 from prefect_builders.incremental.reads.callers import UsersCall, users_call
 from prefect_builders.incremental.reads.file_versions import Look
 
@@ -97,7 +102,9 @@ def _note(guard: Guard, call: UsersCall, event: str, arguments: tuple[Any, ...])
     elif event == "open" and arguments[2] & _CREATING:
         files.note_write(path)
     elif path in files or _is_an_input(guard, call, Path(path).absolute(), look):
-        files.note_look(path, look)
+        running = frames_from(call.caller) if guard.permit.caches else ()
+        cached = guard.permit.caches.keys() & {code_name(frame.f_code) for frame in running}
+        files.note_look(path, look, cached)
         if len(files) > MOST_FILES:
             files.forget()
             guard.refuse(

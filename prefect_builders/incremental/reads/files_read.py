@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from prefect_builders.incremental.reads.file_versions import (
@@ -35,12 +35,12 @@ class FilesRead:
 
     Attributes
     ----------
-    emptied_caches : tuple of int
-        The `Permit.caches` that were emptied last. All that they hold was read under the guard.
+    emptied_caches : mapping
+        The `Permit.caches` that were emptied last. All that they hold was read under a guard.
     """
 
     def __init__(self) -> None:
-        self.emptied_caches: tuple[int, ...] = ()
+        self.emptied_caches: Mapping[str, int] = {}
         self._lock = threading.RLock()
         self._versions: dict[str, dict[tuple[Look, str], FileVersion]] = {}
         """By path, and then by look and digest, with the latest last."""
@@ -61,25 +61,33 @@ class FilesRead:
         with self._lock:
             return [each for versions in self._versions.values() for each in versions.values()]
 
-    def note_look(self, path: str, look: Look) -> None:
-        """Note what the path holds, just before the code finds that out."""
+    def note_look(self, path: str, look: Look, cached_functions: Iterable[str]) -> None:
+        """Note what the path holds, just before the code finds that out inside these functions."""
         with self._lock:
             if self._is_scratch(path):
                 return
             if look is Look.CONTENT:
                 self._opened.setdefault(path, signature_now(path))
-            if doubt := self._versions.get(path, {}).pop((look, NOT_READ_AGAIN), None):
-                self._news.withdrawn.append(doubt)
             earlier = [each for each in self._versions.get(path, {}).values() if each.look is look]
-            self.add([version_now(path, look, earlier[-1] if earlier else None)])
+            version = version_now(path, look, earlier[-1] if earlier else None)
+            self.add([version])
+        for name in cached_functions:
+            files_in_cache(name).add([version])
 
     def add(self, versions: Iterable[FileVersion]) -> None:
         with self._lock:
             for version in versions:
                 known = self._versions.setdefault(version.path, {})
+                if doubt := known.pop((version.look, NOT_READ_AGAIN), None):
+                    self._news.withdrawn.append(doubt)
                 if not known.pop((version.look, version.digest), None):
                     self._news.read.append(version)
                 known[version.look, version.digest] = version
+
+    def add_what_caches_hold(self) -> None:
+        """Another builder may have filled a cache, so that this one never opens the file."""
+        for name in self.emptied_caches:
+            self.add(files_in_cache(name).versions())
 
     def note_write(self, path: str) -> None:
         """A file that the code writes before it reads it is no input. Nor is one's absence."""
@@ -110,6 +118,8 @@ class FilesRead:
             self._scratch.add(folder)  # it is still to be listed, emptied and then removed
 
     def _withdraw(self, path: str) -> None:
+        for name in self.emptied_caches:
+            files_in_cache(name).note_removal(path)
         self._opened.pop(path, None)
         self._news.withdrawn.extend(self._versions.pop(path, {}).values())
 
@@ -123,6 +133,7 @@ class FilesRead:
     def take_news(self, recorded_for: Any) -> News:
         """What is not recorded yet. For another `recorded_for` than last time, that is all."""
         with self._lock:
+            self.add_what_caches_hold()
             for path, signature in self._opened.items():
                 if signature_now(path) != signature:
                     self.add([FileVersion(path, Look.CONTENT, UNSTEADY)])
@@ -148,6 +159,12 @@ class FilesRead:
 
 
 _by_builder: dict[tuple[str, str], FilesRead] = {}
+_by_cache: dict[str, FilesRead] = {}
+
+
+def files_in_cache(function: str) -> FilesRead:
+    """What the cached function with this `code_name` has read since its cache was emptied."""
+    return _by_cache.setdefault(function, FilesRead())
 
 
 def files_read_by(builder: Any) -> FilesRead:

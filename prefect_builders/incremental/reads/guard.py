@@ -19,7 +19,7 @@ _lock = threading.Lock()
 @contextmanager
 def guarded_by(guard: Guard) -> Iterator[None]:
     """In this block, files are noted, and a read that cannot be tracked stops the builder."""
-    if guard.permit.caches not in ((), guard.files.emptied_caches):
+    if guard.permit.caches and guard.permit.caches != guard.files.emptied_caches:
         clear_caches(guard.builder)  # or a file that was read at import would never be opened
         guard.files.emptied_caches = guard.permit.caches
     with _lock:

@@ -13,10 +13,13 @@ from typing import Any
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import MISSING, Slot, authors_of
 from prefect_builders.incremental.fingerprint.declarations import untracked_by
+from prefect_builders.incremental.fingerprint.source_code import function_behind
 from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.reads.active_guard import code_name
 from prefect_builders.incremental.reads.file_versions import NOT_READ_AGAIN, FileVersion, Look
 from prefect_builders.incremental.reads.files_read import (
     any_file_was_read,
+    files_in_cache,
     files_read_by,
     files_read_under,
 )
@@ -44,7 +47,8 @@ def drop_outdated_files(builder: Any) -> None:
     if not any_file_was_read():
         return
     files = files_read_by(builder)
-    # It may use a cache that another builder has filled, and so never open the file itself.
+    files.add_what_caches_hold()
+    # Another builder may also have filled a variable that this one uses.
     walk = Walk(builder, {}, untracked_by(builder))
     authors = [authors_of(slot, present) for slot, present, _ in walk.readings.values()]
     files.add(files_read_under(chain.from_iterable(authors)))
@@ -67,9 +71,15 @@ def forget_or_refuse(builder: Any, changed: str) -> None:
         )
 
 
-def cache_ids(walk: Walk) -> tuple[int, ...]:
+def cache_ids(walk: Walk) -> dict[str, int]:
+    """What `Permit.caches` holds."""
     functions = (_cached_function(slot.value) for slot, _, _ in walk.readings.values())
-    return tuple(map(id, filter(None, functions)))
+    return {_name_of(function): id(function) for function in functions if function}
+
+
+def _name_of(cached: Any) -> str:
+    function = function_behind(cached)
+    return code_name(function.__code__) if function else ""
 
 
 def clear_caches(builder: Any) -> None:
@@ -80,6 +90,7 @@ def clear_caches(builder: Any) -> None:
 def _clear_cache(value: Any) -> None:
     if function := _cached_function(value):
         function.cache_clear()
+        files_in_cache(_name_of(function)).forget()
 
 
 def _cached_function(value: Any) -> Any:
