@@ -38,6 +38,11 @@ def update(bench, size):
     bench.once(BY_HAND, "by_hand")
     bench.copy_for_maggma()
     row(f"nothing changed, {count:,}", *bench.race("idle", **ALL))
+    with_dates = ["env", "BENCH_BY_DATES=1", *OURS]
+    bench.once(with_dates, "dates")
+    content, dates = bench.race("idle", ours=OURS, dates=with_dates)
+    note = f"comparing content takes {content.seconds / dates.seconds:.2f}× as long ({content})"
+    row("the same with `compare_content=False`", dates, note=note)
 
     def edit(target):
         change = {"$set": {"last_updated": datetime.now(UTC)}, "$inc": {"a": 1}}

@@ -1,6 +1,6 @@
 """For `prefect-builders run`, or as a script for the serial `run()`."""
 
-from work import JOB, PORT, SOURCE, TARGET, split, summarise, timed_run, transform
+from work import COMPARE_CONTENT, JOB, PORT, SOURCE, TARGET, split, summarise, timed_run, transform
 
 from prefect_builders import FlatMapBuilder, GroupBuilder, MapBuilder
 from prefect_builders.stores import MongoStore
@@ -22,7 +22,9 @@ if JOB == "group":
 elif JOB == "flat":
     __builder__ = Split(source, target)
 else:
-    __builder__ = MapBuilder.from_function(transform, source, target)
+    __builder__ = MapBuilder.from_function(
+        transform, source, target, compare_content=COMPARE_CONTENT
+    )
 
 if __name__ == "__main__":
     timed_run(__builder__)

@@ -5,6 +5,7 @@ import time
 
 PORT = int(os.environ["BENCH_PORT"])
 SOURCE, TARGET, JOB = (os.environ[f"BENCH_{name}"] for name in ("SOURCE", "TARGET", "JOB"))
+COMPARE_CONTENT = False if "BENCH_BY_DATES" in os.environ else None
 BUSY = JOB == "cpu"  # A function that read JOB itself would be other code in a rerun.
 
 

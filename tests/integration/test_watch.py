@@ -13,6 +13,7 @@ from prefect_builders import (
     Builder,
     BuildFailed,
     ConfigurationError,
+    FlatMapBuilder,
     GroupBuilder,
     Lookup,
     MapBuilder,
@@ -268,6 +269,39 @@ def test_a_source_that_is_emptied_bit_by_bit_meets_max_delete(sqlite, tmp_path):
         until(lambda: not errors(until))
         source.remove_docs({"k": 0})
         until(lambda: target.count() == 129)
+
+
+def test_a_lookup_that_is_emptied_bit_by_bit_meets_max_delete(sqlite):
+    source, names, target = (sqlite(name, key="k") for name in "snt")
+    source.update(items(range(400)))
+    names.update(items(range(400)))
+    builder = MapBuilder.from_function(
+        lambda item, name: {"a": name and 1}, source, target, lookups={"name": Lookup(names, "k")}
+    )
+    with watching(builder) as until:
+        for left in (400, 310, 220):
+            names.remove_docs({"k": {"$gte": left}})
+            until(lambda left=left: target.count({"a": 1}) == left)
+            until(lambda: not until.watcher.snapshots()[0].lag)
+        names.remove_docs({"k": {"$gte": 130}})
+        assert "270 of its 400 documents" in until(lambda: errors(until))
+        assert target.count({"a": 1}) == 220
+
+
+def test_runs_of_a_flat_map_beside_its_watch_are_green(replicated):
+    def twice():
+        source, target = replicated("s", key="k"), replicated("t", key="k")
+        return FlatMapBuilder.from_function(lambda item: [item] * (item["a"] % 4), source, target)
+
+    source = replicated("s", key="k")
+    source.update(items(range(50)))
+    with watching(twice()) as until:
+        until(lambda: until.watcher.snapshots()[0].report)
+        for a in range(8):
+            source.update(items(range(50), a))
+            report = twice().run()
+            assert report.ok, report.summary()
+        until(lambda: twice().target.count() == 150)
 
 
 def test_it_is_safe_beside_a_run_and_gives_way_to_other_code(sqlite, tmp_path):

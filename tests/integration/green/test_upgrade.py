@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from tests.support.releases import unpacked
 from tests.support.servers import ROOT
 
-RELEASE = "413ab0d"
 PROGRAM = """
 import json, sys
 from prefect_builders import *
@@ -68,14 +68,7 @@ print(json.dumps(found))
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "prefect_builders"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"needs a clone whose history has {RELEASE}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    return folder
+    return unpacked("0.1.0", tmp_path_factory.mktemp("release"))
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "json", "mongo"])
