@@ -14,7 +14,8 @@ from prefect_builders.calls.event_loop import awaited, wait_for
 from prefect_builders.copies import as_it_is_now
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores.documents.arguments import as_fields, projectable
-from prefect_builders.stores.documents.values import Document, get_path, order_key
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.projection import projector
 
 BATCH_SIZE = 100

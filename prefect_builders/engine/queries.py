@@ -17,7 +17,8 @@ from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import from_json_pairs
-from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document
 
 MAX_HINTED_FIELDS = 10
 _COMPARISONS = ("$eq", "$in", "$gt", "$gte", "$lt", "$lte", "$all")

@@ -13,7 +13,8 @@ from prefect_builders.incremental import marks, present
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.stores import SQLiteStore
-from prefect_builders.stores.documents.values import Document, get_path, order_key
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document, order_key
 
 Expires = timedelta | Callable[[Any, Any], datetime | date | None]
 FIELD = "expires"

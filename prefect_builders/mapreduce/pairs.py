@@ -30,15 +30,9 @@ from prefect_builders.incremental.target.flat import ORIGIN, FlatTarget
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page
+from prefect_builders.stores.documents.paths import column, get_path
 from prefect_builders.stores.documents.timestamps import to_datetime
-from prefect_builders.stores.documents.values import (
-    Document,
-    among,
-    both,
-    column,
-    get_path,
-    order_key,
-)
+from prefect_builders.stores.documents.values import Document, among, both, order_key
 
 BY_KEY = ["key", ORIGIN, marks.TAG, marks.WRITTEN]
 """An index that covers planning, and finds a key's pairs in the order in which they are reduced."""

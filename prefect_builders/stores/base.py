@@ -25,17 +25,10 @@ from prefect_builders.stores.documents.arguments import (
 from prefect_builders.stores.documents.codec_options import check_round_trip
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import to_bson
-from prefect_builders.stores.documents.reach import reach
+from prefect_builders.stores.documents.paths import MISSING, get_path, reach, set_path
 from prefect_builders.stores.documents.timestamps import to_datetime, to_exact_datetime
 from prefect_builders.stores.documents.validation import check_validator
-from prefect_builders.stores.documents.values import (
-    MISSING,
-    Document,
-    both,
-    get_path,
-    order_key,
-    set_path,
-)
+from prefect_builders.stores.documents.values import Document, both, order_key
 from prefect_builders.stores.last_updated import latest, newer_keys
 from prefect_builders.stores.secrets import remember
 from prefect_builders.stores.specs import from_spec, to_spec

@@ -29,15 +29,13 @@ from prefect_builders.stores.documents.encoding import (
     in_pages,
     to_bson,
 )
+from prefect_builders.stores.documents.paths import MISSING, column, get_path
 from prefect_builders.stores.documents.values import (
-    MISSING,
     Document,
     among,
     both,
-    column,
     equality_key,
     equality_keys,
-    get_path,
     order_key,
 )
 from prefect_builders.stores.feed import Feed, NoFeed

@@ -18,13 +18,8 @@ from prefect_builders import limits
 from prefect_builders.stores.base import Store
 from prefect_builders.stores.documents.arguments import key_lists, projectable
 from prefect_builders.stores.documents.encoding import Page, Unreadable
-from prefect_builders.stores.documents.values import (
-    Document,
-    among,
-    both,
-    get_path,
-    order_key,
-)
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document, among, both, order_key
 
 
 class Finder:

@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.documents.arguments import Criteria, projectable
+from prefect_builders.stores.documents.paths import MISSING, get_path
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
-from prefect_builders.stores.documents.values import MISSING, both, get_path, order_key
+from prefect_builders.stores.documents.values import both, order_key
 
 
 class DatedStore(Protocol):

@@ -14,7 +14,8 @@ from prefect_builders.builders.templates.template import Template, as_fields
 from prefect_builders.copies import as_it_is_now
 from prefect_builders.incremental.target.flat import FlatTarget, output_key
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document
 
 
 class FlatMapBuilder(MapBuilder):

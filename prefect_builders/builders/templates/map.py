@@ -21,7 +21,8 @@ from prefect_builders.incremental.lineages.source import SourceView, date_of
 from prefect_builders.incremental.lineages.with_lookups import with_lookups
 from prefect_builders.incremental.moving_query import Query
 from prefect_builders.stores import Store, as_store
-from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document
 
 _AROUND_THE_FUNCTION = ("get_items", "process_item", "build_documents", "update_targets")
 

@@ -12,7 +12,8 @@ from prefect_builders.incremental.lineages.join import Join
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lineages.source import SourceView, date_of
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document
 
 
 class ProjectionBuilder(Template):

@@ -18,7 +18,7 @@ from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
-from prefect_builders.stores.documents.values import get_path
+from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.workers import WorkerContext
 from prefect_builders.workers.faults import headline
 

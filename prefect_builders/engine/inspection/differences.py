@@ -12,14 +12,9 @@ from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.codec_options import recoded, with_standard_uuids
 from prefect_builders.stores.documents.conversion import CODEC
+from prefect_builders.stores.documents.paths import MISSING, get_path, set_path
 from prefect_builders.stores.documents.timestamps import to_datetime
-from prefect_builders.stores.documents.values import (
-    MISSING,
-    Document,
-    get_path,
-    order_key,
-    set_path,
-)
+from prefect_builders.stores.documents.values import Document, order_key
 
 MAX_FIELDS = 20
 GIVEN = f"{marks.FIELD}.given"

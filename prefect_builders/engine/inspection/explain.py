@@ -27,8 +27,9 @@ from prefect_builders.incremental.plan import show_key
 from prefect_builders.pages import grouper
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import parse_json
+from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.timestamps import to_datetime
-from prefect_builders.stores.documents.values import Document, get_path, order_key
+from prefect_builders.stores.documents.values import Document, order_key
 
 MAX_FOLLOWED = 5
 PAGE = 200

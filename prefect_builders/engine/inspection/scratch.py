@@ -16,7 +16,8 @@ from prefect_builders.stores import SQLiteStore, Store, as_store
 from prefect_builders.stores.documents.codec_options import with_standard_uuids
 from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.encoding import Encoded, to_bson
-from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document
 
 
 class ScratchStore(SQLiteStore):

@@ -18,12 +18,12 @@ from prefect_builders.incremental.lineages.source import (
     SourceDocument,
     SourceView,
     fields_instead_of,
-    getter,
 )
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import key_lists
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
-from prefect_builders.stores.documents.values import Document, both, get_path, order_key
+from prefect_builders.stores.documents.paths import get_path, getter
+from prefect_builders.stores.documents.values import Document, both, order_key
 from prefect_builders.stores.feed import Feed
 from prefect_builders.stores.finder import Finder
 

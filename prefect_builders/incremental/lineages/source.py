@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, repeat, starmap
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from prefect_builders import limits
@@ -22,8 +22,9 @@ from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.arguments import projectable
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page, Unreadable
+from prefect_builders.stores.documents.paths import column, get_path, getter
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
-from prefect_builders.stores.documents.values import Document, both, column, get_path, order_key
+from prefect_builders.stores.documents.values import Document, both, order_key
 from prefect_builders.stores.finder import KeyFinder
 
 SHARED_KEY = "#shared"
@@ -48,11 +49,6 @@ class SourceDocument(NamedTuple):
 
     def as_shared(self) -> SourceDocument:
         return self._replace(revision=SHARED_KEY, digest=SHARED_KEY)
-
-
-def getter(path: str) -> Callable[[Document], Any]:
-    """`get_path` for one path, at the speed of `dict.get` where it can be."""
-    return (lambda document: get_path(document, path)) if "." in path else methodcaller("get", path)
 
 
 def _as_stored(dates: list[Any]) -> bool:

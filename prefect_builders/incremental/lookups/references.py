@@ -1,69 +1,89 @@
-"""The values by which an item refers to other documents, and those by which one is found."""
+"""The values by which an item refers to other documents, and by which a document is found."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from prefect_builders.incremental.streams import PLAIN
-from prefect_builders.stores.documents.values import is_position, opened, order_key
+from prefect_builders.stores.documents.paths import MISSING, child, is_position, opened
+from prefect_builders.stores.documents.values import order_key
 
 Reference = tuple[Any, ...]
 """The `order_key` of one value for each path."""
 References = dict[Reference, tuple[Any, ...]]
 """Distinct references, each with its values."""
 
-_Paths = list[tuple[int, list[str]]]
-_Values = list[tuple[int, Any]]
+_Paths = dict[int, list[str]]
+"""The parts that remain of some paths, by the number of each path."""
+_Values = dict[int, Any]
+"""One value for each of some paths, by the number of the path."""
 
 
 def references_at(paths: Sequence[str], whole_lists: bool = False) -> Callable[[Any], References]:
-    """A function from a document, or a list of them, to what it holds at `paths`.
+    """Return a function that gives the references at `paths` in a document, or in a list of them.
 
     A list stands for each of its members and, with `whole_lists`, for itself too. Paths through
     one list stay together, so "lines.sku" and "lines.depot" give one pair for each line.
     A reference with a missing or null part is left out.
     """
-    numbered = [(number, path.split(".")) for number, path in enumerate(paths)]
+    numbered = {number: path.split(".") for number, path in enumerate(paths)}
 
-    def references(item: Any) -> References:
-        found = (tuple(v for _, v in sorted(row)) for row in _reach(item, numbered, whole_lists))
-        return {tuple(map(order_key, values)): values for values in found}
+    def any_references(item: Any) -> References:
+        references = {}
+        for by_number in _combinations(item, numbered, whole_lists):
+            values = tuple(by_number[number] for number in numbered)
+            references[tuple(map(order_key, values))] = values
+        return references
 
-    def usually_plain(item: Any) -> References:
+    def top_level_references(item: Any) -> References:
+        # This runs for every item, and the usual reference is one plain value in one field.
         if type(item) is dict:
             values = tuple(map(item.get, paths))
             if PLAIN.issuperset(map(type, values)):
                 return {tuple(map(order_key, values)): values}
-        return references(item)
+        return any_references(item)
 
-    return references if any("." in path for path in paths) else usually_plain
+    if any("." in path for path in paths):
+        return any_references
+    return top_level_references
 
 
-def _reach(value: Any, paths: _Paths, whole_lists: bool) -> Iterator[_Values]:
-    """Each way to give all of the numbered paths a value."""
-    value, is_list = opened(value), isinstance(value, list | tuple)
-    choices: list[Any] = []
-    through: _Paths = []
-    by_head: dict[str, _Paths] = {}
-    for number, parts in paths:
+def _combinations(value: Any, paths: _Paths, whole_lists: bool) -> Iterator[_Values]:
+    """Yield each way in which all of the paths have a value below `value`."""
+    value = opened(value)
+    is_list = isinstance(value, list | tuple)
+    choices: list[Iterable[_Values]] = []
+    through_the_list: _Paths = {}
+    by_first_part: dict[str, _Paths] = {}
+    for number, parts in paths.items():
         if not parts:
-            ends = [*value, *[value] * whole_lists] if is_list else [value]
-            choices.append([[(number, end)] for end in ends if end is not None])
+            choices.append([{number: end} for end in _ends(value, whole_lists)])
         elif is_list and not is_position(parts[0]):
-            through.append((number, parts))
+            through_the_list[number] = parts
         else:
-            by_head.setdefault(parts[0], []).append((number, parts[1:]))
-    if through:
-        inner = (each for each in value if not isinstance(each, list | tuple))  # as in MongoDB
-        choices.append([row for each in inner for row in _reach(each, through, whole_lists)])
-    for head, rest in by_head.items():
-        choices.append(_reach(_child(value, head), rest, whole_lists))
-    return (list(chain.from_iterable(rows)) for rows in product(*choices))
+            by_first_part.setdefault(parts[0], {})[number] = parts[1:]
+
+    if through_the_list:
+        in_members: list[_Values] = []
+        for member in value:
+            if not isinstance(member, list | tuple):  # MongoDB does not look into nested lists.
+                in_members += _combinations(member, through_the_list, whole_lists)
+        choices.append(in_members)
+    for part, remaining in by_first_part.items():
+        choices.append(_combinations(child(value, part), remaining, whole_lists))
+
+    for chosen in product(*choices):
+        yield {number: end for values in chosen for number, end in values.items()}
 
 
-def _child(value: Any, name: str) -> Any:
-    if isinstance(value, list | tuple):
-        return value[int(name)] if int(name) < len(value) else None
-    return value.get(name) if isinstance(value, dict) else None
+def _ends(value: Any, whole_lists: bool) -> list[Any]:
+    """Return the references that the value at the end of a path stands for."""
+    if not isinstance(value, list | tuple):
+        ends = [value]
+    elif whole_lists:
+        ends = [*value, value]
+    else:
+        ends = list(value)
+    return [end for end in ends if end is not None and end is not MISSING]

@@ -21,7 +21,8 @@ from prefect_builders.incremental.lookups.value_types import LookupEnd, check_ty
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.arguments import key_lists, projectable
-from prefect_builders.stores.documents.values import Document, among, both, get_path, order_key
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document, among, both, order_key
 from prefect_builders.stores.finder import Finder
 from prefect_builders.stores.local.projection import projector
 

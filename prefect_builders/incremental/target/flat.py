@@ -23,7 +23,8 @@ from prefect_builders.pages import pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import projectable
 from prefect_builders.stores.documents.encoding import Encoded, to_bson
-from prefect_builders.stores.documents.values import Document, among, get_path, order_key, set_path
+from prefect_builders.stores.documents.paths import get_path, set_path
+from prefect_builders.stores.documents.values import Document, among, order_key
 
 ORIGIN, COUNT = "_build.source", "_build.of"
 PLANNED = [ORIGIN, marks.REVISION, marks.TAG, COUNT]

@@ -13,13 +13,14 @@ from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure, FailureLog
-from prefect_builders.incremental.lineages.source import date_of, getter
+from prefect_builders.incremental.lineages.source import date_of
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.streams import same_key, with_twins
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Encoded, Refused, to_bson
-from prefect_builders.stores.documents.values import Document, get_path, order_key
+from prefect_builders.stores.documents.paths import get_path, getter
+from prefect_builders.stores.documents.values import Document, order_key
 
 DUPLICATED = "duplicated"
 """The tag given to a key that the target has more than once."""

@@ -12,7 +12,8 @@ from prefect_builders.incremental.target.flat import ORIGIN
 from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.incremental.target.orphans import OrphanPolicy, move_out
 from prefect_builders.stores.documents.encoding import Duplicate, Encoded, from_bson
-from prefect_builders.stores.documents.values import Document, among, both, get_path, order_key
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document, among, both, order_key
 
 DUPLICATE_ADVICE = (
     ". If a marked orphan has that value, leave out delete_orphans=False. If two documents have "

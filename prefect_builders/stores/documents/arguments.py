@@ -9,7 +9,8 @@ from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
-from prefect_builders.stores.documents.values import Document, equality_keys, is_position
+from prefect_builders.stores.documents.paths import is_position
+from prefect_builders.stores.documents.values import Document, equality_keys
 
 
 class Sort(Enum):

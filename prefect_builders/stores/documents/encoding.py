@@ -22,8 +22,9 @@ from prefect_builders.stores.documents.conversion import (
     Fallback,
     storable,
 )
+from prefect_builders.stores.documents.paths import opened
 from prefect_builders.stores.documents.timestamps import to_datetime
-from prefect_builders.stores.documents.values import Document, opened
+from prefect_builders.stores.documents.values import Document
 
 MAX_BYTES = 16 * 2**20
 ID_BYTES = 17  # What the database adds to a document that has no `_id`.

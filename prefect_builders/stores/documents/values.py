@@ -9,12 +9,12 @@ from uuid import UUID
 import bson
 
 from prefect_builders.errors import InvalidDocument
+from prefect_builders.stores.documents.paths import MISSING as MISSING
+from prefect_builders.stores.documents.paths import get_path as get_path
+from prefect_builders.stores.documents.paths import opened
 from prefect_builders.stores.documents.python_types import simplify
 
 Document = dict[str, Any]
-
-MISSING: Any = object()
-"""Stands for a field that is absent, where that differs from null."""
 
 # MongoDB's ranks for its types. They are also part of the SQLite file format.
 MIN_KEY, NULL, NUMBER, TEXT, OBJECT, ARRAY, BINARY, OBJECT_ID = -1, 5, 10, 15, 20, 25, 30, 35
@@ -103,49 +103,6 @@ def _rare_order_key(value: Any) -> Any:
         raise InvalidDocument(problem) from None
 
 
-def is_position(part: str) -> bool:
-    """Whether this part of a dotted path can index a list."""
-    return part.isascii() and part.isdigit()
-
-
-def opened(value: Any) -> Any:
-    """A DBRef as the document that it is to MongoDB, and any other value as it is."""
-    return dict(value.as_doc()) if type(value) is bson.DBRef else value
-
-
-def get_path(doc: Mapping[str, Any], path: str, default: Any = None) -> Any:
-    """The whole value at a dotted path. Through a list of documents, the list of their values."""
-    if "." not in path:
-        return doc.get(path, default)
-    value = _descend(doc, path.split("."))
-    return default if value is MISSING else value
-
-
-def _descend(value: Any, parts: list[str]) -> Any:
-    for depth, part in enumerate(parts):
-        if type(value) is dict or isinstance(value := opened(value), Mapping):
-            value = value.get(part, MISSING)
-        elif not isinstance(value, list | tuple):
-            return MISSING
-        elif is_position(part):
-            value = value[int(part)] if int(part) < len(value) else MISSING
-        else:
-            inner = (item for item in value if isinstance(item, Mapping | bson.DBRef))
-            found = (_descend(item, parts[depth:]) for item in inner)
-            return [item for item in found if item is not MISSING]
-    return value
-
-
-def set_path(doc: Document, path: str, value: Any) -> None:
-    """Set a dotted path, making documents on the way in place of anything else."""
-    *parents, last = path.split(".")
-    for part in parents:
-        if not isinstance(doc.get(part), dict):
-            doc[part] = {}
-        doc = doc[part]
-    doc[last] = value
-
-
 def both(*criteria: Mapping[str, Any] | None) -> Document:
     """Criteria for the documents that match all of `criteria`."""
     merged: Document = {}
@@ -177,16 +134,3 @@ def _reads_as_operator(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(str(name).startswith("$") for name in value)
     return isinstance(value, re.Pattern | bson.Regex)
-
-
-def column(docs: list[Document], path: str) -> list[Any]:
-    """Each document's value at a path."""
-    outer, _, inner = path.partition(".")
-    if "." in inner:
-        return [get_path(doc, path) for doc in docs]
-    if inner:  # Planning asks this for millions of documents, so the usual case takes no call.
-        return [
-            parent.get(inner) if type(parent := doc.get(outer)) is dict else get_path(doc, path)
-            for doc in docs
-        ]
-    return [doc.get(path) for doc in docs]

@@ -15,8 +15,9 @@ from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.bulk import key_of
 from prefect_builders.stores.documents.arguments import Criteria
 from prefect_builders.stores.documents.encoding import Page, jsonable, to_bson
+from prefect_builders.stores.documents.paths import get_path, set_path
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
-from prefect_builders.stores.documents.values import Document, get_path, order_key, set_path
+from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.feed import NoFeed
 from prefect_builders.stores.local import bson_files, json_files
 from prefect_builders.stores.local.sqlite_collection import Collection

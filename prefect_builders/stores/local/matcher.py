@@ -13,16 +13,8 @@ import bson
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.documents.encoding import to_bson
-from prefect_builders.stores.documents.reach import reach, unwound
-from prefect_builders.stores.documents.values import (
-    MAX_KEY,
-    MIN_KEY,
-    MISSING,
-    NAN,
-    Document,
-    opened,
-    order_key,
-)
+from prefect_builders.stores.documents.paths import MISSING, opened, reach, unwound
+from prefect_builders.stores.documents.values import MAX_KEY, MIN_KEY, NAN, Document, order_key
 
 Matcher = Callable[[Any], bool]
 Test = Callable[[list[Any]], bool]

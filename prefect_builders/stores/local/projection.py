@@ -10,17 +10,15 @@ from bson import DBRef
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.documents.arguments import outermost
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
-from prefect_builders.stores.documents.reach import reach
-from prefect_builders.stores.documents.values import (
+from prefect_builders.stores.documents.paths import (
     MISSING,
-    NULL,
-    Document,
     get_path,
     is_position,
     opened,
-    order_key,
+    reach,
     set_path,
 )
+from prefect_builders.stores.documents.values import NULL, Document, order_key
 from prefect_builders.stores.local.matcher import item_matcher
 
 POSITIONAL = re.compile(r"(^|\.)\$(?!(id|ref|db)(\.|$))")

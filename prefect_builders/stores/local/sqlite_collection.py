@@ -14,7 +14,8 @@ from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.documents.encoding import Duplicate, from_bson, to_bson
-from prefect_builders.stores.documents.values import MISSING, Document, get_path, order_key
+from prefect_builders.stores.documents.paths import MISSING, get_path
+from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.change_log import logged
 from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.sqlite_database import Database

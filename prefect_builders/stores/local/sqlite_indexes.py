@@ -8,15 +8,8 @@ from typing import Any, NamedTuple
 
 import bson
 
-from prefect_builders.stores.documents.reach import reach, unwound
-from prefect_builders.stores.documents.values import (
-    NUMBER,
-    OBJECT_ID,
-    TEXT,
-    Document,
-    get_path,
-    order_key,
-)
+from prefect_builders.stores.documents.paths import get_path, reach, unwound
+from prefect_builders.stores.documents.values import NUMBER, OBJECT_ID, TEXT, Document, order_key
 from prefect_builders.stores.local.matcher import is_operators
 
 Token = int | str | bytes

@@ -27,7 +27,8 @@ from prefect_builders.stores.documents.arguments import (
 )
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page, from_bson, in_pages, to_bson
-from prefect_builders.stores.documents.values import MISSING, Document, among, get_path, order_key
+from prefect_builders.stores.documents.paths import MISSING, get_path
+from prefect_builders.stores.documents.values import Document, among, order_key
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.keep_open import is_kept_open
 from prefect_builders.stores.local.change_log import ChangeLog

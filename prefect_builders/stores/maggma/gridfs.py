@@ -15,7 +15,8 @@ from prefect_builders.stores.documents.arguments import (
     as_order,
     as_projection,
 )
-from prefect_builders.stores.documents.values import Document, get_path
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.projection import projector, sort_key
 from prefect_builders.stores.maggma.wrappers import MethodWrapper

@@ -8,7 +8,7 @@ from pymongo.collection import Collection
 
 from prefect_builders.stores.documents.arguments import projectable
 from prefect_builders.stores.documents.conversion import CODEC
-from prefect_builders.stores.documents.reach import reach, unwound
+from prefect_builders.stores.documents.paths import reach, unwound
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.mongo import private
 from prefect_builders.stores.mongo.connection import Connection

@@ -26,14 +26,8 @@ from prefect_builders.stores.documents.arguments import as_criteria
 from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page, Unreadable, in_pages
-from prefect_builders.stores.documents.values import (
-    Document,
-    both,
-    column,
-    get_path,
-    is_position,
-    order_key,
-)
+from prefect_builders.stores.documents.paths import column, get_path, is_position
+from prefect_builders.stores.documents.values import Document, both, order_key
 from prefect_builders.stores.mongo.clustered import as_seeks
 from prefect_builders.stores.mongo.codec import without_zone
 from prefect_builders.stores.mongo.connection import Connection

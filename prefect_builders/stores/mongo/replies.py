@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from bson import Timestamp
 
-from prefect_builders.stores.documents.values import MISSING, Document, get_path
+from prefect_builders.stores.documents.paths import MISSING, get_path
+from prefect_builders.stores.documents.values import Document
 
 T = TypeVar("T")
 # A resume token is hexadecimal text. It begins with the type byte of a timestamp, and its value.

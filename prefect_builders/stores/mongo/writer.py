@@ -20,13 +20,8 @@ from prefect_builders.stores.documents.arguments import (
     key_lists,
 )
 from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refused, to_json
-from prefect_builders.stores.documents.values import (
-    Document,
-    among,
-    both,
-    get_path,
-    order_key,
-)
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document, among, both, order_key
 from prefect_builders.stores.mongo.clustered import as_seeks
 from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.errors import DOCUMENT_CODES, DUPLICATE_KEY

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefect_builders.stores import MemoryStore
-from prefect_builders.stores.documents.values import get_path, order_key
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import order_key
 
 SCALARS = [None, True, False, 0, 1, 1.0, -3, 2.5, bson.Int64(2), bson.Decimal128("2.50")]
 SCALARS += [float("nan"), float("inf"), "", "a", "B", "é", b"a", UUID(int=1), datetime(2024, 1, 1)]

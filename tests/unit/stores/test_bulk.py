@@ -13,7 +13,8 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores import MemoryStore, Store
 from prefect_builders.stores.documents.arguments import key_lists
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Refused, to_bson
-from prefect_builders.stores.documents.values import equality_keys, get_path, order_key
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import equality_keys, order_key
 
 KEYS = [None, -1.5, 1, 2**40, "", "B", "a", {"$gt": 0}, {"a": 1}, b"x", uuid.UUID(int=1)]
 KEYS += [bson.ObjectId(), True, datetime(2024, 1, 1)]

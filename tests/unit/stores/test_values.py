@@ -20,8 +20,9 @@ from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents import disk_sort as sorting
 from prefect_builders.stores.documents.encoding import from_bson, parse_json, to_bson, to_json
+from prefect_builders.stores.documents.paths import get_path, set_path
 from prefect_builders.stores.documents.timestamps import to_datetime
-from prefect_builders.stores.documents.values import both, get_path, order_key, set_path
+from prefect_builders.stores.documents.values import both, order_key
 
 MOMENT = datetime(2019, 11, 3, 19, 9, 45)
 SECONDS = 1572808185
