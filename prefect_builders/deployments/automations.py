@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 from contextlib import ExitStack
 from datetime import timedelta
+from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
@@ -16,12 +17,21 @@ from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.flows.events import EVENT, READY, resource_id
 
 HEARTBEAT = "prefect.flow-run.heartbeat"
-# Not a wildcard: Running can arrive after the first heartbeat, and would call off the watch.
-_QUIET_STATES = (
-    *("Completed", "Failed", "TimedOut", "Cancelled", "Crashed"),
-    *("AwaitingRetry", "Paused", "Suspended"),
+# Not a wildcard: Running can arrive after the first heartbeat, and would cancel the timer.
+_STATES_WITHOUT_HEARTBEAT = (
+    "Completed",
+    "Failed",
+    "TimedOut",
+    "Cancelled",
+    "Crashed",
+    "AwaitingRetry",
+    "Paused",
+    "Suspended",
 )
-_CRASH_WATCH, _RUN_AFTER, _RESTART = "crash silent runs", "run after", "start the watch again"
+# An automation's name is that of its deployment, followed by one of these.
+_CRASH_WATCH = "crash silent runs"
+_RUN_AFTER = "run after"
+_RESTART = "start the watch again"
 
 
 def install(
@@ -31,7 +41,7 @@ def install(
     options: DeploymentOptions,
     undo: ExitStack,
 ) -> list[UUID]:
-    """Make or update a deployment's automations, and return those that it no longer needs.
+    """Make or update a deployment's automations, and return the ids of the obsolete ones.
 
     They are updated in place, because Prefect Cloud limits how many there may be at once.
     """
@@ -40,7 +50,8 @@ def install(
         wanted[_RUN_AFTER] = run_after(deployment, name, options.after)
     if options.watch:
         wanted[_RESTART] = restart(deployment, name)
-    present, unwanted = client.read_resource_related_automations(owner(deployment)), list[UUID]()
+    present = client.read_resource_related_automations(owner(deployment))
+    unwanted: list[UUID] = []
     for kind in (_CRASH_WATCH, _RUN_AFTER, _RESTART):
         ours = [each for each in present if each.name.startswith(f"{name}: {kind}")]
         if kind in wanted and ours:
@@ -48,33 +59,48 @@ def install(
             client.update_automation(before.id, _for_update(wanted[kind]))
             undo.callback(client.update_automation, before.id, _for_update(before))
         elif kind in wanted:
-            undo.callback(client.delete_automation, client.create_automation(wanted[kind]))
+            created = client.create_automation(wanted[kind])
+            undo.callback(client.delete_automation, created)
         unwanted += [each.id for each in ours]
     return unwanted
 
 
 def _for_update(automation: AutomationCore) -> AutomationCore:
-    """The server refuses an update that names an id or an owner."""
+    """Return the automation without its id and its owner, which an update may not name."""
     fields = AutomationCore.model_fields.keys() - {"owner_resource"}
     return AutomationCore.model_validate(automation.model_dump(mode="json", include=fields))
 
 
 def owner(deployment: UUID) -> str:
+    """Return the deployment's resource id in Prefect's events."""
     return f"prefect.deployment.{deployment}"
 
 
-def crash_watch(deployment: UUID, name: str, seconds: int, pending_too: bool) -> AutomationCore:
-    """Mark a run Crashed once its heartbeats stop, which frees the deployment for the next.
-
-    With `pending_too`, so is one that never has its first. No schedule would follow such a watch.
-    """
-    runs_of = {"prefect.resource.id": owner(deployment), "prefect.resource.role": "deployment"}
-    trigger = EventTrigger(
+def _trigger_for_each_run(deployment: UUID, **conditions: Any) -> EventTrigger:
+    """Return a trigger that follows each of the deployment's runs separately."""
+    return EventTrigger(
         match=ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"}),
-        match_related=ResourceSpecification(dict(runs_of)),
+        match_related=ResourceSpecification(
+            {"prefect.resource.id": owner(deployment), "prefect.resource.role": "deployment"}
+        ),
         for_each={"prefect.resource.id"},
-        after={HEARTBEAT, *["prefect.flow-run.Pending"] * pending_too},
-        expect={HEARTBEAT, *(f"prefect.flow-run.{state}" for state in _QUIET_STATES)},
+        **conditions,
+    )
+
+
+def crash_watch(deployment: UUID, name: str, seconds: int, pending_too: bool) -> AutomationCore:
+    """Mark a run Crashed once its heartbeats stop, which frees the deployment for the next run.
+
+    With `pending_too`, a run that never sends its first heartbeat is marked too. A watch needs
+    that, because it has no schedule that would start another run.
+    """
+    starts_timer = {HEARTBEAT}
+    if pending_too:
+        starts_timer.add("prefect.flow-run.Pending")
+    trigger = _trigger_for_each_run(
+        deployment,
+        after=starts_timer,
+        expect={HEARTBEAT, *(f"prefect.flow-run.{state}" for state in _STATES_WITHOUT_HEARTBEAT)},
         posture=Posture.Proactive,
         within=timedelta(seconds=seconds),
     )
@@ -105,17 +131,11 @@ def run_after(deployment: UUID, name: str, builders: list[str]) -> AutomationCor
 
 def restart(deployment: UUID, name: str) -> AutomationCore:
     """Start a new run when one ends, unless it was cancelled or a newer one has replaced it."""
-    runs_of = {"prefect.resource.id": owner(deployment), "prefect.resource.role": "deployment"}
     endings = ("Completed", "Failed", "TimedOut", "Crashed")
-    trigger = EventTrigger(
-        match=ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"}),
-        match_related=ResourceSpecification(dict(runs_of)),
-        for_each={"prefect.resource.id"},
-        expect={f"prefect.flow-run.{state}" for state in endings},
-    )
+    events = {f"prefect.flow-run.{state}" for state in endings}
     return AutomationCore(
         name=f"{name}: {_RESTART}",
-        trigger=trigger,
+        trigger=_trigger_for_each_run(deployment, expect=events),
         actions=[RunDeployment.model_validate({"deployment_id": deployment})],
         owner_resource=owner(deployment),
     )

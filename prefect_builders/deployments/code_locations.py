@@ -32,11 +32,12 @@ class Folder:
 
     @property
     def pull_step(self) -> dict[str, Any]:
+        """The step by which Prefect's worker gets to the code."""
         return {f"{_STEPS}.set_working_directory": {"directory": _literal(self.path)}}
 
     @contextmanager
     def visit(self, file: str) -> Iterator[Path | None]:
-        """Be where a run will be. It gives the folder if that lasts for one run only."""
+        """Work in the folder, as a run will. Yield None, since the folder is not temporary."""
         with chdir(self.path):
             yield None
 
@@ -51,17 +52,20 @@ class Repository:
 
     @property
     def pull_step(self) -> dict[str, Any]:
+        """The step by which Prefect's worker gets to the code."""
         inputs = {"repository": _literal(self.url), "branch": self.branch and _literal(self.branch)}
         if self.credentials:
             argument = "access_token" if self.credentials.startswith("secret/") else "credentials"
-            inputs[argument] = f"{{{{ prefect.blocks.{self.credentials.replace('/', '.')} }}}}"
+            block = self.credentials.replace("/", ".")
+            inputs[argument] = "{{ prefect.blocks." + block + " }}"
         return {f"{_STEPS}.git_clone": inputs}
 
     @contextmanager
     def visit(self, file: str) -> Iterator[Path | None]:
-        place = os.path.normpath(split_name(file)[0])
-        if Path(place).is_absolute() or place.startswith(("..", "~")):
-            raise ConfigurationError(f"give {place} as a path inside the repository.")
+        """Work in a temporary clone, as a run will, and yield the clone's folder."""
+        location = os.path.normpath(split_name(file).location)
+        if Path(location).is_absolute() or location.startswith(("..", "~")):
+            raise ConfigurationError(f"give {location} as a path inside the repository.")
         with TemporaryDirectory() as scratch, chdir(scratch):
             try:
                 with quiet_internals():
@@ -76,44 +80,49 @@ class Repository:
 CodeLocation = Folder | Repository
 
 
-def location_of(place: str, branch: str | None, credentials: str | None) -> CodeLocation:
-    if not _GIT_URL.match(place):
+def location_of(location: str, branch: str | None, credentials: str | None) -> CodeLocation:
+    """Return the folder or the repository that a deployment's `source` names."""
+    if not _GIT_URL.match(location):
         if branch or credentials:
             raise ConfigurationError("a branch or git credentials need a git URL as the source.")
-        if not (folder := Path(place).expanduser()).is_dir():
-            raise ConfigurationError(f"the source {place} is neither a folder nor a git URL.")
+        folder = Path(location).expanduser()
+        if not folder.is_dir():
+            raise ConfigurationError(f"the source {location} is neither a folder nor a git URL.")
         return Folder(str(folder.resolve()))
     # Neither error shows the value, which may be a token.
-    if _LOGIN_IN_URL.match(place):
+    if _LOGIN_IN_URL.match(location):
         raise ConfigurationError(
             "Prefect would show the login in that git URL to everyone. "
             "Save the token in a block, and give secret/NAME as the git credentials."
         )
     if credentials and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", credentials):
         raise ConfigurationError("git credentials are a block's type and name, as in secret/NAME.")
-    return Repository(place, branch, credentials)
+    return Repository(location, branch, credentials)
 
 
 def where_is(file: str, pull_steps: Sequence[Mapping[str, Any]]) -> str:
-    """The file that a deployment runs, in words that are equal for one file. Any branch will do."""
-    place = split_name(file)[0]
-    inputs = {
-        name: v for step in pull_steps for given in step.values() for name, v in given.items()
-    }
+    """Describe the file that a deployment runs. One file has one description, on any branch."""
+    location = split_name(file).location
+    inputs: dict[str, Any] = {}
+    for step in pull_steps:
+        for step_inputs in step.values():
+            inputs.update(step_inputs)
     if repository := inputs.get("repository"):
-        return f"{os.path.normpath(place)} in {repository.rstrip('/').removesuffix('.git')}"
-    return os.path.normpath(Path(inputs.get("directory", "."), place))
+        url = repository.rstrip("/").removesuffix(".git")
+        return f"{os.path.normpath(location)} in {url}"
+    return os.path.normpath(Path(inputs.get("directory", "."), location))
 
 
 def is_installed(file: str) -> bool:
     """Whether FILE names a module that is not in the working folder."""
-    place = split_name(file)[0]
-    top = place.partition(".")[0]
-    is_module = all(part.isidentifier() for part in place.split("."))
-    return is_module and not any(Path(name).exists() for name in (place, top, f"{top}.py"))
+    location = split_name(file).location
+    top = location.partition(".")[0]
+    is_module = all(part.isidentifier() for part in location.split("."))
+    return is_module and not any(Path(name).exists() for name in (location, top, f"{top}.py"))
 
 
 def _literal(text: str) -> str:
+    """Return the text for a pull step. Refuse text that Prefect would render as a template."""
     if "{{" in text:
         raise ConfigurationError(f"Prefect would take the braces in {text} for a template.")
     return text
@@ -122,11 +131,13 @@ def _literal(text: str) -> str:
 @contextmanager
 def _imports_undone(folder: Path) -> Iterator[None]:
     """Forget the code from a folder that is about to be removed."""
-    path, before = sys.path.copy(), set(sys.modules)
+    original_path = sys.path.copy()
+    modules_before = set(sys.modules)
     try:
         yield
     finally:
-        for name in set(sys.modules) - before:
-            if Path(getattr(sys.modules[name], "__file__", None) or "/").is_relative_to(folder):
+        for name in set(sys.modules) - modules_before:
+            file = getattr(sys.modules[name], "__file__", None)
+            if file and Path(file).is_relative_to(folder):
                 del sys.modules[name]
-        sys.path[:] = path
+        sys.path[:] = original_path

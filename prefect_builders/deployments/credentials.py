@@ -9,20 +9,23 @@ from prefect.blocks.core import Block
 from prefect.types import SecretDict
 from pydantic import ConfigDict, Field, SecretStr, field_validator
 
-# No login and no options, where a connection string has its passwords.
+# A host has no login and no options, which are where a connection string has its passwords.
 _PLAIN_HOST = "^[^@?]*$"
 
 
 def _optional(
     description: str, *, title: str | None = None, pattern: str = "", **bounds: Any
 ) -> Any:
-    """A field that may be left empty, and whose input the UI shows.
+    """Return a field that may be left empty, and whose input the UI shows.
 
     For `str | None` the UI would open a tab called None, which has no input.
     """
 
     def without_none(schema: dict[str, Any]) -> None:
-        schema.update(schema.pop("anyOf")[0], **({"pattern": pattern} if pattern else {}))
+        value_schema, _none_schema = schema.pop("anyOf")
+        schema.update(value_schema)
+        if pattern:
+            schema["pattern"] = pattern
         del schema["default"]
 
     return Field(

@@ -13,7 +13,7 @@ CONNECT_SECONDS = 5
 
 
 def task_runner_for(address: str, *, connect: bool = True) -> TaskRunner[Any]:
-    """A `DaskTaskRunner` for the scheduler at `address`, which must answer if `connect` is set."""
+    """Return a `DaskTaskRunner` for a scheduler. With `connect`, check that it answers."""
     try:
         from distributed import Client
         from distributed.comm.addressing import get_address_host_port

@@ -15,9 +15,9 @@ from prefect_builders.deployments.code_locations import (
     is_installed,
     location_of,
 )
-from prefect_builders.deployments.definitions import define, file_of
 from prefect_builders.deployments.entrypoint import builders_of
-from prefect_builders.deployments.options import DeploymentOptions
+from prefect_builders.deployments.loaded import file_of, load_deployments
+from prefect_builders.deployments.options import DeploymentOptions, check_name
 from prefect_builders.deployments.pools import job_variables_for, read_pool
 from prefect_builders.deployments.registration import Deployment, Placement, prefect_api, register
 from prefect_builders.deployments.schedules import schedule_of
@@ -26,7 +26,8 @@ from prefect_builders.engine.run import check_networked
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import split_name
 
-USUAL_JOBS, MOST_JOBS = 8, 1_000
+USUAL_JOBS = 8
+MOST_JOBS = 1_000
 
 
 def deploy(
@@ -69,37 +70,43 @@ def deploy(
         those of `builder_flow`, such as `workers`, `retries` and `max_failures`.
     """
     settings, others = split_options(options)
-    file, chosen = file_of(target), DeploymentOptions(**others)
+    file = file_of(target)
+    chosen = DeploymentOptions(**others)
     schedule = schedule_of(chosen)
     check_number("max_jobs", max_jobs, least=1, most=MOST_JOBS)
     if max_jobs and not fan_out:
         raise ConfigurationError("max_jobs needs fan_out.")
     if fan_out and chosen.dask:
         raise ConfigurationError("give fan_out or dask, but not both.")
-    settings |= {"max_jobs": max_jobs or USUAL_JOBS} if fan_out else {}
-    if queue is not None and (not queue.strip() or set(queue) & set("/%&><")):
-        raise ConfigurationError(f"the queue name {queue!r} must be text without / % & > or <.")
+    if fan_out:
+        settings["max_jobs"] = max_jobs or USUAL_JOBS
+    check_name("queue name", queue)
     given = location_of(os.fspath(source or "."), branch, git_credentials)
     with prefect_api() as client:
         work_pool = read_pool(client, pool)
-        variables = {**(job_variables or {}), **({"image": image} if image else {})}
+        variables = dict(job_variables or {})
+        if image:
+            variables["image"] = image
         placement = Placement(pool, queue, job_variables_for(work_pool, variables))
         location = given if source else _default_location(file, work_pool, given)
-        definitions = define(file, location, chosen, settings)
+        deployments = load_deployments(file, location, chosen, settings)
         if fan_out and work_pool.type != "process":  # each chunk has a container of its own
-            for builder in (b for each in definitions for b in builders_of(each.flow).values()):
-                check_networked(builder, without="fan-out")
-        return register(client, definitions, chosen, schedule, placement)
+            for deployment in deployments:
+                for builder in builders_of(deployment.flow).values():
+                    check_networked(builder, without="fan-out")
+        return register(client, deployments, chosen, schedule, placement)
 
 
 def _default_location(file: str, pool: WorkPool, here: CodeLocation) -> CodeLocation:
+    """Return where the pool's workers find the file if no source is given."""
     if is_installed(file):
         return Folder(".")
     if pool.type == "process":
         return here
-    if Path(place := split_name(file)[0]).is_absolute():
+    path = split_name(file).location
+    if Path(path).is_absolute():
         raise ConfigurationError(
-            f"a {pool.type} pool cannot see {place}. Give its path from the image's working "
+            f"a {pool.type} pool cannot see {path}. Give its path from the image's working "
             "folder, or give a source."
         )
     return Folder(".")

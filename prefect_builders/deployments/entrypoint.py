@@ -31,13 +31,15 @@ from prefect_builders.loading.runnables import is_graph, runnable_of
 
 FOR_CHUNKS = "for_chunks"
 """The setting that asks for the flow of a fanned-out deployment's chunks."""
+WATCH = "watch"
+"""The setting that asks for a watch. Its value is the number of seconds between polls."""
 
 
 @dataclass(frozen=True)
 class Entrypoint:
-    """How to make a deployment's flow: `settings` are numbers and flags for `as_flow`.
+    """The recipe for a deployment's flow.
 
-    If "watch" is among them, the flow is a watch that polls at that interval.
+    `settings` are numbers and flags: `FOR_CHUNKS`, `WATCH`, and the keywords of `as_flow`.
     """
 
     file: str
@@ -47,31 +49,40 @@ class Entrypoint:
 
     @property
     def path(self) -> str:
+        """The entrypoint as Prefect stores it."""
         texts = {"file": self.file, "select": self.select, "dask": self.dask}
         values = {name: json.dumps(value) for name, value in self.settings.items()}
         pairs = {name: text for name, text in texts.items() if text} | values
-        return f"{__name__}.{urlencode(pairs).replace('.', '%2E')}"
+        attribute = urlencode(pairs).replace(".", "%2E")
+        return f"{__name__}.{attribute}"
 
     @classmethod
     def parse(cls, attribute: str) -> Self:
+        """Read the part of a `path` that follows this module's name."""
         pairs = dict(parse_qsl(attribute))
-        texts = pairs.pop("file"), pairs.pop("select", None), pairs.pop("dask", None)
-        return cls(*texts, {name: json.loads(value) for name, value in pairs.items()})
+        file = pairs.pop("file")
+        select = pairs.pop("select", None)
+        dask = pairs.pop("dask", None)
+        settings = {name: json.loads(value) for name, value in pairs.items()}
+        return cls(file, select, dask, settings)
 
-    def flow(self, loaded: Any, *, connect: bool) -> Flow[..., Any]:
-        settings, select = dict(self.settings), self.select
+    def flow(self, loaded: object, *, connect: bool) -> Flow[..., Any]:
+        """Make the flow from the file's contents. With `connect`, a Dask scheduler must answer."""
+        settings = dict(self.settings)
+        select = self.select
         if settings.pop(FOR_CHUNKS, False):
             parent = replace(self, settings=settings).flow(loaded, connect=False)
             return chunk_flow(parent.name, builders_of(parent))
-        poll = settings.pop("watch", None)
+        poll = settings.pop(WATCH, None)
         if self.dask:
             settings["task_runner"] = task_runner_for(self.dask, connect=connect)
         if isinstance(loaded, list | tuple) and len(loaded) > 1:
             if select and not settings.keys() & {"upstream", "downstream"}:
-                # On its own it has its own form, which a pipeline of one would not show.
-                [loaded], select = builders_of(runnable_of(loaded, select)).values(), None
+                # A builder alone has its own form, which a pipeline of one would not show.
+                [loaded] = builders_of(runnable_of(loaded, select)).values()
+                select = None
             else:
-                # Not its usual title, which changes with the list and would fork the deployment.
+                # The usual name changes with the list, and a new name would be a second deployment.
                 settings["name"] = "pipeline"
         flow = as_flow(loaded, select=select, **settings)
         if poll is None:
@@ -82,7 +93,7 @@ class Entrypoint:
 
 
 def file_in(path: str) -> str:
-    """The file that an entrypoint loads, be it one of ours or `FILE:FLOW`."""
+    """Return the file that an entrypoint loads, whether it is one of ours or `FILE:FLOW`."""
     module, _, attribute = path.rpartition(".")
     return Entrypoint.parse(attribute).file if module == __name__ else path
 
@@ -96,6 +107,7 @@ def builders_of(obj: Any) -> dict[str, Any]:
 
 
 def __getattr__(attribute: str) -> Flow[..., Any]:
+    """Return the flow that the attribute's name spells out. Prefect calls this to start a run."""
     if not attribute.startswith("file="):
         raise AttributeError(f"module {__name__!r} has no attribute {attribute!r}")
     entrypoint = Entrypoint.parse(attribute)

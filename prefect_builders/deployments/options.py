@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from prefect_builders.engine.options import check_number
@@ -9,6 +10,24 @@ from prefect_builders.errors import ConfigurationError
 
 HEARTBEAT_SECONDS = 30
 """The shortest interval that Prefect allows."""
+_LEAST_CRASH_SECONDS = HEARTBEAT_SECONDS + 10
+_MOST_SECONDS = 10**6
+NOT_IN_A_NAME = frozenset("/%&><")
+"""The characters that Prefect refuses in a name."""
+
+
+def check_name(kind: str, name: str | None) -> None:
+    """Refuse a name that Prefect would not accept. None means that no name was given."""
+    if name is not None and (not name.strip() or set(name) & NOT_IN_A_NAME):
+        raise ConfigurationError(f"the {kind} {name!r} must be text without / % & > or <.")
+
+
+def _list_of_names(option: str, given: str | Iterable[str]) -> list[str]:
+    """Return the names that an option was given, either as one text or as several."""
+    names = [given] if isinstance(given, str) else list(given)
+    if not all(names):
+        raise ConfigurationError(f"{option} cannot hold an empty name.")
+    return names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,26 +88,33 @@ class DeploymentOptions:
     crash_after: int = 300
 
     def __post_init__(self) -> None:
-        for name in ("tags", "after"):
-            values = getattr(self, name)
-            object.__setattr__(self, name, [values] if isinstance(values, str) else list(values))
-            if not all(getattr(self, name)):
-                raise ConfigurationError(f"{name} cannot hold an empty name.")
-        if self.name is not None and (not self.name.strip() or set(self.name) & set("/%&><")):
-            raise ConfigurationError(f"the name {self.name!r} must be text without / % & > or <.")
+        # The class is frozen, so a plain assignment would raise.
+        object.__setattr__(self, "tags", _list_of_names("tags", self.tags))
+        object.__setattr__(self, "after", _list_of_names("after", self.after))
+        check_name("name", self.name)
         if self.each and self.select:
             raise ConfigurationError("give each or select, but not both.")
         if (self.upstream or self.downstream) and not self.select:
             raise ConfigurationError("upstream and downstream need a builder to select.")
-        for name in ("cron", "interval", "rrule", "after", "dask") if self.watch else ():
-            if getattr(self, name):
-                raise ConfigurationError(f"give watch or {name}, but not both.")
+        not_for_a_watch = {**self.schedules, "after": self.after, "dask": self.dask}
+        for option, value in not_for_a_watch.items():
+            if self.watch and value:
+                raise ConfigurationError(f"give watch or {option}, but not both.")
         if self.poll is not None and not self.watch:
             raise ConfigurationError("poll goes with watch. For a schedule, give interval.")
-        check_number("poll", self.poll, least=0, most=10**6, whole=False)
-        check_number("crash_after", self.crash_after, least=HEARTBEAT_SECONDS + 10, most=10**6)
+        check_number("poll", self.poll, least=0, most=_MOST_SECONDS, whole=False)
+        check_number(
+            "crash_after", self.crash_after, least=_LEAST_CRASH_SECONDS, most=_MOST_SECONDS
+        )
 
     @property
-    def reach(self) -> dict[str, bool]:
-        """The directions in which the selection is widened."""
-        return {way: True for way in ("upstream", "downstream") if getattr(self, way)}
+    def schedules(self) -> dict[str, str]:
+        """The schedules that were given, by their kind."""
+        kinds = {"cron": self.cron, "interval": self.interval, "rrule": self.rrule}
+        return {kind: value for kind, value in kinds.items() if value is not None}
+
+    @property
+    def directions(self) -> dict[str, bool]:
+        """The directions in which the selection is widened, as keywords for `as_flow`."""
+        directions = {"upstream": self.upstream, "downstream": self.downstream}
+        return {direction: True for direction, chosen in directions.items() if chosen}

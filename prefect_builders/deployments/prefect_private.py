@@ -30,6 +30,8 @@ def add_registered(runner: Runner, name: str, deployment: UUID) -> None:
 
 
 class _Registered(RunnerDeployment):
+    """A deployment that the server already has, so applying it only returns its id."""
+
     known_as: UUID
 
     async def aapply(self, *args: Any, **kwargs: Any) -> UUID:

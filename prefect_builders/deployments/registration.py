@@ -18,8 +18,8 @@ from prefect.settings import get_current_settings
 
 from prefect_builders.deployments import automations
 from prefect_builders.deployments.code_locations import where_is
-from prefect_builders.deployments.definitions import Definition
 from prefect_builders.deployments.entrypoint import file_in
+from prefect_builders.deployments.loaded import LoadedDeployment
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.deployments.schedules import Schedule
 from prefect_builders.errors import ConfigurationError
@@ -57,8 +57,9 @@ class Placement:
 
 @contextmanager
 def prefect_api() -> Iterator[SyncPrefectClient]:
-    """A client of the configured server. A temporary one would forget to run the schedule."""
-    if not (url := get_current_settings().api.url):
+    """Yield a client of the configured server. A temporary one could not keep a schedule."""
+    url = get_current_settings().api.url
+    if not url:
         raise ConfigurationError(
             "a deployment needs a Prefect server. "
             "Run `prefect server start`, and set PREFECT_API_URL to the address that it prints."
@@ -76,7 +77,7 @@ def prefect_api() -> Iterator[SyncPrefectClient]:
 
 def register(
     client: SyncPrefectClient,
-    definitions: list[Definition],
+    deployments: list[LoadedDeployment],
     options: DeploymentOptions,
     schedule: Schedule | None,
     placement: Placement,
@@ -86,84 +87,95 @@ def register(
     Prefect has no transactions, so the steps that can be undone come first, and the one that sets
     a schedule going comes after them.
     """
-    known = [(each, _existing(client, each, options, placement)) for each in definitions]
-    made, unwanted = list[Deployment](), list[UUID]()
+    existing = [_existing(client, each, options, placement) for each in deployments]
+    registered: list[Deployment] = []
+    obsolete_automations: list[UUID] = []
     with ExitStack() as undo:
-        for definition, before in known:
-            id = before.id if before else _reserve(client, definition, undo)
-            made.append(Deployment(definition.full_name, id))
-            own = replace(options, after=[]) if definition.for_chunks else options
-            unwanted += automations.install(client, id, definition.full_name, own, undo)
-        for definition, before in known:
-            # A person's pause is kept. That of `serve`, as it shut down, is not.
+        for loaded, before in zip(deployments, existing, strict=True):
+            deployment_id = before.id if before else _reserve(client, loaded, undo)
+            own_options = options
+            if loaded.for_chunks:  # only its parent starts its runs
+                own_options = replace(options, after=[])
+            else:
+                registered.append(Deployment(loaded.full_name, deployment_id))
+            obsolete_automations += automations.install(
+                client, deployment_id, loaded.full_name, own_options, undo
+            )
+        for loaded, before in zip(deployments, existing, strict=True):
+            # A person's pause is kept. The pause that `serve` made as it shut down is not.
             paused = bool(before and before.work_pool_name and before.paused)
-            _save(client, definition, options, schedule, placement, paused)
+            _save(client, loaded, options, schedule, placement, paused)
         undo.pop_all()
-    for automation in unwanted:
+    for automation in obsolete_automations:
         client.delete_automation(automation)
-    for deployment in made if options.watch else ():
-        client.create_flow_run_from_deployment(deployment.id)
-    return [each for each, it in zip(made, definitions, strict=True) if not it.for_chunks]
+    if options.watch:
+        for deployment in registered:
+            client.create_flow_run_from_deployment(deployment.id)
+    return registered
 
 
 def _existing(
     client: SyncPrefectClient,
-    definition: Definition,
+    loaded: LoadedDeployment,
     options: DeploymentOptions,
     placement: Placement,
 ) -> DeploymentResponse | None:
-    """The deployment that this one updates. One that is not its own is refused."""
+    """Return the deployment of the same name, if any. Refuse one that runs something else."""
     try:
-        before = client.read_deployment_by_name(definition.full_name)
+        before = client.read_deployment_by_name(loaded.full_name)
     except ObjectNotFound:
         return None
     if before.work_pool_name and not placement.pool:
         raise ConfigurationError(
-            f"{definition.full_name} is deployed on the pool {before.work_pool_name}. "
+            f"{loaded.full_name} is deployed on the pool {before.work_pool_name}. "
             "Serve it under another name, or delete that deployment."
         )
     old = where_is(file_in(before.entrypoint or ""), before.pull_steps or [])
-    new = where_is(file_in(definition.entrypoint), [definition.pull_step])
+    new = where_is(file_in(loaded.entrypoint), [loaded.pull_step])
     if before.entrypoint and old != new and not options.replace:
         raise ConfigurationError(
             redact(
-                f"the deployment {definition.full_name} runs {old}, and this is {new}. "
+                f"the deployment {loaded.full_name} runs {old}, and this is {new}. "
                 "To keep both, give another --name. If the file has moved, add --replace."
             )
         )
     return before
 
 
-def _reserve(client: SyncPrefectClient, definition: Definition, undo: ExitStack) -> UUID:
-    """A deployment that runs nothing yet, as automations need its id."""
-    id = client.create_deployment(
-        client.create_flow_from_name(definition.flow.name), definition.name
-    )
-    undo.callback(client.delete_deployment, id)
-    return id
+def _reserve(client: SyncPrefectClient, loaded: LoadedDeployment, undo: ExitStack) -> UUID:
+    """Create a deployment that runs nothing yet, because its automations need its id."""
+    flow_id = client.create_flow_from_name(loaded.flow.name)
+    deployment_id = client.create_deployment(flow_id, loaded.name)
+    undo.callback(client.delete_deployment, deployment_id)
+    return deployment_id
 
 
 def _save(
     client: SyncPrefectClient,
-    definition: Definition,
+    loaded: LoadedDeployment,
     options: DeploymentOptions,
     schedule: Schedule | None,
     placement: Placement,
     paused: bool,
 ) -> None:
-    whole = not definition.for_chunks
+    """Create or update the deployment with all its settings, which starts its schedule."""
+    schedules = []
+    if schedule and not loaded.for_chunks:
+        schedules.append(DeploymentScheduleCreate(schedule=schedule))
+    # Chunks run side by side, and a watch ends the older ones by itself.
+    concurrency_limit = None if loaded.for_chunks or options.watch else 1
     client.create_deployment(
-        client.create_flow_from_name(definition.flow.name),
-        definition.name,
-        description=definition.description,
-        tags=list(dict.fromkeys([*options.tags, *definition.collections])),
-        entrypoint=definition.entrypoint,
-        pull_steps=[definition.pull_step],
-        parameter_openapi_schema=definition.flow.parameters.model_dump_for_openapi(),
+        client.create_flow_from_name(loaded.flow.name),
+        loaded.name,
+        description=loaded.description,
+        tags=list(dict.fromkeys([*options.tags, *loaded.collections])),
+        entrypoint=loaded.entrypoint,
+        pull_steps=[loaded.pull_step],
+        parameter_openapi_schema=loaded.flow.parameters.model_dump_for_openapi(),
         enforce_parameter_schema=True,
-        schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule and whole else [],
+        schedules=schedules,
         paused=paused,
-        concurrency_limit=1 if whole and not options.watch else None,  # a watch ends older ones
+        concurrency_limit=concurrency_limit,
         concurrency_options=ConcurrencyOptions(collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
         work_pool_name=placement.pool,
         work_queue_name=placement.queue,

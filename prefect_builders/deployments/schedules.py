@@ -21,7 +21,8 @@ _LONGEST = timedelta(days=3_660)
 
 
 def schedule_of(options: DeploymentOptions) -> Schedule | None:
-    given = [kind for kind in ("cron", "interval", "rrule") if getattr(options, kind) is not None]
+    """Return the one schedule that the options give, or None if they give none."""
+    given = options.schedules
     if len(given) > 1:
         raise ConfigurationError(f"give one schedule, not {' and '.join(given)}.")
     if options.cron is not None:
@@ -80,9 +81,8 @@ def _rrule(text: str, zone: ZoneInfo) -> RRuleSchedule:
     # Prefect gives a rule without DTSTART a start of its own.
     started = cast(RRuleSchedule, DeploymentScheduleCreate(schedule=schedule).schedule)
     # With an interval of 0, the search for the next time would never end.
-    if re.search(r"INTERVAL=(-|0+\b)", text.upper()) or not started.to_rrule().after(
-        datetime.now(zone)
-    ):
+    never_advances = re.search(r"INTERVAL=(-|0+\b)", text.upper())
+    if never_advances or not started.to_rrule().after(datetime.now(zone)):
         raise ConfigurationError(
             f"the rule {text!r} would never fire. Without DTSTART, COUNT counts from 2020."
         )

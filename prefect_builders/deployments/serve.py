@@ -11,7 +11,7 @@ from typing import Any
 from prefect.settings import get_current_settings
 
 from prefect_builders.deployments.code_locations import Folder
-from prefect_builders.deployments.definitions import define, file_of
+from prefect_builders.deployments.loaded import file_of, load_deployments
 from prefect_builders.deployments.options import HEARTBEAT_SECONDS, DeploymentOptions
 from prefect_builders.deployments.prefect_private import PatientRunner, add_registered
 from prefect_builders.deployments.registration import (
@@ -42,15 +42,16 @@ def serve(
         those of `builder_flow`, such as `workers`, `retries` and `max_failures`.
     """
     settings, others = split_options(options)
-    file, chosen = file_of(target), DeploymentOptions(**others)
+    file = file_of(target)
+    chosen = DeploymentOptions(**others)
     schedule = schedule_of(chosen)
     with prefect_api() as client:
-        definitions = define(file, Folder(str(Path.cwd())), chosen, settings)
-        deployments = register(client, definitions, chosen, schedule, Placement())
-    # A watch never frees its place, and the run that replaces it needs another.
+        loaded = load_deployments(file, Folder(str(Path.cwd())), chosen, settings)
+        deployments = register(client, loaded, chosen, schedule, Placement())
+    # A watch never frees its slot in the runner, and the run that replaces it needs another.
     limit = None if chosen.watch else get_current_settings().runner.process_limit
     runner = PatientRunner(heartbeat_seconds=HEARTBEAT_SECONDS, limit=limit)
-    for each, deployment in zip(definitions, deployments, strict=True):
+    for each, deployment in zip(loaded, deployments, strict=True):
         add_registered(runner, each.name, deployment.id)
         if on_ready:
             on_ready(deployment)

@@ -29,7 +29,7 @@ from prefect_builders.flows.plan_only import Look, plan_only
 from prefect_builders.flows.publishing import publish
 from prefect_builders.flows.summary import Inputs
 from prefect_builders.flows.verdicts import VerdictReporter
-from prefect_builders.tasks.build import Tasks
+from prefect_builders.tasks.build import BuildTasks
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.mapping import map_chunks
 from prefect_builders.workers import explained
@@ -60,7 +60,7 @@ def build(
 
 
 def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
-    tasks, setting = Tasks(options), fitted(builder, options, setting)
+    tasks, setting = BuildTasks(options), fitted(builder, options, setting)
     with start(builder, options, setting) as run, forwarding(run.logger.name):
         with explained():
             run.connect()

@@ -14,20 +14,23 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.documents.encoding import parse_json
 from prefect_builders.stores.secrets import remember
 
-MAX_BYTES = 64 * 2**20
+_MEGABYTE = 2**20
+MAX_BYTES = 64 * _MEGABYTE
 # A password without quotes is read as a tag if it starts with !, and as an alias with *.
 _QUOTED_VALUE = re.compile(r"( with value|(?<=tag) |(?<=alias) |(?<=handle) ).*", re.DOTALL)
-_BARE = re.compile(r"tag$|alias$|'@'")
+_NEEDS_QUOTES = re.compile(r"tag$|alias$|'@'")
 
 
 def read_spec(path: Path) -> Any:
+    """Return the builder, or the list of builders, that a spec describes."""
     from monty.json import MontyDecoder
 
     spec = _parse(path)
     remember(spec)
     _check_classes(spec, path)
     decoded = MontyDecoder().process_decoded(spec)
-    for number, entry in enumerate(decoded if isinstance(decoded, list) else [decoded], 1):
+    entries = decoded if isinstance(decoded, list) else [decoded]
+    for number, entry in enumerate(entries, 1):
         if not is_builder(entry):
             which = f"entry {number} of {path}" if isinstance(decoded, list) else path
             raise ConfigurationError(
@@ -38,19 +41,21 @@ def read_spec(path: Path) -> Any:
 
 
 def _check_classes(value: Any, path: Path) -> None:
-    """monty leaves a class that it cannot find as a dict, and does not say why."""
+    """Check each class that the spec names. monty would silently leave a missing one as a dict."""
     from monty.json import MSONable
 
     if isinstance(value, dict):
-        module, name = value.get("@module"), value.get("@class")
+        module = value.get("@module")
+        name = value.get("@class")
         if module and name and name not in MSONable.REDIRECT.get(module, {}):
-            _check_flags(_class(module, name, path), value, path)
-        value = list(value.values())
-    for inner in value if isinstance(value, list) else ():
-        _check_classes(inner, path)
+            _check_flags(_import_class(module, name, path), value, path)
+        _check_classes(list(value.values()), path)
+    elif isinstance(value, list):
+        for inner in value:
+            _check_classes(inner, path)
 
 
-def _class(module: str, name: str, path: Path) -> Any:
+def _import_class(module: str, name: str, path: Path) -> Any:
     if module == "__main__":
         raise ConfigurationError(
             f"{path} names {name} in __main__, the script that wrote it. "
@@ -66,14 +71,17 @@ def _class(module: str, name: str, path: Path) -> Any:
 
 
 def _check_flags(kind: Any, given: dict[str, Any], path: Path) -> None:
-    """In YAML 1.2 `no` is text, and any text is true: `delete_orphans: no` would delete."""
+    """Refuse text as the value of a flag.
+
+    In YAML 1.2 `no` is text, and any text is true. So `delete_orphans: no` would delete.
+    """
     constructors = [base.__init__ for base in getattr(kind, "__mro__", ())]
     for constructor in filter(inspect.isfunction, constructors):
         for name, parameter in inspect.signature(constructor).parameters.items():
             annotation = str(parameter.annotation)
             takes_a_flag = isinstance(parameter.default, bool) or "bool" in annotation
-            flag = takes_a_flag and "str" not in annotation
-            if flag and isinstance(given.get(name), str):
+            takes_text = "str" in annotation
+            if takes_a_flag and not takes_text and isinstance(given.get(name), str):
                 raise ConfigurationError(
                     f"{path}: {name} of {kind.__name__} is the text {given[name]!r}. "
                     "Write true or false, without quotes."
@@ -81,7 +89,7 @@ def _check_flags(kind: Any, given: dict[str, Any], path: Path) -> None:
 
 
 def _parse(path: Path) -> Any:
-    """Errors give the line and not its text, which may hold a password."""
+    """Parse JSON or YAML. An error gives the line's number but not its text, for passwords."""
     from ruamel.yaml import YAML
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
@@ -94,7 +102,9 @@ def _parse(path: Path) -> Any:
         raise ConfigurationError(f"{path}, line {error.lineno}: {problem}.") from None
     except MarkedYAMLError as error:
         problem = _QUOTED_VALUE.sub("", str(error.problem)).removeprefix("but ")
-        hint = " Put quotes around text that starts with @, ! or *." * bool(_BARE.search(problem))
+        hint = ""
+        if _NEEDS_QUOTES.search(problem):
+            hint = " Put quotes around text that starts with @, ! or *."
         raise ConfigurationError(
             f"{path}, line {error.problem_mark.line + 1}: {problem}.{hint}"
         ) from None
@@ -103,6 +113,7 @@ def _parse(path: Path) -> Any:
 
 
 def _read(path: Path) -> str:
+    """Return the text of a spec, which may be compressed."""
     from monty.io import zopen
 
     try:
@@ -114,5 +125,7 @@ def _read(path: Path) -> str:
             "holds data, give the file that defines the builders instead."
         ) from None
     if len(text) > MAX_BYTES:
-        raise ConfigurationError(f"{path} is over {MAX_BYTES // 2**20} MB, too large for a spec.")
+        raise ConfigurationError(
+            f"{path} is over {MAX_BYTES // _MEGABYTE} MB, too large for a spec."
+        )
     return text

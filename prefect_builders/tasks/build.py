@@ -21,17 +21,20 @@ from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers import explained
 
 
-class Chunk:
-    """The argument of `process_item`. Prefect retries with the same one, so it keeps what is left.
+class PendingChunk:
+    """The part of a chunk that is still to be built, as the argument of `process_item`.
 
-    It is no dataclass, or Prefect would search all its keys for futures.
+    Prefect retries a task with the same argument, so each attempt replaces `spec` with what is
+    left. This is not a dataclass, because Prefect would search all the keys of one for futures.
     """
 
     def __init__(self, loaded: LoadedBuilder, spec: ChunkSpec) -> None:
-        self.loaded, self.spec, self.label = loaded, spec, spec.label
+        self.loaded = loaded
+        self.spec = spec
+        self.label = spec.label
 
 
-class ChunkFailed(BuildersError):
+class ChunkAttemptFailed(BuildersError):
     """An attempt at a chunk left something unbuilt."""
 
     def __init__(self, outcome: Outcome) -> None:
@@ -43,19 +46,19 @@ class ChunkFailed(BuildersError):
 
 
 def prechunk(run: Run) -> None:
-    """Work out the stale work, and split it."""
+    """Find the stale items, and split them into chunks."""
     with explained():
         run.prechunk()
 
 
-def process_item(chunk: Chunk, logger_name: str) -> Outcome | State[Any]:
+def process_item(chunk: PendingChunk, logger_name: str) -> Outcome | State[Any]:
     """Have a worker build what is left of a chunk."""
     retry_writes = write_may_heal if chunk.spec.idempotent else None
     name = f"update_targets {chunk.label}"
     task = as_task(update_targets, chunk.spec.options, retry_writes, task_run_name=name)
 
     def writer(write: Callable[[], None]) -> None:
-        # A write stands whatever becomes of its chunk. Uncommitted, it would show as RolledBack.
+        # A write stays even if its chunk fails. Uncommitted, Prefect would show it as RolledBack.
         with transaction(commit_mode=CommitMode.EAGER):
             task(write)
 
@@ -63,14 +66,14 @@ def process_item(chunk: Chunk, logger_name: str) -> Outcome | State[Any]:
         outcome = run_chunk(chunk.loaded, chunk.spec, writer)
     chunk.spec = outcome.remaining or chunk.spec
     if outcome.cancelled:
-        return Cancelled(message=outcome.problem, data=ChunkFailed(outcome))
+        return Cancelled(message=outcome.problem, data=ChunkAttemptFailed(outcome))
     if outcome.problem:
-        raise ChunkFailed(outcome)
+        raise ChunkAttemptFailed(outcome)
     return outcome
 
 
 def update_targets(write: Callable[[], None]) -> None:
-    """Write results where they are held, so that a retry computes nothing again."""
+    """Have the worker write the results that it holds, so that a retry computes nothing again."""
     with explained():
         write()
 
@@ -81,16 +84,16 @@ def finalize(run: Run) -> Report:
         return run.finalize()
 
 
-def _left_work(error: BaseException) -> bool:
-    return isinstance(error, ChunkFailed) and error.outcome.retryable
+def _is_worth_retrying(error: BaseException) -> bool:
+    return isinstance(error, ChunkAttemptFailed) and error.outcome.retryable
 
 
-class Tasks:
-    """The tasks, with one run's retry settings."""
+class BuildTasks:
+    """The Prefect tasks of one run, made with that run's retry settings."""
 
     def __init__(self, options: Options) -> None:
         self.prechunk = as_task(prechunk, options, plan_may_heal, task_run_name="prechunk")
         self.process_item = as_task(
-            process_item, options, _left_work, task_run_name="process_item {chunk.label}"
+            process_item, options, _is_worth_retrying, task_run_name="process_item {chunk.label}"
         )
         self.finalize = as_task(finalize, options, task_run_name="finalize")

@@ -16,8 +16,12 @@ POLL_SECONDS = 0.2
 
 @contextmanager
 def when_abandoned(stop: Callable[[], None]) -> Iterator[None]:
-    """Dask notes that no one waits for a task any more, but it cannot interrupt the thread."""
-    is_abandoned, finished = _dask_check(), threading.Event()
+    """Call `stop` if Dask cancels the current task. Outside a Dask task, do nothing.
+
+    Dask records that no one waits for a task any more, but it cannot interrupt the task's thread.
+    """
+    is_abandoned = _dask_check()
+    finished = threading.Event()
 
     def watch(check: Callable[[], bool]) -> None:
         while not check():
@@ -34,7 +38,9 @@ def when_abandoned(stop: Callable[[], None]) -> Iterator[None]:
 
 
 def _dask_check() -> Callable[[], bool] | None:
-    if not (distributed := sys.modules.get("distributed")):
+    """Return a function that says if the current Dask task was cancelled, or None outside one."""
+    distributed = sys.modules.get("distributed")
+    if not distributed:
         return None
     try:
         worker = distributed.get_worker()

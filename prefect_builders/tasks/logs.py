@@ -16,28 +16,35 @@ from prefect.logging import get_run_logger
 from prefect_builders.errors import BuildersError
 from prefect_builders.stores.secrets import redact
 
+_MINUTE = 60
+_HOUR = 3_600
 MAX_RECORDS = 1_000
+"""The most records of one level that a builder's logger passes on in an hour."""
 PER_MINUTE = {"task states": 100, "information": 150, "warnings and errors": 150}
 """With a run's own few lines, this is under the 500 of Prefect Cloud's smallest plan."""
 _lock = threading.Lock()
-_users = Counter[str]()
+_open_blocks = Counter[str]()
+"""The number of `forwarding` blocks that are open for each logger's name."""
 
 
 class _RateLimit:
-    """Which records of one run go to the server. The others still reach the console."""
+    """Decides which log records of one run go to the server. The others reach the console."""
 
     def __init__(self) -> None:
         self._sent = {kind: deque[float](maxlen=most) for kind, most in PER_MINUTE.items()}
         self._warned: dict[str, float] = {}
 
     def allows(self, level: int, kind: str) -> bool:
-        kind = "warnings and errors" if level >= logging.WARNING else kind
-        now, sent = time.monotonic(), self._sent[kind]
+        """Count a record, and return whether to send it. Say once a minute that some are not."""
+        if level >= logging.WARNING:
+            kind = "warnings and errors"
+        now = time.monotonic()
+        sent = self._sent[kind]
         with _lock:
-            if len(sent) < PER_MINUTE[kind] or now - sent[0] > 60:
+            if len(sent) < PER_MINUTE[kind] or now - sent[0] > _MINUTE:
                 sent.append(now)
                 return True
-            if now - self._warned.get(kind, now - 61) <= 60:
+            if kind in self._warned and now - self._warned[kind] <= _MINUTE:
                 return False
             self._warned[kind] = now
         message = "Over %d log records of %s in a minute. The rest go only to the console."
@@ -47,8 +54,8 @@ class _RateLimit:
 
 
 _rate_limit: ContextVar[_RateLimit | None] = ContextVar("rate_limit", default=None)
-_ELSEWHERE = _RateLimit()
-"""For the tasks on one Dask worker, which have no flow in their process."""
+_REMOTE_RATE_LIMIT = _RateLimit()
+"""The limit for the tasks on one Dask worker, which have no flow in their process."""
 
 
 @contextmanager
@@ -62,29 +69,52 @@ def rate_limited() -> Iterator[None]:
 
 
 def _limit_task_states(record: logging.LogRecord) -> bool:
-    if (limit := _rate_limit.get()) and not hasattr(record, "send_to_api"):
+    """Mark whether one of Prefect's own lines about a task may go to the server."""
+    limit = _rate_limit.get()
+    if limit and not hasattr(record, "send_to_api"):
         record.send_to_api = limit.allows(record.levelno, "task states")
     return True
 
 
 class _Forwarder(logging.Handler):
-    """Logs to the task or flow run in progress. A record for each document would flood Prefect."""
+    """Passes a logger's records to the task or flow run in progress.
+
+    It passes on only `MAX_RECORDS` an hour, because a record for each document would flood Prefect.
+    Each level is counted alone, so that information cannot crowd out errors.
+    """
 
     def __init__(self, logger: logging.Logger) -> None:
         super().__init__()
-        self.restore = (logger.level, logger.propagate)
-        self._sent, self._since = Counter[int](), time.monotonic()
+        self._logger = logger
+        self._original_level = logger.level
+        self._original_propagate = logger.propagate
+        self._count_by_level = Counter[int]()
+        self._counting_since = time.monotonic()
+
+    def attach(self) -> None:
+        self._logger.addHandler(self)
+        self._logger.propagate = False
+        if self._logger.level == logging.NOTSET:
+            self._logger.setLevel(logging.getLogger("prefect").getEffectiveLevel())
+
+    def detach(self) -> None:
+        self._logger.removeHandler(self)
+        self._logger.propagate = self._original_propagate
+        self._logger.setLevel(self._original_level)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if time.monotonic() - self._since > 3_600:  # a watch may go on for months
-            self._sent, self._since = Counter(), time.monotonic()
-        self._sent[record.levelno] += 1  # by level, so that chatter cannot crowd out errors
+        if time.monotonic() - self._counting_since > _HOUR:  # a watch may go on for months
+            self._count_by_level.clear()
+            self._counting_since = time.monotonic()
+        self._count_by_level[record.levelno] += 1
+        count = self._count_by_level[record.levelno]
         with suppress(MissingContextError):
-            if self._sent[record.levelno] <= MAX_RECORDS:
-                sent = (_rate_limit.get() or _ELSEWHERE).allows(record.levelno, "information")
+            if count <= MAX_RECORDS:
+                limit = _rate_limit.get() or _REMOTE_RATE_LIMIT
+                send = limit.allows(record.levelno, "information")
                 line = redact(self.format(record))
-                get_run_logger().log(record.levelno, "%s", line, extra={"send_to_api": sent})
-            elif self._sent[record.levelno] == MAX_RECORDS + 1:
+                get_run_logger().log(record.levelno, "%s", line, extra={"send_to_api": send})
+            elif count == MAX_RECORDS + 1:
                 message = "%s logged over %d %s records. The rest are left out, for an hour."
                 get_run_logger().warning(message, record.name, MAX_RECORDS, record.levelname)
 
@@ -94,29 +124,27 @@ def forwarding(name: str) -> Iterator[None]:
     """Send the named logger's records to Prefect, and not to the root logger as well."""
     logger = logging.getLogger(name)
     with _lock:
-        if not _users[name]:
-            logger.addHandler(_Forwarder(logger))
-            logger.propagate = False
-            logger.setLevel(logger.level or logging.getLogger("prefect").getEffectiveLevel())
-        _users[name] += 1
+        if not _open_blocks[name]:
+            _Forwarder(logger).attach()
+        _open_blocks[name] += 1
     try:
         yield
     finally:
         with _lock:
-            _users[name] -= 1
+            _open_blocks[name] -= 1
             for handler in list(logger.handlers):
-                if isinstance(handler, _Forwarder) and not _users[name]:
-                    logger.removeHandler(handler)
-                    level, logger.propagate = handler.restore
-                    logger.setLevel(level)
+                if isinstance(handler, _Forwarder) and not _open_blocks[name]:
+                    handler.detach()
 
 
 def _without_our_traceback(record: logging.LogRecord) -> bool:
-    """Our errors say all there is to say, and Prefect would print their `repr` and traceback."""
-    if record.exc_info and isinstance(error := record.exc_info[1], BuildersError):
+    """Replace the `repr` and the traceback of one of our errors by its message, which says all."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, BuildersError):
         message = record.getMessage().replace(repr(error), str(error))
         record.msg = message if str(error) in message else f"{message}: {error}"
-        record.args = record.exc_info = None
+        record.args = None
+        record.exc_info = None
     return True
 
 

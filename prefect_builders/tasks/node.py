@@ -24,7 +24,7 @@ def run_node(
     stopper: Stopper,
     after: list[State[Any]],
 ) -> State[Any]:
-    """Execute a node, with fresh inputs for each attempt. Raises the last attempt's error."""
+    """Execute a node, with fresh inputs for each attempt. Raise the last attempt's error."""
 
     def execute() -> None:
         try:
@@ -32,10 +32,11 @@ def run_node(
                 return execute_node(node, timeout, stopper)
         except (Exception, SystemExit) as error:  # noqa: BLE001
             failure = explain(error)
-        raise failure  # out here, it has no link to the original, which may hold a password
+        # Raised outside `except`, it has no link to the original, which may hold a password.
+        raise failure
 
     name = node.node_id
     task: Any = as_task(execute, options, node_may_heal, name=name, task_run_name=lambda: name)
     state: State[Any] = task(return_state=True, wait_for=after)
-    state.result()
+    state.result()  # raises if the task failed
     return state

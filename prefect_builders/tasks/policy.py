@@ -22,7 +22,7 @@ def as_task(
     may_retry: Callable[[BaseException], bool] | None = None,
     **settings: Any,
 ) -> Task[P, R]:
-    """A task that is retried, with backoff and jitter, for the errors that `may_retry` accepts.
+    """Make a task that is retried, with backoff, after the errors that `may_retry` accepts.
 
     The stores know what is done, so Prefect is asked to remember nothing.
     """

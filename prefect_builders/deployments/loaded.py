@@ -11,7 +11,7 @@ from typing import Any
 from prefect import Flow
 
 from prefect_builders.deployments.code_locations import CodeLocation
-from prefect_builders.deployments.entrypoint import FOR_CHUNKS, Entrypoint, builders_of
+from prefect_builders.deployments.entrypoint import FOR_CHUNKS, WATCH, Entrypoint, builders_of
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.engine.run import check_networked
@@ -30,8 +30,11 @@ _loading = ContextVar("loading", default=False)
 
 
 @dataclass(frozen=True)
-class Definition:
-    """A deployment whose flow is known to load. One `for_chunks` only serves another."""
+class LoadedDeployment:
+    """A deployment whose flow is known to load, and that has yet to be registered.
+
+    `for_chunks` marks the helper deployment that runs the chunks of a fanned-out one.
+    """
 
     name: str
     flow: Flow[..., Any]
@@ -41,6 +44,7 @@ class Definition:
 
     @property
     def full_name(self) -> str:
+        """The name `FLOW/DEPLOYMENT`, by which Prefect finds the deployment."""
         return f"{self.flow.name}/{self.name}"
 
     @property
@@ -49,7 +53,8 @@ class Definition:
         runnable = runnable_of(self.flow)
         targets = [store for part in parts_of(runnable) for store in part.writes]
         texts = [self.flow.description, describe(runnable), links_to(targets)]
-        return "\n\n".join(dict.fromkeys(filter(None, texts)))
+        distinct = dict.fromkeys(text for text in texts if text)
+        return "\n\n".join(distinct)
 
     @property
     def collections(self) -> list[str]:
@@ -59,7 +64,7 @@ class Definition:
 
 
 def file_of(target: object) -> str:
-    """FILE[:NAME] for a path, or for an object that a module-level variable holds."""
+    """Return `FILE[:NAME]` for a path, or for an object that a module-level variable holds."""
     if _loading.get():
         raise ConfigurationError(
             "the file serves or deploys whenever it is loaded, as every run would. "
@@ -67,7 +72,8 @@ def file_of(target: object) -> str:
         )
     if isinstance(target, str | os.PathLike):
         return os.fspath(target)
-    if not (found := find_variable(lambda value: value is target)):
+    found = find_variable(lambda value: value is target)
+    if not found:
         raise ConfigurationError(
             f"a worker could not find this {type(target).__name__}. "
             "Assign it to a variable at the top level of a Python file."
@@ -75,41 +81,52 @@ def file_of(target: object) -> str:
     return f"{os.path.relpath(found.file)}:{found.name}"
 
 
-def define(
+def load_deployments(
     file: str, location: CodeLocation, options: DeploymentOptions, settings: dict[str, Any]
-) -> list[Definition]:
-    pull_step, definitions = location.pull_step, []
-    if options.watch and settings.get("max_jobs"):
+) -> list[LoadedDeployment]:
+    """Load and check the file where a worker would find it, and return its deployments."""
+    pull_step = location.pull_step
+    fans_out = bool(settings.get("max_jobs"))
+    if options.watch and fans_out:
         raise ConfigurationError("give watch or fan_out, but not both.")
     if options.watch:
-        settings = settings | {"watch": POLL_SECONDS if options.poll is None else options.poll}
-    with location.visit(file) as passing_folder:
+        poll_seconds = POLL_SECONDS if options.poll is None else options.poll
+        settings = settings | {WATCH: poll_seconds}
+    deployments = []
+    with location.visit(file) as clone:
         loaded = _load(file)
         for select in _selections(loaded, options):
-            entrypoint = Entrypoint(file, select, options.dask, options.reach | settings)
+            entrypoint = Entrypoint(file, select, options.dask, options.directions | settings)
             flow = entrypoint.flow(loaded, connect=False)  # only workers may be able to reach Dask
             _check_after(options.after, runnable_of(flow), loaded)
-            for builder in builders_of(flow).values() if options.dask else ():
-                check_networked(builder)
-            if passing_folder:
-                _check_lasting(runnable_of(flow), passing_folder)
+            if options.dask:
+                for builder in builders_of(flow).values():
+                    check_networked(builder)
+            if clone:
+                _check_targets_outside(clone, runnable_of(flow))
             name = _name(file, flow, select, options)
-            if settings.get("max_jobs"):
-                definitions.append(_for_chunks(name, entrypoint, loaded, pull_step))
-            definitions.append(Definition(name, flow, entrypoint.path, pull_step))
-    return definitions
+            if fans_out:
+                deployments.append(_for_chunks(name, entrypoint, loaded, pull_step))
+            deployments.append(LoadedDeployment(name, flow, entrypoint.path, pull_step))
+    return deployments
 
 
-def _for_chunks(name: str, parent: Entrypoint, loaded: Any, step: dict[str, Any]) -> Definition:
-    if not (builders := builders_of(parent.flow(loaded, connect=False))):
+def _for_chunks(
+    name: str, parent: Entrypoint, loaded: object, pull_step: dict[str, Any]
+) -> LoadedDeployment:
+    """Return the deployment that runs the chunks of a fanned-out deployment."""
+    builders = builders_of(parent.flow(loaded, connect=False))
+    if not builders:
         raise ConfigurationError("fan_out is for the chunks of builders, and there are none.")
     for builder in builders.values():
         check_shareable(builder)
     entrypoint = replace(parent, settings={**parent.settings, FOR_CHUNKS: True})
-    return Definition(name, entrypoint.flow(loaded, connect=False), entrypoint.path, step, True)
+    flow = entrypoint.flow(loaded, connect=False)
+    return LoadedDeployment(name, flow, entrypoint.path, pull_step, for_chunks=True)
 
 
-def _load(file: str) -> Any:
+def _load(file: str) -> object:
+    """Load the file. Meanwhile `file_of` refuses a `serve` or `deploy` that the file calls."""
     token = _loading.set(True)
     try:
         return load(file)
@@ -117,7 +134,8 @@ def _load(file: str) -> Any:
         _loading.reset(token)
 
 
-def _selections(loaded: Any, options: DeploymentOptions) -> list[str | None]:
+def _selections(loaded: object, options: DeploymentOptions) -> list[str | None]:
+    """Return the name that each deployment selects. None selects the whole file."""
     if not options.each or is_builder(loaded):
         return [options.select]
     if not isinstance(loaded, list | tuple):
@@ -126,43 +144,48 @@ def _selections(loaded: Any, options: DeploymentOptions) -> list[str | None]:
 
 
 def _check_after(after: list[str], runnable: Any, loaded: Any) -> None:
-    """Events carry a builder's own name, and not the one that selects it in a pipeline."""
+    """Refuse a name in `after` that would start runs in a circle, or would never start one.
+
+    Events carry a builder's own name, and not the one that selects it in a pipeline.
+    """
     own = [name_of(builder) for builder in builders_of(runnable).values()]
-    own += [runnable.id] if is_graph(runnable) else []
+    if is_graph(runnable):
+        own.append(runnable.id)
     for name in after:
         if name in own:
             raise ConfigurationError(
                 f"{name} is part of this deployment, which would run after itself. "
                 "To follow another builder of that name, set a different `name` on it."
             )
-        if (builder := builders_of(loaded).get(name)) and name_of(builder) != name:
+        builder = builders_of(loaded).get(name)
+        if builder and name_of(builder) != name:
             raise ConfigurationError(
                 f"the runs of {name} go by {name_of(builder)}, so nothing would follow them. "
                 "Set `name` on that builder, and give that name."
             )
 
 
-def _check_lasting(runnable: Any, clone: Path) -> None:
-    if is_graph(runnable):
-        nodes = (runnable.nodes[name] for name in runnable.graph().order())
-        targets = [store for node in nodes for store in node._writes()]
-    else:
-        targets = runnable.targets if is_builder(runnable) else []
-    for store in map(as_store, targets):
-        if not store.networked and f"{clone}/" in store.identity:
-            raise ConfigurationError(
-                f"{store.name} is inside the clone, which is thrown away after each run. "
-                "Give it an absolute path on the worker, or use MongoDB."
-            )
+def _check_targets_outside(clone: Path, runnable: object) -> None:
+    """Refuse a target that is a file in the temporary clone, since every run would lose it."""
+    for part in parts_of(runnable):
+        for store in map(as_store, part.writes):
+            if not store.networked and f"{clone}/" in store.identity:
+                raise ConfigurationError(
+                    f"{store.name} is inside the clone, which is thrown away after each run. "
+                    "Give it an absolute path on the worker, or use MongoDB."
+                )
 
 
 def _name(file: str, flow: Flow[..., Any], select: str | None, options: DeploymentOptions) -> str:
-    """By default it follows the file's name and the selection, to keep deployments apart."""
-    place, variable = split_name(file)
-    stem = Path(place).stem if Path(place).is_file() else place
-    part = select if select and flow_name(select) != flow.name else None
+    """Return a deployment's name. By default it is made of the file's name and the selection."""
+    if select and flow_name(select) == flow.name:
+        select = None  # the flow's name already says it
     if options.name:
-        parts = [options.name, part if options.each else None]
+        parts = [options.name, select if options.each else None]
     else:
-        parts = [stem, variable, part, *options.reach, "watch" * options.watch]
-    return flow_name("-".join(filter(None, parts)))
+        location, variable = split_name(file)
+        stem = Path(location).stem if Path(location).is_file() else location
+        parts = [stem, variable, select, *options.directions]
+        if options.watch:
+            parts.append("watch")
+    return flow_name("-".join(part for part in parts if part))
