@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from datetime import datetime
 
+from rich.cells import cell_len, set_cell_size
+
 from prefect_builders.cli import arguments, terminal
+from prefect_builders.cli.exit import FAILED
 from prefect_builders.cli.looking import looking_into
 from prefect_builders.durations import seconds_in
 from prefect_builders.engine.inspection.status import statuses_of
@@ -41,11 +44,11 @@ def status(
     else:
         terminal.say("\n".join(_table(statuses)))
     if allowed_lag is None:
-        return int(not all(each.fresh for each in statuses))
+        return 0 if all(each.fresh for each in statuses) else FAILED
     outside = [each.builder for each in statuses if not each.is_within(allowed_lag)]
     if outside:
         terminal.note(f"At fault, or not known to be right within {max_age}: {', '.join(outside)}")
-    return int(bool(outside))
+    return FAILED if outside else 0
 
 
 def _seconds(max_age: str) -> float:
@@ -58,20 +61,24 @@ def _seconds(max_age: str) -> float:
 
 
 def _table(statuses: list[Status]) -> Iterator[str]:
+    """Yield aligned lines. Widths are in terminal cells, of which a character may take two."""
     rows = [HEADINGS, *map(_row, statuses)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        yield "  ".join(map(set_cell_size, row, widths)).rstrip()
 
 
 def _row(status: Status) -> list[str]:
-    ending = {True: ", ok", False: ", failed", None: ""}[status.last_run_ok]
+    last_run = _time(status.last_run)
+    if status.last_run_ok is not None:
+        last_run += ", ok" if status.last_run_ok else ", failed"
+    # Only a template can count its stale items without running.
     fresh = "fresh" if status.stale is not None else "fresh as of its last run"
     return [
         status.builder,
         ", ".join(status.targets),
         _time(status.last_built),
-        _time(status.last_run) + ending,
+        last_run,
         _length(status.lag_seconds),
         "; ".join(status.problems) or fresh,
     ]
@@ -82,6 +89,7 @@ def _time(time: datetime | None) -> str:
 
 
 def _length(seconds: float | None) -> str:
+    """Return a length of time, in the largest unit of which it has at least two."""
     if seconds is None:
         return "-"
     for unit, size in (("d", 86_400), ("h", 3_600), ("min", 60)):

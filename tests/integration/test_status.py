@@ -206,3 +206,14 @@ def test_max_age_forgives_waiting_work_and_no_fault(
     assert exit_with("2h") == 1
     with pytest.raises(ConfigurationError, match="not a length of time"):
         exit_with("soon")
+
+
+def test_the_table_is_aligned_after_a_name_in_wide_characters(sqlite, tmp_path, capsys):
+    source = sqlite("source", key="k")
+    source.update(docs())
+    file = tmp_path / "wide.py"
+    file.write_text(SHOP.format(path=str(source.path)).replace('"target"', '"注文"'), "utf-8")
+    status_command(str(file))
+    headings, row = capsys.readouterr().out.splitlines()
+    assert "注文" in row
+    assert row.index("6 stale") + len("注文") == headings.index("status")  # two cells for each
