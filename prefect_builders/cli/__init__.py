@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
-from prefect_builders.cli.exit import leave
+from prefect_builders.cli.exit import FAILED, REFUSED, SIGNALLED, leave
 from prefect_builders.cli.terminal import complain, discard
 from prefect_builders.errors import BuildersError, ConfigurationError, StoreUnavailable
 from prefect_builders.workers.tuning import tune_process
@@ -22,6 +22,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
+# Each command has its module and its help here, so that `--help` imports none of the modules.
 _COMMANDS = {
     "run": ("run", "Build what is stale, as a Prefect flow."),
     "watch": ("watch", "Catch up, and then build each change as it happens."),
@@ -52,16 +53,16 @@ def main() -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # from help or a user's print, which do not go through `terminal`
         discard(sys.stdout)
-        status = 128 + signal.SIGPIPE
+        status = SIGNALLED + signal.SIGPIPE
     except UnusedCliTokensError as error:
         status = complain(
             f"too many arguments: {' '.join(error.unused_tokens or ())}. Name a builder with "
             "--select, and put quotes around a value that has spaces.",
-            2,
+            REFUSED,
         )
     except (CycloptsError, ConfigurationError, StoreUnavailable) as error:
-        status = complain(error, 2)
+        status = complain(error, REFUSED)
     except BuildersError as error:
-        status = complain(error, 1)
+        status = complain(error, FAILED)
     gc.freeze()  # or the interpreter's last collection walks all of Prefect
     leave(status)

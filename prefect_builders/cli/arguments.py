@@ -25,16 +25,26 @@ _ALIASES = {"workers": ["-n", "--num-processes"]}  # as in mrun
 
 
 def _flag(option: Option) -> Any:
+    """Return the annotation that makes an option a flag of the command."""
     kind = str if option.name == "query" else option.kind
-    usual = "" if option.default is None or kind is bool else f" The default is {option.default:g}."
-    # A switch whose default depends on the builder can be turned either way.
-    opposite = f"--no-{option.name.replace('_', '-')}"
-    negative = opposite if kind is bool and option.default is None else ()
+    help = option.help
+    if option.default is not None and kind is not bool:
+        help += f" The default is {option.default:g}."
+    negatives = []
+    if option.default is None and kind is bool:
+        # A switch whose default depends on the builder can be turned either way.
+        negatives.append(flag_of(f"no_{option.name}"))
     alias = _ALIASES.get(option.name)
-    return Annotated[kind, Parameter(help=option.help + usual, alias=alias, negative=negative)]
+    return Annotated[kind, Parameter(help=help, alias=alias, negative=negatives)]
+
+
+def flag_of(option: str) -> str:
+    """Return an option's name as it is typed, such as `--max-failures`."""
+    return "--" + option.replace("_", "-")
 
 
 def _flags(scope: Scope) -> Any:
+    """Return a `TypedDict` with a flag for each option of the scope."""
     flags = {name: _flag(option) for name, option in options_in(scope).items()}
     return TypedDict("Flags", flags, total=False)  # type: ignore[operator]
 
@@ -49,9 +59,14 @@ if TYPE_CHECKING:
     class FlowFlags(TypedDict): ...
 
 else:
-    RunFlags, PlanFlags, FlowFlags = map(_flags, [Scope.RUN | Scope.FLOW, Scope.PLAN, Scope.FLOW])
+    RunFlags = _flags(Scope.RUN | Scope.FLOW)
+    PlanFlags = _flags(Scope.PLAN)
+    FlowFlags = _flags(Scope.FLOW)
 
 
 def options_from(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags as keywords for a flow. Its query is plain JSON, which `read_query` completes."""
-    return {name: parse_query(given) if name == "query" else given for name, given in flags.items()}
+    """Return the flags as keywords for a flow. The query stays plain JSON, as in a form."""
+    options = dict(flags)
+    if "query" in options:
+        options["query"] = parse_query(options["query"])
+    return options

@@ -90,11 +90,15 @@ def deploy(
 
 
 def _job_variable(text: str) -> tuple[str, Any]:
+    """Read NAME=VALUE. The value is JSON if it parses, but that of `env.NAME` is always text."""
     name, equals, value = text.partition("=")
     if not (name and equals):
+        # The text is not shown, since it may be a password.
         raise ConfigurationError("--job-variable takes NAME=VALUE.")
+    if name.startswith("env."):
+        return name, value
     try:
-        return name, value if name.startswith("env.") else json.loads(value)
+        return name, json.loads(value)
     except ValueError:
         return name, value
 

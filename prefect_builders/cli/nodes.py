@@ -27,10 +27,16 @@ def nodes(
     listed = list(map(reference, classes))
     if word:
         tags = sorted({tag for node in listed for tag in (node.library, node.type)})
-        listed = [n for n in listed if word.lower() in map(str.lower, (n.name, n.library, n.type))]
+        listed = [
+            node
+            for node in listed
+            if word.lower() in (node.name.lower(), node.library.lower(), node.type.lower())
+        ]
         if not listed:
             raise ConfigurationError(f"{word!r} is no node or tag (the tags: {', '.join(tags)}).")
     if as_json:
         terminal.say_json(listed)
+    elif markdown:
+        terminal.say(as_markdown(listed))
     else:
-        terminal.say((as_markdown if markdown else as_text)(listed))
+        terminal.say(as_text(listed))

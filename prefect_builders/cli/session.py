@@ -20,26 +20,30 @@ from prefect_builders.cli.temporary_server import start_temporary_server
 from prefect_builders.cli.terminal import note, print_logs
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows import server
-from prefect_builders.flows.flow_run import Ending, ending
+from prefect_builders.flows.flow_run import WorkOutcome, outcome_listener
+
+_LEAST_STARTUP_SECONDS = 180
+"""The temporary server's first start makes a database, which takes long on a busy machine."""
 
 
 def has_server() -> bool:
+    """Whether the user has configured a Prefect API."""
     return bool(settings.get_current_settings().api.url)
 
 
 @contextmanager
 def prefect_session(verbosity: int) -> Iterator[None]:
     """Use the configured API, or else a temporary server."""
-    current, changes = settings.get_current_settings(), dict[Any, Any]()
+    current = settings.get_current_settings()
+    changes: dict[Any, Any] = {}
     if not current.api.url:
         note(
             "No Prefect API is set, so a temporary server is starting, which takes a moment. "
             "To skip the wait, run `prefect server start` and set PREFECT_API_URL."
         )
         changes[settings.PREFECT_SERVER_ALLOW_EPHEMERAL_MODE] = True
-        # Its first start makes a database, which takes long on a busy machine.
-        waits = max(current.server.ephemeral.startup_timeout_seconds, 180)
-        changes[settings.PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS] = waits
+        seconds = max(current.server.ephemeral.startup_timeout_seconds, _LEAST_STARTUP_SECONDS)
+        changes[settings.PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS] = seconds
         if "analytics_enabled" not in current.server.model_fields_set:
             changes[settings.PREFECT_SERVER_ANALYTICS_ENABLED] = False
     with settings.temporary_settings(changes):
@@ -62,21 +66,22 @@ def call_flow(flow: Any, answers: dict[str, Any]) -> Any:
     After the work, Prefect makes several requests, and would retry each for a minute. Only a
     signal can interrupt them, as the flow has to run in the main thread.
     """
-    ending.set(ended := Ending())
+    outcome = WorkOutcome()
+    outcome_listener.set(outcome)
     returned = threading.Event()
 
     def break_off(*_: object) -> None:
-        if ended.reached.is_set() and not returned.is_set():
+        if outcome.reached.is_set() and not returned.is_set():
             raise _ServerLost
 
-    def watch() -> None:
-        ended.reached.wait()
+    def interrupt_once_lost() -> None:
+        outcome.reached.wait()
         while not server.wait_unless_lost(returned):
             signal.pthread_kill(main_thread, signal.SIGUSR2)
 
     main_thread = threading.get_ident()
     signal.signal(signal.SIGUSR2, break_off)
-    server.in_background(watch)
+    server.in_background(interrupt_once_lost)
     try:
         try:
             return flow(**answers)
@@ -84,12 +89,12 @@ def call_flow(flow: Any, answers: dict[str, Any]) -> Any:
             returned.set()
     except (_ServerLost, HTTPError):
         returned.set()
-        if not ended.reached.is_set():
+        if not outcome.reached.is_set():
             raise
     note("The Prefect server stopped answering, so it may not know how this run ended.")
-    if ended.error:
-        raise ended.error
-    return ended.result
+    if outcome.error:
+        raise outcome.error
+    return outcome.result
 
 
 def _check_api(url: str) -> None:
@@ -105,7 +110,7 @@ def _is_not_prefects(record: logging.LogRecord) -> bool:
 
 
 def _print_logs(verbosity: int) -> None:
-    """Prefect's own account of a failure repeats the summary, so it takes -v to see it."""
+    """Print logs on the terminal. Prefect's own take -v, since they repeat the summary."""
     print_logs(verbosity, lambda record: bool(verbosity) or _is_not_prefects(record))
     [console] = logging.getLogger().handlers
     for name, logger in logging.getLogger().manager.loggerDict.copy().items():
@@ -113,7 +118,7 @@ def _print_logs(verbosity: int) -> None:
             # Some of Prefect's loggers print by themselves: a page for each event that is lost.
             printing = [each for each in logger.handlers if isinstance(each, logging.StreamHandler)]
             logger.handlers = [console if each in printing else each for each in logger.handlers]
-    logging.raiseExceptions = verbosity > 0  # or each batch of logs that is lost is reported
+    logging.raiseExceptions = verbosity > 0  # or each lost batch of logs would print an error
     if verbosity > 1:
         for name in ("prefect", "prefect.flow_runs", "prefect.task_runs"):
             logging.getLogger(name).setLevel(logging.DEBUG)

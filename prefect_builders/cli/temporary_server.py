@@ -11,6 +11,7 @@ from pathlib import Path
 from prefect.client.orchestration import get_client
 from prefect.settings import get_current_settings
 
+from prefect_builders.cli.terminal import STDERR, STDOUT
 from prefect_builders.errors import ConfigurationError
 
 LOG_NAME = "temporary-server.log"
@@ -40,7 +41,7 @@ def _output_to(path: Path) -> Iterator[None]:
     sys.stdout.flush()
     sys.stderr.flush()
     with path.open("w") as file, ExitStack() as undo:
-        for descriptor in (1, 2):
+        for descriptor in (STDOUT, STDERR):
             original = os.dup(descriptor)
             undo.callback(os.close, original)
             undo.callback(os.dup2, original, descriptor)

@@ -15,11 +15,14 @@ from typing import Any, TextIO
 from prefect_builders.stores.documents.encoding import to_json
 from prefect_builders.stores.secrets import redact
 
+STDOUT = 1
+STDERR = 2
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LEVEL_BY_VERBOSITY = {0: logging.WARNING, 1: logging.INFO}
 
 
 def harmless(text: str) -> str:
-    """The text with no password, and with escape sequences shown instead of obeyed."""
+    """Return the text with no password, and with escape sequences shown instead of obeyed."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", redact(text))
 
 
@@ -40,19 +43,24 @@ def discard(stream: TextIO) -> None:
 
 
 def say(text: str) -> None:
+    """Print a result on standard output."""
     write(harmless(text))
 
 
 def note(text: str) -> None:
+    """Print a remark on standard error."""
     write(harmless(text), sys.stderr)
 
 
 def complain(error: Exception | str, status: int) -> int:
+    """Print an error, and return the exit status that goes with it."""
     note(f"error: {error}")
     return status
 
 
 class _Console(logging.Handler):
+    """Prints log records on standard error, without passwords or escape sequences."""
+
     def emit(self, record: logging.LogRecord) -> None:
         note(self.format(record))
 
@@ -60,8 +68,8 @@ class _Console(logging.Handler):
 def print_logs(
     verbosity: int, wanted: Callable[[logging.LogRecord], bool] = lambda record: True
 ) -> int:
-    """As in mrun: warnings by default, -v for information and -vv for debugging."""
-    console = _Console([logging.WARNING, logging.INFO, logging.DEBUG][min(verbosity, 2)])
+    """Print logs as mrun does, and return the level: warnings, or more with -v and -vv."""
+    console = _Console(_LEVEL_BY_VERBOSITY.get(verbosity, logging.DEBUG))
     console.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
     console.addFilter(wanted)
     logging.getLogger().handlers[:] = [console]
@@ -73,7 +81,9 @@ def say_json(value: Any) -> None:
     if isinstance(value, list):
         value = [asdict(each) for each in value]
     plain = value if isinstance(value, list | dict) else asdict(value)
-    write(json.dumps(json.loads(to_json({"": plain}))[""], indent=2))
+    # `to_json` takes a document, so a list has to be wrapped in one.
+    wrapped = json.loads(to_json({"value": plain}))
+    write(json.dumps(wrapped["value"], indent=2))
 
 
 @contextmanager
@@ -82,19 +92,19 @@ def output_to_stderr(enabled: bool) -> Iterator[None]:
     if not enabled:
         yield
         return
-    saved = os.dup(1)
-    os.dup2(2, 1)
+    saved = os.dup(STDOUT)
+    os.dup2(STDERR, STDOUT)
     try:
         yield
     finally:
         sys.stdout.flush()
-        os.dup2(saved, 1)
+        os.dup2(saved, STDOUT)
         os.close(saved)
 
 
 @contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int | None], None] | None]:
-    """A function that draws one bar for each name, or None if this is not a terminal."""
+    """Yield a function that draws one bar for each name, or None if this is not a terminal."""
     if not sys.stderr.isatty():
         yield None
         return
@@ -103,7 +113,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int | None], None] | None]:
 
     columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
     columns += [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
-    console, rows = Console(stderr=True), dict[str, progress.TaskID]()
+    console = Console(stderr=True)
+    rows: dict[str, progress.TaskID] = {}
     with progress.Progress(
         *columns, console=console, transient=True, redirect_stdout=False
     ) as bars:

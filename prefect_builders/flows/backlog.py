@@ -13,9 +13,9 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.states import Cancelled
 
-AT_ONCE = 20
+SKIPS_WITHOUT_PAUSE = 20
 PAUSE_SECONDS = 0.5
-"""Between further requests, to stay within Prefect Cloud's rate limit."""
+"""The pause after each further request, which keeps within Prefect Cloud's rate limit."""
 
 
 def skip_surplus_runs(client: SyncPrefectClient, running: FlowRun) -> None:
@@ -23,7 +23,9 @@ def skip_surplus_runs(client: SyncPrefectClient, running: FlowRun) -> None:
 
     One run builds all that is stale, so the others would find nothing to do.
     """
-    now, kept, skipped = datetime.now(UTC), dict[str, FlowRun](), 0
+    now = datetime.now(UTC)
+    kept: dict[str, FlowRun] = {}
+    skipped = 0
     soon: dict[str, Any] = {
         "deployment_id": {"any_": [running.deployment_id]},
         "state": {"type": {"any_": ["SCHEDULED"]}},
@@ -33,26 +35,24 @@ def skip_surplus_runs(client: SyncPrefectClient, running: FlowRun) -> None:
     for run in client.read_flow_runs(flow_run_filter=FlowRunFilter(**soon), sort=order):
         if not (_is_automatic(run) and _is_waiting(run, now)):
             continue
-        first = kept.setdefault(
-            json.dumps([run.parameters, run.job_variables], sort_keys=True), run
-        )
+        work = json.dumps([run.parameters, run.job_variables], sort_keys=True)
+        first = kept.setdefault(work, run)
         if first is not run:
             message = f"The run {first.name} is waiting already, and will do the same work."
             client.set_flow_run_state(run.id, Cancelled(name="Skipped", message=message))
             skipped += 1
-            time.sleep(PAUSE_SECONDS if skipped >= AT_ONCE else 0)
+            if skipped >= SKIPS_WITHOUT_PAUSE:
+                time.sleep(PAUSE_SECONDS)
 
 
 def _is_automatic(run: FlowRun) -> bool:
-    """Started by a schedule or an automation, and not being retried by a person."""
+    """Whether a schedule or an automation made the run, and no person is retrying it."""
     triggered = bool(run.created_by and run.created_by.type == "AUTOMATION")
-    return (
-        (run.auto_scheduled or triggered)
-        and not run.run_count
-        and run.state_name != "AwaitingRetry"
-    )
+    is_retry = run.run_count > 0 or run.state_name == "AwaitingRetry"
+    return (run.auto_scheduled or triggered) and not is_retry
 
 
 def _is_waiting(run: FlowRun, now: datetime) -> bool:
+    """Whether the run would have started by now, were the deployment free."""
     due = run.expected_start_time is not None and run.expected_start_time <= now
     return due or run.state_name == "AwaitingConcurrencySlot"

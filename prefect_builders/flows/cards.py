@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any
 
 from prefect.client.orchestration import SyncPrefectClient
@@ -10,10 +9,11 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
 
 from prefect_builders.flows import server
-from prefect_builders.flows.markdown import name_on_card, slug
+from prefect_builders.flows.markdown import name_on_card, short_digest, slug
 
 SUMMARY = "summary"
 EARLIER = "Earlier attempt. "
+_LONGEST_NAME_IN_KEY = 200
 
 
 def save_summary(name: str, outcome: str, markdown: str) -> None:
@@ -31,10 +31,11 @@ def save_summary(name: str, outcome: str, markdown: str) -> None:
 
 
 def summary_key(name: str) -> str:
-    """Under one key, the Artifacts page keeps a builder's summaries together."""
+    """Return the key under which the Artifacts page keeps a builder's summaries together."""
+    latin_part = slug(name)[:_LONGEST_NAME_IN_KEY]
     # A key has only Latin letters, so a digest has to stand for any others.
-    digest = "" if name.isascii() else hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
-    return "-".join(filter(None, [slug(name)[:200], digest, SUMMARY]))
+    digest = "" if name.isascii() else short_digest(name)
+    return "-".join(part for part in (latin_part, digest, SUMMARY) if part)
 
 
 def set_aside_earlier_attempts() -> None:

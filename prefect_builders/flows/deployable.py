@@ -33,14 +33,15 @@ class Variable(NamedTuple):
     name: str
 
 
-def find_variable(holds: Callable[[Any], bool]) -> Variable | None:
-    """The variable whose value passes the test, in the module that was first to finish loading."""
+def find_variable(holds: Callable[[object], bool]) -> Variable | None:
+    """Return a variable whose value passes the test, from the module that loaded first."""
     # Python moves a module to the end when its import finishes, but the script stays in front.
+    # The script is in fact the last to finish, so it is sorted to the end.
     for module in sorted(sys.modules.copy(), key=lambda name: name in ("__main__", "__mp_main__")):
-        names = dict(getattr(sys.modules.get(module), "__dict__", {}))
-        for name, value in names.items():
-            if holds(value) and names.get("__file__"):
-                return Variable(module, names["__file__"], name)
+        variables = dict(getattr(sys.modules.get(module), "__dict__", {}))
+        for name, value in variables.items():
+            if holds(value) and variables.get("__file__"):
+                return Variable(module, variables["__file__"], name)
     return None
 
 
@@ -56,26 +57,27 @@ class DeployableFlow(Flow[P, R]):
     """The lines of the script that is serving this flow."""
 
     def with_options(self, **options: Any) -> DeployableFlow[P, R]:
-        """Prefect's own gives a plain `Flow`."""
+        """Return a changed copy of the same class. Prefect's own method gives a plain `Flow`."""
         flow = object.__new__(type(self))
         vars(flow).update(vars(super().with_options(**options)))
         return flow
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """A field that was left alone has no value to store."""
+        """Leave out the fields that were left empty, which have no value to store."""
         given = {name: value for name, value in parameters.items() if value is not LEFT_EMPTY}
         if all(type(value) in (bool, int, str, type(None)) for value in given.values()):
             return given  # as Prefect would, after importing FastAPI to find that out
         return super().serialize_parameters(given)
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """A deployment's form checks the types that the code had at the last deploy."""
+        """Add advice to Prefect's error, since a form checks the types of the last deploy."""
         try:
             return super().validate_parameters(parameters)
         except ParameterTypeError as error:
             raise ParameterTypeError(f"{error}\nIf a form allowed that, {DEPLOY_AGAIN}") from None
 
     def serve(self, *args: Any, **kwargs: Any) -> None:
+        """Serve the flow. Each run gets it pickled, with the script's source."""
         self._script = linecache.getlines(getattr(sys.modules["__main__"], "__file__", ""))
         try:
             super().serve(*args, **kwargs)
@@ -83,6 +85,7 @@ class DeployableFlow(Flow[P, R]):
             self._script = None
 
     def to_deployment(self, *args: Any, **kwargs: Any) -> Any:
+        """Make a deployment. Like Prefect's method, it returns a coroutine in async code."""
         made = super().to_deployment(*args, **kwargs)
         return self._amend_later(made) if hasattr(made, "__await__") else self._amend(made)
 
@@ -93,18 +96,20 @@ class DeployableFlow(Flow[P, R]):
         return self._amend(await made)
 
     def _amend(self, deployment: Any) -> RunnerDeployment:
+        """Give the deployment a limit of one run at a time, and an entrypoint that loads."""
         if deployment.concurrency_limit is None:
             deployment.concurrency_limit = 1
         # `from_source` was given an entrypoint, and `serve` hands the flow itself to each run.
         if not deployment.storage and self._script is None:
-            deployment.entrypoint = self._name_as(deployment.entrypoint_type)
+            deployment.entrypoint = self._variable_entrypoint(deployment.entrypoint_type)
         return cast("RunnerDeployment", deployment)
 
-    def _name_as(self, kind: EntrypointType) -> str:
-        # As with `@flow`, a nameless result of `with_options` deploys the flow that it came from.
-        found = find_variable(lambda value: value is self) or find_variable(
-            lambda value: type(value) is type(self) and value.fn is self.fn
-        )
+    def _variable_entrypoint(self, kind: EntrypointType) -> str:
+        """Return the entrypoint that names the variable which holds this flow."""
+        found = find_variable(lambda value: value is self)
+        if not found:
+            # As with `@flow`, an unnamed result of `with_options` deploys the original flow.
+            found = find_variable(lambda value: type(value) is type(self) and value.fn is self.fn)
         if not found:
             raise ConfigurationError(
                 f"a worker could not find the flow {self.name}. "
@@ -120,20 +125,22 @@ class DeployableFlow(Flow[P, R]):
         return f"{found.module}.{found.name}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Prefect sends the running flow with each remote task, which needs only its name."""
+        """Pickle a running flow as a stand-in. Prefect sends it with every remote task."""
         context = FlowRunContext.get()
         if context and context.flow is self:
             return _stand_in, (self.name, self.version)
         return super().__reduce_ex__(protocol)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A script's code is pickled without its source, which a builder's fingerprint needs."""
+        """Restore the script's source, which pickling drops and a builder's fingerprint needs."""
         vars(self).update(state)
         if self._script:
             linecache.cache[_PICKLED_CODE] = (0, None, self._script, _PICKLED_CODE)
 
 
 def _stand_in(name: str, version: str | None) -> Flow[[], None]:
+    """Return a flow with only a name and a version, which is all that a remote task needs."""
+
     def elsewhere() -> None:
         raise ConfigurationError(f"the flow {name} cannot be called from one of its own tasks.")
 

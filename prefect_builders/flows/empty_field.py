@@ -37,7 +37,7 @@ class _ShownAs:
 
 
 def may_be_empty(kind: Any, schema: dict[str, Any], help: str) -> Any:
-    """The annotation of a parameter whose default is `LEFT_EMPTY`.
+    """Return the annotation of a parameter whose default is `LEFT_EMPTY`.
 
     `schema` should have one type, because the UI hides the inputs of a union behind tabs.
     """

@@ -36,12 +36,12 @@ def emit_finished(report: Report, statuses: Sequence[Status | None], resumed: bo
     `resumed` says that an earlier attempt at this run may have written something.
     """
     changed = bool(report.built or report.deleted or report.new_orphans)
-    # What a failed run wrote was held back from followers, so the next good run releases it.
-    held_back = [True]
-    if report.ok and not (changed or resumed):
-        server.save("the run's event", lambda client: held_back.append(_follows_bad_run(client)))
-    labels = {OK: report.ok, CHANGED: changed, READY: report.ok and held_back[-1]}
-    labels[FRESH] = all(status and status.fresh for status in statuses)
+    labels = {
+        OK: report.ok,
+        CHANGED: changed,
+        READY: report.ok and (changed or resumed or _may_have_unannounced_writes()),
+        FRESH: all(status and status.fresh for status in statuses),
+    }
     resource = {
         "prefect.resource.id": resource_id(report.builder),
         "prefect.resource.name": report.builder,
@@ -61,6 +61,15 @@ def _verdict(statuses: Sequence[Status | None]) -> str:
     return verdict.FRESH
 
 
+def _may_have_unannounced_writes() -> bool:
+    """Whether followers have yet to hear of what an earlier run wrote before it failed.
+
+    If the server does not answer, assume so: a needless run of a follower does no harm.
+    """
+    follows_bad_run = server.save("the run's event", _follows_bad_run)
+    return follows_bad_run is not False
+
+
 def _follows_bad_run(client: SyncPrefectClient) -> bool:
     """Whether the last run of this flow, or of this deployment, failed or was cut short."""
     this = server.this_run()
@@ -77,4 +86,5 @@ def _follows_bad_run(client: SyncPrefectClient) -> bool:
     )
     builds = [run for run in runs if not run.parameters.get(PLAN_ONLY)]
     own = [run for run in builds if run.deployment_id == this.deployment_id]
-    return any(not (run.state and run.state.is_completed()) for run in builds[:1] + own[:1])
+    latest = builds[:1] + own[:1]
+    return any(not (run.state and run.state.is_completed()) for run in latest)

@@ -28,10 +28,12 @@ from prefect_builders.tasks.logs import rate_limited
 
 Work = Callable[[Setting], tuple[Any, str]]
 """Does a flow's work, and returns its result with a message for the Completed state."""
+_TIMEOUT_HEAD_START_SECONDS = 1
+"""The clock of a flow's timeout starts a little before our work does."""
 
 
 @dataclass
-class Ending:
+class WorkOutcome:
     """How the work ended, which is known before Prefect has recorded it."""
 
     reached: Event = field(default_factory=Event)
@@ -39,15 +41,20 @@ class Ending:
     error: BaseException | None = None
 
 
-ending: ContextVar[Ending | None] = ContextVar("ending", default=None)
+outcome_listener: ContextVar[WorkOutcome | None] = ContextVar("outcome_listener", default=None)
 """Set it to learn how the outermost flow's work ended, even if the server never does."""
 
 
 def run_to_end(work: Work, *, repeatable: bool) -> Any:
-    """The body of a flow. `repeatable` says that doing part of the work twice does no harm."""
+    """Do a flow's work, and return the flow's final state.
+
+    `repeatable` says that doing part of the work twice does no harm.
+    """
     run = server.this_run()
-    told = (None if run.parent_task_run_id else ending.get()) or Ending()
-    told.reached.clear()
+    outcome = outcome_listener.get()
+    if outcome is None or run.parent_task_run_id:  # a subflow must not speak for its parent
+        outcome = WorkOutcome()
+    outcome.reached.clear()
     try:
         with ExitStack() as stack:
             stack.enter_context(rate_limited())
@@ -55,22 +62,23 @@ def run_to_end(work: Work, *, repeatable: bool) -> Any:
             if _holds_lease():
                 stack.enter_context(server.repeating(_skip_surplus, lambda: server.POLL_SECONDS))
                 server.in_background(_skip_surplus)
-            told.result, message = _outliving_lease(work, repeatable)
+            outcome.result, message = _work_despite_lost_lease(work, repeatable)
     except BaseException as error:
-        told.error = error
+        outcome.error = error
         if isinstance(error, Cancelled):
             return CancelledState(name=type(error).__name__, message=str(error))
         raise
     else:
-        told.error = None
+        outcome.error = None
         # After an attempt that failed in this process, Prefect would raise its error for a state.
         retried = run.run_count > 1 and run.empirical_policy.retries
-        return told.result if retried else completed(told.result, message)
+        return outcome.result if retried else completed(outcome.result, message)
     finally:
-        told.reached.set()
+        outcome.reached.set()
 
 
 def completed(result: Any, message: str) -> State[Any]:
+    """Return a Completed state whose message holds no password."""
     return Completed(data=result, message=redact(message))
 
 
@@ -84,13 +92,14 @@ def _holds_lease() -> bool:
     return bool(state and state.state_details.deployment_concurrency_lease_id)
 
 
-def _outliving_lease(work: Work, repeatable: bool) -> tuple[Any, str]:
+def _work_despite_lost_lease(work: Work, repeatable: bool) -> tuple[Any, str]:
     """Carry on when Prefect interrupts the run because it cannot renew the deployment's lease.
 
     A server forgets its leases when it restarts. The interruption is a `CancelledError`, which
     otherwise only the flow's timeout raises. It comes once, and the stores know what is done.
     """
-    context, started = FlowRunContext.get(), time.monotonic()
+    context = FlowRunContext.get()
+    started = time.monotonic()
     assert context and context.flow  # noqa: PT018
     run = server.this_run()
     remote = not isinstance(context.task_runner, ThreadPoolTaskRunner)
@@ -99,7 +108,7 @@ def _outliving_lease(work: Work, repeatable: bool) -> tuple[Any, str]:
         return work(setting)
     except asyncio.CancelledError:
         timeout = context.flow.timeout_seconds
-        timed_out = timeout and time.monotonic() - started > timeout - 1  # its clock began earlier
+        timed_out = timeout and time.monotonic() - started > timeout - _TIMEOUT_HEAD_START_SECONDS
         if timed_out or not (repeatable and _holds_lease()):
             raise
     get_run_logger().warning("Prefect lost this run's lease. The run carries on with what is left.")

@@ -18,6 +18,7 @@ from prefect_builders.errors import Cancelled
 from prefect_builders.flows import server
 
 LOG_SECONDS = 30.0
+_BUILDERS_AT_USUAL_LOG_RATE = 10
 
 display: ContextVar[Display | None] = ContextVar("display", default=None)
 """Set it to be told the builder's name, the work done and the work in all, as a run goes on."""
@@ -28,7 +29,9 @@ _monitored: set[Run] = set()
 @contextmanager
 def monitoring(run: Run) -> Iterator[None]:
     """Keep the terminal's bar, the UI's bar and the logs up with a run that has been planned."""
-    bar, show, logger = _ProgressBar(run), display.get(), get_run_logger()
+    bar = _ProgressBar(run)
+    show = display.get()
+    logger = get_run_logger()
 
     def draw() -> None:
         done, total = run.progress()
@@ -42,17 +45,16 @@ def monitoring(run: Run) -> Iterator[None]:
 
     def log() -> None:
         logger.info(
-            "%s: %s, %s built.", run.name, in_words(*run.progress()), f"{run.built_so_far():,}"
+            "%s: %s, %s built.", run.name, _in_words(*run.progress()), f"{run.built_so_far():,}"
         )
 
     logger.info("The plan for %s: %s.", run.name, run.outline())
     _monitored.add(run)
     try:
-        # Builders that run side by side take turns, so that the rate of requests stays the same.
         with (
             server.repeating(draw, lambda: DISPLAY_SECONDS),
-            server.repeating(poll, lambda: server.POLL_SECONDS * max(len(_monitored), 1)),
-            server.repeating(log, lambda: LOG_SECONDS * max(len(_monitored) / 10, 1)),
+            server.repeating(poll, _seconds_between_polls),
+            server.repeating(log, _seconds_between_logs),
         ):
             yield
     except BaseException as error:
@@ -67,31 +69,51 @@ def monitoring(run: Run) -> Iterator[None]:
     server.save("the progress bar", lambda client: bar.update(client, finished=True))
 
 
-def in_words(done: int, total: int | None) -> str:
+def _seconds_between_polls() -> float:
+    """Return a pause that keeps the rate of requests the same for any number of builders."""
+    return server.POLL_SECONDS * max(len(_monitored), 1)
+
+
+def _seconds_between_logs() -> float:
+    return LOG_SECONDS * max(len(_monitored) / _BUILDERS_AT_USUAL_LOG_RATE, 1)
+
+
+def _in_words(done: int, total: int | None) -> str:
     return f"{done:,} of {total:,} done" if total else f"{done:,} done"
 
 
 class _ProgressBar:
-    """The progress artifact."""
+    """The artifact that shows a run's progress in the UI."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._lock = run, threading.Lock()
-        self._id: UUID | None = None
-        self._shown: tuple[int, int | None] = (0, 0)
+        self._run = run
+        self._lock = threading.Lock()
+        self._artifact_id: UUID | None = None
+        self._shown_done = 0
+        self._shown_total: int | None = 0
 
     def update(self, client: SyncPrefectClient, finished: bool = False) -> None:
+        """Save the progress, if there is any and it has changed."""
         with self._lock:
             done, total = self._run.progress()
-            total = total or self._shown[1] or (done if finished else None)
-            if not (total or done) or (done, total) == self._shown:
+            total = total or self._shown_total or None
+            if finished and not total:
+                total = done
+            unchanged = done == self._shown_done and total == self._shown_total
+            if unchanged or not (total or done):
                 return
-            percent, words = min(100 * done / total, 100.0) if total else 0.0, in_words(done, total)
-            if self._id:
-                client.update_artifact(self._id, ArtifactUpdate(data=percent, description=words))
-            else:
-                run = server.this_run().id
-                bar = ArtifactCreate(
-                    type="progress", data=percent, description=words, flow_run_id=run
-                )
-                self._id = client.create_artifact(bar).id
-            self._shown = done, total
+            percent = min(100 * done / total, 100.0) if total else 0.0
+            self._save(client, percent, _in_words(done, total))
+            self._shown_done = done
+            self._shown_total = total
+
+    def _save(self, client: SyncPrefectClient, percent: float, words: str) -> None:
+        if self._artifact_id:
+            update = ArtifactUpdate(data=percent, description=words)
+            client.update_artifact(self._artifact_id, update)
+        else:
+            run_id = server.this_run().id
+            bar = ArtifactCreate(
+                type="progress", data=percent, description=words, flow_run_id=run_id
+            )
+            self._artifact_id = client.create_artifact(bar).id

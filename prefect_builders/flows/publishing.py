@@ -36,6 +36,7 @@ def publish(
 
 
 def _outcome(report: Report) -> str:
+    """Return the few words that the summary's card shows."""
     words = [f"{report.built:,} built"]
     if failed := report.failed + report.failed_earlier:
         words.append(f"{failed:,} failed")

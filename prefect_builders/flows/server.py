@@ -6,6 +6,7 @@ and we wait for them only while the server answers at all.
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,57 +28,74 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 10.0
 """A server that has been silent for this long counts as lost, until it answers again."""
 POLL_SECONDS = 3.0
+_QUICK_CHECK_SECONDS = 1.0
+_WAIT_STEP_SECONDS = 0.5
 
 
 class _Health:
+    """Tracks whether one server answers. It asks the server at most once in `POLL_SECONDS`."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._silent_since: float | None = None
-        self._asked = -POLL_SECONDS
+        self._last_asked = -math.inf
 
     def is_lost(self) -> bool:
         with self._lock:
-            if (now := time.monotonic()) - self._asked >= POLL_SECONDS:
-                # Having waited once, do not wait as long for each further request.
-                answers = _answers(1.0 if self._long_silent() else PATIENCE_SECONDS)
-                self._silent_since = None if answers else self._silent_since or now
-                self._asked = time.monotonic()
-            return self._long_silent()
+            if time.monotonic() - self._last_asked >= POLL_SECONDS:
+                self._ask()
+            return self._is_long_silent()
 
-    def _long_silent(self) -> bool:
+    def _ask(self) -> None:
+        asked_at = time.monotonic()
+        # Having waited once, do not wait as long for each further request.
+        timeout = _QUICK_CHECK_SECONDS if self._is_long_silent() else PATIENCE_SECONDS
+        if _answers(timeout):
+            self._silent_since = None
+        elif self._silent_since is None:
+            self._silent_since = asked_at
+        self._last_asked = time.monotonic()
+
+    def _is_long_silent(self) -> bool:
         since = self._silent_since
         return since is not None and time.monotonic() - since >= PATIENCE_SECONDS
 
 
 @cache
 def _health_of(url: str | None) -> _Health:
+    """Return the one `_Health` that this process keeps for the server at this address."""
     return _Health()
 
 
 def _answers(timeout: float) -> bool:
+    """Whether the server answers a health check, with no retry, within the timeout."""
     with (
         temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
         get_client({"timeout": timeout}, sync_client=True) as client,
     ):
         error = client.api_healthcheck()
     # A proxy answers for a dead server with a status of 500 or more.
-    return not error or (isinstance(error, HTTPStatusError) and error.response.status_code < 500)
+    return not error or (isinstance(error, HTTPStatusError) and not error.response.is_server_error)
 
 
 def is_lost() -> bool:
+    """Whether the configured server has been silent for `PATIENCE_SECONDS`."""
     return _health_of(get_current_settings().api.url).is_lost()
 
 
 def wait_unless_lost(event: threading.Event) -> bool:
-    """Wait for something that needs the server. False if the server is lost first."""
-    while not event.wait(0.5):
+    """Wait for an event that needs the server. Return False if the server is lost first."""
+    while not event.wait(_WAIT_STEP_SECONDS):
         if is_lost():
             return event.is_set()
     return True
 
 
 def in_background(call: Callable[[], T], ended: threading.Event | None = None) -> Future[T]:
-    """Call it in a thread that shares this one's run, and that does not keep the process alive."""
+    """Make a call in a thread that shares this flow run, and set `ended` when it is over.
+
+    The thread does not keep the process alive.
+    """
     future = Future[T]()
 
     def run() -> None:
@@ -92,26 +110,31 @@ def in_background(call: Callable[[], T], ended: threading.Event | None = None) -
     return future
 
 
-def save(what: str, requests: Callable[[SyncPrefectClient], object]) -> None:
-    """Make requests that the build can do without. If they fail, that is only logged."""
+def save(what: str, requests: Callable[[SyncPrefectClient], T]) -> T | None:
+    """Make requests that the build can do without. If they fail, log that and return None."""
 
-    def call() -> None:
+    def call() -> T:
         with get_client(sync_client=True) as client:
-            requests(client)
+            return requests(client)
 
-    future = in_background(call, ended := threading.Event())
+    ended = threading.Event()
+    future = in_background(call, ended)
     if not wait_unless_lost(ended):
         get_run_logger().info("Prefect does not answer, so %s was not saved.", what)
-        return
+        return None
     try:
-        future.result()
+        return future.result()
     except (HTTPError, ObjectNotFound) as error:
         get_run_logger().warning("Prefect could not save %s: %s", what, error)
+        return None
 
 
 @contextmanager
 def repeating(action: Callable[[], object], pause: Callable[[], float]) -> Iterator[None]:
-    """Do something over and over in a thread, which is not waited for at the end."""
+    """Repeat an action in a thread, `pause()` seconds apart, until the block ends.
+
+    The end of the block does not wait for an action that is in progress.
+    """
     stopped = threading.Event()
 
     def repeat() -> None:
@@ -128,19 +151,20 @@ def repeating(action: Callable[[], object], pause: Callable[[], float]) -> Itera
 
 
 def this_run() -> FlowRun:
+    """Return the flow run in progress, as it was when it started."""
     context = FlowRunContext.get()
     assert context and context.flow_run, "builds are called from a flow"  # noqa: PT018
     return context.flow_run
 
 
 def run_client() -> SyncPrefectClient:
-    """The client of the flow run in progress, which keeps its connection open."""
+    """Return the client of the flow run in progress, which keeps its connection open."""
     context = FlowRunContext.get()
     assert context and isinstance(context.client, SyncPrefectClient)  # noqa: PT018
     return context.client
 
 
 def is_cancelled() -> bool:
-    """A deployment's runner signals its flow, but nothing tells a flow started by hand."""
+    """Ask the server whether this run was cancelled. No signal reaches a run started by hand."""
     state = run_client().read_flow_run(this_run().id).state
     return bool(state and (state.is_cancelling() or state.is_cancelled()))

@@ -7,7 +7,6 @@ module only shows a verdict. `engine/inspection/verdict.py` decides it.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import threading
 from collections.abc import Iterable, Sequence
@@ -27,7 +26,7 @@ from prefect_builders.engine.inspection.verdict import FRESH, Status, problems_o
 from prefect_builders.errors import BuildersError
 from prefect_builders.flows import server
 from prefect_builders.flows.description import collection_name
-from prefect_builders.flows.markdown import name_on_card, slug, table, text
+from prefect_builders.flows.markdown import name_on_card, short_digest, slug, table, text
 from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.stores.maggma.adapter import as_store
@@ -40,10 +39,13 @@ HOW_TO_CHECK = (
 ARTIFACTS_IN_A_REQUEST = 200
 _ROW_FORMATS = ("1", "2")
 """A builder's key in the metadata is a format, a colon and its name. The last one is written."""
-_TARGET, _COLLECTION = "target", "collection"
-_LONGEST_VALUE = 500  # Prefect cuts a value of the metadata there
+_TARGET = "target"
+_COLLECTION = "collection"
+_LONGEST_PROBLEM = 2_000
+_LONGEST_NAME_IN_KEY = 100
+_LONGEST_VERDICT = 250  # Prefect cuts a value of the metadata, which is a whole row, at 500
 _posting = threading.Lock()
-"""A notice that waited for the server must not land on top of a later one."""
+"""This lock keeps a notice that waited for the server from overwriting a later one."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,12 @@ class Notice:
 
     @classmethod
     def of(cls, status: Status, details: Sequence[str] = ()) -> Notice:
-        """The status's verdict, with the problems that need more words than the verdict has."""
-        spelt_out = [text(p.in_full, 2_000) for p in problems_of(status) if p.in_full != p.brief]
+        """Return the status's verdict, with the problems that need more words than it has."""
+        spelt_out = [
+            text(problem.in_full, _LONGEST_PROBLEM)
+            for problem in problems_of(status)
+            if problem.in_full != problem.brief
+        ]
         return cls(status.verdict, [*spelt_out, *details], status.as_of, status.last_built)
 
     @classmethod
@@ -113,7 +119,9 @@ def post_for_deployment(client: SyncPrefectClient, notice: Notice, run: FlowRun)
     assert run.deployment_id
     for key, own in _last_versions_by(client, run.deployment_id).items():
         rows = _rows_in(own)
-        builders = [name for name in rows if rows[name].deployment in ("", str(run.deployment_id))]
+        # A row of format 1 names no deployment, so it may be this one's.
+        own_rows = ("", str(run.deployment_id))
+        builders = [name for name, row in rows.items() if row.deployment in own_rows]
         names = own.metadata_ or {}
         latest = _latest(client, key)
         page = _Page(key, names.get(_TARGET, key), names.get(_COLLECTION, key), latest)
@@ -121,10 +129,13 @@ def post_for_deployment(client: SyncPrefectClient, notice: Notice, run: FlowRun)
 
 
 def links_to(targets: Iterable[Any]) -> str:
-    """A search for each target's page. Its whole key may be known only where the build runs."""
+    """Return a sentence that links to each target's page, for a deployment's description.
+
+    Each link is a search, because a page's whole key may be known only where the build runs.
+    """
     search = "../../artifacts?name="  # from a deployment's page, in whichever UI shows it
     links = dict.fromkeys(
-        f"[{text(collection_name(t))}]({search}{_start_of_key(t)})" for t in targets
+        f"[{text(collection_name(target))}]({search}{_start_of_key(target)})" for target in targets
     )
     return f"Is it fresh? See the status of {', '.join(links)}." if links else ""
 
@@ -132,6 +143,7 @@ def links_to(targets: Iterable[Any]) -> str:
 def _save(
     client: SyncPrefectClient, page: _Page, builders: list[str], notice: Notice, run: FlowRun
 ) -> None:
+    """Save a version of the page with the notice in these builders' rows, and the rest kept."""
     rows = _rows_in(page.latest)
     for builder in builders:
         rows[builder] = _updated(rows.get(builder), notice, run)
@@ -175,9 +187,10 @@ def _remove_other_cards(client: SyncPrefectClient, card: Artifact) -> None:
 
 
 def _updated(row: _Row | None, notice: Notice, run: FlowRun) -> _Row:
+    """Return the builder's row after the notice. Times that the notice lacks are kept."""
     row = replace(
-        row or _Row("", ""),
-        verdict=notice.verdict[: _LONGEST_VALUE // 2],
+        row or _Row(verdict="", as_of=""),
+        verdict=notice.verdict[:_LONGEST_VERDICT],
         as_of=_in_words(notice.as_of),
         deployment=str(run.deployment_id or "none"),
     )
@@ -202,6 +215,7 @@ def _in_words(time: datetime) -> str:
 
 
 def _rows_in(version: Artifact | ArtifactCollection | None) -> dict[str, _Row]:
+    """Return the rows in the metadata of a page's version, by the builder's name."""
     metadata = (version and version.metadata_) or {}
     rows = {}
     for key, value in metadata.items():
@@ -212,26 +226,29 @@ def _rows_in(version: Artifact | ArtifactCollection | None) -> dict[str, _Row]:
 
 
 def _start_of_key(target: Any) -> str:
-    return f"{KEY_START}{slug(collection_name(target))[:100]}-"
+    return f"{KEY_START}{slug(collection_name(target))[:_LONGEST_NAME_IN_KEY]}-"
 
 
 def _page_of(client: SyncPrefectClient, target: Any, run: FlowRun) -> _Page:
-    """The key ends in a digest of the address, as two databases may have a name in common."""
-    store, start = as_store(target), _start_of_key(target)
+    """Find a target's page. Its key ends in a digest, as two databases may share a name."""
+    store = as_store(target)
+    start = _start_of_key(target)
     try:
         address = store.name if type(store) is MemoryStore else store.identity
-        key = start + hashlib.sha256(ascii(address).encode()).hexdigest()[:8]
+        key = start + short_digest(address)
     except BuildersError:  # the address is a secret that cannot be read, which will fail the run
         key = _key_used_before(client, start, run.flow_id)
     return _Page(key, store.name, collection_name(target), _latest(client, key))
 
 
-def _key_used_before(client: SyncPrefectClient, start: str, flow: UUID) -> str:
+def _key_used_before(client: SyncPrefectClient, start: str, flow_id: UUID) -> str:
+    """Return the key of the page that this flow last wrote for a collection of the same name."""
     like: dict[str, Any] = {"key": {"like_": start}}
     for page in client.read_latest_artifacts(artifact_filter=ArtifactCollectionFilter(**like)):
-        same_name = page.key.rpartition("-")[0] == start[:-1]
-        run = client.read_flow_run(page.flow_run_id) if same_name and page.flow_run_id else None
-        if run and run.flow_id == flow:
+        name, _, _digest = page.key.rpartition("-")
+        if f"{name}-" != start or not page.flow_run_id:
+            continue
+        if client.read_flow_run(page.flow_run_id).flow_id == flow_id:
             return page.key
     return f"{start}unknown"
 
@@ -259,6 +276,6 @@ def _last_versions_by(client: SyncPrefectClient, deployment: UUID) -> dict[str, 
         for version in versions:
             if version.key and _rows_in(version):
                 found.setdefault(version.key, version)
-        if len(found) == known:
+        if len(found) == known:  # older runs will only have written the same pages
             break
     return found
