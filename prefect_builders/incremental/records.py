@@ -156,7 +156,7 @@ class Records:
         self._refuse_other_version(latest or self.before)
 
     def _refuse_other_version(self, latest: Manifest) -> None:
-        if latest.definition not in (self.before.definition, self.manifest.definition):
+        if latest.version not in (self.before.version, self.manifest.version):
             raise manifest.superseded(latest)
 
     def amend(self, change: Callable[[Manifest], Manifest]) -> Manifest:

@@ -177,7 +177,7 @@ class Round(TemplateRun):
         kept.seen = (records.target.store, records.before) if records.lasting else None
         kept.scans = kept.scans + 1 if reading.scan_because else 0
         # If a store has no feed, that has been said.
-        has_feeds = len(reading.places) > len(records.lineage.followed())
+        has_feeds = len(reading.feed_starts) > len(records.lineage.followed())
         if kept.scans == SCANS_TO_WARN and has_feeds:
             self.logger.warning("%s has slow rounds. It %s.", self.name, reading.method)
 

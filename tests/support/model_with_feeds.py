@@ -69,9 +69,9 @@ class FollowedProject(model.Project):
             return super().attempt(role, from_file, **options)
 
     def compare_plans(self, role):
-        def doubting(*arguments):
+        def comparing_all(*arguments):
             reading = read_feeds(*arguments)
-            reading.doubt("the model says so")
+            reading.compare_all("the model says so")
             return reading
 
         def counts(plan):
@@ -83,7 +83,7 @@ class FollowedProject(model.Project):
         with suppress(ConfigurationError):
             plan = builders[role].plan()
             self.endings["from feeds"] += plan.method.startswith("read the change feeds")
-            with mock.patch.object(planning, "read_feeds", doubting):
+            with mock.patch.object(planning, "read_feeds", comparing_all):
                 assert counts(plan) == counts(builders[role].plan()), (role, plan)
 
 

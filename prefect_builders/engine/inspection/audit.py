@@ -21,7 +21,7 @@ from prefect_builders.engine.protocol import stages_of
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.incremental import failures, marks
 from prefect_builders.incremental.failures import FailureLog
-from prefect_builders.incremental.planner.findings import Status, Work
+from prefect_builders.incremental.planner.findings import Work, WorkFlag
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.streams import side_by_side
@@ -30,7 +30,7 @@ from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 PAGE = 200  # items whose whole documents are held at once
-_NEW = int(Status.NEW)
+_NEW = int(WorkFlag.NEW)
 
 Wanted = tuple[Any, Any, bool]
 """An item's key, its hint, and whether a build makes it. If not, the target should lack it."""

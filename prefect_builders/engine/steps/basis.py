@@ -96,4 +96,4 @@ def _recorded_beside(target: Any) -> list[str]:
 
 
 def _digest_of(record: manifest.Manifest) -> str:
-    return digest([record.owner, *record.definition])
+    return digest([record.owner, *record.version])

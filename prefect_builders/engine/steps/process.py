@@ -26,7 +26,7 @@ from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_s
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TRIAL_ITEMS
 from prefect_builders.errors import Cancelled, ConfigurationError
-from prefect_builders.incremental.planner.findings import Status
+from prefect_builders.incremental.planner.findings import WorkFlag
 from prefect_builders.incremental.records import whole_fingerprint
 from prefect_builders.pages import pages
 from prefect_builders.workers import Budget, cores
@@ -113,7 +113,7 @@ def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[O
 
 def _overtaken(stage: Any, spec: TemplateSpec) -> bool:
     """Whether another run has built an item that was new when the chunk was planned."""
-    new = (key for key, status, _ in spec.work if status & Status.NEW.value)
+    new = (key for key, status, _ in spec.work if status & WorkFlag.NEW.value)
     with closing(stage.build_target()) as target:
         target.owner = spec.tag.owner
         return any(any(target.tags(keys)) for keys in pages(new))
@@ -121,7 +121,7 @@ def _overtaken(stage: Any, spec: TemplateSpec) -> bool:
 
 def _repeated(spec: TemplateSpec) -> TemplateSpec:
     """By now any of its items may have a document, or an entry in the failure log."""
-    logged, new = Status.LOGGED.value, Status.NEW.value
+    logged, new = WorkFlag.LOGGED.value, WorkFlag.NEW.value
     work = [(key, status & ~new | logged, hint) for key, status, hint in spec.work]
     return replace(spec, work=work, may_be_repeated=True)
 

@@ -34,7 +34,7 @@ _OF_ONE_PROCESS = (ExitStack, Iterator, Pool, LoadedBuilder, Decision)
 def save_state(run: TemplateRun, values: StepLedger) -> None:
     records, spools = run.plan.records, dict[int, list[Any]]()
     names = {id(value): name for name, value in _live(run, records).items()}
-    feeds = {id(place.feed): place.store.identity for place in run.plan.reading.places}
+    feeds = {id(place.feed): place.store.identity for place in run.plan.reading.feed_starts}
 
     def reference(value: Any) -> Any:
         if id(value) in names:

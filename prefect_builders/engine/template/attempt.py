@@ -16,7 +16,7 @@ from prefect_builders.engine.template.messages import Assignment, Progress, Temp
 from prefect_builders.errors import TerminalError, WorkerLost
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
-from prefect_builders.incremental.planner.findings import Status
+from prefect_builders.incremental.planner.findings import WorkFlag
 from prefect_builders.workers import Supervision, Worker
 
 
@@ -110,7 +110,7 @@ class TemplateAttempt(Attempt[TemplateSpec]):
             del self._untried[position]
         self._postponed.update(progress.postponed)
         work = (self.spec.work[position] for position in progress.vanished)
-        self._vanished += [key for key, status, _ in work if not status & Status.NEW]
+        self._vanished += [key for key, status, _ in work if not status & WorkFlag.NEW]
         self._witnesses += [self.spec.work[position][0] for position in progress.witnesses]
         self.count(progress.counts)
 

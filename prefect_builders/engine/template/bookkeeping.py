@@ -105,7 +105,7 @@ def settle_standing_orphans(plan: Planned) -> Counts:
 def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: int) -> Document:
     """The checkpoint to store after a run that built or logged every item that it planned."""
     records, findings, reading = plan.records, plan.findings, plan.reading
-    if not reading.places:
+    if not reading.feed_starts:
         return {}
     if reading.scan_because:  # Made only now, since an index is quicker to build than to keep up.
         records.target.prepare_to_follow()

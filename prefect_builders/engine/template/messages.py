@@ -29,7 +29,7 @@ class TemplateSpec(ChunkSpec):
         How many items, at the start of `work`, are tried first. If all fail, the chunk stops.
     vanished, witnesses : tuple
         As in `Outcome`, from earlier attempts.
-    definition : tuple
+    version : tuple
         That of the builder's manifest. The chunk stops once the stored one differs.
     input_sizes : mapping
         By the role of each input that items can outlive: its documents when the run was planned,
@@ -56,7 +56,7 @@ class TemplateSpec(ChunkSpec):
     trial: int = 0
     vanished: tuple[Any, ...] = field(default=(), repr=False)
     witnesses: tuple[Any, ...] = field(default=(), repr=False)
-    definition: Sequence[Any] = ()
+    version: Sequence[Any] = ()
     input_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     moment: Any = None
     shared_target: bool = False

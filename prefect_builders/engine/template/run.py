@@ -29,7 +29,7 @@ from prefect_builders.incremental.manifest.record import Manifest, superseded
 from prefect_builders.incremental.manifest.shown_values import shown_values
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner import input_sizes
-from prefect_builders.incremental.planner.findings import Status, Work
+from prefect_builders.incremental.planner.findings import Work, WorkFlag
 from prefect_builders.incremental.reads.active_guard import Guard
 from prefect_builders.incremental.reads.guard import guarded_by
 from prefect_builders.incremental.reads.tracking import (
@@ -147,7 +147,7 @@ class TemplateRun(Run):
 
     def _check_plan(self) -> None:
         records = self.plan.records
-        is_edited = records.before.name and records.before.definition != records.manifest.definition
+        is_edited = records.before.name and records.before.version != records.manifest.version
         if is_edited and isinstance(self.options, FurtherPass):  # so the edit is another run's
             raise superseded(records.before)
         if refusal := self._removes_too_much() or self._shrinkage():
@@ -223,7 +223,7 @@ class TemplateRun(Run):
             tag=self.plan.tag,
             work=work,
             trial=len(trial),
-            definition=self.plan.records.manifest.definition,
+            version=self.plan.records.manifest.version,
             input_sizes=self._sizes_to_hold(),
             moment=self._moment,
             shared_target=self.plan.records.target.shared,
@@ -243,7 +243,7 @@ class TemplateRun(Run):
         enough = max(TRIAL_FROM, findings.unchanged, self._failures_allowed + 1)
         if self.counts.built or findings.fresh < enough:
             return set()
-        failed_before = Status.FAILED_BEFORE.value
+        failed_before = WorkFlag.FAILED_BEFORE.value
         fresh = [at for at, item in enumerate(work) if not item[1] & failed_before]
         count = min(max(LEAST_TRIAL_ITEMS, TRIAL_ITEMS // self._chunk_count), len(fresh))
         return {fresh[len(fresh) * n // count] for n in range(count)}
@@ -362,7 +362,7 @@ class TemplateRun(Run):
 
         def with_this_run(latest: Manifest) -> Manifest:
             # Another version's record stays as it is, but for the news of this run.
-            saved = record if latest.definition == record.definition else latest
+            saved = record if latest.version == record.version else latest
             return replace(
                 saved,
                 writer=latest.writer,

@@ -32,9 +32,9 @@ class WriteGuard:
 
     def check(self, items: int) -> None:
         """Raise if the results of so many items must not be written."""
-        if self._spec.definition:
+        if self._spec.version:
             latest, _ = manifest.stored_manifest(self._manifests, self._spec.tag.owner)
-            if latest and latest.definition != tuple(self._spec.definition):
+            if latest and latest.version != tuple(self._spec.version):
                 raise manifest.superseded(latest)
         for followed in self._inputs:
             if followed.role in self._spec.input_sizes:

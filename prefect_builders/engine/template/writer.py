@@ -25,7 +25,7 @@ from prefect_builders.incremental.encoded import digest_of, with_digest
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.marks import State
-from prefect_builders.incremental.planner.findings import Status
+from prefect_builders.incremental.planner.findings import WorkFlag
 from prefect_builders.incremental.target.keyed import Output
 from prefect_builders.incremental.target.orphans import OrphanPolicy
 from prefect_builders.incremental.target.unique_values import (
@@ -37,7 +37,7 @@ from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refus
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.workers.faults import headline
 
-_NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, Status)
+_NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, WorkFlag)
 _failure, _output, _position, _rows = map(attrgetter, ["failure", "output", "position", "rows"])
 
 

@@ -51,7 +51,7 @@ class ContentComparison:
         pairs = candidates.pairs
         if candidates.by_content:
             pairs = self._with_older_marks_examined(pairs)
-        if reading.doubt_because or reading.doubted or reading.explains_sources:
+        if reading.compare_all_because or reading.content_keys or reading.explains_sources:
             pairs = self._corrected(pairs)
         return candidates._replace(pairs=pairs)
 
@@ -97,7 +97,10 @@ class ContentComparison:
         ]
 
     def _corrected(self, pairs: Iterator[Candidate]) -> Iterator[Candidate]:
-        everything, doubted = bool(self._reading.doubt_because), self._reading.doubted
+        everything, content_keys = (
+            bool(self._reading.compare_all_because),
+            self._reading.content_keys,
+        )
         explained = self._reading.explains_sources
         page: list[tuple[Expected, Stored]] = []
         for wants, has in pairs:
@@ -105,7 +108,9 @@ class ContentComparison:
                 yield wants, has
             elif not has or has[2] == "" or (has[1] is None and type(has[2]) is str):
                 yield wants, self._if_damaged(wants[0], has) if explained else has
-            elif (everything or order_key(wants[0]) in doubted) and self._seems_current(wants, has):
+            elif (everything or order_key(wants[0]) in content_keys) and self._seems_current(
+                wants, has
+            ):
                 page.append((wants, has))
                 if len(page) == limits.KEYS_PER_PAGE:
                     yield from self._examined(page)

@@ -27,7 +27,7 @@ CHANGES_PER_ITEM = 1 / 3
 LEAST_SECONDS, SECONDS_PER_ITEM = 0.2, 30e-6
 
 
-class Place(NamedTuple):
+class FeedStart(NamedTuple):
     """Where one store's feed stood when the run began."""
 
     role: str
@@ -43,13 +43,13 @@ class FeedReading:
 
     Attributes
     ----------
-    touched, doubted
+    touched, content_keys
         The items that changes in the followed stores concern, and those to compare by content.
     window : bytes
         As in `Checkpoint`, for this run.
     scan_because : str
         Why the candidates come from a scan. Empty if they are `touched` and the failed items.
-    doubt_because : str
+    compare_all_because : str
         Why every item is compared by content, if it is.
     feedless : bool
         Whether a source or the target has no feed, so that only their content shows every edit.
@@ -66,15 +66,15 @@ class FeedReading:
 
     basis: str
     before: Checkpoint | None
-    places: list[Place] = field(default_factory=list)
+    feed_starts: list[FeedStart] = field(default_factory=list)
     changed: dict[str, int] = field(default_factory=dict)
     feedless: bool = False
     by_content: bool = False
     touched: dict[Any, Any] = field(default_factory=dict)
-    doubted: dict[Any, Any] = field(default_factory=dict)
+    content_keys: dict[Any, Any] = field(default_factory=dict)
     window: bytes = b""
     scan_because: str = ""
-    doubt_because: str = ""
+    compare_all_because: str = ""
     lost: bool = False
     explains_sources: bool = True
 
@@ -90,8 +90,8 @@ class FeedReading:
     @property
     def method(self) -> str:
         """The way that planning took, and why, in words for users."""
-        if self.doubt_because:
-            return f"compared everything by content, because {self.doubt_because}"
+        if self.compare_all_because:
+            return f"compared everything by content, because {self.compare_all_because}"
         if self.by_content:
             return f"scanned by content, because {self.scan_because}"
         if self.scan_because:
@@ -103,8 +103,8 @@ class FeedReading:
         self.scan_because = self.scan_because or because
         self.explains_sources &= sources_known
 
-    def doubt(self, because: str, *, sources_known: bool = False) -> None:
-        self.doubt_because = self.doubt_because or because
+    def compare_all(self, because: str, *, sources_known: bool = False) -> None:
+        self.compare_all_because = self.compare_all_because or because
         self.scan(because, sources_known=sources_known)
 
 
@@ -118,9 +118,9 @@ def read_feeds(records: Records, options: PlanOptions, at_one_moment: bool = Fal
     before_the_moment = _fix_the_moment(lineage) if at_one_moment and lineage.forms_groups else None
     reading = _read_all(records, options)
     if before_the_moment:  # later changes do not show at that moment, so the next run needs them
-        reading.places = [
+        reading.feed_starts = [
             place._replace(position=before_the_moment) if place.role == source_role(0) else place
-            for place in reading.places
+            for place in reading.feed_starts
         ]
     dates_will_do = records.builder.compare_content is False or lineage.revision_is_content
     reading.by_content = records.by_content or (reading.feedless and not dates_will_do)
@@ -144,7 +144,7 @@ def changed_while_planning(records: Records, reading: FeedReading) -> bool:
     lineage = records.lineage
     if reading.scan_because or not lineage.forms_groups or lineage.sources[0].moment:
         return False
-    place = next(place for place in reading.places if place.role == source_role(0))
+    place = next(place for place in reading.feed_starts if place.role == source_role(0))
     changes = place.feed.read(place.position, 0, reading.seconds)
     return not (isinstance(changes, Changes) and changes.complete and not changes.ids)
 
@@ -172,7 +172,7 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
         if ids := _read(reading, f"target {number}", store, is_target=True):
             because = f"{store.name} was written by something other than a finished run"
             reading.scan(because, sources_known=True)
-            reading.doubted |= _by_order(records.target.keys_of_ids(store, ids))
+            reading.content_keys |= _by_order(records.target.keys_of_ids(store, ids))
     _check_basis(records, reading, followed, options)
     _trace_window(records, reading, followed)
     _add_expired(records, reading)
@@ -188,22 +188,24 @@ def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> lis
         return []
     position, answer = before and before.position(role, store.identity), None
     if not position:
-        reading.doubt(f"no run has left a position in the change feed of {store.name}")
-    elif reading.explains_sources or not reading.doubt_because:
+        reading.compare_all(f"no run has left a position in the change feed of {store.name}")
+    elif reading.explains_sources or not reading.compare_all_because:
         items = reading.tally.items if reading.tally else 0
         limit = min(max(limits.LEAST_CHANGES, int(items * CHANGES_PER_ITEM)), limits.MOST_CHANGES)
         answer = feed.read(position, limit, reading.seconds)
     if isinstance(answer, Changes) and answer.complete:
-        reading.places.append(Place(role, store, feed, answer.position, is_target))
+        reading.feed_starts.append(FeedStart(role, store, feed, answer.position, is_target))
         reading.changed[role] = len(answer.ids)
         return answer.ids
     if isinstance(answer, PositionLost):
         reading.lost = True
-        reading.doubt(f"the position in the change feed of {store.name} is lost: {answer.reason}")
+        reading.compare_all(
+            f"the position in the change feed of {store.name} is lost: {answer.reason}"
+        )
     elif answer:
         because = f"the change feed of {store.name} would take longer"
-        reading.doubt(because, sources_known=is_target)
-    reading.places.append(Place(role, store, feed, feed.now(), is_target))
+        reading.compare_all(because, sources_known=is_target)
+    reading.feed_starts.append(FeedStart(role, store, feed, feed.now(), is_target))
     return []
 
 
@@ -219,9 +221,11 @@ def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list
             if len(linked) > limits.MOST_CHANGES:  # as when one product is in a million orders
                 break
         reading.touched |= keys | linked
-        reading.doubted |= keys | linked if touched.links_by_content else keys
+        reading.content_keys |= keys | linked if touched.links_by_content else keys
         if len(reading.touched) > limits.MOST_CHANGES:
-            reading.doubt(f"the changes in {followed.store.name} concern too many items to list")
+            reading.compare_all(
+                f"the changes in {followed.store.name} concern too many items to list"
+            )
             return
 
 
@@ -259,7 +263,7 @@ def _check_basis(
 ) -> None:
     """Note what else can make items stale, or the counts wrong, without a change in any feed."""
     before, tally = reading.before, reading.tally
-    if not (before and reading.places):
+    if not (before and reading.feed_starts):
         return
     if before.basis != reading.basis or records.by_content:
         reading.scan("the builder or its query has changed")
@@ -268,7 +272,7 @@ def _check_basis(
     if options.full or options.query or options.take_over:
         reading.scan("the run is a full rebuild, has a query, or takes over", sources_known=True)
     if (logged := records.failure_log.count()) < before.logged:
-        reading.doubt("the failure log has lost entries")
+        reading.compare_all("the failure log has lost entries")
     elif logged > before.logged:
         reading.scan("a run that did not finish has recorded failures")
     if not tally:

@@ -17,11 +17,11 @@ from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
 from prefect_builders.incremental.changes.feed_reading import (
     SECONDS_PER_ITEM,
     FeedReading,
-    Place,
+    FeedStart,
 )
 from prefect_builders.incremental.encoded import digest_of, mark_of
 from prefect_builders.incremental.marks import State, Tag
-from prefect_builders.incremental.planner.findings import Findings, Status
+from prefect_builders.incremental.planner.findings import Findings, WorkFlag
 from prefect_builders.incremental.records import Records
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.encoding import from_bson
@@ -40,7 +40,7 @@ class OwnWrites:
         self._writes = len(findings.work) + len(findings.kept)
         self._writes += len(findings.relinked) + len(findings.unsettled)
         self._seconds = reading.seconds + 2 * SECONDS_PER_ITEM * self._writes
-        self._places = [place for place in reading.places if place.is_target]
+        self._places = [place for place in reading.feed_starts if place.is_target]
         self._wrote_everything = self._writes > limits.MANY_WRITES and not findings.unchanged
         # A feed names a deleted document by an `_id` that can no longer be looked up.
         self._leftovers: dict[Any, Any] = {}
@@ -48,7 +48,7 @@ class OwnWrites:
         if self._places and self._writes <= limits.MOST_CHANGES and not self._wrote_everything:
             self._leftovers = self._keys_by_id(findings.unsettled)
             if not self._target.keyed_by_item:
-                again = (key for key, status, _ in findings.work if not status & Status.NEW.value)
+                again = (key for key, status, _ in findings.work if not status & WorkFlag.NEW.value)
                 self._replaced = self._keys_by_id(again)
 
     def _keys_by_id(self, keys: Iterable[Any]) -> dict[Any, Any]:
@@ -58,13 +58,13 @@ class OwnWrites:
     def checkpoint(self, tally: Tally | None, logged: int) -> Checkpoint | None:
         """For a run that has built or logged all it planned. None if a store lost its history."""
         reading = self._reading
-        positions = {place.role: place.position for place in reading.places}
+        positions = {place.role: place.position for place in reading.feed_starts}
         if self._wrote_everything and self._places and tally:
             positions |= self._after_sweep(tally.items - logged)
         elif 0 < self._writes <= limits.MOST_CHANGES:
             positions |= {place.role: self._after_own_changes(place) for place in self._places}
         stored = []
-        for role, store, feed, first, is_target in reading.places:
+        for role, store, feed, first, is_target in reading.feed_starts:
             if self._writes > limits.MANY_WRITES and not is_target:
                 # Or the next run would have to pass over those writes in a shared oplog.
                 answer = feed.read(positions[role], 0, self._seconds)
@@ -84,7 +84,7 @@ class OwnWrites:
     def _is_own(self, text: str) -> bool:
         return bool(text) and marks.parse_tag(text).attempt == self._attempt
 
-    def _after_own_changes(self, place: Place) -> Position:
+    def _after_own_changes(self, place: FeedStart) -> Position:
         """The feed's present position if all changes were this run's, or else the earlier one."""
         changes = place.feed.read(place.position, limits.MOST_CHANGES, self._seconds)
         if not (isinstance(changes, Changes) and changes.complete):

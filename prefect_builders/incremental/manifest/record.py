@@ -142,7 +142,7 @@ class Manifest:
         return repr(self.given_name) if self.name else "a builder whose name was not recorded"
 
     @property
-    def definition(self) -> tuple[str, str, int]:
+    def version(self) -> tuple[str, str, int]:
         """It differs once a run has had other code, sources or queries, even if that is undone."""
         return self.fingerprint, self.scope_digest, self.edits
 

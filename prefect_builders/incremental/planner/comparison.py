@@ -19,14 +19,14 @@ from prefect_builders.incremental.failures import Failure, as_failure
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason
-from prefect_builders.incremental.planner.findings import Findings, Status
+from prefect_builders.incremental.planner.findings import Findings, WorkFlag
 from prefect_builders.incremental.planner.foreign import ForeignDocuments
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.stores.documents.values import Document
 
 NO_DETAILS = "it failed in an earlier run"
-_NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, Status)
+_NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, WorkFlag)
 
 
 class Comparison:

@@ -17,7 +17,7 @@ SAMPLES = 5
 FAILURES_KEPT = 50
 
 
-class Status(IntFlag):
+class WorkFlag(IntFlag):
     """What the plan knows about an item to build."""
 
     NEW = 1
@@ -31,7 +31,7 @@ class Status(IntFlag):
 
 
 Work = tuple[Any, int, Any]
-"""A key to build, its `Status`, and its hint."""
+"""A key to build, its `WorkFlag`, and its hint."""
 
 
 class Findings:

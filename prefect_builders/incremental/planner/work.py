@@ -13,7 +13,7 @@ from prefect_builders.incremental.changes.feed_reading import FeedReading
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.plan import Plan, Reason
 from prefect_builders.incremental.planner.comparison import Comparison
-from prefect_builders.incremental.planner.findings import Findings, Status
+from prefect_builders.incremental.planner.findings import Findings, WorkFlag
 from prefect_builders.incremental.planner.foreign import ForeignDocuments
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
@@ -43,7 +43,7 @@ def find_work(
             if _has_other_keys(records, options):
                 findings.start_over = True
                 for wants in lineage.expected_keys():
-                    comparison.build(wants, Reason.BUILDER_CHANGED, int(Status.NEW))
+                    comparison.build(wants, Reason.BUILDER_CHANGED, int(WorkFlag.NEW))
             else:
                 if reading.scan_because:
                     candidates = changes.scan(records, options.query, reading.by_content)
