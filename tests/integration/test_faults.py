@@ -228,7 +228,8 @@ def test_retrying_a_run_does_only_its_failed_chunk(mongo, calls, kind, by):
         report = flow(retry_failed=True)
     assert (report.built, target.count()) == (4, 12)
     assert calls.counts() == {"tried": 2, "written": 3, "finalize": 1}
-    assert mongo("target._runs", key="entry").count() == 1
+    left = mongo("target._runs", key="entry").distinct("entry")
+    assert len([entry for entry in left if not entry.endswith("/value/note")]) == 1
 
 
 def test_old_ledger_entries_are_pruned():
@@ -283,8 +284,10 @@ def test_two_runs_at_once_duplicate_nothing(mongo, calls):
             return super().unary_function(item)
 
     with ThreadPoolExecutor() as threads:
-        runs = [threads.submit(Meeting(*pairs[n], multiplier=n + 2).run) for n in (0, 1)]
-    assert sorted(run.result().ok for run in runs) == [False, True]  # the later code stands
+        earlier = threads.submit(Meeting(*pairs[0], multiplier=2).run)
+        wait_for(lambda: calls.counts()["here"])
+        later = threads.submit(Meeting(*pairs[1], multiplier=3).run)
+    assert (earlier.result().ok, later.result().ok) == (False, True)  # the later code stands
     assert pairs[2][1].count() == 3000
     Meeting(*pairs[2], multiplier=3).run()
     assert column(pairs[2][1], "a") == {k: 3 * k + 3 for k in range(3000)}

@@ -141,7 +141,10 @@ def forbid_scans(monkeypatch, case):
         monkeypatch.setattr(type(store), "columns", refusing)
 
 
-def test_every_kind_of_change_to_a_source(case, monkeypatch):
+@pytest.mark.parametrize("deleting", [None, False])
+def test_every_kind_of_change_to_a_source(case, monkeypatch, deleting):
+    case.options["delete_orphans"] = deleting
+    case.builder.run()  # another policy for orphans takes one scan
     forbid_scans(monkeypatch, case)
     assert case.run().built == 0
     case.edit(4, a=50)
@@ -157,14 +160,27 @@ def test_every_kind_of_change_to_a_source(case, monkeypatch):
     orphans = case.run().orphans
     marked = case.target.count({"_build.tag": {"$regex": ":orphan$"}})
     assert case.run().orphans == orphans
-    assert bool(orphans) == bool(marked) == (case.kind != "mapreduce")
+    assert bool(orphans) == bool(marked) == (deleting is False and case.kind != "mapreduce")
 
 
-def test_a_reload_rebuilds_nothing_and_a_later_delete_is_noticed(case):
+def test_a_reload_with_the_same_ids_rebuilds_nothing(case):
+    dump = list(case.source.query())
+    case.source.remove_docs({})
+    case.source.update(dump)
+    report = case.run()
+    assert (report.built, report.mapped, report.kept) == (0, 0, 0)
+    case.source.remove_docs({"k": 4})
+    case.run()
+
+
+def test_a_reload_with_new_ids_rebuilds_and_a_later_delete_is_noticed(case):
     case.source.remove_docs({})
     case.source.update([document(k) for k in range(9)])
     report = case.run()
-    assert (report.built, report.mapped, report.kept) == (0, 0, 0)
+    if case.kind == "mapreduce":
+        assert (report.mapped, report.built) == (9, 0)
+    else:
+        assert report.built == (3 if case.kind == "group" else 9)
     case.source.remove_docs({"k": 4})
     case.run()
 
@@ -274,8 +290,9 @@ def test_a_lost_failure_log_hides_nothing(copy):
 def test_a_restored_source_is_compared_by_content(kind, replicated, caplog):
     case = Case(kind, replicated)
     case.builder.run()
+    dump = list(case.source.query())
     case.source._collection.drop()
-    case.source.update([document(k, **({"a": 50} if k == 4 else {})) for k in range(9)])
+    case.source.update([doc | {"a": 50} if doc["k"] == 4 else doc for doc in dump])
     with caplog.at_level(logging.WARNING):
         assert case.run("by content, because the position").built == 1
     assert "dropped, renamed or restored" in caplog.text
@@ -296,18 +313,19 @@ def test_a_position_that_is_taken_right_after_a_reload_or_a_drop_holds(replicate
 
 
 @pytest.mark.parametrize("kind", ["map", "flat", "mapreduce"])
-def test_orphans_that_wait_for_a_green_run_cause_no_scan(kind, make):
+def test_a_failed_item_holds_back_no_removal_and_causes_no_scan(kind, make):
     case = Case(kind, make)
     case.options["delete_orphans"] = True
     case.builder.run()
     case.edit(4, a=-1)
     case.source.remove_docs({"k": 0})
-    for _ in range(2):
-        assert not case.builder.run().ok
+    for deleted in [int(kind != "mapreduce"), 0]:
+        report = case.builder.run()
+        assert (report.ok, report.deleted) == (False, deleted)
         assert case.builder.plan().method == f"{FROM_FEEDS}: 0 changed documents"
     case.edit(4, a=1)
     report = case.builder.run()
-    assert (report.ok, report.orphans, report.deleted) == (True, 0, int(kind != "mapreduce"))
+    assert (report.ok, report.orphans, report.deleted) == (True, 0, 0)
     assert case.target.count({"_build.orphaned": {"$ne": None}}) == 0
     assert case.run("").built == 0
 
@@ -343,15 +361,20 @@ def test_a_query_that_depends_on_the_clock_scans(replicated, now, name):
     assert (plan.to_build, plan.unchanged) == (1, 8)
 
 
-def test_stores_without_a_feed_go_by_last_updated(mongo):
+@pytest.mark.parametrize(
+    ("options", "method", "changed"),
+    [({}, "by content", [1, 2]), ({"compare_content": False}, "scanned by last_updated", [2])],
+)
+def test_stores_without_a_feed_are_scanned(mongo, options, method, changed):
     case = Case("map", mongo)
+    case.options |= options
     case.builder.run()
     case.edit(1, a=50)
     case.edit(2, a=50, last_updated=datetime(2025, 1, 1))
     plan = case.builder.plan()
-    assert plan.method.startswith("scanned by last_updated")
+    assert method in plan.method
     assert "not part of a replica set" in plan.method
-    assert plan.samples == {"changed": [2]}
+    assert plan.samples == {"changed": changed}
     assert not [name for name in case.target._collection.index_information() if "from" in name]
 
 

@@ -234,7 +234,9 @@ class Project:
         environment = {"OUTAGE": " ".join(map(str, self.outage))}
         sys.modules.update(self.code[self.version])
         builder = self.as_a_file()[role] if from_file else self.builder(role)
-        with mock.patch.dict(os.environ, environment):
+        checkout = str(Path(sys.modules["model_helpers"].__file__).parent)
+        path = [checkout, *sys.path]  # from which a worker imports
+        with mock.patch.dict(os.environ, environment), mock.patch.object(sys, "path", path):
             return self.launch(builder, chunks=self.random.randint(1, 3), **options)
 
     def launch(self, builder, **options):

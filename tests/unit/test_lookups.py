@@ -210,11 +210,14 @@ def test_process_item_can_be_called_by_hand():
 
 
 class Counting(MemoryStore):
+    """Counts the queries that fetch references, and not a run's glances at one document."""
+
     queries = 0
 
-    def query(self, *args, **kwargs):
-        self.queries += 1
-        return super().query(*args, **kwargs)
+    def query(self, criteria=None, *args, **kwargs):
+        if criteria:
+            self.queries += 1
+        return super().query(criteria, *args, **kwargs)
 
 
 @pytest.mark.parametrize("room", [2**25, 5_000])

@@ -69,9 +69,10 @@ def test_text_dates_compare_as_instants(pair):
 def test_one_instant_is_one_revision(mongo, spelling):
     source, target = mongo("source", key="k"), mongo("target", key="k")  # They have no feed.
     source.update(docs())
-    Multiply(source, target).run()
+    builder = Multiply(source, target, compare_content=False)
+    builder.run()
     edit(source, 0, last_updated=spelling)
-    assert Multiply(source, target).run().built == 0
+    assert builder.run().built == 0
 
 
 def test_an_unreadable_date_fails_its_key(pair):

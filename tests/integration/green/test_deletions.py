@@ -17,13 +17,13 @@ def test_an_orphan_is_marked_and_left_out_downstream(any_store):
 
     build()
     source.remove_docs({"k": 2})
-    assert build() == {0: 6, 1: 12}
+    assert build(delete_orphans=False) == {0: 6, 1: 12}
     assert copies.query_one({"k": 2})["a"] == 3
     assert copies.distinct("k", {"_build.orphaned": {"$ne": None}}) == [2]
     assert build(archive=True) == {0: 9, 1: 12}
-    assert build() == {0: 6, 1: 12}
+    assert build(delete_orphans=False) == {0: 6, 1: 12}
     source.update(docs())
-    assert build() == {0: 9, 1: 12}
+    assert build(delete_orphans=False) == {0: 9, 1: 12}
 
 
 def test_an_archive_outlives_its_sources(make, pair):
@@ -45,7 +45,7 @@ def test_an_attribute_that_happens_to_be_called_archive_is_refused(pair):
         builder.run()
 
 
-@pytest.mark.parametrize("deleting", [False, True])
+@pytest.mark.parametrize("deleting", [None, False, True])
 def test_a_half_restored_source_stops_the_run(make, sqlite, deleting):
     pair = sqlite("source", key="k"), sqlite("target", key="k")
     pair[0].update(docs(120))
@@ -67,7 +67,8 @@ def test_removals_within_max_delete_go_through(sqlite, left, limit):
     pair[0].update(docs(300))
     Map(*pair).run()
     pair[0].remove_docs({"k": {"$gte": left}})
-    assert Map(*pair, max_delete=limit).run().orphans == 300 - left
+    assert Map(*pair, max_delete=limit).run().moved == 300 - left
+    assert pair[1].count() == left
 
 
 def meddling(pair, at, action):
@@ -89,7 +90,7 @@ def test_a_source_that_is_dropped_during_a_run_is_an_error(mongo):
 def test_an_item_that_goes_during_a_run_is_accounted_for(pair):
     meddling(pair, None, None).run()
     report = meddling(pair, 0, lambda: pair[0].remove_docs({"k": 5})).run(full=True, chunks=2)
-    assert (report.ok, report.built, report.gone, report.orphans) == (True, 5, 1, 1)
+    assert (report.ok, report.built, report.gone, report.moved) == (True, 5, 1, 1)
     assert total(pair[1]) == 15
 
 
@@ -131,14 +132,16 @@ def test_a_missing_source_is_an_error_unless_it_is_yet_to_be_built(make, pair, s
     assert not pair[1].exists()
 
 
-def test_a_unique_value_passes_from_a_deleted_document_to_a_new_one(pair):
+@pytest.mark.parametrize("deleting", [None, True])
+def test_a_unique_value_passes_from_a_deleted_document_to_a_new_one(pair, deleting):
     source, target = pair
     Map(*pair).run()
     assert target.ensure_index("a", unique=True)
     source.remove_docs({"k": 2})
     source.update({"k": 9, "a": 3, "g": 0})
-    assert "set delete_orphans=True" in Map(*pair).run().failures[0].error
-    report = Map(*pair, delete_orphans=True).run()
+    marking = Map(*pair, delete_orphans=False).run()
+    assert "leave out delete_orphans=False" in marking.failures[0].error
+    report = Map(*pair, delete_orphans=deleting).run()
     assert (report.ok, report.built, report.deleted, total(target)) == (True, 1, 1, 21)
 
 

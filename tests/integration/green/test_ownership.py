@@ -405,7 +405,7 @@ def test_the_target_follows_another_source_with_the_same_dates(make, pair, store
     make = partial(make, name="mine")
     make(*pair).run()
     other = store("other", key="k")
-    other.update([{**doc, "a": 10} if doc["k"] == 0 else doc for doc in docs()])
+    other.update([{**doc, "a": 10} if doc["k"] == 0 else doc for doc in pair[0].query()])
     assert "content was compared" in make(other, pair[1]).plan().notes[0]
     report = make(other, pair[1]).run()
     assert (report.built, total(pair[1])) == (1, 30)

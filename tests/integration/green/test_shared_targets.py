@@ -9,10 +9,9 @@ import pytest
 from prefect_builders import ConfigurationError
 from prefect_builders.incremental.manifest.listing import list_together
 from prefect_builders.stores import SQLiteStore
-from tests.support.servers import ROOT
+from tests.support.releases import unpacked
 from tests.support.templates import MAKERS, total
 
-RELEASE = "d00649a"
 KINDS = ["map", "flat map", "map-reduce"]
 PROGRAM = f"""
 from prefect_builders.stores import SQLiteStore
@@ -33,11 +32,7 @@ source.close()
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    command = ["git", "archive", RELEASE, "prefect_builders", "tests/__init__.py", "tests/support"]
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs a clone whose history has {RELEASE}")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    unpacked("0.2.0", folder, "tests/__init__.py", "tests/support")
     environment = os.environ | {"PYTHONPATH": str(folder)}
     subprocess.run([sys.executable, "-c", PROGRAM], cwd=folder, env=environment, check=True)
     return folder

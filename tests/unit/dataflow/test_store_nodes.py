@@ -111,7 +111,9 @@ def test_failure_records_are_not_rows(executed):
 @pytest.mark.parametrize("options", [{}, {"columns": ["n"]}, {"query": {"n": {"$gt": 0}}}])
 def test_marked_orphans_are_not_rows(store, executed, options):
     (source := MemoryStore(key="k")).update([{"k": k, "last_updated": 1} for k in (1, 2, 3)])
-    builder = MapBuilder.from_function(lambda doc: {"n": doc["k"]}, source, store)
+    builder = MapBuilder.from_function(
+        lambda doc: {"n": doc["k"]}, source, store, delete_orphans=False
+    )
     builder.run()
     source.remove_docs({"k": 2})
     builder.run()
