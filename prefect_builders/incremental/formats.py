@@ -5,7 +5,7 @@ from prefect_builders.stores.documents.values import Document
 
 
 def checked(entry: Document, what: str, known: int) -> Document:
-    """The entry, if its `format` is `known` or an earlier one."""
+    """Return the entry. Raise `ConfigurationError` if its `format` is newer than `known`."""
     if entry["format"] > known:
         raise ConfigurationError(
             f"{what} has format {entry['format']}, but this release reads format {known}. "

@@ -18,24 +18,27 @@ from prefect_builders.stores.documents.values import Document
 
 
 class FullRun:
-    """The full rebuild of one owner's documents, under one narrowing query."""
+    """The ledger's note of a full rebuild, for one builder and the query that narrows its run."""
 
     def __init__(self, target: Target, query: Document | None, logger: logging.Logger) -> None:
-        self._target, self._logger = target.store, logger
+        self._target = target.store
+        self._logger = logger
         self._entry = {ledger.KEY: f"full/{target.owner}/{digest(query)}"}
 
     def unfinished(self) -> str:
-        """The run that began one and did not end it, if any did."""
+        """Return the id of the run that left a full rebuild unfinished, or an empty string."""
         with self._ledger() as store:
             if found := store.query_one(self._entry):
                 return str(ledger.checked(found)["run"])
         return ""
 
     def begin(self, run: str) -> None:
+        """Note that this run has begun a full rebuild."""
         with self._ledger() as store:
             store.update([self._entry | ledger.stamp(run)])
 
     def end(self) -> None:
+        """Remove the note, because the rebuild has reached every document."""
         with self._ledger() as store:
             store.remove_docs(self._entry)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from prefect_builders.stores.documents.encoding import to_json
+
+NAMES_SHOWN = 5
 
 
 class Reason(StrEnum):
@@ -62,7 +64,15 @@ class Plan:
     saved: int = 0
 
 
+def first_few(names: Sequence[str]) -> str:
+    """Return the first names of a list for a message, as in "a, b, c, d, e and 2 more"."""
+    shown = ", ".join(names[:NAMES_SHOWN])
+    if len(names) <= NAMES_SHOWN:
+        return shown
+    return f"{shown} and {len(names) - NAMES_SHOWN} more"
+
+
 def show_key(key: Any, limit: int = 120) -> str:
-    """A key as one would write it in a query."""
+    """Return a key as one would write it in a query, cut to `limit` characters."""
     text = repr(key) if isinstance(key, str) else to_json(key)
     return text if len(text) <= limit else f"{text[:limit]}…"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,7 +12,6 @@ from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.copies import as_it_is_now
-from prefect_builders.incremental import marks
 from prefect_builders.incremental.group_key import group_key
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.manifest.identity import Identity
@@ -139,12 +137,6 @@ class ReducePhase(Phase):
 
     def build_expiry(self, item: Emitted, result: Any) -> datetime | None:
         return super().build_expiry(item.key, result)
-
-    def build_identity(self) -> Identity:
-        """Format 1 knew this phase by the store of pairs, and the query for its own among them."""
-        query = {marks.TAG: {"$regex": f"^1:{self._identity.part_of}:"}}
-        former = replace(self._identity, scope=[(as_store(self.sources[0]).identity, query)])
-        return replace(self._identity, former_owner=former.name_digest + former.scope_digest)
 
     def build_stores(self) -> list[Any]:
         return [*super().build_stores(), self.whole.sources[0]]

@@ -227,8 +227,8 @@ class Round(TemplateRun):
 
 
 def _definition(record: Manifest) -> tuple[str, str, bytes]:
-    """The code and the queries. Those of the look-ups are in the likeness."""
-    return record.fingerprint, record.likeness, record.queries
+    """The code and the queries. Those of the look-ups are in the logic digest."""
+    return record.fingerprint, record.logic_digest, record.queries
 
 
 def _load(context: WorkerContext) -> None:

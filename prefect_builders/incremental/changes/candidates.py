@@ -24,7 +24,8 @@ class Logged:
     """Stands in for the tag of a key that is in the failure log. `tag` is None with no document."""
 
     def __init__(self, tag: str | None, entry: Document) -> None:
-        self.tag, self.entry = tag, entry
+        self.tag = tag
+        self.entry = entry
 
 
 DAMAGED: Any = object()
@@ -33,9 +34,11 @@ EXPIRED = "#expired"
 """Stands in for the revision of an item whose documents have expired."""
 
 Stored = tuple[Any, Any, str | Logged]
-"""What is stored of a key: as `Built`, or with its entry in the failure log."""
+"""A stored key, its revision and its tag. It is a plain tuple because a scan makes millions."""
 Candidate = tuple[Expected | None, Stored | None]
 """What a clean build would make of one key, and what is stored. Either may be missing."""
+Pair = tuple[Expected, Stored]
+"""A candidate that is both expected and stored."""
 
 
 class Candidates(NamedTuple):
@@ -46,81 +49,117 @@ class Candidates(NamedTuple):
 
 
 def scan(records: Records, query: Document | None, by_content: bool) -> Candidates:
-    """Every key of the sources and the target. A `query` hides the sources' other keys."""
+    """Return every key of the sources and the target. A `query` hides the sources' other keys."""
     lineage = records.lineage
-    stored = with_failures(records.target.built(by_content), records.failure_log.entries())
-    first = list(islice(stored, 1))
-    expected = lineage.expected(by_content) if first else lineage.expected_keys()
+    stored = _with_failures(records.target.built(by_content), records.failure_log.entries())
+    first_stored = list(islice(stored, 1))
+    # If nothing is stored, there is nothing to compare revisions with, so they are not read.
+    expected = lineage.expected(by_content) if first_stored else lineage.expected_keys()
     if query:
         selected = ((key,) for key in lineage.selected(query))
-        expected = (wants for wants, chosen in side_by_side(expected, selected) if wants and chosen)
-    return Candidates(side_by_side(expected, chain(first, stored)), by_content)
+        expected = (row for row, chosen in side_by_side(expected, selected) if row and chosen)
+    return Candidates(side_by_side(expected, chain(first_stored, stored)), by_content)
 
 
 def from_feeds(records: Records, reading: FeedReading, findings: Findings) -> Candidates:
-    """The keys that the feeds and the failure log name. The tally stands for all the others."""
-    tally, lineage, log = reading.tally, records.lineage, records.failure_log
+    """Return the keys that the feeds and the failure log name.
+
+    All other items are unchanged. Once the candidates have been read to the end, `findings` has
+    their number, which comes from the checkpoint's tally.
+    """
+    checkpoint = reading.before
+    assert checkpoint is not None
+    tally = checkpoint.tally
     assert tally is not None
-    entries = log.entries() if reading.before and reading.before.logged else ()
+    entries = records.failure_log.entries() if checkpoint.logged else ()
     logged = {order_key(entry["key"]): entry for entry in entries}
-    keys = reading.touched | {place: entry["key"] for place, entry in logged.items()}
-    for source, left_out in zip(lineage.sources, tally.left_out, strict=True):
+    keys = reading.touched | {sort_key: entry["key"] for sort_key, entry in logged.items()}
+    for source, left_out in zip(records.lineage.sources, tally.left_out, strict=True):
         source.carry_over(left_out)
 
     def pairs() -> Iterator[Candidate]:
-        items, orphans = tally.items, tally.orphans
-        for places in pages(sorted(keys)):
-            page = [keys[place] for place in places]
-            expected = {order_key(wants[0]): wants for wants in lineage.current(page)}
-            built = {order_key(has[0]): has for has in records.target.built_for(page)}
-            for place in places:
-                has: Any = built.get(place)
-                state = _own_state(has, records.target.owner)
-                if entry := logged.get(place):
-                    key, revision, tag = has or (entry["key"], None, None)
-                    has = key, revision, Logged(tag, entry)
-                items -= bool(entry) or state in (State.OK, State.FAILED)
-                orphans -= not entry and state in (State.ORPHAN, State.ARCHIVED)
-                if has or place in expected:
-                    yield expected.get(place), has
-        findings.unchanged += items
-        findings.standing_orphans = orphans
-        findings.counts[Reason.ORPHAN] += orphans
+        other_items = tally.items
+        other_orphans = tally.orphans
+        for sort_keys in pages(sorted(keys)):
+            page = [keys[sort_key] for sort_key in sort_keys]
+            expected = {order_key(row[0]): row for row in records.lineage.current(page)}
+            built = {order_key(row[0]): row for row in records.target.built_for(page)}
+            for sort_key in sort_keys:
+                stored: Stored | None = built.get(sort_key)
+                state = _own_state(stored, records.target.owner)
+                if sort_key in logged:
+                    stored = _with_log_entry(stored, logged[sort_key])
+                    other_items -= 1
+                elif state in (State.OK, State.FAILED):
+                    other_items -= 1
+                elif state in (State.ORPHAN, State.ARCHIVED):
+                    other_orphans -= 1
+                if stored or sort_key in expected:
+                    yield expected.get(sort_key), stored
+        findings.unchanged += other_items
+        findings.standing_orphans = other_orphans
+        findings.counts[Reason.ORPHAN] += other_orphans
 
     return Candidates(pairs(), by_content=False)
 
 
 def with_expired(candidates: Candidates, records: Records) -> Candidates:
-    """The candidates, with `EXPIRED` for the stored revision of those that have expired."""
+    """Return the candidates, with `EXPIRED` for the stored revision of each that has expired."""
     if records.builder.expires is None:
         return candidates
 
+    def keyed() -> Iterator[tuple[Any, Expected | None, Stored | None]]:
+        for expected, stored in candidates.pairs:
+            row = expected or stored
+            assert row is not None
+            yield row[0], expected, stored
+
     def pairs() -> Iterator[Candidate]:
-        keyed = (((wants or has or ())[0], wants, has) for wants, has in candidates.pairs)  # type: ignore[misc]
         expired = ((key,) for key in expired_keys(records.target, records.now))
-        for candidate, has_expired in side_by_side(keyed, expired):
-            if candidate:
-                _, wants, has = candidate
-                yield wants, (has[0], EXPIRED, has[2]) if has and has_expired else has
+        for candidate, has_expired in side_by_side(keyed(), expired):
+            if not candidate:
+                continue
+            _, expected, stored = candidate
+            if stored and has_expired:
+                key, _, tag = stored
+                stored = (key, EXPIRED, tag)
+            yield expected, stored
 
     return candidates._replace(pairs=pairs())
 
 
-def _own_state(has: Stored | None, owner: str) -> State | None:
-    tag = marks.parse_tag(str(has[2])) if has and has[2] not in ("", DUPLICATED) else None
-    return tag.state if tag and tag.owner == owner else None
+def _own_state(stored: Stored | None, owner: str) -> State | None:
+    """Return the state of a stored document, or None if this owner has not written one."""
+    if stored is None:
+        return None
+    _, _, text = stored
+    if text in ("", DUPLICATED):
+        return None
+    tag = marks.parse_tag(str(text))
+    return tag.state if tag.owner == owner else None
 
 
-def with_failures(built: Iterator[Stored], entries: Iterator[Document]) -> Iterator[Stored]:
+def _with_log_entry(stored: Any, entry: Document) -> Stored:
+    """Return the row of a failed item. `stored` is the target's row for it, or None."""
+    if stored is None:
+        return entry["key"], None, Logged(None, entry)
+    key, revision, tag = stored
+    return key, revision, Logged(tag, entry)
+
+
+def _with_failures(built: Iterator[Stored], entries: Iterator[Document]) -> Iterator[Stored]:
     """Merge a failure log's entries into the target's rows. Both are in key order."""
-    if (first := next(entries, None)) is None:
+    first_entry = next(entries, None)
+    if first_entry is None:  # the usual case, which then costs nothing for each row
         return built
 
-    def merged(has: Any, logged: Any) -> Any:
-        if not logged:
-            return has
-        key, revision, tag = has or (logged[0], None, None)
-        return key, revision, Logged(tag, logged[1])
+    def merged() -> Iterator[Stored]:
+        log_rows = ((entry["key"], entry) for entry in chain([first_entry], entries))
+        for stored, log_row in side_by_side(built, log_rows):
+            if log_row:
+                _, entry = log_row
+                yield _with_log_entry(stored, entry)
+            elif stored:
+                yield stored
 
-    rows = ((entry["key"], entry) for entry in chain([first], entries))
-    return (merged(*pair) for pair in side_by_side(built, rows))
+    return merged()

@@ -20,7 +20,7 @@ class Tally:
     Attributes
     ----------
     items : int
-        Those that have a document, or an entry in the failure log.
+        The items that have a document, or an entry in the failure log.
     orphans, left_out
         As in a report. `left_out` has a number for each source.
     """
@@ -32,7 +32,7 @@ class Tally:
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """It is part of the manifest's format.
+    """A position in each change feed, and what held there. Its fields are stored in the manifest.
 
     Attributes
     ----------
@@ -57,14 +57,21 @@ class Checkpoint:
 
     @classmethod
     def from_stored(cls, stored: Document) -> Checkpoint | None:
+        """Return the checkpoint in a manifest's `checkpoint` field, or None if that is empty."""
         if not stored:
             return None
-        fields: Document = {**stored, "tally": stored["tally"] and Tally(**stored["tally"])}
+        fields = dict(stored)
+        if fields["tally"]:
+            fields["tally"] = Tally(**fields["tally"])
         return cls(**fields)
 
     def as_stored(self) -> Document:
         return asdict(self)
 
     def position(self, role: str, store: str) -> Position | None:
-        found = (each for each in self.positions if (each["role"], each["store"]) == (role, store))
-        return next((each["position"] for each in found), None)
+        """Return the position in the feed of the store with this identity, if there is one."""
+        for entry in self.positions:
+            if entry["role"] == role and entry["store"] == store:
+                position: Position = entry["position"]
+                return position
+        return None

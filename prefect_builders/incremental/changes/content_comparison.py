@@ -12,11 +12,14 @@ from prefect_builders.incremental.changes.candidates import (
     Candidate,
     Candidates,
     Logged,
+    Pair,
     Stored,
 )
 from prefect_builders.incremental.changes.feed_reading import FeedReading
 from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.marks import State, Tag
+from prefect_builders.incremental.older_formats.marks import upgraded_read
+from prefect_builders.incremental.older_formats.scans import with_missing_reads
 from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
@@ -25,14 +28,17 @@ from prefect_builders.stores.documents.encoding import Unreadable
 from prefect_builders.stores.documents.values import Document, order_key
 
 RENEWED = ("from", "read")
-"""The parts of a mark that can be out of date although its document is right."""
+"""The fields of a mark that can be out of date although its document is right."""
 
 
 class ContentComparison:
-    """Passes candidates on to the comparison, with their stored revisions corrected.
+    """Corrects the stored revisions of candidates, on their way to the planner's comparison.
 
-    One whose sources have other content than was read gets None. One whose document is not what
-    the builder wrote gets `DAMAGED`. `tag` is what the run will write.
+    If an item's sources have other content than was read, its stored revision becomes None. If its
+    document is not what the builder wrote, the revision becomes `DAMAGED`. `tag` is the tag that
+    the run will write.
+
+    The loops here see every key of a scan, so they index the rows: (key, revision, hint or tag).
     """
 
     def __init__(
@@ -43,147 +49,146 @@ class ContentComparison:
         options: PlanOptions,
         findings: Findings,
     ) -> None:
-        self._records, self._reading, self._tag = records, reading, tag
-        self._options, self._findings = options, findings
+        self._records = records
+        self._reading = reading
+        self._tag = tag
+        self._options = options
+        self._findings = findings
 
-    def at(self, candidates: Candidates) -> Candidates:
+    def corrected(self, candidates: Candidates) -> Candidates:
+        """Return the candidates, with their stored revisions corrected where content tells more."""
         reading = self._reading
         pairs = candidates.pairs
         if candidates.by_content:
-            pairs = self._with_older_marks_examined(pairs)
+            pairs = self._examine_incomplete_marks(pairs)
         if reading.compare_all_because or reading.content_keys or reading.explains_sources:
-            pairs = self._corrected(pairs)
+            pairs = self._examine_suspects(pairs)
         return candidates._replace(pairs=pairs)
 
-    def _with_older_marks_examined(self, pairs: Iterator[Candidate]) -> Iterator[Candidate]:
-        """Pass on a scan by content, but look closer at marks that say less than today's.
-
-        Format 1 has no `read`, and that of format 2 does not cover the `_id`s.
-        """
-        page: list[tuple[Expected, Stored]] = []
+    def _examine_incomplete_marks(self, pairs: Iterator[Candidate]) -> Iterator[Candidate]:
+        """Examine the items whose `read` differs, but perhaps only because it says too little."""
+        page: list[Pair] = []
         for pair in pairs:
-            wants, has = pair
-            if wants and has and wants[1] != has[1] and self._may_be_older(wants, has):
-                page.append((wants, has))
+            expected, stored = pair
+            if (
+                expected
+                and stored
+                and expected[1] != stored[1]
+                and self._may_be_incomplete(expected, stored)
+            ):
+                page.append((expected, stored))
                 if len(page) == limits.KEYS_PER_PAGE:
-                    yield from self._examined(self._with_dates_for_format_1(page))
+                    yield from self._examine(with_missing_reads(self._records, page))
                     page = []
             else:
                 yield pair
-        yield from self._examined(self._with_dates_for_format_1(page))
+        yield from self._examine(with_missing_reads(self._records, page))
 
-    def _may_be_older(self, wants: Expected, has: Stored) -> bool:
-        key, read, tag = has
+    def _may_be_incomplete(self, expected: Expected, stored: Stored) -> bool:
+        key, read, tag = stored
         if isinstance(tag, Logged) or tag in ("", DUPLICATED):
             return False
-        return self._seems_current(wants, (key, wants[1] if read is None else read, tag))
+        if read is None:
+            _, read, _ = expected
+        return self._seems_current(expected, (key, read, tag))
 
-    def _with_dates_for_format_1(
-        self, page: list[tuple[Expected, Stored]]
-    ) -> list[tuple[Expected, Stored]]:
-        """Let a mark without a `read` pass for current if its `rev` is, as that is all it has."""
-        keys = [wants[0] for wants, has in page if has[1] is None]
-        if not keys or self._records.by_content:  # the dates of another source prove nothing
-            return page
-        stored = {order_key(key): rev for key, rev, _ in self._records.target.built_for(keys)}
-        current = {
-            order_key(key)
-            for key, rev, _ in self._records.lineage.current(keys)
-            if marks.same_revision(rev, stored.get(order_key(key)))
-        }
-        return [
-            (wants, (has[0], wants[1], has[2]) if order_key(has[0]) in current else has)
-            for wants, has in page
-        ]
-
-    def _corrected(self, pairs: Iterator[Candidate]) -> Iterator[Candidate]:
-        everything, content_keys = (
-            bool(self._reading.compare_all_because),
-            self._reading.content_keys,
-        )
-        explained = self._reading.explains_sources
-        page: list[tuple[Expected, Stored]] = []
-        for wants, has in pairs:
-            if not wants:
-                yield wants, has
-            elif not has or has[2] == "" or (has[1] is None and type(has[2]) is str):
-                yield wants, self._if_damaged(wants[0], has) if explained else has
-            elif (everything or order_key(wants[0]) in content_keys) and self._seems_current(
-                wants, has
-            ):
-                page.append((wants, has))
+    def _examine_suspects(self, pairs: Iterator[Candidate]) -> Iterator[Candidate]:
+        """Examine the items that seem current, although the feeds cannot vouch for them."""
+        compares_all = bool(self._reading.compare_all_because)
+        content_keys = self._reading.content_keys
+        finds_damage = self._reading.explains_sources
+        page: list[Pair] = []
+        for expected, stored in pairs:
+            if not expected:
+                yield expected, stored
+            elif not stored or stored[2] == "" or (stored[1] is None and type(stored[2]) is str):
+                # The document is missing, or has no mark, or has no revision in its mark.
+                if finds_damage:
+                    stored = self._damaged_unless_touched(expected[0], stored)
+                yield expected, stored
+            elif not compares_all and order_key(expected[0]) not in content_keys:
+                yield expected, stored
+            elif self._seems_current(expected, stored):
+                page.append((expected, stored))
                 if len(page) == limits.KEYS_PER_PAGE:
-                    yield from self._examined(page)
+                    yield from self._examine(page)
                     page = []
             else:
-                yield wants, has
-        yield from self._examined(page)
+                yield expected, stored
+        yield from self._examine(page)
 
-    def _if_damaged(self, key: Any, has: Stored | None) -> Stored | None:
-        """An item that was whole at the checkpoint, and untouched since, has been tampered with."""
-        if order_key(key) in self._reading.touched or (has and has[2] == DUPLICATED):
-            return has
-        return key, DAMAGED, has and has[2]  # type: ignore[return-value]
+    def _damaged_unless_touched(self, key: Any, stored: Stored | None) -> Stored | None:
+        """Blame an edit by hand, unless a change in the sources explains the missing document."""
+        tag = stored[2] if stored else None
+        if order_key(key) in self._reading.touched or tag == DUPLICATED:
+            return stored
+        return key, DAMAGED, tag  # type: ignore[return-value]
 
-    def _seems_current(self, wants: Expected, has: Stored) -> bool:
-        if isinstance(has[2], Logged):
-            return bool(has[2].entry.get("read"))
-        tag, options = marks.parse_tag(has[2]), self._options
+    def _seems_current(self, expected: Expected, stored: Stored) -> bool:
+        """Return whether the planner would leave the item as it is, going by its revision."""
+        _, revision, _ = expected
+        _, stored_revision, tag_text = stored
+        if isinstance(tag_text, Logged):
+            return bool(tag_text.entry.get("read"))
+        tag = marks.parse_tag(tag_text)
         if tag.owner != self._tag.owner or tag.state not in (State.OK, State.FAILED):
             return False
-        if options.full and tag.run != self._tag.run:
+        if self._options.full and tag.run != self._tag.run:
             return False
-        same_code = tag.fingerprint == self._tag.fingerprint
-        return (same_code or options.keep_results) and marks.same_revision(wants[1], has[1])
+        if tag.fingerprint != self._tag.fingerprint and not self._options.keep_results:
+            return False
+        return marks.same_revision(revision, stored_revision)
 
-    def _examined(self, page: list[tuple[Expected, Stored]]) -> Iterator[Candidate]:
+    def _examine(self, page: list[Pair]) -> Iterator[Candidate]:
+        """Read the items' sources and documents, and yield the items with corrected revisions."""
         if not page:
             return
-        stamps = self._stamps([wants for wants, _ in page])
-        stored, edited = self._marks([wants[0] for wants, _ in page])
-        for wants, (key, revision, tag) in page:
-            stamp, mark = stamps.get(place := order_key(key), {}), stored.get(place, {})
+        stamps = self._present_stamps([expected for expected, _ in page])
+        stored_marks, edited = self._stored_marks([key for (key, _, _), _ in page])
+        ids_are_stable = not any(each.store.in_memory for each in self._records.lineage.sources)
+        for expected, (key, revision, tag) in page:
+            sort_key = order_key(key)
+            stamp = stamps.get(sort_key, {})
+            mark = stored_marks.get(sort_key, {})
             if isinstance(tag, Logged):
                 if tag.entry["read"] != stamp.get("read"):
                     tag = Logged(tag.tag, tag.entry | {"rev": None, "read": None})
-            elif revision is None or self._has_read_otherwise(mark, stamp):
+            elif revision is None or upgraded_read(mark, stamp, ids_are_stable) != stamp.get(
+                "read"
+            ):
                 revision = None
-            elif place in edited:
+            elif sort_key in edited:
                 revision = DAMAGED
-            elif self._is_this_codes(tag) and any(mark.get(n) != stamp.get(n) for n in RENEWED):
-                self._findings.relinked.add(wants)
-            yield wants, (key, revision, tag)
+            elif self._needs_new_mark(tag, mark, stamp):
+                self._findings.relinked.add(expected)
+            yield expected, (key, revision, tag)
 
-    def _has_read_otherwise(self, mark: Document, stamp: Document) -> bool:
-        """Whether the function would now be given anything else than when the mark was written."""
-        if "read" not in mark or mark["read"] == stamp.get("read"):
-            return False
-        if not marks.same_revision(stamp.get("read", ""), mark["read"]):
-            return True
-        # The mark is of format 2, where only the links tell of the `_id`s. In those days a store
-        # in memory made up new ones in every process.
-        in_memory = any(source.store.in_memory for source in self._records.lineage.sources)
-        return mark.get("from") != stamp.get("from") and not in_memory
-
-    def _marks(self, keys: list[Any]) -> tuple[dict[Any, Document], set[Any]]:
-        """A mark of each item, and the items with a document that is not as it was written."""
-        target, stored, edited = self._records.target, dict[Any, Document](), set()
+    def _stored_marks(self, keys: list[Any]) -> tuple[dict[Any, Document], set[Any]]:
+        """Return a mark of each item, and the items with a document that has been edited."""
+        target = self._records.target
+        stored_marks: dict[Any, Document] = {}
+        edited: set[Any] = set()
         try:
             for key, document in target.documents(keys):
-                stored[order_key(key)] = document[marks.FIELD] if marks.tag_of(document) else {}
+                sort_key = order_key(key)
+                stored_marks[sort_key] = document[marks.FIELD] if marks.tag_of(document) else {}
                 if not marks.is_as_written(target.store.as_stored(document)):
-                    edited.add(order_key(key))
+                    edited.add(sort_key)
         except Unreadable as error:
             edited |= {order_key(target.item_of(document)) for document, _ in error.documents}
-        return stored, edited
+        return stored_marks, edited
 
-    def _stamps(self, expected: list[Expected]) -> dict[Any, Document]:
-        """What a build would now record of each item's sources."""
-        if (lineage := self._records.lineage).revision_is_content:
-            return {order_key(key): {"read": revision} for key, revision, _ in expected}
-        found = lineage.read([(key, hint) for key, _, hint in expected])
+    def _present_stamps(self, items: list[Expected]) -> dict[Any, Document]:
+        """Return what a build would now record about the sources of each item."""
+        lineage = self._records.lineage
+        if lineage.revision_is_content:
+            return {order_key(key): {"read": revision} for key, revision, _ in items}
+        found = lineage.read([(key, hint) for key, _, hint in items])
         return {order_key(key): stamp for key, stamp, _, _ in found}
 
-    def _is_this_codes(self, text: str) -> bool:
-        tag = marks.parse_tag(text)
-        return tag.fingerprint == self._tag.fingerprint and tag.state is State.OK
+    def _needs_new_mark(self, tag_text: str, mark: Document, stamp: Document) -> bool:
+        """Return whether a good result of the present code has a mark that is out of date."""
+        tag = marks.parse_tag(tag_text)
+        if tag.fingerprint != self._tag.fingerprint or tag.state is not State.OK:
+            return False
+        return any(mark.get(field) != stamp.get(field) for field in RENEWED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -24,7 +25,9 @@ from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, Positi
 
 # A change costs about three times as much to trace as a document costs to compare.
 CHANGES_PER_ITEM = 1 / 3
-LEAST_SECONDS, SECONDS_PER_ITEM = 0.2, 30e-6
+# About how long a scan takes: at the least, and for each item.
+LEAST_SECONDS = 0.2
+SECONDS_PER_ITEM = 30e-6
 
 
 class FeedStart(NamedTuple):
@@ -39,29 +42,35 @@ class FeedStart(NamedTuple):
 
 @dataclass
 class FeedReading:
-    """What the feeds say. Its sets of keys are dicts from the `order_key` of each.
+    """What the feeds say, and how the run has to find its candidates as a result.
 
     Attributes
     ----------
-    touched, content_keys
-        The items that changes in the followed stores concern, and those to compare by content.
-    window : bytes
+    basis, window
         As in `Checkpoint`, for this run.
-    scan_because : str
-        Why the candidates come from a scan. Empty if they are `touched` and the failed items.
-    compare_all_because : str
-        Why every item is compared by content, if it is.
+    before : Checkpoint, optional
+        The checkpoint that the last run left.
+    feed_starts : list of FeedStart
+        Where each feed stood when this run began.
+    changed : dict
+        The number of documents that each store's feed has named, by the store's role.
     feedless : bool
         Whether a source or the target has no feed, so that only their content shows every edit.
     by_content : bool
         Whether a scan compares digests of content, in place of the sources' dates.
-    changed : dict
-        The documents that each store's feed has named, by the store's role.
+    touched : dict
+        The keys of the items that changes in the followed stores concern, by their `order_key`.
+    content_keys : dict
+        The keys of the items to compare by content, in the same form.
+    scan_because : str
+        Why the candidates come from a scan. Empty if they are `touched` and the failed items.
+    compare_all_because : str
+        Why every item is compared by content. Empty if only `content_keys` are.
     lost : bool
-        Whether that is for want of a position that the builder once had.
+        Whether a feed no longer has the position that the checkpoint names.
     explains_sources : bool
-        Whether `touched` has all that the sources made stale, so that any other fault in the
-        target is someone's edit.
+        Whether `touched` has every item that the sources made stale. Any other fault in the
+        target is then someone's edit.
     """
 
     basis: str
@@ -83,9 +92,14 @@ class FeedReading:
         return self.before.tally if self.before else None
 
     @property
+    def known_items(self) -> int:
+        """The number of items at the last checkpoint, or 0 if that is not known."""
+        return self.tally.items if self.tally else 0
+
+    @property
     def seconds(self) -> float:
         """How long a feed may take, before a scan would have been quicker."""
-        return max(LEAST_SECONDS, SECONDS_PER_ITEM * (self.tally.items if self.tally else 0))
+        return max(LEAST_SECONDS, SECONDS_PER_ITEM * self.known_items)
 
     @property
     def method(self) -> str:
@@ -97,13 +111,16 @@ class FeedReading:
         if self.scan_because:
             return f"scanned by last_updated, because {self.scan_because}"
         count = sum(self.changed.values())
-        return f"read the change feeds: {count:,} changed document{'' if count == 1 else 's'}"
+        documents = "document" if count == 1 else "documents"
+        return f"read the change feeds: {count:,} changed {documents}"
 
     def scan(self, because: str, *, sources_known: bool = False) -> None:
+        """Have the run scan. `sources_known` says that `touched` is complete all the same."""
         self.scan_because = self.scan_because or because
         self.explains_sources &= sources_known
 
     def compare_all(self, because: str, *, sources_known: bool = False) -> None:
+        """Have the run scan, and compare every item by content."""
         self.compare_all_because = self.compare_all_because or because
         self.scan(because, sources_known=sources_known)
 
@@ -115,13 +132,14 @@ def read_feeds(records: Records, options: PlanOptions, at_one_moment: bool = Fal
     `at_one_moment`, a source whose documents form groups is from now on read as it is now.
     """
     lineage = records.lineage
-    before_the_moment = _fix_the_moment(lineage) if at_one_moment and lineage.forms_groups else None
+    before_the_moment = None
+    if at_one_moment and lineage.forms_groups:
+        before_the_moment = _fix_the_moment(lineage)
     reading = _read_all(records, options)
     if before_the_moment:  # later changes do not show at that moment, so the next run needs them
-        reading.feed_starts = [
-            place._replace(position=before_the_moment) if place.role == source_role(0) else place
-            for place in reading.feed_starts
-        ]
+        for number, start in enumerate(reading.feed_starts):
+            if start.role == source_role(0):
+                reading.feed_starts[number] = start._replace(position=before_the_moment)
     dates_will_do = records.builder.compare_content is False or lineage.revision_is_content
     reading.by_content = records.by_content or (reading.feedless and not dates_will_do)
     return reading
@@ -137,29 +155,38 @@ def _fix_the_moment(lineage: Lineage) -> Position | None:
 
 
 def changed_while_planning(records: Records, reading: FeedReading) -> bool:
-    """Whether groups were chosen by the feed, and then read from a source that had moved on.
+    """Return whether groups were chosen by the feed, and then read from a source that had moved on.
 
     A document that had changed group meanwhile would be in two groups, or in none.
     """
     lineage = records.lineage
     if reading.scan_because or not lineage.forms_groups or lineage.sources[0].moment:
         return False
-    place = next(place for place in reading.feed_starts if place.role == source_role(0))
-    changes = place.feed.read(place.position, 0, reading.seconds)
-    return not (isinstance(changes, Changes) and changes.complete and not changes.ids)
+    start = next(each for each in reading.feed_starts if each.role == source_role(0))
+    changes = start.feed.read(start.position, 0, reading.seconds)
+    is_quiet = isinstance(changes, Changes) and changes.complete and not changes.ids
+    return not is_quiet
+
+
+def _basis(records: Records, followed: list[Followed]) -> str:
+    """Return the digest of the code, the queries and the settings that a checkpoint holds for."""
+    builder = records.builder
+    declared = {
+        source_role(number): declared_query(source.given_query)
+        for number, source in enumerate(records.lineage.sources)
+    }
+    # A look-up's query and its store's key decide its answers, and are not in the fingerprint.
+    views = [[each.role, declared.get(each.role, each.query), each.store.key] for each in followed]
+    settings = [records.fingerprint.digest, builder.archive, builder.delete_orphans]
+    return marks.content_digest({"": [*settings, records.manifest.keys, views]})
 
 
 def _read_all(records: Records, options: PlanOptions) -> FeedReading:
-    builder, followed = records.builder, records.lineage.followed()
-    # A look-up's query and its store's key decide its answers, and are not in the fingerprint.
+    """Read the feed of every followed store, and of the target."""
+    followed = records.lineage.followed()
     sources = records.lineage.sources
-    declared = {
-        source_role(at): declared_query(each.given_query) for at, each in enumerate(sources)
-    }
-    views = [[each.role, declared.get(each.role, each.query), each.store.key] for each in followed]
-    settings = [records.fingerprint.digest, builder.archive, builder.delete_orphans]
-    basis = marks.content_digest({"": [*settings, records.manifest.keys, views]})
-    reading = FeedReading(basis, Checkpoint.from_stored(records.before.checkpoint))
+    checkpoint = Checkpoint.from_stored(records.before.checkpoint)
+    reading = FeedReading(_basis(records, followed), checkpoint)
     if any(callable(source.given_query) for source in sources):
         reading.window = window.packed([source.query for source in sources])
     if not records.lasting:
@@ -167,7 +194,8 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
         reading.scan(f"the login may not keep a manifest beside {records.target.store.name}")
         return reading
     for each in followed:
-        _trace(records, reading, each, _read(reading, each.role, each.store, is_target=False))
+        changed_ids = _read(reading, each.role, each.store, is_target=False)
+        _trace(records, reading, each, changed_ids)
     for number, store in enumerate(records.target.stores()):
         if ids := _read(reading, f"target {number}", store, is_target=True):
             because = f"{store.name} was written by something other than a finished run"
@@ -180,18 +208,20 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
 
 
 def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> list[Any]:
-    """The `_id`s that changed in a store. If it cannot tell, `reading` notes what to do instead."""
-    feed, before = store.feed(), reading.before
+    """Return the `_id`s that changed in a store. If its feed cannot tell, have the run scan."""
+    feed = store.feed()
     if isinstance(feed, NoFeed):
-        reading.feedless |= not role.startswith(LOOKUP_ROLE)  # an answer always counts by content
+        if not role.startswith(LOOKUP_ROLE):  # a look-up's answer always counts by its content
+            reading.feedless = True
         reading.scan(f"{store.name} has no change feed: {feed.reason}")
         return []
-    position, answer = before and before.position(role, store.identity), None
+    position = reading.before.position(role, store.identity) if reading.before else None
+    answer = None
     if not position:
         reading.compare_all(f"no run has left a position in the change feed of {store.name}")
     elif reading.explains_sources or not reading.compare_all_because:
-        items = reading.tally.items if reading.tally else 0
-        limit = min(max(limits.LEAST_CHANGES, int(items * CHANGES_PER_ITEM)), limits.MOST_CHANGES)
+        worth_tracing = int(reading.known_items * CHANGES_PER_ITEM)
+        limit = min(max(limits.LEAST_CHANGES, worth_tracing), limits.MOST_CHANGES)
         answer = feed.read(position, limit, reading.seconds)
     if isinstance(answer, Changes) and answer.complete:
         reading.feed_starts.append(FeedStart(role, store, feed, answer.position, is_target))
@@ -212,16 +242,20 @@ def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> lis
 def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list[Any]) -> None:
     """Note the items that read the changed documents, now or before."""
     for page in pages(ids):
-        if (touched := followed.touched(page)) is None:
+        touched = followed.touched(page)
+        if touched is None:
             reading.scan(f"a change in {followed.store.name} cannot be traced to its items")
             return
-        keys, linked = _by_order(touched.keys), dict[Any, Any]()
+        keys = _by_order(touched.keys)
+        linked: dict[Any, Any] = {}
         for some in pages(records.target.linked(touched.links)):
             linked |= _by_order(some)
             if len(linked) > limits.MOST_CHANGES:  # as when one product is in a million orders
                 break
         reading.touched |= keys | linked
-        reading.content_keys |= keys | linked if touched.links_by_content else keys
+        reading.content_keys |= keys
+        if touched.links_by_content:
+            reading.content_keys |= linked
         if len(reading.touched) > limits.MOST_CHANGES:
             reading.compare_all(
                 f"the changes in {followed.store.name} concern too many items to list"
@@ -238,17 +272,18 @@ def _trace_window(records: Records, reading: FeedReading, followed: list[Followe
         reading.scan("the query has changed")
         return
     by_role = {each.role: each for each in followed}
-    for at, (source, query) in enumerate(
-        zip(records.lineage.sources, window.unpacked(before), strict=True)
-    ):
-        ids = list(islice(window.crossed_ids(source, query), limits.MOST_CHANGES + 1))
+    earlier_queries = window.unpacked(before)
+    for number, source in enumerate(records.lineage.sources):
+        crossed = window.crossed_ids(source, earlier_queries[number])
+        ids = list(islice(crossed, limits.MOST_CHANGES + 1))
         if len(ids) > limits.MOST_CHANGES:
             reading.scan("the query has moved over too many documents to list")
             return
-        _trace(records, reading, by_role[source_role(at)], ids)
+        _trace(records, reading, by_role[source_role(number)], ids)
 
 
 def _add_expired(records: Records, reading: FeedReading) -> None:
+    """Note the items that have expired, which no feed names."""
     if records.builder.expires is None or reading.scan_because:
         return
     keys = list(islice(expired_keys(records.target, records.now), limits.MOST_CHANGES + 1))
@@ -262,7 +297,7 @@ def _check_basis(
     records: Records, reading: FeedReading, followed: list[Followed], options: PlanOptions
 ) -> None:
     """Note what else can make items stale, or the counts wrong, without a change in any feed."""
-    before, tally = reading.before, reading.tally
+    before = reading.before
     if not (before and reading.feed_starts):
         return
     if before.basis != reading.basis or records.by_content:
@@ -271,15 +306,16 @@ def _check_basis(
         reading.scan(f"the query has {part}, so what it matches may change without a write")
     if options.full or options.query or options.take_over:
         reading.scan("the run is a full rebuild, has a query, or takes over", sources_known=True)
-    if (logged := records.failure_log.count()) < before.logged:
+    logged = records.failure_log.count()
+    if logged < before.logged:
         reading.compare_all("the failure log has lost entries")
     elif logged > before.logged:
         reading.scan("a run that did not finish has recorded failures")
-    if not tally:
+    if not before.tally:
         reading.scan("the last run left items without a document")
     elif logged > limits.MOST_CHANGES:
         reading.scan("so many items have failed", sources_known=True)
 
 
-def _by_order(keys: Any) -> dict[Any, Any]:
+def _by_order(keys: Iterable[Any]) -> dict[Any, Any]:
     return {order_key(key): key for key in keys}

@@ -20,10 +20,10 @@ class Touched(NamedTuple):
     keys
         The items that read those documents as they are now. They are compared by content.
     links
-        The items whose marks have any of these read them before.
+        The links to the changed documents. An item whose mark has one of them read it before.
     links_by_content
-        Whether those are compared by content too. An item's revision shows that a source document
-        has left it, but not that a document which it refers to was edited.
+        Whether the linked items are compared by content too. An item's revision shows that a source
+        document has left it, but not that a document which it refers to was edited.
     """
 
     keys: list[Any]
@@ -32,11 +32,18 @@ class Touched(NamedTuple):
 
 
 class Followed(NamedTuple):
-    """`touched` takes the `_id`s of changed documents, and says which items they concern.
+    """A store whose changes can make a builder's items stale.
 
-    It gives None if it cannot tell. The run then scans, so the revisions must show such a change.
-    `role` names the store's part in the builder, such as "source 0". Unlike the store's address,
-    it stays the same when the store moves.
+    Attributes
+    ----------
+    role : str
+        The store's part in the builder, such as "source 0". Unlike the store's address, it stays
+        the same when the store moves.
+    touched : callable
+        It takes the `_id`s of changed documents, and returns the items that they concern. If it
+        cannot tell, it returns None and the run scans, so revisions must show such a change.
+    query : dict, optional
+        The builder's query on the store.
     """
 
     role: str

@@ -23,13 +23,13 @@ def _hash(text: str) -> int:
 
 
 def any_of(role: str) -> int:
-    """The link of an item that read more documents in this role than a mark should list."""
+    """Return the link of an item that read more documents in this role than a mark should list."""
     return _hash(ascii(role))
 
 
 @lru_cache(maxsize=256)
 def linker(role: str) -> Callable[[Any], int]:
-    """A function from an `_id`, or any other value, to its link."""
+    """Return a function from an `_id`, or any other value, to its link."""
     salt = any_of(role)
 
     def link(value: Any) -> int:
@@ -41,9 +41,12 @@ def linker(role: str) -> Callable[[Any], int]:
 
 
 def links_to(role: str, values: Sequence[Any]) -> list[int]:
-    return [any_of(role)] if len(values) > limits.MAX_LINKS else list(map(linker(role), values))
+    """Return the links for the mark of an item that read the documents with these values."""
+    if len(values) > limits.MAX_LINKS:
+        return [any_of(role)]
+    return list(map(linker(role), values))
 
 
 def links_from(role: str, values: Sequence[Any]) -> list[int]:
-    """The links to look for when the documents with these values have changed."""
+    """Return the links to look for when the documents with these values have changed."""
     return [*map(linker(role), values), any_of(role)]

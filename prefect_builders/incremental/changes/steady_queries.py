@@ -54,7 +54,7 @@ STEADY_VARIABLES = frozenset({"$$CURRENT", "$$REMOVE", "$$ROOT"})
 
 
 def unsteady_parts(query: Any) -> Iterator[str]:
-    """The query's operators and variables that may depend on more than the document."""
+    """Yield the query's operators and variables that may depend on more than the document."""
     if isinstance(query, Mapping):
         for name, argument in query.items():
             if str(name).startswith("$") and name not in STEADY_OPERATORS:

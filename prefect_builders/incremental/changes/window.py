@@ -21,6 +21,7 @@ class _NotOnlyBounds(Exception):
 
 
 def packed(queries: list[Document | None]) -> bytes:
+    """Return the queries on a builder's sources as a checkpoint stores them."""
     return to_bson({"": queries})
 
 
@@ -30,12 +31,15 @@ def unpacked(data: bytes) -> list[Document | None]:
 
 
 def crossing(earlier: Document | None, later: Document | None) -> Document | None:
-    """Criteria that match at least the documents on which two queries disagree.
+    """Return criteria that match at least the documents on which two queries disagree.
 
     They are None if the queries are the same. Where only bounds have moved, they are the ranges
     between the old bounds and the new, which an index on the field answers.
     """
-    old, new = (query or {} for query in unpacked(packed([earlier, later])))
+    # Through BSON, so that both have the types and the precision of a stored query.
+    earlier, later = unpacked(packed([earlier, later]))
+    old = earlier or {}
+    new = later or {}
     if old == new:
         return None
     try:
@@ -49,6 +53,7 @@ def _but_not(query: Document, other: Document) -> Document:
 
 
 def _ranges_between(old: Document, new: Document) -> Iterator[Document]:
+    """Yield the range that each bound has moved over. Raise `_NotOnlyBounds` if more differs."""
     for field, was, now in _differences(old, new):
         if field in CLAUSES and len(was) == len(now):
             for old_clause, new_clause in zip(was, now, strict=True):
@@ -64,28 +69,33 @@ def _ranges_between(old: Document, new: Document) -> Iterator[Document]:
 
 
 def _differences(old: Any, new: Any) -> list[tuple[str, Any, Any]]:
+    """Return the name and the two values of each field in which two documents differ."""
     if not (isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() == new.keys()):
         raise _NotOnlyBounds
     return [(name, old[name], new[name]) for name in old if old[name] != new[name]]
 
 
 def crossed_ids(source: SourceView, earlier: Document | None) -> Iterator[Any]:
-    """The `_id`s of the documents that may have come or gone since the source had this query."""
+    """Yield the `_id` of each document that may have come or gone since the `earlier` query."""
     if criteria := crossing(earlier, source.query):
         yield from (document.get("_id") for document in source.store.query(criteria, ["_id"]))
 
 
 def next_crossing(source: SourceView, now: datetime, horizon: timedelta) -> datetime | None:
-    """About when a document next comes or goes, if one does within the horizon."""
+    """Return about when a document next comes or goes, if one does within the horizon."""
 
     def has_crossed(at: datetime) -> bool:
         criteria = crossing(source.query, query_at(source.given_query, at))
         return bool(criteria) and source.store.query_one(criteria, ["_id"]) is not None
 
-    before, after = now, now + horizon
+    before = now
+    after = now + horizon
     if not has_crossed(after):
         return None
     while after - before > PRECISION:
         middle = before + (after - before) / 2
-        before, after = (before, middle) if has_crossed(middle) else (middle, after)
+        if has_crossed(middle):
+            after = middle
+        else:
+            before = middle
     return after

@@ -44,13 +44,13 @@ class CheckRecord:
         return [check for check in self.checks if check.error]
 
 
-def _beside(store: Any) -> closing[Store]:
+def _manifest_beside(store: Any) -> closing[Store]:
     return closing(as_store(store).sibling(manifest.SUFFIX, manifest.KEY))
 
 
 def check_records_on(store: Any) -> list[CheckRecord]:
-    """Those of every builder of the store. None if the login may not read its manifest."""
-    with suppress(StoreConfigurationError), _beside(store) as records:
+    """Return the records of all the store's builders, or none if the login may not read them."""
+    with suppress(StoreConfigurationError), _manifest_beside(store) as records:
         return list(_read(records))
     return []
 
@@ -63,13 +63,15 @@ def _read(records: Store) -> Iterator[CheckRecord]:
         yield CheckRecord(owner, entry["builder"], checks, entry["unchecked"])
 
 
-def save_check_record(store: Any, verdict: CheckRecord) -> None:
-    entry = asdict(verdict) | {manifest.KEY: PREFIX + verdict.owner, "at": datetime.now(UTC)}
-    with _beside(store) as records:
+def save_check_record(store: Any, record: CheckRecord) -> None:
+    """Store a builder's results in the manifest beside its target, `store`."""
+    entry = asdict(record) | {manifest.KEY: PREFIX + record.owner, "at": datetime.now(UTC)}
+    with _manifest_beside(store) as records:
         records.update([{"format": FORMAT, **entry}])
 
 
 def forget_check_records(store: Any, owners: Sequence[str]) -> None:
+    """Remove the records of these builders from the manifest beside `store`."""
     if owners:
-        with _beside(store) as records:
+        with _manifest_beside(store) as records:
             records.delete([PREFIX + owner for owner in owners])

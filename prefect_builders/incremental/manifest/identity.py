@@ -31,9 +31,8 @@ class Identity:
         Whether it says that other builders may write its target.
     in_a_list : bool
         Whether it comes from a file or a pipeline, which lists the builders that go with it.
-    part_of, former_owner : str
-        For a later stage of a builder: the owner of the first stage, which settles who this one
-        is, and the owner that format 1 gave it.
+    part_of : str
+        For a later stage of a builder: the owner of the first stage, which settles who this one is.
     phase : str
         For a stage of a builder: the last word of `name`, which the user did not give it.
     pairs : str
@@ -47,7 +46,6 @@ class Identity:
     shares_target: bool = False
     in_a_list: bool = field(default=False, compare=False)
     part_of: str = ""
-    former_owner: str = ""
     phase: str = ""
     pairs: str = ""
 
@@ -78,6 +76,7 @@ class Identity:
 
 
 def without_phase(name: str, phase: str) -> str:
+    """Return the name that the user gave a builder, from the name of one of its stages."""
     return name.removesuffix(f" {phase}") if phase else name
 
 
@@ -87,6 +86,7 @@ def addresses(store_identities: list[str]) -> list[str]:
 
 
 def scope_of(lineage: Lineage) -> Scope:
+    """Return the sources that a lineage reads, with their queries."""
     return [
         (source.store.identity, declared_query(source.given_query)) for source in lineage.sources
     ]

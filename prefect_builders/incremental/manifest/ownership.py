@@ -22,6 +22,7 @@ from prefect_builders.incremental.manifest.identity import Identity, addresses
 from prefect_builders.incremental.manifest.queries import differ_only_in_bounds
 from prefect_builders.incremental.manifest.record import Manifest, Sharing, new_owner
 from prefect_builders.incremental.marks import State
+from prefect_builders.incremental.older_formats.manifests import upgraded_record
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.incremental.target.keyed import DUPLICATED, Target
@@ -29,7 +30,7 @@ from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 
 @dataclass
 class Ownership:
-    """One builder among those of its target.
+    """Finds a builder's record among those of its target, and checks that the others may stay.
 
     Attributes
     ----------
@@ -57,10 +58,16 @@ class Ownership:
     _with_documents: set[str] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        self._records = list(self.manifests)
+        self._records = [self._upgraded(record) for record in self.manifests]
         # A builder that is known by its name alone has no scope, and stands for all its stages.
-        stage = self.me.writes_pairs
-        self.listed = [each for each in self.listed if each.writes_pairs == stage or not each.scope]
+        self.listed = [
+            other
+            for other in self.listed
+            if other.writes_pairs == self.me.writes_pairs or not other.scope
+        ]
+
+    def _upgraded(self, record: Manifest) -> Manifest:
+        return upgraded_record(record, self.me, self.lineage)
 
     def own_record(self) -> Manifest:
         """Return the builder's record as it was left, or an empty one if it is new here."""
@@ -70,12 +77,12 @@ class Ownership:
             self.sharing = self._sharing(None)
         else:
             self.sharing = self._sharing(mine)
-        strangers = self._strangers(mine)
-        if strangers and self.take_over:
-            mine = mine or self._predecessor(strangers)
-        if strangers and not self.me.writes_pairs:  # a first stage leaves them to the later one
-            self._require_take_over(refusals.OTHER_BUILDER, strangers)
-            self.replaced |= {record.owner for record in strangers if record is not mine}
+        unwelcome = self._unwelcome_builders(mine)
+        if unwelcome and self.take_over:
+            mine = mine or self._predecessor(unwelcome)
+        if unwelcome and not self.me.writes_pairs:  # a first stage leaves them to the later one
+            self._require_take_over(refusals.OTHER_BUILDER, unwelcome)
+            self.replaced |= {record.owner for record in unwelcome if record is not mine}
         if mine is None:
             taken = {record.owner for record in self._records}
             mine = Manifest.from_tags(new_owner(self.me, taken))
@@ -84,43 +91,52 @@ class Ownership:
     def listed_as(self, record: Manifest) -> Identity | None:
         """Return the listed builder that a record belongs to, if there is one."""
         namesakes = [other for other in self.listed if record.is_called(other)]
-        exact = [other for other in namesakes if record.describes(other)]
-        edited = [other for other in namesakes if not self._is_recorded(other)]
-        return next(iter(exact + edited), None)
+        for other in namesakes:
+            if record.describes(other):
+                return other
+        for other in namesakes:
+            if not self._is_recorded(other):  # its source or its query has been edited
+                return other
+        return None
 
     def has_my_code(self, record: Manifest) -> bool:
+        """Return whether the record was left by the code that this builder has now."""
         if record.name:
-            return record.likeness == self.fingerprint.likeness
+            return record.logic_digest == self.fingerprint.likeness
         return record.fingerprint == self.fingerprint.digest
 
     def has_others(self, owner: str) -> bool:
+        """Return whether the target is known to have a builder other than this owner."""
         return any(record.owner != owner for record in self._records)
 
     # Which record is this builder's
 
     def _find_record(self) -> Manifest | None:
-        found = self._unmoved()
+        found = self._exact_match()
         if found is None:
             self._scan()
-            found = self._unmoved()
+            found = self._exact_match()
         if found:
             self._confirm_edit(found)
             return found
         free = [record for record in self._records if self._may_become(record)]
         return self._same_name(free) or self._renamed(free)
 
-    def _unmoved(self) -> Manifest | None:
+    def _exact_match(self) -> Manifest | None:
         """Find the record with this builder's name, source and query, or with its first stage."""
         me = self.me
         for record in self._records:
-            if me.part_of and (record.part_of == me.part_of or record.owner == me.former_owner):
+            if me.part_of and record.part_of == me.part_of:
                 return record
             if record.describes(me) and not record.part_of:
                 return record
         return None
 
     def _confirm_edit(self, record: Manifest) -> None:
-        """Other code is an edit, unless it comes with a new name or a listed twin could have it."""
+        """Stop the run if the record has other code, and that may not be a mere edit.
+
+        It may not be if the name has changed too, or if a listed builder fits the record as well.
+        """
         if not record.name or self.has_my_code(record):
             return
         if record.name != self.me.name:  # a later stage, which follows the first through a rename
@@ -129,18 +145,21 @@ class Ownership:
             self._require_take_over(refusals.TWINS, [record])
 
     def _may_become(self, record: Manifest) -> bool:
-        """Between two builders with stages, the first stage has settled who is who."""
-        if record.part_of and self.me.part_of:
+        """Return whether this builder may continue the record, as no other has a claim to it."""
+        if record.part_of and self.me.part_of:  # their first stages have settled who is who
             return False
         holder = self.listed_as(record)
-        return holder is None or (record.is_called(self.me) and not record.describes(holder))
+        if holder is None:
+            return True
+        return record.is_called(self.me) and not record.describes(holder)
 
     def _same_name(self, free: list[Manifest]) -> Manifest | None:
         """Find the record of this builder from when it had another query or source."""
         namesakes = [record for record in free if record.is_called(self.me)]
         candidates = [record for record in namesakes if self._has_documents(record)]
         if not candidates:
-            return next(iter(namesakes), None)
+            return namesakes[0] if namesakes else None
+        # A rival is a listed builder with the same name, which is looking for its record too.
         rivals = [other for other in self.listed if other.name == self.me.name]
         rivals = [other for other in rivals if not self._is_recorded(other)]
         if self.me.named and len(candidates) == 1 and not rivals:
@@ -171,17 +190,23 @@ class Ownership:
     def _builds_items_of(self, record: Manifest) -> bool:
         """Return whether this builder has an item whose live document is the record's."""
         self.target.owner = record.owner
-        for wants, has in side_by_side(self.lineage.expected(), self.target.built()):
-            if wants and has and has[2] not in ("", DUPLICATED):
-                tag = marks.parse_tag(has[2])
-                if tag.owner == record.owner and tag.state != State.ORPHAN:
-                    return True
+        for expected, built in side_by_side(self.lineage.expected(), self.target.built()):
+            if not (expected and built):
+                continue
+            _, _, tag_text = built
+            if tag_text in ("", DUPLICATED):
+                continue
+            tag = marks.parse_tag(tag_text)
+            if tag.owner == record.owner and tag.state != State.ORPHAN:
+                return True
         return False
 
     def _renamed(self, free: list[Manifest]) -> Manifest | None:
         """Find the record that differs from this builder only in its name."""
-        same_scope = (record for record in free if record.scope_digest == self.me.scope_digest)
-        return next(filter(self.has_my_code, same_scope), None)
+        for record in free:
+            if record.scope_digest == self.me.scope_digest and self.has_my_code(record):
+                return record
+        return None
 
     def _predecessor(self, records: list[Manifest]) -> Manifest | None:
         """Choose the record to continue in a take-over, so that the most documents are kept."""
@@ -205,8 +230,8 @@ class Ownership:
         listed_with = names if self.me.in_a_list else before.listed_with
         return Sharing(self.me.shares_target, inherited, listed_with)
 
-    def _strangers(self, mine: Manifest | None) -> list[Manifest]:
-        """Return the builders with documents here that this one has no leave to stand beside."""
+    def _unwelcome_builders(self, mine: Manifest | None) -> list[Manifest]:
+        """Return the builders with documents here that this one may not share the target with."""
         if mine and any(map(self._is_new, self.listed)):
             return []  # the newcomer is asked, as it may be one of them under another name
         others = [record for record in self._records if record is not mine]
@@ -214,6 +239,7 @@ class Ownership:
         return [record for record in unknown if self._has_documents(record)]
 
     def _may_stay(self, other: Manifest) -> bool:
+        """Return whether this builder may share the target with another."""
         sharing = self.sharing
         if self.listed_as(other):
             return True
@@ -253,11 +279,12 @@ class Ownership:
             recorded = {record.owner for record in self._records}
             for owner, fingerprint in fingerprints.items():
                 if owner not in recorded:
-                    self._records.append(Manifest.from_tags(owner, fingerprint))
+                    self._records.append(self._upgraded(Manifest.from_tags(owner, fingerprint)))
             self._with_documents = set(fingerprints)
         return self._with_documents
 
     def _require_take_over(self, refusal: str, records: list[Manifest]) -> None:
+        """Raise the refusal, about the builders of these records, unless the run takes over."""
         if self.take_over:
             return
         others = " and ".join(sorted({record.label for record in records}))

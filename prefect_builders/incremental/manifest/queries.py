@@ -16,6 +16,7 @@ def differ_only_in_bounds(recorded: Any, query: Any) -> bool:
 
 
 def _without_bounds(query: Any) -> Any:
+    """Return the query, with the values that its ranges end at left out."""
     if isinstance(query, list):
         return [_without_bounds(part) for part in query]
     if not isinstance(query, dict):

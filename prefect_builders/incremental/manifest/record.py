@@ -9,6 +9,7 @@ from __future__ import annotations
 import secrets
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
+from typing import NamedTuple
 
 from prefect_builders.errors import StoreConfigurationError, Superseded
 from prefect_builders.incremental.fingerprint import Fingerprint
@@ -19,11 +20,14 @@ from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
 
 FORMAT = 2
-SUFFIX, KEY = "_manifest", "owner"
+SUFFIX = "_manifest"
+KEY = "owner"
 SAVE = "save"
 """The field that gets a new random value whenever a record is saved."""
 MAX_QUERY_BYTES = 2**20
 STORE_PART = "store "
+_STORED_LOGIC_DIGEST = "likeness"
+"""The name under which `Manifest.logic_digest` is stored."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,17 @@ class Sharing:
         return self.declared is None or self.inherited
 
 
+class BuilderVersion(NamedTuple):
+    """Identifies the code, the sources and the queries with which a builder has run.
+
+    `edits` counts the changes, so a version never comes back, even if an edit is undone.
+    """
+
+    fingerprint: str
+    scope_digest: str
+    edits: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     """A builder as its last run left it.
@@ -73,8 +88,10 @@ class Manifest:
     compared_with : list of str
         The sources that every document has been compared with. Dates from any others prove
         nothing, so the next plan goes by content.
-    fingerprint, likeness : str
-        Its fingerprint's `code` and `likeness`. From tags alone, it has only the digest in those.
+    fingerprint : str
+        Its fingerprint's `code`. For a builder known from its tags alone, the digest in the tags.
+    logic_digest : str
+        A digest of its code and look-ups, by which it is recognised under another name.
     edits : int
         How often a run has had other code, sources or queries than the one before it.
     parts
@@ -114,7 +131,7 @@ class Manifest:
     keys: list[str] = field(default_factory=list)
     compared_with: list[str] = field(default_factory=list)
     fingerprint: str = ""
-    likeness: str = ""
+    logic_digest: str = ""
     edits: int = 0
     parts: list[list[str]] = field(default_factory=list)
     values: list[list[str]] = field(default_factory=list)
@@ -129,7 +146,9 @@ class Manifest:
 
     @classmethod
     def from_tags(cls, owner: str, fingerprint: str = "") -> Manifest:
-        name, scope = owner[:DIGEST_LENGTH], owner[DIGEST_LENGTH : 2 * DIGEST_LENGTH]
+        """Return a record for a builder that has documents in the target, but no stored record."""
+        name = owner[:DIGEST_LENGTH]
+        scope = owner[DIGEST_LENGTH : 2 * DIGEST_LENGTH]
         return cls(owner=owner, name_digest=name, scope_digest=scope, fingerprint=fingerprint)
 
     @property
@@ -142,9 +161,8 @@ class Manifest:
         return repr(self.given_name) if self.name else "a builder whose name was not recorded"
 
     @property
-    def version(self) -> tuple[str, str, int]:
-        """It differs once a run has had other code, sources or queries, even if that is undone."""
-        return self.fingerprint, self.scope_digest, self.edits
+    def version(self) -> BuilderVersion:
+        return BuilderVersion(self.fingerprint, self.scope_digest, self.edits)
 
     def is_called(self, builder: Identity) -> bool:
         """Return whether the record has the builder's name, or that of another of its stages."""
@@ -155,12 +173,12 @@ class Manifest:
         return (self.name_digest, self.scope_digest) == (builder.name_digest, builder.scope_digest)
 
     def describing(self, identity: Identity, target: str, keys: list[str], code: str) -> Manifest:
-        """The record with the builder's present name, stores, query and fingerprint."""
+        """Return the record with the builder's present name, stores, query and fingerprint."""
         queries = to_bson({"": identity.queries})
         edited = (self.fingerprint, self.scope_digest) != (code, identity.scope_digest)
         return replace(
             self,
-            edits=self.edits + (edited and bool(self.name)),
+            edits=self.edits + 1 if edited and self.name else self.edits,
             name=identity.name,
             named=identity.named,
             name_digest=identity.name_digest,
@@ -176,42 +194,54 @@ class Manifest:
         )
 
     def changed_parts(self, fingerprint: Fingerprint) -> list[str]:
-        """The names of those that differ. None do until a run has recorded those of the code."""
-        was, now = {pair[0]: pair[1] for pair in self.parts}, fingerprint.parts
+        """Return the names of the fingerprint's parts that differ from the recorded ones.
+
+        The list is empty until a run has got as far as to record the parts of the code.
+        """
+        was = {name: digest for name, digest in self.parts}  # noqa: C416 - the pairs are lists
+        now = fingerprint.parts
         if all(name.startswith(STORE_PART) for name in was):
             return []
         return [name for name in {**was, **now} if was.get(name) != now.get(name)]
 
     def up_to_date_with(self, fingerprint: Fingerprint) -> Manifest:
-        """The record after a run that compared every document, and left none stale."""
+        """Return the record after a run that compared every document, and left none stale."""
         parts = [list(pair) for pair in fingerprint.parts.items()]
         return replace(self, compared_with=self.sources, parts=parts)
 
     def recorded_queries(self) -> list[Document | None] | None:
+        """Return the query on each source, or None if the record does not have them."""
         return from_bson(self.queries)[""] if self.queries else None
 
 
 def new_owner(identity: Identity, taken: set[str]) -> str:
-    """An id for a builder that is new to a target, where these ids are in use."""
-    owner, number = identity.name_digest + identity.scope_digest, len(taken)
-    while number and f"{owner}{number}" in taken:
+    """Return an id for a builder that is new to a target. `taken` has the ids in use there."""
+    owner = identity.name_digest + identity.scope_digest
+    if not taken:
+        return owner
+    number = len(taken)
+    while f"{owner}{number}" in taken:
         number += 1
-    return f"{owner}{number or ''}"
+    return f"{owner}{number}"
 
 
 def is_first_owner(owner: str) -> bool:
-    """Whether the builder had the target to itself when it first ran."""
+    """Return whether the builder had the target to itself when it first ran."""
     return len(owner) == 2 * DIGEST_LENGTH
 
 
 def read_manifests(store: Store) -> list[Manifest]:
-    entries = store.query({"checks": {"$exists": False}})  # the others are in `verdicts`
-    return [_as_manifest(checked(entry, "the manifest", FORMAT)) for entry in entries]
+    """Return the records of all the target's builders."""
+    entries = store.query({"checks": {"$exists": False}})  # the others are in `check_results`
+    return [_from_stored(entry) for entry in entries]
 
 
-def _as_manifest(entry: Document) -> Manifest:
+def _from_stored(entry: Document) -> Manifest:
+    """Return a stored record of any format. A field that it lacks takes its default."""
+    checked(entry, "the manifest", FORMAT)
     values = {each.name: entry[each.name] for each in fields(Manifest) if each.name in entry}
     values["sharing"] = Sharing(**entry.get("sharing", {}))
+    values["logic_digest"] = entry.get(_STORED_LOGIC_DIGEST, "")
     return Manifest(**values)
 
 
@@ -220,12 +250,13 @@ def stored_manifest(store: Store, owner: str) -> tuple[Manifest | None, Document
     entry = store.query_one({KEY: owner})
     if entry is None:
         return None, None
-    return _as_manifest(checked(entry, "the manifest", FORMAT)), {SAVE: entry.get(SAVE)}
+    return _from_stored(entry), {SAVE: entry.get(SAVE)}
 
 
 def save_manifest(store: Store, manifest: Manifest, condition: Document | None) -> bool:
     """Store the record, unless another run has saved it since `stored_manifest` read it."""
     entry = {"format": FORMAT, SAVE: secrets.token_hex(8), **asdict(manifest)}
+    entry[_STORED_LOGIC_DIGEST] = entry.pop("logic_digest")
     try:
         return store.replace_if(entry, condition)
     except StoreConfigurationError:

@@ -1,9 +1,8 @@
-"""Deciding what each candidate needs, however it was found."""
+"""Deciding what each candidate needs, whether a scan or a change feed found it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 from prefect_builders import limits
@@ -20,19 +19,25 @@ from prefect_builders.incremental.lineages.lineage import Expected, Lineage
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner.findings import Findings, WorkFlag
-from prefect_builders.incremental.planner.foreign import ForeignDocuments
+from prefect_builders.incremental.planner.foreign import NO_ONE, ForeignDocuments
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.stores.documents.values import Document
 
 NO_DETAILS = "it failed in an earlier run"
-_NEW, _LOGGED, _FAILED_BEFORE, _DAMAGED = map(int, WorkFlag)
+
+# Plain integers, because arithmetic on an enum is slow, and this runs for every stale item.
+_NEW = WorkFlag.NEW.value
+_LOGGED = WorkFlag.LOGGED.value
+_FAILED_BEFORE = WorkFlag.FAILED_BEFORE.value
+_DAMAGED = WorkFlag.DAMAGED.value
 
 
 class Comparison:
-    """Sorts candidates into `findings`. Those that are not the builder's own go to `foreign`.
+    """Compares what a clean build would make with what is stored, and fills in `findings`.
 
-    `tag` is what the run will write. `retries` says whether to try a failed item again, by its key.
+    Documents that are not the builder's own are passed to `foreign`. `tag` is the tag that the run
+    will write. `should_retry` takes the key of a failed item, and says whether to try it again.
     """
 
     def __init__(
@@ -42,118 +47,150 @@ class Comparison:
         options: PlanOptions,
         findings: Findings,
         foreign: ForeignDocuments,
-        retries: Callable[[Any], bool],
+        should_retry: Callable[[Any], bool],
     ) -> None:
-        self._lineage, self._tag, self._options = lineage, tag, options
-        self._findings, self._foreign = findings, foreign
-        self._full, self._retries = options.full, retries
-        self._compared = "rev"
-        self._new: list[Expected] = []
+        self._lineage = lineage
+        self._tag = tag
+        self._options = options
+        self._full = options.full
+        self._findings = findings
+        self._foreign = foreign
+        self._should_retry = should_retry
+        self._compared_field = "rev"
+        self._new_items: list[Expected] = []
 
     def compare(self, candidates: Candidates) -> None:
-        self._compared = "read" if candidates.by_content else "rev"
-        settled: set[Any] = set()  # tags under which an unchanged revision needs no second look
-        unchanged, new = 0, self._new
-        for wants, has in candidates.pairs:
-            if not has:
-                new.append(wants)  # type: ignore[arg-type]
-                if len(new) == limits.NEW_AT_ONCE:
-                    self._add_new()
-            elif not wants:
-                self._unexpected(has)
-            elif has[2] in settled and wants[1] == has[1]:
+        """Work out what each of the candidates needs."""
+        self._compared_field = "read" if candidates.by_content else "rev"
+        # This loop sees every key of a scan, so it indexes the rows and keeps its state in locals.
+        # A row is (key, revision, hint or tag). Once a tag has been found current, any other
+        # document with that tag needs only its revision compared.
+        current_tags: set[Any] = set()
+        new_items = self._new_items
+        unchanged = 0
+        for expected, stored in candidates.pairs:
+            if not stored:
+                new_items.append(expected)  # type: ignore[arg-type]
+                if len(new_items) == limits.NEW_AT_ONCE:
+                    self._flush_new_items()
+            elif not expected:
+                self._add_unexpected(stored)
+            elif stored[2] in current_tags and expected[1] == stored[1]:
                 unchanged += 1
-            elif self._is_current(wants, has):
-                settled.add(has[2])
+            elif self._is_current(expected, stored):
+                current_tags.add(stored[2])
                 unchanged += 1
-        self._add_new()
+        self._flush_new_items()
         self._findings.unchanged += unchanged
 
-    def _add_new(self) -> None:
-        weights = list(map(self._lineage.weight, map(itemgetter(2), self._new)))
-        self._findings.add_new([(key, _NEW, hint) for key, _, hint in self._new], weights)
-        self._new.clear()
+    def build(self, expected: Expected, reason: Reason, flags: int = 0) -> bool:
+        """Add an item to the work. Return False if the run's limit leaves it out."""
+        if self._new_items:  # so that the work stays in key order
+            self._flush_new_items()
+        key, _, hint = expected
+        return self._findings.add_work((key, flags, hint), reason, self._lineage.weight(hint))
 
-    def build(self, wants: Expected, reason: Reason, status: int = 0) -> bool:
-        if self._new:  # the work stays in key order
-            self._add_new()
-        key, _, hint = wants
-        return self._findings.add_work((key, status, hint), reason, self._lineage.weight(hint))
+    def _flush_new_items(self) -> None:
+        weight_of = self._lineage.weight
+        work = [(key, _NEW, hint) for key, _, hint in self._new_items]
+        weights = [weight_of(hint) for _, _, hint in self._new_items]
+        self._findings.add_new(work, weights)
+        self._new_items.clear()
 
-    def _is_current(self, wants: Expected, has: Stored) -> bool:
-        """Whether the document is good as it is. If not, note what it needs."""
-        text, entry = _opened(has)
-        status = _LOGGED * bool(entry) | _NEW * (text is None)
-        if has[1] is DAMAGED:
-            self.build(wants, Reason.REPAIRED, status | _DAMAGED)
+    def _is_current(self, expected: Expected, stored: Stored) -> bool:
+        """Return whether the document is good as it is. If it is not, record what it needs."""
+        key, revision, _ = expected
+        stored_revision = stored[1]
+        tag_text, log_entry = _tag_and_log_entry(stored)
+        flags = 0
+        if log_entry:
+            flags |= _LOGGED
+        if tag_text is None:
+            flags |= _NEW
+
+        if stored_revision is DAMAGED:
+            self.build(expected, Reason.REPAIRED, flags | _DAMAGED)
             return False
-        if text in ("", DUPLICATED):
-            self._foreign.add_unmarked(wants, status, duplicated=bool(text))
+        if tag_text in ("", DUPLICATED):
+            self._foreign.add_unmarked(expected, flags, duplicated=tag_text == DUPLICATED)
             return False
-        tag = marks.parse_tag(text) if text else None
+        tag = marks.parse_tag(tag_text) if tag_text else None
         if tag and tag.owner != self._tag.owner:
-            self._foreign.add_marked(wants, status, tag)
+            self._foreign.add_marked(expected, flags, tag)
             return False
+
         same_code = tag and tag.fingerprint == self._tag.fingerprint
-        same_input = marks.same_revision(wants[1], has[1])
-        if entry and self._failed_as_it_is(wants, entry):
-            self._failed_before(wants, status, as_failure(entry))
+        same_input = marks.same_revision(revision, stored_revision)
+        if log_entry and self._is_unchanged_since_failure(expected, log_entry):
+            self._add_earlier_failure(expected, flags, as_failure(log_entry))
         elif not tag:
-            self.build(wants, Reason.NEW, status)
-        elif not same_code and not self._may_keep(tag, same_input, entry):
-            self.build(wants, Reason.BUILDER_CHANGED, status)
-        elif has[1] is EXPIRED:
-            self.build(wants, Reason.EXPIRED, status)
-        elif entry or not same_input or tag.state in (State.ORPHAN, State.ARCHIVED):
-            lookups = self._lineage.differing_lookups(wants[1], has[1])
+            self.build(expected, Reason.NEW, flags)
+        elif not same_code and not self._may_keep(tag, same_input, log_entry):
+            self.build(expected, Reason.BUILDER_CHANGED, flags)
+        elif stored_revision is EXPIRED:
+            self.build(expected, Reason.EXPIRED, flags)
+        elif log_entry or not same_input or tag.state in (State.ORPHAN, State.ARCHIVED):
+            lookups = self._lineage.differing_lookups(revision, stored_revision)
             self._findings.lookups.update(lookups)
-            self.build(wants, Reason.LOOKUP_CHANGED if lookups else Reason.CHANGED, status)
+            self.build(expected, Reason.LOOKUP_CHANGED if lookups else Reason.CHANGED, flags)
         elif tag.state is State.FAILED:
-            self._failed_before(wants, status, Failure(wants[0], NO_DETAILS))
+            self._add_earlier_failure(expected, flags, Failure(key, NO_DETAILS))
         elif not same_code:
-            self._findings.add_kept(wants)
-        elif self._full and tag.run != self._tag.run:  # or else this run is being retried
-            self.build(wants, Reason.FORCED)
+            self._findings.add_kept(expected)
+        elif self._full and tag.run != self._tag.run:  # a retried run skips what it has rebuilt
+            self.build(expected, Reason.FORCED)
         else:
             return True
         return False
 
-    def _may_keep(self, tag: Tag, same_input: bool, entry: Document | None) -> bool:
-        wanted = self._options.keep_results and not self._full
-        return wanted and same_input and tag.state is State.OK and not entry
+    def _may_keep(self, tag: Tag, same_input: bool, log_entry: Document | None) -> bool:
+        """Return whether `keep_results` covers a document that other code has built."""
+        if self._full or not self._options.keep_results:
+            return False
+        return same_input and tag.state is State.OK and not log_entry
 
-    def _failed_as_it_is(self, wants: Expected, entry: Document) -> bool:
-        same_code = entry["fingerprint"] == self._tag.fingerprint
-        return same_code and marks.same_revision(wants[1], entry.get(self._compared))
+    def _is_unchanged_since_failure(self, expected: Expected, log_entry: Document) -> bool:
+        """Return whether the item failed with the code and the input that it has now."""
+        if log_entry["fingerprint"] != self._tag.fingerprint:
+            return False
+        _, revision, _ = expected
+        return marks.same_revision(revision, log_entry.get(self._compared_field))
 
-    def _failed_before(self, wants: Expected, status: int, failure: Failure) -> None:
-        if not (self._full or self._retries(wants[0])):
-            self._findings.count(Reason.FAILED, wants[0])
-        elif self.build(wants, Reason.FAILED, status | _FAILED_BEFORE):
-            return
+    def _add_earlier_failure(self, expected: Expected, flags: int, failure: Failure) -> None:
+        """Try a failed item again if the run should, and otherwise count it as still failing."""
+        key, _, _ = expected
+        if self._full or self._should_retry(key):
+            if self.build(expected, Reason.FAILED, flags | _FAILED_BEFORE):
+                return
+            self._findings.beyond_limit -= 1  # the item counts once, as a failure
         else:
-            self._findings.beyond_limit -= 1  # it counts once, as a failure
+            self._findings.count(Reason.FAILED, key)
         self._findings.add_untried_failure(failure)
 
-    def _unexpected(self, has: Stored) -> None:
-        key, (text, entry) = has[0], _opened(has)
-        if self._options.query:  # which hides the key: a clean build may well make it
-            if entry:
-                self._findings.add_untried_failure(as_failure(entry))
+    def _add_unexpected(self, stored: Stored) -> None:
+        """Deal with a key that is stored, although the sources do not give it."""
+        key, _, _ = stored
+        tag_text, log_entry = _tag_and_log_entry(stored)
+        if self._options.query:  # the query hides the key, so a clean build may well make it
+            if log_entry:
+                self._findings.add_untried_failure(as_failure(log_entry))
             else:
                 self._findings.outside_query += 1
             return
-        if entry:
+        if log_entry:
             self._findings.needless_failures.add(key)
-        if text is None:
+        if tag_text is None:
             return
-        owner = "" if text in ("", DUPLICATED) else marks.parse_tag(text).owner
+        owner = NO_ONE if tag_text in ("", DUPLICATED) else marks.parse_tag(tag_text).owner
         if owner == self._tag.owner:
             self._findings.leftovers.add(key)
         else:
             self._foreign.add_unexpected(key, owner)
 
 
-def _opened(has: Stored) -> tuple[str | None, Document | None]:
-    """The document's tag, or None if there is no document, and its entry in the failure log."""
-    return (has[2].tag, has[2].entry) if isinstance(has[2], Logged) else (has[2], None)
+def _tag_and_log_entry(stored: Stored) -> tuple[str | None, Document | None]:
+    """Return the key's tag and its entry in the failure log. Either is None if it is missing."""
+    _, _, tag = stored
+    if isinstance(tag, Logged):
+        return tag.tag, tag.entry
+    return tag, None

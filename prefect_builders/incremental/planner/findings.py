@@ -18,7 +18,7 @@ FAILURES_KEPT = 50
 
 
 class WorkFlag(IntFlag):
-    """What the plan knows about an item to build."""
+    """Facts that the plan passes to the worker that builds an item."""
 
     NEW = 1
     """The target has no document for it."""
@@ -31,11 +31,17 @@ class WorkFlag(IntFlag):
 
 
 Work = tuple[Any, int, Any]
-"""A key to build, its `WorkFlag`, and its hint."""
+"""An item to build: its key, its `WorkFlag`s, and the hint by which its lineage reads it.
+
+It is a plain tuple because a first build makes, spools and pickles millions of them.
+"""
 
 
 class Findings:
-    """Close it when the run is over.
+    """The counts and the lists of keys that planning has found. Close it to delete its files.
+
+    `limit` is the most items that the run may build. `on_work` is told how many there are so
+    far, so that workers can start while planning goes on.
 
     Attributes
     ----------
@@ -48,7 +54,7 @@ class Findings:
     leftovers : Spool
         Keys of this builder's documents that a clean build would not make.
     unsettled : Spool
-        Those of them that are still to be marked or deleted.
+        The leftovers that are still to be marked or deleted.
     duplicated : Spool
         Keys that the target has more than once.
     replaced_owners : set of str
@@ -60,7 +66,9 @@ class Findings:
     notes, advice : list of str
         What a plan says beside its counts, and those of the notes that a run with work warns of.
     fresh : int
-        The work that has not failed before.
+        The number of items to build that have not failed before.
+    beyond_limit, outside_query : int
+        The stale items that the run's limit leaves out, and the documents that its query hides.
     failed_earlier, earlier_failures
         The number of failures that the run will not try again, and the first of them.
     removals : int
@@ -74,54 +82,73 @@ class Findings:
     """
 
     def __init__(self, limit: int | None, on_work: Callable[[int], None]) -> None:
-        self._limit, self._on_work = limit, on_work
+        self._limit = limit
+        self._on_work = on_work
+
+        self.work = Spool[Work]()
+        self.kept = Spool[Expected]()
+        self.relinked = Spool[Expected]()
+        self.leftovers = Spool[Any]()
+        self.unsettled = Spool[Any]()
+        self.duplicated = Spool[Any]()
+        self.needless_failures = Spool[Any]()
+
         self.counts = dict.fromkeys(Reason, 0)
         self.samples = defaultdict[Reason, list[Any]](list)
-        self.unchanged = self.fresh = self.failed_earlier = self.beyond_limit = self.removals = 0
+        self.lookups = Counter[str]()
+        self.unchanged = 0
+        self.fresh = 0
+        self.failed_earlier = 0
+        self.beyond_limit = 0
+        self.outside_query = 0
+        self.removals = 0
+        self.standing_orphans = 0
+
         self.earlier_failures: list[Failure] = []
         self.notes: list[str] = []
         self.advice: list[str] = []
-        self.outside_query = 0
-        self.lookups = Counter[str]()
-        self.links_are_whole = True
-        self.start_over, self.standing_orphans = False, 0
-        self.relinked, self.unsettled = Spool[Expected](), Spool[Any]()
         self.replaced_owners: set[str] = set()
-        self.work, self.kept = Spool[Work](), Spool[Expected]()
-        self.leftovers, self.duplicated = Spool[Any](), Spool[Any]()
-        self.needless_failures = Spool[Any]()
+        self.links_are_whole = True
+        self.start_over = False
 
     def close(self) -> None:
-        for spool in vars(self).values():
-            if isinstance(spool, Spool):
-                spool.close()
+        self.work.close()
+        self.kept.close()
+        self.relinked.close()
+        self.leftovers.close()
+        self.unsettled.close()
+        self.duplicated.close()
+        self.needless_failures.close()
 
     @property
     def items(self) -> int:
-        """How many a clean build would make."""
+        """The number of items that a clean build would make."""
         untried = self.failed_earlier + self.beyond_limit + self.outside_query
         return len(self.work) + self.unchanged + untried
 
     def count(self, reason: Reason, key: Any) -> int:
-        count = self.counts[reason] = self.counts[reason] + 1
+        """Count one key under a reason, and return that reason's count."""
+        count = self.counts[reason] + 1
+        self.counts[reason] = count
         if count <= SAMPLES:
             self.samples[reason].append(key)
         return count
 
     def add_work(self, work: Work, reason: Reason, weight: int) -> bool:
-        """False if the run's limit leaves the item out."""
+        """Add an item to build. Return False if the run's limit leaves it out."""
         count = self.count(reason, work[0])
         if self._limit and len(self.work) >= self._limit:
             self.beyond_limit += 1
             return False
         self.work.add(work, weight)
-        self.fresh += reason is not Reason.FAILED
+        if reason is not Reason.FAILED:
+            self.fresh += 1
         if count <= limits.ANNOUNCED_ITEMS:
             self._on_work(len(self.work))
         return True
 
     def add_new(self, work: list[Work], weights: list[int]) -> None:
-        """`add_work` for many new items, as a first build has millions."""
+        """Add many new items at once, which is quicker for the millions of a first build."""
         if self._limit or self.counts[Reason.NEW] < limits.ANNOUNCED_ITEMS:
             for each, weight in zip(work, weights, strict=True):
                 self.add_work(each, Reason.NEW, weight)
@@ -131,11 +158,13 @@ class Findings:
             self.fresh += len(work)
 
     def add_kept(self, expected: Expected) -> None:
+        """Add an item whose document is right, and needs only a new mark."""
         self.count(Reason.KEPT, expected[0])
         self.kept.add(expected)
         self.unchanged += 1
 
     def add_untried_failure(self, failure: Failure) -> None:
+        """Count an item that failed in an earlier run, and that this run does not try again."""
         self.failed_earlier += 1
         if len(self.earlier_failures) < FAILURES_KEPT:
             self.earlier_failures.append(failure)

@@ -23,19 +23,29 @@ from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import order_key
 
 NO_ONE = ""
+"""The owner of a document that has no mark."""
+KEY_WIDTH = 40
+
 Build = Callable[[Expected, Reason, int], bool]
+"""The type of `Comparison.build`, which adds an item to the run's work."""
 
 
 class ForeignDocuments:
-    """Collects them during the comparison. `settle` then decides, a page of them at a time."""
+    """Collects other writers' documents during the comparison, and then decides about them.
+
+    A clash is a document that the run would replace although its writer may still need it.
+    """
 
     def __init__(self, records: Records, options: PlanOptions, findings: Findings) -> None:
-        self._records, self._options, self._findings = records, options, findings
-        self._lineage, self._target = records.lineage, records.target
+        self._records = records
+        self._options = options
+        self._findings = findings
+        self._lineage = records.lineage
+        self._target = records.target
         self._unmarked = Spool[tuple[Expected, int, bool]]()
         self._marked = Spool[tuple[Expected, int, Tag]]()
         self._unexpected = Spool[tuple[Any, str]]()
-        self._clashes = Counter[str]()
+        self._clashes = Counter[str]()  # by owner
         self._samples = defaultdict[str, list[Any]](list)
         self._follows_maggma = False
 
@@ -43,30 +53,37 @@ class ForeignDocuments:
         for spool in (self._unmarked, self._marked, self._unexpected):
             spool.close()
 
-    def add_unmarked(self, wants: Expected, status: int, duplicated: bool) -> None:
-        self._unmarked.add((wants, status, duplicated))
+    def add_unmarked(self, expected: Expected, flags: int, duplicated: bool) -> None:
+        """Add an item whose key has a document without a mark, or has several documents."""
+        self._unmarked.add((expected, flags, duplicated))
 
-    def add_marked(self, wants: Expected, status: int, tag: Tag) -> None:
-        self._marked.add((wants, status, tag))
+    def add_marked(self, expected: Expected, flags: int, tag: Tag) -> None:
+        """Add an item whose key has another builder's document."""
+        self._marked.add((expected, flags, tag))
 
     def add_unexpected(self, key: Any, owner: str) -> None:
+        """Add another writer's document under a key that this builder does not make."""
         if owner == NO_ONE or self._options.take_over:
             self._unexpected.add((key, owner))
 
     def settle(self, build: Build) -> None:
+        """Decide about every document. Raise `ConfigurationError` if the run may not go on."""
         for unmarked in pages(self._unmarked):
             self._settle_unmarked(unmarked, build)
         for marked in pages(self._marked):
             self._settle_marked(marked, build)
         if self._clashes and not self._options.take_over:
             raise ConfigurationError(self._refusal())
-        replaced = {o for o in self._clashes if o != NO_ONE and self._is_former_self(o)}
+
+        other_builders = self._clashes.keys() - {NO_ONE}
+        replaced = set(filter(self._is_replaced_altogether, other_builders))
         replaced |= self._records.ownership.replaced
         self._findings.replaced_owners = replaced
         for page in pages(self._unexpected):
             self._claim_from_maggma([key for key, owner in page if owner == NO_ONE])
-            for key in (key for key, owner in page if owner in replaced):
-                self._findings.leftovers.add(key)
+            for key, owner in page:
+                if owner in replaced:
+                    self._findings.leftovers.add(key)
 
     def _clash(self, owner: str, key: Any) -> None:
         self._clashes[owner] += 1
@@ -75,84 +92,105 @@ class ForeignDocuments:
 
     def _settle_unmarked(self, page: list[tuple[Expected, int, bool]], build: Build) -> None:
         """Keep what maggma built if its date is the source's, and rebuild the rest."""
-        keys, up_to_date = [wants[0] for wants, _, _ in page], set()
-        dates = {order_key(key): date for key, date in self._lineage.source_dates(keys)}
-        for key, by_maggma, date, failed in self._target.unmarked(keys):
-            self._follows_maggma |= by_maggma
-            if not by_maggma:
-                self._clash(NO_ONE, key)
-            elif date and date == dates.get(order_key(key)) and not failed:
-                up_to_date.add(order_key(key))
-        for key, tag in self._target.tags([wants[0] for wants, _, twice in page if twice]):
-            if tag and (owner := marks.parse_tag(tag).owner) != self._target.owner:
-                self._clash(owner, key)
+        up_to_date = self._up_to_date_from_maggma([key for (key, _, _), _, _ in page])
         if self._records.builder.expires is not None:  # nothing says when maggma's would expire
             up_to_date.clear()
-        for wants, status, duplicated in page:
-            key, _, shared = wants
-            if order_key(key) in up_to_date and not (duplicated or shared or self._options.full):
-                self._findings.add_kept(wants)
-            elif build(wants, Reason.CHANGED, status) and duplicated:
+
+        duplicated_keys = [key for (key, _, _), _, duplicated in page if duplicated]
+        for key, tag in self._target.tags(duplicated_keys):
+            if tag and marks.parse_tag(tag).owner != self._target.owner:
+                self._clash(marks.parse_tag(tag).owner, key)
+
+        for expected, flags, duplicated in page:
+            key, _, has_several_sources = expected
+            must_build = duplicated or has_several_sources or self._options.full
+            if order_key(key) in up_to_date and not must_build:
+                self._findings.add_kept(expected)
+                continue
+            is_built = build(expected, Reason.CHANGED, flags)
+            if is_built and duplicated:
                 self._findings.duplicated.add(key)
 
+    def _up_to_date_from_maggma(self, keys: list[Any]) -> set[Any]:
+        """Return the sort keys of maggma's good results. A document of no builder is a clash."""
+        source_dates = {order_key(key): date for key, date in self._lineage.source_dates(keys)}
+        up_to_date = set()
+        for key, by_maggma, date, failed in self._target.unmarked(keys):
+            if not by_maggma:
+                self._clash(NO_ONE, key)
+                continue
+            self._follows_maggma = True
+            if date and date == source_dates.get(order_key(key)) and not failed:
+                up_to_date.add(order_key(key))
+        return up_to_date
+
     def _settle_marked(self, page: list[tuple[Expected, int, Tag]], build: Build) -> None:
-        """A document may pass from one builder to another once the first has no use for it."""
-        held = defaultdict[str, list[Any]](list)
-        for wants, status, tag in page:
-            build(wants, Reason.BUILDER_CHANGED, status)
+        """Rebuild other builders' documents. Each is a clash if its builder still makes the key."""
+        keys_by_owner = defaultdict[str, list[Any]](list)
+        for expected, flags, tag in page:
+            build(expected, Reason.BUILDER_CHANGED, flags)
             if tag.state is not State.ORPHAN:
-                held[tag.owner].append(wants[0])
-        for owner, keys in held.items():
-            theirs = self._lineage_of(self._record_of(owner))
-            released = set(map(order_key, theirs.absent(keys) if theirs else ()))
-            for key in (key for key in keys if order_key(key) not in released):
-                self._clash(owner, key)
+                key, _, _ = expected
+                keys_by_owner[tag.owner].append(key)
+        for owner, keys in keys_by_owner.items():
+            their_lineage = self._lineage_of(self._record_of(owner))
+            released = set(map(order_key, their_lineage.absent(keys))) if their_lineage else set()
+            for key in keys:
+                if order_key(key) not in released:
+                    self._clash(owner, key)
 
     def _record_of(self, owner: str) -> Manifest:
-        known = (each for each in self._records.ownership.manifests if each.owner == owner)
-        return next(known, None) or Manifest.from_tags(owner)
+        for record in self._records.ownership.manifests:
+            if record.owner == owner:
+                return record
+        return Manifest.from_tags(owner)
 
     def _lineage_of(self, record: Manifest) -> Lineage | None:
-        """What another builder makes now, if it is listed here or differs only in its query."""
+        """Return another builder's lineage, if it is listed here or differs only in its query."""
         if listed := self._records.ownership.listed_as(record):
             return listed.lineage() if listed.lineage else None
-        mine, queries = self._records.manifest, record.recorded_queries()
-        if (
-            not queries
-            or record.query_moves
-            or record.part_of
-            or (record.sources, record.keys) != (mine.sources, mine.keys)
-        ):
+        queries = record.recorded_queries()
+        if not queries or record.query_moves or record.part_of:
+            return None
+        mine = self._records.manifest
+        if record.sources != mine.sources or record.keys != mine.keys:
             return None
         return self._lineage.with_queries(queries)
 
-    def _is_former_self(self, owner: str) -> bool:
-        """Whether a builder whose keys this one takes is replaced altogether."""
+    def _is_replaced_altogether(self, owner: str) -> bool:
+        """Return whether a builder whose keys this one takes has nothing left to build."""
         record = self._record_of(owner)
         # With the same source and query, there is nothing else for it to build.
         same_scope = record.scope_digest == self._records.manifest.scope_digest
         return same_scope and not self._records.ownership.listed_as(record)
 
     def _claim_from_maggma(self, keys: list[Any]) -> None:
-        """Nothing says whose they are, so only the run that takes over from maggma claims them."""
+        """Make leftovers of maggma's documents under these keys, if they are this builder's.
+
+        Nothing in them says whose they are, so only the run that takes over from maggma does so.
+        """
         theirs = [key for key, by_maggma, _, _ in self._target.unmarked(keys) if by_maggma]
         superseded = self._lineage.superseded(theirs, self._target.store) if theirs else []
-        self._follows_maggma |= bool(superseded)
+        if superseded:
+            self._follows_maggma = True
         whole_source = not any(source.query for source in self._lineage.sources)
-        for key in theirs if self._follows_maggma and whole_source else superseded:
+        claimed = theirs if self._follows_maggma and whole_source else superseded
+        for key in claimed:
             self._findings.leftovers.add(key)
 
     def _refusal(self) -> str:
-        ((owner, count),) = self._clashes.most_common(1)
-        keys = ", ".join(show_key(key, 40) for key in self._samples[owner])
-        name, target = self._records.manifest.given_name, self._target.name
+        owner, count = self._clashes.most_common(1)[0]
+        keys = ", ".join(show_key(key, KEY_WIDTH) for key in self._samples[owner])
+        name = self._records.manifest.given_name
+        documents = "document" if count == 1 else "documents"
         if owner == NO_ONE:
-            writer, advice = "no builder", "Check that the target is the collection you mean."
+            writer = "no builder"
+            advice = "Check that the target is the collection you mean."
         else:
             writer = self._record_of(owner).label
             advice = "Two builders cannot build one key: narrow the query of one, and run it first."
         return (
-            f"{name} would replace {count:,} document{'s' * (count != 1)} in {target} that "
+            f"{name} would replace {count:,} {documents} in {self._target.name} that "
             f"{writer} wrote, under keys such as {keys}. {advice} To replace them, run with "
             "--take-over (take_over=True). Nothing was changed."
         )

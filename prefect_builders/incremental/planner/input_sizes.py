@@ -32,13 +32,13 @@ class InputSize:
 
 def guarded_inputs(lineage: Lineage, archive: bool) -> list[Followed]:
     """Return the inputs whose loss would not show as orphans. An archive may lose its source."""
-    with_sources = lineage.outlives_documents and not archive
-    return [
-        each for each in lineage.followed() if with_sources or each.role.startswith(LOOKUP_ROLE)
-    ]
+    if lineage.outlives_documents and not archive:
+        return list(lineage.followed())
+    return [each for each in lineage.followed() if each.role.startswith(LOOKUP_ROLE)]
 
 
 def count_documents(followed: Followed) -> int:
+    """Count the documents of an input that the builder reads."""
     return followed.store.count(both(followed.query, _NOT_AN_ORPHAN))
 
 
@@ -48,6 +48,7 @@ def recorded_sizes(stored: list[Document]) -> dict[str, InputSize]:
 
 
 def as_stored(sizes: Mapping[str, InputSize]) -> list[Document]:
+    """Return the sizes as a manifest keeps them."""
     return [
         {"role": role, "documents": size.documents, "changes": size.changes}
         for role, size in sizes.items()
@@ -70,19 +71,23 @@ def measure(records: Records, reading: FeedReading) -> dict[str, InputSize]:
 
 
 def fewest_allowed(documents: int, share: float, items: int) -> int:
-    """Return how far an input may shrink under a run that builds so many items."""
+    """Return the fewest documents that an input may have, for a run that builds `items`."""
+    if not items:
+        return 0
     fewest = math.ceil(documents * (1 - share))
     if items <= ALWAYS_REMOVABLE:  # so a small loss also harms only a few items
         fewest = min(fewest, documents - ALWAYS_REMOVABLE)
-    return max(fewest, 0) if items else 0
+    return max(fewest, 0)
 
 
 def shrinkage(
     records: Records, before: Mapping[str, InputSize], now: Mapping[str, InputSize], items: int
 ) -> str:
-    """Return why so many items must not be built from what is left of the inputs, if that is so."""
+    """Return a refusal if an input has lost too much to build `items` from, or an empty string."""
+    if not before:
+        return ""
     builder = records.builder
-    for followed in guarded_inputs(records.lineage, builder.archive) if before else ():
+    for followed in guarded_inputs(records.lineage, builder.archive):
         if followed.role in before:
             had = before[followed.role].documents
             has = now[followed.role].documents
@@ -92,6 +97,7 @@ def shrinkage(
 
 
 def refusal(followed: Followed, had: int, has: int, share: float) -> str:
+    """Return the message for an input that has lost more than `share` of its documents."""
     return (
         f"{followed.store.name} has lost {had - has:,} of its {had:,} documents, which is more "
         f"than max_delete={share:g} allows, so results would be built from too little. Check that "
