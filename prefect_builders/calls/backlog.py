@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import pickle
 import random
 from collections import deque
@@ -16,9 +17,11 @@ from prefect_builders.errors import RetryLater
 from prefect_builders.workers.faults import headline
 
 OUTAGE_AFTER = 24
-"""So many items failing alone, with no call succeeding between, are taken for an outage."""
+"""After this many single-item failures in a row, assume that the service is down."""
 BATCHES_KEPT = 4
+"""In an outage, this many failed batches, beyond one for each slot, wait for the service."""
 LAST_TRIES = 5
+"""In an outage, this many waiting items are tried alone before all of them are failed."""
 
 
 class Request(NamedTuple):
@@ -38,39 +41,47 @@ class Answer(NamedTuple):
 
 @dataclass(eq=False)
 class Call:
-    """`error` is that of the batch which this call is a part of, if that failed."""
+    """The requests that go into one call of the function.
+
+    If they are half of a batch that failed, `error` is the error of that batch.
+    """
 
     requests: list[Request]
     error: BaseException | None = None
     waits: Waits = field(default_factory=Waits)
 
     def inputs(self) -> list[Input]:
+        """Return a new copy of each request's input."""
         return [pickle.loads(request.data) for request in self.requests]
 
 
 class Backlog:
     """Says which call is next, and finds the bad items of a failed batch by halving it.
 
-    In an outage, halving would only multiply the calls. It stops then, and new batches go first.
-    As soon as any call succeeds it goes on. Halves that have waited too long fail as a whole.
+    In an outage, halving would only multiply the calls. So the halves wait and new batches go
+    first, until any call succeeds. Halves that have waited too long fail as a whole.
 
     Attributes
     ----------
     answers : list of Answer
-        What is settled, for the owner to take.
+        The answers that the owner has yet to take.
     complete : bool
-        Set it when no more requests will be added.
+        The owner sets this when it will add no more requests.
     refused : int
-        How many calls in a row were put off beyond the bound.
+        How many calls in a row have failed because they raised `RetryLater` too often.
     """
 
     def __init__(self, batch_size: int | None, limits: Limits, logger: logging.Logger) -> None:
         self.answers: list[Answer] = []
         self.complete = False
         self.refused = 0
-        self._batched, self._size = bool(batch_size), batch_size or 1
-        self._limits, self._logger = limits, logger
-        self._new, self._halves, self._put_off = deque[Request](), deque[Call](), deque[Call]()
+        self._is_batched = batch_size is not None
+        self._batch_size = batch_size or 1
+        self._limits = limits
+        self._logger = logger
+        self._new = deque[Request]()
+        self._halves = deque[Call]()
+        self._put_off = deque[Call]()
         self._last_tries = LAST_TRIES
         self._has_warned = False
 
@@ -78,65 +89,79 @@ class Backlog:
         self._new.append(request)
 
     def drop_new(self) -> None:
-        """Make no call for the requests that have had none."""
+        """Forget the requests that have not been in a call yet, and expect no more."""
         self._new.clear()
         self.complete = True
 
     def __len__(self) -> int:
-        """The calls that could begin now."""
+        """Return the number of calls that could begin now."""
         halves = 0 if self._in_outage else len(self._halves)
         return len(self._put_off) + halves + self._new_batches
 
     @property
     def _new_batches(self) -> int:
-        return -(-len(self._new) // self._size) if self.complete else len(self._new) // self._size
+        """A batch that is not full counts only when no more requests will come."""
+        if self.complete:
+            return math.ceil(len(self._new) / self._batch_size)
+        return len(self._new) // self._batch_size
 
     @property
     def _in_outage(self) -> bool:
         return self._limits.failing >= OUTAGE_AFTER
 
     def take(self) -> Call:
+        """Remove and return the call that is to begin next."""
         if self._put_off:
             return self._put_off.popleft()
         if self._halves and not self._in_outage:
             return self._halves.pop()
-        return Call([self._new.popleft() for _ in range(min(self._size, len(self._new)))])
+        size = min(self._batch_size, len(self._new))
+        return Call([self._new.popleft() for _ in range(size)])
 
-    def wind_up(self) -> bool:
-        """With nothing else to do, try a waiting item alone. False if no call is left to make."""
-        if self._halves and self._last_tries:
-            self._last_tries -= 1
-            [half] = random.choices(self._halves, [len(half.requests) for half in self._halves])
-            self._put_off.append(Call([half.requests.pop()]))
-            if not half.requests:
-                self._halves.remove(half)
-            return True
-        self._fail_halves(keeping=0)
-        return False
+    def try_waiting_item(self) -> bool:
+        """Queue a call of one item that an outage has left waiting, to see if the service is back.
+
+        When the last tries are used up, fail all the waiting items and return False.
+        """
+        if not (self._halves and self._last_tries):
+            self._fail_halves(keeping=0)
+            return False
+        self._last_tries -= 1
+        sizes = [len(half.requests) for half in self._halves]
+        [half] = random.choices(self._halves, weights=sizes)
+        self._put_off.append(Call([half.requests.pop()]))
+        if not half.requests:
+            self._halves.remove(half)
+        return True
 
     def returned(self, call: Call, results: list[Any], seconds: float) -> None:
         """Take in a call's results, any of which may be an exception."""
         later: list[Request] = []
+        pauses: list[RetryLater] = []
         for request, result in zip(call.requests, results, strict=True):
             if isinstance(result, RetryLater):
                 later.append(request)
+                pauses.append(result)
             else:
                 self.answers.append(Answer(request.position, result, seconds / len(results)))
         if not all(isinstance(result, BaseException) for result in results):
             self._limits.note_success()
-            self._last_tries, self.refused = LAST_TRIES, 0
+            self._last_tries = LAST_TRIES
+            self.refused = 0
         if later:
-            pauses = (result for result in results if isinstance(result, RetryLater))
-            self._postpone(replace(call, requests=later), max(pauses, key=lambda p: p.seconds))
+            longest = max(pauses, key=lambda pause: pause.seconds)
+            self._postpone(replace(call, requests=later), longest)
 
     def raised(self, call: Call, error: BaseException, seconds: float) -> None:
+        """Take in the error that a call raised."""
         if isinstance(error, RetryLater):
             self._postpone(call, error)
         elif len(call.requests) > 1:
             self._halve(call.requests, error)
         else:
-            self.answers.append(Answer(call.requests[0].position, error, seconds))
-            if self._batched:
+            [request] = call.requests
+            self.answers.append(Answer(request.position, error, seconds))
+            if self._is_batched:
                 self._limits.note_failure()
 
     def _halve(self, requests: list[Request], error: BaseException) -> None:
@@ -145,12 +170,15 @@ class Backlog:
             message = "A batch of %d failed, so its items are tried in smaller ones: %s"
             self._logger.warning(message, len(requests), headline(error))
         # Bad items are often neighbours, and one after another they would look like an outage.
-        requests, middle = random.sample(requests, len(requests)), len(requests) // 2
-        self._halves += [Call(requests[:middle], error), Call(requests[middle:], error)]
+        shuffled = random.sample(requests, len(requests))
+        middle = len(shuffled) // 2
+        self._halves.append(Call(shuffled[:middle], error))
+        self._halves.append(Call(shuffled[middle:], error))
         if self._in_outage:
-            self._fail_halves(keeping=(self._limits.slots + BATCHES_KEPT) * self._size)
+            self._fail_halves(keeping=(self._limits.slots + BATCHES_KEPT) * self._batch_size)
 
     def _fail_halves(self, keeping: int) -> None:
+        """Fail the oldest halves, until at most `keeping` requests are left in the others."""
         waiting = sum(len(half.requests) for half in self._halves)
         while waiting > keeping:
             half = self._halves.popleft()
@@ -158,6 +186,7 @@ class Backlog:
             self.answers += [Answer(request.position, half.error) for request in half.requests]
 
     def _postpone(self, call: Call, pause: RetryLater) -> None:
+        """Pause the run and queue the call again, or fail it if it has waited too long already."""
         if error := call.waits.refusal(pause):
             self.refused += 1
             self.answers += [Answer(request.position, error) for request in call.requests]

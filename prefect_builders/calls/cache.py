@@ -86,7 +86,7 @@ class Cache:
             name: recoded(answer, CODEC, codecs.answers[name])
             for name, answer in digested["answers"].items()
         }
-        return entry, (item, answers)
+        return entry, Input(item, answers)
 
     def results(self, entries: Sequence[str]) -> dict[str, bytes]:
         """The packed results of those entries that it has."""

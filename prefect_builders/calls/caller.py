@@ -15,7 +15,7 @@ from prefect_builders.calls import event_loop
 from prefect_builders.calls.backlog import Answer, Backlog, Call
 from prefect_builders.calls.function import MAX_CONCURRENCY, Function
 from prefect_builders.calls.in_flight import InFlight
-from prefect_builders.calls.limits import LOOK_SECONDS, Limits
+from prefect_builders.calls.limits import SYNC_SECONDS, Limits
 from prefect_builders.errors import StoreError
 
 
@@ -53,7 +53,7 @@ class Caller:
         except Exception:
             while self._running:  # they are paid for
                 with suppress(StoreError):
-                    self._collect(LOOK_SECONDS)
+                    self._collect(SYNC_SECONDS)
             self._hand_over(client)
             raise
         finally:
@@ -74,12 +74,12 @@ class Caller:
             if client.interrupts():
                 if not self._running:
                     return False
-                self._limits.look(len(self._running), 0)
-                delay = LOOK_SECONDS
+                self._limits.sync(len(self._running), 0)
+                delay = SYNC_SECONDS
                 continue
             if hungry := not backlog.complete and len(backlog) < max(1, self._limits.slots):
                 client.supply()
-            elif not (self._running or backlog or backlog.wind_up()):
+            elif not (self._running or backlog or backlog.try_waiting_item()):
                 self._hand_over(client)
                 return True
             delay = self._begin_calls() * (not hungry)
@@ -92,7 +92,7 @@ class Caller:
         """Begin all that may begin, and say how long it is until another might."""
         backlog, limits = self._backlog, self._limits
         to_come = 0 if backlog.complete else MAX_CONCURRENCY
-        limits.look(len(self._running), len(backlog) + to_come)
+        limits.sync(len(self._running), len(backlog) + to_come)
         while backlog:
             if delay := limits.delay(len(self._running), len(backlog) + to_come):
                 return delay
@@ -104,7 +104,7 @@ class Caller:
             else:
                 self._running[call] = None
                 self._call(call)
-        return LOOK_SECONDS if self._running else 0
+        return SYNC_SECONDS if self._running else 0
 
     def _collect(self, timeout: float) -> None:
         with suppress(Empty):

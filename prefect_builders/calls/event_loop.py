@@ -23,20 +23,20 @@ _starting = threading.Lock()
 
 @cache
 def _loop_of(process: int) -> asyncio.AbstractEventLoop:
-    """By process id, because a fork inherits the loop without its thread."""
+    """Return the loop of this process id. A fork inherits a loop but not its thread."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=THREAD_NAME, daemon=True).start()
     return loop
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-    """Start it on the loop. It must not raise `SystemExit`, which would end the loop."""
+    """Start a coroutine on the loop. It must not raise `SystemExit`, which would end the loop."""
     with _starting:
         return asyncio.run_coroutine_threadsafe(coroutine, _loop_of(os.getpid()))
 
 
 async def awaited(value: Any) -> Any:
-    """What an awaitable gives, a list of what an async generator yields, or else the value."""
+    """Await an awaitable, collect an async generator into a list, or else return the value."""
     if isinstance(value, Awaitable):
         value = await value
     if isinstance(value, AsyncIterator):
@@ -45,7 +45,7 @@ async def awaited(value: Any) -> Any:
 
 
 def wait_for(value: Any) -> Any:
-    """`awaited`, for code that is not async."""
+    """Do what `awaited` does, for a caller that is not async."""
     if type(value) is dict or not isinstance(value, Awaitable | AsyncIterator):
         return value
     if threading.current_thread().name == THREAD_NAME:
@@ -54,13 +54,14 @@ def wait_for(value: Any) -> Any:
     try:
         result, error = future.result()
     finally:
-        future.cancel()  # after Ctrl-C
+        future.cancel()  # It is still running only after Ctrl-C.
     if error:
         raise error
     return result
 
 
 async def _caught(value: Any) -> tuple[Any, BaseException | None]:
+    """Return the awaited value, or else the exception that would have ended the loop."""
     try:
         return await awaited(value), None
     except (SystemExit, KeyboardInterrupt) as error:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect_builders.calls.event_loop import awaited, wait_for
 from prefect_builders.copies import as_it_is_now
@@ -23,8 +23,12 @@ MAX_BATCH_SIZE = 1_000_000
 MAX_CONCURRENCY = 10_000
 IN_ORDER = "Return the results in the order of the items, and leave their keys out"
 
-Input = tuple[Any, Document]
-"""What the function is given for one item: the item, and each look-up's answer by its name."""
+
+class Input(NamedTuple):
+    """The function's input for one item: the item, and each look-up's answer by its name."""
+
+    item: Any
+    answers: Document
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,12 +53,8 @@ class Function:
 
     def check(self) -> None:
         """Refuse settings that are out of range."""
-        for name, most in (("batch_size", MAX_BATCH_SIZE), ("concurrency", MAX_CONCURRENCY)):
-            value = getattr(self, name)
-            if value is not None and not (type(value) is int and 1 <= value <= most):
-                raise ConfigurationError(
-                    f"{name} must be a whole number from 1 to {most:,}, not {value!r}."
-                )
+        _check_count("batch_size", self.batch_size, MAX_BATCH_SIZE)
+        _check_count("concurrency", self.concurrency, MAX_CONCURRENCY)
         rate = self.rate_limit
         if rate is not None and not (type(rate) in (int, float) and 0 < rate < math.inf):
             raise ConfigurationError(
@@ -65,19 +65,20 @@ class Function:
                 raise ConfigurationError(
                     f'cache_on must list fields, such as ["text"], not {self.cache_on!r}.'
                 )
-            as_fields(self.cache_on)
+            as_fields(self.cache_on)  # It raises unless each is the name of a field.
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is just called for one item after another."""
+        """Whether the function is simply called for one item after another."""
         return not (self.is_async or self.batch_size or self.needs_shared_state)
 
     @property
     def needs_shared_state(self) -> bool:
+        """Whether the run's workers need a store in common, for their limits or their cache."""
         return bool(self.concurrency or self.rate_limit or self.cache_on)
 
     def visible(self, item: Any) -> Any:
-        """What the function may see of an item."""
+        """Return the part of an item that the function may see."""
         if not self.cache_on:
             return item
         return dict(sorted(self._project(item).items()))
@@ -85,22 +86,25 @@ class Function:
     @cached_property
     def _project(self) -> Callable[[Document], Document]:
         paths = projectable(self.cache_on or ())
-        has_id = any(path.partition(".")[0] == "_id" for path in paths)
-        return projector(dict.fromkeys(paths, 1) | ({} if has_id else {"_id": 0}))
+        projection = dict.fromkeys(paths, 1)
+        if not any(path == "_id" or path.startswith("_id.") for path in paths):
+            projection["_id"] = 0  # A projection includes it unless it is told not to.
+        return projector(projection)
 
     def result_for(self, item: Any, answers: Document) -> Any:
-        """Call it for one item, here and now."""
-        [result] = self.results([(self.visible(item), answers)])
+        """Call the function for one item, here and now, with no limit and no cache."""
+        [result] = self.results([Input(self.visible(item), answers)])
         if isinstance(result, Exception):
             raise result
         return result
 
     def results(self, inputs: Sequence[Input]) -> list[Any]:
-        """Make one call. It gives a result, or an exception, for each input."""
+        """Make one call, and return a result or an exception for each input."""
         call = _Call(self, inputs)
         return call.results(wait_for(call.begin()))
 
     async def results_async(self, inputs: Sequence[Input]) -> list[Any]:
+        """Do what `results` does, on the event loop."""
         call = _Call(self, inputs)
         return call.results(await awaited(call.begin()))
 
@@ -112,9 +116,11 @@ class _Call:
         self._function = function
         self._inputs = inputs
         self._given = [item for item, _ in inputs]
-        self._keys = [_key_at(item, function.key_fields[:1]) for item in self._given]
+        source_key = function.key_fields[:1]
+        self._keys = [_key_at(item, source_key) for item in self._given]
 
     def begin(self) -> Any:
+        """Call the function. If it is async, what this returns has yet to be awaited."""
         item, answers = self._inputs[0]
         if not self._function.batch_size:
             return self._function.call(item, **answers)
@@ -141,7 +147,7 @@ class _Call:
     def _check_order(self, results: list[Any]) -> None:
         """Fail a batch whose results may belong to other items, so that it is split instead."""
         before = [id(item) for item, _ in self._inputs]
-        after = list(map(id, self._given))
+        after = [id(item) for item in self._given]
         if after != before and sorted(after) == sorted(before):
             raise ValueError(f"batch_function has reordered the list that it was given. {IN_ORDER}")
         keys = set(self._keys) - {None}
@@ -152,17 +158,25 @@ class _Call:
 
 
 def _key_at(value: Any, fields: Sequence[str]) -> Any:
-    """The `order_key` of the first of these fields that a document or a model has, or None."""
+    """Return the `order_key` of the first of these fields that a document or a model has."""
     document = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
     for field in fields:
-        if (key := get_path(document, field)) is not None:
-            with suppress(InvalidDocument):  # no item has a key that cannot be stored
+        key = get_path(document, field)
+        if key is not None:
+            with suppress(InvalidDocument):  # No item has a key that cannot be stored.
                 return order_key(key)
     return None
 
 
+def _check_count(name: str, value: int | None, most: int) -> None:
+    if value is not None and not (type(value) is int and 1 <= value <= most):
+        raise ConfigurationError(
+            f"{name} must be a whole number from 1 to {most:,}, not {value!r}."
+        )
+
+
 def is_async(function: Any) -> bool:
-    """Whether it is defined with `async def`, or is an object whose `__call__` is."""
+    """Whether a function, or a callable object's `__call__`, is defined with `async def`."""
     return any(
         inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
         for each in (function, type(function).__call__)

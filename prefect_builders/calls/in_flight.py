@@ -12,12 +12,14 @@ from prefect_builders.workers.current_item import CurrentItem
 
 
 class CallBegan(NamedTuple):
-    """A note to the supervisor. A call is known by its first position."""
+    """A note to the supervisor that the function was called with the items at these positions."""
 
     positions: Sequence[int]
 
 
 class CallEnded(NamedTuple):
+    """A note to the supervisor that a call has ended. A call is known by its first position."""
+
     first_position: int
 
 
@@ -27,27 +29,30 @@ class InFlight:
     def __init__(
         self, current_item: CurrentItem, notify: Callable[[CallBegan | CallEnded], None]
     ) -> None:
-        self._current_item, self._notify = current_item, notify
+        self._current_item = current_item
+        self._notify = notify
         self._began: dict[int, float] = {}
         self._lock = threading.Lock()
 
     @contextmanager
     def call(self, positions: Sequence[int]) -> Iterator[None]:
-        """Any thread may use it."""
+        """Announce a call for as long as the block lasts. Any thread may do so."""
+        first = positions[0]
         with self._lock:
             self._notify(CallBegan(positions))
-            self._began[positions[0]] = time.monotonic()
+            self._began[first] = time.monotonic()
             self._show_oldest()
         try:
             yield
         finally:
             with self._lock:
-                del self._began[positions[0]]
+                del self._began[first]
                 self._show_oldest()
-                self._notify(CallEnded(positions[0]))
+                self._notify(CallEnded(first))
 
     def _show_oldest(self) -> None:
-        if oldest := next(iter(self._began.items()), None):
-            self._current_item.begin(oldest[0], since=oldest[1])
+        if self._began:
+            oldest = next(iter(self._began))  # A dict keeps the order in which calls began.
+            self._current_item.begin(oldest, since=self._began[oldest])
         else:
             self._current_item.end()

@@ -13,7 +13,8 @@ from prefect_builders.incremental.formats import checked
 from prefect_builders.stores import Store
 
 FORMAT = 1
-SUFFIX, KEY = "_calls", "owner"
+SUFFIX = "_calls"
+KEY = "owner"
 
 
 class Share(NamedTuple):
@@ -50,24 +51,31 @@ class SharedUsage:
     """One builder's document, which any worker on any machine may change."""
 
     def __init__(self, store: Store, owner: str) -> None:
-        self._store, self._owner = store, owner
+        self._store = store
+        self._owner = owner
 
     def read(self) -> Usage:
-        return self._read()[1]
+        _, usage = self._read()
+        return usage
 
     def change(self, changed: Callable[[Usage], Usage]) -> Usage:
-        """Replace it with what `changed` makes of it, again if another worker came between."""
+        """Store and return `changed(usage)`. Start again if another worker wrote meanwhile."""
         while True:
             revision, before = self._read()
-            if (after := changed(before)) == before:
+            after = changed(before)
+            if after == before:
                 return after
             document = {KEY: self._owner, "format": FORMAT, "revision": revision + 1}
-            document |= after._asdict() | {"shares": list(map(list, after.shares))}
-            if self._store.replace_if(document, {"revision": revision} if revision else None):
+            document |= after._asdict()
+            document["shares"] = [list(share) for share in after.shares]
+            expected = {"revision": revision} if revision else None
+            if self._store.replace_if(document, expected):
                 return after
 
     def _read(self) -> tuple[int, Usage]:
-        if not (found := self._store.query_one({KEY: self._owner})):
+        """Return the document's revision, which is 0 if there is none yet, and its content."""
+        found = self._store.query_one({KEY: self._owner})
+        if not found:
             return 0, Usage()
         checked(found, "the record of calls", FORMAT)
         found["shares"] = tuple(Share(*share) for share in found["shares"])

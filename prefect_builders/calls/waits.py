@@ -13,7 +13,7 @@ FIRST_FLOOR_SECONDS = 0.1
 LAST_FLOOR_SECONDS = 5.0
 """The least pause doubles with each refusal of a call, from the first floor to the last."""
 REFUSED_TO_GIVE_UP = 3
-"""A chunk stops when so many calls in a row have passed the bound."""
+"""A chunk stops when this many calls in a row have waited too often or too long."""
 GAVE_UP = "stopped early: the function keeps raising RetryLater. A later run builds the rest."
 
 
@@ -30,16 +30,17 @@ class Waits:
         self.seconds = 0.0
         self._floor = FIRST_FLOOR_SECONDS
         self._times = 0
-        self._first = math.inf
+        self._first_pause_at = math.inf
 
     def refusal(self, pause: RetryLater) -> BuildersError | None:
         """Count one more pause. Return the call's error if that is too many, or too long."""
         now = time.monotonic()
         self._times += 1
-        self._first = min(self._first, now)
+        self._first_pause_at = min(self._first_pause_at, now)
         self.seconds = max(pause.seconds, self._floor)
         self._floor = min(2 * self._floor, LAST_FLOOR_SECONDS)
-        if self._times <= MAX_TIMES and now + self.seconds - self._first <= MAX_SECONDS:
+        total_seconds = now + self.seconds - self._first_pause_at
+        if self._times <= MAX_TIMES and total_seconds <= MAX_SECONDS:
             return None
         return BuildersError(
             f"the function raised {pause!r}, but a call waits at most {MAX_TIMES} times, and "

@@ -281,8 +281,8 @@ def test_chunks_share_the_slots_and_the_pause():
     one, other = (Limits(usage, "run", chunk, 5, None) for chunk in "12")
 
     def look(limits, running, waiting=100):
-        limits._next_look = 0
-        limits.look(running, waiting)
+        limits._next_sync = 0
+        limits.sync(running, waiting)
         return limits.slots
 
     assert [look(one, 0), look(other, 0)] == [5, 0]

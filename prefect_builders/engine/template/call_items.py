@@ -85,7 +85,7 @@ class CallItems:
         backlog.complete = count > 0
 
     def _input(self, stamp: Document, item: Any) -> tuple[str, Input]:
-        return "", (item, answers_of(stamp))
+        return "", Input(item, answers_of(stamp))
 
     def _result(self, waiting: Waiting, answer: Answer) -> ItemResult:
         position, stamp = waiting.position, waiting.stamp
@@ -144,7 +144,7 @@ class CachedItems(CallItems):
         """For each result on its way to the target: its entry, and whether it saved a call."""
 
     def _input(self, stamp: Document, item: Any) -> tuple[str, Input]:
-        return self._cache.entry_for((self.function.visible(item), answers_of(stamp)))
+        return self._cache.entry_for(Input(self.function.visible(item), answers_of(stamp)))
 
     def supply(self, items: Iterator[PlacedItem], backlog: Backlog) -> None:
         page = list(self._read(items, limits.CACHE_PAGE, backlog))

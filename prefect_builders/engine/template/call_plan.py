@@ -15,7 +15,7 @@ from typing import NamedTuple
 from prefect_builders import limits
 from prefect_builders.calls import cache
 from prefect_builders.calls.cache import Cache
-from prefect_builders.calls.function import Function
+from prefect_builders.calls.function import Function, Input
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.template.planning import Planned
@@ -106,7 +106,7 @@ def entries_of(
         for key, stamp, item, problem in lineage.read_to_build([each[::2] for each in page]):
             with suppress(InvalidDocument):
                 if not problem:
-                    given = function.visible(item), answers_of(stamp)
+                    given = Input(function.visible(item), answers_of(stamp))
                     entries[order_key(key)] = known.entry_for(given)[0]
         yield from ((entries.get(order_key(each[0]), ""), each) for each in page)
 
