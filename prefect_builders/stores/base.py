@@ -33,7 +33,7 @@ from prefect_builders.stores.last_updated import latest, newer_keys
 from prefect_builders.stores.secrets import remember
 from prefect_builders.stores.specs import from_spec, to_spec
 
-# The engine's shortcuts past each public method.
+# For each public method, the members of `BulkAccess` with which our back ends bypass it.
 SHORTCUTS = {
     "query": ("scan", "columns", "with_bson", "sweep", "encoded", "encoded_by_key", "feed"),
     "update": ("put", "replace_if"),
@@ -46,6 +46,9 @@ class Store(BulkAccess):
 
     A subclass implements `name`, `connect`, `close`, `count`, `query`, `update`, `remove_docs`
     and `ensure_index`. To be the target of a template, it implements `sibling` too.
+
+    The public methods are the ones in this class. Those inherited from `BulkAccess` are the
+    engine's, and may change between releases.
 
     Parameters
     ----------
@@ -66,10 +69,12 @@ class Store(BulkAccess):
     _default_sibling: ClassVar[Callable[[str], Store]]  # Supplied by the back end for memory.
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
-        # Here, because unpickling skips `__init__` and a subclass may call it late.
+        # These are not set in `__init__`, which unpickling skips and a subclass may call late.
         store = super().__new__(cls)
-        store._lock, store._token = threading.RLock(), uuid.uuid4().hex
-        store._keywords, store._siblings = keywords, {}
+        store._lock = threading.RLock()
+        store._token = uuid.uuid4().hex
+        store._keywords = keywords
+        store._siblings = {}
         remember(keywords)
         return store
 
@@ -80,7 +85,9 @@ class Store(BulkAccess):
         last_updated_type: Any = "datetime",
         validator: Any = None,
     ) -> None:
-        self.key, self.last_updated_field = as_fields([key, last_updated_field])
+        as_fields([key, last_updated_field])  # This refuses anything that is no field name.
+        self.key = key
+        self.last_updated_field = last_updated_field
         self.last_updated_type = getattr(last_updated_type, "value", last_updated_type)
         if self.last_updated_type not in ("datetime", "isoformat"):
             raise StoreConfigurationError(
@@ -112,7 +119,7 @@ class Store(BulkAccess):
 
     @abstractmethod
     def count(self, criteria: Criteria = None) -> int:
-        """The number of matching documents."""
+        """Return the number of matching documents."""
 
     @abstractmethod
     def query(
@@ -123,7 +130,7 @@ class Store(BulkAccess):
         skip: int = 0,
         limit: int = 0,
     ) -> Iterator[Document]:
-        """The matching documents. `properties` is a list of fields or a MongoDB projection."""
+        """Yield the matching documents. `properties` is a list of fields or a projection."""
 
     @abstractmethod
     def update(self, docs: Any, key: str | Sequence[str] | None = None) -> None:
@@ -158,10 +165,12 @@ class Store(BulkAccess):
         """
         if all_exist:
             self._require(field, criteria)
+        parts = as_fields([field])[0].split(".")
         values: dict[Any, Any] = {}
-        for doc in self.query(criteria=criteria, properties=projectable(as_fields([field]))):
-            for found in reach(doc, field.split(".")):
-                for value in found if isinstance(found, list) else [found]:
+        for doc in self.query(criteria=criteria, properties=projectable([field])):
+            for found in reach(doc, parts):
+                members = found if isinstance(found, list) else [found]
+                for value in members:
                     if value is not MISSING:
                         values.setdefault(order_key(value), value)
         return [values[key] for key in sorted(values)]
@@ -186,13 +195,15 @@ class Store(BulkAccess):
         fields = as_fields(keys)
 
         def values(doc: Document) -> list[Any]:
+            # A missing field sorts before null, and forms a group of its own.
             found = (get_path(doc, field, MISSING) for field in fields)
             return [() if value is MISSING else order_key(value) for value in found]
 
         docs = self.query(criteria, keeping(properties, fields), sort=sort, skip=skip, limit=limit)
         ordered = sort_on_disk(docs, values, size=lambda doc: len(to_bson(doc, repr, self.codec)))
         for _, group in groupby(ordered, values):
-            members, shared = list(group), dict[str, Any]()
+            members = list(group)
+            shared: Document = {}
             for field in fields:
                 if (value := get_path(members[0], field, MISSING)) is not MISSING:
                     set_path(shared, field, value)
@@ -225,11 +236,11 @@ class Store(BulkAccess):
             return self._siblings[suffix]
 
     def _new_sibling(self, suffix: str) -> Store:
-        """By default it is in memory, and lasts as long as this object."""
+        """Make a sibling. By default it is in memory, and lasts as long as this object."""
         return Store._default_sibling(suffix)
 
     def check_as_target(self) -> None:
-        """Raise `StoreConfigurationError` if a template cannot keep its books with this store."""
+        """Raise `StoreConfigurationError` if a template's records would not be safe here."""
         check_round_trip(self.codec, self.name)
         if self.in_memory:
             return
@@ -245,13 +256,13 @@ class Store(BulkAccess):
 
     @property
     def _lu_func(self) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-        """From a stored time to a datetime and back. maggma's builders and stores call these."""
+        """The conversions from a stored time to a datetime and back, which maggma's code calls."""
         if self.last_updated_type == "isoformat":
             return to_datetime, lambda time: to_datetime(time).isoformat(timespec="milliseconds")
         return (lambda time: time), (lambda time: time)
 
     def _with_time(self, doc: Document) -> Document:
-        """A document read from JSON, with its time of last update as a datetime again."""
+        """Turn the time of last update in a document that was read from JSON into a datetime."""
         stamp = get_path(doc, self.last_updated_field)
         if isinstance(stamp, str) and self.last_updated_type == "datetime":
             with suppress(ValueError):  # It stays text, for whoever needs the time to report.
@@ -259,12 +270,12 @@ class Store(BulkAccess):
         return doc
 
     def as_dict(self) -> dict[str, Any]:
-        """The store as a monty spec. Passwords are masked, and references to them are kept."""
+        """Return the store as a monty spec. Passwords are masked; references to them are kept."""
         return to_spec(self, self._keywords)
 
     @classmethod
     def from_dict(cls, d: Mapping[str, Any]) -> Self:
-        """The store that a spec describes."""
+        """Make the store that a spec describes."""
         return from_spec(cls, d)
 
     def __getstate__(self) -> dict[str, Any]:

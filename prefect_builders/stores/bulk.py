@@ -1,16 +1,17 @@
-"""What the build engine asks of a store, with defaults that use only its public methods."""
+"""The members of `Store` that only the engine uses. They are not public, and may change."""
 
 from __future__ import annotations
 
 import re
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any, Self
 
 import bson
+from xxhash import xxh3_64_hexdigest
 
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
@@ -38,19 +39,21 @@ from prefect_builders.stores.documents.values import (
     equality_keys,
     order_key,
 )
-from prefect_builders.stores.feed import Feed, NoFeed
+from prefect_builders.stores.seams import BaseSink, Source, StateStore
 
 STORED_AS_IS = {int, str, bson.ObjectId}
 _DOLLAR = ord("$")
-_NO_KEYS = {list, bson.Regex, re.Pattern}
+_NEVER_KEYS = {list, bson.Regex, re.Pattern}
+_FIELDS_SHOWN = 20
 
 
-class BulkAccess(ABC):
-    """Reading and writing many documents by key. A back end overrides what it can do faster."""
+class BulkAccess(Source, BaseSink, StateStore):
+    """The engine's side of a `Store`: the three seams, and ways to move many documents at once.
 
-    key: str
-    last_updated_field: str
-    validator: Any
+    Each member has a default that needs only the four abstract methods, so a user's subclass of
+    `Store` implements none of them. Our own back ends override the ones that they can do faster.
+    """
+
     max_document_bytes: int | None = MAX_BYTES
     """The largest document that the store takes, or None for any."""
     _token: str
@@ -68,10 +71,7 @@ class BulkAccess(ABC):
     @abstractmethod
     def ensure_index(self, key: str, unique: bool = False) -> bool: ...
 
-    @property
-    def shared(self) -> bool:
-        """Whether another process on this machine sees the same data through a pickle."""
-        return False
+    # Facts about the store
 
     @property
     def in_memory(self) -> bool:
@@ -80,12 +80,17 @@ class BulkAccess(ABC):
 
     @property
     def networked(self) -> bool:
-        """Whether a process on another machine does."""
+        """Whether a process on another machine sees the same data through a pickle."""
         return False
 
     @property
     def has_local_server(self) -> bool:
         """Whether a server does its work on this machine, and so competes for its cores."""
+        return False
+
+    @property
+    def declares_revisions(self) -> bool:
+        """Whether each document's `_build.out` changes with every edit, as a `Source` promises."""
         return False
 
     @property
@@ -108,18 +113,27 @@ class BulkAccess(ABC):
         return CODEC
 
     def as_stored(self, document: Document) -> Document:
-        """One of its documents as the default codec reads it, which is what digests are of."""
+        """Return a document as the default codec reads it. Digests are taken of that form."""
         stored: Document = recoded(document, self.codec, CODEC)
         return stored
 
-    def exists(self) -> bool:
-        """Whether the collection was ever created."""
-        return True
+    # Reading
+
+    def revisions(self) -> Iterator[tuple[Any, str]]:
+        """Yield each document's key, with a digest of its BSON as the revision."""
+        for page in self.with_bson({}, None):
+            digests = map(xxh3_64_hexdigest, page.encoded)
+            yield from zip(column(page.documents, self.key), digests, strict=True)
+
+    def fetch_documents(self, keys: Sequence[Any]) -> Iterator[tuple[str, Document]]:
+        """Yield the revision and the document for each of these keys that the store has."""
+        for document, data in self.fetch(keys):
+            yield xxh3_64_hexdigest(data), document
 
     def scan(
         self, by: str, fields: Sequence[str], criteria: Criteria = None, *, few: bool = False
     ) -> Iterator[Document]:
-        """`by` and `fields` of all matching documents, in `order_key` order of `by`.
+        """Yield `by` and `fields` of all matching documents, sorted by the `order_key` of `by`.
 
         A field that a document lacks may come back as None. `few` says that `criteria` select a
         small part, so that a walk along an index on `by` would be the slow way to find it.
@@ -130,7 +144,7 @@ class BulkAccess(ABC):
     def columns(
         self, fields: Sequence[str], criteria: Criteria = None
     ) -> Iterator[list[list[Any]]]:
-        """What `scan` gives in order of the first field, in pages of one list for each field."""
+        """Yield pages sorted by the first field. A page has one list of values for each field."""
         docs = self.scan(fields[0], fields, criteria)
         while page := list(islice(docs, limits.COLUMN_ROWS)):
             yield [column(page, field) for field in fields]
@@ -141,7 +155,7 @@ class BulkAccess(ABC):
         criteria: Criteria = None,
         properties: Sequence[str] | None = None,
     ) -> Iterator[tuple[Document, bytes]]:
-        """Each document whose key is exactly one of `keys`, with its BSON, in any order.
+        """Yield each document whose key is exactly one of `keys`, with its BSON, in any order.
 
         Raises `Unreadable`, after giving the others, if some cannot be decoded.
         """
@@ -154,48 +168,53 @@ class BulkAccess(ABC):
         criteria: Criteria = None,
         properties: Sequence[str] | None = None,
     ) -> Iterator[Page]:
-        """What `fetch` gives, a page at a time."""
-        field = self.key
-        paths = None if properties is None else projectable([field, *properties])
+        """Yield the same documents as `fetch`, a page at a time."""
+        paths = None if properties is None else projectable([self.key, *properties])
         unreadable: list[tuple[Document, str]] = []
         for some in key_lists(keys):
             wanted = set(equality_keys(some))
             try:
-                for page in self.with_bson(both(criteria, among(field, some)), paths):
-                    # A query also finds lists that hold a key, keys that are equal under a
-                    # collation, and a missing field in place of null.
-                    found = column(page.documents, field)
-                    if None in found or not wanted.issuperset(equality_keys(found)):
-                        found = [get_path(doc, field, MISSING) for doc in page.documents]
-                        yield page.where(_is_among(key, wanted) for key in found)
-                    else:
-                        yield page
+                for page in self.with_bson(both(criteria, among(self.key, some)), paths):
+                    yield self._with_exact_keys(page, wanted)
             except Unreadable as error:
-                bad = error.documents
-                unreadable += [row for row in bad if _is_among(get_path(row[0], field), wanted)]
+                for document, reason in error.documents:
+                    if _is_among(get_path(document, self.key), wanted):
+                        unreadable.append((document, reason))
         if unreadable:
             raise Unreadable(unreadable)
+
+    def _with_exact_keys(self, page: Page, wanted: set[Any]) -> Page:
+        """Return the documents of the page whose key is exactly one of those wanted.
+
+        A query also finds lists that hold a key, keys that are equal under a collation, and a
+        missing field in place of null.
+        """
+        keys = column(page.documents, self.key)
+        if None not in keys and wanted.issuperset(equality_keys(keys)):
+            return page
+        keys = [get_path(document, self.key, MISSING) for document in page.documents]
+        return page.where(_is_among(key, wanted) for key in keys)
 
     def by_id(
         self, ids: Sequence[Any], criteria: Criteria = None, properties: Sequence[str] | None = None
     ) -> Iterator[Document]:
-        """The documents with these `_id`s, which is how a feed names them, in any order."""
+        """Yield the documents with these `_id`s, which is how a feed names them, in any order."""
         paths = None if properties is None else projectable(["_id", *properties])
         for some in key_lists(ids):
             for page in self.with_bson(both(among("_id", some), criteria), paths):
                 yield from page.documents
 
     def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
-        """The matching documents, in any order."""
+        """Yield pages of the matching documents with their BSON, in any order."""
         docs = self.query(criteria=criteria, properties=paths)
         return in_pages((doc, to_bson(doc, repr, self.codec)) for doc in docs)
 
     def sweep(self, criteria: Document) -> Iterator[Page]:
-        """Whole documents for a caller that never pauses, so that a server may send ahead."""
+        """Yield whole documents to a caller that never pauses, so that a server may send ahead."""
         return self.with_bson(criteria, None)
 
     def encoded(self) -> Iterator[bytes]:
-        """The BSON of every document."""
+        """Yield the BSON of every document."""
         return (data for page in self.with_bson({}, None) for data in page.encoded)
 
     def encoded_by_key(
@@ -215,18 +234,20 @@ class BulkAccess(ABC):
         """Return a view of the store as it was then. Its reads fail once that history is gone."""
         return self
 
+    # Writing
+
     def encode(self, doc: Any) -> Encoded:
         """Check and encode a document for `put`. Raises `InvalidDocument` with the reason."""
         data = self._checked_bson(doc)
         key = self._stored_value(doc, data, self.key)
-        if type(key) in _NO_KEYS:
+        if type(key) in _NEVER_KEYS:
             raise InvalidDocument(f"its key {self.key!r} is a list or a regular expression")
         if self.validator is not None:
             self._validate(data)
         return Encoded(key, data)
 
     def _encode(self, doc: Any, fields: Sequence[str], validate: bool) -> tuple[bytes, list[Any]]:
-        """A document's BSON, and its values for `fields` as they will be stored."""
+        """Return a document's BSON, and its values for `fields` as they will be stored."""
         data = self._checked_bson(doc)
         values = [self._stored_value(doc, data, field) for field in fields]
         if validate and self.validator is not None:
@@ -234,9 +255,11 @@ class BulkAccess(ABC):
         return data, values
 
     def _stored_value(self, doc: Any, data: bytes, field: str) -> Any:
-        """A key field's value as it will be read back. Only a few types are sure to stay as is."""
+        """Return a key field's value as it will be read back. Most types may change on the way."""
         value = get_path(doc, field) if type(doc) is dict else None
-        return value if type(value) in STORED_AS_IS else key_of(from_bson(data, self.codec), field)
+        if type(value) in STORED_AS_IS:
+            return value
+        return key_of(from_bson(data, self.codec), field)
 
     def _validate(self, data: bytes) -> None:
         store_fields = [self.key, self.last_updated_field]
@@ -245,9 +268,10 @@ class BulkAccess(ABC):
     def _checked_bson(self, doc: Any) -> bytes:
         data = self._to_bson(doc)
         check_limits(data, self.max_document_bytes)
-        if _DOLLAR in data:
-            for name in doc if type(doc) is dict else from_bson(data):
-                if type(name) is str and name[:1] == "$":
+        if _DOLLAR in data:  # Searching the bytes spares most documents the loop.
+            names = doc if type(doc) is dict else from_bson(data)
+            for name in names:
+                if type(name) is str and name.startswith("$"):
                     problem = f"its field {name!r} starts with $, which MongoDB refuses"
                     raise InvalidDocument(problem)
         return data
@@ -271,26 +295,27 @@ class BulkAccess(ABC):
         """
         row = self.encode(document)
         with self._lock:
-            found = any(True for _ in self.fetch([row.key], condition))
-            if allowed := found != (condition is None):
+            has_match = any(True for _ in self.fetch([row.key], condition))
+            is_allowed = not has_match if condition is None else has_match
+            if is_allowed:
                 self.put([row])
-            return allowed
-
-    def feed(self) -> Feed | NoFeed:
-        """What tells which documents changed, or the reason why nothing does."""
-        return NoFeed(f"a {type(self).__name__} keeps no record of its changes")
+            return is_allowed
 
     def delete(self, keys: Sequence[Any]) -> None:
         """Remove the documents that have these keys."""
         for some in key_lists(keys):
             self.remove_docs(among(self.key, some))
 
+    # Indexes
+
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
         """Try to index the key, if `unique`, and the fields that `scan` will be asked for."""
-        for field in dict.fromkeys([self.key, *covering[:1]] if unique else covering[:1]):
+        fields = [self.key] if unique else []
+        fields += covering[:1]
+        for field in dict.fromkeys(fields):
             self.ensure_index(field)
 
-    def prepare_as_source(self, fields: Sequence[str]) -> None:  # noqa: B027
+    def prepare_as_source(self, fields: Sequence[str]) -> None:
         """Index each of these fields, but only if that cannot hinder another program's writes."""
 
     def lacks_index(self, fields: Sequence[str]) -> bool:
@@ -298,22 +323,22 @@ class BulkAccess(ABC):
         return False
 
     def index_advice(self, fields: Sequence[str]) -> str:
-        """A sentence that says which index the store's owner should make for `fields`, if any."""
+        """Return a sentence on the index that the owner should make for `fields`, if any."""
         return ""
 
     def may_hold(self, field: str) -> bool:
-        """False when a quick look suggests that no document has `field`."""
+        """Return False if a quick look suggests that no document has `field`."""
         return True
 
     def deferred(self) -> AbstractContextManager[None]:
-        """A block in which a store that rewrites a whole file may save it less often."""
+        """Return a context in which a store that rewrites a whole file may save it less often."""
         return nullcontext()
 
 
 def key_of(doc: Document, field: str) -> Any:
-    """A document's value for a key field, which it must have."""
+    """Return a document's value for a key field. Raise `InvalidDocument` if it has none."""
     if (value := get_path(doc, field, MISSING)) is MISSING:
-        names = ", ".join(list(doc)[:20]) or "none"
+        names = ", ".join(list(doc)[:_FIELDS_SHOWN]) or "none"
         raise InvalidDocument(
             f"it has no key field {field!r} (its fields: {names}). Set key= on the store."
         )

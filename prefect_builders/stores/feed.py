@@ -31,11 +31,12 @@ class Changes:
     Attributes
     ----------
     ids
-        The ``_id`` of each document that was inserted, edited or deleted, once each.
+        The ``_id`` of each document that was inserted, edited or deleted, once each. The feed of a
+        plain `Source` gives keys.
     position
         Where the next reading starts.
     complete
-        Whether it covers every write that was confirmed before the reading began.
+        Whether the reading covers every write that was confirmed before it began.
     """
 
     ids: list[Any]
@@ -44,31 +45,31 @@ class Changes:
 
 
 class Feed(ABC):
-    """The changes of one collection. It holds nothing open between calls.
+    """The changes of one collection. A feed holds nothing open between calls.
 
-    A reader takes a position first, then reads documents, and then calls `confirm` and stores
-    what that gives. A change may be reported twice, but is never left out.
+    A reader takes a position first, then reads documents, and then stores the position that
+    `confirm` returns. A change may be reported twice, but is never left out.
     """
 
     @abstractmethod
     def now(self) -> Position:
-        """A position whose earlier writes are all visible to a query that starts now."""
+        """Return a position such that a query that starts now sees every write before it."""
 
     @abstractmethod
     def read(self, position: Position, limit: int, seconds: float = 30) -> Changes | PositionLost:
-        """The changes since `position`.
+        """Return the changes since `position`.
 
-        It stops early once it has more than `limit` documents, or has waited `seconds` for a
-        server, though never inside a transaction.
+        The reading stops early once it has more than `limit` documents, or has waited `seconds` for
+        a server, though never inside a transaction.
         """
 
     @abstractmethod
     def confirm(self, position: Position) -> Position | PositionLost:
-        """The same place, which from now on also vouches for what was read since it was taken.
+        """Return the same position, tied to the documents that were read since it was taken.
 
-        If the database later undoes any of that, by a rollback or a restore, the position is lost.
+        If a rollback or a restore later undoes a write that the reader saw, the position is lost.
         """
 
     @abstractmethod
     def wait(self, position: Position, seconds: float) -> bool:
-        """Wait until `read` has something to say, and give False if `seconds` pass first."""
+        """Wait until there is a change after `position`. Return False if `seconds` pass first."""

@@ -21,6 +21,7 @@ import cloudpickle
 from prefect_builders.errors import NotPortable
 from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.maggma.inspection import connect, portable
+from prefect_builders.stores.seams import Endpoint
 from prefect_builders.workers.faults import headline
 from prefect_builders.workers.store_proxies import StoreProxy, StoreServer
 
@@ -180,7 +181,7 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         fields = {"key": store.key, "last_updated_field": store.last_updated_field}
         if not as_store(store).shared:
             return StoreProxy, (self.store_server.token_for_proxy(store), fields, store.validator)
-        recipe = store.__reduce_ex__(5) if isinstance(store, Store) else portable(store)
+        recipe = store.__reduce_ex__(5) if isinstance(store, Endpoint) else portable(store)
         return _open_store, (self.store_server.name(store), _Recipe(recipe), fields)
 
 

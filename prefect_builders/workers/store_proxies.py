@@ -53,7 +53,9 @@ class StoreServer:
 
     def _attribute(self, token: int, name: str) -> Any:
         owner = self._objects[token]
-        return getattr(as_store(owner) if name in _ENGINE and is_store(owner) else owner, name)
+        if is_store(owner) and (name in _ENGINE or not hasattr(owner, name)):
+            return getattr(as_store(owner), name)
+        return getattr(owner, name)
 
     def _get(self, token: int, name: str) -> Any:
         value = self._attribute(token, name)
@@ -158,6 +160,7 @@ class StoreProxy(Proxy, Store):
     )
     name = _fetched("name")
     identity = _fetched("identity")
+    declares_revisions = _fetched("declares_revisions")
     last_updated = _fetched("last_updated")
     count = _forwarded("count")
     query = _forwarded("query")

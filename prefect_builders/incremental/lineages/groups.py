@@ -14,11 +14,9 @@ from prefect_builders.incremental.changes.followed import Touched, source_role
 from prefect_builders.incremental.changes.links import links_from, links_to
 from prefect_builders.incremental.group_key import group_criteria, group_key
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem, in_bundles
-from prefect_builders.incremental.lineages.source import (
-    SourceDocument,
-    SourceView,
-    fields_instead_of,
-)
+from prefect_builders.incremental.lineages.source import SourceDocument, SourceView
+from prefect_builders.incremental.lineages.source_scan import SourceScan
+from prefect_builders.incremental.lineages.spelling import fields_instead_of
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import key_lists
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
@@ -88,12 +86,12 @@ class ManyToOne(Lineage):
         only = group_criteria(self.properties, self.key_field, near) if near else None
 
         def in_group_order() -> Iterator[tuple[Any, ...]]:
-            rows = self.source.rows([*self.properties, *fields], by_content, only)
+            rows = SourceScan(self.source, [*self.properties, *fields], only).rows(by_content)
             members = ((self.group_of(doc), key, rev, fields and doc) for key, rev, doc in rows)
             ordered = sort_on_disk(members, _by_first)
             return chain(list(islice(ordered, 1)), ordered)  # the first takes all of the reading
 
-        for _, group in groupby(self.source.outlasting_the_moment(in_group_order), _by_first):
+        for _, group in groupby(self.source.at_moment_or_now(in_group_order), _by_first):
             names, keys, revisions, outlines = zip(*group, strict=True)
             revision = _read_of(keys, revisions) if by_content else marks.combined(keys, revisions)
             yield (names[0], revision, keys), outlines
@@ -113,7 +111,7 @@ class ManyToOne(Lineage):
         self._member_finder.forget()
 
     def absent(self, keys: Sequence[Any]) -> list[Any]:
-        return self.source.outlasting_the_moment(lambda: self._absent(keys))
+        return self.source.at_moment_or_now(lambda: self._absent(keys))
 
     def _absent(self, keys: Sequence[Any]) -> list[Any]:
         store, present = self.source.store, set()
@@ -205,7 +203,7 @@ class ManyToOne(Lineage):
         return group, stamp, members, problem
 
     def touched(self, number: int, ids: list[Any]) -> Touched | None:
-        return self.source.outlasting_the_moment(lambda: self._touched(ids))
+        return self.source.at_moment_or_now(lambda: self._touched(ids))
 
     def _touched(self, ids: list[Any]) -> Touched:
         source = self.source
@@ -238,5 +236,5 @@ class ManyToOne(Lineage):
         listed = [(get_path(doc, target.key), get_path(doc, field)) for doc, _ in found]
         groups = [(key, members) for key, members in listed if isinstance(members, list)]
         former = [member for _, members in groups for member in members]
-        present = self.source.outlasting_the_moment(lambda: self.source.present(former))
+        present = self.source.at_moment_or_now(lambda: self.source.present(former))
         return [key for key, members in groups if not present.isdisjoint(map(order_key, members))]

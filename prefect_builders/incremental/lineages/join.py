@@ -13,6 +13,7 @@ from prefect_builders.incremental.changes.followed import source_role
 from prefect_builders.incremental.changes.links import linker
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem, in_bundles
 from prefect_builders.incremental.lineages.source import SourceDocument, SourceView
+from prefect_builders.incremental.lineages.source_scan import SourceScan
 from prefect_builders.stores.documents.values import Document, among, order_key
 
 Numbered = tuple[int, SourceDocument, int]
@@ -28,7 +29,8 @@ class Join(Lineage):
         self, by_content: bool = False, near: list[Any] | None = None
     ) -> Iterator[Expected]:
         def numbered(number: int, source: SourceView) -> Iterator[tuple[Any, ...]]:
-            rows = source.rows((), by_content, among(source.store.key, near) if near else None)
+            only = among(source.store.key, near) if near else None
+            rows = SourceScan(source, (), only).rows(by_content)
             return ((order_key(key), key, number, revision) for key, revision, _ in rows)
 
         streams = [numbered(*pair) for pair in enumerate(self.sources)]

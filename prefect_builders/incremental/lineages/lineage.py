@@ -17,7 +17,8 @@ from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed, Touched, source_role
 from prefect_builders.incremental.changes.links import links_from
-from prefect_builders.incremental.lineages.source import SourceView, fields_instead_of
+from prefect_builders.incremental.lineages.source import SourceView
+from prefect_builders.incremental.lineages.spelling import fields_instead_of
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.moving_query import query_at
 from prefect_builders.pages import pages

@@ -10,12 +10,9 @@ from typing import Any
 from prefect_builders.incremental.changes.followed import source_role
 from prefect_builders.incremental.changes.links import linker
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem
-from prefect_builders.incremental.lineages.source import (
-    SHARED_KEY,
-    SourceDocument,
-    SourceView,
-    date_of,
-)
+from prefect_builders.incremental.lineages.revisions import SHARED_KEY
+from prefect_builders.incremental.lineages.source import SourceDocument, SourceView, date_of
+from prefect_builders.incremental.lineages.source_scan import SourceScan
 from prefect_builders.incremental.streams import same_key
 from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.values import Document, among, order_key
@@ -43,7 +40,7 @@ class OneToOne(Lineage):
     ) -> Iterator[tuple[Expected, Document]]:
         """What `expected` gives, each with these fields of its item."""
         shared, only = None, among(self.source.store.key, near) if near else None
-        for key, revision, outline in self.source.rows(fields, by_content, only):
+        for key, revision, outline in SourceScan(self.source, fields, only).rows(by_content):
             if revision is not SHARED_KEY:
                 yield (key, revision, False), outline
             elif not same_key(key, shared):

@@ -13,7 +13,8 @@ from prefect_builders.incremental.changes.followed import Followed
 from prefect_builders.incremental.lineages.groups import ManyToOne
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem, in_bundles
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
-from prefect_builders.incremental.lineages.source import SourceView, fields_instead_of
+from prefect_builders.incremental.lineages.source import SourceView
+from prefect_builders.incremental.lineages.spelling import fields_instead_of
 from prefect_builders.incremental.lookups.answers import AnsweredStamp
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import References

@@ -14,7 +14,8 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.followed import LOOKUP_ROLE, Followed, Touched
 from prefect_builders.incremental.changes.links import any_of, linker, links_from
-from prefect_builders.incremental.lineages.source import SourceView, fields_instead_of
+from prefect_builders.incremental.lineages.source import SourceView
+from prefect_builders.incremental.lineages.spelling import fields_instead_of
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import Reference, References, references_at
 from prefect_builders.incremental.lookups.value_types import LookupEnd, check_types

@@ -44,6 +44,11 @@ class Encoded(NamedTuple):
     key: Any
     data: bytes
 
+    @property
+    def document(self) -> Document:
+        """The document as a new dict. Its dates are in UTC, without a zone."""
+        return from_bson(self.data)
+
 
 class Page(NamedTuple):
     """Documents as they were read, and the BSON of each."""

@@ -1,0 +1,236 @@
+"""A `Source`, which has no query language, behind the interface of a `Store`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NoReturn
+
+from xxhash import xxh3_64_hexdigest
+
+from prefect_builders import limits
+from prefect_builders.errors import InvalidDocument, StoreConfigurationError
+from prefect_builders.pages import pages
+from prefect_builders.stores.base import Store
+from prefect_builders.stores.documents.arguments import (
+    Criteria,
+    Order,
+    Properties,
+    as_criteria,
+    as_order,
+    as_projection,
+    check_window,
+)
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
+from prefect_builders.stores.documents.encoding import (
+    Page,
+    Unreadable,
+    from_bson,
+    in_pages,
+    to_bson,
+)
+from prefect_builders.stores.documents.paths import get_path, set_path
+from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.feed import Feed, NoFeed
+from prefect_builders.stores.local.matcher import matcher
+from prefect_builders.stores.local.projection import projector, sort_key
+from prefect_builders.stores.seams import Source, SourceRevision
+
+_MARK = "_build"
+_LOGICAL_OPERATORS = ("$and", "$or", "$nor")
+
+
+class SourceStore(Store):
+    """Answers the engine's queries in Python, and asks the source for as little as it can.
+
+    A query that names its keys fetches only those. A query that needs only keys and revisions
+    fetches nothing. Any other query reads through the source.
+
+    Each document carries a digest of its revision in `_build.out`, which is where a builder's
+    document says which version it is. The user's function is never given `_build`.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.wrapped = source
+        super().__init__(source.key, source.last_updated_field)
+
+    @property
+    def name(self) -> str:
+        return self.wrapped.name
+
+    @property
+    def identity(self) -> str:
+        return self.wrapped.identity
+
+    @property
+    def shared(self) -> bool:
+        return self.wrapped.shared
+
+    @property
+    def declares_revisions(self) -> bool:
+        return True
+
+    def connect(self, force_reset: bool = False) -> None:
+        self.wrapped.connect()
+
+    def close(self) -> None:
+        self.wrapped.close()
+
+    def exists(self) -> bool:
+        return self.wrapped.exists()
+
+    def feed(self) -> Feed | NoFeed:
+        return self.wrapped.feed()
+
+    def count(self, criteria: Criteria = None) -> int:
+        return sum(1 for _ in self.query(criteria, [self.key]))
+
+    def query(
+        self,
+        criteria: Criteria = None,
+        properties: Properties = None,
+        sort: Order = None,
+        skip: int = 0,
+        limit: int = 0,
+    ) -> Iterator[Document]:
+        check_window(skip, limit)
+        criteria = as_criteria(criteria)
+        projection = as_projection(properties)
+        order = as_order(sort)
+
+        if (keys := self._keys_named_by(criteria)) is not None:
+            documents = self._fetched(pages(keys))
+        elif order or self._needs_content(criteria, projection):
+            documents = self._fetched(_growing_pages(key for key, _ in self.wrapped.revisions()))
+        else:
+            documents = self._keys_with_revisions()
+
+        documents = filter(matcher(criteria), documents)
+        if order:
+            documents = sort_on_disk(documents, lambda document: sort_key(document, order))
+        stop = skip + limit if limit else None
+        return map(projector(projection), islice(documents, skip, stop))
+
+    def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
+        errors: list[Unreadable] = []
+
+        def readable() -> Iterator[tuple[Document, bytes]]:
+            try:
+                for document in self.query(criteria, paths):
+                    yield document, to_bson(document)
+            except Unreadable as error:  # It waits until the last page has been given.
+                errors.append(error)
+
+        yield from in_pages(readable())
+        if errors:
+            raise errors[0]
+
+    def _keys_named_by(self, criteria: Document) -> list[Any] | None:
+        """Return the keys outside which nothing matches, or None if the criteria list no keys."""
+        fields = [self.key, "_id"] if self._has_feed() else [self.key]
+        for conditions in (criteria, *criteria.get("$and", ())):
+            for field in fields:
+                condition = conditions.get(field)
+                if isinstance(condition, dict) and "$in" in condition:
+                    return list({order_key(key): key for key in condition["$in"]}.values())
+        return None
+
+    def _needs_content(self, criteria: Document, projection: Document | None) -> bool:
+        """Return whether a query involves any field beside the key and the revision."""
+        if projection is None or not all(projection.values()):
+            return True
+        paths = [*projection, *_paths_in(criteria)]
+        return any(path != self.key and path.partition(".")[0] != _MARK for path in paths)
+
+    def _has_feed(self) -> bool:
+        return isinstance(self.feed(), Feed)
+
+    def _keys_with_revisions(self) -> Iterator[Document]:
+        for key, revision in self.wrapped.revisions():
+            yield self._stub(key, revision)
+
+    def _stub(self, key: Any, revision: SourceRevision) -> Document:
+        """Return a document that has only a key and a revision."""
+        if not isinstance(revision, SourceRevision):
+            raise StoreConfigurationError(
+                f"source {self.name}: the revision of {key!r} is a {type(revision).__name__}. "
+                "Give text, bytes, a number or a datetime."
+            )
+        # Another source may count in the same way, so its revisions must not pass for these.
+        digest = xxh3_64_hexdigest(repr((self.identity, revision)).encode())
+        stub: Document = {_MARK: {"out": digest}}
+        set_path(stub, self.key, key)
+        return stub
+
+    def _fetched(self, key_pages: Iterable[list[Any]]) -> Iterator[Document]:
+        """Yield copies of the documents. Raise `Unreadable` at the end if BSON cannot hold some."""
+        has_feed = self._has_feed()
+        unreadable = []
+        for page in key_pages:
+            for revision, given in self.wrapped.fetch_documents(page):
+                key = self._key_of(given)
+                stub = self._stub(key, revision)
+                try:
+                    document = from_bson(to_bson(given))
+                except InvalidDocument as error:
+                    unreadable.append((stub, f"{self.name} cannot give its document: {error}"))
+                    continue
+                document[_MARK] = stub[_MARK]
+                if has_feed:
+                    self._give_id(document, key)
+                yield document
+        if unreadable:
+            raise Unreadable(unreadable)
+
+    def _key_of(self, document: Document) -> Any:
+        key = get_path(document, self.key)
+        if key is None:
+            raise StoreConfigurationError(
+                f"source {self.name}: fetch_documents gave a document with no key field "
+                f"{self.key!r} (its fields: {', '.join(document)}). Put the key into each document."
+            )
+        return key
+
+    def _give_id(self, document: Document, key: Any) -> None:
+        """Make the key the document's `_id`, by which the engine follows a feed."""
+        if order_key(document.setdefault("_id", key)) != order_key(key):
+            raise StoreConfigurationError(
+                f"source {self.name} has a feed, and its document {key!r} has an _id that is not "
+                'its key. Leave _id out of the documents, or set key = "_id".'
+            )
+
+    def ensure_index(self, key: str, unique: bool = False) -> bool:
+        return False
+
+    def update(self, docs: Any, key: str | Sequence[str] | None = None) -> None:
+        self._refuse_to_write()
+
+    def remove_docs(self, criteria: Document) -> None:
+        self._refuse_to_write()
+
+    def check_as_target(self) -> None:
+        self._refuse_to_write()
+
+    def _refuse_to_write(self) -> NoReturn:
+        raise StoreConfigurationError(
+            f"{self.name} is a Source, which can only be read. The target must be a store or sink."
+        )
+
+
+def _paths_in(criteria: Document) -> Iterator[str]:
+    """Yield the paths that criteria test, and any operator, such as `$expr`, that may test more."""
+    for name, condition in criteria.items():
+        if name in _LOGICAL_OPERATORS:
+            for inner in condition:
+                yield from _paths_in(inner)
+        else:
+            yield name
+
+
+def _growing_pages(keys: Iterable[Any]) -> Iterator[list[Any]]:
+    """Yield pages that start with one key, since many queries want only their first match."""
+    size = 1
+    remaining = iter(keys)
+    while page := list(islice(remaining, size)):
+        yield page
+        size = min(2 * size, limits.KEYS_PER_PAGE)
