@@ -36,11 +36,14 @@ __all__ = [
 ]
 
 # These libraries need extras that are slow to import and may be absent. Their nodes' names say so.
-_LIBRARIES = {"pandas": ("Pandas", "MongoCSV", "StoreReader", "StoreWriter"), "sklearn": "Sklearn"}
+_LIBRARIES = {
+    "pandas": ("Pandas", "MongoCSV", "StoreReader", "StoreWriter"),
+    "sklearn": ("Sklearn",),
+}
 
 
 def __getattr__(name: str) -> Any:
     for library, prefixes in _LIBRARIES.items():
-        if name.startswith(prefixes):  # type: ignore[arg-type]
+        if name.startswith(prefixes):
             return getattr(import_module(f"{__name__}.nodes.{library}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

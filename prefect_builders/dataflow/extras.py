@@ -10,6 +10,7 @@ class MissingLibrary(ConfigurationError, ImportError):
 
 
 def require(extra: str, *packages: str) -> None:
+    """Raise `MissingLibrary`, with the command that installs the extra, if a package is absent."""
     if missing := [package for package in packages if not find_spec(package)]:
         raise MissingLibrary(
             f"the {extra} nodes need {' and '.join(missing)}. "

@@ -1,4 +1,4 @@
-"""What has to run before what. Pipelines and dataflows both use this graph."""
+"""The graph that orders the nodes of a dataflow and the builders of a pipeline."""
 
 from __future__ import annotations
 
@@ -10,24 +10,27 @@ from prefect_builders.errors import ConfigurationError
 
 
 class Graph:
-    """Names, and for each the names that it waits for, with a label that says why."""
+    """A set of names. `needs[name]` maps each name that must run before it to the reason why."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.needs: dict[str, dict[str, str]] = {name: {} for name in names}
 
     def link(self, before: str, after: str, label: str) -> None:
+        """Make `after` wait for `before`. The label gives the reason."""
         labels = self.needs[after]
         labels[before] = f"{labels[before]}, {label}" if before in labels else label
 
     def followers(self, name: str) -> list[str]:
+        """Return the names that wait directly for this one."""
         return [other for other, needs in self.needs.items() if name in needs]
 
     @property
     def roots(self) -> list[str]:
+        """The names that wait for nothing."""
         return [name for name, needs in self.needs.items() if not needs]
 
     def sorter(self) -> TopologicalSorter[str]:
-        """A prepared sorter. A cycle is refused, with its members and what links them."""
+        """Return a prepared sorter. A cycle is refused, with its members and their links."""
         sorter = TopologicalSorter[str](dict.fromkeys(self.needs, ()))  # ties go as listed
         for name, needs in self.needs.items():
             sorter.add(name, *needs)
@@ -40,35 +43,44 @@ class Graph:
         return sorter
 
     def order(self) -> list[str]:
-        sorter, names = self.sorter(), list[str]()
+        """Return the names in an order in which they can run."""
+        sorter = self.sorter()
+        names: list[str] = []
         while ready := sorter.get_ready():
             names += ready
             sorter.done(*ready)
         return names
 
     def upstream(self, names: Iterable[str]) -> set[str]:
-        """These names, and all that they wait for."""
+        """Return these names, and every name that they wait for, directly or not."""
         return _reach(names, self.needs.__getitem__)
 
     def downstream(self, names: Iterable[str]) -> set[str]:
-        """These names, and all that wait for them."""
+        """Return these names, and every name that waits for them, directly or not."""
         return _reach(names, self.followers)
 
     def only(self, names: set[str]) -> Graph:
-        """A part of the graph. Two names that were linked through a third stay in order."""
+        """Return a part of the graph. Two names that were linked through a third stay in order."""
+
+        def needs_if_left_out(name: str) -> Iterable[str]:
+            return () if name in names else self.needs[name]
+
         part = Graph(name for name in self.needs if name in names)
         for name in part.needs:
             direct = self.needs[name]
-            for before in _reach(direct, lambda each: () if each in names else self.needs[each]):
+            for before in _reach(direct, needs_if_left_out):
                 if before in names:
                     part.link(before, name, direct.get(before, "indirectly"))
         return part
 
 
 def _reach(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
-    found, waiting = set[str](), list(start)
+    """Return the starting names, and all that can be reached from them through `neighbours`."""
+    found = set()
+    waiting = list(start)
     while waiting:
-        if (name := waiting.pop()) not in found:
+        name = waiting.pop()
+        if name not in found:
             found.add(name)
             waiting += neighbours(name)
     return found

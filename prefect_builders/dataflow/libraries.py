@@ -18,10 +18,11 @@ BUILT_IN = ("builder", "function", "pandas", "sklearn")
 
 
 def installed_nodes() -> tuple[list[type[Node]], list[str]]:
-    """Every node class by tag and name, and what is wrong with each library that does not load."""
-    modules = {name: f"{__package__}.nodes.{name}" for name in BUILT_IN}
-    libraries = [*modules.items(), *((e.name, e.module) for e in entry_points(group=ENTRY_POINTS))]
-    tagged, problems = dict[type[Node], Tags](), []
+    """Return the node classes in order of tag and name, and a message for each broken library."""
+    libraries = [(name, f"{__package__}.nodes.{name}") for name in BUILT_IN]
+    libraries += [(entry.name, entry.module) for entry in entry_points(group=ENTRY_POINTS)]
+    tagged: dict[type[Node], Tags] = {}
+    problems = []
     for name, module in libraries:
         try:
             tagged |= {node: _tags_of(node) for node in _nodes_in(import_module(module))}
@@ -35,12 +36,14 @@ def installed_nodes() -> tuple[list[type[Node]], list[str]]:
 
 
 def _tags_of(node: type[Node]) -> Tags:
-    if not isinstance(tags := node._get_tags(), Tags):
+    tags = node._get_tags()
+    if not isinstance(tags, Tags):
         raise ConfigurationError(f"{node.__name__}._get_tags must return Tags(library, type).")
     return tags
 
 
 def _nodes_in(module: ModuleType) -> set[type[Node]]:
+    """Return the node classes that a module exports, without the abstract ones."""
     public = [name for name in vars(module) if not name.startswith("_")]
     values = (getattr(module, name) for name in getattr(module, "__all__", public))
     classes = (value for value in values if isinstance(value, type) and issubclass(value, Node))

@@ -45,8 +45,10 @@ class Node(ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for side in ("_input_vars", "_output_vars"):
-            declared = (vars(base).get(side, {}) for base in reversed(cls.__mro__))
-            setattr(cls, side, {name: kind for each in declared for name, kind in each.items()})
+            variables: dict[str, Any] = {}
+            for base in reversed(cls.__mro__):
+                variables |= vars(base).get(side, {})
+            setattr(cls, side, variables)
 
     def __init__(self, node_id: str) -> None:
         if not (isinstance(node_id, str) and node_id):
@@ -78,18 +80,19 @@ class Node(ABC):
         return Tags(LibTag.OTHER, TypeTag.OTHER)
 
     def _reads(self) -> Iterable[Any]:
-        """The stores that it reads. It runs after the nodes that write them."""
+        """Return the stores that the node reads. It runs after the nodes that write them."""
         return ()
 
     def _writes(self) -> Iterable[Any]:
-        """The stores that it writes."""
+        """Return the stores that the node writes."""
         return ()
 
     def _reads_files(self) -> Iterable[Any]:
-        """The paths that it reads. It runs after the nodes that write them, if it can."""
+        """Return the paths that the node reads. It runs after their writers, if it can."""
         return ()
 
     def _writes_files(self) -> Iterable[Any]:
+        """Return the paths that the node writes."""
         return ()
 
     def with_options(self, *, retries: int | None = None, timeout: float | None = None) -> Self:

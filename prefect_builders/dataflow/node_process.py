@@ -19,7 +19,7 @@ from prefect_builders.workers.stopper import Stopper
 
 
 def execute_node(node: Node, timeout: float | None, stopper: Stopper) -> None:
-    """In this process, unless it has a timeout."""
+    """Execute a node: in a worker process if it has a timeout, and otherwise in this one."""
     if stopper.stopped:
         raise Cancelled("the run was stopped")
     if not timeout:
@@ -31,7 +31,7 @@ def execute_node(node: Node, timeout: float | None, stopper: Stopper) -> None:
 
 
 def pool_for(node: Node) -> Pool:
-    """One worker, which will hold a copy of the node and its inputs."""
+    """Return a pool of one worker, which will hold a copy of the node and its inputs."""
     try:
         pickled = PickledPayload(node)
     except NotPortable as error:

@@ -53,7 +53,8 @@ class KeyValueParameter(SimpleParameter):
         self, name: str, p_type: Any, value: Any = None, is_mandatory: bool = False
     ) -> None:
         super().__init__(is_mandatory)
-        self.name, self.type = name, p_type
+        self.name = name
+        self.type = p_type
         self.value = value
 
     @property
@@ -74,14 +75,15 @@ class KeyValueParameter(SimpleParameter):
         self._value = checked
 
     def _checked(self, value: Any) -> Any:
-        # In a tuple, because pydantic takes no configuration for a bare model or dataclass.
+        """Return the value as pydantic converts it, or raise `ConfigurationError`."""
+        # The type is put in a tuple, as pydantic takes no configuration for a bare model.
         kind: Any = tuple[self.type]  # type: ignore[name-defined]
         try:
             adapter = TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
         except (PydanticUserError, SchemaError):  # such as a Protocol, which it cannot check
             return value
         try:
-            checked = adapter.validate_python((value,))[0]
+            [checked] = adapter.validate_python((value,))
             # For an `Iterable` it makes an iterator, which a retry would find empty.
             is_lazy = isinstance(checked, Iterator) and checked is not value
             return list(checked) if is_lazy else checked
@@ -104,7 +106,7 @@ class KeyValueParameter(SimpleParameter):
 
 
 def _is_used_up_by_reading(value: Any) -> bool:
-    """Whether it is a generator, a cursor or a file to read, of which no attempt can get a copy."""
+    """Return whether a value is a generator, a cursor or an input file that cannot be copied."""
     is_for_writing = isinstance(value, IOBase) and value.writable()
     return isinstance(value, Iterator) and not is_for_writing and copied(value) is value
 
@@ -142,11 +144,11 @@ class Parameters:
         self._groups[group] = keys
 
     def get_dict(self) -> dict[str, Any]:
-        """Every value by its parameter's name, ready to be passed as keywords."""
+        """Return every value by its parameter's name, ready to be passed as keywords."""
         return self._values(self._parameters)
 
     def get_dict_from_group(self, group: str) -> dict[str, Any]:
-        """As `get_dict`, for one group."""
+        """Return the values of one group by their parameters' names."""
         if group not in self._groups:
             known = ", ".join(self._groups) or "none"
             raise ConfigurationError(f"there is no group {group!r} (there are: {known}).")

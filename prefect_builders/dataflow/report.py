@@ -1,4 +1,4 @@
-"""What came of a pipeline or a dataflow."""
+"""The outcome of a pipeline or a dataflow, and of each of its steps."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from prefect_builders.engine.report import Counts, Report
 
 @dataclass(frozen=True)
 class Step:
-    """What came of one builder or node.
+    """The outcome of one builder or node.
 
     Attributes
     ----------
@@ -32,6 +32,7 @@ class Step:
     refused: bool = False
 
     def summary(self, name: str) -> str:
+        """Describe the outcome under the step's name."""
         if self.report:
             return replace(self.report, builder=name).summary()
         outcome = f"{self.state}: {self.error}" if self.error else f"done ({self.seconds:.1f} s)"
@@ -46,19 +47,20 @@ class GraphReport(Report):
 
     @classmethod
     def of(cls, name: str, steps: Mapping[str, Step], seconds: float) -> Self:
+        """Add up the steps' reports. Each step that is not done becomes an error."""
         total = sum((step.report for step in steps.values() if step.report), Counts())
-        errors = tuple(step.summary(n) for n, step in steps.items() if step.state != "done")
+        errors = [step.summary(node_id) for node_id, step in steps.items() if step.state != "done"]
         report = cls(builder=name, ok=not errors, seconds=seconds, steps=steps)
-        return report + replace(total, errors=errors)
+        return report + replace(total, errors=tuple(errors))
 
     @property
     def refused(self) -> bool:
-        """Whether all that was started was refused, as it is for a query that is not valid."""
+        """Whether every step that started was refused, as happens for a query that is not valid."""
         started = [step for step in self.steps.values() if step.state != "skipped"]
         return bool(started) and all(step.refused for step in started)
 
     def summary(self) -> str:
-        """The counts, and a line for each step."""
+        """Return the number of steps in each state, followed by a line for each step."""
         states = [step.state for step in self.steps.values()]
         counts = (f"{states.count(s)} {s}" for s in ("done", "failed", "skipped") if s in states)
         lines = (textwrap.indent(step.summary(name), "  ") for name, step in self.steps.items())

@@ -1,4 +1,4 @@
-"""Visiting a graph in order: side by side where it can, and never past a failure."""
+"""The scheduler, which visits a graph's names in order and skips those behind a failure."""
 
 from __future__ import annotations
 
@@ -32,19 +32,26 @@ class Scheduler:
         threads: int = 0,
         must_take_turns: Callable[[str, str], bool] = lambda one, other: False,
     ) -> None:
-        self.graph, self.visit, self.threads = graph, visit, threads
+        self.graph = graph
+        self.visit = visit
+        self.threads = threads
         self.must_take_turns = must_take_turns
         self._steps: dict[str, Step] = {}
         self._running: dict[str, threading.Thread] = {}
         self._finished = SimpleQueue[tuple[str, Step]]()
 
     def run(self, while_waiting: Callable[[], None] = lambda: None) -> dict[str, Step]:
-        """What came of each name. `while_waiting` is called often, and may raise to stop it all."""
-        sorter, ready = self.graph.sorter(), list[str]()
+        """Visit every name, and return the outcome of each.
+
+        `while_waiting` is called often, and may raise to stop the whole pass.
+        """
+        sorter = self.graph.sorter()
+        ready: list[str] = []
         while sorter.is_active():
             ready += sorter.get_ready()
             while_waiting()
-            if name := next(filter(self._may_start, ready), None):
+            name = self._first_that_may_start(ready)
+            if name is not None:
                 ready.remove(name)
                 self._start(name)
                 continue
@@ -61,12 +68,17 @@ class Scheduler:
         for thread in self._running.values():
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _may_start(self, name: str) -> bool:
-        has_room = len(self._running) < max(self.threads, 1)
-        return has_room and not any(self.must_take_turns(name, other) for other in self._running)
+    def _first_that_may_start(self, ready: list[str]) -> str | None:
+        if len(self._running) >= max(self.threads, 1):
+            return None
+        for name in ready:
+            if not any(self.must_take_turns(name, other) for other in self._running):
+                return name
+        return None
 
     def _start(self, name: str) -> None:
-        failed = [n for n in self.graph.upstream(self.graph.needs[name]) if self._failed(n)]
+        earlier = self.graph.upstream(self.graph.needs[name])
+        failed = [other for other in earlier if self._steps[other].state == "failed"]
         if failed:
             self._finished.put((name, Step("skipped", f"{' and '.join(sorted(failed))} failed")))
         elif self.threads:
@@ -79,11 +91,10 @@ class Scheduler:
         else:
             self._run_step(name)
 
-    def _failed(self, name: str) -> bool:
-        return self._steps[name].state == "failed"
-
     def _run_step(self, name: str) -> None:
-        started, error, refused = time.monotonic(), "", False
+        started = time.monotonic()
+        error = ""
+        refused = False
         try:
             report = self.visit(name)
         except BaseException as raised:

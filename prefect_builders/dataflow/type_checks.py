@@ -1,4 +1,4 @@
-"""Comparing the types that nodes declare for their variables."""
+"""The comparison of the types that nodes declare for their variables."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
-    """The members of a union, or else the type alone."""
+    """Return the members of a union, or else the type alone."""
     if get_origin(kind) is Annotated:
         return alternatives(get_args(kind)[0])
     if get_origin(kind) in (Union, UnionType):
@@ -21,8 +21,9 @@ def is_optional(kind: Any) -> bool:
 
 
 def fits(given: Any, wanted: Any) -> bool:
-    """Whether any value of one type will do for the other. `Any` fits, and takes, everything."""
-    return all(any(_fits(g, w) for w in alternatives(wanted)) for g in alternatives(given))
+    """Return whether every value of one type will do for the other. `Any` fits both ways."""
+    accepted = alternatives(wanted)
+    return all(any(_fits(one, other) for other in accepted) for one in alternatives(given))
 
 
 def _fits(given: Any, wanted: Any) -> bool:
@@ -30,7 +31,11 @@ def _fits(given: Any, wanted: Any) -> bool:
         return True
     if get_origin(given) is Literal:
         return all(_fits(type(value), wanted) for value in get_args(given))
-    wanted = Integral if wanted is int else Real if wanted is float else wanted  # numpy's too
+    # The abstract types take in numpy's numbers too.
+    if wanted is int:
+        wanted = Integral
+    elif wanted is float:
+        wanted = Real
     try:
         related = issubclass(get_origin(given) or given, get_origin(wanted) or wanted)
     except TypeError:  # a Literal, a TypeVar or a Protocol, of which classes say nothing
@@ -40,7 +45,7 @@ def _fits(given: Any, wanted: Any) -> bool:
 
 
 def describe(kind: Any) -> str:
-    """A type as one would write it, such as `pandas.DataFrame | None`."""
+    """Spell a type as one would write it, such as `pandas.DataFrame | None`."""
     return " | ".join(map(_describe, alternatives(kind)))
 
 

@@ -37,45 +37,57 @@ class FunctionNode(ComputationalNode):
     def __init__(
         self, node_id: str, function: Callable[..., Any], output: str = "result", **parameters: Any
     ) -> None:
-        try:
-            if inspect.iscoroutinefunction(function):
-                raise TypeError("it is async")
-            signature = inspect.signature(function, eval_str=True)
-            signature.bind_partial(**parameters)
-        except (TypeError, ValueError, NameError) as error:
-            raise ConfigurationError(
-                f"node {node_id!r} cannot use its function: {error}."
-            ) from None
-        self._function, self._output = function, output
+        signature = _signature(node_id, function, parameters)
+        self._function = function
+        self._output = output
         self._defaulted: set[str] = set()
-        self._input_vars, self._output_vars = (
-            {},
-            {output: _declared_type(signature.return_annotation)},
-        )
-        types = {}
+        self._input_vars = {}
+        self._output_vars = {output: _declared_type(signature.return_annotation)}
+        parameter_types = {}
         for name, argument in signature.parameters.items():
             if argument.kind is argument.POSITIONAL_ONLY:
                 raise ConfigurationError(f"node {node_id!r}: {name} must be able to be a keyword.")
-            if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
-                types[name] = _declared_type(argument.annotation)
-                if name not in parameters and argument.default is not argument.empty:
-                    self._defaulted.add(name)
-                    self._input_vars[name] = types[name] | None
-                elif name not in parameters:
-                    self._input_vars[name] = types[name]
-        self.parameters = Parameters(
-            **{n: KeyValueParameter(n, types.get(n, Any), value) for n, value in parameters.items()}
-        )
+            if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
+                continue
+            kind = _declared_type(argument.annotation)
+            if name in parameters:
+                parameter_types[name] = kind
+            elif argument.default is argument.empty:
+                self._input_vars[name] = kind
+            else:
+                self._defaulted.add(name)
+                self._input_vars[name] = kind | None
+        self.parameters = Parameters()
+        for name, value in parameters.items():
+            kind = parameter_types.get(name, Any)
+            self.parameters.add_parameter(name, KeyValueParameter(name, kind, value))
         super().__init__(node_id)
 
     def execute(self) -> None:
-        inputs = {name: getattr(self, name) for name in self._input_vars}
-        given = {n: v for n, v in inputs.items() if v is not None or n not in self._defaulted}
-        setattr(self, self._output, self._function(**given, **self.parameters.get_dict()))
+        inputs = {}
+        for name in self._input_vars:
+            value = getattr(self, name)
+            if value is not None or name not in self._defaulted:  # Otherwise the default applies.
+                inputs[name] = value
+        setattr(self, self._output, self._function(**inputs, **self.parameters.get_dict()))
 
     @classmethod
     def _get_tags(cls) -> Tags:
         return Tags(LibTag.BASE, TypeTag.CUSTOM)
+
+
+def _signature(
+    node_id: str, function: Callable[..., Any], parameters: dict[str, Any]
+) -> inspect.Signature:
+    """Return the function's signature, and refuse a function that does not take `parameters`."""
+    try:
+        if inspect.iscoroutinefunction(function):
+            raise TypeError("it is async")
+        signature = inspect.signature(function, eval_str=True)
+        signature.bind_partial(**parameters)
+    except (TypeError, ValueError, NameError) as error:
+        raise ConfigurationError(f"node {node_id!r} cannot use its function: {error}.") from None
+    return signature
 
 
 def _declared_type(annotation: Any) -> Any:

@@ -13,7 +13,7 @@ import pytest
 
 from prefect_builders import ConfigurationError
 from prefect_builders.dataflow import PandasCSVLoader, PandasCSVWriter
-from prefect_builders.dataflow.nodes.pandas import csv_table
+from prefect_builders.dataflow.nodes.pandas import csv_rows
 
 CLEAN = "faa,state,lat,seats\n0E8,NA,35.5,1250\nJFK,NY,-40.25,\n"
 EXPECTED = pd.DataFrame(
@@ -265,10 +265,10 @@ def test_a_missing_or_oversized_file_is_refused(load, executed, tmp_path, monkey
     with pytest.raises(ConfigurationError, match=r"absent\.csv: No such file"):
         executed(PandasCSVLoader("load", tmp_path / "absent.csv"))
     with (tmp_path / "huge.csv").open("wb") as sparse:
-        sparse.truncate(csv_table.MAX_BYTES + 1)
+        sparse.truncate(csv_rows.MAX_BYTES + 1)
     with pytest.raises(ConfigurationError, match="over 1,024 MB"):
         executed(PandasCSVLoader("load", tmp_path / "huge.csv"))
-    monkeypatch.setattr(csv_table, "MAX_BYTES", 1000)
+    monkeypatch.setattr(csv_rows, "MAX_BYTES", 1000)
     with pytest.raises(ConfigurationError, match="the limit"):
         load(gzip.compress(b"a,b\n" + b"1,2\n" * 1000), "small.csv.gz")
 

@@ -8,7 +8,11 @@ from typing import Any, Literal
 import pandas as pd
 
 from prefect_builders.dataflow.nodes.pandas.column_names import require_columns, require_distinct
-from prefect_builders.dataflow.nodes.pandas.large_integers import exact_column, has_large_integers
+from prefect_builders.dataflow.nodes.pandas.large_integers import (
+    INT64_LIMIT,
+    exact_column,
+    has_large_integers,
+)
 from prefect_builders.dataflow.nodes.pandas.row_nodes import PandasNode
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.errors import ConfigurationError
@@ -92,8 +96,8 @@ class PandasGroupBy(PandasNode):
         require_distinct([*by, *aggregates])
 
     def execute(self) -> None:
-        by, aggregates = self.parameters.by.value, self.parameters.aggregates.value
-        groups = _groups(self.dataset, by, aggregates.values())
+        aggregates = self.parameters.aggregates.value
+        groups = _groups(self.dataset, self.parameters.by.value, aggregates.values())
         columns = {name: groups[column].agg(how) for name, (column, how) in aggregates.items()}
         self.dataset = pd.DataFrame(columns).reset_index()
 
@@ -133,8 +137,11 @@ class PandasPivot(PandasNode):
         require_distinct([*index, columns])
 
     def execute(self) -> None:
-        index, columns, values, aggregate = self.parameters.get_dict().values()
-        # Not `pivot_table`, which drops the rows that lack an index value.
+        index = self.parameters.index.value
+        columns = self.parameters.columns.value
+        values = self.parameters.values.value
+        aggregate = self.parameters.aggregate.value
+        # `pivot_table` would drop the rows that lack an index value.
         groups = _groups(self.dataset, [*index, columns], [(values, aggregate)])
         cells = groups[values].agg(aggregate)
         if has_large_integers(cells):
@@ -146,11 +153,13 @@ class PandasPivot(PandasNode):
 
 
 def _groups(table: pd.DataFrame, by: list[str], aggregates: Collection[tuple[str, str]]) -> Any:
+    """Group the rows, and refuse an aggregate that pandas would compute wrongly."""
     require_columns(table.columns, by)
     exact = list(by)
     for column, how in aggregates:
         require_columns(table.columns, [column])
-        exact += [column] if how in _EXACT else []
+        if how in _EXACT:
+            exact.append(column)
         if how in _ARITHMETIC and pd.api.types.infer_dtype(table[column]) == "string":
             raise ConfigurationError(f"column {column!r} holds text, which has no {how}.")
     for name in exact:
@@ -160,13 +169,13 @@ def _groups(table: pd.DataFrame, by: list[str], aggregates: Collection[tuple[str
     for column, how in aggregates:
         if how == "sum" and table[column].dtype.kind in "iu":  # numpy would wrap around
             sums = groups[column].mean() * groups[column].count()
-            if (sums.abs() >= 2.0**63).any():
+            if (sums.abs() >= float(INT64_LIMIT)).any():
                 raise ConfigurationError(f"a sum of column {column!r} does not fit in 64 bits.")
     return groups
 
 
 def _as_integers(column: pd.Series[Any]) -> Any:
-    """pandas would make floats of the groups' values, were any one of them a float or missing."""
+    """Give a column an integer dtype, so that pandas makes no floats of its groups' values."""
     exact = exact_column(column.tolist())
     if pd.api.types.infer_dtype(exact) == "mixed-integer-float":
         raise ConfigurationError(

@@ -21,7 +21,9 @@ Mask: TypeAlias = "pd.Series[Any]"
 Test = Callable[[pd.DataFrame], Any]
 
 _TEXT = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
-_TOKEN = re.compile(rf"""(?:{_TEXT})(\s*["'])?|`([^`]*)`|&&?|\|\|?|~|[<>!=]?=|#""")
+_OPERATOR = r"&&?|\|\|?|~|[<>!=]?=|#"
+_TOKEN = re.compile(rf"""(?:{_TEXT})(?P<second_text>\s*["'])?|`(?P<column>[^`]*)`|{_OPERATOR}""")
+# These are spelled as Python has them. A "#" becomes a syntax error, or it would hide the rest.
 _WORDS = {"&": " and ", "&&": " and ", "|": " or ", "||": " or ", "~": " not ", "=": "==", "#": "?"}
 _COMPARISONS = {
     ast.Eq: operator.eq,
@@ -46,13 +48,13 @@ class Condition:
         self.text = text
         self._columns: dict[str, str] = {}
         try:
-            self._test = self._mask(
-                ast.parse(_TOKEN.sub(self._as_python, text).strip(), mode="eval")
-            )
+            python = _TOKEN.sub(self._as_python, text).strip()
+            self._test = self._compile(ast.parse(python, mode="eval"))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise self._error(f"is not a condition. {_ALLOWED}") from None
 
     def rows(self, table: pd.DataFrame) -> Mask:
+        """Return True for each row that meets the condition."""
         try:
             mask: Mask = self._test(table).fillna(False).astype(bool)
         except TypeError as error:
@@ -63,22 +65,25 @@ class Condition:
         return ConfigurationError(f"{self.text[:200]!r} {problem}")
 
     def _as_python(self, token: re.Match[str]) -> str:
-        if token[1]:  # Python would join two texts, as in ['JFK' 'LGA'] and SQL's 'O''Hare'
+        """Respell one token so that Python's parser accepts it."""
+        if token["second_text"]:  # Python would join them, as in ['JFK' 'LGA'] and 'O''Hare'.
             raise ValueError
-        if token[2] is None:
-            return _WORDS.get(token[0], token[0])
-        self._columns[name := f"_column_{len(self._columns)}_"] = token[2]
-        return f" {name} "
+        if token["column"] is None:
+            return _WORDS.get(token.group(), token.group())
+        placeholder = f"_column_{len(self._columns)}_"
+        self._columns[placeholder] = token["column"]
+        return f" {placeholder} "
 
-    def _mask(self, node: ast.AST) -> Test:
+    def _compile(self, node: ast.AST) -> Test:
+        """Turn a syntax tree into a function of a table, or raise `ValueError`."""
         match node:
             case ast.Expression(body):
-                return self._mask(body)
+                return self._compile(body)
             case ast.BoolOp(op, parts):
                 join = operator.and_ if isinstance(op, ast.And) else operator.or_
-                return _joined(join, [self._mask(part) for part in parts])
+                return _joined(join, [self._compile(part) for part in parts])
             case ast.UnaryOp(ast.Not(), operand):
-                inner = self._mask(operand)
+                inner = self._compile(operand)
                 return lambda table: ~inner(table)
             case ast.Compare(left, ops, rights):
                 links = zip([left, *rights], ops, rights, strict=False)
@@ -89,7 +94,8 @@ class Condition:
         raise ValueError
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Test:
-        one, other = self._operand(left), self._operand(right)
+        one = self._operand(left)
+        other = self._operand(right)
         negated = isinstance(op, ast.NotEq | ast.IsNot | ast.NotIn)
         match left, op, right:
             case ast.Name(), ast.Eq() | ast.NotEq() | ast.Is() | ast.IsNot(), ast.Constant(None):
@@ -140,32 +146,36 @@ def _as_booleans(column: Any) -> Any:
 
 
 def _compare(compare: Callable[[Any, Any], Any], one: Any, other: Any) -> Any:
-    one, other = _as_date(one, other), _as_date(other, one)
+    one = _as_date(one, other)
+    other = _as_date(other, one)
     _check_kinds(one, other)
     missing = pd.isna(one) | pd.isna(other)
     if has_large_integers(one) or has_large_integers(other):
-        one, other = _as_objects(one), _as_objects(other)
+        one = _as_objects(one)
+        other = _as_objects(other)
     return compare(one, other).astype("boolean").mask(missing)
 
 
 def _as_objects(value: Any) -> Any:
-    """Python compares an integer with a float exactly. numpy first makes a float of it."""
+    """Convert a column to Python's numbers, which compare an integer with a float exactly."""
     is_column = isinstance(value, pd.Series)
     return value.astype(object).where(value.notna(), None) if is_column else value
 
 
 def _among(column: Any, values: list[Any]) -> Any:
     present: Any = [_as_date(value, column) for value in values if value is not None]
-    for value in {(type(v), getattr(v, "tz", None)): v for v in present}.values():
+    one_of_each_kind = {(type(value), getattr(value, "tz", None)): value for value in present}
+    for value in one_of_each_kind.values():
         _check_kinds(column, value)
     missing = True if None in values else pd.NA
     if has_large_integers(column) or has_large_integers(present):
-        column, present = _as_objects(column), pd.Series(present, dtype=object)
+        column = _as_objects(column)
+        present = pd.Series(present, dtype=object)
     return column.isin(present).astype("boolean").mask(column.isna(), missing)
 
 
 def _as_date(value: Any, other: Any) -> Any:
-    """Text that is compared with dates, as a date. pandas would guess at 01/02/2013."""
+    """Convert text that is compared with dates to a date. pandas would guess at 01/02/2013."""
     if not isinstance(value, str):
         return value
     if other.dtype.kind != "M":
@@ -182,14 +192,15 @@ def _as_date(value: Any, other: Any) -> Any:
 
 
 def _check_kinds(one: Any, other: Any) -> None:
-    """pandas finds "5" unequal to 5, so the mistake would silently select no rows."""
-    kinds = _kind(one), _kind(other)
-    if all(kinds) and kinds[0] != kinds[1]:
-        raise TypeError(f"it compares {kinds[0]} with {kinds[1]}.")
+    """Refuse a comparison such as that of "5" with 5, which would silently select no rows."""
+    left = _kind(one)
+    right = _kind(other)
+    if left and right and left != right:
+        raise TypeError(f"it compares {left} with {right}.")
 
 
 def _kind(value: Any) -> str:
-    """What a column or a value holds, or nothing if it is empty or mixed."""
+    """Name the kind of a column or a value. The name is empty if a column is empty or mixed."""
     column = value if isinstance(value, pd.Series) else pd.Series([value])
     if column.dtype.kind == "M":
         return "a date with a time zone" if column.dt.tz else "a date"

@@ -20,17 +20,18 @@ from prefect_builders.stores.documents.conversion import storable
 from prefect_builders.stores.documents.encoding import jsonable
 
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER_AND_TIME_KINDS = "biufcmM"  # These are numpy's codes for the kinds of dtype.
 _PLAIN_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 def as_cells(table: pd.DataFrame) -> pd.DataFrame:
-    """The table with nothing left in it that pandas would write as Python, or as a formula."""
-    columns = {
-        position: column
-        if column.dtype.kind in "biufcmM"
-        else pd.Series(list(map(_cell, column)), column.index, object)
-        for position, (_, column) in enumerate(table.items())
-    }
+    """Convert every value that pandas would write as Python code, or as a formula."""
+    columns = {}  # They are kept by position, because two may have the same name.
+    for position, (_, column) in enumerate(table.items()):
+        if column.dtype.kind in _NUMBER_AND_TIME_KINDS:
+            columns[position] = column
+        else:
+            columns[position] = pd.Series(list(map(_cell, column)), column.index, object)
     return pd.DataFrame(columns).set_axis(list(map(_cell, table.columns)), axis=1)
 
 
@@ -51,7 +52,9 @@ def _json_value(value: Any) -> Any:
         case str() | int():
             return value
         case float():
-            return None if math.isnan(value) else value if math.isfinite(value) else str(value)
+            if math.isnan(value):
+                return None
+            return value if math.isfinite(value) else str(value)
         case Mapping():
             return {str(_json_value(name)): _json_value(item) for name, item in value.items()}
         case list() | tuple():

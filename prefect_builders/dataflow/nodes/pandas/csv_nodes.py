@@ -16,8 +16,9 @@ from prefect_builders.dataflow.nodes.pandas.column_names import (
     with_index_as_columns,
 )
 from prefect_builders.dataflow.nodes.pandas.csv_cells import as_cells
-from prefect_builders.dataflow.nodes.pandas.csv_table import read_table
-from prefect_builders.dataflow.nodes.pandas.csv_values import ColumnParser, ColumnType
+from prefect_builders.dataflow.nodes.pandas.csv_rows import read_rows
+from prefect_builders.dataflow.nodes.pandas.csv_table import text_table
+from prefect_builders.dataflow.nodes.pandas.csv_values import ColumnType, ValueRules, typed_table
 from prefect_builders.dataflow.parameters import KeyValueParameter, Parameters
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
 from prefect_builders.errors import ConfigurationError
@@ -103,24 +104,29 @@ class PandasCSVLoader(InputNode):
             date_format=KeyValueParameter("date_format", str, date_format),
             header_rows=KeyValueParameter("header_rows", NonNegativeInt, header_rows),
         )
-        self.parameters.add_group(
-            "table", ["delimiter", "encoding", "skip_rows", "skip_footer", "header_rows"]
-        )
+        self.parameters.add_group("rows", ["delimiter", "encoding", "skip_rows"])
         self.parameters.add_group("values", ["types", "na_values", "decimal", "date_format"])
 
     def _reads_files(self) -> list[Path]:
         return [self.parameters.path.value]
 
     def execute(self) -> None:
-        path, group = self.parameters.path.value, self.parameters.get_dict_from_group
+        path = self.parameters.path.value
         try:
-            table = read_table(path.expanduser(), **group("table"))
-            require_columns(table.columns, self.parameters.types.value)
-            warn = partial(self.logger.warning, "%s: %s", path)
-            parser = ColumnParser(table, warn, **group("values"))
-            self.dataset = parser.frame(may_have_units=self.parameters.header_rows.value is None)
+            self.dataset = self._load(path)
         except ConfigurationError as error:
             raise ConfigurationError(f"{path}: {error}") from None
+
+    def _load(self, path: Path) -> pd.DataFrame:
+        parameters = self.parameters
+        header_rows = parameters.header_rows.value
+        rows, delimiter = read_rows(path.expanduser(), **parameters.get_dict_from_group("rows"))
+        table = text_table(rows, parameters.skip_footer.value, header_rows)
+        del rows  # They take as much memory as the table.
+        require_columns(table.columns, parameters.types.value)
+        warn = partial(self.logger.warning, "%s: %s", path)
+        rules = ValueRules(warn, **parameters.get_dict_from_group("values"))
+        return typed_table(table, rules, delimiter, may_have_units=header_rows is None)
 
     @classmethod
     def _get_tags(cls) -> Tags:
@@ -168,8 +174,9 @@ class PandasCSVWriter(OutputNode):
 
     def execute(self) -> None:
         given = self.parameters.get_dict()
-        path, table = given["path"].expanduser().resolve(), with_index_as_columns(self.dataset)
-        # In a folder of its own, as a packed file records the name that it was written under.
+        path = given["path"].expanduser().resolve()
+        table = with_index_as_columns(self.dataset)
+        # The draft has the final name in another folder, because a packed file records its name.
         draft = path.parent / f".draft-{uuid.uuid4().hex}" / path.name
         try:
             draft.parent.mkdir(parents=True)

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Any, NamedTuple
 
-from prefect_builders.dataflow.nodes.pandas.csv_numbers import (
-    DECIMAL_MARKS,
-    ERROR_CELL,
-    as_numbers,
-    is_number,
-)
+import pandas as pd
+
+from prefect_builders.dataflow.nodes.pandas.csv_numbers import DECIMAL_MARKS, as_numbers, is_number
 
 MAX_LENGTH = 64
 MAX_UNIT_ROWS = 3
-_SIGN = r"[A-Z]{0,3}[$¢£¤¥฿\u20a0-\u20c0\uff04\uffe0\uffe1\uffe5\uffe6]"
-_CODE = "(?:USD|EUR|GBP|JPY|CHF|CNY|CAD|AUD|NZD|INR|BRL|MXN|SEK|NOK|DKK|PLN|CZK|ZAR|kr\\.?|zł|Kč)"
-_SYMBOL = re.compile(rf"{_SIGN}|{_CODE}|[%‰]|° ?[CF]?")
+_CURRENCY_SIGN = r"[A-Z]{0,3}[$¢£¤¥฿\u20a0-\u20c0\uff04\uffe0\uffe1\uffe5\uffe6]"
+_CURRENCY = (
+    r"(?:USD|EUR|GBP|JPY|CHF|CNY|CAD|AUD|NZD|INR|BRL|MXN|SEK|NOK|DKK|PLN|CZK|ZAR|kr\.?|zł|Kč)"
+)
+_SYMBOL = re.compile(rf"{_CURRENCY_SIGN}|{_CURRENCY}|[%‰]|° ?[CF]?")
 _WORD = r"(?<=\s)[^\W\d_]|[^\W\d_](?:[^\W\d_]|[/²³]){1,7}"
-_UNIT_FIRST = re.compile(rf"([-+(]?)\s*({_SIGN}|{_CODE}(?=\s))\s*(.+)")
-_UNIT_LAST = re.compile(rf"(.*?[-\d)])\s*({_SYMBOL.pattern}|{_WORD})(\)?)")
+_UNIT_FIRST = re.compile(
+    rf"(?P<before>[-+(]?)\s*(?P<unit>{_CURRENCY_SIGN}|{_CURRENCY}(?=\s))\s*(?P<after>.+)"
+)
+_UNIT_LAST = re.compile(
+    rf"(?P<before>.*?[-\d)])\s*(?P<unit>{_SYMBOL.pattern}|{_WORD})(?P<after>\)?)"
+)
 
 
 class Quantity(NamedTuple):
@@ -36,39 +39,30 @@ class Quantity(NamedTuple):
 
 
 def as_quantity(text: str) -> Quantity | None:
-    """The parts of `$5`, `($5)`, `5 €`, `5%`, `5 kg` or `5`, and None for any other text."""
-    if is_number(text := text.strip()):
+    """Split `$5`, `($5)`, `5 €`, `5%`, `5 kg` or `5`. Return None for any other text."""
+    text = text.strip()
+    if is_number(text):
         return Quantity(text, "")
-    for pattern in (_UNIT_FIRST, _UNIT_LAST) if len(text) <= MAX_LENGTH else ():
+    if len(text) > MAX_LENGTH:
+        return None
+    for pattern in (_UNIT_FIRST, _UNIT_LAST):
         if parts := pattern.fullmatch(text):
-            quantity = Quantity(parts[1] + parts[3], parts[2])
+            quantity = Quantity(parts["before"] + parts["after"], parts["unit"])
             # Accountants' formats show an empty amount as "$ -".
             if is_number(quantity.number) or (quantity.number == "-" and quantity.has_symbol):
                 return quantity
     return None
 
 
-def find_unit_rows(
-    columns: Mapping[str, list[str]], texts: Mapping[str, list[str]]
-) -> tuple[str, int] | None:
-    """If the first rows look like units: a column that shows it, and the number of those rows.
+def count_unit_rows(cells: pd.Series[Any], texts: list[str]) -> int:
+    """Return how many rows of labels stand on top of a column that is otherwise of numbers.
 
-    They do if the first has more texts on top of columns of numbers than it has numbers.
-    `texts` has the distinct texts, without missing values, of the columns that may be of numbers.
+    `texts` holds the column's distinct texts, without the missing values.
     """
-    depths, numbers = {}, 0
-    for name, distinct in texts.items():
-        cells = columns[name]
-        if not distinct or cells[0] != distinct[0] or ERROR_CELL.fullmatch(cells[0]):
-            continue
-        top = cells[:MAX_UNIT_ROWS]
-        depth = next((at for at, cell in enumerate(top) if as_quantity(cell)), len(top))
-        labels = set(top[:depth]).intersection(distinct[:depth])
-        below = [text for text in distinct if text not in labels]
-        if not depth:
-            numbers += 1
-        elif below and any(as_numbers(below, mark, strict=True) for mark in DECIMAL_MARKS):
-            depth = max(at for at, cell in enumerate(top[:depth], 1) if cell in labels)
-            if labels.isdisjoint(cells[depth:]):
-                depths[name] = depth
-    return (next(iter(depths)), max(depths.values())) if len(depths) > numbers else None
+    top = list(takewhile(lambda cell: not as_quantity(cell), cells.head(MAX_UNIT_ROWS)))
+    labels = set(top).intersection(texts[: len(top)])
+    below = [text for text in texts if text not in labels]
+    if not below or not any(as_numbers(below, mark, strict=True) for mark in DECIMAL_MARKS):
+        return 0
+    count = max(number for number, cell in enumerate(top, 1) if cell in labels)
+    return count if labels.isdisjoint(cells.iloc[count:]) else 0

@@ -1,4 +1,4 @@
-"""Between a DataFrame's rows and a store's documents."""
+"""Conversion between a DataFrame's rows and a store's documents."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ PAGE = 5_000
 
 
 def as_documents(table: pd.DataFrame) -> Iterator[Document]:
-    """Each row, with None for each missing value."""
+    """Yield each row as a document, with None for each missing value."""
     require_distinct(map(str, table.columns))
     for start in range(0, len(table), PAGE):
         page = table.iloc[start : start + PAGE].astype(object)
@@ -29,7 +29,7 @@ def as_documents(table: pd.DataFrame) -> Iterator[Document]:
 
 
 def as_table(documents: Iterable[Document], columns: list[str] | None) -> pd.DataFrame:
-    """The documents as rows. `columns` may be dotted, and by default are all their fields."""
+    """Return the documents as rows. `columns` may be dotted, and by default are all the fields."""
     rows = list(documents)
     if columns:
         values = {name: [get_path(row, name) for row in rows] for name in columns}
@@ -40,14 +40,14 @@ def as_table(documents: Iterable[Document], columns: list[str] | None) -> pd.Dat
 
 
 def check_keys(table: pd.DataFrame, key: str) -> None:
-    """A row with no key, or with another's, would be lost without a word."""
+    """Refuse a row with no key or with another row's key, which writing would lose."""
     require_columns(table.columns, [key])
     keys = table[key]
     if missing := int(keys.isna().sum()):
         raise ConfigurationError(f"{missing:,} rows have no {key!r}, which is the store's key.")
-    for repeated in keys[keys.duplicated()].head(1).tolist():
+    if repeated := keys[keys.duplicated()].tolist():
         raise ConfigurationError(
-            f"several rows have {key} {repeated!r}, but the store's key must be unique."
+            f"several rows have {key} {repeated[0]!r}, but the store's key must be unique."
         )
 
 
@@ -56,25 +56,28 @@ def synchronize(store: Store, documents: Iterable[Document], delete_missing: boo
 
     The others keep their `last_updated`, so the builders that read them have nothing to redo.
     """
-    written, seen, stamp = 0, set(), store.last_updated_field
+    written = 0
+    seen = set()
+    time_field = store.last_updated_field
     store.prepare([store.key])
     for page in grouper(documents, PAGE):
         keys = [document[store.key] for document in page]
         stored = {order_key(doc[store.key]): doc for doc, _ in store.fetch(keys)}
         now = datetime.now(UTC)
-        fresh = {stamp: now.isoformat() if store.last_updated_type == "isoformat" else now}
+        fresh = {time_field: now.isoformat() if store.last_updated_type == "isoformat" else now}
         changed = []
         for document in page:
             try:
-                # As the store will hold it.
+                # The round trip gives the row the types that it will have in the store.
                 given = from_bson(to_bson(document, codec=store.codec), store.codec)
-                seen.add(key := order_key(given[store.key]))
+                key = order_key(given[store.key])
+                seen.add(key)
                 old = stored.get(key, {})
                 # A row's own time counts only if it is later. With one that the document has had
                 # before, a builder would take the changed row for the one that it has built.
-                if order_key(given.get(stamp)) > order_key(old.get(stamp)):
+                if order_key(given.get(time_field)) > order_key(old.get(time_field)):
                     changed.append(store.encode(given))
-                elif not _same(given, old, stamp, store.codec):
+                elif not _same(given, old, time_field, store.codec):
                     changed.append(store.encode(given | fresh))
             except InvalidDocument as error:
                 row = f"{store.key} {document[store.key]!r}"
@@ -87,8 +90,12 @@ def synchronize(store: Store, documents: Iterable[Document], delete_missing: boo
     return written
 
 
-def _same(given: Document, stored: Document, stamp: str, codec: Codec) -> bool:
-    ours = [stamp, "_id"] if given.get("_id") is None else [stamp]
-    one, other = ({n: doc[n] for n in sorted(doc) if n not in ours} for doc in (given, stored))
-    # As BSON, because Python finds 1 equal to True.
-    return to_bson(one, codec=codec) == to_bson(other, repr, codec)
+def _same(given: Document, stored: Document, time_field: str, codec: Codec) -> bool:
+    """Return whether a row equals a stored document, apart from the fields that writing adds."""
+    added = [time_field, "_id"] if given.get("_id") is None else [time_field]
+
+    def content(document: Document) -> Document:
+        return {name: document[name] for name in sorted(document) if name not in added}
+
+    # They are compared as BSON, because Python finds 1 equal to True.
+    return to_bson(content(given), codec=codec) == to_bson(content(stored), repr, codec)

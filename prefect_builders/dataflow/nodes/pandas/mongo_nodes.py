@@ -117,6 +117,7 @@ def _add_address(parameters: Parameters, connection: Secret, db: str, coll: str)
 
 
 def _store(connection: Secret, db: str, coll: str, key: str, tls: bool | None) -> MongoStore:
+    """Return the store at this address. By default it uses TLS unless the server is local."""
     address = reveal(connection)
     address_arguments: dict[str, Any]
     if isinstance(address, dict):  # a block with a whole login

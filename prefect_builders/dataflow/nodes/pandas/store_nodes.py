@@ -45,7 +45,7 @@ class StoreReader(InputNode):
     """
 
     _output_vars = {"dataset": pd.DataFrame}
-    _keeps_id = True  # if it is the key
+    _keeps_id = True  # The table has an `_id` column if that is the store's key.
 
     def __init__(
         self,
@@ -63,7 +63,8 @@ class StoreReader(InputNode):
         )
 
     def execute(self) -> None:
-        store, columns = as_store(self.store), self.parameters.columns.value
+        store = as_store(self.store)
+        columns = self.parameters.columns.value
         store.connect_without_creating()
         if not store.exists():
             raise ConfigurationError(
@@ -82,7 +83,9 @@ class StoreReader(InputNode):
         for name in columns or ():
             if rows and all(get_path(row, name, MISSING) is MISSING for row in rows):
                 self.logger.warning("%s: no document has the field %r.", store.name, name)
-        hidden = [*marks.BOOKKEEPING, *([] if self._keeps_id and store.key == "_id" else ["_id"])]
+        hidden = list(marks.BOOKKEEPING)
+        if not (self._keeps_id and store.key == "_id"):
+            hidden.append("_id")
         table = as_table(rows, columns)
         self.dataset = table if columns else table.drop(columns=hidden, errors="ignore")
 
@@ -126,7 +129,8 @@ class StoreWriter(OutputNode):
         )
 
     def execute(self) -> None:
-        store, table = as_store(self.store), with_index_as_columns(self.dataset)
+        store = as_store(self.store)
+        table = with_index_as_columns(self.dataset)
         delete_missing = self.parameters.delete_missing.value
         if delete_missing and table.empty:
             raise ConfigurationError(f"there are no rows, so all of {store.name} would be deleted.")

@@ -121,10 +121,12 @@ class SklearnFit(ComputationalNode):
             raise ConfigurationError(f"node {node_id!r}: the target {target!r} is also a feature.")
 
     def execute(self) -> None:
-        estimator, target, features = self.parameters.get_dict().values()
-        features = features or [name for name in self.dataset.columns if name != target]
+        target = self.parameters.target.value
+        features = self.parameters.features.value
+        if not features:
+            features = [name for name in self.dataset.columns if name != target]
         require_columns(self.dataset.columns, [*features, target] if target else features)
-        self.model = clone(estimator)
+        self.model = clone(self.parameters.estimator.value)
         self.model.fit(self.dataset[features], self.dataset[target] if target else None)
 
     @classmethod
