@@ -1,4 +1,7 @@
-"""What is worth telling about a watch. It grows with time, however many changes there are."""
+"""Deciding when to report on a watched builder.
+
+The number of reports depends on how long the watch runs, and not on how many changes it builds.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,8 @@ PERIOD_SECONDS = 60.0
 
 
 class Occasion(Enum):
+    """Why a bulletin is given."""
+
     CAUGHT_UP = auto()
     BEHIND = auto()
     PERIODIC = auto()
@@ -27,7 +32,7 @@ class Occasion(Enum):
 
 @dataclass(frozen=True)
 class Bulletin:
-    """News of one builder.
+    """One report on a watched builder, for the logs and the status page.
 
     Attributes
     ----------
@@ -44,6 +49,7 @@ class Bulletin:
 
     @property
     def has_news(self) -> bool:
+        """False for a periodic bulletin on a builder that is well, and has had nothing to do."""
         if self.occasion is not Occasion.PERIODIC or self.snapshot.behind or not self.snapshot.ok:
             return True
         report = self.report
@@ -71,8 +77,8 @@ class Bulletin:
         return f"{opening}. " + "\n".join(lines)
 
 
-@dataclass(frozen=True)
-class _Told:
+@dataclass(frozen=True, kw_only=True)
+class _LastBulletin:
     """What a builder's last bulletin said, and when. `behind_at` is when one last said BEHIND."""
 
     at: float = -math.inf
@@ -83,44 +89,49 @@ class _Told:
 
 
 class Bulletins:
-    """One for each builder in a period, and one when it begins or ceases to fail or to be behind.
+    """Gives one bulletin for each builder in each period, and one whenever its health changes.
 
-    A fault that heals within the retries that `options` allow is not told, as in any other run.
+    As in any other run, a fault is not reported if it heals within the retries in `options`.
     """
 
     def __init__(self, options: Options) -> None:
-        self._patience = sum(retries.delays(options)) + options.retry_delay
+        self._seconds_to_heal = sum(retries.delays(options)) + options.retry_delay
         self._started = time.monotonic()
-        self._told: dict[str, _Told] = {}
+        self._last: dict[str, _LastBulletin] = {}
 
     def due(self, snapshots: Iterable[Snapshot]) -> Iterator[Bulletin]:
+        """Yield a bulletin for each of the builders that is due for one."""
         for snapshot in snapshots:
             now = time.monotonic()
-            told = self._told.get(snapshot.name, _Told())
-            occasion = self._occasion(snapshot, told, now)
+            last = self._last.get(snapshot.name, _LastBulletin())
+            occasion = self._occasion(snapshot, last, now)
             if occasion is None:
                 continue
-            behind_at = now if occasion is Occasion.BEHIND else told.behind_at
-            self._told[snapshot.name] = _Told(
-                now, behind_at, snapshot.report, snapshot.ok, snapshot.behind
+            self._last[snapshot.name] = _LastBulletin(
+                at=now,
+                behind_at=now if occasion is Occasion.BEHIND else last.behind_at,
+                report=snapshot.report,
+                ok=snapshot.ok,
+                behind=snapshot.behind,
             )
-            news = None
-            if snapshot.report and snapshot.report is not told.report:
-                seconds = now - max(told.at, self._started)
-                news = replace(since(told.report or Counts(), snapshot.report), seconds=seconds)
-            yield Bulletin(occasion, snapshot, news)
+            new_work = None
+            if snapshot.report and snapshot.report is not last.report:
+                seconds = now - max(last.at, self._started)
+                new_work = replace(since(last.report or Counts(), snapshot.report), seconds=seconds)
+            yield Bulletin(occasion, snapshot, new_work)
 
-    def _occasion(self, snapshot: Snapshot, told: _Told, now: float) -> Occasion | None:
-        if told.ok and not snapshot.ok:
-            return Occasion.FAILING if snapshot.trouble_seconds >= self._patience else None
-        if snapshot.ok and not told.ok:
+    def _occasion(self, snapshot: Snapshot, last: _LastBulletin, now: float) -> Occasion | None:
+        """Return why the builder is due for a bulletin, or None if it is not."""
+        if last.ok and not snapshot.ok:
+            return Occasion.FAILING if snapshot.trouble_seconds >= self._seconds_to_heal else None
+        if snapshot.ok and not last.ok:
             return Occasion.RECOVERED
         if snapshot.behind:
             # A builder whose lag hovers at the threshold must not flood the logs.
-            if not told.behind and now - told.behind_at >= PERIOD_SECONDS:
+            if not last.behind and now - last.behind_at >= PERIOD_SECONDS:
                 return Occasion.BEHIND
         elif not snapshot.report:
             return None
-        elif snapshot.ok and (told.behind or not told.report):
+        elif snapshot.ok and (last.behind or not last.report):
             return Occasion.CAUGHT_UP
-        return Occasion.PERIODIC if now - told.at >= PERIOD_SECONDS else None
+        return Occasion.PERIODIC if now - last.at >= PERIOD_SECONDS else None

@@ -19,7 +19,10 @@ OTHERS = object()
 
 
 class Wait(NamedTuple):
-    """`cost` is the length of the shortest round in which the item failed."""
+    """How long a failed item waits between two tries, and when the next one is due.
+
+    `cost` is the length of the shortest round in which the item failed, in seconds.
+    """
 
     delay: float
     due: float
@@ -27,40 +30,62 @@ class Wait(NamedTuple):
 
 
 class ItemRetries:
-    """A round calls `begin`, its planner asks `is_due` of every failed item, and `end` follows.
+    """Keeps a wait for each failed item, which doubles whenever the item fails again.
 
-    So an item that it is not asked about has healed or was edited, and is forgotten.
+    A round calls `begin`, its planner calls `is_due` for every failed item, and `end` follows. An
+    item that the planner does not ask about has healed or was edited, and its wait is forgotten.
+
+    Attributes
+    ----------
+    next_round : float
+        When a round has to begin, so that no item is tried much later than it is due.
     """
 
-    def __init__(self, first: float) -> None:
-        self._first, self._longest = max(first, LEAST_DELAY), max(first, LONGEST_WAIT)
+    def __init__(self, first_delay: float) -> None:
+        self._first_delay = max(first_delay, LEAST_DELAY)
+        self._longest_delay = max(first_delay, LONGEST_WAIT)
         self._waits: dict[Any, Wait] = {}
-        self._asked: dict[Any, Wait] = {}
-        self._new = Wait(self._first, 0.0, math.inf)  # failures from before the watch are due
-        self._began = 0.0
+        self._asked: dict[Any, Wait] = {}  # the waits of the items in the present round
+        # Items that failed before the watch began are due at once.
+        self._wait_of_new_failures = Wait(self._first_delay, due=0.0, cost=math.inf)
+        self._round_began = 0.0
         self.next_round = math.inf
 
     def begin(self, now: float) -> None:
-        self._began, self._asked = now, {}
+        """Note that a round has begun."""
+        self._round_began = now
+        self._asked = {}
 
     def is_due(self, key: Any) -> bool:
-        place = order_key(key)
-        if place not in self._waits and max(len(self._asked), len(self._waits)) >= MOST_ITEMS:
-            place = OTHERS
-        wait = self._asked[place] = self._waits.get(place, self._new)
-        return wait.due <= self._began
+        """Return whether the present round should try this failed item again."""
+        item = order_key(key)
+        if item not in self._waits and max(len(self._asked), len(self._waits)) >= MOST_ITEMS:
+            item = OTHERS
+        wait = self._waits.get(item, self._wait_of_new_failures)
+        self._asked[item] = wait
+        return wait.due <= self._round_began
 
     def end(self, now: float, any_failed: bool) -> None:
-        """Which items failed in this round is known only when the next one plans."""
-        seconds = now - self._began
-        later = {wait: self._after(wait, now, seconds) for wait in set(self._asked.values())}
-        self._waits, self._asked = {at: later[wait] for at, wait in self._asked.items()}, {}
-        self._new = Wait(self._first, now + self._first, seconds)
-        latest = [wait.due + SLACK * wait.delay for wait in later.values()]
-        self.next_round = min([*latest, self._new.due if any_failed else math.inf])
+        """Note that the round has ended, and lengthen the waits of the items that it tried.
 
-    def _after(self, wait: Wait, now: float, seconds: float) -> Wait:
-        if wait.due > self._began:
+        Which of them failed again is known only when the next round plans.
+        """
+        seconds = now - self._round_began
+        # Many items share one wait, so each distinct wait is worked out once.
+        next_waits = {wait: self._next(wait, now, seconds) for wait in set(self._asked.values())}
+        self._waits = {item: next_waits[wait] for item, wait in self._asked.items()}
+        self._asked = {}
+        self._wait_of_new_failures = Wait(self._first_delay, now + self._first_delay, seconds)
+
+        deadlines = [wait.due + SLACK * wait.delay for wait in next_waits.values()]
+        if any_failed:
+            deadlines.append(self._wait_of_new_failures.due)
+        self.next_round = min(deadlines, default=math.inf)
+
+    def _next(self, wait: Wait, now: float, round_seconds: float) -> Wait:
+        if wait.due > self._round_began:  # the item was not tried
             return wait
-        delay, cost = min(2 * wait.delay, self._longest), min(wait.cost, seconds)
-        return Wait(delay, now + min(max(delay, cost / RETRY_SHARE), self._longest), cost)
+        delay = min(2 * wait.delay, self._longest_delay)
+        cost = min(wait.cost, round_seconds)
+        pause = min(max(delay, cost / RETRY_SHARE), self._longest_delay)
+        return Wait(delay, now + pause, cost)

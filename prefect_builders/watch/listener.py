@@ -14,27 +14,30 @@ ASK_AGAIN_SECONDS = 10.0
 
 
 class Listener:
-    """It only says that something has changed, and keeps no events. The planner finds out what.
+    """Calls `wake` when a store has changed. It keeps no events: the planner reads the feed itself.
 
     Attributes
     ----------
     ready : Event
         Set once the store has been asked for its feed.
     no_feed : str
-        Why the store has to be polled, if it has.
+        Why the store has no feed, and has to be polled. Empty if it has one.
     """
 
     def __init__(self, store: Store, wake: Callable[[], None], stopped: threading.Event) -> None:
-        self.store, self._wake, self._stopped = store, wake, stopped
-        self.ready, self.no_feed = threading.Event(), ""
+        self.store = store
+        self.ready = threading.Event()
+        self.no_feed = ""
+        self._wake = wake
+        self._stopped = stopped
         self._resumed = threading.Event()
 
     def resume(self) -> None:
-        """Say that a round has begun. Until then, a second change would be no news."""
+        """Listen again, because a round has begun. That round covers every change so far."""
         self._resumed.set()
 
     def listen(self) -> None:
-        """Go on until stopped. A store that is out of reach is for the rounds to report."""
+        """Listen until the watch stops. The rounds report a store that cannot be reached."""
         while not self._stopped.is_set():
             try:
                 feed = self.store.feed()
@@ -50,6 +53,7 @@ class Listener:
             self._stopped.wait(pause)
 
     def _follow(self, feed: Feed) -> None:
+        """Wake the builder, wait for its round to begin, wait for a change, and so on."""
         while not self._stopped.is_set():
             position: Position | None = feed.now()  # first, so that the round sees all before it
             self._resumed.clear()
@@ -58,12 +62,14 @@ class Listener:
             while not (self._resumed.wait(WAIT_SECONDS) or self._stopped.is_set()):
                 pass
             while position and not self._stopped.is_set():
-                position = _if_quiet(feed, position)
+                position = _position_if_unchanged(feed, position)
 
 
-def _if_quiet(feed: Feed, position: Position) -> Position | None:
-    """Wait a little. If nothing changed, give a position past other collections' writes."""
+def _position_if_unchanged(feed: Feed, position: Position) -> Position | None:
+    """Wait briefly for a change. Return None if one came, and otherwise a later position."""
     if feed.wait(position, WAIT_SECONDS):
         return None
     changes = feed.read(position, 0, WAIT_SECONDS)
-    return changes.position if isinstance(changes, Changes) and not changes.ids else None
+    if isinstance(changes, Changes) and not changes.ids:
+        return changes.position  # which is past the writes to other collections
+    return None

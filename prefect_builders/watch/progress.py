@@ -7,6 +7,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
@@ -37,6 +38,7 @@ class RoundSoFar:
 
     @classmethod
     def of(cls, run: Run) -> RoundSoFar:
+        """Return the present state of a run that another thread is driving."""
         done, total = run.progress()
         counts = sum(list(run.loaded.progress.values()), run.counts)
         items = counts.unchanged + counts.failed_earlier + max(total or 0, counts.built)
@@ -49,7 +51,7 @@ class RoundSoFar:
         return f"{self.done:,} of {self.total:,} done" if self.total else f"{self.done:,} done"
 
     def summary(self, name: str) -> str:
-        """The progress and the failures on one line, and the first errors below it."""
+        """Return the progress and the failures on one line, and the first errors below it."""
         heading = f"{name}: {self.progress} in this round, {self.counts.failed:,} failed"
         errors = (Report(builder=name) + self.counts).summary().splitlines()[1:]
         return "\n".join([heading, *errors])
@@ -62,9 +64,11 @@ class Snapshot:
     Attributes
     ----------
     lag : float
-        Seconds since it heard of the oldest change that it has not built. 0 if there is none.
+        Seconds since the builder learnt of the oldest change that it has not built, or 0.
     rate : float
-        Items built in a second, lately.
+        Items built per second, over the last few seconds.
+    built : int
+        Items built since the watch began.
     report : Report, optional
         The work of all rounds so far, with the failures and the verdict of the last one. None
         until a round has ended.
@@ -100,11 +104,13 @@ class Snapshot:
     @property
     def failed(self) -> int:
         """The failed items that the last round left, or those of the present one, if more."""
-        rounds = [self.report, self.round.counts if self.round else None]
-        return max((each.failed + each.failed_earlier for each in rounds if each), default=0)
+        last = self.report or Counts()
+        present = self.round.counts if self.round else Counts()
+        return max(last.failed + last.failed_earlier, present.failed + present.failed_earlier)
 
     @property
     def state(self) -> str:
+        """A few words on what the builder is doing, such as "catching up, 3 failing"."""
         words = []
         if not self.report or self.behind:
             words.append("catching up")
@@ -116,74 +122,121 @@ class Snapshot:
             words.append(f"{self.failed:,} failing")
         elif not self.ok:
             words.append("in trouble")
-        return ", ".join(words) or ("polling" if self.polls else "watching")
+        if words:
+            return ", ".join(words)
+        return "polling" if self.polls else "watching"
+
+
+class _Sample(NamedTuple):
+    """How many items had been built at one time."""
+
+    at: float
+    built: int
 
 
 class Progress:
+    """Records one builder's changes and rounds, and gives a `Snapshot` of them to any thread.
+
+    Attributes
+    ----------
+    report : Report, optional
+        As in `Snapshot`.
+    """
+
     def __init__(self, name: str) -> None:
-        self._name, self._lock = name, threading.Lock()
-        self._heard: float | None = time.monotonic()  # of a change that no round has taken yet
-        self._building: float | None = None  # the same, for the round in progress
-        self._round_began = time.monotonic()
-        self._trouble: float | None = None
-        self._samples = deque([(time.monotonic(), 0)])
-        self._began = self._as_of = datetime.now(UTC)
+        now = time.monotonic()
+        self._name = name
+        self._lock = threading.Lock()
+        # When the builder learnt of the oldest change that no round has taken, and of the oldest
+        # one that a round has taken but not built. A watch starts as if something had changed.
+        self._waiting_since: float | None = now
+        self._building_since: float | None = None
+        self._failing_since: float | None = None
+        self._round_began = now
+        self._round_began_utc = datetime.now(UTC)
+        self._as_of = self._round_began_utc
+        self._samples = deque([_Sample(now, 0)])
         self.report: Report | None = None
 
     @property
     def changed(self) -> bool:
-        return self._heard is not None
+        """Whether an input has changed since the last round began."""
+        return self._waiting_since is not None
 
     def note_change(self) -> None:
         with self._lock:
-            self._heard = self._heard or time.monotonic()
+            self._waiting_since = self._waiting_since or time.monotonic()
 
     def begin_round(self) -> None:
         with self._lock:
-            self._building, self._heard = self._building or self._heard, None
-            self._began = datetime.now(UTC)
+            self._building_since = self._building_since or self._waiting_since
+            self._waiting_since = None
+            self._round_began_utc = datetime.now(UTC)
             self._round_began = time.monotonic()
 
     def end_round(self, report: Report) -> None:
         with self._lock:
-            self._building = self._building if report.errors else None
-            self._trouble = None if report.ok else self._trouble or time.monotonic()
+            if not report.errors:
+                self._building_since = None
+            if report.ok:
+                self._failing_since = None
+            elif self._failing_since is None:
+                self._failing_since = time.monotonic()
             self.report = report + work_in(self.report or Counts())
-            self._as_of = self._began
+            self._as_of = self._round_began_utc
 
     def snapshot(self, round: RoundSoFar | None, built_in_round: int, polls: bool) -> Snapshot:
+        """Return the builder's state now. `round` is the round in progress, if there is one."""
         with self._lock:
-            now, samples = time.monotonic(), self._samples
+            now = time.monotonic()
             if round and not round.ok:
-                self._trouble = self._trouble or now
-            waiting_since = self._building or self._heard or now
+                self._failing_since = self._failing_since or now
+            behind_since = self._building_since or self._waiting_since or now
             if round and round.total != 0:  # a poll finds changes that no feed told of
-                waiting_since = min(waiting_since, self._round_began)
-            built = max(samples[-1][1], (self.report.built if self.report else 0) + built_in_round)
-            samples.append((now, built))
-            while now - samples[1][0] > RATE_SECONDS:
-                samples.popleft()
+                behind_since = min(behind_since, self._round_began)
+            built_before = self.report.built if self.report else 0
+            built = max(self._samples[-1].built, built_before + built_in_round)
             return Snapshot(
                 name=self._name,
-                lag=now - waiting_since,
-                rate=(built - samples[0][1]) / max(now - samples[0][0], 1),
+                lag=now - behind_since,
+                rate=self._rate_after(_Sample(now, built)),
                 built=built,
                 report=self.report,
                 as_of=self._as_of,
-                trouble_seconds=now - (self._trouble or now),
+                trouble_seconds=now - (self._failing_since or now),
                 polls=polls,
                 round=round,
             )
 
-
-_WORK = ("built", "mapped", "gone", "deleted", "moved", "new_orphans")
+    def _rate_after(self, latest: _Sample) -> float:
+        """Add a sample, and return the items built per second over the recent ones."""
+        self._samples.append(latest)
+        while latest.at - self._samples[1].at > RATE_SECONDS:
+            self._samples.popleft()
+        oldest = self._samples[0]
+        return (latest.built - oldest.built) / max(latest.at - oldest.at, 1)
 
 
 def work_in(counts: Counts) -> Counts:
-    """The counts that add up over rounds. The others describe the target after one of them."""
-    return Counts(**{name: getattr(counts, name) for name in _WORK})
+    """Return the counts that add up over rounds. The others describe the target after a round."""
+    return Counts(
+        built=counts.built,
+        mapped=counts.mapped,
+        gone=counts.gone,
+        deleted=counts.deleted,
+        moved=counts.moved,
+        new_orphans=counts.new_orphans,
+    )
 
 
 def since(earlier: Counts, report: Report) -> Report:
-    """A snapshot's report, without the work that an earlier one had already."""
-    return replace(report, **{n: getattr(report, n) - getattr(earlier, n) for n in _WORK})
+    """Return a snapshot's report, without the work that an earlier snapshot had counted."""
+    return replace(
+        report,
+        built=report.built - earlier.built,
+        mapped=report.mapped - earlier.mapped,
+        gone=report.gone - earlier.gone,
+        deleted=report.deleted - earlier.deleted,
+        moved=report.moved - earlier.moved,
+        new_orphans=report.new_orphans - earlier.new_orphans,
+    )

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 
 class Turns:
-    """First come, first served, so that a busy builder cannot shut another out."""
+    """A queue of builders, served in order of arrival so that a busy one cannot shut others out.
+
+    `conflict` takes two builders' names, and says whether they must not run at the same time.
+    """
 
     def __init__(self, conflict: Callable[[str, str], bool]) -> None:
         self._conflict = conflict
@@ -17,6 +20,8 @@ class Turns:
 
     @contextmanager
     def taken_by(self, name: str) -> Iterator[None]:
+        """Wait until no conflicting builder is ahead, and hold the turn during the block."""
+
         def is_next() -> bool:
             ahead = self._queue[: self._queue.index(name)]
             return not any(self._conflict(name, other) for other in ahead)
