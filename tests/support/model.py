@@ -336,15 +336,14 @@ def live(make, folder, steps, first_seed=0, project=Project):
     code, endings = checkouts(folder), Counter()
     try:
         for seed, done in enumerate(range(0, steps, STEPS_IN_A_PROJECT), first_seed):
-            current = project(make, code, seed)
-            for step in range(min(STEPS_IN_A_PROJECT, steps - done)):
-                try:
-                    current.step()
-                except Exception as error:
-                    error.add_note(f"seed {seed}, step {step}")
-                    raise
+            with closing(project(make, code, seed)) as current:
+                for step in range(min(STEPS_IN_A_PROJECT, steps - done)):
+                    try:
+                        current.step()
+                    except Exception as error:
+                        error.add_note(f"seed {seed}, step {step}")
+                        raise
             endings += current.endings
-            current.close()
     finally:
         for name in code[0, 0]:
             sys.modules.pop(name, None)

@@ -214,10 +214,10 @@ class Counting(MemoryStore):
 
     queries = 0
 
-    def query(self, criteria=None, *args, **kwargs):
-        if criteria:
+    def query(self, *args, **kwargs):
+        if kwargs.get("limit") != 1:
             self.queries += 1
-        return super().query(criteria, *args, **kwargs)
+        return super().query(*args, **kwargs)
 
 
 @pytest.mark.parametrize("room", [2**25, 5_000])
