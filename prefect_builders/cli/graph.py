@@ -33,4 +33,5 @@ def graph(
         runnable = Pipeline([runnable])
     if not isinstance(runnable, DataFlow):
         raise ConfigurationError(f"a {type(runnable).__name__} has no graph to draw.")
-    terminal.say((as_mermaid if mermaid else as_tree)(runnable.graph()))
+    draw = as_mermaid if mermaid else as_tree
+    terminal.say(draw(runnable.graph()))

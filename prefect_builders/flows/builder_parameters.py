@@ -27,7 +27,7 @@ from prefect_builders.stores.secrets import SECRET_NAME, conceal, redact
 _SIMPLE = (bool, int, float, str)
 _LIBRARIES = ("prefect_builders", "maggma")
 # Text under these names says what to run or where to connect, which a run may not choose.
-_CODE_OR_PLACE = re.compile(
+_NAMES_CODE_OR_LOCATION = re.compile(
     r"(^|_)(module|class|cls|function|func|callable|entrypoint|script|command|credentials"
     r"|uri|url|host|path|file|filename|database|collection)(_name)?$",
     re.IGNORECASE,
@@ -49,41 +49,47 @@ class BuilderParameter:
     help: str
 
 
-def own_parameters(builder: Any) -> dict[str, BuilderParameter]:
-    """Those that the user's class adds, and that are safe to show and to change."""
+def own_parameters(builder: object) -> dict[str, BuilderParameter]:
+    """Return the parameters that the user's class adds, if they are safe to show and to change."""
     settings = _library_settings(type(builder))
     own = {name: each for name, each in declared(builder).items() if name not in settings}
     if not own:
         return {}
     for store in stores_used(builder):
         as_store(store)  # which notes the password of a maggma store, so that no field shows it
-    values, helps, found = parameters(builder), _descriptions(type(builder)), {}
+    values = parameters(builder)
+    descriptions = _descriptions(type(builder))
+    found = {}
     for name, parameter in own.items():
         value = values.get(name)
-        choices = _alternatives(_hint(type(builder), parameter, value))
-        kinds = [kind for kind in choices if kind is not NoneType]
-        fits = NoneType in choices if value is None else all(_fits(value, kind) for kind in kinds)
-        simple = len(kinds) == 1 and _is_simple(kinds[0])
-        if simple and fits and not _is_hidden(name, kinds[0], value):
-            described = helps.get(name) or f"The builder's {name}."
-            found[name] = BuilderParameter(kinds[0], NoneType in choices, value, described)
+        alternatives = _alternatives(_hint(type(builder), parameter, value))
+        takes_none = NoneType in alternatives
+        kinds = [kind for kind in alternatives if kind is not NoneType]
+        if len(kinds) != 1 or not _is_simple(kinds[0]):
+            continue
+        [kind] = kinds
+        fits = takes_none if value is None else _fits(value, kind)
+        if fits and not _is_hidden(name, kind, value):
+            description = descriptions.get(name) or f"The builder's {name}."
+            found[name] = BuilderParameter(kind, takes_none, value, description)
     return found
 
 
-def with_answers(builder: Any, changes: Mapping[str, Any]) -> Any:
-    """A copy of the builder with other parameters. They may not change its stores."""
+def with_answers(builder: object, changes: Mapping[str, Any]) -> object:
+    """Return a copy of the builder with other parameters. Refuse any that would change a store."""
     stores = stores_used(builder)
-    before, keys = list(map(_place, stores)), [store.key for store in stores]
+    locations = [_location(store) for store in stores]
+    keys = [store.key for store in stores]
     changed = with_parameters(builder, changes)
-    if list(map(_place, stores_used(changed))) != before:
+    if [_location(store) for store in stores_used(changed)] != locations:
         for store, key in zip(stores, keys, strict=True):
-            store.key = key  # many constructors assign to it
+            store.key = key  # many constructors assign to it, and the original shares the store
         raise ConfigurationError(f"{', '.join(changes)} would change a store, which a run may not.")
     return changed
 
 
 def users_classes(kind: type) -> list[type]:
-    """A builder's class and its bases, without ours, maggma's and Python's."""
+    """Return a class and its bases, without ours, maggma's and Python's."""
     foreign = {*_LIBRARIES, *sys.stdlib_module_names, "monty"}
     return [base for base in kind.__mro__ if _package(base) not in foreign]
 
@@ -93,18 +99,22 @@ def _package(kind: type) -> str:
 
 
 def _library_settings(kind: type) -> set[str]:
-    """Such as `timeout` and `max_delete`, which a subclass may list only to pass them on."""
+    """Return the parameters of our classes and maggma's, such as `timeout`.
+
+    A subclass may list one of them only to pass it on.
+    """
     bases = [base for base in kind.__mro__ if _package(base) in _LIBRARIES]
     constructors = [vars(base)["__init__"] for base in bases if "__init__" in vars(base)]
     return {name for each in constructors for name in inspect.signature(each).parameters}
 
 
-def stores_used(builder: Any) -> list[Any]:
-    """Its sources and targets, and the stores that it only looks into."""
+def stores_used(builder: object) -> list[Any]:
+    """Return the builder's sources and targets, and every other store among its attributes."""
     return [*stores_of(builder), *filter(is_store, vars(builder).values())]
 
 
-def _place(given: Any) -> tuple[str, str, str]:
+def _location(given: Any) -> tuple[str, str, str]:
+    """Return all that says where a store's documents are: its address and its two fields."""
     store = as_store(given)
     # A constructor may make its own store in memory, which has a new identity each time.
     where = store.name if type(store) is MemoryStore else store.identity
@@ -112,7 +122,11 @@ def _place(given: Any) -> tuple[str, str, str]:
 
 
 def _hint(kind: Any, parameter: inspect.Parameter, value: Any) -> Any:
-    """The parameter's type. Each is read alone, as another's may be for type checkers only."""
+    """Return the parameter's type, or without an annotation the type of its value.
+
+    Each annotation is evaluated alone, since another may name something that only type checkers
+    import.
+    """
     if parameter.annotation is parameter.empty:
         return type(value)
     alone = SimpleNamespace(__annotations__={"it": parameter.annotation})
@@ -123,6 +137,7 @@ def _hint(kind: Any, parameter: inspect.Parameter, value: Any) -> Any:
 
 
 def _alternatives(hint: Any) -> tuple[Any, ...]:
+    """Return the members of a union. Any other type is its own only member."""
     return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
 
@@ -133,40 +148,52 @@ def _is_simple(kind: Any) -> bool:
 
 
 def _fits(value: Any, kind: Any) -> bool:
+    """Whether a field of this type can hold the value."""
     if get_origin(kind) is Literal:
         return type(value) in _SIMPLE and value in get_args(kind)
     return type(value) is kind or (kind is float and type(value) is int)
 
 
 def _is_hidden(name: str, kind: Any, value: Any) -> bool:
+    """Whether the form must leave a parameter out, as private, secret, or choosing code."""
     if name.startswith("_") or SECRET_NAME.search(name):
         return True
     if kind is not str:
         return isinstance(value, float) and not math.isfinite(value)  # JSON cannot hold it
     text = value or ""
     secret = redact(text) != text or conceal(text) != text
-    return bool(secret or _CODE_OR_PLACE.search(name) or _is_import_path(text))
+    return bool(secret or _NAMES_CODE_OR_LOCATION.search(name) or _is_import_path(text))
 
 
 def _is_import_path(text: str) -> bool:
+    """Whether the text is like `package.name` or `package:name`, and that package exists."""
     found = re.fullmatch(r"([A-Za-z_]\w*)([.:]\w+)+", text)
-    return bool(found and (found[1] in sys.modules or find_spec(found[1])))
+    if not found:
+        return False
+    package = found[1]
+    return package in sys.modules or find_spec(package) is not None
 
 
 def _descriptions(kind: type) -> dict[str, str]:
-    """Each parameter's description, from numpydoc, Google or Sphinx docstrings."""
-    owners = [o for base in users_classes(kind) for o in (vars(base).get("__init__"), base) if o]
-    return {
-        entry.name: " ".join(entry.description.split())
-        for owner in reversed(owners)
-        for parse in (griffe.parse_sphinx, griffe.parse_google, griffe.parse_numpy)
-        # Google's style is only recognised after a first line.
-        for section in parse(griffe.Docstring(f".\n\n{_doc(owner)}"), warnings=False)
-        if isinstance(section, _LISTS_OF_NAMES)
-        for entry in section.value
-    }
+    """Return each parameter's description. A subclass's docstrings override its bases'."""
+    descriptions = {}
+    for base in reversed(users_classes(kind)):
+        descriptions.update(_described_in(base.__doc__))
+        if constructor := vars(base).get("__init__"):
+            descriptions.update(_described_in(constructor.__doc__))
+    return descriptions
 
 
-def _doc(owner: Any) -> str:
-    text: str = owner.__doc__ or ""
-    return text if text.startswith("Args:") else inspect.cleandoc(text)  # which would flatten it
+def _described_in(docstring: str | None) -> dict[str, str]:
+    """Return the descriptions of parameters in a numpydoc, Google or Sphinx docstring."""
+    text = docstring or ""
+    if not text.startswith("Args:"):  # `cleandoc` would remove the indentation under that line
+        text = inspect.cleandoc(text)
+    text = f".\n\n{text}"  # Google's style is only recognised after a first line
+    descriptions = {}
+    for parse in (griffe.parse_sphinx, griffe.parse_google, griffe.parse_numpy):
+        for section in parse(griffe.Docstring(text), warnings=False):
+            if isinstance(section, _LISTS_OF_NAMES):
+                for entry in section.value:
+                    descriptions[entry.name] = " ".join(entry.description.split())
+    return descriptions

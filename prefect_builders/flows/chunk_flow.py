@@ -20,7 +20,7 @@ from prefect_builders.workers import explained
 from prefect_builders.workers.stopper import Stopper
 
 
-class ChunkFailed(BuildFailed):
+class ChunkFlowFailed(BuildFailed):
     """A chunk's flow run has failed. Its message says which run to retry."""
 
     def __str__(self) -> str:
@@ -28,14 +28,10 @@ class ChunkFailed(BuildFailed):
         return f"{super().__str__()}\n{advice}"
 
 
-def _reminders(retrying: bool) -> list[str]:
-    """Say what is left to do after a chunk has been retried by itself."""
-    if not retrying:
-        return []
-    return [
-        "This was only one chunk. If the parent run has failed, retry it too: it makes the checks, "
-        "removes orphans and updates the status page."
-    ]
+RETRY_THE_PARENT_TOO = (
+    "This was only one chunk. If the parent run has failed, retry it too: it makes the checks, "
+    "removes orphans and updates the status page."
+)
 
 
 def chunk_flow_name(parent: str) -> str:
@@ -43,7 +39,7 @@ def chunk_flow_name(parent: str) -> str:
 
 
 def chunk_flow(parent: str, builders: Mapping[str, Any]) -> Flow[..., Report]:
-    """The flow for the chunks of the flow called `parent`, which runs these builders."""
+    """Return the flow for the chunks of the flow called `parent`, which has these builders."""
 
     def run_chunk(builder: str, run: str, chunk: int, parameters: dict[str, Any]) -> Any:
         def work(setting: Setting) -> tuple[Report, str]:
@@ -54,8 +50,10 @@ def chunk_flow(parent: str, builders: Mapping[str, Any]) -> Flow[..., Report]:
                 # No polling for a cancellation: the worker that started this run signals it.
                 report = process_item(chosen, run, chunk, Stopper())
             except BuildFailed as error:
-                raise ChunkFailed(error.report) from None
-            lines = [report.summary(), *_reminders(setting.retrying)]
+                raise ChunkFlowFailed(error.report) from None
+            lines = [report.summary()]
+            if setting.retrying:
+                lines.append(RETRY_THE_PARENT_TOO)
             return report, "\n".join(lines)
 
         return run_to_end(work, repeatable=False)

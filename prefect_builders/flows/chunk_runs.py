@@ -45,11 +45,11 @@ RUNS_IN_A_REQUEST = 100
 
 @dataclass(frozen=True)
 class PoolAccess:
-    """What the builders of one run share: the places in flight, and the run's own machine."""
+    """What the builders of one run share: the slots in flight, and the run's own machine."""
 
     deployment: str
     parent: FlowRun
-    places: threading.Semaphore
+    slots: threading.Semaphore
     own_machine: threading.Lock
     polling: set[ChunkRuns] = field(default_factory=set)
     """The chunks of each builder that is being built now."""
@@ -57,41 +57,48 @@ class PoolAccess:
 
 @dataclass
 class _Job:
+    """One chunk's flow run: its last known state, and since when it has had that state."""
+
     chunk: int
     state: State[Any] = field(default_factory=Scheduled)
     since: float = field(default_factory=time.monotonic)
 
 
 class ChunkRuns:
-    """The parent run holds a slot of the pool, which may be the only one.
+    """Starts one builder's chunks as flow runs in the pool, and waits until all have ended.
 
-    So when none of its chunks has run for a while, it takes them back one by one, and builds them.
+    The parent run holds a slot of the pool, which may be the only one. So when none of its chunks
+    has run for a while, it takes them back one by one, and builds them itself.
     """
 
     def __init__(
         self, pool: PoolAccess, builder: Any, plan: StoredPlan, arguments: Mapping[str, Any]
     ) -> None:
-        self._pool, self._builder, self._plan, self._arguments = pool, builder, plan, arguments
+        self._pool = pool
+        self._builder = builder
+        self._plan = plan
+        self._arguments = arguments
         self._waiting = deque(range(1, plan.chunks + 1))
         self._jobs: dict[UUID, _Job] = {}
-        self._here: Future[Any] | None = None
+        self._local_build: Future[Any] | None = None
         self._losses = Counter[int]()
         self._no_slot_after = math.inf
         self._stopper = Stopper()
-        self._id = uuid4()
+        self._submission_key = uuid4()
 
     def cancel(self) -> None:
         self._stopper.stop()
 
     def build_all(self) -> None:
+        """Return once every chunk has ended. On an error, cancel those that are in flight."""
         self._pool.polling.add(self)
         try:
-            while self._waiting or self._jobs or self._here:
+            while self._has_work():
                 with suppress(HTTPError):  # the chunks go on while the server is away
-                    self._step()
+                    self._poll()
                 if self._stopper.stopped:
                     raise Cancelled("the run was cancelled")
-                if self._waiting or self._jobs or self._here:
+                if self._has_work():
                     self._pause()
         except BaseException:
             self._stopper.stop()
@@ -100,6 +107,9 @@ class ChunkRuns:
         finally:
             self._pool.polling.discard(self)
 
+    def _has_work(self) -> bool:
+        return bool(self._waiting or self._jobs or self._local_build)
+
     def _pause(self) -> None:
         """Wait for this builder's next turn, as those that run side by side share the requests."""
         requests = math.ceil((len(self._jobs) + 1) / RUNS_IN_A_REQUEST)
@@ -107,27 +117,34 @@ class ChunkRuns:
             if not self._stopper.stopped:
                 time.sleep(POLL_SECONDS)
 
-    def _step(self) -> None:
-        if self._here and self._here.done():
-            self._here = None
+    def _poll(self) -> None:
+        """Read the runs' states once, and act on them."""
+        if self._local_build and self._local_build.done():
+            self._local_build = None
         states = self._read_states()
         own = states.get(self._pool.parent.id)
         if own and (own.is_cancelling() or own.is_cancelled()):
             self.cancel()
             return
         self._follow_jobs(states)
-        while self._waiting and self._pool.places.acquire(blocking=False):
+        self._fill_slots()
+        self._take_back_if_no_worker_is_free()
+
+    def _fill_slots(self) -> None:
+        while self._waiting and self._pool.slots.acquire(blocking=False):
             try:
                 self._submit(self._waiting[0])
             except BaseException:
-                self._pool.places.release()
+                self._pool.slots.release()
                 raise
             self._waiting.popleft()
+
+    def _take_back_if_no_worker_is_free(self) -> None:
         if any(not job.state.is_scheduled() for job in self._jobs.values()):
             self._no_slot_after = math.inf
         elif self._jobs:
             self._no_slot_after = min(self._no_slot_after, time.monotonic() + IDLE_SECONDS)
-        if self._jobs and not self._here and time.monotonic() > self._no_slot_after:
+        if self._jobs and not self._local_build and time.monotonic() > self._no_slot_after:
             self._take_back(next(iter(self._jobs)))
 
     def _label(self, chunk: int) -> str:
@@ -144,7 +161,7 @@ class ChunkRuns:
                 job_variables=parent.job_variables,
                 timeout=0,
                 # A request whose answer is lost is repeated, and must not start the chunk twice.
-                idempotency_key=f"{self._id} {chunk} {self._losses[chunk]}",
+                idempotency_key=f"{self._submission_key} {chunk} {self._losses[chunk]}",
             )
         except ObjectNotFound:
             raise ConfigurationError(
@@ -162,23 +179,28 @@ class ChunkRuns:
         return states
 
     def _follow_jobs(self, states: Mapping[UUID, State[Any] | None]) -> None:
-        for id, job in list(self._jobs.items()):
-            state = states.get(id) or Crashed(message="Its flow run was deleted.")
+        """Record each job's new state, and deal with the jobs that have ended or are lost."""
+        for run_id, job in list(self._jobs.items()):
+            state = states.get(run_id) or Crashed(message="Its flow run was deleted.")
             if state.type != job.state.type:
-                job.state, job.since = state, time.monotonic()
+                job.state = state
+                job.since = time.monotonic()
             if state.is_pending() and time.monotonic() - job.since > STARTING_SECONDS:
                 state = Crashed(message=f"It did not start in {STARTING_SECONDS / 60:g} minutes.")
-                server.run_client().set_flow_run_state(id, state)
+                server.run_client().set_flow_run_state(run_id, state)
             if state.is_final():
-                self._ended(self._forget(id), state)
+                self._ended(self._forget(run_id), state)
 
-    def _forget(self, id: UUID) -> int:
-        self._pool.places.release()
-        return self._jobs.pop(id).chunk
+    def _forget(self, run_id: UUID) -> int:
+        """Free a job's slot, and return its chunk's number."""
+        self._pool.slots.release()
+        return self._jobs.pop(run_id).chunk
 
     def _ended(self, chunk: int, state: State[Any]) -> None:
+        """Queue a chunk again if its run crashed and it has retries left."""
         self._no_slot_after = math.inf
-        self._losses[chunk] += state.is_crashed()
+        if state.is_crashed():
+            self._losses[chunk] += 1
         again = state.is_crashed() and self._losses[chunk] <= self._plan.options.retries
         if again:
             self._waiting.appendleft(chunk)
@@ -186,10 +208,13 @@ class ChunkRuns:
             words = "was lost, and is started again" if again else f"ended {state.name}"
             get_run_logger().warning("Chunk %s %s: %s", self._label(chunk), words, state.message)
 
-    def _take_back(self, id: UUID) -> None:
+    def _take_back(self, run_id: UUID) -> None:
+        """Cancel a run that no worker has started, and build its chunk on this machine."""
         message = "No worker was free, so the parent run builds this chunk."
-        server.run_client().set_flow_run_state(id, CancelledState(name="Skipped", message=message))
-        chunk = self._forget(id)
+        server.run_client().set_flow_run_state(
+            run_id, CancelledState(name="Skipped", message=message)
+        )
+        chunk = self._forget(run_id)
 
         def build_here() -> None:
             with self._pool.own_machine:
@@ -197,12 +222,12 @@ class ChunkRuns:
 
         name = f"process_item {self._label(chunk)}"
         task = as_task(build_here, self._plan.options, name="process_item", task_run_name=name)
-        self._here = server.in_background(task)
+        self._local_build = server.in_background(task)
 
     def _cancel_jobs(self, client: SyncPrefectClient) -> None:
         message = "The run that it belongs to was stopped."
-        for id, job in list(self._jobs.items()):
-            self._forget(id)
+        for run_id, job in list(self._jobs.items()):
+            self._forget(run_id)
             ending = CancelledState if job.state.is_scheduled() else Cancelling
             with suppress(ObjectNotFound):
-                client.set_flow_run_state(id, ending(message=message))
+                client.set_flow_run_state(run_id, ending(message=message))

@@ -27,24 +27,28 @@ from prefect_builders.workers import explained
 
 
 class FanOut:
-    """Make it in the deployment's own flow run. Its builders share the `max_jobs`.
+    """Builds a builder with each chunk as a flow run. Make it in the deployment's own run.
 
-    `builders` has them by the names that the chunks' flow knows, and `parameters` are those of the
-    builder's that this run changes.
+    The run's builders share the `max_jobs`. `builders` has them by the names that the chunks' flow
+    knows. `parameters` are the builder's parameters that this run changes.
     """
 
     def __init__(
         self, max_jobs: int, builders: Mapping[str, Any], parameters: Mapping[str, Any]
     ) -> None:
-        context, run = FlowRunContext.get(), server.this_run()
+        context = FlowRunContext.get()
+        run = server.this_run()
         if not (context and context.flow and run.deployment_id):
             raise ConfigurationError("only a deployment can fan out. Use deploy(fan_out=True).")
         own = server.run_client().read_deployment(run.deployment_id)
         deployment = f"{chunk_flow_name(context.flow.name)}/{own.name}"
         self._pool = PoolAccess(deployment, run, threading.Semaphore(max_jobs), threading.Lock())
-        self._max_jobs, self._builders, self._parameters = max_jobs, builders, dict(parameters)
+        self._max_jobs = max_jobs
+        self._builders = builders
+        self._parameters = dict(parameters)
 
     def __call__(self, builder: Any, options: Options, setting: Setting) -> Report:
+        """Plan, build the chunks of each stage in the pool, and finalize."""
         name = next(name for name, each in self._builders.items() if each is builder)
 
         def step(title: str, call: Callable[[], Any]) -> Any:

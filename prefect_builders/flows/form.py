@@ -38,8 +38,9 @@ class Form:
     `LEFT_EMPTY` until someone fills it in.
     """
 
-    def __init__(self, defaults: Options, builder: Any = None) -> None:
-        self._defaults, self._builder = defaults, builder
+    def __init__(self, defaults: Options, builder: object = None) -> None:
+        self._defaults = defaults
+        self._builder = builder
         own = own_parameters(builder) if builder is not None else {}
         self._own = {name: each for name, each in own.items() if name not in _RESERVED}
 
@@ -47,50 +48,68 @@ class Form:
         """Give a function of `**answers` the form's fields as its signature."""
         fields = [_own_field(name, parameter) for name, parameter in self._own.items()]
         fields.append(_switch(PLAN_ONLY, _PLAN_ONLY_HELP))
-        fields += [_option_field(o, getattr(self._defaults, n)) for n, o in RUN_FIELDS.items()]
+        for name, option in RUN_FIELDS.items():
+            fields.append(_option_field(option, getattr(self._defaults, name)))
         function.__signature__ = inspect.Signature(fields)  # type: ignore[attr-defined]
         function.__annotations__ = {field.name: field.annotation for field in fields}
         return function
 
     def options(self, answers: Mapping[str, Any]) -> Options:
-        chosen = {n: answers[n] for n in RUN_FIELDS if answers.get(n, LEFT_EMPTY) is not LEFT_EMPTY}
-        if isinstance(query := chosen.get("query"), str):
-            query = parse_query(query) if query.strip() else None
+        """Return the flow's options, overridden by the fields that were filled in."""
+        chosen = {
+            name: answer
+            for name, answer in answers.items()
+            if name in RUN_FIELDS and answer is not LEFT_EMPTY
+        }
         if "query" in chosen:
+            query = chosen["query"]
+            if isinstance(query, str):
+                query = parse_query(query) if query.strip() else None
             chosen["query"] = read_query(query)
         return replace(self._defaults, **chosen)
 
     def inputs(self, answers: Mapping[str, Any]) -> Inputs:
-        usual = {name: parameter.value for name, parameter in self._own.items()}
+        """Return what a run with these answers is asked to do."""
+        in_code = {name: parameter.value for name, parameter in self._own.items()}
         changes = self._changes(answers)
-        return Inputs(self.options(answers), usual | changes, {n: usual[n] for n in changes})
+        return Inputs(
+            options=self.options(answers),
+            parameters=in_code | changes,
+            changed={name: in_code[name] for name in changes},
+        )
 
     def _changes(self, answers: Mapping[str, Any]) -> dict[str, Any]:
-        """The builder's parameters that this run sets to another value than the code's."""
-        return {
-            name: answer
-            for name, parameter in self._own.items()
-            if (answer := answers.get(name, LEFT_EMPTY)) not in (LEFT_EMPTY, parameter.value)
-            and (answer is not None or parameter.takes_none)
-        }
+        """Return the builder's parameters that this run sets to another value than the code's."""
+        changes = {}
+        for name, parameter in self._own.items():
+            answer = answers.get(name, LEFT_EMPTY)
+            is_empty = answer is LEFT_EMPTY or (answer is None and not parameter.takes_none)
+            if not is_empty and answer != parameter.value:
+                changes[name] = answer
+        return changes
 
-    def builder(self, answers: Mapping[str, Any]) -> Any:
+    def builder(self, answers: Mapping[str, Any]) -> object:
+        """Return the builder, or a copy of it if the answers change its parameters."""
         changes = self._changes(answers)
         return with_answers(self._builder, changes) if changes else self._builder
 
 
 def _option_field(option: Option, value: Any) -> inspect.Parameter:
+    """Return the field for an option of one run. `value` is what the flow was made with."""
     if option.default is False:
         return _switch(option.name, option.help)
     if option.name == "query":  # the UI gives an object a JSON editor, and the server checks it
         return _empty_field(option.name, dict[str, Any] | str, {"type": "object"}, option.help)
     most = None if option.most == math.inf else option.most
     kind: Any = Annotated[option.kind, Field(ge=option.least, le=most)]
-    help = option.help if value is None else f"{option.help} {_if_empty('the usual value', value)}"
+    help = option.help
+    if value is not None:
+        help += " " + _if_empty("the usual value", value)
     return _empty_field(option.name, kind, _schema(kind), help)
 
 
 def _own_field(name: str, parameter: BuilderParameter) -> inspect.Parameter:
+    """Return the field for one of the builder's own parameters."""
     finite = Annotated[float, Field(allow_inf_nan=False)]
     kind = finite if parameter.kind is float else parameter.kind
     help = f"{parameter.help} {_if_empty('the value in the code', parameter.value)}"
@@ -103,10 +122,13 @@ def _if_empty(meaning: str, value: Any) -> str:
 
 
 def _schema(kind: Any) -> dict[str, Any]:
+    """Return a field's JSON schema. The UI shows an `enum` as a list, which may be left empty."""
     schema = TypeAdapter(kind).json_schema()
-    if schema.get("type") == "boolean":  # a list, since a switch cannot be left empty
-        return schema | {"enum": [True, False]}
-    return schema | {"enum": list(get_args(kind))} if "const" in schema else schema
+    if schema.get("type") == "boolean":  # a switch could not be left empty
+        schema["enum"] = [True, False]
+    elif "const" in schema:  # a `Literal` with one choice
+        schema["enum"] = list(get_args(kind))
+    return schema
 
 
 def _switch(name: str, help: str) -> inspect.Parameter:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,23 +32,36 @@ from prefect_builders.workers.stopper import Stopper
 
 
 def labels_of(dataflow: DataFlow) -> dict[str, str]:
-    """Each node's name on status pages. A builder keeps its own, as it has when it runs alone.
+    """Return each node's name on status pages, by the node's id.
 
-    Only those that share both a name and a target go by their node's id.
+    A builder keeps its own name, as it has when it runs alone. Only builders that share both a name
+    and a target go by their node's id.
     """
     builders = dataflow.builders()
-    own = {n: (name_of(b), *map(collection_name, b.targets)) for n, b in builders.items()}
-    unique = {name: mark[0] for name, mark in own.items() if list(own.values()).count(mark) == 1}
-    return {name: unique.get(name, name) for name in dataflow.nodes}
+    names_and_targets = {
+        node_id: (name_of(builder), *map(collection_name, builder.targets))
+        for node_id, builder in builders.items()
+    }
+    occurrences = Counter(names_and_targets.values())
+    labels = {node_id: node_id for node_id in dataflow.nodes}
+    for node_id, builder in builders.items():
+        if occurrences[names_and_targets[node_id]] == 1:
+            labels[node_id] = name_of(builder)
+    return labels
 
 
 class GraphRun:
-    """Each step has a thread. The flow's own thread only waits, so signals reach it at once."""
+    """Runs a dataflow's nodes as tasks and its builders as subflows, and posts their verdicts.
+
+    Each step has a thread. The flow's own thread only waits, so signals reach it at once.
+    """
 
     def __init__(
         self, dataflow: DataFlow, options: Options, node_timeout: float | None, setting: Setting
     ) -> None:
-        self.dataflow, self.options, self.node_timeout = dataflow, options, node_timeout
+        self.dataflow = dataflow
+        self.options = options
+        self.node_timeout = node_timeout
         self.graph = dataflow.graph()
         self.setting = replace(setting, budget=Budget(options.workers or cores()))
         self._stores = SharedStores(dataflow.nodes.values())
@@ -74,7 +88,9 @@ class GraphRun:
         return GraphReport.of(self.dataflow.id, steps, time.monotonic() - started)
 
     def _visit(self, name: str) -> Report | None:
-        node, options = self.dataflow.nodes[name], self.dataflow.options_for(name, self.options)
+        """Run one step, in its own thread. Return its report if it is a builder."""
+        node = self.dataflow.nodes[name]
+        options = self.dataflow.options_for(name, self.options)
         timeout = self.node_timeout if node._timeout is None else node._timeout
         states = (self._states[before] for before in self.graph.needs[name])
         after = [state for state in states if state]  # arrows in the UI
@@ -97,16 +113,16 @@ class GraphRun:
             return node.report
 
     def statuses(self) -> list[Status | None]:
-        """The verdict of each step, in the order of a run. None is one that is not known."""
+        """Return the verdict of each step, in the order of a run. None means not known."""
         return [self._statuses.get(name) for name in self.graph.order()]
 
     def _reporter(self, name: str) -> VerdictReporter:
-        """It is made in this flow run, so a retry finds a builder's card where it left it."""
+        """Make a builder's reporter in the parent run, where a retry will find its card."""
         builder = self.dataflow.builders()[name]
         return VerdictReporter(builder, self._labels[name], self._waiting_on(name))
 
     def _waiting_on(self, name: str) -> list[str]:
-        """The builders before a step that are not fresh, and the other nodes there that failed."""
+        """Return the earlier builders that are not fresh, and the earlier nodes that failed."""
         earlier = self.graph.upstream(self.graph.needs[name])
         builders = self.dataflow.builders()
         waiting_on = []
@@ -121,7 +137,8 @@ class GraphRun:
     def _post_node(self, status: Status, ran: bool, details: Sequence[str] = ()) -> None:
         """Record the verdict of a node that is no builder, and tell of the stores that it wrote."""
         name = status.builder
-        status = self._statuses[name] = replace(status, waiting_on=self._waiting_on(name))
+        status = replace(status, waiting_on=self._waiting_on(name))
+        self._statuses[name] = status
         self._post(name, Notice.of(status, details))
         targets = list(self.dataflow.nodes[name]._writes())
         if ran and targets:
@@ -129,8 +146,10 @@ class GraphRun:
             assets.emit(self._sources_of(name), targets, not status.error, metadata)
 
     def _sources_of(self, name: str) -> list[Any]:
-        """The stores that a node reads, itself or through nodes that only pass values on."""
-        sources, seen, unvisited = [], {name}, [name]
+        """Return the stores that a node reads, itself or through nodes that pass values on."""
+        sources = []
+        seen = {name}
+        unvisited = [name]
         while unvisited:
             step = unvisited.pop()
             node = self.dataflow.nodes[step]
@@ -152,7 +171,8 @@ class GraphRun:
         for name in self.graph.order():
             if name in self._statuses:
                 continue
-            step, node = steps[name], self.dataflow.nodes[name]
+            step = steps[name]
+            node = self.dataflow.nodes[name]
             skipped = ["It was skipped:", block(step.error)]
             if isinstance(node, BuilderNode):
                 reporter = self._reporter(name)

@@ -59,12 +59,12 @@ class VerdictReporter:
         self.status: Status | None = None
 
     def run_started(self) -> None:
-        """A run that is killed outright leaves this notice."""
+        """Post that a run has started. A run that is killed outright leaves this notice."""
         self._began = utc_now()
         self.not_known(STARTED)
 
     def run_ended(self, report: Report, inputs: Inputs) -> None:
-        """Plan again only if the run has not found out all that the verdict depends on."""
+        """Post the verdict. Plan again only if the run has not found out all that it needs."""
         details = [counts_of(report), *problems_of(report), *inputs_of(inputs)]
         if inputs.changed or not settles_status(self._builder, report, inputs.options):
             self.look(details)
@@ -73,7 +73,10 @@ class VerdictReporter:
             self.post(status, details)
 
     def run_raised(self, error: BaseException) -> None:
-        """A run that was told to stop does so at once, and one that lost a store does not wait."""
+        """Post the verdict after an error.
+
+        It is left unknown after a cancellation or a lost store, so that the run ends without delay.
+        """
         if not isinstance(error, Exception):  # a signal, which is also how a worker cancels
             self.not_known(STOPPED)
             return

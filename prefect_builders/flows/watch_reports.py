@@ -35,7 +35,7 @@ REPLACED = "Replaced"
 
 
 class WatchReporter:
-    """Turns bulletins into logs, events and status pages. It keeps no round waiting.
+    """Turns bulletins into logs, events and status pages, without delaying a round.
 
     Attributes
     ----------
@@ -56,7 +56,7 @@ class WatchReporter:
         self.replaced = False
 
     def end_if_told(self) -> None:
-        """That includes a run that Prefect has given up for dead, and has started another for."""
+        """Stop the watch if its run was cancelled, replaced, or marked as crashed by Prefect."""
         state = server.run_client().read_flow_run(server.this_run().id).state
         if state and (state.is_cancelling() or state.is_final()):
             self.replaced = state.name == REPLACED
@@ -78,7 +78,7 @@ class WatchReporter:
                 self._post(name, Notice.not_known(ENDED, [*details, *figures]))
 
     def report(self) -> None:
-        """Tell what is due. A page also changes when that of a builder before it does."""
+        """Report the bulletins that are due, and update each page whose upstream has changed."""
         with self._reporting:
             snapshots = self._watcher.snapshots()
             due = {each.snapshot.name: each for each in self._bulletins.due(snapshots)}
@@ -89,7 +89,9 @@ class WatchReporter:
     def _report_on(self, snapshot: Snapshot, bulletin: Bulletin | None) -> None:
         name = snapshot.name
         earlier = self._graph.upstream(self._graph.needs[name])
-        waiting_on = [n for n, each in self._posted.items() if n in earlier and not each.fresh]
+        waiting_on = [
+            other for other, status in self._posted.items() if other in earlier and not status.fresh
+        ]
         posted = self._posted.get(name)
         upstream_changed = posted and posted.waiting_on != waiting_on
         if not (bulletin or upstream_changed):
@@ -101,7 +103,9 @@ class WatchReporter:
         self._post(name, Notice.of(status, _details_of(snapshot)))
 
     def _announce(self, bulletin: Bulletin, status: Status) -> None:
-        snapshot, report = bulletin.snapshot, bulletin.report
+        """Log a bulletin, and emit the events that it calls for."""
+        snapshot = bulletin.snapshot
+        report = bulletin.report
         words = redact(str(bulletin))
         get_run_logger().log(bulletin.level, "%s", words)
         if report:  # What a round in progress wrote is not yet whole, or checked.
@@ -124,6 +128,7 @@ class WatchReporter:
 
 
 def _details_of(snapshot: Snapshot) -> list[str]:
+    """Return the paragraphs for a status page: the watch's figures, and its failures."""
     figures = {
         "seconds behind": f"{snapshot.lag:,.1f}",
         "round in progress": snapshot.round.progress if snapshot.round else "none",
