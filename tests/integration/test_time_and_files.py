@@ -21,7 +21,7 @@ from tests.integration.test_watch import held, watching
 from tests.support import model
 from tests.support.clock import Clock
 from tests.support.command import command
-from tests.support.model_with_time_and_files import ProjectInTime, with_helpers
+from tests.support.model_with_time_and_files import ProjectInTime
 
 SHOP = """
 import functools, json, os, signal
@@ -240,7 +240,6 @@ def test_a_watch_refuses_a_query_that_was_frozen_at_import(pair, tmp_path, monke
 
 
 def test_a_green_run_is_right_as_days_pass_and_a_file_changes(sqlite, tmp_path):
-    with with_helpers():
-        endings = model.live(sqlite, tmp_path, 150, first_seed=1, project=ProjectInTime)
+    endings = model.live(sqlite, tmp_path, 150, first_seed=1, project=ProjectInTime)
     assert endings["green"]
     assert endings["from feeds"]

@@ -10,7 +10,7 @@ import random
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from unittest import mock
 
@@ -105,12 +105,12 @@ ROLES = {
 }
 
 
-def checkouts(folder):
+def checkouts(folder, helpers):
     """The project's code in four versions, each in a folder of its own, by (code, helper)."""
     found = {}
     for version in [(0, 0), (0, 1), (1, 0), (1, 1)]:
         (place := Path(folder) / "{}-{}".format(*version)).mkdir()
-        (place / "model_helpers.py").write_text(HELPERS.format(helper=version[1]))
+        (place / "model_helpers.py").write_text(helpers.format(helper=version[1]))
         (place / "model_builders.py").write_text(BUILDERS.format(code=version[0]))
         with mock.patch.object(sys, "path", [str(place), *sys.path]):
             importlib.import_module("model_builders")
@@ -125,8 +125,12 @@ def is_live(doc):
 class Project:
     """`make(name, key=...)` gives a store. `endings` counts how the runs ended."""
 
+    helpers = HELPERS
+
     def __init__(self, make, code, seed):
         self.random, self.code = random.Random(seed), code
+        self.patches = ExitStack()
+        self.prepare(make, seed)
         self.stores = {n: make(f"{n}{seed}", key="k") for n in ["source", "scaled", "joined"]}
         self.stores |= {n: make(f"{n}{seed}", key="id") for n in ["totals", "repeats", "words"]}
         self.settings = {
@@ -140,6 +144,9 @@ class Project:
             self.write()
         self.run("scale")
 
+    def prepare(self, make, seed):
+        """A subclass adds its stores and its `patches` here, before the first run."""
+
     def step(self):
         weights = {self.write: 22, self.delete: 6, self.run: 40, self.edit_code: 3}
         weights |= {self.change_setting: 6, self.change_query: 5, self.rename: 3}
@@ -149,6 +156,7 @@ class Project:
     def close(self):
         for store in self.stores.values():
             store.close()
+        self.patches.close()
 
     # Events
 
@@ -333,7 +341,7 @@ def results(documents, role):
 
 def live(make, folder, steps, first_seed=0, project=Project):
     """Take projects through so many steps in all, and count how their runs ended."""
-    code, endings = checkouts(folder), Counter()
+    code, endings = checkouts(folder, project.helpers), Counter()
     try:
         for seed, done in enumerate(range(0, steps, STEPS_IN_A_PROJECT), first_seed):
             with closing(project(make, code, seed)) as current:

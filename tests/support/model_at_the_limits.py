@@ -5,7 +5,6 @@ Every other project has stores without a change feed.
 """
 
 from collections import defaultdict
-from contextlib import ExitStack
 from unittest import mock
 
 from prefect_builders import Lookup
@@ -21,10 +20,12 @@ from tests.support.tiny import tiny_limits
 class ProjectAtTheLimits(FollowedProject):
     """Each result also has the `a` of every extra document that lists its item's slot."""
 
-    runs_on_workers = 0.001
+    runs_on_workers = 0.002
+    compares_plans = 0.1  # that takes nearly as long as the run
 
-    def __init__(self, make, code, seed):
-        self.patches, self.call_options = ExitStack(), defaultdict(dict)
+    def prepare(self, make, seed):
+        super().prepare(make, seed)
+        self.call_options = defaultdict(dict)
         self.patches.enter_context(tiny_limits(seed))
         self.extras = make(f"extras{seed}", key="k")
         self.extras.update({"k": 0, "slots": [0, 1], "a": 10})
@@ -35,7 +36,6 @@ class ProjectAtTheLimits(FollowedProject):
             )
             self.patches.enter_context(no_feed)
         self.has_feeds = not isinstance(self.extras.feed(), NoFeed)
-        super().__init__(make, code, seed)
 
     def step(self):
         weights = {super().step: 85, self.write_extra: 8, self.delete_extra: 2}
@@ -45,7 +45,6 @@ class ProjectAtTheLimits(FollowedProject):
     def close(self):
         self.extras.close()
         super().close()
-        self.patches.close()
 
     def write_extra(self):
         slots = self.random.sample(range(len(model.KEYS)), 3)

@@ -19,6 +19,8 @@ class FollowedProject(model.Project):
     """Before each run, its plan must also count what a comparison of everything counts."""
 
     loses_positions = 0.0
+    compares_plans = 1
+    """The share of the runs whose plans are compared."""
 
     def step(self):
         weights = {super().step: 60, self.edit_quietly: 8, self.change_key: 2, self.reload: 2}
@@ -60,7 +62,8 @@ class FollowedProject(model.Project):
             self.run(role)
 
     def attempt(self, role, from_file, **options):
-        if from_file and not options:
+        compares = self.compares_plans == 1 or self.random.random() < self.compares_plans
+        if compares and from_file and not options:
             self.compare_plans(role)
         if self.random.random() >= self.loses_positions:
             return super().attempt(role, from_file, **options)

@@ -5,7 +5,6 @@
 
 import os
 import tempfile
-from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from unittest import mock
@@ -46,24 +45,21 @@ def moved(query, now):
 
 
 class ProjectInTime(FollowedProject):
-    """Take it through its steps within `with_helpers`."""
+    helpers = HELPERS
 
-    def __init__(self, make, code, seed):
-        self.patches, self.now, self.fee = ExitStack(), datetime(2030, 1, 1, 1, tzinfo=UTC), 0
+    def prepare(self, make, seed):
+        super().prepare(make, seed)
+        self.now = datetime(2030, 1, 1, 1, tzinfo=UTC)
+        self.fee = 0
         self.fee_file = Path(self.patches.enter_context(tempfile.TemporaryDirectory()), "fee")
         self.patches.enter_context(mock.patch.dict(os.environ, FEE_FILE=str(self.fee_file)))
         self.patches.enter_context(mock.patch.object(present, "now", side_effect=lambda: self.now))
-        for modules in code.values():  # they hold the fee of the project before
+        for modules in self.code.values():  # they hold the fee of the project before
             modules["model_helpers"].fee.cache_clear()
-        super().__init__(make, code, seed)
 
     def step(self):
         weights = {super().step: 85, self.let_time_pass: 10, self.change_fee: 5}
         self.random.choices(list(weights), list(weights.values()))[0]()
-
-    def close(self):
-        super().close()
-        self.patches.close()
 
     def let_time_pass(self):
         self.now += TICK * self.random.choice([1, 1, 2, 5])
@@ -91,10 +87,5 @@ class ProjectInTime(FollowedProject):
             return super().clean_build(role)
 
 
-def with_helpers():
-    return mock.patch.object(model, "HELPERS", HELPERS)
-
-
 if __name__ == "__main__":
-    with with_helpers():
-        model.main(ProjectInTime)
+    model.main(ProjectInTime)
