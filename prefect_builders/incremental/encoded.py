@@ -1,4 +1,10 @@
-"""Digests of documents that are already BSON, which spare a build encoding each one three times."""
+"""Digests of documents that are already BSON, which spare a build encoding each one three times.
+
+These functions run for every document, so they work on the bytes. A BSON document is four bytes of
+length, its elements, and a zero byte. An element is a byte for its type, its name with a zero byte,
+and its value. A built document usually has `_id` first, and `_bt`, `_process_time` and `_build`
+last, so its content is the bytes in between.
+"""
 
 from __future__ import annotations
 
@@ -18,70 +24,91 @@ from prefect_builders.stores.documents.raw_fields import (
 )
 from prefect_builders.stores.documents.values import Document
 
-# An element of BSON is a byte for its type, its name with a zero byte, and its value.
-_ID, _MARK, _SECONDS, _BUILT_AT = b"_id\0", b"\x03_build\0", b"\x01_process_time\0", b"\x09_bt\0"
-_SECONDS_SIZE, _BUILT_AT_SIZE = len(_SECONDS) + 8, len(_BUILT_AT) + 8
-_TIMES_SIZE = _SECONDS_SIZE + _BUILT_AT_SIZE
+_FIRST_ELEMENT = 4
+_FIRST_NAME = 5
+_ID = b"_id\0"
+# The type and the name of each element of bookkeeping. Both times have a value of eight bytes.
+_MARK = b"\x03_build\0"
+_SECONDS = b"\x01_process_time\0"
+_BUILT_AT = b"\x09_bt\0"
+_TIME_BYTES = 8
+_BOTH_TIMES_BYTES = len(_SECONDS) + len(_BUILT_AT) + 2 * _TIME_BYTES
+_EMPTY_DOCUMENT_BYTES = 5
+
 _UNSET = "?" * 16
-_ENDING = _UNSET.encode() + bytes(3)  # A zero closes the text, the mark and the document.
+"""Holds the place of a digest, which is put into the bytes once it is known."""
+_ENDING = _UNSET.encode() + bytes(3)  # A zero each closes the text, the mark and the document.
 _DOLLAR = ord("$")
 _length_at = struct.Struct("<i").unpack_from
 
 
 def _mark_start(data: bytes) -> int:
-    """Where the mark begins if it is the last element, and otherwise where the document ends."""
-    at, end = data.rfind(_MARK, 4, -5), len(data) - 1
-    value = at + len(_MARK)
-    return at if at > 0 and value + _length_at(data, value)[0] == end else end
+    """Return where the mark begins if it is the last element, or else the final zero's position."""
+    end = len(data) - 1
+    start = data.rfind(_MARK, _FIRST_ELEMENT, -_EMPTY_DOCUMENT_BYTES)
+    if start < 0:
+        return end
+    value = start + len(_MARK)
+    (length,) = _length_at(data, value)
+    return start if value + length == end else end
 
 
 def digest_of(data: bytes, document: Document | None = None) -> str:
-    """The `content_digest` of the document. As a rule, what is no content lies at the two ends.
-
-    It is quicker if given the `document` too.
-    """
+    """Return the `content_digest` of an encoded document. Giving the `document` too is quicker."""
     end = _mark_start(data)
-    passed = int(data[end] != 0)
-    if (at := end - _SECONDS_SIZE) >= 4 and data[at : end - 8] == _SECONDS:
-        end, passed = at, passed + 1
-    if (at := end - _BUILT_AT_SIZE) >= 4 and data[at : end - 8] == _BUILT_AT:
-        end, passed = at, passed + 1
+    fields_cut_off = 1 if data[end] else 0
+    for name in (_SECONDS, _BUILT_AT):
+        start = end - len(name) - _TIME_BYTES
+        if start >= _FIRST_ELEMENT and data.startswith(name, start):
+            end = start
+            fields_cut_off += 1
+
     if document is None:
-        content = data[:end]
-        whole = not (b"_bt\0" in content or b"_build\0" in content or b"_process_time\0" in content)
+        rest = data[:end]
+        more_bookkeeping = b"_bt\0" in rest or b"_build\0" in rest or b"_process_time\0" in rest
     else:
-        whole = passed == len(marks.BOOKKEEPING.intersection(document))
-    return digest_up_to(data, end) if whole else marks.content_digest(from_bson(data))
+        more_bookkeeping = fields_cut_off != len(marks.BOOKKEEPING.intersection(document))
+    if more_bookkeeping:
+        return marks.content_digest(from_bson(data))
+    return digest_up_to(data, end)
 
 
 def digest_up_to(data: bytes, end: int = -1) -> str:
-    """The `content_digest` of a document that has no field of bookkeeping before `end`."""
-    start = end_of_element(data, 4) if data.startswith(_ID, 5) else 4
+    """Return the `content_digest` of a document that has no bookkeeping before `end`."""
+    start = (
+        end_of_element(data, _FIRST_ELEMENT)
+        if data.startswith(_ID, _FIRST_NAME)
+        else _FIRST_ELEMENT
+    )
     return marks.digest_of_elements(data[start:end])
 
 
 def reads_of(encoded: list[bytes], id_is_content: bool) -> list[str]:
-    """The `read` of each document, where none has a field of bookkeeping."""
+    """Return the `read` of each document. None of them may have a field of bookkeeping."""
     digest = marks.digest_of_elements
     if id_is_content:
-        return [digest(data[4:-1]) for data in encoded]
+        return [digest(data[_FIRST_ELEMENT:-1]) for data in encoded]
     reads = []
     for data in encoded:
-        if data.startswith(OBJECT_ID_FIRST, 4):
+        if data.startswith(OBJECT_ID_FIRST, _FIRST_ELEMENT):
             start = AFTER_OBJECT_ID
-        elif data.startswith(_ID, 5):
-            start = end_of_element(data, 4)
+        elif data.startswith(_ID, _FIRST_NAME):
+            start = end_of_element(data, _FIRST_ELEMENT)
         else:
-            reads.append(digest(data[4:-1]))
+            reads.append(digest(data[_FIRST_ELEMENT:-1]))
             continue
-        reads.append(f"{digest(data[start:-1])}{marks.IDS}{digest(data[4:start])}")
+        reads.append(f"{digest(data[start:-1])}{marks.IDS}{digest(data[_FIRST_ELEMENT:start])}")
     return reads
 
 
 def mark_of(data: bytes) -> Document:
-    """The document's mark, or nothing if it has none."""
-    at = _mark_start(data)
-    mark = from_bson(data[at + len(_MARK) : -1]) if data[at] else from_bson(data).get(marks.FIELD)
+    """Return the document's mark, which is empty if it has none."""
+    start = _mark_start(data)
+    mark: Any
+    if data[start]:  # The mark is the last element, so nothing else need be decoded.
+        mark = from_bson(data[start + len(_MARK) : -1])
+    else:
+        mark = from_bson(data).get(marks.FIELD)
     return mark if isinstance(mark, dict) else {}
 
 
@@ -90,17 +117,19 @@ def with_digest(store: Store, document: Document) -> Encoded:
     mark = document[marks.FIELD]
     mark["out"] = _UNSET
     key, data = store.encode(document)
-    mark["out"] = digest = digest_of(data, document)
+    digest = digest_of(data, document)
+    mark["out"] = digest
     if not data.endswith(_ENDING) or next(reversed(document)) != marks.FIELD:
+        # The place of the digest is not at the very end, so the bytes cannot be patched.
         return store.encode(document)
     return Encoded(key, data[: -len(_ENDING)] + f"{digest}\0\0\0".encode())
 
 
 def usual_row(store: Store, key: Any, document: Document, mark: Document) -> Encoded | None:
-    """What `with_digest` gives for the document with this mark, or None if it needs more checks.
+    """Give the document the mark, and encode it as `with_digest` does, but with fewer checks.
 
-    The document must end with its two times, and have a key that is stored as it is. It is given
-    the mark.
+    The document must end with its two times, and have a key that is stored as it is. The result is
+    None if the document needs the full checks after all.
     """
     mark["out"] = _UNSET
     document[marks.FIELD] = mark
@@ -111,5 +140,5 @@ def usual_row(store: Store, key: Any, document: Document, mark: Document) -> Enc
     if _DOLLAR in data and any(name.startswith("$") for name in document):
         return None
     check_limits(data, store.max_document_bytes)
-    digest = digest_up_to(data, data.rfind(_MARK) - _TIMES_SIZE)
+    digest = digest_up_to(data, data.rfind(_MARK) - _BOTH_TIMES_BYTES)
     return tuple.__new__(Encoded, (key, data[: -len(_ENDING)] + f"{digest}\0\0\0".encode()))

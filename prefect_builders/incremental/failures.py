@@ -19,8 +19,9 @@ from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document
 
 FORMAT = 1
-SUFFIX, KEY = "_failures", "entry"
-_entry = group_key(["owner", "key"], "")
+SUFFIX = "_failures"
+KEY = "entry"
+_as_text = group_key(["owner", "key"], "")
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,18 @@ class Failure:
 
 
 class FailureLog:
-    """One builder's entries."""
+    """One builder's entries in a target's failure log."""
 
     def __init__(self, store: Store, owner: str) -> None:
-        self.store, self.owner = store, owner
+        self.store = store
+        self.owner = owner
+
+    def _entry_key(self, key: Any) -> Any:
+        """Return the key of an item's entry. It names the owner, as builders may share the log."""
+        return _as_text([self.owner, key])
 
     def entries(self) -> Iterator[Document]:
-        """In key order."""
+        """Yield the entries in the order of their items' keys."""
         fields = ["format", "error", "traceback", "fingerprint", "rev", "read"]
         for entry in self.store.scan("key", fields, {"owner": self.owner}):
             yield checked(entry, "the failure log", FORMAT)
@@ -49,34 +55,47 @@ class FailureLog:
         return self.store.count({"owner": self.owner})
 
     def entries_for(self, keys: Sequence[Any]) -> Iterator[Document]:
-        """Those of these keys, in any order."""
-        return (entry for entry, _ in self.store.fetch([_entry([self.owner, key]) for key in keys]))
+        """Return the entries of the items with these keys, in any order."""
+        found = self.store.fetch([self._entry_key(key) for key in keys])
+        return (entry for entry, _ in found)
 
     def keys_with(self, error: str) -> Iterator[Any]:
+        """Yield the keys of the items that have this error. The log may be written meanwhile."""
         criteria = {"owner": self.owner, "error": error}
         yield from [entry["key"] for entry in self.store.query(criteria, ["key"])]
 
     def add(self, failures: Sequence[tuple[Failure, Document]], tag: Tag) -> None:
-        """Record each failure, with the stamp of what had been read."""
+        """Record each failure, with the stamp of the source documents that it failed on."""
         if not failures:
             return
-        common = {"format": FORMAT, "owner": self.owner, "fingerprint": tag.fingerprint}
-        common["at"] = datetime.now(UTC)
-        self.store.prepare([KEY])
+        now = datetime.now(UTC)
         entries = [
-            {KEY: _entry([self.owner, failure.key]), **common, **vars(failure)}
-            | {"rev": stamp.get("rev"), "read": stamp.get("read")}
+            {
+                KEY: self._entry_key(failure.key),
+                "format": FORMAT,
+                "owner": self.owner,
+                "fingerprint": tag.fingerprint,
+                "at": now,
+                "key": failure.key,
+                "error": failure.error,
+                "traceback": failure.traceback,
+                "chunk": failure.chunk,
+                "rev": stamp.get("rev"),
+                "read": stamp.get("read"),
+            }
             for failure, stamp in failures
         ]
+        self.store.prepare([KEY])
         self.store.update(entries)
 
     def remove(self, keys: Sequence[Any]) -> None:
         if keys:
-            self.store.delete([_entry([self.owner, key]) for key in keys])
+            self.store.delete([self._entry_key(key) for key in keys])
 
     def clear(self) -> None:
         self.store.remove_docs({"owner": self.owner})
 
 
 def as_failure(entry: Document) -> Failure:
+    """Return the failure that an entry of the log records."""
     return Failure(entry["key"], entry["error"], entry.get("traceback") or "")

@@ -20,16 +20,19 @@ from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document
 
 PLAIN = (str, int, Int64, float, bool, ObjectId, datetime)
+"""The types of value that a query compares just as grouping does."""
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[Any]], Any]:
-    """A function from grouping values to the group's key.
+    """Return a function from grouping values to the group's key.
 
     The key is text such as `{"type":"fruit"}`. If the target's key field is the grouping
     property, the key is its value, unless that is null or a list, which cannot be keys.
     """
     labels = [f"{_encode(name)}:" for name in properties]
+
+    prefix = "{" + "".join(labels[:1])
 
     def as_text(values: Sequence[Any]) -> str:
         return "{" + ",".join(map(add, labels, map(_as_json, values))) + "}"
@@ -37,9 +40,9 @@ def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[A
     def as_value(values: Sequence[Any]) -> Any:
         (value,) = values
         looks_encoded = isinstance(value, str) and value.startswith(prefix)
-        return (
-            as_text(values) if value is None or isinstance(value, list) or looks_encoded else value
-        )
+        if value is None or isinstance(value, list) or looks_encoded:
+            return as_text(values)
+        return value
 
     if key_field not in properties:
         return as_text
@@ -48,26 +51,25 @@ def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[A
             f"the target's key {key_field!r} is one of several grouping properties, so it cannot "
             'tell the groups apart. Give the target another key, such as key="group".'
         )
-    prefix = "{" + labels[0]
     return as_value
 
 
 def group_criteria(properties: Sequence[str], key_field: str, keys: Sequence[Any]) -> Document:
-    """Criteria that every member of these groups matches, and perhaps other documents too."""
+    """Return criteria that every member of these groups matches, as other documents may too."""
     groups = [values_in(key, properties, key_field) for key in keys]
     criteria = {}
     for name in properties:
         values = [group[name] for group in groups if name in group]
         # A query reads other values in ways of its own, so their property narrows nothing.
         # Nor does null along a path: to a query, "tags.0" of an empty list is not null.
-        plain = PLAIN if "." in name else (*PLAIN, NoneType)
-        if all(type(value) in plain for value in values):
+        queryable = PLAIN if "." in name else (*PLAIN, NoneType)
+        if all(type(value) in queryable for value in values):
             criteria[name] = {"$in": values}
     return criteria
 
 
 def values_in(key: Any, properties: Sequence[str], key_field: str) -> Document:
-    """The grouping values that a key stands for. Empty if no such group can have that key."""
+    """Return the grouping values that a key stands for, or none if no group can have the key."""
     if isinstance(key, str) and key.startswith("{" + _encode(properties[0]) + ":"):
         with suppress(ValueError):
             return dict(json.loads(key, object_pairs_hook=from_json_pairs, parse_int=_number))
@@ -75,6 +77,7 @@ def values_in(key: Any, properties: Sequence[str], key_field: str) -> Document:
 
 
 def _number(digits: str) -> int | Decimal:
+    """Read a whole number. One that is too large for 64 bits can only have been a decimal."""
     number = int(digits)
     return number if abs(number) < 2**63 else Decimal(digits)
 
@@ -84,15 +87,16 @@ def _as_json(value: Any) -> str:
 
 
 def _canonical(value: Any) -> Any:
-    """One JSON value for all the values that MongoDB holds equal."""
+    """Return one JSON value for all the values that MongoDB holds equal."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Decimal128 | Decimal):  # A store's codec may give the latter.
         number = value if isinstance(value, Decimal) else value.to_decimal()
         if number.is_finite() and number == number.to_integral_value():
             return int(number)
-        exact = number.is_nan() or number == float(number)
-        return _canonical(float(number)) if exact else {"$numberDecimal": f"{number:f}".rstrip("0")}
+        if number.is_nan() or number == float(number):
+            return _canonical(float(number))
+        return {"$numberDecimal": f"{number:f}".rstrip("0")}
     if isinstance(value, float):
         return int(value) if math.isfinite(value) and value.is_integer() else value
     if isinstance(value, dict):

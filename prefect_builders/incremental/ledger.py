@@ -18,20 +18,37 @@ from typing import Any
 
 from prefect_builders import limits
 from prefect_builders.incremental import formats
-from prefect_builders.pages import grouper
+from prefect_builders.pages import pages
 from prefect_builders.stores import Store
+from prefect_builders.stores.documents import raw_fields
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
 
 FORMAT = 1
-SUFFIX, KEY = "_runs", "entry"
+SUFFIX = "_runs"
+KEY = "entry"
 KEEP_RUNS = 20
 KEEP_FOR = timedelta(days=30)
 
 
 class Ledger:
+    """The entries of one run.
+
+    Attributes
+    ----------
+    run : str
+        The key of the run's own entry, `<builder>/<run>`, with which its other keys start.
+    is_new, complete : bool
+        Whether `open` found no entry for the run, and whether the run has finished.
+    """
+
     def __init__(self, store: Store, builder: str, run: str) -> None:
-        self.store, self.builder, self.run = store, builder, f"{builder}/{run}"
+        self.store = store
+        self.builder = builder
+        self.run = f"{builder}/{run}"
+        self.is_new = False
+        self.complete = False
+        self._parts: int | None = None  # How many entries the plan takes, once it is saved.
 
     @property
     def run_id(self) -> str:
@@ -39,14 +56,14 @@ class Ledger:
 
     @classmethod
     def of_run(cls, store: Store, entry: str) -> Ledger:
-        """The ledger of a run that is under way, by its `run`."""
+        """Return the ledger of a run that is under way, given the key of its entry."""
         builder, _, run = entry.rpartition("/")
         return cls(store, builder, run)
 
     def _runs(self) -> list[Document]:
-        return [
-            checked(run) for run in self.store.query({"builder": self.builder}, sort={"at": -1})
-        ]
+        """Return the entries of the builder's runs, the latest first."""
+        runs = self.store.query({"builder": self.builder}, sort={"at": -1})
+        return [checked(run) for run in runs]
 
     def _read(self, entry: str) -> Document:
         return checked(self.store.query_one({KEY: entry}) or {"format": FORMAT})
@@ -58,92 +75,101 @@ class Ledger:
         return bool(self._read(self.run).get("complete"))
 
     def open(self, resume_last: bool, may_repeat: bool = True) -> None:
-        """Start the run, or go on with it, or with the builder's last one. Old runs are pruned.
+        """Start the run or continue it. With `resume_last`, continue the builder's last run.
 
         A last run that is complete gives way to a new one, if the builder `may_repeat` its writes.
         """
         runs = self._runs()
-        resumable = runs and not (may_repeat and runs[0]["complete"])
-        if resume_last and resumable and all(run["run"] != self.run for run in runs):
-            self.run = runs[0]["run"]
+        is_known = any(run["run"] == self.run for run in runs)
+        if resume_last and runs and not is_known:
+            last = runs[0]
+            if not (last["complete"] and may_repeat):
+                self.run = last["run"]
         header = self._read(self.run)
-        self.is_new, self.complete = KEY not in header, header.get("complete", False)
-        self._parts: int | None = header.get("parts")
+        self.is_new = KEY not in header
+        self.complete = header.get("complete", False)
+        self._parts = header.get("parts")
         self.store.prepare(["run"])
         self._save_header()
+        self._prune(runs)
+
+    def _prune(self, earlier_runs: list[Document]) -> None:
+        """Remove this builder's runs beyond the latest few, and any builder's old ones."""
         oldest = datetime.now(UTC) - KEEP_FOR
-        old = [run["run"] for run in runs[KEEP_RUNS - 1 :]]
+        old = [run["run"] for run in earlier_runs[KEEP_RUNS - 1 :]]
         old += self.store.distinct("run", {"builder": {"$exists": True}, "at": {"$lt": oldest}})
-        for page in grouper((run for run in old if run != self.run), 1_000):
+        for page in pages(run for run in old if run != self.run):
             self.store.remove_docs({"run": {"$in": page}})
 
     def _save_header(self) -> None:
         self._save(self.run, builder=self.builder, complete=self.complete, parts=self._parts)
 
     def save_plan(self, chunks: Sequence[Document]) -> None:
-        data = b"".join(map(to_bson, chunks))
-        starts = range(0, len(data), limits.LEDGER_PART_BYTES)
-        for number, start in enumerate(starts):
-            self._save(
-                f"{self.run}/plan/{number}", data=data[start : start + limits.LEDGER_PART_BYTES]
-            )
-        self._parts = len(starts)
+        parts = _in_parts(b"".join(map(to_bson, chunks)))
+        for number, part in enumerate(parts):
+            self._save(f"{self.run}/plan/{number}", data=part)
+        self._parts = len(parts)
         self._save_header()  # last, so that half a plan is never taken for the whole
 
     def saved_plan(self) -> list[Document] | None:
+        """Return the chunks that `save_plan` stored, or None if it has not finished."""
         if self._parts is None:
             return None
         data = b"".join(self._read(f"{self.run}/plan/{n}")["data"] for n in range(self._parts))
-        chunks, start = [], 0
-        while start < len(data):
-            end = start + int.from_bytes(data[start : start + 4], "little")
-            chunks.append(from_bson(data[start:end]))
-            start = end
-        return chunks
+        return [from_bson(chunk) for chunk in raw_fields.split(data)]
 
     def state_of(self, chunk: str) -> tuple[str, str]:
-        """The chunk's state and digest. Both are empty if it has not written anything."""
+        """Return the chunk's state and digest. Both are empty if it has not written anything."""
         entry = self._read(f"{self.run}/{chunk}")
         return entry.get("state", ""), entry.get("digest", "")
 
     def built_by(self, chunk: str) -> int | None:
-        """How many items the chunk built, or None if it is not done."""
+        """Return how many items the chunk built, or None if it is not done."""
         entry = self._read(f"{self.run}/{chunk}")
         return entry.get("built", 0) if entry.get("state") == "done" else None
 
     def mark(self, chunk: str, state: str, digest: str = "", built: int = 0) -> None:
+        """Record that a chunk is "writing" or "done", with the digest of its items."""
         self._save(f"{self.run}/{chunk}", state=state, digest=digest, built=built)
 
     def save_value(self, name: str, data: bytes, lasting: bool = False) -> None:
         """Store bytes of any length under a name. A lasting value outlives `close`."""
-        entry, version = f"{self.run}/value/{name}", secrets.token_hex(4)
-        first, *rest = (
-            data[at : at + limits.LEDGER_PART_BYTES]
-            for at in range(0, len(data), limits.LEDGER_PART_BYTES)
-        )
+        entry = f"{self.run}/value/{name}"
+        version = secrets.token_hex(4)
+        first, *rest = _in_parts(data)
         for number, part in enumerate(rest):
             self._save(f"{entry}/{version}/{number}", data=part, lasting=lasting)
         # Last, so that a reader gets all of the old value or all of the new.
         self._save(entry, data=first, version=version, more=len(rest), lasting=lasting)
 
     def value(self, name: str) -> bytes:
-        """Empty if there is none."""
-        first = self._read(entry := f"{self.run}/value/{name}")
-        rest = (f"{entry}/{first['version']}/{n}" for n in range(first.get("more", 0)))
-        return b"".join([first.get("data", b""), *(self._read(part)["data"] for part in rest)])
+        """Return the bytes that are stored under a name. They are empty if there are none."""
+        entry = f"{self.run}/value/{name}"
+        first = self._read(entry)
+        parts = [first.get("data", b"")]
+        for number in range(first.get("more", 0)):
+            parts.append(self._read(f"{entry}/{first['version']}/{number}")["data"])
+        return b"".join(parts)
 
     def close(self) -> None:
-        """Note that the run is complete. Nothing else about it is needed any more."""
-        self.complete, self._parts = True, None
+        """Note that the run is complete, and remove its entries except the lasting values."""
+        self.complete = True
+        self._parts = None
         self._save_header()
         self.store.remove_docs({"run": self.run, KEY: {"$ne": self.run}, "lasting": {"$ne": True}})
 
 
+def _in_parts(data: bytes) -> list[bytes]:
+    """Cut bytes into parts that each fit into an entry."""
+    size = limits.LEDGER_PART_BYTES
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
 def stamp(run: str) -> Document:
-    """The fields that every entry has."""
+    """Return the fields that every entry has."""
     return {"format": FORMAT, "run": run, "at": datetime.now(UTC)}
 
 
 def checked(entry: Document) -> Document:
-    """The entry, if this release knows its format."""
+    """Return the entry. Raise `ConfigurationError` if this release does not know its format."""
     return formats.checked(entry, "the run ledger", FORMAT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Iterator
 from itertools import chain, starmap
@@ -14,7 +15,10 @@ T = TypeVar("T")
 
 
 class Spool(Generic[T]):
-    """Entries are added, and then read in order. Each has a weight, for an even split."""
+    """A list that moves to a temporary file as it grows. Add all entries, and then read them.
+
+    Each entry has a weight, such as its number of documents, by which `split` shares them out.
+    """
 
     def __init__(self) -> None:
         self.weight = 0
@@ -22,7 +26,8 @@ class Spool(Generic[T]):
         self._offsets: list[int] = []
         self._entries: list[T] = []
         self._weights: list[int] = []
-        self._saved_entries, self._full_at = 0, limits.SPOOL_PAGE_WEIGHT
+        self._saved_entries = 0
+        self._full_at = limits.SPOOL_PAGE_WEIGHT
 
     def add(self, entry: T, weight: int = 1) -> None:
         self._entries.append(entry)
@@ -39,10 +44,12 @@ class Spool(Generic[T]):
             self._save_page()
 
     def _save_page(self) -> None:
-        self._offsets.append(self._file.seek(0, 2))
+        self._offsets.append(self._file.seek(0, os.SEEK_END))
         write_block((self._entries, self._weights), self._file)
-        self._saved_entries, self._full_at = len(self), self.weight + limits.SPOOL_PAGE_WEIGHT
-        self._entries, self._weights = [], []
+        self._saved_entries += len(self._entries)
+        self._full_at = self.weight + limits.SPOOL_PAGE_WEIGHT
+        self._entries = []
+        self._weights = []
 
     def __len__(self) -> int:
         return self._saved_entries + len(self._entries)
@@ -57,16 +64,23 @@ class Spool(Generic[T]):
         return chain.from_iterable(entries for entries, _ in self._pages())
 
     def split(self, count: int) -> Iterator[list[T]]:
-        """Exactly `count` runs of about equal weight, or one for each entry if they are fewer."""
-        entries, weight, count = len(self), self.weight, min(count, len(self))
-        run: list[T] = []
-        taken = 0
-        for entry, its_weight in chain.from_iterable(starmap(zip, self._pages())):
-            run.append(entry)
-            taken, entries = taken + its_weight, entries - 1
-            if taken * count >= weight or entries < count:
-                yield run
-                run, weight, taken, count = [], weight - taken, 0, count - 1
+        """Yield exactly `count` lists of about equal weight, or one for each entry if fewer."""
+        entries_left = len(self)
+        weight_left = self.weight
+        lists_left = min(count, entries_left)
+        current: list[T] = []
+        current_weight = 0
+        for entry, weight in chain.from_iterable(starmap(zip, self._pages())):
+            current.append(entry)
+            current_weight += weight
+            entries_left -= 1
+            has_its_share = current_weight * lists_left >= weight_left
+            if has_its_share or entries_left < lists_left:  # Each later list needs an entry.
+                yield current
+                weight_left -= current_weight
+                lists_left -= 1
+                current = []
+                current_weight = 0
 
     def close(self) -> None:
         self._file.close()

@@ -19,7 +19,7 @@ PLAIN = {int, str, Int64, ObjectId, UUID}
 
 
 def same_key(one: Any, other: Any) -> bool:
-    """Equality as MongoDB sees it: 1 is 1.0, and is not True, and NaN is NaN."""
+    """Return whether MongoDB holds two keys equal: 1 is 1.0 and is not True, and NaN is NaN."""
     if type(one) is type(other) and type(one) in PLAIN:
         return bool(one == other)
     return bool(order_key(one) == order_key(other))
@@ -28,52 +28,62 @@ def same_key(one: Any, other: Any) -> bool:
 def with_twins(
     pages: Iterable[Iterable[R]], replace: Callable[[list[R]], Iterable[R]]
 ) -> Iterator[R]:
-    """The rows of pages in key order, with each run of rows that share a key replaced.
+    """Return the rows of pages that are in key order, with `replace` applied to twins.
 
-    Planning passes millions of rows through here, so a page without twins is never looped over.
+    Twins are rows that share a key. Planning passes millions of rows through here, so a page
+    without twins is never looped over in Python.
     """
 
     def replaced(rows: list[R]) -> Iterable[R]:
         keys = list(map(itemgetter(0), rows))
-        if PLAIN.issuperset(map(type, keys)) and not any(map(eq, keys, islice(keys, 1, None))):
+        next_keys = islice(keys, 1, None)
+        if PLAIN.issuperset(map(type, keys)) and not any(map(eq, keys, next_keys)):
             return rows
-        runs = (list(run) for _, run in groupby(rows, lambda row: order_key(row[0])))
-        return chain.from_iterable(replace(run) if len(run) > 1 else run for run in runs)
+        result: list[R] = []
+        for _, group in groupby(rows, lambda row: order_key(row[0])):
+            twins = list(group)
+            result += replace(twins) if len(twins) > 1 else twins
+        return result
 
-    def whole_runs() -> Iterator[list[R]]:
-        held: list[R] = []  # the last key's rows, whose twins may be on the next page
-        for page in pages:
-            rows = [*held, *page]
-            end = len(rows)
-            while end and same_key(rows[end - 1][0], rows[-1][0]):
-                end -= 1
-            held = rows[end:]
-            yield rows[:end]
-        yield held
+    return chain.from_iterable(map(replaced, _with_twins_together(pages)))
 
-    return chain.from_iterable(map(replaced, whole_runs()))
+
+def _with_twins_together(pages: Iterable[Iterable[R]]) -> Iterator[list[R]]:
+    """Cut the pages anew, so that the rows that share a key are in one page."""
+    held: list[R] = []  # The rows of the last key, which may go on in the next page.
+    for page in pages:
+        rows = [*held, *page]
+        end = len(rows)
+        while end and same_key(rows[end - 1][0], rows[-1][0]):
+            end -= 1
+        held = rows[end:]
+        yield rows[:end]
+    yield held
 
 
 def side_by_side(expected: Iterator[R], built: Iterator[S]) -> Iterator[tuple[R | None, S | None]]:
-    """Pair two streams in key order. A key that only one has is paired with None."""
-    has = next(built, None)
-    if has is None:
+    """Pair the rows of two streams by key. A row that only one stream has is paired with None."""
+    right = next(built, None)
+    if right is None:
         yield from zip(expected, repeat(None))
-    for wants in expected:
-        key = wants[0]
-        if has and key == has[0] and type(key) is type(has[0]) is not dict:  # nearly always
-            yield wants, has
-            has = next(built, None)
+        return
+    for left in expected:
+        key = left[0]
+        # Nearly always the two keys are equal, and that shows without a call. Python's `==` is
+        # not enough for two types (1 == True), or for dicts, whose order counts in MongoDB.
+        if right and key == right[0] and type(key) is type(right[0]) and type(key) is not dict:
+            yield left, right
+            right = next(built, None)
             continue
-        place = order_key(key) if has else None
-        while has and order_key(has[0]) < place:
-            yield None, has
-            has = next(built, None)
-        if has and order_key(has[0]) == place:
-            yield wants, has
-            has = next(built, None)
+        position = order_key(key) if right else None
+        while right and order_key(right[0]) < position:
+            yield None, right
+            right = next(built, None)
+        if right and order_key(right[0]) == position:
+            yield left, right
+            right = next(built, None)
         else:
-            yield wants, None
-    while has:
-        yield None, has
-        has = next(built, None)
+            yield left, None
+    while right:
+        yield None, right
+        right = next(built, None)

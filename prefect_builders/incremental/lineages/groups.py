@@ -13,7 +13,8 @@ from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.followed import Touched, source_role
 from prefect_builders.incremental.changes.links import links_from, links_to
 from prefect_builders.incremental.group_key import group_criteria, group_key
-from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem, in_bundles
+from prefect_builders.incremental.lineages.bundles import Wanted, in_bundles
+from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem
 from prefect_builders.incremental.lineages.source import SourceDocument, SourceView
 from prefect_builders.incremental.lineages.source_scan import SourceScan
 from prefect_builders.incremental.lineages.spelling import fields_instead_of
@@ -26,6 +27,7 @@ from prefect_builders.stores.feed import Feed
 from prefect_builders.stores.finder import Finder
 
 FORMER_MEMBER = "former member"
+"""The role of the links from an orphaned group to the keys that were its members."""
 
 
 class Members(list[Document]):
@@ -36,22 +38,24 @@ class Members(list[Document]):
 
 @lru_cache(maxsize=64)
 def key_function(properties: tuple[str, ...], key_field: str) -> Callable[[Document], Any]:
-    """A function from a source document to the key of its group."""
-    getters, key = [getter(path) for path in properties], group_key(properties, key_field)
+    """Return a function from a source document to the key of its group."""
+    getters = [getter(path) for path in properties]
+    key = group_key(properties, key_field)
     return lambda document: key([get(document) for get in getters])
 
 
 def members_field(source: Any) -> str:
-    """Where a group's document lists the keys of its members."""
+    """Return the field in which a group's document lists the keys of its members."""
     return f"{source.key}s"
 
 
-def _by_first(row: tuple[Any, ...]) -> Any:
+def _by_group(row: tuple[Any, ...]) -> Any:
+    """Return the sort key of a member's row, which starts with the key of its group."""
     return order_key(row[0])
 
 
 def _read_of(keys: Sequence[Any], reads: Sequence[str]) -> str:
-    """The `read` of a group, from the key and the `read` of each member."""
+    """Return the `read` of a group, given the key and the `read` of each member."""
     return marks.combined_read(reads, lambda digests: marks.combined(keys, digests))
 
 
@@ -67,7 +71,8 @@ class ManyToOne(Lineage):
 
     def __init__(self, source: SourceView, properties: Sequence[str], key_field: str) -> None:
         super().__init__([source])
-        self.properties, self.key_field = properties, key_field
+        self.properties = properties
+        self.key_field = key_field
         self.group_of = key_function(tuple(properties), key_field)
 
     @property
@@ -77,24 +82,30 @@ class ManyToOne(Lineage):
     def expected(
         self, by_content: bool = False, near: list[Any] | None = None
     ) -> Iterator[Expected]:
-        return map(itemgetter(0), self.outlined((), by_content, near))
+        return map(itemgetter(0), self.expected_with_fields((), by_content, near))
 
-    def outlined(
+    def expected_with_fields(
         self, fields: Sequence[str], by_content: bool, near: list[Any] | None
     ) -> Iterator[tuple[Expected, Sequence[Any]]]:
-        """What `expected` gives, each with these fields of its members."""
+        """Yield each row of `expected`, with these fields of each of the group's members."""
         only = group_criteria(self.properties, self.key_field, near) if near else None
 
         def in_group_order() -> Iterator[tuple[Any, ...]]:
             rows = SourceScan(self.source, [*self.properties, *fields], only).rows(by_content)
-            members = ((self.group_of(doc), key, rev, fields and doc) for key, rev, doc in rows)
-            ordered = sort_on_disk(members, _by_first)
-            return chain(list(islice(ordered, 1)), ordered)  # the first takes all of the reading
+            # A document goes through the sort only if the caller needs fields of it.
+            members = (
+                (self.group_of(document), key, revision, document if fields else None)
+                for key, revision, document in rows
+            )
+            ordered = sort_on_disk(members, _by_group)
+            # Taking the first row reads the whole source, so any lost moment shows here.
+            first = list(islice(ordered, 1))
+            return chain(first, ordered)
 
-        for _, group in groupby(self.source.at_moment_or_now(in_group_order), _by_first):
-            names, keys, revisions, outlines = zip(*group, strict=True)
+        for _, members in groupby(self.source.at_moment_or_now(in_group_order), _by_group):
+            group_keys, keys, revisions, documents = zip(*members, strict=True)
             revision = _read_of(keys, revisions) if by_content else marks.combined(keys, revisions)
-            yield (names[0], revision, keys), outlines
+            yield (group_keys[0], revision, keys), documents
 
     def selected(self, query: Document) -> Iterator[Any]:
         matching = self.source.matching(query, self.properties)
@@ -114,23 +125,24 @@ class ManyToOne(Lineage):
         return self.source.at_moment_or_now(lambda: self._absent(keys))
 
     def _absent(self, keys: Sequence[Any]) -> list[Any]:
-        store, present = self.source.store, set()
+        store = self.source.store
+        present = set()
         fields = [*self.properties, *marks.STATE_FIELDS]
         for some in key_lists(keys):
             criteria = group_criteria(self.properties, self.key_field, some)
             for narrowing in self._member_finder.narrowings(map(order_key, some), criteria):
-                members = both(self.source.query, criteria, narrowing)
-                for member in filter(
-                    marks.is_live, store.scan(store.key, fields, members, few=True)
-                ):
-                    present.add(order_key(self.group_of(member)))
+                narrowed = both(self.source.query, criteria, narrowing)
+                for member in store.scan(store.key, fields, narrowed, few=True):
+                    if marks.is_live(member):
+                        present.add(order_key(self.group_of(member)))
         return [key for key in keys if order_key(key) not in present]
 
     def check(self) -> None:
         super().check()
         store = self.source.store
         for path in self.properties:
-            if (fields := fields_instead_of(store, path)) and not self.source.is_empty():
+            fields = fields_instead_of(store, path)
+            if fields and not self.source.is_empty():
                 raise ConfigurationError(
                     f"no document in {store.name} has the grouping property {path!r} "
                     f"(the fields of one: {fields}). Check its spelling."
@@ -142,64 +154,65 @@ class ManyToOne(Lineage):
     def weight(self, hint: Any) -> int:
         return len(hint)
 
-    def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
-        def read_members(groups: Sequence[tuple[Any, Any]]) -> Iterator[SourceDocument]:
-            keys = {order_key(key): key for _, keys in groups for key in keys}
-            return self.source.read(list(keys.values()))
-
-        for groups, members in self._bundles(wanted, read_members):
+    def read(self, wanted: Wanted) -> Iterator[ReadItem]:
+        for groups, members in self._bundles(wanted):
             by_key: dict[Any, list[SourceDocument]] = {}
             for found in members:
                 by_key.setdefault(order_key(found.key), []).append(found)
-            for group, keys in groups:
-                if item := self._item(group, keys, by_key):
+            for group, planned_keys in groups:
+                if item := self._item(group, planned_keys, by_key):
                     yield item
 
-    def _bundles(
-        self,
-        wanted: Sequence[tuple[Any, Any]],
-        read: Callable[[Sequence[tuple[Any, Any]]], Iterator[SourceDocument]],
-    ) -> Iterator[tuple[Sequence[tuple[Any, Any]], list[SourceDocument]]]:
-        """What `in_bundles` gives. If the store loses the moment, the rest is read as it is now."""
+    def _read_members(self, groups: Wanted) -> Iterator[SourceDocument]:
+        distinct = {order_key(key): key for _, keys in groups for key in keys}
+        return self.source.read(list(distinct.values()))
+
+    def _bundles(self, wanted: Wanted) -> Iterator[tuple[Wanted, list[SourceDocument]]]:
+        """Yield bundles of groups with their members. A lost moment gives way to the present."""
         done = 0
         try:
-            for groups, members in in_bundles(wanted, self.weight, read):
+            for groups, members in in_bundles(wanted, self.weight, self._read_members):
                 done += len(groups)
                 yield groups, members
         except StoreError:
             if not self.source.moment:
                 raise
             self.source.read_as_of(None)
-            yield from in_bundles(wanted[done:], self.weight, read)
+            yield from in_bundles(wanted[done:], self.weight, self._read_members)
 
     def _item(
-        self, group: Any, keys: Any, by_key: dict[Any, list[SourceDocument]]
+        self, group: Any, planned_keys: Any, by_key: dict[Any, list[SourceDocument]]
     ) -> ReadItem | None:
-        """The group as it is now: members may have left since the plan was made."""
-        members, listed, problem = Members(), [], ""
-        identity, source = order_key(group), self.source
-        for member in dict.fromkeys(map(order_key, keys)):
-            twins = by_key.get(member, ())
-            for found in twins:
-                if order_key(self.group_of(found.document)) == identity:
-                    if len(twins) > 1:
-                        found = found.as_shared()
-                        members.unlisted |= {member}
-                    problem = problem or source.problem(found)
-                    members.append(found.document)
-                    listed.append(found)
-                elif len(twins) == 1:
-                    source.regrouped += 1
-            if len(twins) == 1:  # the function may alter its documents, and no other group has this
-                del by_key[member]
+        """Return the group as it is now, or None if every member has left since the plan."""
+        this_group = order_key(group)
+        members = Members()
+        sources = []
+        problem = ""
+        for key in dict.fromkeys(map(order_key, planned_keys)):
+            with_this_key = by_key.get(key, ())
+            is_shared = len(with_this_key) > 1
+            for found in with_this_key:
+                if order_key(self.group_of(found.document)) != this_group:
+                    if not is_shared:
+                        self.source.regrouped += 1
+                    continue
+                if is_shared:
+                    found = found.as_shared()
+                    members.unlisted |= {key}
+                problem = problem or self.source.problem(found)
+                members.append(found.document)
+                sources.append(found)
+            if not is_shared:  # The function may alter the document, so no other group may get it.
+                by_key.pop(key, None)
         if not members:
             return None
-        keys, revisions, digests, *_ = zip(*listed, strict=True)
-        stamp: Document = {
+        keys, revisions, digests, *_ = zip(*sources, strict=True)
+        ids = [document["_id"] for document in members if "_id" in document]
+        stamp = {
             "rev": marks.combined(keys, revisions),
             "read": _read_of(keys, digests),
+            "from": links_to(source_role(0), ids),
         }
-        stamp["from"] = links_to(source_role(0), [doc["_id"] for doc in members if "_id" in doc])
         return group, stamp, members, problem
 
     def touched(self, number: int, ids: list[Any]) -> Touched | None:
@@ -232,9 +245,15 @@ class ManyToOne(Lineage):
     def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
         """A group is superseded if another one now has any of its members."""
         field = members_field(self.source.store)
-        found = target.fetch(keys, None, [target.key, field])
-        listed = [(get_path(doc, target.key), get_path(doc, field)) for doc, _ in found]
-        groups = [(key, members) for key, members in listed if isinstance(members, list)]
-        former = [member for _, members in groups for member in members]
+        members_by_group = []
+        for document, _ in target.fetch(keys, None, [target.key, field]):
+            members = get_path(document, field)
+            if isinstance(members, list):
+                members_by_group.append((get_path(document, target.key), members))
+        former = [member for _, members in members_by_group for member in members]
         present = self.source.at_moment_or_now(lambda: self.source.present(former))
-        return [key for key, members in groups if not present.isdisjoint(map(order_key, members))]
+        return [
+            key
+            for key, members in members_by_group
+            if any(order_key(member) in present for member in members)
+        ]

@@ -1,22 +1,22 @@
 """How a template's items derive from its source documents.
 
 The planner and the workers know only this interface, so a new kind of template is a new
-`Lineage`. The `lineages` package has the kinds.
+`Lineage`. The other modules of this package have the kinds.
 """
 
 from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed, Touched, source_role
 from prefect_builders.incremental.changes.links import links_from
+from prefect_builders.incremental.lineages.bundles import Wanted
 from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.incremental.lineages.spelling import fields_instead_of
 from prefect_builders.incremental.marks import Revision
@@ -25,8 +25,6 @@ from prefect_builders.pages import pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import key_lists
 from prefect_builders.stores.documents.values import Document, order_key
-
-R = TypeVar("R", bound=tuple[Any, ...])
 
 # Plain tuples, because millions of them are made and pickled.
 Expected = tuple[Any, Revision, Any]
@@ -53,7 +51,7 @@ class Lineage(ABC):
         self.sources = sources
 
     def with_queries(self, queries: Sequence[Document | None]) -> Lineage:
-        """What a builder would make that differs from this one in its query on each source."""
+        """Return the lineage of a builder that differs only in its query on each source."""
         other = copy.copy(self)
         other.sources = list(map(copy.copy, self.sources))
         for source, query in zip(other.sources, queries, strict=True):
@@ -61,7 +59,7 @@ class Lineage(ABC):
         return other
 
     def set_time(self, now: datetime) -> None:
-        """Take this for the present time in the queries, so that all of a run agrees on it."""
+        """Evaluate the queries for this time, so that all parts of a run agree on the present."""
         for source in self.sources:
             source.query = query_at(source.given_query, now)
 
@@ -69,85 +67,94 @@ class Lineage(ABC):
     def expected(
         self, by_content: bool = False, near: list[Any] | None = None
     ) -> Iterator[Expected]:
-        """What a clean build would make, in key order.
+        """Yield the key, revision and hint of each item that a clean build would make, by key.
 
-        With `by_content`, each has what `read` would stamp as `read`, in place of its revision.
+        With `by_content`, each has its digest of content (`read`) in place of its revision.
         With `near`, only those keys are needed, and any others that come may be wrong.
         """
 
     @abstractmethod
     def selected(self, query: Document) -> Iterator[Any]:
-        """The keys that derive from source documents matching `query`, in order."""
+        """Yield the keys of the items whose source documents match `query`, in order."""
 
     @abstractmethod
-    def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
-        """The items for these keys and hints, in any order. Those that have vanished are absent."""
+    def read(self, wanted: Wanted) -> Iterator[ReadItem]:
+        """Yield the items for these keys and hints, in any order, without any that are gone."""
 
-    def read_to_build(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
-        """As `read`, with the answers of any look-ups in the stamps."""
+    def read_to_build(self, wanted: Wanted) -> Iterator[ReadItem]:
+        """Yield the items as `read` does, with the answers of any look-ups in their stamps."""
         return self.read(wanted)
 
     def look_up(self, item: Any) -> Document:
-        """The answers for an item that no run has read, by the names of the look-ups."""
+        """Return the look-ups' answers, by name, for an item that no run has read."""
         return {}
 
     def differing_lookups(self, expected: Revision, stored: Any) -> list[str]:
-        """The look-ups whose answers differ between two revisions, if nothing else does."""
+        """Name the look-ups whose answers differ between two revisions, if nothing else does."""
         return []
 
     def expected_keys(self) -> Iterator[Expected]:
-        """As `expected`, for a caller that compares no revision. They may then be wrong."""
+        """Yield the rows of `expected` for a caller that ignores the revisions in them."""
         return self.expected()
 
     def current(self, keys: Sequence[Any], by_content: bool = False) -> Iterator[Expected]:
-        """Those of the keys that a clean build would make now, in any order."""
-        for some in (some for page in pages(keys) for some in key_lists(page)):
-            wanted = set(map(order_key, some))
-            yield from (
-                row for row in self.expected(by_content, some) if order_key(row[0]) in wanted
-            )
+        """Yield the rows of `expected` for these keys only, in any order."""
+        for page in pages(keys):
+            for some in key_lists(page):
+                wanted = set(map(order_key, some))
+                for key, revision, hint in self.expected(by_content, some):
+                    if order_key(key) in wanted:
+                        yield key, revision, hint
 
     def absent(self, keys: Sequence[Any]) -> list[Any]:
-        """Those of the keys that a clean build would not make now."""
+        """Return the keys, among these, that a clean build would not make now."""
         present = {order_key(key) for key, _, _ in self.current(keys)}
         return [key for key in keys if order_key(key) not in present]
 
     def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
-        """Those of the absent keys that are no orphans, as their sources now count elsewhere."""
+        """Return the absent keys whose source documents now belong to other items.
+
+        The documents of such a key are not orphans, since nothing has been lost.
+        """
         return []
 
     def followed(self) -> list[Followed]:
-        """The stores whose changes can make items stale."""
+        """Return the stores whose changes can make items stale."""
         return [
             Followed(source_role(at), source.present_store, partial(self.touched, at), source.query)
             for at, source in enumerate(self.sources)
         ]
 
     def touched(self, number: int, ids: list[Any]) -> Touched | None:
-        """The items that these documents of a source concern, where an item has their key."""
+        """Return the items that a change to these documents of source `number` can make stale.
+
+        The result is None if the changes cannot be traced. Here an item has its source's key.
+        """
         keys = self.sources[number].changed(ids)
         return Touched(keys, links_from(source_role(number), ids))
 
     def leftover_stamp(self, document: Document) -> Document:
-        """What to change in the mark of a document that becomes an orphan."""
+        """Return the fields to change in the mark of a document that becomes an orphan."""
         return {}
 
     def source_keys(self, key: Any, hint: Any) -> list[Any]:
-        """The keys of the item's source documents."""
+        """Return the keys of the item's source documents."""
         return [key]
 
     def weight(self, hint: Any) -> int:
-        """How many source documents the item has."""
+        """Return how many source documents the item has."""
         return 1
 
     def check(self) -> None:
         """Refuse sources that can only be a mistake."""
-        for store in (source.store for source in self.sources):
-            if not store.exists():
-                raise ConfigurationError(f"source {store.name} does not exist. Check its name.")
+        for source in self.sources:
+            if not source.store.exists():
+                raise ConfigurationError(
+                    f"source {source.store.name} does not exist. Check its name."
+                )
 
     def advice(self) -> Iterator[str]:
-        """What looks like a mistake in the settings, and may not be one. It may cost a scan."""
+        """Yield warnings about settings that look like mistakes. Finding them may cost a scan."""
         for source in self.sources:
             if advice := source.store.index_advice([source.store.key]):
                 yield advice
@@ -164,7 +171,7 @@ class Lineage(ABC):
             source.finder.forget()
 
     def source_dates(self, keys: Sequence[Any]) -> Iterator[tuple[Any, datetime | None]]:
-        """For each key, the `last_updated` that proves maggma's document current, if one can."""
+        """Yield keys, each with the `last_updated` that maggma's result has if it is current."""
         return iter(())
 
     def prepare_to_follow(self) -> None:  # noqa: B027
@@ -174,46 +181,3 @@ class Lineage(ABC):
         """Make the indexes that `read` needs, where that hinders nobody."""
         for source in self.sources:
             source.store.prepare_as_source([source.store.key])
-
-
-def in_bundles(
-    wanted: Sequence[tuple[Any, Any]],
-    weight: Callable[[Any], int],
-    read: Callable[[Sequence[tuple[Any, Any]]], Iterator[R]],
-) -> Iterator[tuple[Sequence[tuple[Any, Any]], list[R]]]:
-    """Read items of several documents, a bundle of whole items at a time, in bounded memory.
-
-    `read` yields tuples that end with a size in bytes. A bundle that turns out too large is read
-    again with half as many items, and one item is taken at any size. So every turn of the loop
-    either yields a bundle or halves one.
-    """
-    start = 0
-    most_items = len(wanted)
-    while start < len(wanted):
-        bundle = _next_bundle(wanted, start, most_items, weight)
-        found = []
-        size = 0
-        for row in read(bundle):
-            found.append(row)
-            size += row[-1]
-            if size > limits.BUNDLE_BYTES and len(bundle) > 1:
-                most_items = len(bundle) // 2
-                break
-        else:
-            yield bundle, found
-            start += len(bundle)
-            if size < limits.BUNDLE_BYTES // 4:
-                most_items = min(2 * most_items, len(wanted))
-
-
-def _next_bundle(
-    wanted: Sequence[tuple[Any, Any]], start: int, most_items: int, weight: Callable[[Any], int]
-) -> Sequence[tuple[Any, Any]]:
-    """Take at least one item from `start` on, and stop once the bundle has enough documents."""
-    last = min(start + most_items, len(wanted))
-    end = start
-    documents = 0
-    while end < last and documents < limits.BUNDLE_DOCUMENTS:
-        documents += weight(wanted[end][1])
-        end += 1
-    return wanted[start:end]

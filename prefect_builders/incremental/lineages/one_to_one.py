@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
 from prefect_builders.incremental.changes.followed import source_role
 from prefect_builders.incremental.changes.links import linker
+from prefect_builders.incremental.lineages.bundles import Wanted
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem
 from prefect_builders.incremental.lineages.revisions import SHARED_KEY
 from prefect_builders.incremental.lineages.source import SourceDocument, SourceView, date_of
 from prefect_builders.incremental.lineages.source_scan import SourceScan
 from prefect_builders.incremental.streams import same_key
-from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.values import Document, among, order_key
 
 _link = linker(source_role(0))
@@ -33,37 +34,41 @@ class OneToOne(Lineage):
     def expected(
         self, by_content: bool = False, near: list[Any] | None = None
     ) -> Iterator[Expected]:
-        return map(itemgetter(0), self.outlined((), by_content, near))
+        return map(itemgetter(0), self.expected_with_fields((), by_content, near))
 
-    def outlined(
+    def expected_with_fields(
         self, fields: Sequence[str], by_content: bool, near: list[Any] | None
     ) -> Iterator[tuple[Expected, Document]]:
-        """What `expected` gives, each with these fields of its item."""
-        shared, only = None, among(self.source.store.key, near) if near else None
-        for key, revision, outline in SourceScan(self.source, fields, only).rows(by_content):
+        """Yield each row of `expected`, with these fields of its item."""
+        only = among(self.source.store.key, near) if near else None
+        last_shared_key = None
+        for key, revision, found in SourceScan(self.source, fields, only).rows(by_content):
             if revision is not SHARED_KEY:
-                yield (key, revision, False), outline
-            elif not same_key(key, shared):
-                shared = key
-                yield (key, revision, True), outline
+                yield (key, revision, False), found
+            elif not same_key(key, last_shared_key):  # The documents that share it are one item.
+                last_shared_key = key
+                yield (key, revision, True), found
 
     def selected(self, query: Document) -> Iterator[Any]:
         return map(self.source.key_of, self.source.matching(query))
 
-    def read(self, wanted: Sequence[tuple[Any, Any]]) -> Iterator[ReadItem]:
-        yield from map(self._item, self.source.read([k for k, shared in wanted if not shared]))
+    def read(self, wanted: Wanted) -> Iterator[ReadItem]:
+        own_keys = [key for key, is_shared in wanted if not is_shared]
+        yield from map(self._item, self.source.read(own_keys))
         # A scan can meet one document twice while it is being edited, so count them afresh.
-        for key in (key for key, shared in wanted if shared):
-            for found, *twins in grouper(self.source.read([key]), 2):
-                yield self._item(found.as_shared() if twins else found)
-                break
+        for key in [key for key, is_shared in wanted if is_shared]:
+            found = list(islice(self.source.read([key]), 2))
+            if len(found) == 1:
+                yield self._item(found[0])
+            elif found:
+                yield self._item(found[0].as_shared())
 
     def _item(self, found: SourceDocument) -> ReadItem:
         key, revision, digest, document, problem, _ = found
         stamp: Document = {"rev": revision, "read": digest}
         if "_id" in document:
             stamp["from"] = _link(document["_id"])
-        if type(revision) is str:
+        if type(revision) is str:  # With a date for its revision, a document has no other problem.
             problem = self.sources[0].problem(found)
         return key, stamp, document, problem
 

@@ -22,5 +22,5 @@ class AnsweredStamp(Document):
 
 
 def answers_of(stamp: Document | None) -> Document:
-    """Each look-up's answer by its name: a document, None or a list. Each call copies them."""
+    """Return a new copy of each look-up's answer, by name: a document, None or a list."""
     return stamp.make_answers() if isinstance(stamp, AnsweredStamp) else {}

@@ -6,7 +6,7 @@ import pickle
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from prefect_builders import limits
@@ -27,12 +27,18 @@ from prefect_builders.stores.documents.values import Document, among, both, orde
 from prefect_builders.stores.finder import Finder
 from prefect_builders.stores.local.projection import projector
 
-ENTRY_BYTES = 500  # what Python needs for a reference or a match, beside the document
+ENTRY_BYTES = 500
+"""The memory that Python needs for a reference or a match, beside its document."""
 SEVERAL = "several"
+"""The digest of an answer that has several documents where it may have only one."""
 
 
 class Match(NamedTuple):
-    """A document that a reference found. `data` is what the function gets, as a pickle."""
+    """A document that a reference found.
+
+    `order` is the `order_key` of its key, `references` are all those that would find it, and `data`
+    is a pickle of the fields that the function gets.
+    """
 
     order: Any
     digest: str
@@ -42,9 +48,10 @@ class Match(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """What a look-up gives one item. `digest` differs whenever the function would see otherwise.
+    """The documents that a look-up gives one item, with a digest that changes when they do.
 
-    `links` lead here from each match, by its `_id`, and from any future one, by the reference.
+    `links` let a change feed find the item: from each match by its `_id`, and from any future
+    match by the reference.
     """
 
     digest: str
@@ -52,7 +59,8 @@ class Answer(NamedTuple):
     links: list[int]
 
 
-Fetched = tuple["Table", Reference, Match, int]
+Fetched = tuple["LookupTable", Reference, Match, int]
+"""A match, with the table and the reference that found it, and its size in memory."""
 
 
 def finder_for(lookup: Lookup) -> Finder:
@@ -61,74 +69,87 @@ def finder_for(lookup: Lookup) -> Finder:
     return Finder(as_store(lookup.store), lookup.to_paths, found_by)
 
 
-class Table:
-    """What some references have found. Without `with_documents`, it has only digests."""
+class LookupTable:
+    """The answers that one look-up has found so far. Without `with_documents`, only digests."""
 
     def __init__(self, name: str, lookup: Lookup, with_documents: bool, finder: Finder) -> None:
-        self._finder = finder
-        self.name, self.lookup, self.store = name, lookup, as_store(lookup.store)
-        self._with_documents, self._to = with_documents, lookup.to_paths
+        self.name = name
+        self.lookup = lookup
+        self.store = as_store(lookup.store)
         self.references_of = references_at(lookup.on_paths)
+        self._finder = finder
+        self._with_documents = with_documents
+        self._to = lookup.to_paths
         self._found_by = references_at(self._to, whole_lists=True)
         self._role = LOOKUP_ROLE + name
         self._link = linker(self._role)
         self._answers: dict[Reference, Answer] = {}
         self._bytes = 0
-        self.types_agree = False
-        """Whether the references are known to have a type that the store's documents have."""
-        shown = projectable([self.store.key, *(lookup.projection or ())])
+        self._types_agree = False  # Whether the references have a type that the documents have.
+
         # The function gets no `_id` that nobody asked for, so a reload that changes it is no edit.
-        has_id = "_id" in (path.partition(".")[0] for path in (*shown, *self._to))
+        shown = projectable([self.store.key, *(lookup.projection or ())])
+        self._fields: list[str] | None = None
         if lookup.projection:
-            self._fields: list[str] | None = projectable([*shown, *self._to, *marks.STATE_FIELDS])
+            self._fields = projectable([*shown, *self._to, *marks.STATE_FIELDS])
             self._shown = projector({"_id": 0} | dict.fromkeys(shown, 1))
         else:
-            self._fields = None
-            self._shown = projector(dict.fromkeys(["_id"] * (not has_id) + [*marks.BOOKKEEPING], 0))
+            hidden = list(marks.BOOKKEEPING)
+            if not any(path.partition(".")[0] == "_id" for path in [*shown, *self._to]):
+                hidden.append("_id")
+            self._shown = projector(dict.fromkeys(hidden, 0))
 
-    def lacking(self, wanted: Sequence[References]) -> References:
-        """Those of the references that must be fetched. It first makes room for them."""
+    def unknown(self, wanted: Sequence[References]) -> References:
+        """Return the references that must be fetched. A table that is full is emptied first."""
         if self._bytes > limits.LOOKUP_KEPT_BYTES:
-            self._answers, self._bytes = {}, 0
-        known = self._answers
-        return {ref: values for each in wanted for ref, values in each.items() if ref not in known}
+            self._answers = {}
+            self._bytes = 0
+        return {
+            reference: values
+            for references in wanted
+            for reference, values in references.items()
+            if reference not in self._answers
+        }
 
     def fetch(self, wanted: References) -> Iterator[Fetched]:
-        """The matches of these references, in any order, each with its size in memory."""
+        """Yield the matches of these references, in any order."""
         counts = Counter[Reference]()
         for some in key_lists([list(values) for values in wanted.values()]):
             asked = {tuple(map(order_key, values)) for values in some}
             columns = zip(self._to, zip(*some, strict=True), strict=True)
-            criteria = both(*(among(to, _distinct(v)) for to, v in columns))
+            criteria = both(*(among(path, _distinct(values)) for path, values in columns))
             for document in filter(marks.is_live, self._query(asked, criteria)):
                 # The query also finds other combinations of the values, and goes by a collation.
-                references, match = list(self._found_by(document)), None
+                references = list(self._found_by(document))
+                match = None
                 for reference in asked.intersection(references):
                     counts[reference] += 1
+                    # Without `many`, two matches are enough to show that the answer is ambiguous.
                     if self.lookup.many or counts[reference] <= 2:
                         match = match or self._match(document, references)
                         yield self, reference, match, ENTRY_BYTES + len(match.data)
         if self._with_documents and len(counts) < len(wanted):
-            self.check_exists()  # a dropped store must not pass for deleted documents
+            self.check_exists()  # A dropped store must not pass for deleted documents.
 
     def _query(self, references: set[Reference], criteria: Document) -> Iterator[Document]:
         for narrowing in self._finder.narrowings(references, criteria):
             yield from self.store.query(both(self.lookup.query, criteria, narrowing), self._fields)
 
     def _match(self, document: Document, references: list[Reference]) -> Match:
-        shown, key = self._shown(document), order_key(get_path(document, self.store.key))
+        shown = self._shown(document)
+        key = order_key(get_path(document, self.store.key))
         data = pickle.dumps(shown) if self._with_documents else b""
         links = [self._link(document["_id"])] if "_id" in document else []
         digest = marks.content_digest(self.store.as_stored(shown), ())
         return Match(key, digest, references, data, links)
 
     def keep(self, wanted: References, fetched: Sequence[Fetched]) -> None:
-        """Take in all that `fetch` gave for these references."""
+        """Store the answers to these references, given all the rows that `fetch` yielded."""
         matches: dict[Reference, list[Match]] = {reference: [] for reference in wanted}
         for table, reference, match, size in fetched:
             if table is self:
                 matches[reference].append(match)
-                self.types_agree = True
+                self._types_agree = True
                 self._bytes += size
         for reference, values in wanted.items():
             found = matches[reference]
@@ -137,35 +158,40 @@ class Table:
         self._bytes += ENTRY_BYTES * len(wanted)
 
     def answer(self, references: References) -> Answer:
-        """For an item whose references have been fetched."""
+        """Return the answer for an item whose references have been fetched and kept."""
         if len(references) == 1:
             return self._answers[next(iter(references))]
-        matches = [
-            match
-            for reference in references
-            for match in self._answers[reference].matches
-            # One that several of the references find counts for the first of them.
-            if reference == next(filter(references.__contains__, match.references))
-        ]
-        links = [link for reference in references for link in self._answers[reference].links]
+        matches = []
+        links = []
+        for reference in references:
+            answer = self._answers[reference]
+            links += answer.links
+            for match in answer.matches:
+                # A document that several of the references find counts once, for the first.
+                first = next(each for each in match.references if each in references)
+                if reference == first:
+                    matches.append(match)
         return self._answer(matches, links)
 
     def _answer(self, matches: list[Match], links: list[int]) -> Answer:
-        links = sorted(set(links)) if len(links) <= limits.MAX_LINKS else [any_of(self._role)]
-        if len(matches) < 2:
-            return Answer(matches[0].digest if matches else "", matches, links)
-        matches.sort(key=itemgetter(0, 1))
+        too_many = len(links) > limits.MAX_LINKS
+        links = [any_of(self._role)] if too_many else sorted(set(links))
+        if not matches:
+            return Answer("", matches, links)
+        if len(matches) == 1:
+            return Answer(matches[0].digest, matches, links)
+        matches.sort(key=attrgetter("order", "digest"))
         digest = marks.content_digest({"": [match.digest for match in matches]})
         return Answer(digest if self.lookup.many else SEVERAL, matches, links)
 
     def value(self, answer: Answer) -> Document | list[Document] | None:
-        """What the function gets. It is a new copy each time, as the function may alter it."""
+        """Return the answer as the function gets it: a new copy, which the function may alter."""
         if self.lookup.many:
             return [pickle.loads(match.data) for match in answer.matches]
         return pickle.loads(answer.matches[0].data) if answer.matches else None
 
     def ambiguity(self, references: References) -> str:
-        """Why an item whose answer is `SEVERAL` cannot be built."""
+        """Return the message for an item whose answer is `SEVERAL`."""
         values = list(chain.from_iterable(references.values()))
         return (
             f"the look-up {self.name!r} finds several documents in {self.store.name} for "
@@ -177,21 +203,21 @@ class Table:
         return Followed(self._role, self.store, self._touched, self.lookup.query)
 
     def _touched(self, ids: list[Any]) -> Touched:
-        """The items that these documents answered before, and those that they answer now."""
+        """Return the links to the items that these documents answered before, or answer now."""
         documents = self.store.by_id(ids, self.lookup.query, self._to)
         values = [_as_one(each) for doc in documents for each in self._found_by(doc).values()]
         # By content, so that a document which was loaded again is linked by its new `_id`.
         return Touched([], links_from(self._role, [*ids, *values]), links_by_content=True)
 
     def check_types(self, source: SourceView, references: References) -> None:
-        """Refuse references that have found nothing, if none in the source could find anything."""
-        if self.types_agree or not references:
+        """Refuse the look-up if it has found nothing because its two ends differ in type."""
+        if self._types_agree or not references:
             return
         columns = zip(*references.values(), strict=True)
         for on, to, values in zip(self.lookup.on_paths, self._to, columns, strict=True):
             on_end = LookupEnd(source.present_store, source.query, on)
             check_types(self.name, on_end, LookupEnd(self.store, self.lookup.query, to), values)
-        self.types_agree = True
+        self._types_agree = True
 
     def check_exists(self) -> None:
         if not self.store.exists():
@@ -213,6 +239,7 @@ class Table:
 
 
 def _as_one(values: Sequence[Any]) -> Any:
+    """Return a reference's only value, or else the list of its values."""
     return values[0] if len(values) == 1 else list(values)
 
 

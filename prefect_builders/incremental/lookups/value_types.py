@@ -12,7 +12,7 @@ from prefect_builders.stores.documents import values
 from prefect_builders.stores.documents.arguments import projectable
 from prefect_builders.stores.documents.values import Document, both, order_key
 
-# By the first part of a value's `order_key`: its name in MongoDB's `$type`, and in a message.
+# For the rank of each type: its name in MongoDB's `$type`, and in a message.
 _TYPES = {
     values.NUMBER: ("number", "a number"),
     values.TEXT: ("string", "text"),
@@ -37,24 +37,25 @@ class LookupEnd:
         typed = {"$or": [{self.path: {"$type": name}} for name, _ in _TYPES.values()]}
         document = self.store.query_one(both(self._query, typed), projectable([self.path]))
         found = (value for (value,) in references_at([self.path])(document or {}).values())
-        return next(filter(_has_a_named_type, found), None)
+        return _first_with_a_named_type(found)
 
     def has_type_of(self, value: Any) -> bool:
-        name, _ = _TYPES[order_key(value)[0]]
+        """Return whether some document has a value of this value's type at the path."""
+        name, _ = _TYPES[_rank(value)]
         typed = both(self._query, {self.path: {"$type": name}})
         return self.store.query_one(typed, [self.store.key]) is not None
 
 
 def check_types(name: str, on: LookupEnd, to: LookupEnd, references: Iterable[Any]) -> None:
     """Refuse the look-up if these references show that its two ends have no type in common."""
-    reference = next(filter(_has_a_named_type, references), None)
+    reference = _first_with_a_named_type(references)
     if reference is None or to.has_type_of(reference):
         return
     wanted = to.example()
     if wanted is None or on.has_type_of(wanted):
         return
     remedy = "Store both in one type, or name other fields with on= and to=."
-    if order_key(reference)[0] == values.OBJECT:
+    if _rank(reference) == values.OBJECT:
         remedy = f'Name the field inside it, as in on="{on.path}.$id" for a DBRef.'
     raise ConfigurationError(
         f"the look-up {name!r} can find nothing: {on.path!r} in {on.store.name} is "
@@ -63,10 +64,15 @@ def check_types(name: str, on: LookupEnd, to: LookupEnd, references: Iterable[An
     )
 
 
-def _has_a_named_type(value: Any) -> bool:
-    return order_key(value)[0] in _TYPES
+def _rank(value: Any) -> Any:
+    """Return the rank of a value's type in MongoDB's order."""
+    return order_key(value)[0]
+
+
+def _first_with_a_named_type(candidates: Iterable[Any]) -> Any:
+    return next((value for value in candidates if _rank(value) in _TYPES), None)
 
 
 def _described(value: Any) -> str:
-    _, words = _TYPES[order_key(value)[0]]
+    _, words = _TYPES[_rank(value)]
     return words

@@ -5,7 +5,7 @@ import pytest
 from prefect_builders import Lookup, MapBuilder, limits
 from prefect_builders.engine.template.job import TemplateJob
 from prefect_builders.errors import TerminalError
-from prefect_builders.incremental.lineages.lineage import in_bundles
+from prefect_builders.incremental.lineages.bundles import in_bundles
 from prefect_builders.stores import MemoryStore
 from tests.support import model
 from tests.support.model_at_the_limits import ProjectAtTheLimits
