@@ -47,7 +47,7 @@ class Finder:
         self._ids: _IdsByValue | None = None
 
     def forget(self) -> None:
-        """Have the next queries see the collection as it is then."""
+        """Drop the table of `_id`s, so that later queries see the collection as it is then."""
         self._queries = 0
         self._ids = None
 
@@ -58,6 +58,7 @@ class Finder:
         the query is best made as it is.
         """
         self._queries += 1
+        # A few slow queries cost less than the pass, so the pass waits until there are more.
         if self._queries == limits.UNINDEXED_QUERIES + 1 and self._store.lacks_index(self._fields):
             self._ids = self._read_ids()
         if self._ids is None:
@@ -72,7 +73,7 @@ class Finder:
         return narrowings
 
     def _read_ids(self) -> _IdsByValue | None:
-        """Make the pass. Return None if a document has no `_id`, as when a subclass hides it."""
+        """Read the whole collection once. Return None if a subclass hides the `_id`s."""
         table = _IdsByValue()
         for documents in self._all_documents():
             if not all("_id" in document for document in documents):
@@ -98,7 +99,7 @@ class KeyFinder(Finder):
     def fetch_pages(
         self, keys: Sequence[object], criteria: Document | None, properties: Sequence[str] | None
     ) -> Iterator[Page]:
-        """Give what the store's `fetch_pages` gives, and raise what it raises."""
+        """Yield the pages that the store's `fetch_pages` would, and raise the same errors."""
         unreadable = []
         for some in key_lists(keys):
             for narrowing in self.narrowings(map(order_key, some), among(self._store.key, some)):
@@ -111,9 +112,9 @@ class KeyFinder(Finder):
 
 
 class _IdsByValue:
-    """A table in a temporary file, which goes with this object.
+    """A table from values to `_id`s, in a temporary file that is deleted with this object.
 
-    It holds the hashes of the values. Two values with one hash only cost a needless query.
+    The table holds the hashes of the values. Two values with one hash only cost a needless query.
     """
 
     def __init__(self) -> None:

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-# By `id`, and not on the store, where a copy or a pickle would take the count along.
+# How many blocks keep each store open, by its `id`. If the count were an attribute of the store,
+# a copy or a pickle would take it along.
 _users = Counter[int]()
 _lock = threading.RLock()
 
 
 def can_keep_open(store: Any) -> bool:
-    """Whether its `close` is ours, which either waits for `keep_open` or cuts no reader off."""
+    """Return whether the store's `close` is ours, which never cuts off a `keep_open` block."""
     return bool(type(store).close.__module__.startswith(f"{__package__}."))
 
 
 def is_kept_open(store: Any) -> bool:
+    """Return whether a `keep_open` block is using the store."""
     return id(store) in _users
 
 

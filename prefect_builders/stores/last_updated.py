@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.documents.arguments import Criteria, projectable
@@ -12,7 +12,7 @@ from prefect_builders.stores.documents.values import both, order_key
 
 
 class DatedStore(Protocol):
-    """What is needed of a store, which may be another library's."""
+    """The members that these functions need of a store, which may be another library's."""
 
     key: str
     last_updated_field: str
@@ -31,7 +31,16 @@ class DatedStore(Protocol):
     def query_one(self, *, properties: Any = None, sort: Any = None) -> Any: ...
 
 
+class _Dated(NamedTuple):
+    """A document's key and its time of last update, both as a datetime and as it is stored."""
+
+    key: Any
+    time: datetime | None
+    stored: Any
+
+
 def latest(store: DatedStore) -> datetime:
+    """Return the latest time of update in the store, or `datetime.min` if it is empty."""
     field = store.last_updated_field
     top = store.query_one(properties=[field], sort={field: -1})
     if top is None:
@@ -45,44 +54,56 @@ def latest(store: DatedStore) -> datetime:
     if isinstance(value, datetime) and store.last_updated_type == "datetime":
         return to_datetime(value)
     # Text with offsets or without padding does not sort in order of time.
-    return max((time for _, time, _ in _times(store, None) if time), default=datetime.min)
+    times = (dated.time for dated in _dated(store, None) if dated.time)
+    return max(times, default=datetime.min)
 
 
 def newer_keys(
     store: DatedStore, other: DatedStore, criteria: Criteria, exhaustive: bool
 ) -> list[Any]:
+    """Return the distinct keys of the documents in `other` that are newer, for `Store.newer_in`."""
     if exhaustive:
-        known = {order_key(key): (time, value) for key, time, value in _times(store, None)}
-        keys = (
-            key
-            for key, time, value in _times(other, criteria)
-            if order_key(key) not in known or _is_later(time, value, *known[order_key(key)])
-        )
+        newer = _newer_than_their_copies(store, other, criteria)
     else:
-        since, field = store.last_updated, other.last_updated_field
-        if getattr(other.last_updated_type, "value", other.last_updated_type) == "datetime":
-            # The database leaves out the old dates. Times in other forms are compared here.
-            criteria = both(criteria, {field: {"$not": {"$lte": since}}})
-        keys = (key for key, time, _ in _times(other, criteria) if time and time > since)
-    return list({order_key(key): key for key in keys if key is not None}.values())
+        newer = _newer_than(store.last_updated, other, criteria)
+    distinct = {order_key(dated.key): dated.key for dated in newer if dated.key is not None}
+    return list(distinct.values())
 
 
-def _is_later(time: datetime | None, value: Any, known: datetime | None, known_value: Any) -> bool:
-    if time is None or known is None:
+def _newer_than(since: datetime, store: DatedStore, criteria: Criteria) -> Iterator[_Dated]:
+    kind = getattr(store.last_updated_type, "value", store.last_updated_type)
+    if kind == "datetime":
+        # The database leaves out the old dates. Times in other forms are compared below.
+        criteria = both(criteria, {store.last_updated_field: {"$not": {"$lte": since}}})
+    return (dated for dated in _dated(store, criteria) if dated.time and dated.time > since)
+
+
+def _newer_than_their_copies(
+    copies: DatedStore, store: DatedStore, criteria: Criteria
+) -> Iterator[_Dated]:
+    by_key = {order_key(copy.key): copy for copy in _dated(copies, None)}
+    for dated in _dated(store, criteria):
+        copy = by_key.get(order_key(dated.key))
+        if copy is None or _is_later(dated, copy):
+            yield dated
+
+
+def _is_later(one: _Dated, other: _Dated) -> bool:
+    if one.time is None or other.time is None:
         return False
     # A copy in another form, such as a date made from text, may have lost its remainder.
-    if time == known and type(value) is type(known_value):
-        return remainder(value) > remainder(known_value)
-    return time > known
+    if one.time == other.time and type(one.stored) is type(other.stored):
+        return remainder(one.stored) > remainder(other.stored)
+    return one.time > other.time
 
 
-def _times(store: DatedStore, criteria: Criteria) -> Iterator[tuple[Any, datetime | None, Any]]:
-    """Each document's key, its time, and that time as it is stored."""
+def _dated(store: DatedStore, criteria: Criteria) -> Iterator[_Dated]:
     field = store.last_updated_field
     for doc in store.query(criteria=criteria, properties=projectable([store.key, field])):
-        key, value = get_path(doc, store.key), get_path(doc, field)
+        key = get_path(doc, store.key)
+        stored = get_path(doc, field)
         try:
-            time = None if value is None else to_datetime(value)
+            time = None if stored is None else to_datetime(stored)
         except ValueError as error:
             raise StoreConfigurationError(f"{store.name}: {field} of {key!r}: {error}") from None
-        yield key, time, value
+        yield _Dated(key, time, stored)

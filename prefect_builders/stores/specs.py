@@ -21,19 +21,24 @@ def to_spec(store: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     ours = kind.__module__.startswith(f"{__package__}.")
     spec = {"@module": __package__ if ours else kind.__module__, "@class": kind.__name__}
     for name in dict.fromkeys([*_parameters(kind), *keywords, *ASSIGNABLE]):
-        if holder := next((held for held in (name, f"_{name}") if hasattr(store, held)), None):
-            value = getattr(store, holder)
-        elif name in keywords:
-            value = keywords[name]
-        else:
-            raise StoreConfigurationError(
-                f"{kind.__name__} cannot be saved: keep its argument {name!r} as self.{name}"
-            )
-        spec[name] = conceal(_plain(value), name)
+        spec[name] = conceal(_plain(_argument(store, name, keywords)), name)
     return spec
 
 
+def _argument(store: Any, name: str, keywords: Mapping[str, Any]) -> Any:
+    """Return the present value of one of the arguments of the store's constructor."""
+    for attribute in (name, f"_{name}"):
+        if hasattr(store, attribute):
+            return getattr(store, attribute)
+    if name in keywords:
+        return keywords[name]
+    raise StoreConfigurationError(
+        f"{type(store).__name__} cannot be saved: keep its argument {name!r} as self.{name}"
+    )
+
+
 def from_spec(kind: type[T], spec: Mapping[str, Any]) -> T:
+    """Make a store of this class from the arguments in a spec."""
     from monty.json import MontyDecoder
 
     decode = MontyDecoder().process_decoded
@@ -49,11 +54,13 @@ def from_spec(kind: type[T], spec: Mapping[str, Any]) -> T:
 
 
 def _parameters(kind: type[Any]) -> list[str]:
+    """Return the names of the constructor's parameters, without `self`, `*args` and `**kwargs`."""
     _, *parameters = inspect.signature(kind.__init__).parameters.values()
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def _plain(value: Any) -> Any:
+    """Return an argument in the form that monty can write as JSON and read again."""
     if inspect.isclass(value) or inspect.isroutine(value):
         return {"@module": value.__module__, "@callable": value.__qualname__}
     if hasattr(value, "as_dict"):

@@ -26,7 +26,7 @@ Order = Mapping[str, Sort | int] | None
 
 
 def as_criteria(criteria: Criteria, codec: Codec = CODEC) -> Document:
-    """Criteria with the values that the database would see: UTC dates, no NumPy, no sets."""
+    """Return criteria with the values that a database would see: UTC dates, no NumPy, no sets."""
     if criteria is None:
         return {}
     if not isinstance(criteria, Mapping):
@@ -38,7 +38,7 @@ def as_criteria(criteria: Criteria, codec: Codec = CODEC) -> Document:
 
 
 def as_fields(fields: str | Iterable[str]) -> list[str]:
-    """One field name or several, as a list."""
+    """Return one field name or several as a list. Refuse anything that is not a field name."""
     names = [fields] if isinstance(fields, str) else list(fields)
     for name in names:
         if not isinstance(name, str) or not all(name.split(".")) or name.startswith("$"):
@@ -47,7 +47,7 @@ def as_fields(fields: str | Iterable[str]) -> list[str]:
 
 
 def as_projection(properties: Properties) -> Document | None:
-    """A MongoDB projection, or None for whole documents."""
+    """Return the properties as a MongoDB projection, or None for whole documents."""
     if not properties:
         return None
     if isinstance(properties, Mapping):
@@ -56,56 +56,83 @@ def as_projection(properties: Properties) -> Document | None:
 
 
 def as_order(sort: Order) -> list[tuple[str, int]]:
-    """A sort as pairs of a field and 1 or -1."""
+    """Return a sort as pairs of a field and 1 or -1."""
     try:
-        # By value, so that maggma's own `Sort` works too.
-        return [(f, Sort(getattr(way, "value", way)).value) for f, way in dict(sort or {}).items()]
+        order = []
+        for field, direction in dict(sort or {}).items():
+            number = getattr(direction, "value", direction)  # maggma has a `Sort` of its own.
+            order.append((field, Sort(number).value))
+        return order
     except (TypeError, ValueError):
         raise StoreConfigurationError(f"{sort!r} must map each field to 1 or -1") from None
 
 
 def check_window(skip: int, limit: int) -> None:
+    """Refuse a negative `skip` or `limit`."""
     if skip < 0 or limit < 0:
         raise StoreConfigurationError(f"skip ({skip}) and limit ({limit}) cannot be negative")
 
 
+def _is_inside(path: str, other: str) -> bool:
+    return path.startswith(f"{other}.")
+
+
+def _overlap(path: str, other: str) -> bool:
+    return path == other or _is_inside(path, other) or _is_inside(other, path)
+
+
 def outermost(paths: Iterable[str]) -> list[str]:
-    """The paths that lie inside no other. MongoDB refuses a projection of both `a` and `a.b`."""
+    """Return the paths that lie inside no other. MongoDB refuses to project both `a` and `a.b`."""
     unique = dict.fromkeys(paths)
-    return [path for path in unique if not any(path.startswith(f"{other}.") for other in unique)]
+    return [path for path in unique if not any(_is_inside(path, other) for other in unique)]
 
 
 def projectable(paths: Iterable[str]) -> list[str]:
-    """Properties that keep all of `paths`. A projection cannot index a list, so it keeps it all."""
-    split = (path.split(".") for path in paths)
-    return outermost(
-        ".".join([first, *takewhile(lambda part: not is_position(part), rest)])
-        for first, *rest in split
-    )
+    """Return properties that keep all of `paths`.
+
+    A projection cannot index a list, so for "lines.0.sku" it keeps all of "lines".
+    """
+    shortened = []
+    for path in paths:
+        first, *rest = path.split(".")
+        before_any_position = takewhile(lambda part: not is_position(part), rest)
+        shortened.append(".".join([first, *before_any_position]))
+    return outermost(shortened)
 
 
 def keeping(properties: Properties, fields: list[str]) -> Properties:
-    """`properties`, widened so that documents still have `fields`."""
-    if (projection := as_projection(properties)) is None:
+    """Return `properties`, widened so that the documents still have `fields`."""
+    projection = as_projection(properties)
+    if projection is None:
         return None
     needed = projectable(fields)
-    shown = [path for path, show in projection.items() if show and not isinstance(show, Mapping)]
-    rest = {
-        path: show
-        for path, show in projection.items()
-        if path not in shown and all(len(outermost([path, field])) == 2 for field in needed)
-    }
-    return rest | dict.fromkeys(outermost([*shown, *needed]) if shown else (), 1)
+    included = []
+    widened = {}
+    for path, rule in projection.items():
+        if rule and not isinstance(rule, Mapping):
+            included.append(path)
+        elif not any(_overlap(path, field) for field in needed):
+            widened[path] = rule  # It is an exclusion or an operator that spares the fields.
+    if included:
+        widened |= dict.fromkeys(outermost([*included, *needed]), 1)
+    return widened
 
 
 def key_lists(keys: Sequence[Any]) -> Iterator[list[Any]]:
-    """The distinct keys, in lists that are each far below MongoDB's 16 MB for one query."""
-    pending = [list(dict(zip(equality_keys(keys), keys, strict=True)).values())]
-    while pending:
-        some = pending.pop()
-        if len(some) > limits.KEY_LIST_LENGTH or (
-            len(some) > 1 and len(to_bson({"": some})) > limits.KEY_LIST_BYTES
-        ):
-            pending += [some[len(some) // 2 :], some[: len(some) // 2]]
-        elif some:
-            yield some
+    """Yield the distinct keys, in lists that are each far below MongoDB's 16 MB for one query."""
+    distinct = dict(zip(equality_keys(keys), keys, strict=True))
+    if distinct:
+        yield from _halved_until_small(list(distinct.values()))
+
+
+def _halved_until_small(keys: list[Any]) -> Iterator[list[Any]]:
+    if len(keys) == 1 or _fits_one_query(keys):
+        yield keys
+        return
+    middle = len(keys) // 2
+    yield from _halved_until_small(keys[:middle])
+    yield from _halved_until_small(keys[middle:])
+
+
+def _fits_one_query(keys: list[Any]) -> bool:
+    return len(keys) <= limits.KEY_LIST_LENGTH and len(to_bson({"": keys})) <= limits.KEY_LIST_BYTES

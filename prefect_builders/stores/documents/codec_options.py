@@ -11,10 +11,9 @@ from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
 
-NEEDED_AS_STORED = (
-    *(bson.ObjectId, bson.Int64, bson.Timestamp, UUID, datetime),
-    *(str, int, float, bool, bytes, list, dict, type(None)),
-)
+_BSON_TYPES = (bson.ObjectId, bson.Int64, bson.Timestamp, UUID, datetime)
+_BUILT_IN_TYPES = (str, int, float, bool, bytes, list, dict, type(None))
+NEEDED_AS_STORED = _BSON_TYPES + _BUILT_IN_TYPES
 """The types of keys, times and records, which a builder cannot recognise once they are changed."""
 
 
@@ -38,10 +37,16 @@ def choices_in(codec: Codec, store_name: str) -> Document:
 
     Raises `StoreConfigurationError` if a builder cannot work with them.
     """
-    options = ("uuid_representation", "tz_aware", "tzinfo", "unicode_decode_error_handler")
+    options = [
+        "uuid_representation",
+        "tz_aware",
+        "tzinfo",
+        "unicode_decode_error_handler",
+        "datetime_conversion",
+    ]
     choices = {
         option: getattr(codec, option)
-        for option in (*options, "datetime_conversion")
+        for option in options
         if getattr(codec, option) != getattr(CODEC, option)
     }
     # Before pymongo 4.14, a registry has no public way to show what it holds.
@@ -64,7 +69,8 @@ def choices_in(codec: Codec, store_name: str) -> Document:
 def check_round_trip(codec: Codec, store_name: str) -> None:
     """Refuse a codec with which a document that is read and written again would change."""
     for kind, decode in codec.type_registry._decoder_map.items():
-        if not hasattr(getattr(decode, "__self__", None), "transform_python"):
+        decoder = getattr(decode, "__self__", None)  # `decode` is one of its methods.
+        if not hasattr(decoder, "transform_python"):
             raise StoreConfigurationError(
                 f"the type_registry of {store_name} decodes {kind.__name__} but cannot encode it "
                 "again, so moving a document would change it. Make that decoder a TypeCodec, or "

@@ -25,13 +25,18 @@ ENCODING_ERRORS = (BSONError, ValueError, TypeError, OverflowError, RecursionErr
 MAX_DEPTH = 180  # The deepest document that mongod stores.
 
 Fallback = Callable[[Any], Any]
+"""A function that converts a value of a type that is unknown here."""
 
 
 def storable(
     value: Any, fallback: Fallback | None = None, path: tuple[str, ...] = (), codec: Codec = CODEC
 ) -> Any:
-    """A copy of `value` made of BSON types. `fallback` converts the types unknown here."""
+    """Return a copy of `value` that is made of BSON's types, or raise `InvalidDocument`.
+
+    `path` says where the value lies in its document, for the error's message.
+    """
     kind = type(value)
+    # The commonest values come first. Text that is not ASCII may be invalid, and is tried below.
     if value is None or kind is float or kind is bool or (kind is int and abs(value) < 2**63):
         return value
     if kind is str and value.isascii():
@@ -50,7 +55,8 @@ def storable(
         return [storable(item, fallback, (*path, str(at)), codec) for at, item in enumerate(value)]
     if codec is not CODEC and _can_encode(value, codec):  # A store's own encoders come first.
         return value
-    if (simpler := simplify(value)) is not value:
+    simpler = simplify(value)
+    if simpler is not value:
         return storable(simpler, fallback, path, codec)
     if isinstance(value, Set):
         return storable(sorted(value, key=order_key), fallback, path, codec)
@@ -74,12 +80,14 @@ def _can_encode(value: Any, codec: Codec) -> bool:
 
 
 def _field_name(name: Any, path: tuple[str, ...]) -> str:
+    """Return a dict's key as text, which is all that BSON allows for the name of a field."""
     if not isinstance(name, date) and not isinstance(name, Decimal):
         name = simplify(name)
     if not isinstance(name, str | int | float | date | Decimal | UUID | bson.ObjectId | None):
         raise _refusal(path, f"has a key of type {type(name).__name__}; use text")
     text = name.isoformat() if isinstance(name, date) else str(name)
-    if "\0" in text or text.encode(errors="replace").decode() != text:
+    is_valid_unicode = text.encode(errors="replace").decode() == text
+    if "\0" in text or not is_valid_unicode:
         raise _refusal(path, f"has the key {text!r}, which BSON cannot store")
     return text
 

@@ -16,7 +16,10 @@ T = TypeVar("T")
 def sort_on_disk(
     rows: Iterable[T], key: Callable[[T], Any], size: Callable[[T], int] | None = None
 ) -> Iterator[T]:
-    """Sort stably in flat memory. Give `size`, a row's bytes, when rows can be large."""
+    """Sort stably in bounded memory, by merging sorted runs from a temporary file.
+
+    Give `size`, a function that returns a row's bytes, when rows can be large.
+    """
     rows = iter(rows)
     run, full = _next_run(rows, size)
     if not full:
@@ -24,23 +27,28 @@ def sort_on_disk(
         yield from run
         return
     with tempfile.TemporaryFile() as file:
-        runs, ends = [], []
+        readers = []
+        bounds = []  # The first and the last key of each run.
         while run:
             run.sort(key=key)
-            ends += [key(run[0]), key(run[-1])]
-            runs.append(_spill(run, file))
-            run.clear()
+            bounds += [key(run[0]), key(run[-1])]
+            offsets = _spill(run, file)
+            readers.append(chain.from_iterable(_blocks(file, offsets)))
+            run.clear()  # Otherwise two runs would be in memory at once.
             run, _ = _next_run(rows, size)
-        readers = [chain.from_iterable(_blocks(file, offsets)) for offsets in runs]
-        yield from chain(*readers) if ends == sorted(ends) else heapq.merge(*readers, key=key)
+        if bounds == sorted(bounds):  # The runs do not overlap, as when the rows came in order.
+            yield from chain(*readers)
+        else:
+            yield from heapq.merge(*readers, key=key)
 
 
 def _next_run(rows: Iterator[T], size: Callable[[T], int] | None) -> tuple[list[T], bool]:
-    """The next rows to sort in memory, and whether a limit cut them short."""
+    """Return the next rows to sort in memory, and whether a limit cut them short."""
     if size is None:
         run = list(islice(rows, limits.SORT_RUN_ROWS))
         return run, len(run) == limits.SORT_RUN_ROWS
-    run, total = [], 0
+    run = []
+    total = 0
     for row in rows:
         run.append(row)
         total += size(row)
@@ -50,6 +58,7 @@ def _next_run(rows: Iterator[T], size: Callable[[T], int] | None) -> tuple[list[
 
 
 def _spill(run: list[T], file: IO[bytes]) -> list[int]:
+    """Write a sorted run in blocks, and return where each block begins."""
     step = len(run) // limits.SORT_BLOCKS_PER_RUN + 1
     offsets = []
     for start in range(0, len(run), step):

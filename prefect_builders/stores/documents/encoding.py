@@ -28,6 +28,11 @@ from prefect_builders.stores.documents.values import Document
 
 MAX_BYTES = 16 * 2**20
 ID_BYTES = 17  # What the database adds to a document that has no `_id`.
+# The bytes by which BSON says an element's type.
+_DOCUMENT = 3
+_ARRAY = 4
+_REGEX = 11
+_BYTES_PER_LEVEL = 7  # The least that one more level of nesting adds to a document.
 RELAXED = json_util.RELAXED_JSON_OPTIONS.with_options(
     tz_aware=False,
     tzinfo=None,
@@ -57,18 +62,23 @@ class Page(NamedTuple):
     encoded: list[bytes]
 
     def where(self, wanted: Iterable[bool]) -> "Page":
+        """Return the documents for which `wanted` has True, as a page."""
         chosen = list(wanted)
-        return Page(*(list(compress(column, chosen)) for column in self))  # type: ignore[arg-type]
+        return Page(list(compress(self.documents, chosen)), list(compress(self.encoded, chosen)))
 
 
 def in_pages(found: Iterable[tuple[Document, bytes]]) -> Iterator[Page]:
-    page, size = Page([], []), 0
+    """Gather documents, each with its BSON, into pages of a bounded size."""
+    page = Page([], [])
+    size = 0
     for document, data in found:
         page.documents.append(document)
         page.encoded.append(data)
-        if (size := size + len(data)) >= limits.DECODED_PAGE_BYTES:
+        size += len(data)
+        if size >= limits.DECODED_PAGE_BYTES:
             yield page
-            page, size = Page([], []), 0
+            page = Page([], [])
+            size = 0
     if size:
         yield page
 
@@ -148,10 +158,11 @@ def check_limits(data: bytes, max_bytes: int | None = MAX_BYTES) -> None:
         raise InvalidDocument(
             f"it takes {len(data):,} bytes, and the store's limit is {max_bytes / 2**20:g} MB"
         )
-    if has_id and data[4] in b"\x03\x04\x0b":
+    if has_id and data[4] in (_DOCUMENT, _ARRAY, _REGEX):
         _check_id(from_bson(data)["_id"])
-    # Each level of nesting takes 7 bytes, one of them a 3 or 4, so few need to be walked.
-    if len(data) > 7 * MAX_DEPTH and data.count(3) + data.count(4) >= MAX_DEPTH and _too_deep(data):
+    # Walking a document is slow, and only one with enough bytes of these two types can be too deep.
+    is_long = len(data) > _BYTES_PER_LEVEL * MAX_DEPTH
+    if is_long and data.count(_DOCUMENT) + data.count(_ARRAY) >= MAX_DEPTH and _too_deep(data):
         raise InvalidDocument(f"it is nested more than {MAX_DEPTH} levels deep")
 
 
@@ -168,25 +179,24 @@ def _too_deep(data: bytes) -> bool:
     except ENCODING_ERRORS:  # Too deep even for the decoder.
         return True
     for _ in range(MAX_DEPTH):
-        level = [
-            item
-            for parent in level
-            for item in (parent.values() if type(parent) is dict else parent)
-            if type(item) is dict or type(item) is list
-        ]
+        members: list[Any] = []
+        for parent in level:
+            members += parent.values() if type(parent) is dict else parent
+        level = [member for member in members if type(member) in (dict, list)]
         if not level:
             return False
     return True
 
 
 def from_json_pairs(pairs: list[tuple[str, Any]]) -> Any:
-    """The value that a JSON object stands for in Extended JSON."""
+    """Return the value that a JSON object stands for in Extended JSON."""
     doc = dict(pairs)
     if len(doc) < len(pairs):
         [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
         raise ValueError(f"the field {name!r} appears twice in one object")
     # `$regex` is a query operator, and bson would drop the operators beside it.
-    if not pairs or not pairs[0][0].startswith("$") or "$regex" in doc:
+    first_name = next(iter(doc), "")
+    if not first_name.startswith("$") or "$regex" in doc:
         return doc
     if len(doc) == 1 and isinstance(doc.get("$date"), str):
         return to_datetime(doc)
@@ -213,7 +223,7 @@ def to_json(value: Any) -> str:
 
 
 def jsonable(value: Any, keep_longs: bool = False) -> Any:
-    """A BSON value as plain JSON values. `keep_longs` marks small 64-bit integers as such."""
+    """Return a BSON value as plain JSON values. `keep_longs` marks small 64-bit integers."""
     kind = type(value)
     if kind in (str, int, bool) or value is None or (kind is float and math.isfinite(value)):
         return value
@@ -222,5 +232,7 @@ def jsonable(value: Any, keep_longs: bool = False) -> Any:
     if kind is list:
         return [jsonable(item, keep_longs) for item in value]
     if kind is bson.Int64:
-        return {"$numberLong": str(int(value))} if keep_longs and abs(value) < 2**31 else int(value)
+        if keep_longs and abs(value) < 2**31:  # A plain number would come back with 32 bits.
+            return {"$numberLong": str(int(value))}
+        return int(value)
     return json.loads(json_util.dumps(value, json_options=RELAXED))

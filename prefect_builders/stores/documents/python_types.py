@@ -11,11 +11,15 @@ from typing import Any
 
 import bson
 
+_DECIMAL128_DIGITS = 34
+
 
 def simplify(value: Any) -> Any:
-    """One step towards a BSON type; `value` itself when there is none to take."""
+    """Return a value that is one step closer to BSON's types, or `value` if there is none."""
     # A value cannot come from a library that was never imported, so none is imported here.
-    numpy, pandas, pydantic = map(sys.modules.get, ("numpy", "pandas", "pydantic"))
+    numpy = sys.modules.get("numpy")
+    pandas = sys.modules.get("pandas")
+    pydantic = sys.modules.get("pydantic")
     if isinstance(value, type):
         return value
     if isinstance(value, Enum):
@@ -23,11 +27,7 @@ def simplify(value: Any) -> Any:
     if pandas and (value is pandas.NaT or value is pandas.NA):
         return None
     if numpy and isinstance(value, numpy.ndarray | numpy.generic):
-        if value.dtype.kind == "M":  # Nanosecond dates would come out as integers.
-            return value.astype("datetime64[ms]").tolist()
-        if value.dtype.kind == "f":
-            return value.astype(float).tolist()
-        return value if value.dtype.kind in "mc" else value.tolist()
+        return _simplify_numpy(value)
     if callable(getattr(value, "as_dict", None)):
         return value.as_dict()
     if pydantic and isinstance(value, pydantic.BaseModel):
@@ -43,9 +43,20 @@ def simplify(value: Any) -> Any:
     if isinstance(value, date) and not isinstance(value, datetime):
         return datetime.combine(value, time())
     if isinstance(value, Decimal):
-        return bson.Decimal128(Context(prec=34).plus(value))
+        return bson.Decimal128(Context(prec=_DECIMAL128_DIGITS).plus(value))
     if isinstance(value, PurePath | time):
         return str(value)
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     return value
+
+
+def _simplify_numpy(value: Any) -> Any:
+    kind = value.dtype.kind
+    if kind == "M":  # Dates in nanoseconds would come out as integers.
+        return value.astype("datetime64[ms]").tolist()
+    if kind == "f":
+        return value.astype(float).tolist()
+    if kind in ("m", "c"):  # BSON has no type for durations or for complex numbers.
+        return value
+    return value.tolist()

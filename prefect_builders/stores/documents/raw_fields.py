@@ -15,6 +15,7 @@ AFTER_OBJECT_ID = 21
 """Where the second element begins, in a document whose first is `OBJECT_ID_FIRST`."""
 
 _FIXED_SIZES = {1: 8, 6: 0, 7: 12, 8: 1, 9: 8, 10: 0, 16: 4, 17: 8, 18: 8, 19: 16, 127: 0, 255: 0}
+"""For the types whose values all have one size: that size in bytes, by the type's byte."""
 _BEYOND_LENGTH = {2: 4, 3: 0, 4: 0, 5: 5, 12: 16, 13: 4, 14: 4, 15: 0}
 """For the types whose value starts with a length: the bytes that this length leaves out."""
 _NULL = b"\x0a\0"
@@ -22,7 +23,7 @@ _length_at = struct.Struct("<i").unpack_from
 
 
 def split(batch: bytes) -> list[bytes]:
-    """Cut documents that lie one after another apart."""
+    """Return the separate documents in bytes that hold one after another."""
     documents = []
     start = 0
     while start < len(batch):
@@ -55,7 +56,10 @@ def raw_column(documents: list[bytes], field: str, codec: CodecOptions[Any]) -> 
             start = AFTER_OBJECT_ID
         while data[start] and not data.startswith(name, start + 1):
             start = end_of_element(data, start)
-        elements.append(data[start : end_of_element(data, start)] if data[start] else _NULL)
+        if data[start]:
+            elements.append(data[start : end_of_element(data, start)])
+        else:  # The zero that ends the document has been reached.
+            elements.append(_NULL)
     # The names in an array mean nothing, so the elements make one as they are.
     array = _framed(b"".join(elements))
     values: list[Any] = bson.decode(_framed(b"\x04values\0" + array), codec)["values"]
@@ -63,4 +67,5 @@ def raw_column(documents: list[bytes], field: str, codec: CodecOptions[Any]) -> 
 
 
 def _framed(elements: bytes) -> bytes:
+    """Return a document that has these elements: its length, the elements and a zero byte."""
     return struct.pack("<i", len(elements) + 5) + elements + b"\0"

@@ -18,6 +18,7 @@ class _Sealed(NamedTuple):
 
 
 def write_block(block: Any, file: IO[bytes]) -> None:
+    """Append a value to the file. It is encrypted if it may hold decrypted fields."""
     if may_hold_decrypted_values():
         nonce = os.urandom(NONCE_BYTES)
         data = pickle.dumps(block, pickle.HIGHEST_PROTOCOL)
@@ -26,6 +27,7 @@ def write_block(block: Any, file: IO[bytes]) -> None:
 
 
 def read_block(file: IO[bytes]) -> Any:
+    """Read the value that `write_block` wrote at the file's present position."""
     block = pickle.load(file)
     if isinstance(block, _Sealed):
         return pickle.loads(_cipher().decrypt(block.nonce, block.data, None))

@@ -11,6 +11,7 @@ from typing import Any
 import bson
 
 EPOCH = datetime(1970, 1, 1)
+# A number is read as seconds since 1970 if it is below this, and otherwise as milliseconds.
 # As seconds this is the year 5138, and as milliseconds 1973.
 SMALLEST_MILLISECONDS = 1e11
 
@@ -30,7 +31,7 @@ NAMED_MONTH = re.compile(
 
 
 def to_datetime(value: Any) -> datetime:
-    """`value` as a naive UTC datetime cut to milliseconds, which is how MongoDB keeps it.
+    """Return `value` as a naive UTC datetime cut to milliseconds, which is how MongoDB keeps it.
 
     Raises `ValueError` for anything unreadable or ambiguous.
     """
@@ -46,7 +47,7 @@ def utc_now() -> datetime:
 
 
 def to_exact_datetime(value: Any) -> datetime:
-    """Like `to_datetime`, but with microseconds."""
+    """Return `value` as a naive UTC datetime that keeps its microseconds."""
     try:
         moment = value if type(value) is datetime else _read(value)
         if moment.tzinfo is not None:
@@ -60,18 +61,24 @@ def to_exact_datetime(value: Any) -> datetime:
 
 
 def remainder(value: Any) -> float:
-    """What `to_datetime` cuts off a readable time: part of a millisecond, or a `Timestamp`'s count.
+    """Return the part of a time that `to_datetime` cuts off.
 
-    Two times are the same only if their remainders are equal too.
+    That is a fraction of a millisecond, or a `Timestamp`'s count. Two times are the same only if
+    their remainders are equal too.
     """
     if isinstance(value, datetime):
-        return (value.microsecond % 1000 * 1000 + getattr(value, "nanosecond", 0)) / 1e6
+        nanoseconds = value.microsecond % 1000 * 1000 + getattr(value, "nanosecond", 0)  # pandas
+        return nanoseconds / 1e6
     if isinstance(value, str):
-        return float(f"0.{found[1]}") if (found := PAST_MILLISECONDS.search(value)) else 0.0
+        digits = PAST_MILLISECONDS.search(value)
+        return float(f"0.{digits[1]}") if digits else 0.0
     if isinstance(value, bson.Timestamp):
         return float(value.inc)
     if isinstance(value, float):
-        return float(Decimal(str(value)) * (1000 if abs(value) < SMALLEST_MILLISECONDS else 1) % 1)
+        milliseconds = Decimal(str(value))
+        if abs(value) < SMALLEST_MILLISECONDS:
+            milliseconds *= 1000
+        return float(milliseconds % 1)
     if isinstance(value, Mapping):
         return remainder(value.get("string", value.get("$date")))
     return 0.0
@@ -93,28 +100,47 @@ def _read(value: Any) -> datetime:
         if abs(number) < SMALLEST_MILLISECONDS:
             return EPOCH + timedelta(seconds=number)
         return EPOCH + timedelta(milliseconds=number)
-    if isinstance(value, Mapping) and value.get("@class") == "datetime":
-        return _read_text(str(value["string"]))
-    if isinstance(value, Mapping) and not isinstance(inner := value["$date"], bool):
-        if isinstance(inner, str):
-            return _read_text(inner)
-        count = inner["$numberLong"] if isinstance(inner, Mapping) else inner
-        return EPOCH + timedelta(milliseconds=int(count))
+    if isinstance(value, Mapping):
+        return _read_json_object(value)
     raise ValueError
 
 
+def _read_json_object(value: Mapping[str, Any]) -> datetime:
+    """Read a date as monty writes it, or as Extended JSON does."""
+    if value.get("@class") == "datetime":
+        return _read_text(str(value["string"]))
+    inner = value["$date"]
+    if isinstance(inner, bool):
+        raise ValueError
+    if isinstance(inner, str):
+        return _read_text(inner)
+    milliseconds = inner["$numberLong"] if isinstance(inner, Mapping) else inner
+    return EPOCH + timedelta(milliseconds=int(milliseconds))
+
+
+def _looks_like_iso(text: str) -> bool:
+    """Return whether text has the shape of `2024-01-31`, `2024-01-31T…` or `20240131T…`.
+
+    `fromisoformat` takes any character before the time, and would read a long number as a date.
+    """
+    if text[4:5] == "-":
+        return text[10:11] in ("", "T", " ")
+    return text[8:9] == "T"
+
+
 def _read_text(text: str) -> datetime:
-    # `fromisoformat` takes any character before the time, and would read a long number as a date.
-    if text[10:11] in "T " if text[4:5] == "-" else text[8:9] == "T":
+    if _looks_like_iso(text):
         try:
             return datetime.fromisoformat(text)
         except ValueError:
             pass
-    if not (found := YEAR_FIRST.fullmatch(text)):
+    found = YEAR_FIRST.fullmatch(text)
+    if not found:
         return _read_named_month(text)
     *parts, fraction, sign, hours, minutes = found.groups("0")
     year, month, day, hour, minute, second = map(int, parts)
-    moment = datetime(year, month, day, hour, minute, second, int(fraction[:6].ljust(6, "0")))
+    microsecond = int(fraction[:6].ljust(6, "0"))
+    moment = datetime(year, month, day, hour, minute, second, microsecond)
     if int(hours) > 23 or int(minutes) > 59:
         raise ValueError
     offset = timedelta(hours=int(hours), minutes=int(minutes))
@@ -122,7 +148,7 @@ def _read_text(text: str) -> datetime:
 
 
 def _read_named_month(text: str) -> datetime:
-    """Such as `3 Jan 2024 10:00`, where the order of day and month is not in doubt."""
+    """Read text such as `3 Jan 2024 10:00`, where the order of day and month is clear."""
     if not NAMED_MONTH.fullmatch(text):
         raise ValueError
     from dateutil.parser import parse

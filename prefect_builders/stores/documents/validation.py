@@ -1,6 +1,6 @@
 """Checking a document against a store's validator."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
@@ -14,6 +14,7 @@ class Invalid(InvalidDocument):
 
 
 def check_validator(validator: Any) -> None:
+    """Refuse an object that cannot serve as a store's validator."""
     is_model = isinstance(validator, type) and hasattr(validator, "model_validate")
     if not (validator is None or is_model or hasattr(validator, "is_valid")):
         raise StoreConfigurationError(
@@ -71,5 +72,11 @@ def _validate_with_model(model: Any, doc: Document, added: set[str]) -> None:
     try:
         model.model_validate(doc)
     except ValidationError as error:
-        problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        problems = "; ".join(_described(each) for each in error.errors())
         raise Invalid(f"it is not a valid {model.__name__}: {problems}") from None
+
+
+def _described(problem: Mapping[str, Any]) -> str:
+    """Return one of pydantic's errors as the field's path and the message."""
+    path = ".".join(map(str, problem["loc"]))
+    return f"{path}: {problem['msg']}"

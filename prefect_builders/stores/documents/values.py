@@ -1,5 +1,6 @@
-"""MongoDB's order of values, dotted paths, and combining criteria."""
+"""MongoDB's order and equality of values, and combining criteria."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence, Set
 from datetime import datetime
@@ -17,14 +18,31 @@ from prefect_builders.stores.documents.python_types import simplify
 Document = dict[str, Any]
 
 # MongoDB's ranks for its types. They are also part of the SQLite file format.
-MIN_KEY, NULL, NUMBER, TEXT, OBJECT, ARRAY, BINARY, OBJECT_ID = -1, 5, 10, 15, 20, 25, 30, 35
-BOOLEAN, DATE, TIMESTAMP, REGEX, CODE, MAX_KEY = 40, 45, 47, 50, 60, 127
-_OWN_KEYS = {int, str}
+MIN_KEY = -1
+NULL = 5
+NUMBER = 10
+TEXT = 15
+OBJECT = 20
+ARRAY = 25
+BINARY = 30
+OBJECT_ID = 35
+BOOLEAN = 40
+DATE = 45
+TIMESTAMP = 47
+REGEX = 50
+CODE = 60
+MAX_KEY = 127
+
+_OWN_KEYS = {int, str}  # Values of these types are their own `equality_key`.
 NAN = (NUMBER,)  # A shorter tuple sorts first, as NaN does among numbers.
 
 
 def order_key(value: Any) -> Any:
-    """A hashable key that compares as MongoDB compares whole values under simple collation."""
+    """Return a hashable key that compares as MongoDB compares values under simple collation.
+
+    The key is a tuple that starts with the rank of the value's type. The commonest types are tried
+    first, because this runs for every key.
+    """
     kind = type(value)
     if kind is int:
         return (NUMBER, value)
@@ -37,8 +55,11 @@ def order_key(value: Any) -> Any:
     if kind is bool:
         return (BOOLEAN, value)
     if kind is float:
-        return (NUMBER, int(value) if value.is_integer() else value) if value == value else NAN
+        if math.isnan(value):
+            return NAN
+        return (NUMBER, int(value) if value.is_integer() else value)
     if kind is dict:
+        # MongoDB compares each field by its type's rank, then by its name, then by its value.
         keys = zip(value, map(order_key, value.values()), strict=True)
         return (OBJECT, tuple((key[0], name, key) for name, key in keys))
     if kind is list:
@@ -49,15 +70,18 @@ def order_key(value: Any) -> Any:
 
 
 def equality_key(value: Any) -> Any:
-    """A hashable key that is equal for the values that MongoDB holds equal."""
+    """Return a hashable key that is equal for the values that MongoDB holds equal."""
     if type(value) in _OWN_KEYS:
         return value
     key = order_key(value)
-    return key[1] if key[0] in (NUMBER, TEXT) and key != NAN else key
+    if key != NAN and key[0] in (NUMBER, TEXT):
+        _, plain_value = key
+        return plain_value
+    return key
 
 
 def equality_keys(values: Sequence[Any]) -> Sequence[Any]:
-    """The `equality_key` of each. For the usual keys that takes no loop."""
+    """Return the `equality_key` of each value. For the usual keys that takes no loop."""
     return values if _OWN_KEYS.issuperset(map(type, values)) else list(map(equality_key, values))
 
 
@@ -74,7 +98,7 @@ def _rare_order_key(value: Any) -> Any:
             whole = number == number.to_integral_value() and abs(number) < 2**63
             return (NUMBER, int(number) if whole else number)
         case UUID():
-            return (BINARY, 16, 4, value.bytes)
+            return (BINARY, len(value.bytes), bson.binary.UUID_SUBTYPE, value.bytes)
         case bytes():
             return (BINARY, len(value), getattr(value, "subtype", 0), bytes(value))
         case bson.DatetimeMS():
@@ -92,7 +116,8 @@ def _rare_order_key(value: Any) -> Any:
             return (MIN_KEY,)
         case bson.MaxKey():
             return (MAX_KEY,)
-    if (simpler := simplify(value)) is not value:
+    simpler = simplify(value)
+    if simpler is not value:
         return order_key(simpler)
     if isinstance(value, Set):
         return (ARRAY, tuple(sorted(map(order_key, value))))
@@ -104,7 +129,7 @@ def _rare_order_key(value: Any) -> Any:
 
 
 def both(*criteria: Mapping[str, Any] | None) -> Document:
-    """Criteria for the documents that match all of `criteria`."""
+    """Return criteria for the documents that match all of `criteria`."""
     merged: Document = {}
     clashing: list[Document] = []
     for one in filter(None, criteria):
@@ -117,10 +142,11 @@ def both(*criteria: Mapping[str, Any] | None) -> Document:
 
 
 def among(field: str, values: list[Any]) -> Document:
-    """Criteria for `field` equal to one of `values`, none of which is read as an operator."""
+    """Return criteria for `field` equal to one of `values`, none of them read as an operator."""
     if _OWN_KEYS.issuperset(map(type, values)):
         return {field: {"$in": list(values)}}
-    plain, special = [], []
+    plain = []
+    special = []
     for value in values:
         if not _reads_as_operator(value):
             plain.append(value)

@@ -14,7 +14,8 @@ from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.conversion import Codec
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
-from prefect_builders.stores.documents.values import Document, get_path, order_key
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document, order_key
 
 PAGE = 5_000
 

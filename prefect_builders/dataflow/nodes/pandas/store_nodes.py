@@ -21,7 +21,8 @@ from prefect_builders.engine.checks import hold_back
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store, as_store
-from prefect_builders.stores.documents.values import MISSING, Document, get_path, order_key
+from prefect_builders.stores.documents.paths import MISSING, get_path
+from prefect_builders.stores.documents.values import Document, order_key
 
 
 class StoreReader(InputNode):
