@@ -20,7 +20,7 @@ from prefect_builders.stores.mongo.connection import Connection
 def as_seeks(
     criteria: Document, collection: Collection[Document], connection: Connection
 ) -> Iterator[Document]:
-    """Queries that between them match what `criteria` do. As a rule, that is `criteria` alone."""
+    """Yield queries that together match the same as `criteria`. Usually there is just one."""
     split = _without_id_list(criteria)
     if split is None or not connection.is_clustered(collection):
         yield criteria
@@ -29,7 +29,7 @@ def as_seeks(
 
 
 def _without_id_list(criteria: Document) -> tuple[list[Any], Document] | None:
-    """The `_id`s that the criteria list, and their other conditions. None if they list none."""
+    """Split the criteria into a list of `_id`s and the other conditions, if they list any."""
     clauses = [{name: value} for name, value in criteria.items() if name != "$and"]
     clauses += criteria.get("$and", [])
     lists = [clause for clause in clauses if _is_id_list(clause)]

@@ -13,6 +13,7 @@ from pymongo.errors import PyMongoError
 
 from prefect_builders.stores.documents.decrypted import note_decrypting_connection
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo import replies
 from prefect_builders.stores.mongo.current import FROM_PRIMARY, CurrentCollection
 from prefect_builders.stores.mongo.errors import unless_refused
 
@@ -22,7 +23,7 @@ Client = pymongo.MongoClient[Document]
 
 
 class Connection:
-    """Keeps the sessions of open cursors alive, and calls `release` when closed or dropped.
+    """A client that keeps its cursors' sessions alive, and calls `release` when closed or dropped.
 
     The server drops an idle cursor after 10 minutes, unless it belongs to a session, and an idle
     session after 30. `noCursorTimeout` does not prevent the latter, and Atlas may refuse it.
@@ -36,11 +37,9 @@ class Connection:
         self.clear_fields: set[tuple[str, str]] = set()
         """The collections and paths that were found to hold no ciphertext."""
         self._clustered: dict[str, bool] = {}
-        hello: Document = {}
-        with unless_refused():
-            hello = client.admin.command("hello")
+        hello = replies.hello(client.admin)
         self._write_concern = _write_concern(client, hello)
-        self.is_router = hello.get("msg") == "isdbgrid"
+        self.is_router = replies.is_router(hello)
         self.replicates = self.is_router or "setName" in hello
         self._sessions: dict[int, Any] = {}
         closed = threading.Event()
@@ -56,7 +55,7 @@ class Connection:
         return self._current(self.client.get_database(database, **options)[name])
 
     def adopt(self, collection: Collection[Document]) -> Collection[Document]:
-        """A collection of the user's own, with its codec and any write concern that it has."""
+        """Take over a collection of the user's, with its codec and any write concern of its own."""
         concern = collection.write_concern
         kept = concern if concern.document and concern.acknowledged else self._write_concern
         return self._current(collection.with_options(write_concern=kept, **FROM_PRIMARY))
@@ -65,7 +64,10 @@ class Connection:
         return CurrentCollection(collection) if self.is_router else collection
 
     def is_clustered(self, collection: Collection[Document]) -> bool:
-        """Whether it is clustered, with exact `_id`s. An outdated answer costs only time."""
+        """Return whether a collection is clustered, with exact `_id`s.
+
+        The answer is remembered, because an outdated one costs only time.
+        """
         name = collection.full_name
         if name not in self._clustered:
             indexes = []
@@ -78,6 +80,7 @@ class Connection:
 
     @contextmanager
     def session(self) -> Iterator[ClientSession]:
+        """Give a session that is kept alive for as long as the block lasts."""
         with self.client.start_session(causal_consistency=False) as session:
             self._sessions[id(session)] = session.session_id
             try:
@@ -87,15 +90,16 @@ class Connection:
 
 
 def _write_concern(client: Client, hello: Document) -> pymongo.WriteConcern:
-    """One that waits for the journal, so that a crash loses no work that was reported as done."""
+    """Return a write concern that waits for the journal, so that a crash loses no finished work."""
     chosen = client.write_concern
     if chosen.document and chosen.acknowledged:
         return chosen
     # A server's default does so if it is "majority". A lone server's is not, nor is that of a set
     # whose majority needs all the members that hold data.
-    members, arbiters = len(hello.get("hosts", ())), len(hello.get("arbiters", ()))
+    members = len(hello.get("hosts", ()))
+    arbiters = len(hello.get("arbiters", ()))
     by_majority = not arbiters or members > (members + arbiters) // 2 + 1
-    if hello.get("msg") == "isdbgrid" or (members and by_majority):
+    if replies.is_router(hello) or (members and by_majority):
         return pymongo.WriteConcern()
     return pymongo.WriteConcern(j=True)
 

@@ -1,4 +1,4 @@
-"""How a `MongoStore` comes by its connection, and what it takes along in a pickle."""
+"""The opening of a `MongoStore`'s connection, and the login that its pickles carry."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Settings(Protocol):
 
 
 class Connector:
-    """Opens a connection on first use, and again after `close`. A store's siblings share it.
+    """A connector opens a connection on first use, and again after `close`. Siblings share one.
 
     Parameters
     ----------
@@ -61,7 +61,7 @@ class Connector:
         """Prove that the server answers and accepts the login, even if it did before."""
         with self._lock:
             if self._connection:
-                self._prove(self._connection.client, settings)
+                self._check_access(self._connection.client, settings)
             else:
                 self.connection(settings)
 
@@ -88,6 +88,7 @@ class Connector:
         )
 
     def _open(self, settings: Settings) -> Connection:
+        release = ExitStack()
         with ExitStack() as cleanup:
             if self.given is not None:
                 client = self.given.database.client
@@ -100,13 +101,14 @@ class Connector:
                     login = replace(login, host=host, port=port)
                 client = login.client(settings.name, self.database_name(settings))
                 cleanup.callback(client.close)
-            self._prove(client, settings)
+            self._check_access(client, settings)
             with translated(settings.name):
-                connection = Connection(client, (release := ExitStack()).close)
+                connection = Connection(client, release.close)
+            # From here on, the connection closes the client and the tunnel.
             release.enter_context(cleanup.pop_all())
             return connection
 
-    def _prove(self, client: Client, settings: Settings) -> None:
+    def _check_access(self, client: Client, settings: Settings) -> None:
         def ask(seconds: float | None) -> None:
             with translated(settings.name), pymongo.timeout(seconds):
                 # Unlike `ping`, this needs a login where the server has them, yet no privilege.
@@ -162,7 +164,7 @@ class UsersCollection:
 
 
 class LeftBehind:
-    """What is left of a user's collection in another process."""
+    """The stand-in for a user's collection in another process. Using it raises an error."""
 
     def __init__(self, name: str) -> None:
         self.full_name = name
@@ -181,7 +183,7 @@ def servers_of(client: Any) -> str:
 
 
 def anonymous(client: Client) -> bool:
-    """Whether the server says that this client has not logged in."""
+    """Return whether the server says that this client has not logged in."""
     try:
         with pymongo.timeout(CONNECT_SECONDS):
             return not client.admin.command("connectionStatus")["authInfo"]["authenticatedUsers"]

@@ -84,6 +84,7 @@ class CurrentCollection(Collection[Document]):
         return copy if read_preference or read_concern else CurrentCollection(copy)
 
     def _for_one_read(self, arguments: Document) -> Collection[Document]:
+        """Return the collection with the read concern that the next read needs."""
         session = arguments.get("session")
         has_own_time = session and (session.options.snapshot or session.in_transaction)
         if has_own_time or not self._routed:
@@ -116,7 +117,7 @@ class CurrentCollection(Collection[Document]):
 
 
 def plain(collection: Collection[Document]) -> Collection[Document]:
-    """The collection with the server's own read concern, for what takes no other."""
+    """Return the collection with the server's own read concern, for commands that take no other."""
     return collection.with_options(**FROM_PRIMARY)
 
 

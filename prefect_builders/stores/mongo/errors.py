@@ -15,7 +15,12 @@ from prefect_builders.errors import (
 )
 from prefect_builders.stores.secrets import redact
 
-UNAUTHORIZED, LOGIN_FAILED, NO_SHARD_KEY, OUTSIDE_STABLE_API, DUPLICATE_KEY = 13, 18, 61, 323, 11000
+MAX_MESSAGE_LENGTH = 500
+UNAUTHORIZED = 13
+LOGIN_FAILED = 18
+NO_SHARD_KEY = 61
+OUTSIDE_STABLE_API = 323
+DUPLICATE_KEY = 11000
 ATLAS_REFUSAL = 8000
 """Atlas's shared tiers give this one code for a wrong login, a missing privilege and a quota."""
 
@@ -50,20 +55,8 @@ DOCUMENT_CODES = frozenset(
     {2, 9, 14, 22, 28, 52, 53, 54, 55, 56, 57}  # A bad value or field name.
     | {66, 121, DUPLICATE_KEY, 11001, 12582}  # A changed `_id`, a validator or a unique index.
     | {15, 10003, 10334, 17280, 17419, 17420}  # Too large or too deep.
-    | {
-        171,
-        201,
-        13026,
-        13027,
-        13067,
-        13068,
-        16746,
-        16755,
-        16766,
-        16804,
-        17261,
-        17262,
-    }  # No index key.
+    # A value from which an index cannot make its key.
+    | {171, 201, 13026, 13027, 13067, 13068, 16746, 16755, 16766, 16804, 17261, 17262}
 )
 SETUP_CODES = frozenset(
     {UNAUTHORIZED, LOGIN_FAILED, NO_SHARD_KEY, OUTSIDE_STABLE_API, ATLAS_REFUSAL}
@@ -105,21 +98,31 @@ def is_transient(error: Exception) -> bool:
 
 
 def raise_if_transient(error: errors.OperationFailure) -> None:
-    """For a caller that can do without what the server refuses, but must not give up on a fault."""
+    """Raise a passing fault, so that a caller does not take it for a lasting refusal."""
     if is_transient(error):
         raise error
+
+
+def _message(error: Exception, details: object) -> str:
+    """Return the server's own words, without passwords and pymongo's list of its settings."""
+    said = details.get("errmsg") if isinstance(details, dict) else None
+    text, *_ = re.split(r" \(configured timeouts|, Timeout: ", said or str(error))
+    return redact(text)[:MAX_MESSAGE_LENGTH]
 
 
 def _translate(error: Exception, name: str, writing: bool) -> StoreError:
     if isinstance(error, errors.EncryptionError) and isinstance(error.cause, errors.PyMongoError):
         error = error.cause  # The key vault is a collection too, and fails in the same ways.
-    code, details = getattr(error, "code", None), getattr(error, "details", None)
+    code = getattr(error, "code", None)
+    details = getattr(error, "details", None)
     if details and isinstance(error, errors.BulkWriteError):
         faults = [*details["writeErrors"], *details["writeConcernErrors"]]
-        details = min(faults, key=lambda fault: fault["code"] in DOCUMENT_CODES)
-        code, writing = details["code"], True
-    said = details.get("errmsg") if isinstance(details, dict) else None
-    text = redact(re.split(r" \(configured timeouts|, Timeout: ", said or str(error))[0])[:500]
+        # A fault of the server or of the setup matters more than that of one document.
+        general = [fault for fault in faults if fault["code"] not in DOCUMENT_CODES]
+        details = (general or faults)[0]
+        code = details["code"]
+        writing = True
+    text = _message(error, details)
     if "CERTIFICATE_VERIFY_FAILED" in text:
         return StoreConfigurationError(f"{name}: MongoDB's certificate is not trusted: {text}")
     if isinstance(error, errors.ConnectionFailure):
@@ -147,7 +150,7 @@ def _translate(error: Exception, name: str, writing: bool) -> StoreError:
 
 @contextmanager
 def unless_refused() -> Iterator[None]:
-    """Leave the block if the server will not do it, but not if it only cannot at the moment."""
+    """Leave the block quietly if the server refuses for good. A passing fault is still raised."""
     try:
         yield
     except errors.OperationFailure as error:

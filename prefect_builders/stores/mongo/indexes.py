@@ -33,7 +33,8 @@ class Indexes:
     """A collection's indexes as they are now. A view, or a login that may not look, has none."""
 
     def __init__(self, collection: Collection[Document], connection: Connection) -> None:
-        self.collection, self.connection = collection, connection
+        self.collection = collection
+        self.connection = connection
         self.all = self._list()
         self.refusal = ""
         """What the server said when it last refused to create an index."""
@@ -80,16 +81,20 @@ class Indexes:
         )
 
     def complete(self, fields: Sequence[str]) -> list[Any]:
-        """Those of `starting_with` that list every document."""
-        found = self.starting_with(fields)
-        return [i for i in found if not (i.get("sparse") or "partialFilterExpression" in i)]
+        """Return the indexes that start with `fields` and list every document."""
+        return [
+            index
+            for index in self.starting_with(fields)
+            if not index.get("sparse") and "partialFilterExpression" not in index
+        ]
 
     def ordering(self, by: str, paths: Sequence[str]) -> str | None:
-        """The name of an index in order of whole values of `by`; if possible, one with `paths`."""
+        """Name an index in the order of whole values of `by`, if possible one with `paths`."""
         candidates = self.complete([by])
         if not candidates:
             return None
-        best = min(candidates, key=lambda i: (not set(paths) <= set(i["key"]), len(i["key"])))
+        covering = [index for index in candidates if set(paths) <= set(index["key"])]
+        best = min(covering or candidates, key=lambda index: len(index["key"]))
         # An index has an entry for each item of a list, and only a query plan tells if it met one.
         scans = [stage for stage in self.plan(hint=best["name"]) if "isMultiKey" in stage]
         lists = (scan.get("multiKeyPaths", {}).get(by, scan["isMultiKey"]) for scan in scans)
@@ -137,6 +142,7 @@ class Indexes:
         return self.create_exact([field], unique=True, sparse=True)
 
     def _create_unasked(self, fields: Sequence[str], **options: Any) -> bool:
+        """Try to add an index in a form that will not conflict with one of the application's."""
         if any(field.startswith(OUR_FIELDS) for field in fields):
             return self._create(fields, **options)
         if not options.get("unique"):  # A unique index stands apart by being sparse.

@@ -36,7 +36,8 @@ class Login:
     @classmethod
     def resolve(cls, given: Document, credentials: Any = None) -> Self:
         """Read the references among `given`. What `credentials` holds takes their place."""
-        settings, block = reveal(given), reveal(credentials or {})
+        settings = reveal(given)
+        block = reveal(credentials or {})
         remember(settings)
         if not isinstance(block, Mapping) or not set(block) <= {f.name for f in fields(cls)}:
             raise StoreConfigurationError(
@@ -44,7 +45,8 @@ class Login:
                 " Give a lone secret as password= or uri=."
             )
         for name in ("password", "uri"):
-            if isinstance(whole := settings[name], Mapping):  # A block with a whole login.
+            whole = settings[name]
+            if isinstance(whole, Mapping):  # The reference is to a block with a whole login.
                 if not whole.get(name):
                     raise StoreConfigurationError(f"that block has no {name}; use credentials=")
                 settings[name] = whole[name]
@@ -57,17 +59,24 @@ class Login:
     @property
     def _address(self) -> str | None:
         """The URI, which pymongo also takes in place of a host."""
-        return self.uri or (self.host if "://" in self.host else None)
+        if self.uri:
+            return self.uri
+        return self.host if "://" in self.host else None
 
     @property
     def database(self) -> str | None:
         """The database that the URI names."""
-        return unquote(_split(self._address)[1]) or None if self._address else None
+        if not self._address:
+            return None
+        _, database = _split(self._address)
+        return unquote(database) or None
 
     @property
     def servers(self) -> str:
         """The servers, spelled the same however they were given."""
-        hosts = _split(self._address)[0] if self._address else self.host
+        hosts = self.host
+        if self._address:
+            hosts, _ = _split(self._address)
         return spell_servers(hosts.split(",") if isinstance(hosts, str) else hosts, self.port)
 
     @property
@@ -98,18 +107,7 @@ class Login:
                 f"{name}: the store was saved without its password. "
                 "Give it as an EnvSecret or a BlockSecret, which a saved store keeps."
             )
-        options = {name: value for name, value in CLIENT_DEFAULTS.items() if not self.sets(name)}
-        if self.username:
-            options["username"] = self.username
-        if self.password:
-            options["password"] = self.password
-        if self.auth_source or self._logs_in_to_own_database:
-            options["authSource"] = self.auth_source or database
-        chosen = {name.lower() for name in self.mongoclient_kwargs}
-        arguments: Document = {
-            name: options[name] for name in options if name.lower() not in chosen
-        }
-        arguments |= self.mongoclient_kwargs
+        arguments = self._client_arguments(database)
         try:
             self._check_uri_options()
             return self._start(name, arguments)
@@ -125,6 +123,19 @@ class Login:
             problem = "the password in the URI must be percent-encoded"  # pymongo quotes pieces.
         with without_context():
             raise StoreConfigurationError(f"{name}: bad MongoDB address or option: {problem}")
+
+    def _client_arguments(self, database: str) -> Document:
+        """Return our defaults and the login, overridden by `mongoclient_kwargs` in any case."""
+        options = {name: value for name, value in CLIENT_DEFAULTS.items() if not self.sets(name)}
+        if self.username:
+            options["username"] = self.username
+        if self.password:
+            options["password"] = self.password
+        if self.auth_source or self._logs_in_to_own_database:
+            options["authSource"] = self.auth_source or database
+        overridden = {name.lower() for name in self.mongoclient_kwargs}
+        kept = {name: value for name, value in options.items() if name.lower() not in overridden}
+        return kept | self.mongoclient_kwargs
 
     def _check_uri_options(self) -> None:
         """Refuse a mistyped option, such as `tsl=true`. A client would warn, and go on without."""
@@ -151,22 +162,29 @@ def _is_dns_outage(cause: BaseException | None) -> bool:
 
 
 def _split(uri: str) -> tuple[str, str]:
-    """A URI's hosts and its database, found without the DNS lookups of pymongo's parser."""
-    rest = conceal(uri).partition("://")[2].partition("?")[0].rpartition("@")[2]
-    hosts, _, database = rest.partition("/")
+    """Return a URI's hosts and its database, without the DNS lookups of pymongo's parser."""
+    _, _, address = conceal(uri).partition("://")
+    without_options, _, _ = address.partition("?")
+    _, _, without_login = without_options.rpartition("@")
+    hosts, _, database = without_login.partition("/")
     return hosts, database
 
 
 def spell_servers(hosts: Iterable[str], default_port: int = 27017) -> str:
+    """Return the servers as sorted `host:port` pairs, with one name for this machine."""
     spelled = set()
     for address in hosts:
-        found = re.fullmatch(r"(.+):(\d+)", address.strip().lower())
-        host, port = found.groups() if found else (address.strip().lower(), default_port)
-        spelled.add(f"{'localhost' if host in LOOPBACK else host}:{port}")
+        host = address.strip().lower()
+        port = str(default_port)
+        if with_port := re.fullmatch(r"(.+):(\d+)", host):
+            host, port = with_port.groups()
+        if host in LOOPBACK:
+            host = "localhost"
+        spelled.add(f"{host}:{port}")
     return ",".join(sorted(spelled))
 
 
 def are_on_this_machine(servers: str) -> bool:
-    """For what `spell_servers` gave."""
+    """Return whether all the servers, as `spell_servers` gave them, are local."""
     hosts = [server.rpartition(":")[0] for server in servers.split(",")]
     return all(host == "localhost" or host.endswith(".sock") for host in hosts)

@@ -6,16 +6,17 @@ from bson.raw_bson import RawBSONDocument
 
 
 class Raw(RawBSONDocument):
-    """One is made for every document read or written, so it puts off the checks of its base."""
+    """A raw document that is cheap to make, because it sets up its base class only when needed."""
 
     __slots__ = ("_options", "raw")
     raw: Any
 
     def __init__(self, data: bytes | memoryview, options: Any = None) -> None:
-        self.raw, self._options = data, options
+        self.raw = data
+        self._options = options
 
     def __getattr__(self, name: str) -> Any:
-        """The base class misses its attributes, as when pymongo opens a server's reply."""
+        """Set up the base class at its first use, as when pymongo opens a server's reply."""
         super().__init__(self.raw, self._options)
         return object.__getattribute__(self, name)
 

@@ -20,7 +20,7 @@ from pymongo.collection import Collection
 
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
-from prefect_builders.pages import by_size
+from prefect_builders.pages import by_size, grouper
 from prefect_builders.stores.documents import raw_fields
 from prefect_builders.stores.documents.arguments import as_criteria
 from prefect_builders.stores.documents.conversion import CODEC
@@ -46,7 +46,9 @@ class Reader:
     def __init__(
         self, collection: Collection[Document], connection: Connection, name: str, key: str
     ) -> None:
-        self.connection, self.name, self.key = connection, name, key
+        self.connection = connection
+        self.name = name
+        self.key = key
         self.codec = collection.codec_options
         handler = self.codec.unicode_decode_error_handler
         # A scan passes over bad text. The document is refused when it is fetched.
@@ -62,7 +64,7 @@ class Reader:
     def pages(
         self, by: str, paths: list[str], criteria: Document, few: bool
     ) -> Iterator[list[Document]]:
-        """`paths` of the matching documents, in the order of whole and exact values of `by`."""
+        """Yield `paths` of the matching documents, in order of the exact, whole value of `by`."""
         projection = dict.fromkeys(paths, 1)
         if not any(path.split(".")[0] == "_id" for path in paths):
             projection["_id"] = 0
@@ -75,9 +77,11 @@ class Reader:
     def _in_order(
         self, by: str, projection: Document, criteria: Document, session: ClientSession, few: bool
     ) -> Iterator[list[Document]]:
+        """Have the server sort the documents if it can, and otherwise sort them here on disk."""
         first = None
-        paths = list(filter(projection.get, projection))
-        if options := None if few else self._server_sort(by, paths, criteria):
+        paths = [path for path, shown in projection.items() if shown]
+        options = None if few else self._server_sort(by, paths, criteria)
+        if options:
             pages = self._find(criteria, projection, session, **options)
             with unless_refused():  # Such as a large sort on a server that may not use its disk.
                 first = next(pages, [])
@@ -87,7 +91,7 @@ class Reader:
             docs = sort_on_disk(
                 chain.from_iterable(found), lambda doc: order_key(get_path(doc, by))
             )
-            yield from iter(lambda: list(islice(docs, limits.SCAN_BATCH)), [])
+            yield from grouper(docs, limits.SCAN_BATCH)
         elif first:
             yield first
             yield from pages
@@ -101,7 +105,7 @@ class Reader:
     ) -> Iterator[list[Document]]:
         options |= {
             "batch_size": limits.SCAN_BATCH,
-            "cursor_type": self._kind(True),
+            "cursor_type": self._cursor_type(ahead=True),
             "session": session,
         }
         # Not raw batches: pymongo takes longer to cut those up than to decode small rows.
@@ -109,8 +113,8 @@ class Reader:
             while page := cursor.to_list(limits.SCAN_BATCH):
                 yield page
 
-    def _kind(self, ahead: bool) -> int:
-        """`ahead`, the server prepares a batch while the last is decoded.
+    def _cursor_type(self, ahead: bool) -> int:
+        """Choose a cursor. With `ahead`, the server prepares a batch while the last is decoded.
 
         Older routers refuse that, and so does a client that decrypts.
         """
@@ -118,7 +122,7 @@ class Reader:
         return CursorType.EXHAUST if sends_ahead else CursorType.NON_TAILABLE
 
     def index_columns(self, fields: list[str]) -> Iterator[list[list[Any]]]:
-        """The entries of an index on just these fields, in columns. Nothing, if that cannot be.
+        """Yield the entries of an index on just these fields as columns, if the server can.
 
         It takes half the time of `pages`, which counts on a standalone server, where every run
         scans. Hosted imitations of MongoDB and the strict Stable API have no `returnKey`.
@@ -131,10 +135,12 @@ class Reader:
         if not options or named.get(options["hint"]) != fields:
             return
         with self.connection.session() as session:
-            pages, first = self._find({}, None, session, return_key=True, **options), []
+            pages = self._find({}, None, session, return_key=True, **options)
+            first = []
             with unless_refused():
                 first = list(islice(pages, 1))
             for page in chain(first, pages):
+                # Slicing one flat list is quicker than a loop over the rows for each field.
                 values = list(chain.from_iterable(map(dict.values, page)))
                 columns = [values[at :: len(fields)] for at in range(len(fields))]
                 if fields[0] == self.key:
@@ -147,9 +153,10 @@ class Reader:
         """`Store.encoded_by_key`. It yields nothing unless an index gives the order."""
         if self.connection.decrypts or "." in self.key or not self.indexes.ordering(self.key, []):
             return
-        if not (options := self._server_sort(self.key, [], criteria)):
+        options = self._server_sort(self.key, [], criteria)
+        if not options:
             return
-        options |= {"batch_size": limits.FETCH_BATCH, "cursor_type": self._kind(True)}
+        options |= {"batch_size": limits.FETCH_BATCH, "cursor_type": self._cursor_type(ahead=True)}
         projection = paths and dict.fromkeys(paths, 1)
         with (
             self.connection.session() as session,
@@ -161,14 +168,16 @@ class Reader:
             first = []
             with unless_refused():
                 first = list(islice(batches, 1))
-            for batch in chain(first, batches) if first else ():
+            if not first:
+                return
+            for batch in chain(first, batches):
                 documents = raw_fields.split(batch)
                 keys = raw_fields.raw_column(documents, self.key, self.collection.codec_options)
                 self._check_keys(keys)
                 yield keys, documents
 
     def _server_sort(self, by: str, paths: list[str], criteria: Document) -> Document | None:
-        """The options of a `find` in our order, or None if the server's order would differ."""
+        """Return the options of a `find` in our order, or None if the server's would differ."""
         if self.codec.uuid_representation != UuidRepresentation.STANDARD:
             return None  # The server would sort UUIDs by the bytes as they are stored.
         collation = self.indexes.exact
@@ -182,7 +191,7 @@ class Reader:
         return {"sort": [(by, 1)], "hint": None if criteria else index, "collation": collation}
 
     def _check_keys(self, keys: list[Any]) -> None:
-        """A key whose bad bytes were replaced finds nothing, as if its document were deleted."""
+        """Refuse a key whose bad bytes were replaced, or its document would seem to be deleted."""
         for key in [key for key in keys if type(key) is str and "\ufffd" in key]:
             if self.collection.find_one({self.key: key}, [self.key]) is None:
                 raise InvalidDocument(
@@ -193,7 +202,7 @@ class Reader:
     def with_bson(
         self, criteria: Document, paths: list[str] | None, ahead: bool = False
     ) -> Iterator[Page]:
-        """The matching documents, and then `Unreadable` if any was."""
+        """Yield the matching documents. Afterwards, raise `Unreadable` if any was not decodable."""
         unreadable: list[tuple[Document, str]] = []
         for batch in self.encoded(criteria, paths, ahead):
             for encoded in by_size(batch, limits.DECODED_PAGE_BYTES):
@@ -224,18 +233,24 @@ class Reader:
         self, criteria: Document, paths: list[str] | None, ahead: bool
     ) -> Iterator[list[bytes]]:
         raw: Any = self.collection.with_options(codec_options=self._raw_codec)
-        projection, taken = paths and dict.fromkeys(paths, 1), 0
-        options = {"batch_size": limits.FETCH_BATCH, "cursor_type": self._kind(ahead)}
+        projection = paths and dict.fromkeys(paths, 1)
+        taken = 0
+        options = {"batch_size": limits.FETCH_BATCH, "cursor_type": self._cursor_type(ahead)}
         with (
             self.connection.session() as session,
             raw.find(criteria, projection, session=session, **options) as cursor,
         ):
             for first in cursor:
-                waiting, taken = cursor.retrieved - taken - 1, cursor.retrieved
-                batch = [first, *(cursor.to_list(waiting) if waiting else ())]
+                # Take the rest of the reply that has arrived, without asking for another.
+                waiting = cursor.retrieved - taken - 1
+                taken = cursor.retrieved
+                batch = [first]
+                if waiting:
+                    batch += cursor.to_list(waiting)
                 yield list(map(bytes, map(attrgetter("raw"), batch)))
 
     def _describe(self, data: bytes, error: InvalidBSON) -> tuple[Document, str]:
+        """Return as much of an undecodable document as can be read, and a message about it."""
         try:
             doc = bson.decode(data, self.collection.codec_options)
         except InvalidBSON:
@@ -246,6 +261,7 @@ class Reader:
         return doc, f"{which} cannot be decoded: {error}"
 
     def may_hold(self, field: str) -> bool:
+        """Return whether the field has an index, or is in the first or the last document."""
         top = field.split(".")[0]
         if any(field in index["key"] for index in self.indexes.all):
             return True

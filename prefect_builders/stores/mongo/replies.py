@@ -8,9 +8,11 @@ import re
 from typing import Any, NamedTuple, TypeVar
 
 from bson import Timestamp
+from pymongo.database import Database
 
 from prefect_builders.stores.documents.paths import MISSING, get_path
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo.errors import unless_refused
 
 T = TypeVar("T")
 # A resume token is hexadecimal text. It begins with the type byte of a timestamp, and its value.
@@ -25,12 +27,24 @@ class UnknownReply(Exception):
 
 
 class LastWrite(NamedTuple):
-    """What a member of a replica set says of its history in reply to `hello`."""
+    """The latest write of a replica set's member, as its reply to `hello` gives it."""
 
     time: Timestamp
     majority_time: Timestamp
     term: int
     process: Any
+
+
+def hello(database: Database[Document]) -> Document:
+    """Return the server's reply to `hello`. It is empty if the server lacks that command."""
+    with unless_refused():
+        return database.command("hello")
+    return {}
+
+
+def is_router(hello: Document) -> bool:
+    """Return whether the reply to `hello` came from mongos."""
+    return bool(hello.get("msg") == "isdbgrid")
 
 
 def last_write(hello: Document) -> LastWrite:
@@ -44,7 +58,7 @@ def last_write(hello: Document) -> LastWrite:
 
 
 def time_of_token(token: Any) -> Timestamp:
-    """The cluster time up to which a change stream has reported everything."""
+    """Return the cluster time up to which a change stream has reported everything."""
     start = TOKEN_START.match(_field(token or {}, "_data", str, "resume token"))
     if start is None:
         raise UnknownReply("resume token")

@@ -8,18 +8,21 @@ from prefect_builders.stores.documents.values import Document
 
 
 def read_db_file(filename: str | Path) -> Document:
+    """Return the store's arguments from a file of maggma's or of pymatgen-db's."""
     settings = _read(filename)
     if "collection" in settings:
         settings["collection_name"] = settings.pop("collection")
     settings.pop("aliases", None)  # pymatgen-db's query shortcuts, not an argument.
     for role in ("admin", "readonly"):  # pymatgen-db's logins; the first one present is used.
-        user, password = settings.pop(f"{role}_user", ""), settings.pop(f"{role}_password", "")
+        user = settings.pop(f"{role}_user", "")
+        password = settings.pop(f"{role}_password", "")
         if user and not settings.get("username"):
             settings |= {"username": user, "password": password}
     return settings
 
 
 def read_launchpad_file(lp_file: str | Path) -> Document:
+    """Return the store's arguments from a FireWorks launchpad file."""
     pad = _read(lp_file)
     names = {"name": "database", "authsource": "auth_source"}
     names |= {name: name for name in ("username", "password", "mongoclient_kwargs")}

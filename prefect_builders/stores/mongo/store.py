@@ -1,56 +1,38 @@
-"""`MongoStore`: a collection on a MongoDB server."""
+"""`MongoStore` as its users see it: its arguments, and the queries that maggma's stores have."""
 
 from __future__ import annotations
 
-import copy
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from itertools import chain
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
-from prefect_builders import limits
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores.bson_store import BSONStore, Row
 from prefect_builders.stores.documents.arguments import (
     Criteria,
     Order,
     Properties,
-    as_criteria,
     as_fields,
     as_order,
     as_projection,
     check_window,
-    projectable,
 )
-from prefect_builders.stores.documents.codec_options import check_round_trip
-from prefect_builders.stores.documents.conversion import Codec
-from prefect_builders.stores.documents.encoding import Encoded, Page
 from prefect_builders.stores.documents.values import Document
-from prefect_builders.stores.feed import Feed, NoFeed
-from prefect_builders.stores.keep_open import is_kept_open
-from prefect_builders.stores.mongo import encryption, moments
-from prefect_builders.stores.mongo.codec import codec_for, with_defaults, without_zone
-from prefect_builders.stores.mongo.connection import Connection
 from prefect_builders.stores.mongo.connector import Connector, login_arguments
-from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, translated, unless_refused
-from prefect_builders.stores.mongo.feed import open_feed
-from prefect_builders.stores.mongo.indexes import Indexes, with_id
-from prefect_builders.stores.mongo.login import Login, are_on_this_machine
-from prefect_builders.stores.mongo.reader import Reader
+from prefect_builders.stores.mongo.engine_store import EngineStore
+from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, translated
+from prefect_builders.stores.mongo.indexes import Indexes
+from prefect_builders.stores.mongo.login import Login
 from prefect_builders.stores.mongo.settings_files import read_db_file, read_launchpad_file
-from prefect_builders.stores.mongo.writer import Writer
 from prefect_builders.stores.secrets import Reference, Secret, remember, reveal
 
 RESULT_TOO_LARGE = (10334, 17217)
 
 
-class MongoStore(BSONStore):
+class MongoStore(EngineStore):
     """A collection on a MongoDB server.
 
     Parameters
@@ -81,9 +63,6 @@ class MongoStore(BSONStore):
         The arguments of `Store`.
     """
 
-    _is_sibling = False  # A sibling uses the connector of the store beside it, and never closes it.
-    _moment: Any = None  # The cluster time at which it reads, if it comes from `as_of`.
-
     def __init__(
         self,
         database: str | None,
@@ -112,12 +91,20 @@ class MongoStore(BSONStore):
             database = Login(reveal(uri), host).database
             if not database:
                 raise StoreConfigurationError("no database. Name one, or put it in the URI.")
-        as_order(default_sort)
-        self.database, self.collection_name = database, collection_name
-        self.uri, self.host, self.port, self.ssh_tunnel = uri, host, port, ssh_tunnel
-        self.username, self.password, self.auth_source = username, password, auth_source
-        self.mongoclient_kwargs, self.credentials = dict(mongoclient_kwargs or {}), credentials
-        self.safe_update, self.default_sort = safe_update, default_sort
+        as_order(default_sort)  # This refuses a malformed order now, and not at the first query.
+        self.database = database
+        self.collection_name = collection_name
+        self.uri = uri
+        self.host = host
+        self.port = port
+        self.ssh_tunnel = ssh_tunnel
+        self.username = username
+        self.password = password
+        self.auth_source = auth_source
+        self.mongoclient_kwargs = dict(mongoclient_kwargs or {})
+        self.credentials = credentials
+        self.safe_update = safe_update
+        self.default_sort = default_sort
         self._connector = Connector()
         super().__init__(**kwargs)
 
@@ -156,97 +143,6 @@ class MongoStore(BSONStore):
         if self._connector.given is not None:  # Else the spec would name a server on localhost.
             spec["host"] = self._connector.servers(self).split(",")
         return spec
-
-    @property
-    def name(self) -> str:
-        login = self._connector.login
-        database = self.database or (login and login.database)
-        return f"{database}.{self.collection_name}" if database else self.collection_name
-
-    @property
-    def identity(self) -> str:
-        servers, database = self._connector.servers(self), self._connector.database_name(self)
-        return f"mongodb://{servers}/{database}/{self.collection_name}"
-
-    @property
-    def shared(self) -> bool:
-        return self._connector.given is None and not self.ssh_tunnel
-
-    @property
-    def networked(self) -> bool:
-        return self.shared
-
-    @property
-    def has_local_server(self) -> bool:
-        return not self.ssh_tunnel and are_on_this_machine(self._connector.servers(self))
-
-    @cached_property
-    def codec(self) -> Codec:
-        if self._connector.given is None:
-            return codec_for(self._connector.resolved(self), self.name)
-        self._connected()  # It explains a collection that was left behind in another process.
-        return with_defaults(self._connector.given.codec_options)
-
-    @property
-    def decrypts(self) -> bool:
-        given = self._connector.given
-        if isinstance(given, Collection):
-            return given.database.client.options.auto_encryption_opts is not None
-        return self.mongoclient_kwargs.get("auto_encryption_opts") is not None
-
-    def first_encrypted(self, paths: Sequence[str]) -> str | None:
-        with self._using() as collection:
-            return encryption.first_encrypted(collection, self._connected(), paths)
-
-    def connect(self, force_reset: bool = False) -> None:
-        """Connect, and prove that the server answers and accepts the login."""
-        with self._lock:
-            if force_reset:
-                self.close()
-            self._connector.connect(self)
-
-    def close(self) -> None:
-        if not (self._is_sibling or is_kept_open(self)):
-            self._connector.close()
-            vars(self).pop("codec", None)  # The next connection reads the settings again.
-
-    def _connected(self) -> Connection:
-        return self._connector.connection(self)
-
-    @property
-    def _collection(self) -> Collection[Document]:
-        """The pymongo collection."""
-        connection = self._connected()
-        with translated(self.name):
-            if self._connector.given is not None and not self._is_sibling:
-                collection = connection.adopt(self._connector.given)
-            else:
-                database = self._connector.database_name(self)
-                collection = connection.collection(database, self.collection_name)
-            return moments.as_of(collection, self._moment) if self._moment else collection
-
-    def _with_codec(self, codec: Codec) -> Collection[Document]:
-        return self._collection.with_options(codec_options=codec)
-
-    def _criteria(self, criteria: Criteria) -> Document:
-        return as_criteria(criteria, self.codec)
-
-    @contextmanager
-    def _using(self) -> Iterator[Collection[Document]]:
-        """The collection, with errors translated, for values that no user sees."""
-        with translated(self.name):
-            yield self._with_codec(without_zone(self.codec))
-
-    @contextmanager
-    def _reading(self) -> Iterator[Reader]:
-        with translated(self.name):
-            yield Reader(self._with_codec(self.codec), self._connected(), self.name, self.key)
-
-    @contextmanager
-    def _writing(self) -> Iterator[Writer]:
-        with translated(self.name, writing=True):
-            collection = self._with_codec(without_zone(self.codec))
-            yield Writer(collection, self._connected(), self.name, self.key, self.fetch)
 
     def count(self, criteria: Criteria = None, hint: Order = None) -> int:
         """The number of matching documents. `hint` names an index by its fields."""
@@ -306,142 +202,9 @@ class MongoStore(BSONStore):
         database = self._connector.database_name(self)
         sibling = MongoStore(database, f"{self.collection_name}.{suffix}", key=key)
         vars(sibling).update(login_arguments(self), _connector=self._connector, _is_sibling=True)
-        sibling.credentials, sibling.ssh_tunnel = self.credentials, self.ssh_tunnel
+        sibling.credentials = self.credentials
+        sibling.ssh_tunnel = self.ssh_tunnel
         return sibling
-
-    def exists(self) -> bool:
-        with self._using() as collection:
-            names = collection.database.list_collection_names(
-                filter={"name": collection.name}, authorizedCollections=True
-            )
-        return bool(names)
-
-    def scan(
-        self, by: str, fields: Sequence[str], criteria: Criteria = None, *, few: bool = False
-    ) -> Iterator[Document]:
-        return chain.from_iterable(self._pages(by, fields, criteria, few))
-
-    def columns(
-        self, fields: Sequence[str], criteria: Criteria = None
-    ) -> Iterator[list[list[Any]]]:
-        page = None
-        if not criteria:
-            with self._reading() as reader:
-                for page in reader.index_columns(list(fields)):
-                    yield page
-        if page is None:
-            yield from super().columns(fields, criteria)
-
-    def _pages(
-        self, by: str, fields: Sequence[str], criteria: Criteria, few: bool
-    ) -> Iterator[list[Document]]:
-        with self._reading() as reader:
-            yield from reader.pages(by, projectable([by, *fields]), self._criteria(criteria), few)
-
-    def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
-        with self._reading() as reader:
-            yield from reader.with_bson(criteria, paths)
-
-    def sweep(self, criteria: Document) -> Iterator[Page]:
-        with self._reading() as reader:
-            yield from reader.with_bson(criteria, None, ahead=True)
-
-    def encoded(self) -> Iterator[bytes]:
-        with self._reading() as reader:
-            yield from chain.from_iterable(reader.encoded({}, None, ahead=True))
-
-    def encoded_by_key(
-        self, criteria: Criteria, paths: list[str] | None
-    ) -> Iterator[tuple[list[Any], list[bytes]]]:
-        with self._reading() as reader:
-            yield from reader.encoded_by_key(self._criteria(criteria), paths)
-
-    def present_moment(self) -> Any:
-        if not self._connected().replicates:
-            return None
-        with self._using() as collection:
-            return moments.present_moment(collection)
-
-    def as_of(self, moment: Any) -> Self:
-        past = object.__new__(type(self))
-        vars(past).update(vars(self), _moment=moment)
-        return past
-
-    def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
-        with self._writing() as writer:
-            writer.put(rows, new=new)
-
-    def _replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
-        with self._writing() as writer:
-            return writer.replace(fields, rows)
-
-    def replace_if(self, document: Document, condition: Document | None) -> bool:
-        with self._writing() as writer:
-            return writer.replace_if(self.encode(document), condition)
-
-    def feed(self) -> Feed | NoFeed:
-        return open_feed(self._using)
-
-    def delete(self, keys: Sequence[Any]) -> None:
-        with self._writing() as writer:
-            writer.delete(keys)
-
-    def check_as_target(self) -> None:
-        check_round_trip(self.codec, self.name)
-        with self._writing() as writer:
-            writer.check_sharding()
-
-    def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
-        with self._writing() as writer:
-            writer.prepare(covering, unique=unique)
-
-    def prepare_as_source(self, fields: Sequence[str]) -> None:
-        # Building any index locks the collection, and so makes its writers wait for the oldest
-        # open transaction. Only the target of another builder has no writers but ours.
-        with self._writing() as writer:
-            if writer.indexes.belong_to_a_target():
-                for field in fields:
-                    writer.prepare([field], unique=False)
-
-    def lacks_index(self, fields: Sequence[str]) -> bool:
-        with self._using() as collection, unless_refused():
-            if collection.estimated_document_count() < limits.LARGE_COLLECTION:
-                return False
-            indexes = Indexes(collection, self._connected())
-            return indexes.would_scan(fields) and not indexes.would_scan(["_id"])
-        return False
-
-    def index_advice(self, fields: Sequence[str]) -> str:
-        with self._using() as collection:
-            if Indexes(collection, self._connected()).belong_to_a_target():
-                return ""
-        if not self.lacks_index(fields):
-            return ""
-        # On one field, as an index on two refuses a document that has a list in both.
-        pattern = json.dumps(dict.fromkeys(with_id(fields[:1]), 1))
-        return (
-            f"{self.name} has no index on {fields[0]!r}, so finding a few of its documents means "
-            "reading all. Runs leave the indexes of your collections to you. To make this one: "
-            f"db.getCollection({json.dumps(self.collection_name)}).createIndex({pattern})"
-        )
-
-    def may_hold(self, field: str) -> bool:
-        with self._reading() as reader:
-            return reader.may_hold(field)
-
-    def __copy__(self) -> Self:
-        twin = type(self).__new__(type(self))
-        vars(twin).update(self.__getstate__(), _connector=copy.copy(self._connector))
-        return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        state.pop("codec", None)
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        remember([login_arguments(self), self.credentials])
 
 
 class MongoURIStore(MongoStore):

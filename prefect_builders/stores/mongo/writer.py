@@ -31,7 +31,7 @@ from prefect_builders.stores.mongo.reader import prefixes
 
 SHARD_KEY = re.compile(r"shard key(?: pattern)?:? ({.*?})")
 IMMUTABLE_FIELD = 66
-ALIKE_ID = "another document has an _id that the collection's collation holds equal"
+COLLATED_ID = "another document has an _id that the collection's collation holds equal"
 
 
 class Writer:
@@ -45,8 +45,11 @@ class Writer:
         key: str,
         fetch: Callable[..., Iterator[tuple[Document, bytes]]],
     ) -> None:
-        self.collection, self.connection = collection, connection
-        self.name, self.key, self.fetch = name, key, fetch
+        self.collection = collection
+        self.connection = connection
+        self.name = name
+        self.key = key
+        self.fetch = fetch
 
     @cached_property
     def indexes(self) -> Indexes:
@@ -55,7 +58,7 @@ class Writer:
     def _criteria(self, criteria: Document) -> Document:
         return as_criteria(criteria, self.collection.codec_options)
 
-    def _exact(self, fields: Sequence[str]) -> Document | None:
+    def _exact_collation(self, fields: Sequence[str]) -> Document | None:
         """The collation under which a write finds only these very values.
 
         `_id` has no index but under the collection's own. There the server itself refuses to put
@@ -64,6 +67,7 @@ class Writer:
         return None if list(fields) == ["_id"] else self.indexes.exact
 
     def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
+        """Write the rows by their keys. With `new`, try inserting them first, which is quicker."""
         if not rows:
             return
         by_id = not (new or self.key == "_id" or self.connection.is_router)
@@ -77,11 +81,15 @@ class Writer:
             pending, reasons = _split_duplicates(errors)
         again = [((rows[at].key,), rows[at].data) for at in pending]
         refused = self.replace([self.key], again) if again else {}
-        if reasons := reasons | {pending[at]: reason for at, reason in refused.items()}:
+        reasons |= {pending[at]: reason for at, reason in refused.items()}
+        if reasons:
             raise Refused(reasons)
 
     def _replaced_by_id(self, rows: Sequence[Encoded]) -> bool:
-        """Try the server's short cut for `_id`, which more than pays for looking those up."""
+        """Try to replace the rows by `_id`, and return whether all were written.
+
+        The server has a short cut for `_id`, which more than pays for looking the ids up.
+        """
         found = self.fetch([row.key for row in rows], None, ["_id"])
         ids = {order_key(get_path(doc, self.key)): doc["_id"] for doc, _ in found}
         if len(ids) < len(rows) or set(map(type, ids.values())) != {bson.ObjectId}:
@@ -104,7 +112,7 @@ class Writer:
         if condition is not None:
             criteria = self._criteria(both(own, condition))
             result = self.collection.replace_one(
-                criteria, Raw(row.data), collation=self._exact([self.key])
+                criteria, Raw(row.data), collation=self._exact_collation([self.key])
             )
             return bool(result.matched_count)
         # Only a unique index stops two inserts at the same moment.
@@ -124,22 +132,26 @@ class Writer:
         return True
 
     def _upsert(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
-        collation, write = self._exact(fields), self.collection.bulk_write
+        collation = self._exact_collation(fields)
+        write = self.collection.bulk_write
         requests: list[ReplaceOne[Raw]] = [
             ReplaceOne(
-                dict(zip(fields, map(_equal, values), strict=True)), Raw(data), True, collation
+                dict(zip(fields, map(_equal, values), strict=True)),
+                Raw(data),
+                upsert=True,
+                collation=collation,
             )
             for values, data in rows
         ]
         # Of two processes that insert one key at once, the loser succeeds at its second try.
         errors = self._errors(write, requests)
-        lost, reasons = _split_duplicates(errors)
+        duplicates, reasons = _split_duplicates(errors)
         if list(fields) == ["_id"]:
             # The match was an `_id` that is equal only under the collation, as "a" is to "A".
             alike = [error["index"] for error in errors if error["code"] == IMMUTABLE_FIELD]
-            reasons |= dict.fromkeys(alike, Duplicate.of(["_id"], ALIKE_ID))
-        errors = self._errors(write, [requests[at] for at in lost])
-        return reasons | {lost[error["index"]]: _reason(error) for error in errors}
+            reasons |= dict.fromkeys(alike, Duplicate.of(["_id"], COLLATED_ID))
+        errors = self._errors(write, [requests[at] for at in duplicates])
+        return reasons | {duplicates[error["index"]]: _reason(error) for error in errors}
 
     def _errors(self, write: Callable[..., Any], requests: list[Any]) -> list[Document]:
         """Write, and give the errors that concern single documents."""
@@ -157,7 +169,7 @@ class Writer:
     def delete(self, keys: Sequence[Any]) -> None:
         # A plain query also finds lists that hold a key, and takes a missing field for null.
         no_lists = {path: {"$not": {"$type": "array"}} for path in prefixes(self.key)}
-        collation = self._exact([self.key])
+        collation = self._exact_collation([self.key])
         if self.indexes.exact and not collation:  # Deleting "A" would then delete "a".
             keys = [doc["_id"] for doc, _ in self.fetch(keys, None, ["_id"])]
         for some in key_lists(keys):
@@ -170,7 +182,8 @@ class Writer:
                 self.collection.delete_many(self._criteria(whole), collation=collation)
 
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
-        fields, indexes = list(dict.fromkeys(covering)), self.indexes
+        fields = list(dict.fromkeys(covering))
+        indexes = self.indexes
         if unique and not (self._make_key_unique() or indexes.starting_with([self.key])):
             indexes.create_exact([self.key])
         if fields and fields != ["_id"] and not indexes.complete(fields):
@@ -184,7 +197,10 @@ class Writer:
         return unique or self.indexes.create_unique(self.key)
 
     def check_sharding(self) -> None:
-        """Few logins may read the shard key, so a wrong one is found by its effects."""
+        """Refuse a collection that is sharded on another field than its key.
+
+        Few logins may read the shard key, so a wrong one is found by its effects.
+        """
         if not self.connection.is_router:
             return
         if self.key == "_id" and not self.indexes.exact:
