@@ -16,6 +16,7 @@ from prefect_builders.stores.secrets import redact
 from prefect_builders.workers.context import WorkerContext
 from prefect_builders.workers.current_item import CurrentItem
 from prefect_builders.workers.faults import explain
+from prefect_builders.workers.messages import MessageKind
 from prefect_builders.workers.pickling import dumps_for_supervisor
 from prefect_builders.workers.store_proxies import Proxy
 from prefect_builders.workers.tuning import tune_process
@@ -27,21 +28,22 @@ class SupervisorPipe(logging.Handler):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self.pipe = Connection(descriptor)
-        self._turn = threading.RLock()
+        self._in_use = threading.RLock()
 
-    def send(self, kind: str, payload: Any) -> None:
+    def send(self, kind: MessageKind, payload: Any) -> None:
         data = dumps_for_supervisor((kind, payload))
-        with self._turn:
+        with self._in_use:
             self.pipe.send_bytes(data)
 
     def request(self, *question: Any) -> bytes:
-        with self._turn:
-            self.send("request", question)
+        """Ask the supervisor's `StoreServer`, and wait for its answer."""
+        with self._in_use:
+            self.send(MessageKind.REQUEST, question)
             return self.pipe.recv_bytes()
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self.send("log", (record.name, record.levelno, redact(self.format(record))))
+            self.send(MessageKind.LOG, (record.name, record.levelno, redact(self.format(record))))
         except Exception:  # noqa: BLE001 - as in every logging handler
             self.handleError(record)
 
@@ -55,26 +57,28 @@ def die_with_supervisor(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
     def wait() -> None:
-        os.read(lifeline, 1)
+        os.read(lifeline, 1)  # Nothing is ever written, so this returns only when it closes.
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=wait, daemon=True).start()
 
 
 def main(pipe: int, lifeline: int, current_item: int) -> None:
+    """Serve calls until the supervisor closes the pipe. The arguments are file descriptors."""
     for descriptor in (pipe, lifeline, current_item):
         os.set_inheritable(descriptor, False)
     die_with_supervisor(lifeline)
     tune_process()
     supervisor = SupervisorPipe(pipe)
-    sys.path[:], levels, payload = supervisor.pipe.recv()
+    import_path, levels, payload = supervisor.pipe.recv()
+    sys.path[:] = import_path
     logging.getLogger().addHandler(supervisor)
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
     Proxy.request = supervisor.request
     context = WorkerContext(
         lambda: pickle.loads(payload),
-        lambda note: supervisor.send("note", note),
+        lambda note: supervisor.send(MessageKind.NOTE, note),
         CurrentItem(current_item),
     )
     with context.at_exit:
@@ -82,9 +86,9 @@ def main(pipe: int, lifeline: int, current_item: int) -> None:
             message = supervisor.pipe.recv_bytes()
             try:
                 function, arguments = pickle.loads(message)
-                supervisor.send("result", function(context, *arguments))
+                supervisor.send(MessageKind.RESULT, function(context, *arguments))
             except (Exception, SystemExit) as error:  # noqa: BLE001
-                supervisor.send("error", explain(error))
+                supervisor.send(MessageKind.ERROR, explain(error))
             context.current_item.end()
 
 
@@ -92,4 +96,4 @@ if __name__ == "__main__":
     try:
         main(*map(int, sys.argv[1:]))
     except (EOFError, ConnectionError):
-        sys.exit()  # the supervisor has no more work
+        sys.exit()  # The supervisor has no more work.

@@ -25,6 +25,8 @@ class WorkerContext:
         Announces each item, so that a timeout or a crash is charged to the right one.
     job : Any
         Work in progress that the next call picks up.
+    at_exit : ExitStack
+        What to close when the worker process exits.
     """
 
     def __init__(
@@ -47,9 +49,9 @@ class WorkerContext:
         return self.unpack()
 
     def connected_payload(self, connected: Connection | None = None) -> Any:
-        """`payload`, after its `connect()` if it is a new copy.
+        """Return `payload`, after calling its `connect()` if this worker has not done so yet.
 
-        `connected` does that instead, with a block that lasts until the worker exits.
+        With `connected`, the block `connected(payload)` is entered instead, until the worker exits.
         """
         if not self._connected:
             if connected:

@@ -1,4 +1,4 @@
-"""Stopping in pdb where the user's code raises, or calls `breakpoint()`."""
+"""The debugger, which stops in pdb where the user's code raises or calls `breakpoint()`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from prefect_builders.workers import faults
 
 
 class _Debugger(pdb.Pdb):
-    """Its `quit` ends the run. pdb's own would raise an error that passes for the item's."""
+    """A pdb whose `quit` ends the run. The usual `quit` would only fail the current item."""
 
     has_quit = False
 
@@ -36,23 +36,28 @@ def _at_breakpoint(*_: Any, **__: Any) -> None:
 
 @contextmanager
 def debugging() -> Iterator[None]:
-    """Within the block, in this process only. `continue` lets a failure take its usual course."""
-    last: list[BaseException] = []
+    """Stop in the debugger while the block lasts, in this process only.
+
+    The debugger's `continue` lets a failure take its usual course.
+    """
+    last_error: BaseException | None = None
 
     def at_error(error: BaseException) -> None:
+        nonlocal last_error
         # One error may fail a whole batch, and a request to wait is no failure.
-        if any(error is each for each in last) or isinstance(error, RetryLater):
+        if error is last_error or isinstance(error, RetryLater):
             return
-        last[:] = [error]
+        last_error = error
         debugger = _Debugger(nosigint=True)
         debugger.message(faults.whole_headline(error))
         debugger.reset()
         debugger.interaction(None, error.__traceback__)
 
-    usual, sys.breakpointhook = sys.breakpointhook, _at_breakpoint
+    usual_hook = sys.breakpointhook
+    sys.breakpointhook = _at_breakpoint
     faults.observers.append(at_error)
     try:
         yield
     finally:
         faults.observers.remove(at_error)
-        sys.breakpointhook = usual
+        sys.breakpointhook = usual_hook

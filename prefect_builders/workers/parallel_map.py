@@ -14,47 +14,69 @@ from prefect_builders.workers.process import Worker
 
 SLICES_PER_WORKER = 4
 
+Slice = list[tuple[int, Any]]
+"""Some items, each after its position in the whole list."""
+
 
 def map_on_workers(
     pool: Pool,
     items: Sequence[Any],
     results: dict[int, Any],
-    process: Callable[[Worker, list[tuple[int, Any]]], list[Any]],
+    process: Callable[[Worker, Slice], list[Any]],
     workers: int | None = None,
 ) -> list[Any]:
-    """Return the items' results, in order. `process` gets slices of (position, item) pairs.
+    """Return the items' results, in order. `process` returns the results for one slice.
 
     Results are also kept in `results`, by position. After an error, call again with the same
-    dict to process only the rest. Slices shrink towards the end, so that all finish together.
+    dict to process only the rest.
     """
-    waiting = deque(pair for pair in enumerate(items) if pair[0] not in results)
-    workers = min(workers or pool.budget.size, len(waiting))
-    lock = threading.Lock()
+    to_do = [(position, item) for position, item in enumerate(items) if position not in results]
+    workers = min(workers or pool.budget.size, len(to_do))
+    queue = _SliceQueue(to_do, workers)
 
-    def next_slice() -> list[tuple[int, Any]]:
-        with lock:
-            size = len(waiting) // (SLICES_PER_WORKER * workers) + 1
-            size = len(waiting) if workers == 1 else min(size, len(waiting))
-            return [waiting.popleft() for _ in range(size)]
-
-    def drain() -> None:
+    def work() -> None:
         try:
             with pool.lease() as worker:
-                while pairs := next_slice():
-                    positions = (position for position, _ in pairs)
-                    results.update(zip(positions, process(worker, pairs), strict=True))
+                while taken := queue.take():
+                    positions = [position for position, _ in taken]
+                    results.update(zip(positions, process(worker, taken), strict=True))
         except BaseException:
-            with lock:
-                waiting.clear()
+            queue.clear()  # The other workers then stop after their present slice.
             raise
 
     if workers == 1:
-        drain()
-    elif workers:
-        threads = ThreadPoolExecutor(workers)
-        futures = [threads.submit(copy_context().run, drain) for _ in range(workers)]
-        threads.shutdown(wait=False)  # Ctrl-C must get through to whoever closes the pool
-        for error in [future.exception() for future in futures]:
-            if error:
-                raise error
+        work()
+    elif workers > 1:
+        _on_threads(work, workers)
     return [results[position] for position in range(len(items))]
+
+
+class _SliceQueue:
+    """Hands out slices that shrink towards the end, so that all the workers finish together."""
+
+    def __init__(self, items: Slice, workers: int) -> None:
+        self._waiting = deque(items)
+        self._workers = workers
+        self._lock = threading.Lock()
+
+    def take(self) -> Slice:
+        with self._lock:
+            size = len(self._waiting)
+            if self._workers > 1:
+                size = min(size, size // (SLICES_PER_WORKER * self._workers) + 1)
+            return [self._waiting.popleft() for _ in range(size)]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._waiting.clear()
+
+
+def _on_threads(work: Callable[[], None], count: int) -> None:
+    """Call `work` on so many threads. When all have ended, raise the first one's error, if any."""
+    threads = ThreadPoolExecutor(count)
+    futures = [threads.submit(copy_context().run, work) for _ in range(count)]
+    threads.shutdown(wait=False)  # Ctrl-C must get through to whoever closes the pool.
+    errors = [future.exception() for future in futures]
+    for error in errors:
+        if error:
+            raise error

@@ -16,18 +16,22 @@ from prefect_builders.workers.pickling import PickledPayload
 from prefect_builders.workers.process import GRACE_SECONDS, LocalWorker, Worker, WorkerProcess
 
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+"""The files that hold a container's CPU quota and its period, in cgroups 2 and in cgroups 1."""
 
 
 def cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The number of cores that this process may use, a container's CPU limit included."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    """Return the number of cores that this process may use, within any container's CPU limit."""
+    if hasattr(os, "sched_getaffinity"):
+        usable = len(os.sched_getaffinity(0))
+    else:
+        usable = os.cpu_count() or 1
     for files in _QUOTA_FILES:
-        with suppress(OSError, ValueError):  # with no limit, version 2 says "max" and 1 says -1
-            words = (word for file in files for word in (cgroup / file).read_text().split())
-            quota, period = map(int, words)
+        with suppress(OSError, ValueError):  # With no limit, version 2 says "max" and 1 says -1.
+            text = " ".join((cgroup / file).read_text() for file in files)
+            quota, period = map(int, text.split())
             if quota > 0:
-                return min(usable or 1, math.ceil(quota / period))
-    return usable or 1
+                return min(usable, math.ceil(quota / period))
+    return usable
 
 
 class Budget:
@@ -38,6 +42,7 @@ class Budget:
         self._slots = threading.Semaphore(size)
 
     def slot(self) -> AbstractContextManager[object]:
+        """Return a block that waits for a free slot, and holds it until the block ends."""
         return self._slots
 
 
@@ -50,7 +55,7 @@ class Pool(ABC):
 
     @abstractmethod
     def lease(self) -> AbstractContextManager[Worker]:
-        """Wait for a turn, and have one worker to oneself."""
+        """Wait for a slot of the budget, and lend the block a worker that nobody else uses."""
 
     def warm(self, count: int) -> None:  # noqa: B027
         """Start up to `count` workers ahead of need."""
@@ -95,8 +100,12 @@ class ProcessPool(Pool):
 
     def warm(self, count: int) -> None:
         with self._lock:
-            for _ in range(min(count, self.budget.size) - len(self._idle) - len(self._busy)):
-                self._idle.append(WorkerProcess(self.pickled, self.log_levels))
+            started = len(self._idle) + len(self._busy)
+            for _ in range(min(count, self.budget.size) - started):
+                self._idle.append(self._start_worker())
+
+    def _start_worker(self) -> WorkerProcess:
+        return WorkerProcess(self.pickled, self.log_levels)
 
     @contextmanager
     def lease(self) -> Iterator[Worker]:
@@ -105,22 +114,23 @@ class ProcessPool(Pool):
             try:
                 yield worker
             finally:
-                with self._lock:
-                    self._busy.remove(worker)
-                    if worker.alive and self.keeps_workers and not self.closed:
-                        self._idle.append(worker)
-                    else:
-                        worker.dismiss()
-                        worker.kill(GRACE_SECONDS)
+                self._take_back(worker)
+
+    def _take_back(self, worker: WorkerProcess) -> None:
+        with self._lock:
+            self._busy.remove(worker)
+            if worker.alive and self.keeps_workers and not self.closed:
+                self._idle.append(worker)
+            else:
+                worker.dismiss()
+                worker.kill(GRACE_SECONDS)
 
     def _take(self) -> WorkerProcess:
         with self._lock:
             self._check_open()
             while self._idle and not self._idle[0].alive:
                 self._idle.pop(0).kill()
-            worker = (
-                self._idle.pop(0) if self._idle else WorkerProcess(self.pickled, self.log_levels)
-            )
+            worker = self._idle.pop(0) if self._idle else self._start_worker()
             self._busy.add(worker)
             return worker
 
@@ -129,6 +139,7 @@ class ProcessPool(Pool):
             self.closed = True
             for worker in self._busy:
                 worker.cancel()
+            # All are dismissed before any is waited for, so that they exit side by side.
             for worker in self._idle:
                 worker.dismiss()
             while self._idle:

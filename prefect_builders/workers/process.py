@@ -21,11 +21,13 @@ from typing import Any, Protocol, TypeVar
 from prefect_builders.errors import Cancelled, WorkerLost
 from prefect_builders.workers import current_item
 from prefect_builders.workers.context import WorkerContext
+from prefect_builders.workers.messages import MessageKind
 from prefect_builders.workers.pickling import PickledPayload
 
 T = TypeVar("T")
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 2.0
+"""How long a worker may take to exit by itself before it is killed."""
 
 # Not `-m`, which would put the working folder, and any `random.py` in it, ahead of the library.
 _START = (
@@ -36,7 +38,17 @@ _START = (
 
 @dataclass(frozen=True)
 class Supervision:
-    """What to look out for during a call. Times are in seconds, and 0 or None is no limit."""
+    """What the supervisor watches for during a call.
+
+    Attributes
+    ----------
+    item_timeout, chunk_timeout : float, optional
+        The seconds that one item, and the whole chunk, may take. 0 or None is no limit.
+    since : float
+        When the chunk began, by `time.monotonic`.
+    on_note : callable
+        It is given each note that the worker sends.
+    """
 
     item_timeout: float | None = None
     chunk_timeout: float | None = None
@@ -109,53 +121,53 @@ class WorkerProcess:
         except (EOFError, OSError):
             raise self._lost() from None
         except BaseException:
-            self.kill()  # its answer would otherwise be taken for that of the next call
+            self.kill()  # Its answer would otherwise be taken for that of the next call.
             raise
-        if kind == "error":
+        if kind is MessageKind.ERROR:
             raise payload
         result: T = payload
         return result
 
-    def _await_answer(self, supervision: Supervision) -> tuple[str, Any]:
+    def _await_answer(self, supervision: Supervision) -> tuple[MessageKind, Any]:
+        """Handle the worker's messages until one of them is the call's result or error."""
         while True:
             if self._pipe.poll(POLL_SECONDS):
                 kind, payload = pickle.loads(self._pipe.recv_bytes())
-                if kind == "note":
+                if kind is MessageKind.NOTE:
                     supervision.on_note(payload)
-                elif kind == "log":
+                elif kind is MessageKind.LOG:
                     name, level, text = payload
                     logging.getLogger(name).log(level, "%s", text)
-                elif kind == "request":
+                elif kind is MessageKind.REQUEST:
                     self._pipe.send_bytes(self._pickled.store_server.serve(*payload))
                 else:
                     return kind, payload
-            elif not self.alive:  # a child that it forked can keep the pipe open
+            elif not self.alive:  # A child that it forked can keep the pipe open.
                 raise EOFError
             self._check_deadlines(supervision)
 
     def _check_deadlines(self, supervision: Supervision) -> None:
-        now, item = time.monotonic(), self._current_item.read()
-        late = item and supervision.item_timeout and now > item.started + supervision.item_timeout
-        # Read twice, as the worker may have been writing it the first time.
-        if item and late and item == self._current_item.read():
-            reason = f"timed out after {supervision.item_timeout:g} s"
-            raise WorkerLost(reason, item.position, item.label)
+        now = time.monotonic()
+        item = self._current_item.read()
+        timeout = supervision.item_timeout
+        is_late = item and timeout and now > item.started + timeout
+        # The item is read twice, as the worker may have been writing it the first time.
+        if item and is_late and item == self._current_item.read():
+            raise WorkerLost(f"timed out after {timeout:g} s", item.position, item.label)
         if supervision.chunk_timeout and now > supervision.since + supervision.chunk_timeout:
             raise WorkerLost(f"the chunk timed out after {supervision.chunk_timeout:g} s")
 
     def _lost(self) -> Exception:
+        """Make sure that the process has ended, and return the error that says how it did."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(GRACE_SECONDS)
         self.kill()
         if self._cancelled:
             return Cancelled("the run was stopped")
-        status = self._process.returncode
-        how = f"exited with status {status}"
-        if status < 0:
-            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-            how += ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-        item = self._current_item.read()
-        return WorkerLost(f"the worker process {how}", *(item[1:] if item else ()))
+        reason = f"the worker process {_how_it_ended(self._process.returncode)}"
+        if item := self._current_item.read():
+            return WorkerLost(reason, item.position, item.label)
+        return WorkerLost(reason)
 
     def cancel(self) -> None:
         """Kill the process from another thread. The call in progress raises `Cancelled`."""
@@ -167,15 +179,28 @@ class WorkerProcess:
         self._pipe.close()
 
     def kill(self, grace: float = 0) -> None:
+        """Kill the process and its children, after giving it `grace` seconds to exit by itself."""
+        was_never_used = self._setup is not None
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0 if self._setup else grace)
+            self._process.wait(0 if was_never_used else grace)
         self._end_group()
         self._pipe.close()
 
     def _end_group(self) -> None:
         with self._reaping:
-            if not self._lifeline.closed:  # only once, as the id is free for reuse afterwards
+            if not self._lifeline.closed:  # Only once, as the id is free for reuse afterwards.
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
                 self._lifeline.close()
+
+
+def _how_it_ended(status: int) -> str:
+    """Put a process's return code into words. A negative code is the number of a signal."""
+    if status >= 0:
+        return f"exited with status {status}"
+    number = -status
+    how = f"was killed by signal {number} ({signal.strsignal(number)})"
+    if number == signal.SIGKILL:
+        how += ", perhaps for lack of memory"
+    return how

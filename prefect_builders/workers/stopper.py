@@ -1,4 +1,4 @@
-"""Stopping work in other threads, which signals do not reach."""
+"""A way to stop work in other threads, which signals do not reach."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class Stopper:
-    """Collects ways to stop work. One that is added after `stop` is called at once."""
+    """Collects actions that stop work. An action that is added after `stop` is run at once."""
 
     def __init__(self) -> None:
         self.stopped = False

@@ -6,19 +6,23 @@ from contextlib import contextmanager
 
 from prefect_builders.stores.mongo.private import skip_wait_at_exit
 
-ALLOCATIONS = 200_000
+ALLOCATIONS_PER_COLLECTION = 200_000
 
 
 def tune_process() -> None:
-    # Documents are many small containers without cycles, and looking among them is in vain.
+    """Make the garbage collector run rarely, and the process exit without delay."""
+    # Documents are many small containers without cycles, so the collector finds nothing in them.
     gc.freeze()
-    gc.set_threshold(ALLOCATIONS)
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     skip_wait_at_exit()
 
 
 @contextmanager
 def importing_for_good() -> Iterator[None]:
-    """What a library makes as it is imported is never garbage, and Prefect makes a great deal."""
+    """Keep the garbage collector away from the objects that the block's imports create.
+
+    Such objects are never garbage, and Prefect creates a great many.
+    """
     gc.disable()
     try:
         yield
