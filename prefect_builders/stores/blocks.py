@@ -8,8 +8,8 @@ LOGIN_FIELDS = ("uri", "host", "port", "username", "password", "auth_source", "m
 
 
 def read_block(slug: str) -> Any:
-    """A secret block's value, or the fields of a credentials block, as they are now."""
-    # Only now, as Prefect takes seconds to import and most stores never need it.
+    """Return a secret block's current value, or the fields of a credentials block."""
+    # These are imported late, as Prefect takes seconds to import and most stores never need it.
     from httpx import HTTPError
     from prefect.client.orchestration import get_client
     from prefect.exceptions import ObjectNotFound
@@ -32,6 +32,7 @@ def read_block(slug: str) -> Any:
         raise StoreConfigurationError(f"cannot read the block {slug}: {error}") from None
     if kind != "secret":
         return {field: data[field] for field in LOGIN_FIELDS if data.get(field)}
-    if not (value := data.get("value")):
+    value = data.get("value")
+    if not value:
         raise StoreConfigurationError(f"the block {slug} is empty.")
     return value if isinstance(value, dict) else str(value)  # the UI saves digits as a number

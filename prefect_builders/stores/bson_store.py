@@ -44,7 +44,9 @@ class BSONStore(Store):
                 self.logger.error(message)
             else:
                 rows[position] = values, data
-        if rows and (reasons := self._replace(fields, list(rows.values()))):
+        if not rows:
+            return
+        if reasons := self._replace(fields, list(rows.values())):
             positions = list(rows)
             refused = Refused({positions[at]: reason for at, reason in reasons.items()})
             if not self.safe_update:
@@ -52,5 +54,8 @@ class BSONStore(Store):
             self.logger.error("%s: %s", self.name, refused)
 
     def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
-        if rows and (reasons := self._replace([self.key], [((key,), data) for key, data in rows])):
+        if not rows:
+            return
+        keyed = [((key,), data) for key, data in rows]
+        if reasons := self._replace([self.key], keyed):
             raise Refused(reasons)

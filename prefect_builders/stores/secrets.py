@@ -25,7 +25,7 @@ _seen: set[str] = set()
 
 @dataclass(frozen=True)
 class Reference:
-    """Says where a secret is kept. It is read each time a connection is made."""
+    """The place where a secret is kept. The secret is read each time a connection is made."""
 
     def resolve(self) -> Any:
         raise NotImplementedError
@@ -82,7 +82,7 @@ class BlockSecret(Reference):
 
 
 class HasSecretValue(Protocol):
-    """Such as pydantic's `SecretStr`."""
+    """An object that hides a secret, as pydantic's `SecretStr` does."""
 
     def get_secret_value(self) -> str: ...
 
@@ -91,7 +91,7 @@ Secret = str | Reference | HasSecretValue
 
 
 def reveal(value: Any) -> Any:
-    """`value` with each reference and `SecretStr` in it replaced by what it stands for."""
+    """Return the value with each reference and `SecretStr` in it replaced by its secret."""
     if isinstance(value, Reference):
         value = value.resolve()
     if isinstance(value, Mapping):
@@ -100,7 +100,7 @@ def reveal(value: Any) -> Any:
 
 
 def is_word(name: str, value: Any) -> bool:
-    """Whether a "token" is one of a text, such as "a" or "<pad>", and not one that gives access."""
+    """Return whether a "token" is a word of a text, such as "<pad>", and gives no access."""
     return bool(_TEXT_TOKEN.search(name) and isinstance(value, str) and _WORD.fullmatch(value))
 
 
@@ -116,15 +116,22 @@ def remember(value: Any, name: str = "") -> None:
         for item in value:
             remember(item, name)
     elif isinstance(value, str):
-        named = SECRET_NAME.search(name) and not is_word(name, value)
-        for password in [value] if named else _passwords_in(value):
-            spellings = (str, quote_plus, unquote, unquote_plus, lambda text: quote(text, safe=""))
-            _seen.update(spell(password) for spell in spellings)
-            _seen.add(repr(password)[1:-1])
+        is_password = SECRET_NAME.search(name) and not is_word(name, value)
+        passwords = [value] if is_password else _passwords_in(value)
+        for password in passwords:
+            _seen.update(_spellings(password))
+
+
+def _spellings(password: str) -> set[str]:
+    """Return the forms that a password may take in a URI or in an error's message."""
+    encoded = {quote(password, safe=""), quote_plus(password)}
+    decoded = {unquote(password), unquote_plus(password)}
+    escaped = repr(password)[1:-1]
+    return {password, escaped, *encoded, *decoded}
 
 
 def conceal(value: Any, name: str = "") -> Any:
-    """An argument called `name` as it may be shown: references stay, passwords are masked."""
+    """Return an argument called `name` with its passwords masked. References stay as they are."""
     if hasattr(value, "get_secret_value"):
         text = value.get_secret_value()
         return conceal(text, name) if "://" in text else MASK
@@ -151,11 +158,15 @@ def redact(text: str) -> str:
 
 
 def split_password(uri: str) -> tuple[str, str, str]:
-    """What comes before a URI's password, the password (even if badly quoted), and the rest."""
+    """Split a URI into the part before its password, the password, and the rest.
+
+    The password is found even if its special characters are not percent-encoded.
+    """
     address = re.split(r"\?(?=\w+=)", uri)[0]
     if _OPEN_LOGIN.search(address):  # Then that question mark is in the password.
         address = uri
-    colon, at = address.find(":", address.find("://") + 3), address.rfind("@")
+    colon = address.find(":", address.find("://") + len("://"))
+    at = address.rfind("@")
     if not 0 <= colon < at:
         return uri, "", ""
     return uri[: colon + 1], uri[colon + 1 : at], uri[at:]
@@ -164,4 +175,6 @@ def split_password(uri: str) -> tuple[str, str, str]:
 def _passwords_in(text: str) -> list[str]:
     if "://" not in text:
         return []
-    return [split_password(text)[1], *(found[2] for found in URI_OPTION.finditer(text))]
+    _, password, _ = split_password(text)
+    in_options = [value for _, value in URI_OPTION.findall(text)]
+    return [password, *in_options]

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect_builders import limits
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
@@ -23,10 +23,15 @@ from prefect_builders.stores.local.sqlite_database import Database
 POLL_SECONDS = 0.01
 KIND = "sqlite/1"
 
-State = tuple[int, int]
-"""The number of writes that a collection has had, and its mark."""
 
-UNWRITTEN: State = (0, 0)
+class LogState(NamedTuple):
+    """The number of writes that a collection has had, and its random mark."""
+
+    writes: int
+    mark: int
+
+
+UNWRITTEN = LogState(0, 0)
 OWN = "collection = (SELECT id FROM collections WHERE name = ?)"
 REPLACED = PositionLost("its file was restored or replaced")
 TRIMMED = PositionLost(f"its log keeps only the last {limits.KEPT_WRITES:,} writes")
@@ -35,8 +40,9 @@ BYPASSED = PositionLost("another program wrote to its file")
 
 @contextmanager
 def logged(connection: sqlite3.Connection, name: str) -> Iterator[list[Any]]:
-    """Inside a transaction, gives a list for the `_id` of each row written, and logs those."""
-    before, ids = _state(connection, name), list[Any]()
+    """Give a list for the `_id` of each row that a transaction writes, and then log that list."""
+    before = _state(connection, name)
+    ids: list[Any] = []
     yield ids
     if not ids:
         return
@@ -46,7 +52,7 @@ def logged(connection: sqlite3.Connection, name: str) -> Iterator[list[Any]]:
         sql = "INSERT INTO changes SELECT id, ?, ?, ? FROM collections WHERE name = ?"
         connection.execute(sql, (*before, to_bson({"ids": ids}), name))
     sql = f"DELETE FROM changes WHERE {OWN} AND writes < ?"
-    connection.execute(sql, (name, before[0] + len(ids) - limits.KEPT_WRITES))
+    connection.execute(sql, (name, before.writes + len(ids) - limits.KEPT_WRITES))
 
 
 @dataclass(frozen=True)
@@ -65,18 +71,19 @@ class ChangeLog(Feed):
         with self.database.snapshot() as connection:
             if lost := self._check(connection, position):
                 return lost
-            last, ids = _state(connection, self.name), dict[Any, Any]()
-            expected = position["at"][0]
+            last = _state(connection, self.name)
+            ids: dict[Any, Any] = {}
+            expected = LogState(*position["at"]).writes
             for state, written in self._entries(connection, expected):
-                if state[0] != expected:
+                if state.writes != expected:
                     return BYPASSED
                 if len(ids) > limit:
                     return Changes(list(ids.values()), _position(state, last), complete=False)
                 ids.update(zip(map(order_key, written), written, strict=True))
                 expected += len(written)
-        return (
-            Changes(list(ids.values()), _position(last, last)) if expected == last[0] else BYPASSED
-        )
+        if expected != last.writes:
+            return BYPASSED
+        return Changes(list(ids.values()), _position(last, last))
 
     def confirm(self, position: Position) -> Position | PositionLost:
         with self.database.snapshot() as connection:
@@ -103,25 +110,26 @@ class ChangeLog(Feed):
         for writes, mark in {tuple(position["at"]), tuple(position["seen"])} - {last}:
             if connection and connection.execute(sql, (self.name, writes, mark)).fetchone():
                 continue
-            if mark == last[1] and writes < last[0]:
+            if mark == last.mark and writes < last.writes:
                 return BYPASSED
-            return TRIMMED if writes < last[0] - limits.KEPT_WRITES else REPLACED
+            return TRIMMED if writes < last.writes - limits.KEPT_WRITES else REPLACED
         return None
 
     def _entries(
         self, connection: sqlite3.Connection | None, first: int
-    ) -> Iterator[tuple[State, list[Any]]]:
+    ) -> Iterator[tuple[LogState, list[Any]]]:
         if connection:
             sql = f"SELECT writes, mark, ids FROM changes WHERE {OWN} AND writes >= ? ORDER BY 1"
             with closing(connection.execute(sql, (self.name, first))) as rows:
                 for writes, mark, data in rows:
-                    yield (writes, mark), from_bson(data)["ids"]
+                    yield LogState(writes, mark), from_bson(data)["ids"]
 
 
-def _state(connection: sqlite3.Connection | None, name: str) -> State:
+def _state(connection: sqlite3.Connection | None, name: str) -> LogState:
     sql = "SELECT writes, mark FROM collections WHERE name = ?"
-    return (connection and connection.execute(sql, (name,)).fetchone()) or UNWRITTEN
+    row = connection.execute(sql, (name,)).fetchone() if connection else None
+    return LogState(*row) if row else UNWRITTEN
 
 
-def _position(at: State, seen: State) -> Position:
+def _position(at: LogState, seen: LogState) -> Position:
     return {"kind": KIND, "at": list(at), "seen": list(seen)}

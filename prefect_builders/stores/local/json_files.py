@@ -68,13 +68,15 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 
 def parse(text: str, path: Path) -> Iterator[tuple[int, Document]]:
-    """Each document in an array or in a series of objects, with the line that it starts on."""
+    """Yield each document of an array or of a series of objects, with its first line's number."""
     if "+Infinity" in text:  # As mongoexport wrote it before 4.2.
         text = TEXT_OR_INFINITY.sub(lambda found: found[1] or f" {found[2]}", text)
-    line, counted = 1, 0
+    line = 1
+    counted = 0
     try:
         for start, value in _values(text):
-            line, counted = line + text.count("\n", counted, start), start
+            line += text.count("\n", counted, start)
+            counted = start
             if not isinstance(value, dict):
                 raise json.JSONDecodeError("a document must be a JSON object", text, start)
             yield line, value
@@ -84,6 +86,7 @@ def parse(text: str, path: Path) -> Iterator[tuple[int, Document]]:
 
 
 def _explain(error: json.JSONDecodeError) -> str:
+    """Reword a syntax error, and name the common mistakes."""
     ahead = error.doc[error.pos : error.pos + 30].partition("\n")[0]
     if not error.msg.startswith("Expecting"):
         return error.msg.removesuffix(" at")
@@ -95,6 +98,7 @@ def _explain(error: json.JSONDecodeError) -> str:
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:
+    """Yield each top-level value with its offset, without decoding a whole array at once."""
     decoder = json.JSONDecoder(object_pairs_hook=_from_pairs)
 
     def skip(position: int) -> int:
@@ -114,9 +118,10 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
 
     at = skip(0)
     if not text.startswith("[", at):
-        while (start := at) < len(text):
-            value, at = read(start)
-            yield start, value
+        while at < len(text):
+            value, end = read(at)
+            yield at, value
+            at = end
         return
     at = skip(at + 1)
     more = not text.startswith("]", at)
@@ -132,6 +137,7 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _from_pairs(pairs: list[tuple[str, Any]]) -> Any:
+    """Decode one JSON object, which may spell a value in Extended JSON or in monty's way."""
     value = from_json_pairs(pairs)
     if type(value) is dict and "$regex" in value:  # In a query, this would be an operator.
         legacy = value.keys() == {"$regex", "$options"} and set(map(type, value.values())) == {str}
@@ -147,11 +153,11 @@ def _from_pairs(pairs: list[tuple[str, Any]]) -> Any:
 
 def is_lines(text: str, path: Path) -> bool:
     """Whether a file is JSON Lines. One that does not show it goes by its name."""
+    is_named_so = ".jsonl" in path.suffixes or ".ndjson" in path.suffixes
     if not text.strip():
-        return not {".jsonl", ".ndjson"}.isdisjoint(path.suffixes)
-    return re.match(r"\s*\{.*\}[ \t\r]*\n", text) is not None or (
-        text.lstrip().startswith("{") and is_lines("", path)
-    )
+        return is_named_so
+    first_line_is_object = re.match(r"\s*\{.*\}[ \t\r]*\n", text) is not None
+    return first_line_is_object or (is_named_so and text.lstrip().startswith("{"))
 
 
 def write(path: Path, documents: Iterable[str], lines: bool, encoding: str | None) -> None:

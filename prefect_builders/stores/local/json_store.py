@@ -25,11 +25,13 @@ from prefect_builders.stores.local.sqlite_database import Database
 from prefect_builders.stores.local.store import LocalStore, SQLiteStore
 
 SAVE_SECONDS = 3
+SAVE_PAUSE_FACTOR = 10
+"""While writes are deferred, the pause after a save is at least this many times its duration."""
 
 File = str | os.PathLike[str]
 
 
-class Place(NamedTuple):
+class FileLocation(NamedTuple):
     """Where a document is in its file, for an error's message."""
 
     path: Path
@@ -67,7 +69,9 @@ class JSONStore(LocalStore):
     _loaded: Collection | None = None
     _versions: list[Any] | None = None
     _exact_times: dict[Any, datetime] | None = None
-    _recheck = _unsaved = _lines = False
+    _recheck = False  # The files may have changed since the store was closed.
+    _unsaved = False
+    _is_json_lines = False
     _deferrals = 0
     _save_after = 0.0
 
@@ -90,7 +94,8 @@ class JSONStore(LocalStore):
                 f"{self.paths[0]} is a BSON file, which can only be read. Write to a .json or "
                 ".jsonl file, or to a SQLiteStore."
             )
-        self.read_only, self.encoding = read_only, encoding
+        self.read_only = read_only
+        self.encoding = encoding
         self.serialization_option = serialization_option
         self.serialization_default = serialization_default
         super().__init__(**kwargs)
@@ -120,7 +125,7 @@ class JSONStore(LocalStore):
 
     def _refresh(self, force: bool = False) -> None:
         with self._lock:
-            if not self._unsaved and (force or self._versions != self._stat()):
+            if not self._unsaved and (force or self._versions != self._file_versions()):
                 self._load()
             self._recheck = False
 
@@ -157,7 +162,7 @@ class JSONStore(LocalStore):
                 yield page
 
     def _with_exact_time(self, doc: Document) -> Document:
-        """BSON cuts a time to milliseconds, which would hide a change from a builder."""
+        """Restore the digits that BSON cuts from a time, or a builder could miss a change."""
         if self._exact_times:
             exact = self._exact_times.get(order_key(get_path(doc, self.key)))
             if exact and to_datetime(exact) == get_path(doc, self.last_updated_field):
@@ -212,6 +217,7 @@ class JSONStore(LocalStore):
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
+        """Surround a change to the documents, and save the file afterwards unless deferred."""
         if self.read_only:
             raise StoreConfigurationError(
                 f"{self.name} is read-only. Set read_only=False to write."
@@ -222,21 +228,30 @@ class JSONStore(LocalStore):
             if not self._deferrals or time.monotonic() >= self._save_after:
                 self._save()
 
-    def _stat(self) -> list[Any]:
-        """What changes whenever a file does."""
-        found = (path.stat() if path.exists() else None for path in self.paths)
-        return [s and (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found]
+    def _file_versions(self) -> list[Any]:
+        """Return a value for each file that changes whenever the file does."""
+        versions: list[Any] = []
+        for path in self.paths:
+            if path.exists():
+                found = path.stat()
+                versions.append((found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+            else:
+                versions.append(None)
+        return versions
 
     def _load(self) -> None:
-        versions = self._stat()
+        versions = self._file_versions()
         indexes = self._loaded.indexes().values() if self._loaded else ()
         loaded = Collection(Database(), "json", adds_ids=False)
         loaded.load(self._read(), indexes)
-        self._loaded, self._versions = loaded, versions
+        self._loaded = loaded
+        self._versions = versions
 
     def _read(self) -> Iterator[bytes]:
-        places: dict[Any, Place] = {}
-        warned, self._exact_times = False, {}
+        """Yield the BSON of every document in the files, and check their keys."""
+        places: dict[Any, FileLocation] = {}
+        warned = False
+        self._exact_times = {}
         for path in self.paths:
             for place, doc in self._documents_in(path):
                 try:
@@ -246,7 +261,8 @@ class JSONStore(LocalStore):
                 stamp = get_path(doc, self.last_updated_field)
                 if isinstance(stamp, datetime) and remainder(stamp):
                     self._exact_times[order_key(get_path(doc, self.key))] = stamp
-                if not (problem := self._key_problem(doc, place, places)) or warned:
+                problem = self._key_problem(doc, place, places)
+                if not problem or warned:
                     continue
                 if self.read_only:
                     raise StoreConfigurationError(f"{place}: {problem}")
@@ -254,23 +270,29 @@ class JSONStore(LocalStore):
                 self.logger.warning("%s: %s", place, problem)
                 warned = True
 
-    def _documents_in(self, path: Path) -> Iterator[tuple[Place, Document]]:
+    def _documents_in(self, path: Path) -> Iterator[tuple[FileLocation, Document]]:
         if bson_files.is_bson(path):
-            return ((Place(path, "document", at), doc) for at, doc in bson_files.parse(path))
+            return ((FileLocation(path, "document", at), doc) for at, doc in bson_files.parse(path))
         absent = not self.read_only and not path.exists()
         text = "" if absent else json_files.read_text(path, self.encoding)
-        self._lines = json_files.is_lines(text, path)
-        if self.read_only and not self._lines and not text.strip():
+        self._is_json_lines = json_files.is_lines(text, path)
+        if self.read_only and not self._is_json_lines and not text.strip():
             # Read as no documents, a failed export could empty a target of its "orphans".
             raise StoreConfigurationError(f"{path} is empty. For no documents, write [].")
-        return ((Place(path, "line", line), doc) for line, doc in json_files.parse(text, path))
+        return (
+            (FileLocation(path, "line", line), doc) for line, doc in json_files.parse(text, path)
+        )
 
-    def _key_problem(self, doc: Document, place: Place, places: dict[Any, Place]) -> str | None:
+    def _key_problem(
+        self, doc: Document, place: FileLocation, places: dict[Any, FileLocation]
+    ) -> str | None:
+        """Describe a missing or repeated key. `places` collects where each key was first seen."""
         try:
             key = key_of(doc, self.key)
         except InvalidDocument as error:
             return str(error)
-        if (first := places.setdefault(order_key(key), place)) is place:
+        first = places.setdefault(order_key(key), place)
+        if first is place:
             return None
         return (
             f"{self.key} {key!r} is repeated from {first}. "
@@ -282,23 +304,26 @@ class JSONStore(LocalStore):
             return
         import orjson
 
-        if self._versions != self._stat():
-            self._unsaved, self._recheck = False, True
+        if self._versions != self._file_versions():
+            self._unsaved = False
+            self._recheck = True
             raise StoreConfigurationError(
                 f"{self.paths[0]} was changed by something else, so the latest writes were not "
                 "saved over it. Write them again, and use a SQLiteStore for several writers."
             )
         started = time.monotonic()
-        unfit = orjson.OPT_APPEND_NEWLINE | (orjson.OPT_INDENT_2 if self._lines else 0)
-        option = (self.serialization_option or 0) & ~unfit
+        option = (self.serialization_option or 0) & ~orjson.OPT_APPEND_NEWLINE
+        if self._is_json_lines:  # Each document must stay on one line.
+            option &= ~orjson.OPT_INDENT_2
         texts = (
             orjson.dumps(jsonable(doc, keep_longs=True), option=option).decode()
             for _, doc, _ in self._loaded.find({}, self.key)
         )
-        json_files.write(self.paths[0], texts, self._lines, self.encoding)
-        self._unsaved, self._versions = False, self._stat()
+        json_files.write(self.paths[0], texts, self._is_json_lines, self.encoding)
+        self._unsaved = False
+        self._versions = self._file_versions()
         ended = time.monotonic()
-        self._save_after = ended + max(SAVE_SECONDS, 10 * (ended - started))
+        self._save_after = ended + max(SAVE_SECONDS, SAVE_PAUSE_FACTOR * (ended - started))
 
     def __getstate__(self) -> dict[str, Any]:
         reading = ("_loaded", "_versions", "_exact_times", "_unsaved", "_deferrals", "_save_after")

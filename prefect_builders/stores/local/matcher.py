@@ -4,6 +4,7 @@ mongomock evaluates `$expr`. The rest is compiled here, because mongomock's matc
 1, differs on null and on lists, and walks a `$in` list for each document.
 """
 
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -20,6 +21,9 @@ Matcher = Callable[[Any], bool]
 Test = Callable[[list[Any]], bool]
 """Judges all the values that a path reaches in one document."""
 
+DBREF_FIELDS = ("$ref", "$id", "$db")
+FIRST_TYPE_BYTE = 4
+"""In BSON, the type of the first field follows the document's length."""
 COMPARISONS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 LOGIC: dict[str, Callable[[Iterator[bool]], bool]] = {
     "$and": all,
@@ -50,36 +54,38 @@ TYPES = {
 
 def matcher(criteria: Any) -> Matcher:
     """A function that says whether a document matches `criteria`, given as `as_criteria` does."""
-    _need(isinstance(criteria, dict), f"{criteria!r} is not a dict of conditions")
+    _require(isinstance(criteria, dict), f"{criteria!r} is not a dict of conditions")
     clauses = [_clause(name, value) for name, value in criteria.items() if name != "$comment"]
     return clauses[0] if len(clauses) == 1 else lambda doc: all(match(doc) for match in clauses)
 
 
 def is_operators(condition: Any) -> bool:
+    """Return whether a condition is a dict of operators, and not a value to be equal to."""
     return isinstance(condition, dict) and _is_operator(next(iter(condition), ""))
 
 
 def _is_operator(name: str) -> bool:
-    return name.startswith("$") and name not in (
-        "$ref",
-        "$id",
-        "$db",
-    )  # Those are a DBRef's fields.
+    return name.startswith("$") and name not in DBREF_FIELDS
 
 
 def _clause(name: str, condition: Any) -> Matcher:
     if name in LOGIC:
-        _need(isinstance(condition, list) and condition, f"{name} needs a list that is not empty")
-        combine, branches = LOGIC[name], [matcher(branch) for branch in condition]
+        _require(
+            isinstance(condition, list) and condition, f"{name} needs a list that is not empty"
+        )
+        combine = LOGIC[name]
+        branches = [matcher(branch) for branch in condition]
         return lambda doc: combine(match(doc) for match in branches)
     if name == "$expr":
         return _expression(condition)
-    _need(not _is_operator(name), f"{name} is unknown, or works only on MongoDB")
-    parts, test = name.split("."), _condition(condition)
+    _require(not _is_operator(name), f"{name} is unknown, or works only on MongoDB")
+    parts = name.split(".")
+    test = _condition(condition)
     return lambda doc: test(reach(doc, parts))
 
 
 def _condition(condition: Any, each: Callable[[list[Any]], Any] = unwound) -> Test:
+    """Compile the condition on one field. `each` lists the values to try, opening lists."""
     if not is_operators(condition):
         return _one_of([condition], each)
     operators = dict(condition)
@@ -91,19 +97,21 @@ def _condition(condition: Any, each: Callable[[list[Any]], Any] = unwound) -> Te
 
 def _operator(name: str, operand: Any, each: Callable[[list[Any]], Any]) -> Test:
     if name in ("$in", "$nin", "$all", "$mod"):
-        _need(isinstance(operand, list), f"{name} needs a list")
+        _require(isinstance(operand, list), f"{name} needs a list")
     match name:
         case "$eq":
             key = order_key(operand)
             return lambda found: key in map(order_key, each(found))
         case "$in":
-            _need(not any(map(is_operators, operand)), "$in cannot hold operators")
+            _require(not any(map(is_operators, operand)), "$in cannot hold operators")
             return _one_of(operand, each)
         case "$ne" | "$nin":
             test = _operator("$eq" if name == "$ne" else "$in", operand, each)
             return lambda found: not test(found)
         case "$not":
-            _need(is_operators(operand) or isinstance(operand, bson.Regex), "$not needs operators")
+            _require(
+                is_operators(operand) or isinstance(operand, bson.Regex), "$not needs operators"
+            )
             test = _condition(operand, each)
             return lambda found: not test(found)
         case "$all":
@@ -113,7 +121,7 @@ def _operator(name: str, operand: Any, each: Callable[[list[Any]], Any]) -> Test
             wanted = operand not in (False, None)
             return lambda found: any(value is not MISSING for value in found) == wanted
         case "$size":
-            _need(type(operand) is not bool and _is_number(operand), "$size needs a number")
+            _require(type(operand) is not bool and _is_number(operand), "$size needs a number")
             return lambda found: any(isinstance(v, list) and len(v) == operand for v in found)
         case "$elemMatch":
             accepts = item_matcher(operand)
@@ -121,23 +129,26 @@ def _operator(name: str, operand: Any, each: Callable[[list[Any]], Any]) -> Test
         case "$type" | "$mod" | "$regex":
             accepts = {"$type": _type, "$mod": _remainder, "$regex": _regex}[name](operand)
             return lambda found: any(map(accepts, each([v for v in found if v is not MISSING])))
-    _need(name in COMPARISONS, f"{name} is unknown, or works only on MongoDB")
+    _require(name in COMPARISONS, f"{name} is unknown, or works only on MongoDB")
     accepts = _comparison(COMPARISONS[name], order_key(operand))
     return lambda found: any(map(accepts, each(found)))
 
 
 def item_matcher(condition: Any) -> Matcher:
-    """What `$elemMatch` asks of one item of a list."""
-    _need(isinstance(condition := opened(condition), dict), "$elemMatch needs a dict")
+    """Compile the condition that `$elemMatch` sets for one item of a list."""
+    condition = opened(condition)
+    _require(isinstance(condition, dict), "$elemMatch needs a dict")
     if is_operators(condition) and next(iter(condition)) not in LOGIC:
         test = _condition(condition, each=iter)
         return lambda item: test([item])
     match = matcher(condition)
-    return lambda item: (
-        match({str(at): value for at, value in enumerate(item)})
-        if type(item) is list
-        else type(opened(item)) is dict and match(item)
-    )
+
+    def accepts(item: Any) -> bool:
+        if type(item) is list:  # MongoDB takes it for a document whose fields are "0", "1"...
+            return match({str(position): value for position, value in enumerate(item)})
+        return type(opened(item)) is dict and match(item)
+
+    return accepts
 
 
 def _one_of(options: list[Any], each: Callable[[list[Any]], Any]) -> Test:
@@ -173,28 +184,30 @@ def _regex(operand: tuple[Any, Any]) -> Matcher:
 def _type(operand: Any) -> Matcher:
     codes: set[int] = set()
     for name in operand if isinstance(operand, list) else [operand]:
-        _need(_is_number(name) or str(name) in TYPES, f"{name!r} is not a $type")
+        _require(_is_number(name) or str(name) in TYPES, f"{name!r} is not a $type")
         codes.update(TYPES[name] if isinstance(name, str) else [int(name) % 256])
-    return lambda value: to_bson({"": value})[4] in codes
+    return lambda value: to_bson({"": value})[FIRST_TYPE_BYTE] in codes
 
 
 def _remainder(operand: list[Any]) -> Matcher:
     valid = len(operand) == 2 and all(map(_is_number, operand)) and int(operand[0])
-    _need(valid, "$mod needs a divisor other than 0 and a remainder")
-    divisor, remainder = abs(int(operand[0])), int(operand[1])
+    _require(valid, "$mod needs a divisor other than 0 and a remainder")
+    divisor = abs(int(operand[0]))
+    remainder = int(operand[1])
 
     def accepts(value: Any) -> bool:
         number = value.to_decimal() if isinstance(value, bson.Decimal128) else value
         if not _is_number(float(number) if number is not value else value):
             return False
-        return abs(int(number)) % divisor * (-1 if number < 0 else 1) == remainder
+        sign = -1 if number < 0 else 1  # Unlike Python's, MongoDB's remainder keeps the sign.
+        return sign * (abs(int(number)) % divisor) == remainder
 
     return accepts
 
 
 def _is_number(value: Any) -> bool:
-    """Whether it is a finite int or float."""
-    return type(value) in (int, float, bson.Int64) and value - value == 0
+    """Return whether a value is a finite int or float."""
+    return type(value) in (int, float, bson.Int64) and math.isfinite(value)
 
 
 def _expression(expression: Any) -> Matcher:
@@ -212,6 +225,6 @@ def _expression(expression: Any) -> Matcher:
     return match
 
 
-def _need(condition: Any, problem: str) -> None:
+def _require(condition: Any, problem: str) -> None:
     if not condition:
         raise StoreConfigurationError(f"bad criteria: {problem}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from bson import DBRef
@@ -35,8 +36,11 @@ def projector(projection: Document | None) -> Callable[[Document], Document]:
     modes = {rule for path, rule in rules.items() if isinstance(rule, bool) and path != "_id"}
     if len(modes) > 1:
         raise StoreConfigurationError("bad properties: they both keep and drop fields")
-    picks = any(isinstance(show, dict) and "$elemMatch" in show for show in projection.values())
-    keep_others = not (modes.pop() if modes else picks or rules.get("_id") is True)
+    if modes:
+        keep_others = False in modes
+    else:  # `$elemMatch` and `_id` alone drop the other fields, and `$slice` alone keeps them.
+        picks = any(isinstance(show, dict) and "$elemMatch" in show for show in projection.values())
+        keep_others = not picks and rules.get("_id") is not True
     tree: Document = {"_id": True}
     for path, rule in rules.items():
         set_path(tree, path, rule)
@@ -44,6 +48,7 @@ def projector(projection: Document | None) -> Callable[[Document], Document]:
 
 
 def _rule(path: str, show: Any) -> bool | Callable[[Any], Any]:
+    """Return True to keep a path, False to drop it, or a function that changes its value."""
     match show:
         case bool() | int() | float() if not POSITIONAL.search(path):
             return bool(show)
@@ -53,11 +58,17 @@ def _rule(path: str, show: Any) -> bool | Callable[[Any], Any]:
         case {"$slice": [int(start), int(count)]} if count > 0:
             return lambda value: value[start:][:count] if isinstance(value, list) else value
         case {"$elemMatch": condition}:
-            accepts = item_matcher(condition)
-            return lambda value: (
-                (isinstance(value, list) and list(filter(accepts, value))[:1]) or MISSING
-            )
+            return partial(_first_match, item_matcher(condition))
     raise StoreConfigurationError(f"bad properties: {path!r}: {show!r} works only on MongoDB")
+
+
+def _first_match(accepts: Callable[[Any], bool], value: Any) -> Any:
+    """Return a list of only the first item that is accepted, or `MISSING` if none is."""
+    if isinstance(value, list):
+        for item in value:
+            if accepts(item):
+                return [item]
+    return MISSING
 
 
 def _project(doc: Document, tree: Document, keep_others: bool) -> Document:
@@ -74,6 +85,7 @@ def _project(doc: Document, tree: Document, keep_others: bool) -> Document:
 
 
 def _inside(value: Any, tree: Document, keep_others: bool) -> Any:
+    """Apply the rules for nested paths to a sub-document, or to each one in a list."""
     if isinstance(value, dict):
         return _project(value, tree, keep_others)
     if isinstance(value, DBRef):  # It is one again only if it keeps both of its fields.
@@ -86,6 +98,8 @@ def _inside(value: Any, tree: Document, keep_others: bool) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Reversed:
+    """A sort key that sorts in descending order."""
+
     key: Any
 
     def __lt__(self, other: "Reversed") -> bool:
@@ -98,8 +112,11 @@ def sort_key(doc: Document, order: list[tuple[str, int]]) -> list[Any]:
     for field, direction in order:
         keys = []
         parts = field.split(".")
-        by_position = any(map(is_position, parts[1:]))
-        for value in [get_path(doc, field)] if by_position else reach(doc, parts, True) or [None]:
+        if any(map(is_position, parts[1:])):
+            values = [get_path(doc, field)]
+        else:
+            values = reach(doc, parts, True) or [None]
+        for value in values:
             if isinstance(value, list):
                 keys += list(map(order_key, value)) or [EMPTY_LIST]
             else:

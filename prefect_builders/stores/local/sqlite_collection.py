@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import bson
 from xxhash import xxh3_128_digest
@@ -35,9 +35,19 @@ Found = tuple[int, Document, bytes]
 """A row's id, its document, and that document's BSON."""
 
 
+class StoredDocument(NamedTuple):
+    """A document, and the id of the row that holds it."""
+
+    row: int
+    document: Document
+
+
 @dataclass(frozen=True)
 class Collection:
-    """Reads take a page at a time and hold nothing in between. Each write is one transaction."""
+    """A named collection in a database.
+
+    A read takes a page at a time and holds no lock in between. Each write is one transaction.
+    """
 
     database: Database
     name: str
@@ -72,11 +82,11 @@ class Collection:
         """Replace or insert each row, and give the reasons for those refused, by position."""
         reasons = {}
         with self._changing() as (connection, ids):
-            own_id = self._create(connection)
-            by_key = self._index(connection, tuple(fields), unique=False)
+            own_id = self._ensure_collection(connection)
+            by_key = self._ensure_index(connection, tuple(fields), unique=False)
             indexes = list(self.indexes().values())
             for position, (values, data) in enumerate(rows):
-                old = _holder(connection, by_key, values)
+                old = _find_exact(connection, by_key, values)
                 try:
                     ids.append(self._write(connection, own_id, indexes, old, (values, data)))
                 except InvalidDocument as error:
@@ -88,9 +98,15 @@ class Collection:
         values, _ = row
         match = matcher(condition or {})
         with self._changing() as (connection, ids):
-            own_id = self._create(connection)
-            old = _holder(connection, self._index(connection, (field,), unique=False), values)
-            if old is None if condition is None else old and match(old[1]):
+            own_id = self._ensure_collection(connection)
+            old = _find_exact(
+                connection, self._ensure_index(connection, (field,), unique=False), values
+            )
+            if old is None:
+                may_write = condition is None
+            else:
+                may_write = condition is not None and match(old.document)
+            if may_write:
                 indexes = list(self.indexes().values())
                 ids.append(self._write(connection, own_id, indexes, old, row))
             return bool(ids)
@@ -98,12 +114,12 @@ class Collection:
     def load(self, documents: Iterable[bytes], indexes: Iterable[Index]) -> None:
         """Fill a new collection, and give it indexes on the same fields as `indexes`."""
         with self.database.writing() as connection:
-            own_id = self._create(connection)
+            own_id = self._ensure_collection(connection)
             sql = "INSERT INTO documents (collection, data) VALUES (?, ?)"
             connection.executemany(sql, ((own_id, data) for data in documents))
             for index in indexes:
                 with suppress(InvalidDocument):  # It then stays, without being unique.
-                    self._index(connection, index.fields, index.unique)
+                    self._ensure_index(connection, index.fields, index.unique)
 
     def remove(self, criteria: Document, key: str, also: Callable[[Document], bool]) -> bool:
         """Remove the documents that match `criteria` and satisfy `also`; say if there were any."""
@@ -115,7 +131,7 @@ class Collection:
             for row, doc, _ in self.find(criteria, key):
                 if also(doc):
                     connection.execute("DELETE FROM documents WHERE id = ?", (row,))
-                    _move(connection, row, _entries(indexes, doc), set())
+                    _update_entries(connection, row, _entries(indexes, doc), set())
                     ids.append(doc.get("_id"))
             return bool(ids)
 
@@ -123,18 +139,18 @@ class Collection:
         """Index a field that holds one date, for queries that ask for a range."""
         if (field, DATES) not in self.indexes():
             with self.database.writing() as connection:
-                self._create(connection)
-                self._index(connection, (field, DATES), unique=False)
+                self._ensure_collection(connection)
+                self._ensure_index(connection, (field, DATES), unique=False)
 
     def add_index(self, field: str, unique: bool = False) -> bool:
         """Index a field. False if it cannot be unique."""
         index = self.indexes().get((field,))
-        if index and index.unique >= unique:
+        if index and (index.unique or not unique):
             return True
         try:
             with self.database.writing() as connection:
-                self._create(connection)
-                self._index(connection, (field,), unique)
+                self._ensure_collection(connection)
+                self._ensure_index(connection, (field,), unique)
         except InvalidDocument:
             return False
         return True
@@ -162,6 +178,7 @@ class Collection:
         return None
 
     def _candidates(self, options: dict[str, list[Any]], preferred: str) -> Iterator[Any]:
+        """Yield the rows that may match. `options` has the values that some fields must have."""
         indexes = self.indexes() if options else {}
         if preferred in options and (preferred,) not in indexes and self.exists():
             with suppress(StoreConfigurationError):  # A read-only file is searched without it.
@@ -176,49 +193,54 @@ class Collection:
                 yield from self._pages(f"collection = {OWN_ID} AND id <= ?", self.name, last)
             return
         rows: set[int] = set()
-        for tokens, marks in _batches(list(map(token, options[usable[0]]))):
-            sql = f"SELECT document FROM entries WHERE index_id = ? AND token IN ({marks})"
+        for tokens, placeholders in _batches(list(map(token, options[usable[0]]))):
+            sql = f"SELECT document FROM entries WHERE index_id = ? AND token IN ({placeholders})"
             rows.update(row for (row,) in self._select(sql, indexes[(usable[0],)].id, *tokens))
         yield from self._rows(rows)
 
     def _rows(self, rows: set[int]) -> Iterator[Any]:
-        for some, marks in _batches(sorted(rows)):
-            yield from self._pages(f"id IN ({marks})", *some)
+        for some, placeholders in _batches(sorted(rows)):
+            yield from self._pages(f"id IN ({placeholders})", *some)
 
     def _pages(self, where: str, *parameters: Any) -> Iterator[tuple[int, bytes]]:
+        """Yield the id and the BSON of the rows that meet an SQL condition, a page at a time."""
         sql = f"SELECT id, data FROM documents WHERE {where} AND id > ? ORDER BY id"
-        after, more = 0, True
-        while more:
-            page, size, more = [], 0, False
+        last_row = 0
+        is_full = True
+        while is_full:
+            page = []
+            size = 0
+            is_full = False
             with self.database.reading() as connection:
                 if connection is None:
                     return
-                with closing(connection.execute(sql, (*parameters, after))) as cursor:
-                    for after, data in cursor:
-                        page.append((after, data))
+                with closing(connection.execute(sql, (*parameters, last_row))) as cursor:
+                    for last_row, data in cursor:
+                        page.append((last_row, data))
                         size += len(data)
-                        if (
-                            more := len(page) > limits.SQLITE_PAGE_ROWS
-                            or size > limits.SQLITE_PAGE_BYTES
-                        ):
+                        if len(page) > limits.SQLITE_PAGE_ROWS or size > limits.SQLITE_PAGE_BYTES:
+                            is_full = True
                             break
             yield from page
 
-    def _create(self, connection: sqlite3.Connection) -> int:
+    def _ensure_collection(self, connection: sqlite3.Connection) -> int:
+        """Create the collection if it is new, and return its id."""
         sql = "INSERT OR IGNORE INTO collections (name) VALUES (?)"
         if connection.execute(sql, (self.name,)).rowcount and self.adds_ids:
-            self._index(connection, ("_id",), unique=True)
+            self._ensure_index(connection, ("_id",), unique=True)
         return int(connection.execute(f"SELECT {OWN_ID}", (self.name,)).fetchone()[0])
 
-    def _index(
+    def _ensure_index(
         self, connection: sqlite3.Connection, fields: tuple[str, ...], unique: bool
     ) -> Index:
-        if (index := self.indexes().get(fields)) is None:
+        """Return the index on these fields, after building it or making it unique if need be."""
+        index = self.indexes().get(fields)
+        if index is None:
             sql = f"INSERT INTO indexes (collection, fields, is_unique) VALUES ({OWN_ID}, ?, 0)"
             cursor = connection.execute(sql, (self.name, json.dumps(fields)))
             index = Index(cursor.lastrowid or 0, fields, unique=False)
             for row, data in self._pages(f"collection = {OWN_ID}", self.name):
-                _move(connection, row, set(), _entries([index], from_bson(data)))
+                _update_entries(connection, row, set(), _entries([index], from_bson(data)))
         if unique and not index.unique:
             sql = "SELECT 1 FROM entries WHERE index_id = ? GROUP BY token HAVING count(*) > 1"
             if self._select(f"{sql} LIMIT 1", index.id):
@@ -231,7 +253,7 @@ class Collection:
         connection: sqlite3.Connection,
         own_id: int,
         indexes: list[Index],
-        old: tuple[int, Document] | None,
+        old: StoredDocument | None,
         new: Row,
     ) -> Any:
         """Write a document in place of `old`, and give its `_id`."""
@@ -239,17 +261,18 @@ class Collection:
         values, data = new
         doc = from_bson(data)
         if "_id" not in doc and ("_id" in before or self.adds_ids):
-            doc["_id"] = (
-                before["_id"] if "_id" in before else self._new_id(connection, indexes, values)
-            )
-            body = to_bson({"_id": doc["_id"]})[4:-1] + data[4:]
-            data = (len(body) + 4).to_bytes(4, "little") + body
+            if "_id" in before:
+                doc["_id"] = before["_id"]
+            else:
+                doc["_id"] = self._new_id(connection, indexes, values)
+            data = _with_id(data, doc["_id"])
         elif "_id" in before and order_key(doc["_id"]) != order_key(before["_id"]):
             raise InvalidDocument(
                 "it would change the immutable field '_id' of the one it replaces"
             )
-        had, has = _entries(indexes, before) if old else set(), _entries(indexes, doc)
-        for index, entry in has - had:
+        old_entries = _entries(indexes, before) if old else set()
+        new_entries = _entries(indexes, doc)
+        for index, entry in new_entries - old_entries:
             sql = "SELECT 1 FROM entries WHERE index_id = ? AND token = ?"
             if index.unique and connection.execute(sql, (index.id, entry)).fetchone():
                 reason = f"duplicate key: another document has its {index.fields[0]}"
@@ -259,7 +282,7 @@ class Collection:
         else:
             sql = "INSERT INTO documents (collection, data) VALUES (?, ?)"
             row = connection.execute(sql, (own_id, data)).lastrowid or 0
-        _move(connection, row, had, has)
+        _update_entries(connection, row, old_entries, new_entries)
         return doc.get("_id")
 
     def _new_id(
@@ -270,7 +293,7 @@ class Collection:
             return bson.ObjectId()
         wanted = bson.ObjectId(xxh3_128_digest(to_bson({"": list(key)}))[:12])
         by_id = [index for index in indexes if index.fields == ("_id",)]
-        is_taken = any(_holder(connection, index, [wanted]) for index in by_id)
+        is_taken = any(_find_exact(connection, index, [wanted]) for index in by_id)
         return bson.ObjectId() if is_taken else wanted
 
 
@@ -281,18 +304,27 @@ def _entries(indexes: Iterable[Index], doc: Document) -> Entries:
     return {(index, entry) for index in indexes for entry in index.tokens(doc)}
 
 
-def _move(connection: sqlite3.Connection, row: int, had: Entries, has: Entries) -> None:
-    for index, entry in had - has:
+def _update_entries(connection: sqlite3.Connection, row: int, old: Entries, new: Entries) -> None:
+    """Change the index entries of one row from the old ones to the new."""
+    for index, entry in old - new:
         sql = "DELETE FROM entries WHERE index_id = ? AND token = ? AND document = ?"
         connection.execute(sql, (index.id, entry, row))
-    for index, entry in has - had:
+    for index, entry in new - old:
         connection.execute("INSERT INTO entries VALUES (?, ?, ?)", (index.id, entry, row))
 
 
-def _holder(
+def _with_id(data: bytes, id_: Any) -> bytes:
+    """Put an `_id` in front of a document's fields, without encoding them again."""
+    # BSON is its own length in four bytes, then the fields, then a zero byte.
+    id_field = to_bson({"_id": id_})[4:-1]
+    length = len(data) + len(id_field)
+    return length.to_bytes(4, "little") + id_field + data[4:]
+
+
+def _find_exact(
     connection: sqlite3.Connection, index: Index, values: Sequence[Any]
-) -> tuple[int, Document] | None:
-    """The first document that has exactly these values in the index's fields, and its row."""
+) -> StoredDocument | None:
+    """Return the first document that has exactly these values in the index's fields."""
     sql = (
         "SELECT id, data FROM entries JOIN documents ON id = document"
         " WHERE index_id = ? AND token = ? ORDER BY document"
@@ -301,7 +333,7 @@ def _holder(
         doc = from_bson(data)
         held = [get_path(doc, field, MISSING) for field in index.fields]
         if MISSING not in held and order_key(held) == order_key(list(values)):
-            return row, doc
+            return StoredDocument(row, doc)
     return None
 
 

@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,8 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._version = 0
         self._file: OpenFile | None = None
-        self._frozen: tuple[int, ...] | None = None
+        self._frozen: tuple[int, ...] | None = None  # See `_frozen_state`.
+        self._closer: Callable[[], object] | None = None
         if image:
             self._open().deserialize(image)
 
@@ -88,7 +89,7 @@ class Database:
                 yield connection
 
     def is_current(self) -> bool:
-        """False for a file that an earlier version wrote last."""
+        """Return whether the file has today's format, which it gets at its next write."""
         with self.snapshot() as connection:
             return connection is None or self._version == FORMAT
 
@@ -96,7 +97,8 @@ class Database:
         """Let go of a file that was deleted. Raise `FileReplaced` if another is in its place."""
         with self._lock, self._translated():
             file = self._file
-            if not (file and (file.has_left_its_path() or file.was_overwritten())):
+            is_gone = file and (file.has_left_its_path() or file.was_overwritten())
+            if not is_gone:
                 return
             self.close()
             if self.path and self.path.exists():
@@ -135,8 +137,11 @@ class Database:
             if self.path and self._connection:
                 if self._file:
                     self._file.withdraw_log()
-                self._closer()
-                self._connection, self._version, self._frozen = None, 0, None
+                if self._closer:
+                    self._closer()
+                self._connection = None
+                self._version = 0
+                self._frozen = None
                 self._file = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -148,11 +153,9 @@ class Database:
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
             self._frozen = self._frozen_state()
-            address = (
-                self.path.as_uri() + "?immutable=1" * bool(self._frozen)
-                if self.path
-                else ":memory:"
-            )
+            address = self.path.as_uri() if self.path else ":memory:"
+            if self._frozen:
+                address += "?immutable=1"
             self._connection = sqlite3.connect(
                 address,
                 timeout=BUSY_SECONDS,
@@ -166,7 +169,7 @@ class Database:
         return self._connection
 
     def _frozen_state(self) -> tuple[int, ...] | None:
-        """For a file that must be read without locks, what changes when its owner writes to it.
+        """Return the version of a file that must be read without locks, and None for any other.
 
         SQLite keeps its locks in files beside the database, which a read-only folder lacks unless
         a writer is at work.

@@ -26,7 +26,8 @@ class OpenFile:
     """The file, and the files of its log, that one connection has open."""
 
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
-        self._path, self._connection = path, connection
+        self._path = path
+        self._connection = connection
         self._inode = _inode_of(path)
         self._log_inodes: dict[Path, int] = {}
         self._resting: _Resting | None = None
@@ -38,7 +39,8 @@ class OpenFile:
         found = {}
         for suffix in LOG_SUFFIXES:
             file = Path(f"{self._path}{suffix}")
-            if (inode := _inode_of(file)) is not None:
+            inode = _inode_of(file)
+            if inode is not None:
                 found[file] = inode
         if not self.has_left_its_path():
             self._log_inodes = found
@@ -59,6 +61,7 @@ class OpenFile:
                 self._resting = _Resting(commits, _size_and_time(self._path))
 
     def has_left_its_path(self) -> bool:
+        """Return whether the open file was deleted, moved or replaced by a rename."""
         return _inode_of(self._path) != self._inode
 
     def was_overwritten(self) -> bool:

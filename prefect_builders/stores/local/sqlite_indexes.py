@@ -13,18 +13,25 @@ from prefect_builders.stores.documents.values import NUMBER, OBJECT_ID, TEXT, Do
 from prefect_builders.stores.local.matcher import is_operators
 
 Token = int | str | bytes
+MAX_TOKEN_LENGTH = 100
+"""Longer text is indexed by its digest. This is part of the file's format."""
+DECIMAL128_DIGITS = 34
 DATES = "$dates"
 """As an index's second field, it says that the index has the first field's dates, in order."""
 
 
 class Index(NamedTuple):
-    """On one field, it lists each value that a query could match; on several, whole values."""
+    """An index of one collection.
+
+    On one field, it lists each value that a query could match. On several, it lists whole values.
+    """
 
     id: int
     fields: tuple[str, ...]
     unique: bool
 
     def tokens(self, doc: Document) -> set[Token]:
+        """Return the tokens under which the index lists a document."""
         if self.fields[1:] == (DATES,):
             held = unwound(reach(doc, self.fields[0].split(".")))
             return {milliseconds(value) for value in held if isinstance(value, datetime)}
@@ -41,12 +48,13 @@ def token_of(values: Sequence[Any]) -> Token:
 
 
 def token(value: Any) -> Token:
-    """What an index keeps for a value: the same for all that MongoDB takes as equal to it."""
+    """Return a value's entry in an index. Values that MongoDB holds equal have the same token."""
     key = order_key(value)
-    rank, plain = key[0], key[-1]
+    rank = key[0]
+    plain = key[-1]
     if rank == NUMBER and len(key) == 2 and type(plain) is int and abs(plain) < 2**63:
         return plain
-    if rank == OBJECT_ID or (rank == TEXT and len(plain) <= 100):
+    if rank == OBJECT_ID or (rank == TEXT and len(plain) <= MAX_TOKEN_LENGTH):
         return plain  # type: ignore[no-any-return]
     return hashlib.blake2b(_spell(key).encode(), digest_size=16).digest()
 
@@ -54,7 +62,11 @@ def token(value: Any) -> Token:
 def _spell(key: Any) -> str:
     if isinstance(key, tuple):
         return f"({','.join(map(_spell, key))})"
-    return str(key.normalize(Context(prec=34))) if isinstance(key, Decimal) else ascii(key)
+    return (
+        str(key.normalize(Context(prec=DECIMAL128_DIGITS)))
+        if isinstance(key, Decimal)
+        else ascii(key)
+    )
 
 
 def milliseconds(date: datetime) -> int:
@@ -70,13 +82,14 @@ def date_ranges(criteria: Document) -> Iterator[tuple[str, int, int]]:
     for field, condition in criteria.items():
         operators = condition if is_operators(condition) else {}
         dates = {name: date for name, date in operators.items() if isinstance(date, datetime)}
-        first, last = dates.get("$gt") or dates.get("$gte"), dates.get("$lt") or dates.get("$lte")
+        first = dates.get("$gt") or dates.get("$gte")
+        last = dates.get("$lt") or dates.get("$lte")
         if first or last:
             yield field, milliseconds(first or datetime.min), milliseconds(last or datetime.max)
 
 
 def lookups(criteria: Document) -> Iterator[tuple[str, list[Any]]]:
-    """Pairs of a field and values, one of which that field has in every matching document."""
+    """Yield fields, each with a list of values, one of which it has in every matching document."""
     for field, condition in criteria.items():
         if field == "$and":
             for branch in condition:

@@ -65,9 +65,11 @@ class LocalStore(BSONStore):
         limit: int = 0,
     ) -> Iterator[Document]:
         check_window(skip, limit)
-        project, order = projector(as_projection(properties)), as_order(sort)
-        found, stop = self._find(criteria, hint), skip + limit if limit else None
-        docs = _sorted(found, order, stop) if order else map(itemgetter(1), found)
+        project = projector(as_projection(properties))
+        order = as_order(sort)
+        found = self._find(criteria, hint)
+        stop = skip + limit if limit else None
+        docs = _sorted(found, order, stop) if order else (doc for _, doc, _ in found)
         yield from map(project, islice(docs, skip, stop))
 
     def remove_docs(self, criteria: Document) -> None:
@@ -117,9 +119,12 @@ class LocalStore(BSONStore):
                 self.prepare([field], unique=False)
 
     def _find(self, criteria: Criteria, hint: Order = None) -> Iterator[Found]:
-        documents, field = self._documents, as_order(hint)[0][0] if hint else self.key
-        if hint and (field,) not in documents.indexes():
-            raise StoreConfigurationError(f"{self.name}: the hint {field!r} names no index")
+        documents = self._documents
+        field = self.key
+        if hint:
+            field, _ = as_order(hint)[0]
+            if (field,) not in documents.indexes():
+                raise StoreConfigurationError(f"{self.name}: the hint {field!r} names no index")
         return documents.find(as_criteria(criteria), field)
 
     def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
@@ -141,6 +146,7 @@ class LocalStore(BSONStore):
 def _sorted(
     found: Iterable[Found], order: list[tuple[str, int]], stop: int | None
 ) -> Iterator[Document]:
+    """Sort the documents. `stop`, if given, is the number of them that will be used."""
     rows = ((sort_key(doc, order), data) for _, doc, data in found)
     ordered: Iterable[tuple[Any, bytes]]
     if stop and stop <= FEW:

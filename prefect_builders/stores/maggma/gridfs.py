@@ -60,7 +60,8 @@ class GridFSWrapper(MethodWrapper):
         if order := as_order(sort):
             docs = sorted(docs, key=lambda doc: sort_key(doc, order))
         project = projector(as_projection(properties))
-        yield from map(project, islice(docs, skip, skip + limit if limit else None))
+        stop = skip + limit if limit else None
+        yield from map(project, islice(docs, skip, stop))
 
     def remove_docs(self, criteria: Document) -> None:
         searchable, rest = self._split(criteria)
@@ -74,6 +75,11 @@ class GridFSWrapper(MethodWrapper):
     def _split(self, criteria: Criteria) -> tuple[Document, Document]:
         """The conditions that the server can test, and those left to test here."""
         known = {self.key, self.last_updated_field, *self.wrapped.searchable_fields}
-        rest = as_criteria(criteria)
-        searchable = {f: rest.pop(f) for f in list(rest) if f in known or f.startswith("metadata.")}
+        searchable = {}
+        rest = {}
+        for field, condition in as_criteria(criteria).items():
+            if field in known or field.startswith("metadata."):
+                searchable[field] = condition
+            else:
+                rest[field] = condition
         return searchable, rest

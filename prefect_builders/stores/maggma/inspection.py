@@ -1,4 +1,4 @@
-"""What we can tell about a maggma store from outside, without importing maggma."""
+"""Facts about a maggma store that can be found from outside, without importing maggma."""
 
 from __future__ import annotations
 
@@ -19,11 +19,13 @@ HANDLES = ("_coll", "_fs", "_files_collection", "_chunks_collection")
 
 
 def inherits(obj: Any, name: str) -> bool:
-    return any(c.__module__.startswith("maggma.") and c.__name__ == name for c in type(obj).__mro__)
+    """Return whether an object is an instance of maggma's class with this name."""
+    bases = type(obj).__mro__
+    return any(base.__module__.startswith("maggma.") and base.__name__ == name for base in bases)
 
 
 def server_side(obj: Any) -> MongoStore | None:
-    """Our own store for the collection that a maggma MongoDB or GridFS store names."""
+    """Return our own store for the collection that a maggma MongoDB or GridFS store names."""
     mongo = inherits(obj, "MongoStore") and not inherits(obj, "MemoryStore")
     if not (mongo or inherits(obj, "GridFSStore")) or not hasattr(obj, "auth_source"):
         return None
@@ -41,7 +43,7 @@ def server_side(obj: Any) -> MongoStore | None:
 
 
 def _follows_arguments(obj: Any) -> bool:
-    """False for a store from `from_collection`, whose arguments are only the defaults."""
+    """Return False for a store from `from_collection`, whose arguments are only the defaults."""
     if (obj.host, obj.port) != ("localhost", 27017) or obj.username or obj.mongoclient_kwargs:
         return True
     client = obj._coll.database.client
@@ -57,6 +59,7 @@ def connect(obj: Any) -> None:
 
 
 def read_from_primary(obj: Any) -> None:
+    """Replace a connected maggma store's handles with ones that read from the primary."""
     handle = getattr(obj, "_coll", None)
     if isinstance(handle, Collection) and not isinstance(handle, CurrentCollection):
         obj._coll = CurrentCollection(handle)
@@ -67,13 +70,13 @@ def read_from_primary(obj: Any) -> None:
 
 
 def portable(obj: Any) -> tuple[Any, ...]:
-    """A reduce value for a shared maggma store, with the attributes that its own pickle drops."""
+    """Return a `__reduce__` value that keeps the attributes that maggma's own pickle drops."""
     state = {name: None if name in HANDLES else value for name, value in vars(obj).items()}
     return _rebuild, (type(obj), state)
 
 
 class Portable:
-    """Unpickles as the maggma store that it holds."""
+    """A holder whose pickle loads as the maggma store inside it."""
 
     def __init__(self, store: Any) -> None:
         self.store = store
@@ -90,4 +93,5 @@ def _rebuild(kind: type, state: dict[str, Any]) -> Any:
 
 
 def remember_passwords(obj: Any) -> None:
+    """Note the passwords among a store's public attributes, so that messages mask them."""
     remember({name: value for name, value in vars(obj).items() if not name.startswith("_")})

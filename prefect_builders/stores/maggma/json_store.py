@@ -37,14 +37,16 @@ class JSONWrapper(MethodWrapper):
                 if self.wrapped.read_only:
                     raise StoreConfigurationError(f"cannot read {self.name}: there is no such file")
                 # Connected as a store in memory, it has no cause to create its file.
-                [memory] = [c for c in type(self.wrapped).__mro__ if c.__name__ == "MemoryStore"]
+                bases = type(self.wrapped).__mro__
+                [memory] = [base for base in bases if base.__name__ == "MemoryStore"]
                 vars(memory)["connect"](self.wrapped)
                 self._began_empty = True
             elif self._began_empty and self.exists():
-                self.wrapped._coll, self._began_empty = None, False
+                self.wrapped._coll = None  # Connecting then reads the file.
+                self._began_empty = False
             self.connect()
 
-    def _live(self) -> Any:
+    def _connected_store(self) -> Any:
         if not self._open:
             self.connect_without_creating()
         return self.wrapped
@@ -55,5 +57,5 @@ class JSONWrapper(MethodWrapper):
 
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
         if not self.exists():
-            self._live().update_json_file()
+            self._connected_store().update_json_file()
         super().prepare(covering, unique=unique)

@@ -37,7 +37,7 @@ def _wrapped_attribute(name: str, default: Any = None) -> Any:
 
 
 class Wrapper(Store):
-    """What every wrapper takes from the store inside it."""
+    """The base of the wrappers, which takes its key and other settings from the store inside."""
 
     wrapped: Any
     key = _wrapped_attribute("key")
@@ -87,7 +87,8 @@ class MethodWrapper(Wrapper):
     """Any other store, used through its public methods."""
 
     def __init__(self, wrapped: Any) -> None:
-        self.wrapped, self._open = wrapped, False
+        self.wrapped = wrapped
+        self._open = False
         self._server = server_side(wrapped)
         # A reset empties such a store, and it cannot connect again once closed.
         self._in_memory = inherits(wrapped, "MemoryStore") and not inherits(wrapped, "MontyStore")
@@ -140,14 +141,17 @@ class MethodWrapper(Wrapper):
     def close(self) -> None:
         with self._lock:
             # maggma's `close` raises if the store is not connected.
-            connected = getattr(self.wrapped, "_coll", self._open or None) is not None
+            connected = self._open
+            if hasattr(self.wrapped, "_coll"):
+                connected = self.wrapped._coll is not None
             if connected and not self._in_memory:
                 self.wrapped.close()
             self._open = False
         if self._server:
             self._server.close()
 
-    def _live(self) -> Any:
+    def _connected_store(self) -> Any:
+        """Return the wrapped store, after connecting it if need be."""
         with self._lock:
             if not self._open or getattr(self.wrapped, "_coll", True) is None:
                 self.connect()
@@ -155,7 +159,7 @@ class MethodWrapper(Wrapper):
 
     def count(self, criteria: Criteria = None) -> int:
         with translated(self.name):
-            return int(self._live().count(criteria))
+            return int(self._connected_store().count(criteria))
 
     def query(
         self,
@@ -168,19 +172,22 @@ class MethodWrapper(Wrapper):
         options = {"sort": dict(as_order(sort)), "skip": skip, "limit": limit}
         chosen = {name: value for name, value in options.items() if value}
         with translated(self.name):
-            yield from self._live().query(criteria=criteria, properties=properties, **chosen)
+            yield from self._connected_store().query(
+                criteria=criteria, properties=properties, **chosen
+            )
 
     def update(self, docs: Any, key: str | Sequence[str] | None = None) -> None:
+        options = {"key": key} if key else {}
         with self._lock, translated(self.name):
-            self._live().update(docs, **({"key": key} if key else {}))
+            self._connected_store().update(docs, **options)
 
     def remove_docs(self, criteria: Document) -> None:
         with self._lock, translated(self.name):
-            self._live().remove_docs(criteria)
+            self._connected_store().remove_docs(criteria)
 
     def ensure_index(self, key: str, unique: bool = False) -> bool:
         with translated(self.name):
-            return bool(self._live().ensure_index(key, unique=unique))
+            return bool(self._connected_store().ensure_index(key, unique=unique))
 
     def replace_if(self, document: Document, condition: Document | None) -> bool:
         if self.shared:  # Each process has its own lock then, and the store has no atomic write.
@@ -211,7 +218,9 @@ class MethodWrapper(Wrapper):
         if not (self._server and self.shared):
             return super().prepare(covering, unique=unique)
         # maggma's own `ensure_index` waits for a member of the replica set that is down.
-        for field in [self.key, *covering[:1]] if unique else covering[:1]:
+        if unique:
+            self._index_on_server(self._server, self.key)
+        for field in covering[:1]:
             self._index_on_server(self._server, field)
         return None
 
