@@ -6,14 +6,14 @@ puts two such methods in different processes.
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator, MutableMapping, MutableSequence, MutableSet
 from functools import cached_property
 from types import CodeType, FunctionType
-from typing import Any
 
 from prefect_builders.engine.adapter import LIBRARIES
 from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.incremental.fingerprint.changes import MISSING
+from prefect_builders.incremental.fingerprint.mutations import Mutation, MutationKind
 from prefect_builders.stores import is_store
 
 PROCESSING = ("process_item", "unary_function", "batch_function")
@@ -21,7 +21,7 @@ WORKING = ("get_items", *PROCESSING, "update_targets")
 _CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
 
 
-def owner_of(builder: Any, method: str) -> str:
+def owner_of(builder: object, method: str) -> str:
     """The top-level package whose class defines the method that the builder uses."""
     if method in vars(builder):
         return ""
@@ -29,36 +29,39 @@ def owner_of(builder: Any, method: str) -> str:
     return next(bases, object).__module__.partition(".")[0]
 
 
-def overrides(builder: Any, method: str) -> bool:
+def overrides(builder: object, method: str) -> bool:
     """Whether the method is the user's, and not a library's."""
     return owner_of(builder, method) not in (*LIBRARIES, "builtins")
 
 
-def mentioned(builder: Any, *methods: str) -> set[str]:
-    """The names that these methods use, and the methods that they call."""
+def mentioned(builder: object, *methods: str) -> set[str]:
+    """Return the names that are used by these methods, or by the methods that they call."""
     return {name for _, f in reachable(type(builder), methods) for name in names_in(f.__code__)}
 
 
-def changed(builder: Any, *methods: str) -> set[str]:
-    """The builder's attributes that these methods assign or alter, stores and caches aside."""
+def changed(builder: object, *methods: str) -> set[str]:
+    """Return the builder's attributes that these methods may change, without stores and caches."""
     names = set()
     for method, function in reachable(type(builder), methods):
-        if not isinstance(getattr(type(builder), method), cached_property):
-            for definition in source_code.definitions(function):
-                names |= _attributes_changed(definition, function.__code__.co_varnames[:1])
+        if isinstance(getattr(type(builder), method), cached_property):
+            continue
+        name_of_self = source_code.first_parameter(function.__code__)
+        for mutation in source_code.mutations_of(function):
+            if mutation.variable == name_of_self and mutation.attributes:
+                names.add(mutation.attributes[0])
     return {name for name in names if not is_store(vars(builder).get(name))}
 
 
-def state_for_finalize(builder: Any) -> str:
-    """Words for the state that `finalize` needs from the other methods, if there is any."""
+def state_for_finalize(builder: object) -> str:
+    """Describe the state that `finalize` needs from the other methods, or return ""."""
     written = changed(builder, *WORKING) | _changed_outside(builder, *WORKING)
     if shared := written & mentioned(builder, "finalize"):
         return f"finalize uses {min(shared)}, which changes during the build"
     return ""
 
 
-def state_outside(builder: Any) -> str:
-    """Words for state on the class or in a module that `process_item` shares with the others."""
+def state_outside(builder: object) -> str:
+    """Describe the class or module state that `process_item` shares, or return ""."""
     around = ("get_items", "update_targets", "finalize")
     inward = _changed_outside(builder, *around) & mentioned(builder, *PROCESSING)
     outward = _changed_outside(builder, *PROCESSING) & mentioned(builder, *around)
@@ -67,46 +70,43 @@ def state_outside(builder: Any) -> str:
     return ""
 
 
-def is_stateful(builder: Any) -> bool:
+def is_stateful(builder: object) -> bool:
     """Whether processing or writing one batch leaves something behind for the next."""
     return bool(changed(builder, *PROCESSING, "update_targets"))
 
 
-def _changed_outside(builder: Any, *methods: str) -> set[str]:
-    """The globals and class attributes that these methods change, stores aside."""
-    kind, found = type(builder), dict[str, Any]()
-    for _, function in reachable(type(builder), methods):
-        own, local = function.__code__.co_varnames[:1], function.__code__.co_varnames
-        for tree in source_code.definitions(function):
-            for node in ast.walk(tree):
-                if isinstance(node, ast.Global):
-                    found |= dict.fromkeys(node.names)
-                elif (
-                    source_code.is_attribute_store(node)
-                    and getattr(node.value, "id", "") not in own
-                ):
-                    found[node.attr] = None if hasattr(kind, node.attr) else False
-            for node in source_code.changed_in_place(tree):
-                if isinstance(node, ast.Name) and node.id not in local:
-                    found[node.id] = function.__globals__.get(node.id, False)
-                elif isinstance(node, ast.Attribute) and node.attr not in vars(builder):
-                    found[node.attr] = getattr(kind, node.attr, False)
-    return {n for n, value in found.items() if value is None or isinstance(value, _CONTAINERS)}
-
-
-def _attributes_changed(tree: ast.AST, selves: tuple[str, ...]) -> set[str]:
-    stored = [n for n in ast.walk(tree) if isinstance(getattr(n, "ctx", None), ast.Store | ast.Del)]
+def _changed_outside(builder: object, *methods: str) -> set[str]:
+    """Return the globals and class attributes that these methods may change, without stores."""
     names = set()
-    for node in [*stored, *source_code.changed_in_place(tree)]:
-        while isinstance(node, ast.Attribute):
-            if isinstance(node.value, ast.Name) and node.value.id in selves:
-                names.add(node.attr)
-            node = node.value
+    for _, function in reachable(type(builder), methods):
+        for mutation in source_code.mutations_of(function):
+            if _changes_shared_state(mutation, function, builder):
+                names.add(mutation.names[-1])
     return names
 
 
+def _changes_shared_state(mutation: Mutation, function: FunctionType, builder: object) -> bool:
+    """Return whether a method's change is to a variable of its module or its class."""
+    code = function.__code__
+    if mutation.kind is MutationKind.REBINDS:
+        # An inner function's `nonlocal` is still local to the method.
+        return not any(mutation.variable in each.co_cellvars for each in source_code.nested(code))
+    if mutation.kind is MutationKind.ASSIGNS:
+        is_own = mutation.assigns_attribute_of(source_code.first_parameter(code))
+        return not is_own and hasattr(type(builder), mutation.attributes[-1])
+    if mutation.attributes:
+        name = mutation.attributes[-1]
+        value = getattr(type(builder), name, MISSING)
+        is_hidden = name in vars(builder)
+    else:
+        value = function.__globals__.get(mutation.variable, MISSING)
+        is_hidden = mutation.variable in code.co_varnames
+    # None may be a container by the time that the method runs.
+    return not is_hidden and (value is None or isinstance(value, _CONTAINERS))
+
+
 def reachable(kind: type, methods: tuple[str, ...]) -> Iterator[tuple[str, FunctionType]]:
-    """These methods of a class, and those that they may call."""
+    """Yield the name and function of each of these methods, and of each one that they may call."""
     defined = list(source_code.methods(kind))
     seen, waiting = set(methods), list(methods)
     while waiting:
@@ -120,6 +120,9 @@ def reachable(kind: type, methods: tuple[str, ...]) -> Iterator[tuple[str, Funct
 
 
 def names_in(code: CodeType) -> set[str]:
-    """Its names, and its strings, which `getattr` may use as names."""
-    names = {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
-    return names.union(*(names_in(c) for c in code.co_consts if isinstance(c, CodeType)))
+    """Return the code's names, and also its strings, which `getattr` may use as names."""
+    names: set[str] = set()
+    for each in source_code.nested(code):
+        names.update(each.co_names)
+        names.update(constant for constant in each.co_consts if isinstance(constant, str))
+    return names

@@ -23,7 +23,7 @@ from prefect_builders.engine.module_state.parts import (
 from prefect_builders.errors import NotPortable
 from prefect_builders.incremental.fingerprint import classes, source_code
 from prefect_builders.incremental.fingerprint.changes import MISSING
-from prefect_builders.incremental.fingerprint.origins import place_of, title_of
+from prefect_builders.incremental.fingerprint.origins import location_of, title_of
 from prefect_builders.incremental.fingerprint.values import TOO_LARGE
 from prefect_builders.incremental.fingerprint.walk import Walk
 from prefect_builders.stores import as_store, is_store
@@ -66,7 +66,7 @@ class Listing:
         for name in modules:
             self._list_module(name)
         for number, node in enumerate(self._nodes):  # the list grows meanwhile
-            self._list_module(place_of(node).name)  # a listed module may import a loose one
+            self._list_module(location_of(node).name)  # a listed module may import a loose one
             self._list_node(number, node)
 
     def _list_module(self, name: str) -> None:
@@ -94,7 +94,7 @@ class Listing:
         if is_untracked and not is_assigned:
             return  # it is each worker's own
         key = _key_in_walk(holder, address)
-        is_tracked = key in self._tracked.readings
+        is_tracked = key in self._tracked.counted
         found = self._inspector.inspect(holder, address, is_tracked and self._is_fingerprinted)
         part = Part(address, label, found.signature, list(map(self._number, found.code)))
         self.parts.append(part)
@@ -104,7 +104,7 @@ class Listing:
         part.is_assigned, part.is_optional = is_assigned, is_untracked
         part.is_client = not found.reading.complete
         if is_tracked and key not in self._tracked.handed_over:
-            _, present, before = self._tracked.readings[key]
+            _, present, before = self._tracked.counted[key]
             part.unused_digest = before.digest if before.digest != present.digest else ""
         if is_assigned and hasattr(type(value), "cache_info") and value.cache_info().currsize:
             part.signature = part.signature._replace(exact="its cached result was altered")
@@ -165,9 +165,9 @@ def _variables_reached(walks: list[Walk]) -> dict[str, dict[str, None]]:
     """Return the names for each module, with those by which pickle finds functions and classes."""
     names = defaultdict[str, dict[str, None]](dict)
     for walk in walks:
-        for slot, _, _ in walk.readings.values():
+        for slot, _, _ in walk.counted.values():
             if isinstance(slot.holder, dict):
-                names[place_of(slot.holder).name][slot.name] = None
+                names[location_of(slot.holder).name][slot.name] = None
         for node in walk.nodes:
             if isinstance(node, FunctionType | type):
                 name = node.__qualname__.partition(".")[0]

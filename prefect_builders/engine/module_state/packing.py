@@ -16,13 +16,9 @@ from prefect_builders.engine.module_state.surroundings import Surroundings
 from prefect_builders.errors import NotPortable
 from prefect_builders.incremental.fingerprint.changes import MISSING, Slot
 from prefect_builders.incremental.fingerprint.declarations import tracked_entries, untracked_by
-from prefect_builders.incremental.fingerprint.origins import place_of
-from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.fingerprint.origins import location_of
+from prefect_builders.incremental.fingerprint.walk import Walk, walk_of
 from prefect_builders.workers import PickledCall, PickledPayload
-
-
-class _QuickWalk(Walk):
-    max_objects = SMALL
 
 
 def with_module_state(
@@ -33,9 +29,9 @@ def with_module_state(
     A hand-written builder has no fingerprint, so its workers prove only the code and its variables.
     """
     untracked = untracked_by(builder)
-    tracked = (Walk if is_template else _QuickWalk)(builder, {}, untracked)
+    tracked = walk_of(builder, max_objects=None if is_template else SMALL)
     # The code needs its untracked values too.
-    whole = _QuickWalk(builder, {}, frozenset()) if untracked else tracked
+    whole = walk_of(builder, untracked=frozenset(), max_objects=SMALL) if untracked else tracked
     modules = _modules_to_import([whole, tracked], pickled)
     imports = Imports(tracked.name, modules, [], untracked)
     if modules:
@@ -43,7 +39,7 @@ def with_module_state(
         listing = Listing(modules, whole, tracked, untracked, is_fingerprinted)
         listing.add_copies(pickled, remote)
         imports = Imports(tracked.name, modules, listing.parts, listing.ignored)
-    slots = [slot for slot, _, _ in whole.readings.values()]
+    slots = [slot for slot, _, _ in whole.counted.values()]
     return PickledCall(
         arrive,
         PickledCall(import_and_prove, imports),
@@ -57,7 +53,7 @@ def with_module_state(
 def _modules_to_import(walks: list[Walk], pickled: PickledPayload) -> list[str]:
     """In the order in which they were imported here, which is that of their plugins too."""
     walk = walks[0]
-    homes = {place_of(node).name for each in walks for node in each.nodes}
+    homes = {location_of(node).name for each in walks for node in each.nodes}
     wanted = {name for name in homes if not pickled.copies(sys.modules.get(name))}
     wanted.update(name for each in walks for name in each.modules)
     tracked = tuple(f"{each}." for each in tracked_entries(walk.builder) if isinstance(each, str))
@@ -66,7 +62,7 @@ def _modules_to_import(walks: list[Walk], pickled: PickledPayload) -> list[str]:
         for name, module in list(sys.modules.items())
         if (name in wanted or f"{name}.".startswith(tracked))
         and name != "__main__"
-        and walk.origins.is_users(place_of(module))
+        and walk.origins.is_users(location_of(module))
     ]
 
 
@@ -76,7 +72,7 @@ def _unnamed_globals(
     functions = [node for node in walk.nodes if isinstance(node, FunctionType)]
     for function in {id(each.__globals__): each for each in functions}.values():
         scope = function.__globals__
-        if not pickled.copies(sys.modules.get(place_of(scope).name)):
+        if not pickled.copies(sys.modules.get(location_of(scope).name)):
             continue
         code = [each.__code__ for each in functions if each.__globals__ is scope]
         steps = [step for each in code for step in dis.get_instructions(each)]

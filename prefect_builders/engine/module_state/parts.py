@@ -18,9 +18,14 @@ from prefect_builders.incremental.fingerprint import (
     source_code,
 )
 from prefect_builders.incremental.fingerprint.changes import MISSING, Slot
-from prefect_builders.incremental.fingerprint.origins import Origins, folders_of, place_of, title_of
+from prefect_builders.incremental.fingerprint.origins import (
+    Origins,
+    folders_of,
+    location_of,
+    title_of,
+)
 from prefect_builders.incremental.fingerprint.plain import hashed
-from prefect_builders.incremental.fingerprint.values import ABSENT, TOO_LARGE, Reader, Reading
+from prefect_builders.incremental.fingerprint.values import ABSENT, TOO_LARGE, Snapshot, ValueReader
 from prefect_builders.stores import as_store
 from prefect_builders.stores.secrets import Reference
 
@@ -93,7 +98,7 @@ class Part:
 
 class Inspected(NamedTuple):
     signature: Signature
-    reading: Reading
+    reading: Snapshot
     """The exact one, which is `TOO_LARGE` unless the value is small."""
     code: tuple[Any, ...]
 
@@ -102,20 +107,22 @@ class Inspector:
     """Reads parts in the same way in every process. `modules` are the user's."""
 
     def __init__(self, modules: list[str], untracked: Set[str]) -> None:
-        homes = [place_of(sys.modules[name]) for name in modules]
+        homes = [location_of(sys.modules[name]) for name in modules]
         self._origins, self._untracked = Origins(homes), untracked
 
     def inspect(self, holder: Any, address: Address, counts: bool) -> Inspected:
         value = value_at(holder, address)
         if value is MISSING:
             return Inspected(Signature(ABSENT.digest if counts else "", ""), ABSENT, ())
-        folders = folders_of(place_of(holder))
-        reader = Reader(self._origins, folders, frozenset())
-        reader.looks_into_clients = False  # mere use changes a client's pool and cookies
-        exact = reader.read(value, SMALL)
-        counted = Reading("")
+        folders = folders_of(location_of(holder))
+        # Mere use changes a client's pool and cookies, so the exact digest leaves them out.
+        reader = ValueReader(
+            self._origins, folders, frozenset(), looks_into_clients=False, max_objects=SMALL
+        )
+        exact = reader.read(value)
+        counted = Snapshot("")
         if counts:
-            counted = Reader(self._origins, folders, self._untracked).read(value)
+            counted = ValueReader(self._origins, folders, self._untracked).read(value)
         code = (*exact.code, *counted.code)
         named = code if exact is TOO_LARGE else exact.code
         details = [exact.digest, *map(title_of, named), *map(_revealed, reader.secrets)]

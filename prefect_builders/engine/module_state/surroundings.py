@@ -44,7 +44,7 @@ class Surroundings:
     def of(cls, walk: Walk) -> Self:
         found = cls(walk.name, tracked_entries(walk.builder))
         if not walk.has_version:
-            slots = [slot for slot, _, _ in walk.readings.values()]
+            slots = [slot for slot, _, _ in walk.counted.values()]
             named = [slot.value for slot in slots if settings_models.is_settings_model(slot.value)]
             found.libraries = sorted(library.name for library in walk.libraries)
             found.unloadable = sorted(walk.unloadable)

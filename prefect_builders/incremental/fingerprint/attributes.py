@@ -6,10 +6,10 @@ import ast
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.changes import Slot
+from prefect_builders.incremental.fingerprint.mutations import MutationKind, mutations_in
 from prefect_builders.incremental.fingerprint.parameters import parameters
 from prefect_builders.incremental.fingerprint.settings import (
     BOOKKEEPING,
@@ -24,8 +24,8 @@ _BY_TEXT = ("getattr", "vars")
 
 
 @dataclass
-class Use:
-    """What the code met so far does with builders."""
+class NameUsage:
+    """The names that all the code visited so far uses, and how it uses them."""
 
     words: set[str] = field(default_factory=set)
     """Whatever it may read from any object."""
@@ -50,47 +50,48 @@ class Use:
     """Whether other code than its methods gets the builder, and so may read anything."""
 
     def add(self, syntax: Syntax, method: str | None) -> None:
-        """Note a function, with its name if it is a builder's method."""
-        expected = EXPECTED_READS.get(method or "", frozenset())
-        by_text = "__dict__" in syntax.words or any(use[0] in _BY_TEXT for use in syntax.uses)
+        """Add a function's names. `method` is its name, if it is a builder's method."""
         self.words |= syntax.words | syntax.texts
         self.attributes |= syntax.words
         self.passed |= syntax.passed
-        if method != "__init__":
-            self.run_words |= syntax.words | syntax.texts | syntax.fragments
         self.altered |= syntax.altered
         self.computes_import |= syntax.computes_import or syntax.computed.any_module
         self.computes_variable |= syntax.computed.any_environment_variable
         self.imported.update(name for _, _, taken in syntax.imports for name in taken)
-        self.uncalled |= (syntax.words - syntax.called) - expected
-        self.uncalled |= syntax.texts - expected if by_text else set()
+        expected = EXPECTED_READS.get(method or "", frozenset())
+        self.uncalled |= syntax.words - syntax.called - expected
+        if "__dict__" in syntax.words or any(name in _BY_TEXT for name, *_ in syntax.uses):
+            self.uncalled |= syntax.texts - expected  # Any string may name an attribute.
+        if method != "__init__":
+            self.run_words |= syntax.words | syntax.texts | syntax.fragments
         if method:
-            self.own_reads |= syntax.own_reads - expected if method != "__init__" else set()
             self.handed_on |= syntax.hands_on_self
+        if method and method != "__init__":
+            self.own_reads |= syntax.own_reads - expected
 
     def reads_setting(self, name: str) -> bool:
         return name in self.own_reads or (self.handed_on and name in self.uncalled)
 
 
-def counted(builder: Any, use: Use) -> Iterator[tuple[str, Slot]]:
-    """Each parameter or attribute that counts, with the word for it."""
+def counted_attributes(builder: object, usage: NameUsage) -> Iterator[tuple[str, Slot]]:
+    """Yield each value of the builder that counts, after its role: "parameter" or "attribute"."""
     kind, given, held = type(builder), parameters(builder), vars(builder)
     declared = {name for base in source_code.users_classes(kind) for name in vars(base)}
     overwritten = _set_by_connect(kind)
     for name in sorted({*given, *held, *OPERATIONAL, *DECISIVE}):
         if name in OPERATIONAL:
-            counts = use.reads_setting(name) and (name in held or hasattr(kind, name))
+            counts = usage.reads_setting(name) and (name in held or hasattr(kind, name))
         elif name in DECISIVE:
             counts = bool(held.get(name, given.get(name, getattr(kind, name, None))))
         elif name in given:
             counts = True
         elif name in overwritten:
             counts = is_connection(held[name])
-        elif (name in BOOKKEEPING or name.startswith("build_")) and not _is_users(builder, name):
+        elif _is_engines_attribute(kind, name):
             counts = False
         else:
             method = callable(getattr(kind, name, None))
-            read = use.handed_on or unmangled(kind, name) in use.words
+            read = usage.handed_on or unmangled(kind, name) in usage.words
             counts = read or method or name in declared
         if counts:
             default = given.get(name, inspect.getattr_static(kind, name, None))
@@ -98,35 +99,47 @@ def counted(builder: Any, use: Use) -> Iterator[tuple[str, Slot]]:
             yield word, Slot(builder, name, held.get(name, default))
 
 
-def _is_users(builder: Any, name: str) -> bool:
-    """Whether the user's class assigns the attribute."""
-    return any(
-        source_code.is_attribute_store(node) and node.attr == name
-        for _, function in source_code.methods(type(builder))
-        if name in function.__code__.co_names
-        for definition in source_code.definitions(function)
-        for node in ast.walk(definition)
-    )
+def _is_engines_attribute(kind: type, name: str) -> bool:
+    """Return whether the attribute has a name of the engine's, and no user's method assigns it."""
+    if not (name in BOOKKEEPING or name.startswith("build_")):
+        return False
+    for _, function in source_code.methods(kind):
+        if name not in function.__code__.co_names:
+            continue  # This spares parsing the method.
+        for mutation in source_code.mutations_of(function):
+            if mutation.kind is MutationKind.ASSIGNS and mutation.attributes[-1] == name:
+                return False
+    return True
 
 
 def _set_by_connect(kind: type) -> set[str]:
-    """The attributes that `connect` assigns first thing, so that no earlier value can matter."""
-    function = dict(reversed(list(source_code.methods(kind)))).get("connect")
-    found, read = set[str](), set[str]()
-    for definition in source_code.definitions(function) if function else ():
-        for statement in definition.body if isinstance(definition.body, list) else ():
+    """Return the attributes that `connect` sets first thing, so that no earlier value matters."""
+    connects = [function for name, function in source_code.methods(kind) if name == "connect"]
+    if not connects:
+        return set()
+    assigned: set[str] = set()
+    read: set[str] = set()
+    for definition in source_code.definitions(connects[0]):
+        if isinstance(definition, ast.Lambda):
+            continue
+        for statement in definition.body:
             if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.Expr):
-                break
-            nodes = [node for node in ast.walk(statement) if isinstance(node, ast.Attribute)]
-            read |= {node.attr for node in nodes if isinstance(node.ctx, ast.Load)}
-            own = [node for node in nodes if getattr(node.value, "id", "") == "self"]
-            found |= {node.attr for node in own if node.attr not in read}
-    return found
+                break  # After a branch or a loop, an assignment may not happen.
+            for node in ast.walk(statement):
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                    read.add(node.attr)
+            for mutation in mutations_in(statement):
+                if mutation.assigns_attribute_of("self") and mutation.attributes[0] not in read:
+                    assigned.add(mutation.attributes[0])
+    return assigned
 
 
 def unmangled(kind: type, name: str) -> str:
-    """A private attribute as its class spells it, without the name of that class."""
-    for base in kind.__mro__ if "__" in name else ():
-        if name.startswith(prefix := f"_{base.__name__.lstrip('_')}__"):
-            return name[len(prefix) - 2 :]
+    """Return a private attribute's name as its class spells it: `__rate` for `_Scale__rate`."""
+    if "__" not in name:
+        return name
+    for base in kind.__mro__:
+        prefix = f"_{base.__name__.lstrip('_')}"
+        if name.startswith(f"{prefix}__"):
+            return name.removeprefix(prefix)
     return name

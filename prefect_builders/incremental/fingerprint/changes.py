@@ -1,4 +1,8 @@
-"""What runs in this process have done to values, such as filling a cache."""
+"""The changes that runs in this process were observed to make to values, such as filling a cache.
+
+Such a change is no edit of a builder. For as long as a value is as a run left it, the fingerprint
+counts the value as it was before the run.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +16,22 @@ from types import CellType
 from typing import Any, NamedTuple
 
 from prefect_builders.incremental.fingerprint.plain import hashed
-from prefect_builders.incremental.fingerprint.values import Reading
+from prefect_builders.incremental.fingerprint.values import Snapshot
+
+SlotKey = tuple[int, str]
+"""The `id` of a slot's holder, and the slot's name."""
 
 MISSING: Any = object()
+"""The value of a variable or an attribute that does not exist."""
 FINALIZE = "a finalize method"
 """It is among the authors of a change that came after the items, and so filled no cache."""
 
 
 class Slot(NamedTuple):
-    """A variable or an attribute.
+    """A variable or an attribute, with the value that it had when it was looked at.
 
-    Its holder is a module's dict, the environment, a cell, an object, or None.
+    The holder is a module's dict, `os.environ`, a closure's cell or any object. It is None for a
+    value that is kept under no name, such as a parameter's default.
     """
 
     holder: Any
@@ -31,7 +40,12 @@ class Slot(NamedTuple):
     fetch: Callable[[], Any] | None = None
     """Gives the present value, if the holder does not keep it under the name."""
 
+    @property
+    def key(self) -> SlotKey:
+        return id(self.holder), self.name
+
     def now(self) -> Slot:
+        """Return the same slot with its present value."""
         if self.fetch:
             return self._replace(value=self.fetch())
         if isinstance(self.holder, CellType):
@@ -45,57 +59,74 @@ class Slot(NamedTuple):
 
 
 @dataclass
-class _Note:
+class _Effect:
+    """What runs have done to one slot or one object. `after` is the `_contents` they left."""
+
     subject: Any  # it is held, so that no other object can take its id
     after: Any
-    before: Reading
+    before: Snapshot
     authors: frozenset[str] = frozenset()
     """The names of the builders whose runs made the change."""
 
 
-_notes: dict[tuple[int, str], _Note] = {}
+_effects: dict[SlotKey, _Effect] = {}
 _first_seen: dict[Any, str] = {}
 
 
-def _note_on(slot: Slot, reading: Reading) -> _Note | None:
-    notes = map(_notes.get, ((id(slot.holder), slot.name), (id(slot.value), "")))
-    return next((note for note in notes if note and note.after == _state(reading)), None)
+def _key_of_value(value: object) -> SlotKey:
+    return id(value), ""
 
 
-def discounted(slot: Slot, reading: Reading) -> Reading:
-    """The reading from before the runs, if the value is still as the last one left it."""
-    return note.before if (note := _note_on(slot, reading)) else reading
+def _effect_on(slot: Slot, present: Snapshot) -> _Effect | None:
+    """Return what runs did to the slot, unless something else has changed the slot since."""
+    for key in (slot.key, _key_of_value(slot.value)):
+        effect = _effects.get(key)
+        if effect and effect.after == _contents(present):
+            return effect
+    return None
 
 
-def authors_of(slot: Slot, reading: Reading) -> frozenset[str]:
-    return note.authors if (note := _note_on(slot, reading)) else frozenset()
+def discounted(slot: Slot, present: Snapshot) -> Snapshot:
+    """Return the snapshot from before the runs, if the value is as the last run left it."""
+    effect = _effect_on(slot, present)
+    return effect.before if effect else present
+
+
+def authors_of(slot: Slot, present: Snapshot) -> frozenset[str]:
+    """Return the names of the builders whose runs have made the value what it is."""
+    effect = _effect_on(slot, present)
+    return effect.authors if effect else frozenset()
 
 
 def note_change(
-    old: Slot, new: Slot, before: Reading, after: Reading, authors: frozenset[str]
+    old: Slot, new: Slot, before: Snapshot, after: Snapshot, authors: frozenset[str]
 ) -> None:
-    """A value that was altered in place is noted itself, because other builders may share it."""
-    place = (id(new.holder), new.name)
-    subject, key = new.holder, place
-    if new.value is old.value and place not in _notes:
-        subject, key = new.value, (id(new.value), "")
-    if _state(before) == _state(after):
-        _notes.pop(key, None)
-        return
-    _keep(key, _Note(subject, _state(after), replace(before, stores=()), authors))
+    """Remember what a run did to a slot. If the slot is as it was at first, forget it."""
+    if new.value is old.value and new.key not in _effects:
+        # The object was altered in place, and other builders may have it under other names.
+        subject = new.value
+        key = _key_of_value(new.value)
+    else:
+        subject = new.holder
+        key = new.key
+    if _contents(before) == _contents(after):
+        _effects.pop(key, None)
+    else:
+        _keep(key, _Effect(subject, _contents(after), replace(before, stores=()), authors))
 
 
-def copy_notes(original: Any, twin: Any) -> None:
+def copy_effects(original: Any, copy: Any) -> None:
     """A shallow copy has the attributes that runs gave to its original."""
-    for (holder, name), note in list(_notes.items()):
+    for (holder, name), effect in list(_effects.items()):
         if holder == id(original):
-            _keep((id(twin), name), replace(note, subject=twin))
+            _keep((id(copy), name), replace(effect, subject=copy))
 
 
-def _keep(key: tuple[int, str], note: _Note) -> None:
+def _keep(key: tuple[int, str], effect: _Effect) -> None:
+    """Keep the effect for as long as its subject lives."""
     with suppress(TypeError):  # lists, dicts and cells have no weak references
-        note.subject = weakref.ref(note.subject, lambda _: _notes.pop(key, None))
-    _notes[key] = note
+        effect.subject = weakref.ref(effect.subject, lambda _: _effects.pop(key, None))
+    _effects[key] = effect
 
 
 def with_history(key: Any, digest: str) -> str:
@@ -109,13 +140,15 @@ def with_history(key: Any, digest: str) -> str:
 
 
 def forget_unused() -> None:
-    """Let go of the lists, dicts and cells that nothing but a note holds."""
-    unused = _Note([], None, Reading(""))
-    for key, note in list(_notes.items()):
-        weak = isinstance(note.subject, weakref.ref)
-        if not weak and sys.getrefcount(note.subject) <= sys.getrefcount(unused.subject):
-            _notes.pop(key, None)
+    """Let go of the lists, dicts and cells that nothing but an effect holds."""
+    # Python versions count references differently, so compare with a list that is surely unused.
+    unused = _Effect([], None, Snapshot(""))
+    for key, effect in list(_effects.items()):
+        weak = isinstance(effect.subject, weakref.ref)
+        if not weak and sys.getrefcount(effect.subject) <= sys.getrefcount(unused.subject):
+            _effects.pop(key, None)
 
 
-def _state(reading: Reading) -> Any:
-    return reading.digest, list(map(id, reading.code))
+def _contents(present: Snapshot) -> Any:
+    """Return something that is equal for two snapshots only if the value has not changed."""
+    return present.digest, list(map(id, present.code))

@@ -13,7 +13,7 @@ from types import GetSetDescriptorType, MappingProxyType, MemberDescriptorType, 
 from typing import Any
 
 from prefect_builders.incremental.fingerprint import source_code
-from prefect_builders.incremental.fingerprint.origins import place_of
+from prefect_builders.incremental.fingerprint.origins import location_of
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
 
 _ADDED = {"_abc_impl", "_is_protocol", "_is_runtime_protocol", "__annotate__", "__annotate_func__"}
@@ -40,11 +40,13 @@ def members(kind: type) -> Iterator[tuple[str, Any]]:
             made_up = code.co_filename.startswith(("<string>", "<attrs"))
             if special and made_up and f"{kind.__name__}." not in code.co_qualname:
                 continue
-            if name == "__replace__" and place_of(function).package == "attr":  # from Python 3.13
+            if (
+                name == "__replace__" and location_of(function).package == "attr"
+            ):  # from Python 3.13
                 continue
-            if code.co_name == name and place_of(function).is_standard:
+            if code.co_name == name and location_of(function).is_standard:
                 continue
-        if special and not (function and not place_of(function).is_standard):
+        if special and not (function and not location_of(function).is_standard):
             continue
         yield name, member
 

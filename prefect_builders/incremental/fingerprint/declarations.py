@@ -48,12 +48,12 @@ class Tracked:
         self.add(f"library {name}", name, hashed([name, version]))
 
 
-def untracked_by(builder: Any) -> frozenset[str]:
+def untracked_by(builder: object) -> frozenset[str]:
     """The names in `untracked`, without its paths."""
     return frozenset(entry for entry in untracked_entries(builder) if isinstance(entry, str))
 
 
-def untracked_entries(builder: Any) -> list[Any]:
+def untracked_entries(builder: object) -> list[Any]:
     example = 'names and files, such as ["headers", Path("token.json")]'
     return _listed(builder, "untracked", (str, os.PathLike), example)
 
@@ -69,12 +69,12 @@ def check_untracked(names: Set[str], known: Set[str]) -> None:
         )
 
 
-def tracked_entries(builder: Any) -> list[Any]:
+def tracked_entries(builder: object) -> list[Any]:
     example = 'libraries and files, such as ["pymatgen", Path("model.pkl")]'
     return _listed(builder, "track", (str, os.PathLike), example)
 
 
-def tracked_by(builder: Any) -> Tracked:
+def tracked_by(builder: object) -> Tracked:
     return tracked_in(tracked_entries(builder))
 
 
@@ -97,7 +97,7 @@ def tracked_in(entries: list[Any]) -> Tracked:
     return tracked
 
 
-def _listed(builder: Any, setting: str, kinds: tuple[type, ...], what: str) -> list[Any]:
+def _listed(builder: object, setting: str, kinds: tuple[type, ...], what: str) -> list[Any]:
     given = getattr(builder, setting, None)
     if given is None or callable(given):  # the user's class may have a method of this name
         return []
@@ -112,11 +112,11 @@ def _listed(builder: Any, setting: str, kinds: tuple[type, ...], what: str) -> l
 def _add_package(name: str, tracked: Tracked) -> bool:
     if not name or os.sep in name or Path(name).is_file():
         return False
-    place = find(name.partition(".")[0])
-    installed = distribution_of(place) if place else None
+    location = find(name.partition(".")[0])
+    installed = distribution_of(location) if location else None
     if installed and installed.from_index and "." not in name:
         tracked.add_library(installed.name, installed.version)
-    elif files := _files_of(name) if place and place.file else []:
+    elif files := _files_of(name) if location and location.file else []:
         code = [(file.name, of_file(str(file))) for file in files]
         tracked.add(f"module {name}", files[0], hashed(code))
         tracked.add_documentation(name, files)

@@ -6,14 +6,14 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Set
 
-from prefect_builders.incremental.fingerprint.attributes import Use
+from prefect_builders.incremental.fingerprint.attributes import NameUsage
 from prefect_builders.incremental.fingerprint.changes import MISSING, Slot
 from prefect_builders.incremental.fingerprint.computed_names import ENVIRONMENT_READERS
 
 _EXPANDED = re.compile(r"\$\{?(\w+)")
 
 
-def variables_named(use: Use, slots: Iterable[Slot], held: Set[str]) -> Iterator[Slot]:
+def variables_named(use: NameUsage, slots: Iterable[Slot], held: Set[str]) -> Iterator[Slot]:
     """If the code uses the environment at all, any text in it may be the name of a variable.
 
     That covers a name that is passed to a helper, or kept in a constant or a parameter. Text

@@ -9,25 +9,25 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from prefect_builders.incremental.fingerprint import source_code
-from prefect_builders.incremental.fingerprint.origins import Place, place_of
+from prefect_builders.incremental.fingerprint.origins import ModuleLocation, location_of
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
 
 _OWN_FUNCTIONS = ("function", "mappers", "reducer", "combiner")  # what our builders are made of
 
 
-def top_functions(builder: Any) -> list[Any]:
+def top_functions(builder: object) -> list[Any]:
     """Each as it was given, and as it was written under its decorators."""
     return [*_given(builder), *filter(inspect.isfunction, _written(builder))]
 
 
-def homes_of(builder: Any) -> list[Place]:
+def homes_of(builder: object) -> list[ModuleLocation]:
     owners = [base for base in type(builder).__mro__ if is_builder_class(base)]
     # A script's class does not know its file once it has been pickled, but its methods do.
     methods = [f for _, f in source_code.methods(owners[0]) if _is_beside(f, owners[0])]
-    return [place_of(each) for each in (*_written(builder), *methods, *owners)]
+    return [location_of(each) for each in (*_written(builder), *methods, *owners)]
 
 
-def _written(builder: Any) -> list[Any]:
+def _written(builder: object) -> list[Any]:
     return [source_code.function_behind(each) or type(each) for each in _given(builder)]
 
 
@@ -35,7 +35,7 @@ def _is_beside(function: FunctionType, kind: type) -> bool:
     return function.__globals__.get("__name__") == kind.__module__
 
 
-def _given(builder: Any) -> Iterator[Any]:
+def _given(builder: object) -> Iterator[Any]:
     """The callables that a builder was made from, if it has no class of the user's."""
     for name in _OWN_FUNCTIONS:
         held = vars(builder).get(name)

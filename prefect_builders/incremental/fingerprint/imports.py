@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 from prefect_builders.incremental.fingerprint.changes import Slot
 from prefect_builders.incremental.fingerprint.definitions import of_file
-from prefect_builders.incremental.fingerprint.origins import Origins, Place, find, place_of
+from prefect_builders.incremental.fingerprint.origins import (
+    ModuleLocation,
+    Origins,
+    find,
+    location_of,
+)
 from prefect_builders.incremental.fingerprint.syntax import Dotted, Syntax
 
 
@@ -35,10 +40,10 @@ def imported(syntax: Syntax, scope: dict[str, Any], origins: Origins) -> Iterato
         paths = [use[1:] for use in syntax.uses if use[0] == bound] or [()]
         for path in paths:
             first, *rest = (*name.split("."), *taken, *path)
-            place = find(first)
-            if place and origins.is_users(place):
+            location = find(first)
+            if location and origins.is_users(location):
                 yield followed(Slot(None, first, _load(first, origins)), tuple(rest), origins)
-            elif place and (library := origins.library_of(place)):
+            elif location and (library := origins.library_of(location)):
                 yield Slot(None, first, library)
 
 
@@ -46,7 +51,7 @@ def followed(slot: Slot, path: Dotted, origins: Origins) -> Slot:
     """The variable that `a.b.c` ends in, or the whole module if that cannot be told."""
     for name in path:
         module = slot.value
-        if not (isinstance(module, ModuleType) and origins.is_users(place_of(module))):
+        if not (isinstance(module, ModuleType) and origins.is_users(location_of(module))):
             break
         if name in vars(module):
             slot = Slot(vars(module), name, vars(module)[name])
@@ -61,9 +66,9 @@ def _load(name: str, origins: Origins) -> Any:
     """Return the user's module, or else an `Unloadable` or a library's `Distribution`."""
     with suppress(ImportError, ValueError):
         if spec := importlib.util.find_spec(name):
-            place = Place(name, spec.origin if spec.has_location else None)
-            if not origins.is_users(place):
-                return origins.library_of(place)  # a library in a namespace package
+            location = ModuleLocation(name, spec.origin if spec.has_location else None)
+            if not origins.is_users(location):
+                return origins.library_of(location)  # a library in a namespace package
             with suppress(Exception):
                 return importlib.import_module(name)
             return Unloadable(name, of_file(spec.origin or ""))

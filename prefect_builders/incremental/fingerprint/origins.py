@@ -22,7 +22,7 @@ _PLUMBING = {"prefect", "prefect-client", "pymongo"}  # they carry results, and 
 _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 
 
-class Place(NamedTuple):
+class ModuleLocation(NamedTuple):
     """A module's name and file."""
 
     name: str
@@ -50,7 +50,7 @@ class Distribution(NamedTuple):
     """False if it was installed from a folder, a file or a repository, as users' own are."""
 
 
-def place_of(thing: Any) -> Place:
+def location_of(thing: Any) -> ModuleLocation:
     """Where a function, class or module was defined, or whose globals a dict holds."""
     if isinstance(thing, FunctionType):
         thing = thing.__globals__  # `functools.wraps` overwrites `__module__`
@@ -58,11 +58,11 @@ def place_of(thing: Any) -> Place:
         thing = vars(thing)
     elif not isinstance(thing, dict):
         name = str(getattr(thing, "__module__", None) or type(thing).__module__)
-        return Place(name, getattr(sys.modules.get(name), "__file__", None))
+        return ModuleLocation(name, getattr(sys.modules.get(name), "__file__", None))
     name = str(thing.get("__name__", ""))
     if name == "__main__":  # under `python -m`, the spec says which package it is part of
         name = getattr(thing.get("__spec__"), "name", name)
-    return Place(name, thing.get("__file__"))
+    return ModuleLocation(name, thing.get("__file__"))
 
 
 def title_of(node: Any) -> str:
@@ -71,15 +71,15 @@ def title_of(node: Any) -> str:
         name = node.__code__.co_qualname  # `functools.wraps` overwrites `__qualname__`
     else:
         name = getattr(node, "__qualname__", "")
-    return f"{place_of(node).label}.{name}".replace(".<locals>", "").removesuffix(".")
+    return f"{location_of(node).label}.{name}".replace(".<locals>", "").removesuffix(".")
 
 
-def find(package: str) -> Place | None:
+def find(package: str) -> ModuleLocation | None:
     """Where a top-level module is, without importing it."""
     if module := sys.modules.get(package):
-        return place_of(module)
+        return location_of(module)
     spec = importlib.util.find_spec(package) if package.isidentifier() else None
-    return Place(package, spec.origin if spec.has_location else None) if spec else None
+    return ModuleLocation(package, spec.origin if spec.has_location else None) if spec else None
 
 
 class Origins:
@@ -89,41 +89,41 @@ class Origins:
     defined, are the user's even then. The `untracked` packages never are.
     """
 
-    def __init__(self, homes: Iterable[Place], untracked: Iterable[str] = ()) -> None:
+    def __init__(self, homes: Iterable[ModuleLocation], untracked: Iterable[str] = ()) -> None:
         self._foreign = {"prefect_builders", *untracked}
         self._homes = {found.name for home in homes if (found := distribution_of(home))}
         self._known: dict[Any, bool] = {}
-        self._libraries: dict[Place, Distribution] = {}
+        self._libraries: dict[ModuleLocation, Distribution] = {}
         self.packages: set[str] = set()
         """The names of the packages and libraries that it has been asked about."""
 
-    def library_of(self, place: Place) -> Distribution | None:
+    def library_of(self, location: ModuleLocation) -> Distribution | None:
         """Return the library that a module is part of, if the library's version counts."""
-        return None if self.is_users(place) else self._libraries.get(place)
+        return None if self.is_users(location) else self._libraries.get(location)
 
-    def is_users(self, place: Place) -> bool:
-        if place not in self._known:
-            self._known[place] = self._decide(place)
-        return self._known[place]
+    def is_users(self, location: ModuleLocation) -> bool:
+        if location not in self._known:
+            self._known[location] = self._decide(location)
+        return self._known[location]
 
-    def _decide(self, place: Place) -> bool:
-        if place.is_standard or place.package == "prefect_builders":
+    def _decide(self, location: ModuleLocation) -> bool:
+        if location.is_standard or location.package == "prefect_builders":
             return False
-        self.packages.add(place.package)
-        if place.package in self._foreign:
+        self.packages.add(location.package)
+        if location.package in self._foreign:
             return False
-        found = distribution_of(place)
+        found = distribution_of(location)
         if not (found and found.from_index) or found.name in self._homes:
             return True
         self.packages.add(found.name)
         if found.name not in _PLUMBING and found.name not in self._foreign:
-            self._libraries[place] = found
+            self._libraries[location] = found
         return False
 
     def is_users_class(self, kind: type) -> bool:
         """A class that a library made to order, as `make_dataclass` does, is the user's too."""
         if id(kind) not in self._known:
-            users = self.is_users(place_of(kind))
+            users = self.is_users(location_of(kind))
             found: Any = sys.modules.get(kind.__module__)
             for name in kind.__qualname__.split("."):
                 found = getattr(found, "__dict__", {}).get(name)
@@ -134,27 +134,27 @@ class Origins:
 
 def public_name(thing: Any) -> str:
     """The name of a library's function or class. Python moves its own among private modules."""
-    place = place_of(thing)
-    first, *rest = place.name.split(".")
+    location = location_of(thing)
+    first, *rest = location.name.split(".")
     if first == "prefect_builders":  # our own layout is free to change
         rest = []
     module = [first.lstrip("_"), *(name for name in rest if not name.startswith("_"))]
     return ".".join([*module, str(getattr(thing, "__qualname__", None) or thing.__name__)])
 
 
-def distribution_of(place: Place) -> Distribution | None:
+def distribution_of(location: ModuleLocation) -> Distribution | None:
     """The installed distribution that lists the module's file. An editable one does not."""
-    root = _import_root(place) if place.file else None
+    root = _import_root(location) if location.file else None
     if not (root and root.is_dir()):
         return None
-    folder = _listed_in(place, root, root.stat().st_mtime_ns)
+    folder = _listed_in(location, root, root.stat().st_mtime_ns)
     return _described_in(folder) if folder else None
 
 
 @lru_cache(maxsize=4096)
-def _listed_in(place: Place, root: Path, _changed: int) -> Path | None:
-    listed = f"\n{Path(place.file or '').relative_to(root).as_posix()},"
-    likely = f"{place.package.lower()}-"
+def _listed_in(location: ModuleLocation, root: Path, _changed: int) -> Path | None:
+    listed = f"\n{Path(location.file or '').relative_to(root).as_posix()},"
+    likely = f"{location.package.lower()}-"
     for folder in sorted(root.glob("*-info"), key=lambda f: not f.name.lower().startswith(likely)):
         read = importlib.metadata.PathDistribution(folder).read_text
         if record := read("RECORD"):
@@ -162,7 +162,7 @@ def _listed_in(place: Place, root: Path, _changed: int) -> Path | None:
                 return folder
         elif root.name in _SITES:  # a system's package manager keeps the list of files elsewhere
             packages = (read("top_level.txt") or "").split()
-            if place.package in packages or folder.name.lower().startswith(likely):
+            if location.package in packages or folder.name.lower().startswith(likely):
                 return folder
     return None
 
@@ -176,19 +176,19 @@ def _described_in(folder: Path) -> Distribution:
     return Distribution(fields.get("Name", folder.stem), fields.get("Version", ""), from_index)
 
 
-def _import_root(place: Place) -> Path:
-    file = Path(place.file or "")
-    depth = place.name.count(".") + (file.stem == "__init__")
+def _import_root(location: ModuleLocation) -> Path:
+    file = Path(location.file or "")
+    depth = location.name.count(".") + (file.stem == "__init__")
     return file.parents[min(depth, len(file.parents) - 1)]
 
 
 @lru_cache(maxsize=1024)
-def folders_of(place: Place) -> Mapping[str, str]:
+def folders_of(location: ModuleLocation) -> Mapping[str, str]:
     """The module's folder and those above it in its project, each with the way there."""
-    if not place.file:
+    if not location.file:
         return {}
-    file = Path(place.file).absolute()
-    root = _import_root(Place(place.name, str(file)))
+    file = Path(location.file).absolute()
+    root = _import_root(ModuleLocation(location.name, str(file)))
     marked = (f for f in (root, *root.parents) if any((f / m).exists() for m in _PROJECT_MARKS))
     project = next(marked, root)
     return {str(f): "../" * up for up, f in enumerate(file.parents) if f.is_relative_to(project)}

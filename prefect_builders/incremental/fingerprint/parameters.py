@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.fingerprint.changes import copy_notes
+from prefect_builders.incremental.fingerprint.changes import copy_effects
 from prefect_builders.incremental.fingerprint.settings import is_connection
 from prefect_builders.stores.secrets import SECRET_NAME, is_word
 
@@ -45,13 +45,13 @@ def is_operational(name: str, value: Any = None) -> bool:
     return name in _OPERATIONAL or is_secret(name) or is_connection(value)
 
 
-def declared(builder: Any) -> dict[str, inspect.Parameter]:
+def declared(builder: object) -> dict[str, inspect.Parameter]:
     """The named parameters of the builder's own constructor."""
     _, *named = inspect.signature(type(builder).__init__).parameters.values()
     return {parameter.name: parameter for parameter in named if parameter.kind not in _VARIADIC}
 
 
-def arguments(builder: Any) -> dict[str, Any]:
+def arguments(builder: object) -> dict[str, Any]:
     """What the constructor was called with, by name.
 
     Our builders record it. maggma's keep each argument in an attribute, as monty asks.
@@ -66,12 +66,12 @@ def arguments(builder: Any) -> dict[str, Any]:
     return {**(getattr(builder, "kwargs", None) or {}), **found}
 
 
-def attribute_for(builder: Any, name: str) -> str | None:
+def attribute_for(builder: object, name: str) -> str | None:
     """The attribute that holds a parameter, by monty's convention."""
     return next((kept for kept in (name, f"_{name}") if hasattr(builder, kept)), None)
 
 
-def parameters(builder: Any) -> dict[str, Any]:
+def parameters(builder: object) -> dict[str, Any]:
     """Each parameter's present value: its attribute if it has one, else its argument."""
     defaults = {n: p.default for n, p in declared(builder).items() if p.default is not p.empty}
     values = defaults | arguments(builder)
@@ -82,7 +82,7 @@ def clone(builder: B) -> B:
     """A shallow copy. `copy.copy` would rerun the constructor of a maggma builder."""
     twin = object.__new__(type(builder))
     vars(twin).update(vars(builder))
-    copy_notes(builder, twin)
+    copy_effects(builder, twin)
     return twin
 
 

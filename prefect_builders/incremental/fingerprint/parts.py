@@ -23,16 +23,16 @@ from prefect_builders.incremental.fingerprint.changes import (
     with_history,
 )
 from prefect_builders.incremental.fingerprint.declarations import (
+    Tracked,
     check_untracked,
     tracked_by,
-    untracked_by,
 )
+from prefect_builders.incremental.fingerprint.entries import FingerprintEntry
 from prefect_builders.incremental.fingerprint.origins import Distribution
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import is_builder_class
-from prefect_builders.incremental.fingerprint.steps import Step
 from prefect_builders.incremental.fingerprint.values import ABSENT, MAX_OBJECTS, TOO_LARGE
-from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.fingerprint.walk import Walk, walk_of
 
 LENGTH = 12
 
@@ -49,76 +49,101 @@ class Fingerprint:
     """
 
 
-def fingerprint(builder: Any, settings: Mapping[str, Any]) -> Fingerprint:
+def fingerprint(builder: object, settings: Mapping[str, Any]) -> Fingerprint:
     """Digest the builder's values, its template's `settings`, and its version or its code."""
-    return fingerprint_of(Walk(builder, settings, untracked_by(builder)))
+    return fingerprint_of(walk_of(builder, settings))
 
 
 def fingerprint_of(walk: Walk) -> Fingerprint:
-    builder = walk.builder
-    untracked, tracked = untracked_by(builder), tracked_by(builder)
-    if unknown := untracked - walk.names:
-        # One phase of a map-reduce has only some of the whole's functions.
-        whole = vars(builder).get("whole")
-        other = Walk(whole, {}, untracked).names if is_builder_class(type(whole)) else set()
-        check_untracked(unknown, walk.names | other)
-    steps = walk.steps
-    if (version := getattr(builder, "version", None)) is not None:
-        values = [step._replace(links=step.links[:1]) for step in steps if not step.is_code]
-        steps = sorted(values, key=lambda step: step.links)
-        steps.append(Step("version", walk.read(Slot(None, "", version)).digest))
-    else:
-        named = sorted(each for each in walk.libraries if each.name not in tracked.libraries)
-        steps = [*steps, *map(_library_step, named)]
-        steps += [Step(label, content) for label, content in tracked.documentation]
-    steps += [Step(label, content) for label, content in tracked.parts]
-    parts: dict[str, list[str]] = {}
-    for step in steps:
-        if step.digest == TOO_LARGE.digest:
+    """Digest all that a walk has found, and all that its builder names in `track`."""
+    tracked = tracked_by(walk.builder)
+    _refuse_unknown_untracked(walk)
+    entries = _entries_that_count(walk, tracked)
+    digests_by_label: dict[str, set[str]] = {}
+    for entry in entries:
+        if entry.digest == TOO_LARGE.digest:
             raise ConfigurationError(
-                f"the {step.label} is too large or too deeply nested to fingerprint (the limit is "
+                f"the {entry.label} is too large or too deeply nested to fingerprint (the limit is "
                 f"{MAX_OBJECTS:,} objects or 2 GB of arrays). Name it in untracked, and name the "
                 "file that it comes from in track."
             )
-        parts.setdefault(step.label, []).append(step.digest)
-    return Fingerprint(
-        hashed([(step.digest, step.links) for step in steps], LENGTH),
-        {
-            label: hashed(sorted(set(each)), LENGTH)
-            for label, each in sorted(parts.items())
-            if label
-        },
-    )
+        if entry.label:
+            digests_by_label.setdefault(entry.label, set()).add(entry.digest)
+    parts = {
+        label: hashed(sorted(digests), LENGTH)
+        for label, digests in sorted(digests_by_label.items())
+    }
+    digest = hashed([(entry.digest, entry.links) for entry in entries], LENGTH)
+    return Fingerprint(digest, parts)
 
 
-def _library_step(library: Distribution) -> Step:
-    """A process that began before an upgrade may still run the old version."""
-    label = f"version of {library.name}"
-    return Step(label, with_history(library.name, hashed([library.name, library.version])))
+def _refuse_unknown_untracked(walk: Walk) -> None:
+    """Raise if a name in `untracked` would leave nothing out."""
+    unknown = walk.untracked - walk.names
+    if not unknown:
+        return
+    known = set(walk.names)
+    # One phase of a map-reduce has only some of the whole builder's functions.
+    whole = vars(walk.builder).get("whole")
+    if is_builder_class(type(whole)):
+        known |= walk_of(whole, untracked=walk.untracked).names
+    check_untracked(unknown, known)
+
+
+def _entries_that_count(walk: Walk, tracked: Tracked) -> list[FingerprintEntry]:
+    if walk.has_version:
+        # The numbers and the order of the entries come from the code, which must not count.
+        entries = [
+            entry._replace(links=entry.links[:1]) for entry in walk.entries if not entry.is_code
+        ]
+        entries.sort(key=lambda entry: entry.links)
+        entries.append(FingerprintEntry("version", walk.read(Slot(None, "", walk.version)).digest))
+    else:
+        entries = list(walk.entries)
+        for library in sorted(walk.libraries):
+            if library.name not in tracked.libraries:
+                entries.append(_library_entry(library))
+        entries += [FingerprintEntry(label, digest) for label, digest in tracked.documentation]
+    return entries + [FingerprintEntry(label, digest) for label, digest in tracked.parts]
+
+
+def _library_entry(library: Distribution) -> FingerprintEntry:
+    digest = hashed([library.name, library.version])
+    # A process that began before an upgrade may still run the old version.
+    return FingerprintEntry(f"version of {library.name}", with_history(library.name, digest))
 
 
 @contextmanager
-def discounting_changes(builder: Any, finalizing: bool = False) -> Iterator[None]:
-    """What happens to values inside the block, such as filling a cache, is no change of a builder.
+def discounting_changes(builder: object, finalizing: bool = False) -> Iterator[None]:
+    """Treat what the block does to values, such as filling a cache, as no edit of the builder.
 
     Later fingerprints count such a value as it was before, until something else changes it.
     """
-    walk = Walk(builder, {}, untracked_by(builder))
+    walk = walk_of(builder)
     owners = [node for node in walk.nodes if not isinstance(node, ModuleType)]
-    names = [set(vars(owner)) for owner in owners]
-    authors = {at: authors_of(slot, present) for at, (slot, present, _) in walk.readings.items()}
-    me = frozenset([walk.name, FINALIZE] if finalizing else [walk.name])
+    attributes_before = [set(vars(owner)) for owner in owners]
+    authors_before = {
+        key: authors_of(value.slot, value.present) for key, value in walk.counted.items()
+    }
+    this_run = frozenset([walk.name, FINALIZE] if finalizing else [walk.name])
     try:
         yield
     finally:
         forget_unused()
-        for place, (slot, present, before) in walk.readings.items():
-            after = walk.read(slot.now())
-            own = me | authors_of(slot.now(), after) if after.digest != present.digest else set()
-            note_change(slot, slot.now(), before, after, authors[place] | own)
-        for owner, known in zip(owners, names, strict=True):
+        for key, value in walk.counted.items():
+            slot = value.slot.now()
+            after = walk.read(slot)
+            authors = authors_before[key]
+            if after.digest != value.present.digest:
+                authors |= this_run | authors_of(slot, after)
+            note_change(value.slot, slot, value.original, after, authors)
+        for owner, known in zip(owners, attributes_before, strict=True):
             for name in vars(owner).keys() - known:
-                dunder = isinstance(owner, FunctionType | type) and name.startswith("__")
-                if not dunder and (id(owner), name) not in walk.readings:
-                    slot = Slot(owner, name, MISSING)
-                    note_change(slot, slot.now(), ABSENT, walk.read(slot.now()), me)
+                _note_new_attribute(walk, Slot(owner, name, MISSING), this_run)
+
+
+def _note_new_attribute(walk: Walk, absent: Slot, authors: frozenset[str]) -> None:
+    is_pythons = isinstance(absent.holder, FunctionType | type) and absent.name.startswith("__")
+    if not is_pythons and absent.key not in walk.counted:
+        present = absent.now()
+        note_change(absent, present, ABSENT, walk.read(present), authors)

@@ -13,29 +13,30 @@ from typing import Any
 
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.changes import Slot
-from prefect_builders.incremental.fingerprint.values import Reading
+from prefect_builders.incremental.fingerprint.entries import CountedValue
 
 
 def unread_fields(
     model: Any,
     functions: list[FunctionType],
-    readings: list[tuple[Slot, Reading]],
+    values: list[CountedValue],
     words: Set[str],
 ) -> set[str]:
     """Return the fields that no result can depend on. `words` are all that the code names."""
-    holders = [slot for slot, reading in readings if _has(reading, model)]
+    holders = _slots_holding(model, values)
     if not all(slot.value is model or type(slot.value) is model for slot in holders):
         return set()  # it is inside another value, where it has no name to follow
     names = {slot.name for slot in holders}
     if _derives_fields(model):
         return set()
-    if _may_be_used_whole(model, names, functions, readings):
+    if _may_be_used_whole(model, names, functions, values):
         return set()
     return set(model.model_fields) - words
 
 
-def _has(reading: Reading, node: Any) -> bool:
-    return any(each is node for each in reading.code)
+def _slots_holding(node: object, values: list[CountedValue]) -> list[Slot]:
+    """Return the slots that have a function, a class or an instance of it, at any depth."""
+    return [value.slot for value in values if any(each is node for each in value.original.code)]
 
 
 def _derives_fields(model: Any) -> bool:
@@ -49,14 +50,14 @@ def _derives_fields(model: Any) -> bool:
 
 
 def _may_be_used_whole(
-    model: Any, names: set[str], functions: list[FunctionType], readings: list[tuple[Slot, Reading]]
+    model: Any, names: set[str], functions: list[FunctionType], values: list[CountedValue]
 ) -> bool:
     """Follow the object through assignments and returns, adding each new name for it to `names`."""
     methods = {
         function: name for name, function in source_code.methods(model) if function in functions
     }
     known = {*model.model_fields, *methods.values()}
-    followed = 0
+    followed = 0  # Go through the functions again for as long as new names turn up.
     while followed < len(names):
         followed = len(names)
         for function in functions:
@@ -72,7 +73,7 @@ def _may_be_used_whole(
                     case ast.AnnAssign(ast.Name(name) | ast.Attribute(_, name)):
                         names.add(name)
                     case ast.Return() | ast.Lambda():
-                        callers = _names_of(function, readings)
+                        callers = _names_of(function, values)
                         if not callers:
                             return True
                         names |= callers
@@ -91,9 +92,9 @@ def _may_name(function: FunctionType, names: set[str], methods: dict[FunctionTyp
     )
 
 
-def _names_of(function: FunctionType, readings: list[tuple[Slot, Reading]]) -> set[str]:
+def _names_of(function: FunctionType, values: list[CountedValue]) -> set[str]:
     """Return the names by which code calls the function, or none if it has other callers too."""
-    slots = [slot for slot, reading in readings if _has(reading, function)]
+    slots = _slots_holding(function, values)
     for slot in slots:
         in_module_or_class = isinstance(slot.holder, dict | type)
         if not (in_module_or_class and source_code.function_behind(slot.value)):

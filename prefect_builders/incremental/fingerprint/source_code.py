@@ -1,4 +1,4 @@
-"""Reading the user's functions as syntax trees, which are the same on every Python version."""
+"""Snapshot the user's functions as syntax trees, which are the same on every Python version."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
-from types import CodeType, FunctionType
-from typing import Any, TypeGuard
+from types import CellType, CodeType, FunctionType
+from typing import Any
 from weakref import WeakKeyDictionary
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_MUTATORS = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"}
+from prefect_builders.incremental.fingerprint.mutations import Mutation, mutations_in
+
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _texts: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
 
 
@@ -92,7 +93,7 @@ def bytecode(code: Any) -> Any:
     return [code.co_code, code.co_exceptiontable, names, list(map(bytecode, code.co_consts))]
 
 
-def definitions(function: FunctionType) -> list[Definition]:
+def definitions(function: FunctionType) -> list[FunctionNode]:
     """The function's node. There is none without source, and several for a doubtful lambda."""
     code = function.__code__
     found = _definitions_by_place(remember(function)).get((code.co_name, code.co_firstlineno), [])
@@ -102,15 +103,15 @@ def definitions(function: FunctionType) -> list[Definition]:
 
 
 @lru_cache(maxsize=32)
-def _definitions_by_place(text: str) -> dict[tuple[str, int], list[Definition]]:
-    places: dict[tuple[str, int], list[Definition]] = {}
+def _definitions_by_place(text: str) -> dict[tuple[str, int], list[FunctionNode]]:
+    places: dict[tuple[str, int], list[FunctionNode]] = {}
     for node in ast.walk(parse(text)):
-        if isinstance(node, Definition):
+        if isinstance(node, FunctionNode):
             places.setdefault(place_of_definition(node), []).append(node)
     return places
 
 
-def place_of_definition(node: Definition) -> tuple[str, int]:
+def place_of_definition(node: FunctionNode) -> tuple[str, int]:
     """The name and the first line that its compiled code has."""
     line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
     return getattr(node, "name", "<lambda>"), line
@@ -151,33 +152,30 @@ def methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
                 yield from ((name, each) for each in inner if isinstance(each, FunctionType))
 
 
+def cells_of(function: FunctionType) -> dict[str, CellType]:
+    """Return the cells of the function's closure, by the names of their variables."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
 def closed_over(function: FunctionType) -> dict[str, Any]:
+    """Return the values that the function takes from the functions around it, by name."""
     values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    for name, cell in cells_of(function).items():
         with suppress(ValueError):  # the cell is still empty
             values[name] = cell.cell_contents
     values.pop("__class__", None)
     return values
 
 
-def is_attribute_store(node: ast.AST) -> TypeGuard[ast.Attribute]:
-    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+def first_parameter(code: CodeType) -> str | None:
+    """Return the name of the first parameter, which in a method is usually `self`."""
+    return code.co_varnames[0] if code.co_argcount else None
 
 
-def changed_in_place(tree: ast.AST) -> Iterator[ast.Name | ast.Attribute]:
-    """The variables and attributes in `x += 1`, `x[k] = v`, `x.append(v)` and the like."""
-    for node in ast.walk(tree):
-        match node:
-            case ast.AugAssign(target=changed) | ast.Subscript(changed, _, ast.Store() | ast.Del()):
-                pass
-            case ast.Call(ast.Attribute(changed, method)) if method in _MUTATORS:
-                pass
-            case _:
-                continue
-        while isinstance(changed, ast.Subscript):
-            changed = changed.value
-        if isinstance(changed, ast.Name | ast.Attribute):
-            yield changed
+def mutations_of(function: FunctionType) -> Iterator[Mutation]:
+    """Yield the changes that the function's own source may make."""
+    for definition in definitions(function):
+        yield from mutations_in(definition)
 
 
 def defaults(function: FunctionType) -> dict[str, Any]:

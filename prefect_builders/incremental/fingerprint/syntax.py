@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from prefect_builders.incremental.fingerprint.computed_names import ComputedNames
+from prefect_builders.incremental.fingerprint.mutations import MutationKind, mutations_by
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import LOGIN
 from prefect_builders.stores.maggma.adapter import METHODS
@@ -15,7 +16,6 @@ from prefect_builders.stores.secrets import MASK, URI_LOGIN, Reference
 
 _NOT_CODE = {"ctx", "annotation", "returns", "type_comment", "type_params", "kind", "simple"}
 _NOT_CODE |= {"is_lazy"}  # Python 3.15 gives every import this field.
-_ALTERING = {*dir(list), *dir(dict), *dir(set)} - {*dir(tuple), *dir(frozenset), *dir(Mapping)}
 
 Dotted = tuple[str, ...]
 
@@ -88,7 +88,9 @@ class Syntax:
         return name in self._outer
 
     def _tree(self, node: Any) -> Any:
-        self.altered.update(altered_by(node))
+        for mutation in mutations_by(node):
+            if mutation.kind is not MutationKind.DELETES:  # Deleting an attribute fills no cache.
+                self.altered.update(mutation.names)
         match node:
             case list():
                 return [part for each in node if (part := self._tree(each)) is not None]
@@ -188,24 +190,6 @@ class Syntax:
         if path[-1:] == ("__init__",):  # `Base.__init__(self)` does not give the builder away
             given = [each for each in given if getattr(each, "id", "") != self._own]
         return self._fields(ast.Call(node.func, given, keywords))
-
-
-def altered_by(node: Any) -> Iterator[str]:
-    match node:
-        case ast.Global(names) | ast.Nonlocal(names):
-            yield from names
-        case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store()):
-            yield from _holders(node)
-        case ast.Call(ast.Attribute(owner, method)) if method in _ALTERING:
-            yield from _holders(owner)
-
-
-def _holders(node: ast.expr) -> Iterator[str]:
-    """In `a.b[k].c`, all but `k`."""
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        yield getattr(node, "attr", "")
-        node = node.value
-    yield getattr(node, "id", "")
 
 
 def split_dotted(node: ast.expr) -> tuple[ast.expr, Dotted]:

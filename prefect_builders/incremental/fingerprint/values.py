@@ -23,7 +23,7 @@ from prefect_builders.incremental.fingerprint.contents import known_contents, sa
 from prefect_builders.incremental.fingerprint.origins import (
     Distribution,
     Origins,
-    place_of,
+    location_of,
     public_name,
 )
 from prefect_builders.incremental.fingerprint.plain import hashed
@@ -34,7 +34,10 @@ from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.stores import is_store
 
 MAX_OBJECTS = 2_000_000
-"""In one value. 1 KB of an array, or 20 members of a flat list, cost about as much as one."""
+"""The most objects that one value may have."""
+_BYTES_PER_OBJECT = 1000  # So many bytes of an array take about as long to read as one object.
+_MEMBERS_PER_OBJECT = 20  # So do so many members of a list of plain values.
+_MANY_MEMBERS = 100  # A longer list is digested in another way, so this must never change.
 
 _MAX_NAMES = 10_000  # a longer list of plain values is data, and too slow to search for names
 _FLAT = {type(None), bool, int, float, str, bytes}
@@ -43,7 +46,7 @@ _PLAIN = (*_FLAT, PurePath, Enum, list, tuple, dict, set, frozenset)
 
 
 @dataclass(frozen=True)
-class Reading:
+class Snapshot:
     """A value as it was at one moment."""
 
     digest: str
@@ -58,15 +61,16 @@ class Reading:
     """Those whose objects it holds, without those that such an object holds in turn."""
 
 
-ABSENT, TOO_LARGE = Reading("absent"), Reading("too large")
+ABSENT = Snapshot("absent")
+TOO_LARGE = Snapshot("too large")
 
 
 class _TooLarge(BaseException):
     """Not an `Exception`, which here means that an object cannot be looked into."""
 
 
-class Reader:
-    """Reads one value.
+class ValueReader:
+    """Takes a snapshot of one value.
 
     Parameters
     ----------
@@ -76,12 +80,13 @@ class Reader:
         The attributes to leave out of any of the user's objects.
     left_out : mapping
         More fields to leave out, for each settings class.
+    looks_into_clients : bool
+        Whether the objects count that a connection keeps in its public attributes.
+    knows_sqlalchemy : bool
+        False for a builder with a `version`, whose parameters must keep their stored digests.
+    max_objects : int, optional
+        A lower limit than `MAX_OBJECTS`.
     """
-
-    looks_into_clients = True
-    """Whether the objects count that a connection keeps in its public attributes."""
-    knows_sqlalchemy = True
-    """False for a builder with a `version`, whose parameters keep the digests that they had."""
 
     def __init__(
         self,
@@ -89,37 +94,51 @@ class Reader:
         folders: Mapping[str, str],
         untracked: Set[str],
         left_out: Mapping[type, Set[str]] = MappingProxyType({}),
+        *,
+        looks_into_clients: bool = True,
+        knows_sqlalchemy: bool = True,
+        max_objects: int | None = None,
     ) -> None:
-        self._origins, self._folders, self._untracked = origins, folders, untracked
+        self._origins = origins
+        self._folders = folders
+        self._untracked = untracked
         self._left_out = left_out
+        self._looks_into_clients = looks_into_clients
+        self._knows_sqlalchemy = knows_sqlalchemy
+        self._objects_left = max_objects or MAX_OBJECTS
         self._libraries: set[Distribution] = set()
         self._code: dict[int, tuple[int, Any]] = {}
+        """The user's code in the value, each with its number, by its `id`."""
         self._stores: list[Any] = []
         self._texts: set[str] = set()
-        self._done: dict[int, tuple[Any, str]] = {}  # the object is kept, so its id stays its own
+        self._done: dict[int, tuple[Any, str]] = {}
+        """Each object with its digest, by its `id`. It is held so that no other gets that id."""
         self._constants: dict[type, dict[int, str]] = {}
-        self._complete, self._in_library = True, False
+        self._complete = True
+        self._in_library = False
+        """Whether the reader is inside the private state of a library's object."""
         self.attributes: set[str] = set()
         """The names of the attributes of the user's objects."""
         self.secrets: list[Any] = []
         """The secrets in the value, which its digest leaves out."""
 
-    def read(self, value: Any, max_objects: int | None = None) -> Reading:
-        self._left = max_objects or MAX_OBJECTS
+    def read(self, value: Any) -> Snapshot:
+        """Return a snapshot of the value, or `TOO_LARGE`."""
         try:
             digest = hashed(self._describe(value))
         except (_TooLarge, RecursionError):
             return TOO_LARGE
         code = tuple(each for _, each in self._code.values())
         stores = tuple(self._stores)
-        return Reading(digest, code, stores, self._complete, self._texts, self._libraries)
+        return Snapshot(digest, code, stores, self._complete, self._texts, self._libraries)
 
     def _spend(self, objects: int) -> None:
-        self._left -= objects
-        if self._left < 0:
+        self._objects_left -= objects
+        if self._objects_left < 0:
             raise _TooLarge
 
     def _describe(self, value: Any) -> Any:
+        """Return plain data that stands for the value. This runs for every object, so is lean."""
         self._spend(1)
         kind = type(value)
         if kind is str:
@@ -130,20 +149,23 @@ class Reader:
         if kind is int:
             return (hex(value),)  # Python refuses to print a very long one in decimals
         if id(value) not in self._done:
+            # An object that contains itself finds this placeholder.
             self._done[id(value)] = value, f"cycle {len(self._done)}"
             self._done[id(value)] = value, hashed(self._look_into(value))
         return [self._done[id(value)][1]]
 
     def _text(self, text: str) -> Any:
         """A path inside the project counts from its module, so that the project can move."""
-        for folder, name in self._folders.items() if text.startswith(os.sep) else ():
-            if f"{text}{os.sep}".startswith(f"{folder}{os.sep}"):
-                return name, text.removeprefix(folder)
+        if text.startswith(os.sep):
+            for folder, relative in self._folders.items():
+                if f"{text}{os.sep}".startswith(f"{folder}{os.sep}"):
+                    return relative, text.removeprefix(folder)
         return without_login(text)
 
     def _each(self, members: Any) -> Any:
-        if len(members) > 100 and set(map(type, members)) <= _FLAT:
-            self._spend(len(members) // 20)
+        """Describe the members of a collection. Many plain values are digested in one step."""
+        if len(members) > _MANY_MEMBERS and set(map(type, members)) <= _FLAT:
+            self._spend(len(members) // _MEMBERS_PER_OBJECT)
             if len(members) <= _MAX_NAMES:
                 self._texts.update(each for each in members if type(each) is str)
             # Version 2 of the format is fixed, and does not record which members are one object.
@@ -151,6 +173,7 @@ class Reader:
         return [self._describe(member) for member in list(members)]
 
     def _look_into(self, value: Any) -> Any:
+        """Describe any value that is not a number, a string or None."""
         kind = type(value)
         if kind in (list, tuple, deque):
             return [kind.__name__, self._each(value), getattr(value, "maxlen", None)]
@@ -162,7 +185,7 @@ class Reader:
         if kind in (set, frozenset):
             return ["set", self._each(sorted(value, key=_order))]
         if kind in (bytes, bytearray, memoryview):
-            self._spend(len(value) // 1000)
+            self._spend(len(value) // _BYTES_PER_OBJECT)
             return hashlib.sha256(value).hexdigest()
         if isinstance(value, PurePath):
             return ["path", self._text(str(value))]
@@ -188,82 +211,89 @@ class Reader:
 
     def _note_library(self, value: Any) -> None:
         is_code = isinstance(value, FunctionType | BuiltinFunctionType | ModuleType | type)
-        if library := self._origins.library_of(place_of(value if is_code else type(value))):
+        if library := self._origins.library_of(location_of(value if is_code else type(value))):
             self._libraries.add(library)
 
     def _is_users_code(self, value: Any) -> bool:
         if isinstance(value, FunctionType | ModuleType):
-            return self._origins.is_users(place_of(value))
+            return self._origins.is_users(location_of(value))
         if isinstance(value, type):
             return self._origins.is_users_class(value)
         return is_builder_class(type(value))
 
     def _object(self, value: Any) -> Any:
-        """A connection has counters and clocks deep inside, so only its public settings count."""
-        users = self._origins.is_users_class(type(value))
-        if self._in_library and not users:
+        """Describe an object by its contents, or by its attributes if it cannot be pickled.
+
+        A connection has counters and clocks deep inside. So of a library's object that cannot be
+        pickled, only the public attributes count, and those that hold something of the user's.
+        """
+        is_users = self._origins.is_users_class(type(value))
+        if self._in_library and not is_users:
             return self._each(self._contents(value))
         if (whole := self._attempt(lambda: self._each(self._contents(value)))) is not None:
             return whole
         kept = {}
         for name, each in self._tracked(getattr(value, "__dict__", {})).items():
             is_setting = name[0] != "_" and isinstance(each, _PLAIN)
-            if not (users or is_setting or is_store(each) or self.looks_into_clients):
+            if not (is_users or is_setting or is_store(each) or self._looks_into_clients):
                 continue
-            if users or is_setting or self._is_users(each):
+            if is_users or is_setting or self._is_users(each):
                 kept[name] = self._attempt(partial(self._describe, each))
             elif name[0] != "_":
                 kept[name] = self._attempt(partial(self._describe, each), in_library=True)
         kind = type(value)  # Python renames its own classes of this sort
-        return ["opaque" if place_of(kind).is_standard else self._describe(kind), kept]
+        return ["opaque" if location_of(kind).is_standard else self._describe(kind), kept]
 
     def _attempt(self, describe: Callable[[], Any], in_library: bool = False) -> Any:
         """The description, or None if it meets a lock, a socket or the like."""
-        outer, done, code = self._in_library, len(self._done), len(self._code)
+        was_in_library = self._in_library
+        objects_before = len(self._done)
+        code_before = len(self._code)
         self._in_library = in_library
         try:
             return describe()
         except RecursionError:
             raise
         except Exception:  # noqa: BLE001 - pickling may raise anything
-            while len(self._done) > done:
+            while len(self._done) > objects_before:
                 self._done.popitem()
-            while len(self._code) > code:
+            while len(self._code) > code_before:
                 self._code.popitem()
             self._complete = False
             return None
         finally:
-            self._in_library = outer
+            self._in_library = was_in_library
 
     def _is_users(self, value: Any) -> bool:
         return self._is_users_code(value) or self._is_users_code(type(value)) or is_store(value)
 
     def _contents(self, value: Any) -> list[Any]:
+        """Return the values that make up an object, by the first rule that knows its kind."""
         kind = type(value)
-        users = self._origins.is_users_class(kind)
+        is_users = self._origins.is_users_class(kind)
         if value is MISSING:  # Since Python 3.15, its type does not say whose constant it is.
             return ["dataclasses", "MISSING"]
-        if name := None if users or isinstance(value, Enum) else self._constant(value):
-            return [place_of(kind).package, name.strip("_")]
+        if not is_users and not isinstance(value, Enum) and (name := self._constant(value)):
+            return [location_of(kind).package, name.strip("_")]
         if (known := known_contents(value)) is not None:
             return known
-        if self.knows_sqlalchemy and (declared := declared_contents(value)):
+        if self._knows_sqlalchemy and (declared := declared_contents(value)):
             return declared
-        if users and all(map(self._is_transparent, kind.__mro__)):
+        if is_users and all(map(self._is_transparent, kind.__mro__)):
             state: Any = object.__getstate__(value)
             parts = state if isinstance(state, tuple) else [state]
             return [kind, *(self._tracked(part or {}) for part in parts)]
-        if fields := self._without_left_out_fields(value, users):
+        if fields := self._without_left_out_fields(value, is_users):
             return [kind, *fields]
-        if not users and callable(value) and (called := self._callable(value)):
+        if not is_users and callable(value) and (called := self._callable(value)):
             return called
-        record = is_dataclass(value) or isinstance(value, (*_PLAIN, Namespace, SimpleNamespace))
-        self._in_library |= not (users or record)
+        is_record = is_dataclass(value) or isinstance(value, (*_PLAIN, Namespace, SimpleNamespace))
+        self._in_library |= not (is_users or is_record)
         return [kind, *saved_state(value)]
 
-    def _without_left_out_fields(self, value: Any, users: bool) -> list[Any] | None:
+    def _without_left_out_fields(self, value: Any, is_users: bool) -> list[Any] | None:
         """Return the state of a pydantic model or a namespace, if one of its fields is left out."""
-        is_model = users and hasattr(type(value), "__pydantic_fields_set__")
+        is_model = is_users and hasattr(type(value), "__pydantic_fields_set__")
         if not (is_model or isinstance(value, Namespace | SimpleNamespace)):
             return None
         fields = dict(vars(value))
@@ -298,17 +328,17 @@ class Reader:
 
     def _callable(self, value: Any) -> list[Any] | None:
         """A library's function by its name, with whatever it was given to wrap."""
-        place = place_of(value if isinstance(value, FunctionType) else type(value))
+        location = location_of(value if isinstance(value, FunctionType) else type(value))
         wrapped = getattr(value, "__wrapped__", None)
-        if place.is_standard and wrapped:  # what such a decorator adds differs between versions
+        if location.is_standard and wrapped:  # what such a decorator adds differs between versions
             return [wrapped, dict(getattr(value, "registry", {}))]
         if wrapped and self._is_users(source_code.function_behind(value)):
             kept = getattr(value, "__dict__", {}).items()
             options = {name: each for name, each in kept if type(each) in (bool, int, float)}
             options |= _closure(value, _PLAIN)
-            return [place.package, wrapped, annotations_of(wrapped), options]
+            return [location.package, wrapped, annotations_of(wrapped), options]
         if isinstance(value, FunctionType):
-            made = "<locals>" in value.__qualname__ and not place.is_standard
+            made = "<locals>" in value.__qualname__ and not location.is_standard
             return [public_name(value), _closure(value, (object,)) if made else None]
         owner = getattr(value, "__self__", None)
         if not isinstance(getattr(value, "__name__", None), str) or (

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from types import FrameType
 from typing import Any, NamedTuple
 
-from prefect_builders.incremental.fingerprint.origins import place_of
+from prefect_builders.incremental.fingerprint.origins import location_of
 from prefect_builders.incremental.reads.active_guard import (
     OUR_MODULES,
     Guard,
@@ -56,7 +56,7 @@ def users_call(guard: Guard, innermost: FrameType) -> UsersCall | None:
             return UsersCall(frame, library)
         if module_of(frame).startswith((*STORE_MODULES, *_IMPORT_MODULES)):
             return None
-        if guard.origins.is_users(place_of(frame.f_globals)):
+        if guard.origins.is_users(location_of(frame.f_globals)):
             return None if is_inside_a_store(frame) else UsersCall(frame, library)
         library = frame
     return None

@@ -10,7 +10,7 @@ from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint import source_code
-from prefect_builders.incremental.fingerprint.declarations import CLOCK, untracked_by
+from prefect_builders.incremental.fingerprint.declarations import CLOCK
 from prefect_builders.incremental.fingerprint.homes import top_functions
 from prefect_builders.incremental.fingerprint.walk import Walk
 from prefect_builders.incremental.reads.clock_flow import ClockFlow
@@ -21,8 +21,7 @@ NO_RESULTS = frozenset({"__init__", "disconnect", "ensure_indexes", "finalize", 
 
 
 def refuse_undeclared_clock(walk: Walk) -> None:
-    builder = walk.builder
-    if builder.expires is not None or CLOCK in untracked_by(builder):
+    if getattr(walk.builder, "expires", None) is not None or CLOCK in walk.untracked:
         return
     for place in (*_deciding_readings(walk), *_default_factories(walk)):
         raise ConfigurationError(

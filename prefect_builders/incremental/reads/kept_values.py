@@ -12,9 +12,8 @@ from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import MISSING, Slot, authors_of
-from prefect_builders.incremental.fingerprint.declarations import untracked_by
 from prefect_builders.incremental.fingerprint.source_code import function_behind
-from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.fingerprint.walk import Walk, walk_of
 from prefect_builders.incremental.reads.active_guard import code_name
 from prefect_builders.incremental.reads.file_versions import NOT_READ_AGAIN, FileVersion, Look
 from prefect_builders.incremental.reads.files_read import (
@@ -27,9 +26,9 @@ from prefect_builders.incremental.reads.files_read import (
 
 def forget_kept_values(builder: Any) -> list[str]:
     """Leave the builder's values as a new process would have them. Names those that it cannot."""
-    walk = Walk(builder, {}, untracked_by(builder))
+    walk = walk_of(builder)
     stuck = []
-    for slot, present, before in list(walk.readings.values()):
+    for slot, present, before in list(walk.counted.values()):
         _clear_cache(slot.value)
         if present.digest == before.digest or slot.fetch:  # which keeps nothing to empty
             continue
@@ -49,8 +48,8 @@ def drop_outdated_files(builder: Any) -> None:
     files = files_read_by(builder)
     files.add_what_caches_hold()
     # Another builder may also have filled a variable that this one uses.
-    walk = Walk(builder, {}, untracked_by(builder))
-    authors = [authors_of(slot, present) for slot, present, _ in walk.readings.values()]
+    walk = walk_of(builder)
+    authors = [authors_of(slot, present) for slot, present, _ in walk.counted.values()]
     files.add(files_read_under(chain.from_iterable(authors)))
     if changed := [each for each in files.versions() if not each.is_current()]:
         forget_or_refuse(builder, changed[0].path)
@@ -73,7 +72,7 @@ def forget_or_refuse(builder: Any, changed: str) -> None:
 
 def cache_ids(walk: Walk) -> dict[str, int]:
     """What `Permit.caches` holds."""
-    functions = (_cached_function(slot.value) for slot, _, _ in walk.readings.values())
+    functions = (_cached_function(slot.value) for slot, _, _ in walk.counted.values())
     return {_name_of(function): id(function) for function in functions if function}
 
 
@@ -83,7 +82,7 @@ def _name_of(cached: Any) -> str:
 
 
 def clear_caches(builder: Any) -> None:
-    for slot, _, _ in Walk(builder, {}, untracked_by(builder)).readings.values():
+    for slot, _, _ in walk_of(builder).counted.values():
         _clear_cache(slot.value)
 
 

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.fingerprint.changes import Slot
-from prefect_builders.incremental.fingerprint.declarations import untracked_by
 from prefect_builders.incremental.fingerprint.homes import homes_of
 from prefect_builders.incremental.fingerprint.origins import folders_of
 from prefect_builders.incremental.fingerprint.parts import LENGTH, Fingerprint, fingerprint_of
 from prefect_builders.incremental.fingerprint.plain import hashed
-from prefect_builders.incremental.fingerprint.walk import COMPUTED_IMPORTS, Walk
+from prefect_builders.incremental.fingerprint.walk import COMPUTED_IMPORTS, Walk, walk_of
 from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.reads.active_guard import Permit, code_name
@@ -123,7 +122,7 @@ class TemplateFingerprint(Fingerprint):
 
 def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateFingerprint:
     """Take it before the builder's code runs, so that no read is older than its version."""
-    walk = Walk(builder, settings, untracked_by(builder))
+    walk = walk_of(builder, settings)
     code, exempt = fingerprint_of(walk), {as_store(s).identity for s in stores_exempt(walk)}
     _refuse_unseen_modules(walk, code)
     refuse_undeclared_clock(walk)
@@ -150,7 +149,9 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
     lookups = lookups_of(builder).values()
     looked_up = [as_store(lookup.store).identity for lookup in lookups]
     looked_up += [marks.content_digest(dict(each.query), ()) for each in lookups if each.query]
-    likeness = hashed([[(s.digest, s.links) for s in walk.steps], looked_up, list(stores)], LENGTH)
+    likeness = hashed(
+        [[(s.digest, s.links) for s in walk.entries], looked_up, list(stores)], LENGTH
+    )
     return TemplateFingerprint(digest, all_parts, code.digest, likeness, reads, permit)
 
 
@@ -169,7 +170,7 @@ def _permit(walk: Walk, stores: tuple[str, ...]) -> Permit:
 
 def _refuse_unseen_modules(walk: Walk, code: Fingerprint) -> None:
     declared = any(part.startswith(("module ", "library ")) for part in code.parts)
-    if walk.computes_import and not declared and walk.builder.version is None:
+    if walk.computes_import and not declared and not walk.has_version:
         raise ConfigurationError(
             f"{walk.name} imports a module whose name it computes, so an edit there would rebuild "
             'nothing. Name the module or its package, as in track=["acme.plugins"]. If it is a '
@@ -179,13 +180,13 @@ def _refuse_unseen_modules(walk: Walk, code: Fingerprint) -> None:
 
 def _stores(walk: Walk) -> Iterator[tuple[str, Any]]:
     loaded = _constructor_reads(walk.builder).values()
-    yield from (("", store) for store in loaded if not _is_among(store, walk.builder.sources[:1]))
+    yield from (("", store) for store in loaded if not _is_among(store, walk.sources[:1]))
     yield from stores_read(walk)
 
 
 def undeclared_stores(builder: Any) -> list[Any]:
     """The stores that the builder's code reads by itself. None of them is opened."""
-    found = _stores(Walk(builder, {}, untracked_by(builder)))
+    found = _stores(walk_of(builder))
     return [store for _, store in found if not _is_among(store, builder.targets)]
 
 

@@ -33,14 +33,14 @@ def stores_read(walk: Walk) -> Iterator[tuple[str, Any]]:
     builder = walk.builder
     codes = [node.__code__ for node in walk.nodes if isinstance(node, FunctionType)]
     codes = [code for code in codes if code.co_name not in NO_RESULTS]
-    for slot, present, _ in walk.readings.values():
+    for slot, present, _ in walk.counted.values():
         for store in present.stores:
             if (slot.name, id(store)) not in walk.stores or slot.name == "lookups":
                 continue
             if names := [name for name, held in _held(slot.name, slot.value) if held is store]:
                 read = any(_reads(code, name) for code in codes for name in names)
             else:  # In a list or a dict, it has no name to look for.
-                read = not _is_among(store, builder.sources)
+                read = not _is_among(store, walk.sources)
                 read = read and any(_reads(code, slot.name, True) for code in codes)
             if read:
                 yield slot.name, store
@@ -89,7 +89,7 @@ def stores_exempt(walk: Walk) -> Iterator[Any]:
     if not (names := untracked_by(walk.builder)):
         return
     scopes = [parameters(walk.builder), *map(_variables, walk.nodes)]
-    scopes += [getattr(slot.value, "__dict__", {}) for slot, _, _ in walk.readings.values()]
+    scopes += [getattr(slot.value, "__dict__", {}) for slot, _, _ in walk.counted.values()]
     for scope in scopes:
         for name, value in list(scope.items()):
             if {name, str(name).lstrip("_")} & names:

@@ -18,7 +18,7 @@ from pydantic import BaseModel, SecretStr
 from prefect_builders import MapBuilder
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint import fingerprint, values
-from prefect_builders.incremental.fingerprint.walk import Walk
+from prefect_builders.incremental.fingerprint.walk import walk_of
 from prefect_builders.stores import EnvSecret, MemoryStore, MongoStore
 from prefect_builders.stores.secrets import redact
 from tests.support.project import importable, write
@@ -264,7 +264,5 @@ def test_the_stores_that_code_can_reach():
     builder.connect()
     expected = {"RATES": RATES, "closed": closed, "others": given, "held": given, "late": late}
     expected |= {"opened": late, "target": builder.target}
-    assert dict(Walk(builder, {}, frozenset()).stores.keys()) == {
-        n: id(s) for n, s in expected.items()
-    }
-    assert "RATES" not in dict(Walk(builder, {}, frozenset({"RATES"})).stores.keys())
+    assert dict(walk_of(builder).stores.keys()) == {n: id(s) for n, s in expected.items()}
+    assert "RATES" not in dict(walk_of(builder, untracked=frozenset({"RATES"})).stores.keys())
