@@ -87,6 +87,20 @@ def test_their_timeouts_and_failures_count_and_are_retried(mongo, theirs, calls)
 
 
 @pytest.mark.usefixtures("prefect")
+def test_their_builders_keep_orphans_and_go_by_dates_as_in_maggma(mongo, theirs):
+    source, target = mongo("source", key="k"), mongo("target", key="k")
+    source.update(docs())
+    builder = maggma_builders.Mapped(theirs("source", key="k"), None, theirs("target"))
+    flow = builder_flow(builder, workers=1)
+    assert flow().built == 6
+    before = contents(target)
+    source.remove_docs({"k": 0})
+    source.update(docs()[1] | {"a": 50})
+    assert flow().ok
+    assert contents(target) == before
+
+
+@pytest.mark.usefixtures("prefect")
 @pytest.mark.parametrize("kind", [stores.MongoStore, stores.GridFSStore, stores.MemoryStore])
 def test_our_builders_on_their_stores(theirs, kind):
     local = kind is stores.MemoryStore

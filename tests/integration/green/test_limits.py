@@ -9,10 +9,15 @@ from prefect_builders.incremental.lineages.bundles import in_bundles
 from prefect_builders.stores import MemoryStore
 from tests.support import model
 from tests.support.model_at_the_limits import ProjectAtTheLimits
+from tests.support.model_with_everything import ProjectWithEverything
 from tests.support.shop import Multiply, Sum, column, docs
 
 
 class OftenOnWorkers(ProjectAtTheLimits):
+    runs_on_workers = 0.15
+
+
+class InTimeOnWorkers(ProjectWithEverything):
     runs_on_workers = 0.15
 
 
@@ -24,6 +29,12 @@ def test_the_model_with_tiny_limits(sqlite, tmp_path, seed):
 @pytest.mark.parametrize(("kind", "seed"), [("mongo", 2), ("replicated", 4)])
 def test_the_model_with_tiny_limits_on_servers_and_workers(request, tmp_path, kind, seed):
     endings = model.live(request.getfixturevalue(kind), tmp_path, 50, seed, project=OftenOnWorkers)
+    assert endings["green"]
+    assert endings["on workers"]
+
+
+def test_the_model_with_a_file_and_a_clock_on_workers(sqlite, tmp_path):
+    endings = model.live(sqlite, tmp_path, 80, first_seed=4, project=InTimeOnWorkers)
     assert endings["green"]
     assert endings["on workers"]
 
@@ -44,11 +55,12 @@ def test_every_read_of_a_bundle_makes_progress(monkeypatch, sizes, matches):
     assert sum(len(found) for _, found in bundles) == len(sizes) * matches
 
 
-def test_customers_with_more_orders_than_a_bundle_holds(mongo):
+@pytest.mark.parametrize(("each", "size"), [(25, 1_000), (70, 0)])
+def test_customers_with_more_orders_than_a_bundle_holds(mongo, each, size):
     customers, orders, target = (mongo(name, key="k") for name in ("customers", "orders", "sums"))
     customers.update([{"k": k} for k in range(1_000)])
     orders._collection.insert_many(
-        {"k": k, "customer": k % 1_000, "text": "x" * 1_000} for k in range(25_000)
+        {"k": k, "customer": k % 1_000, "text": "x" * size} for k in range(1_000 * each)
     )
     orders.ensure_index("customer")
     lookups = {"orders": Lookup(orders, on="k", to="customer", many=True)}
@@ -56,7 +68,7 @@ def test_customers_with_more_orders_than_a_bundle_holds(mongo):
         lambda customer, orders: {"n": len(orders)}, customers, target, lookups=lookups
     )
     assert builder.run().built == 1_000
-    assert target.distinct("n") == [25]
+    assert target.distinct("n") == [each]
     assert builder.plan().unchanged == 1_000
 
 
