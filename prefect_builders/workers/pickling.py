@@ -1,4 +1,4 @@
-"""Pickling for the trip to a worker process and back."""
+"""The picklers for values on their way to a worker process, and on their way back."""
 
 from __future__ import annotations
 
@@ -30,22 +30,30 @@ _PREFECT = ("prefect.", "prefect_builders.flows.")
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _SCHEMA_HOLDERS = ("SchemaValidator", "SchemaSerializer")
 _CACHED_FUNCTION = type(functools.cache(len))
-_registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is global
+_PICKLE_PROTOCOL = 5
+_registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is global.
 _open_stores: dict[int, Any] = {}
+"""The stores that have arrived in this worker, by their tokens."""
 
 
 @functools.lru_cache(maxsize=1024)
 def _travels_by_value(module: ModuleType) -> bool:
     """Whether this is a loose file of the user's, or a module of theirs that uses Prefect."""
     file = getattr(module, "__file__", None)
-    if not file or module.__name__.partition(".")[0] in ("prefect", "prefect_builders"):
+    package, _, _ = module.__name__.partition(".")
+    if not file or package in ("prefect", "prefect_builders"):
         return False
     # Prefect loads a deployment's script as a package of its own, under a name that may be made up.
     is_script = module.__package__ == module.__name__ and not file.endswith("__init__.py")
     if (is_script or not module.__package__) and not file.startswith(INSTALLED):
         return True
-    used = (v if isinstance(v, type | FunctionType) else type(v) for v in vars(module).values())
-    return any(str(each.__module__).startswith(_PREFECT) for each in used)
+    return any(map(_is_from_prefect, vars(module).values()))
+
+
+def _is_from_prefect(value: Any) -> bool:
+    """Whether Prefect or our flows define this class or function, or this object's class."""
+    defined = value if isinstance(value, type | FunctionType) else type(value)
+    return str(defined.__module__).startswith(_PREFECT)
 
 
 class PickledPayload:
@@ -66,9 +74,8 @@ class PickledPayload:
         self, payload: Any, pack: Callable[[Any, PickledPayload], Any] = lambda payload, _: payload
     ) -> None:
         def packed() -> bytes:
-            return self.dumps(
-                PickledCall(_with_decimals, decimal.getcontext(), pack(payload, self))
-            )
+            call = PickledCall(_with_decimals, decimal.getcontext(), pack(payload, self))
+            return self.dumps(call)
 
         self.store_server = StoreServer(self.dumps)
         self.environment: dict[str, str] | None = dict(os.environ)
@@ -88,19 +95,28 @@ class PickledPayload:
 
     def dumps(self, value: Any, address_of: Callable[[Any], Any] | None = None) -> bytes:
         """Pickle a value. An object with an address is not copied: that is its persistent id."""
-        kind = functools.partial(_WithAddresses, address_of) if address_of else _ToWorker
         with _registry_lock, ExitStack() as undo:
-            return _dump(value, lambda file: kind(file, self.store_server, self._by_value, undo))
+
+            def new_pickler(file: io.BytesIO) -> _ToWorker:
+                arguments = (file, self.store_server, self._by_value, undo)
+                if address_of:
+                    return _WithAddresses(address_of, *arguments)
+                return _ToWorker(*arguments)
+
+            return _dump(value, new_pickler)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"data": self.data, "_by_value": self._by_value}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, store_server=StoreServer(self.dumps), environment=None)
+        self.data = state["data"]
+        self._by_value = state["_by_value"]
+        self.store_server = StoreServer(self.dumps)
+        self.environment = None  # Workers on another machine start with that machine's own.
 
 
 class PickledCall:
-    """Unpickling it calls the function, once the arguments have been unpickled in their order."""
+    """A call that is made when it is unpickled, after its arguments have been, in their order."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._call = function, arguments
@@ -110,7 +126,7 @@ class PickledCall:
 
 
 def _with_decimals(context: decimal.Context, payload: Any) -> Any:
-    """Precision and rounding are set once for a program, and change results without an error."""
+    """Give the worker the program's decimal precision and rounding, which change results."""
     decimal.setcontext(context)
     return payload
 
@@ -130,17 +146,24 @@ def _dump(value: Any, pickler: Callable[[io.BytesIO], Any]) -> bytes:
 
 
 class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles the user's objects, with special care for those that cloudpickle would get wrong.
+
+    `undo` collects the changes to cloudpickle's registry that must be taken back afterwards.
+    """
+
     def __init__(
         self, file: io.BytesIO, store_server: StoreServer, by_value: bool, undo: ExitStack
     ) -> None:
         super().__init__(file)
-        self.store_server, self.by_value, self.undo = store_server, by_value, undo
+        self.store_server = store_server
+        self.by_value = by_value
+        self.undo = undo
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if isinstance(value, type | FunctionType):
             self._carry(sys.modules.get(value.__module__))
-        elif kind is CodeType:  # cloudpickle would drop the file's name from tracebacks
+        elif kind is CodeType:  # cloudpickle would drop the file's name from tracebacks.
             return marshal.loads, (marshal.dumps(value),)
         elif kind in _LOCKS:
             return _new_lock, (_LOCKS[kind],)
@@ -149,6 +172,7 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
             return _Recached, (), (value.__wrapped__, value.cache_parameters())
         elif getattr(kind.__getstate__, "__module__", "") == "maggma.core.builder":
             # maggma would rerun the constructor, which loses what was set since.
+            # The parts are: the maker, its arguments, the state, no items, and the state's setter.
             return object.__new__, (kind,), vars(value), None, None, _set_attributes
         elif kind.__name__ in _SCHEMA_HOLDERS and kind.__module__.startswith("pydantic_core"):
             # Models that refer to each other share parts of their schemas. Pickle would make one
@@ -160,16 +184,13 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _carry(self, module: ModuleType | None) -> bool:
-        """Have the module's code pickled by value, if it should be."""
+        """Have the module's code pickled by value if it should be, and return whether it is."""
         if module is None or module.__name__ == "__main__":
             return True
         if not _travels_by_value(module):
             return False
         if not self.by_value:
-            if Path(module.__file__ or "").name not in (
-                f"{module.__name__.rpartition('.')[2]}.py",
-                "__init__.py",
-            ):
+            if not _is_importable(module):
                 raise ImportError(f"{module.__file__} has a global that cannot be pickled")
             return False
         if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
@@ -178,14 +199,27 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         return True
 
     def _reduce_store(self, store: Any) -> Any:
+        """A store that lives in this process becomes a proxy. Any other is opened by the worker."""
         fields = {"key": store.key, "last_updated_field": store.last_updated_field}
         if not as_store(store).shared:
             return StoreProxy, (self.store_server.token_for_proxy(store), fields, store.validator)
-        recipe = store.__reduce_ex__(5) if isinstance(store, Endpoint) else portable(store)
+        recipe = (
+            store.__reduce_ex__(_PICKLE_PROTOCOL)
+            if isinstance(store, Endpoint)
+            else portable(store)
+        )
         return _open_store, (self.store_server.name(store), _Recipe(recipe), fields)
 
 
+def _is_importable(module: ModuleType) -> bool:
+    """Whether a module is named after its file, so that a worker can import it by that name."""
+    _, _, name = module.__name__.rpartition(".")
+    return Path(module.__file__ or "").name in (f"{name}.py", "__init__.py")
+
+
 class _WithAddresses(_ToWorker):
+    """Pickles an object that has an address as that address, and so does not copy it."""
+
     def __init__(self, address_of: Callable[[Any], Any], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._address_of = address_of
@@ -195,6 +229,8 @@ class _WithAddresses(_ToWorker):
 
 
 class _ToSupervisor(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a worker's results and notes."""
+
     def reducer_override(self, value: Any) -> Any:
         # A class that came by value goes home by name: a copy would overwrite the original.
         named = isinstance(value, type) and "<locals>" not in value.__qualname__
@@ -259,11 +295,11 @@ def _look_up(module: str, name: str) -> Any:
 
 
 def _open_store(token: int, copy: Any, fields: dict[str, str]) -> Any:
-    """One connection for each store, however often it arrives."""
+    """Return this worker's one copy of a store, so that it has one connection to it."""
     store = _open_stores.setdefault(token, copy)
     for name, value in fields.items():
         if getattr(store, name) != value:
             setattr(store, name, value)
     if not isinstance(store, Store):
-        connect(store)  # ours connect when first used
+        connect(store)  # Our own stores connect when they are first used.
     return store

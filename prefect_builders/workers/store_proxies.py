@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import pickle
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from enum import Enum
@@ -22,6 +23,7 @@ from prefect_builders.stores.documents.conversion import CODEC, Codec
 _PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, datetime, Enum)
 _ENGINE = {name for name in vars(BulkAccess) if name not in BulkAccess.__abstractmethods__}
 _ENGINE.add("sibling")
+"""The members that only our own stores have, and that another library's gets from its wrapper."""
 
 
 class StoreServer:
@@ -36,18 +38,26 @@ class StoreServer:
         self.has_proxies = False
 
     def name(self, value: Any) -> int:
-        """A token for the object, which is kept alive so that the token stays its own."""
+        """Return a token for the object, and keep it alive so that the token stays its own."""
         self._objects[id(value)] = value
         return id(value)
 
     def token_for_proxy(self, value: Any) -> int:
+        """Return the object's token, and note that workers now depend on this process."""
         self.has_proxies = True
         return self.name(value)
 
     def serve(self, action: str, token: int, *details: Any) -> bytes:
+        """Answer a worker's request with a pickle of whether it succeeded, and value or error."""
+        actions: dict[str, Callable[..., Any]] = {
+            "get": self._get,
+            "call": self._call,
+            "page": self._page,
+        }
         with self._lock:
             try:
-                return self._dumps((True, getattr(self, f"_{action}")(token, *details)))
+                answer = actions[action](token, *details)
+                return self._dumps((True, answer))
             except Exception as error:  # noqa: BLE001 - raised again in the worker
                 return self._dumps((False, error))
 
@@ -58,6 +68,7 @@ class StoreServer:
         return getattr(owner, name)
 
     def _get(self, token: int, name: str) -> Any:
+        """Return an attribute: plain data as it is, and anything else as a stand-in."""
         value = self._attribute(token, name)
         if isinstance(value, _PLAIN) or is_store(value):
             return value
@@ -66,31 +77,33 @@ class StoreServer:
         return Proxy(self.token_for_proxy(value))
 
     def _call(self, token: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._attribute(token, name)(*args, **kwargs)
+        """Call a method. An iterator stays here, and the worker gets its rows a page at a time."""
+        method = self._attribute(token, name)
+        result = method(*args, **kwargs)
         if not isinstance(result, Iterator):
             return result
         number = next(self._numbers)
         self._cursors[number] = result
-        return _Cursor(number, *self._page(number))
+        rows, has_more = self._page(number)
+        return _Cursor(number, rows, has_more)
 
     def _page(self, number: int) -> tuple[list[bytes], bool]:
-        rows, size = [], 0
+        """Return a cursor's next rows, each pickled, and whether more may follow."""
+        rows = []
+        size = 0
         for row in self._cursors[number]:
             rows.append(pickle.dumps(row))
             size += len(rows[-1])
             if len(rows) >= limits.PROXY_PAGE_ROWS or size >= limits.PROXY_PAGE_BYTES:
                 return rows, True
-        self._drop(number)
+        del self._cursors[number]
         return rows, False
-
-    def _drop(self, number: int) -> None:
-        self._cursors.pop(number, None)
 
 
 class Proxy:
     """The worker's side: stands in for an object that stayed with the supervisor."""
 
-    request: ClassVar[Callable[..., bytes]]  # set when the worker process starts
+    request: ClassVar[Callable[..., bytes]]  # It is set when the worker process starts.
 
     def __init__(self, token: int) -> None:
         self._proxy_token = token
@@ -102,6 +115,7 @@ class Proxy:
 
 
 def _ask(*question: Any) -> Any:
+    """Send a request to the `StoreServer`, and return its answer or raise its error."""
     succeeded, answer = pickle.loads(Proxy.request(*question))
     if not succeeded:
         raise answer
@@ -109,31 +123,40 @@ def _ask(*question: Any) -> Any:
 
 
 class _Method:
+    """Stands in for a method of an object that stayed with the supervisor."""
+
     def __init__(self, token: int, name: str) -> None:
-        self.token, self.name = token, name
+        self.token = token
+        self.name = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _ask("call", self.token, self.name, args, kwargs)
 
 
 class _Cursor(Iterator[Any]):
-    def __init__(self, number: int, rows: list[bytes], more: bool) -> None:
-        self.number, self.rows, self.more = number, rows[::-1], more
+    """Stands in for an iterator that stayed with the supervisor."""
+
+    def __init__(self, number: int, rows: list[bytes], has_more: bool) -> None:
+        self.number = number
+        self.rows = deque(rows)
+        self.has_more = has_more
 
     def __next__(self) -> Any:
-        if not self.rows and self.more:
-            rows, self.more = _ask("page", self.number)
-            self.rows = rows[::-1]
+        if not self.rows and self.has_more:
+            rows, self.has_more = _ask("page", self.number)
+            self.rows.extend(rows)
         if not self.rows:
             raise StopIteration
-        return pickle.loads(self.rows.pop())
+        return pickle.loads(self.rows.popleft())
 
 
 def _forwarded(name: str) -> Any:
+    """Declare a method whose calls go to the real store."""
     return property(lambda self: _Method(self._proxy_token, name))
 
 
 def _fetched(name: str) -> Any:
+    """Declare an attribute whose value is fetched from the real store each time."""
     return property(lambda self: _ask("get", self._proxy_token, name))
 
 

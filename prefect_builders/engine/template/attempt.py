@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from prefect_builders.calls.in_flight import CallBegan, CallEnded
 from prefect_builders.calls.suspects import Suspects
@@ -21,10 +20,14 @@ from prefect_builders.workers import Supervision, Worker
 
 
 class TemplateAttempt(Attempt[TemplateSpec]):
-    """A worker that dies costs the item that it was on. Another worker takes the rest."""
+    """One attempt at a template's chunk.
+
+    A worker that dies costs only the item that it was on. Another worker takes the rest.
+    """
 
     def __init__(self, loaded: LoadedBuilder, spec: TemplateSpec, writer: Writer) -> None:
         super().__init__(loaded, spec, writer)
+        # The positions are kept as the keys of a dict, which remembers their order.
         self._untried = dict.fromkeys(range(len(spec.work)))
         self._postponed: dict[int, Failure] = {}
         self._crashed: dict[int, str] = {}
@@ -48,7 +51,11 @@ class TemplateAttempt(Attempt[TemplateSpec]):
                     self._crashed |= self._suspects.blame(error.position, str(error))
                 finally:
                     self.count(Counts(calls=self._suspects.take_calls()))
-        counts, problem = self.counts + self._unsettled(), ""
+        return self._outcome()
+
+    def _outcome(self) -> Outcome:
+        counts = self.counts + self._unsettled()
+        problem = ""
         if counts.failed:
             first = counts.failures[0]
             problem = f"{counts.failed:,} failed, such as {show_key(first.key)}: {first.error}"
@@ -60,7 +67,8 @@ class TemplateAttempt(Attempt[TemplateSpec]):
             remaining=self.remaining() if self._untried or self._postponed else None,
             retryable=bool(self._postponed) and not self._gave_up,
             stopped=bool(self._untried) and not self._gave_up,
-            **self._keys_for_the_run(),
+            vanished=tuple(self._vanished),
+            witnesses=tuple(self._witnesses),
         )
 
     def _drive_on(self, worker: Worker, supervision: Supervision, job: type[TemplateJob]) -> None:
@@ -68,40 +76,47 @@ class TemplateAttempt(Attempt[TemplateSpec]):
         untried = len(self._untried)
         self.drive(worker, supervision, job, self._assignment())
         if len(self._untried) == untried and not self._gave_up:
-            key = self.spec.work[next(iter(self._untried))][0]
+            key = self.spec.key_at(min(self._untried))
             raise TerminalError(f"chunk {self.spec.label} makes no progress at {show_key(key)}.")
 
     def failed(self, error: BaseException) -> Outcome:
         outcome = super().failed(error)
-        counts = outcome.counts + self._unsettled()
-        return replace(outcome, counts=counts, **self._keys_for_the_run())
+        return replace(
+            outcome,
+            counts=outcome.counts + self._unsettled(),
+            vanished=tuple(self._vanished),
+            witnesses=tuple(self._witnesses),
+        )
 
     def remaining(self) -> TemplateSpec:
         left = sorted([*self._postponed, *self._untried])
-        trial = sum(position < self.spec.trial for position in left) * self._on_trial()
-        work = [self.spec.work[position] for position in left]
-        return replace(super().remaining(), work=work, trial=trial, **self._keys_for_the_run())
-
-    def _keys_for_the_run(self) -> dict[str, Any]:
-        return {"vanished": tuple(self._vanished), "witnesses": tuple(self._witnesses)}
+        trial_items = [position for position in left if position < self.spec.trial]
+        return replace(
+            super().remaining(),
+            work=[self.spec.work[position] for position in left],
+            trial=len(trial_items) if self._on_trial() else 0,
+            vanished=tuple(self._vanished),
+            witnesses=tuple(self._witnesses),
+        )
 
     def _on_trial(self) -> bool:
+        """Whether the chunk has a trial, and none of its items has succeeded yet."""
         return bool(self.spec.trial) and not (self.counts.built or self.counts.gone)
 
     def _failed_its_trial(self) -> bool:
-        return self._on_trial() and next(iter(self._untried)) >= self.spec.trial
+        return self._on_trial() and min(self._untried) >= self.spec.trial
 
     def _assignment(self) -> Assignment:
-        positions, on_trial = list(self._untried), self._on_trial()
         return Assignment(
             spec=self.spec,
-            positions=positions,
+            positions=list(self._untried),
             crashed=self._crashed,
             suspects=self._suspects.groups(),
-            on_trial=on_trial,
+            on_trial=self._on_trial(),
         )
 
     def _receive(self, progress: Progress | CallBegan | CallEnded) -> None:
+        """Take in a note from the worker."""
         if not isinstance(progress, Progress):
             self._suspects.note(progress)
             return
@@ -109,11 +124,14 @@ class TemplateAttempt(Attempt[TemplateSpec]):
         for position in (*progress.done, *progress.postponed):
             del self._untried[position]
         self._postponed.update(progress.postponed)
-        work = (self.spec.work[position] for position in progress.vanished)
-        self._vanished += [key for key, status, _ in work if not status & WorkFlag.NEW]
-        self._witnesses += [self.spec.work[position][0] for position in progress.witnesses]
+        for position in progress.vanished:
+            key, flags, _ = self.spec.work[position]
+            if not flags & WorkFlag.NEW:  # A new item has left nothing in the target to remove.
+                self._vanished.append(key)
+        self._witnesses += [self.spec.key_at(position) for position in progress.witnesses]
         self.count(progress.counts)
 
     def _unsettled(self) -> Counts:
+        """Count the items that another attempt would have to do."""
         examples = tuple(islice(self._postponed.values(), MAX_FAILURES_LISTED))
         return Counts(failed=len(self._postponed), failures=examples, unfinished=len(self._untried))

@@ -69,6 +69,11 @@ class TemplateSpec(ChunkSpec):
     plain: bool = True
     calls_afresh: bool = False
 
+    def key_at(self, position: int) -> Any:
+        """Return the key of the item at this position of `work`."""
+        key, _, _ = self.work[position]
+        return key
+
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
@@ -92,7 +97,7 @@ class Assignment:
 
 
 class ItemFailure(NamedTuple):
-    """Why an item failed. `record` is the failure record, if `process_item` returned one."""
+    """Why an item failed. `record` is its failure record, if that has been made already."""
 
     error: str
     traceback: str = ""
@@ -101,16 +106,17 @@ class ItemFailure(NamedTuple):
 
     @classmethod
     def unstorable(cls, reason: str) -> ItemFailure:
+        """Describe a result that the target cannot hold."""
         return cls(f"the result cannot be stored: {reason}")
 
     @classmethod
     def raised(cls, error: BaseException) -> ItemFailure:
-        """For what the user's function raised."""
+        """Describe an error that the user's function raised."""
         return cls(headline(error), user_traceback(error), retryable=True)
 
     @classmethod
     def of(cls, error: Exception) -> ItemFailure:
-        """For what was raised on the way from an item to its encoded documents."""
+        """Describe an error that was raised on the way from an item to its encoded documents."""
         if isinstance(error, InvalidDocument):
             return cls.unstorable(headline(error))
         return cls.raised(error)
@@ -118,17 +124,21 @@ class ItemFailure(NamedTuple):
 
 @dataclass(slots=True)
 class ItemResult:
-    """How an item ended, on its way to the stores. With a failure, the output is empty."""
+    """How an item ended, on its way to the stores.
+
+    With a failure, the output is empty. `seconds` is the item's part of its call's time.
+    """
 
     position: int
     stamp: Document
     output: Output
     failure: ItemFailure | None = None
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """A worker's news.
+    """A note from a worker to its supervisor, about the items that it has dealt with.
 
     Attributes
     ----------

@@ -1,4 +1,4 @@
-"""What a worker makes sure of before it writes each batch, as much can happen during a run."""
+"""The checks that a worker makes before it writes each batch, as much can change during a run."""
 
 from __future__ import annotations
 
@@ -41,13 +41,17 @@ class WriteGuard:
                 self._check_size(followed, items)
 
     def _check_size(self, followed: Followed, items: int) -> None:
-        """An empty input is noticed at once. Counting waits until it is cheap beside the work."""
+        """Raise if an input has shrunk too much.
+
+        An empty input is noticed at once. It is counted only when that is cheap beside the work.
+        """
         planned, fewest = self._spec.input_sizes[followed.role]
         self._items_since_count[followed.role] += items
         is_due = self._items_since_count[followed.role] * limits.COUNTED_PER_CHANGE >= planned
         if not is_due and followed.store.query_one(followed.query, [followed.store.key]):
             return
         self._items_since_count[followed.role] = 0
-        if (documents := input_sizes.count_documents(followed)) < fewest:
+        documents = input_sizes.count_documents(followed)
+        if documents < fewest:
             share = self._builder.max_delete
             raise ConfigurationError(input_sizes.refusal(followed, planned, documents, share))
