@@ -32,7 +32,9 @@ _MARK = b"\x03_build\0"
 _SECONDS = b"\x01_process_time\0"
 _BUILT_AT = b"\x09_bt\0"
 _TIME_BYTES = 8
-_BOTH_TIMES_BYTES = len(_SECONDS) + len(_BUILT_AT) + 2 * _TIME_BYTES
+_SECONDS_BYTES = len(_SECONDS) + _TIME_BYTES
+_BUILT_AT_BYTES = len(_BUILT_AT) + _TIME_BYTES
+_BOTH_TIMES_BYTES = _SECONDS_BYTES + _BUILT_AT_BYTES
 _EMPTY_DOCUMENT_BYTES = 5
 
 _UNSET = "?" * 16
@@ -57,11 +59,15 @@ def digest_of(data: bytes, document: Document | None = None) -> str:
     """Return the `content_digest` of an encoded document. Giving the `document` too is quicker."""
     end = _mark_start(data)
     fields_cut_off = 1 if data[end] else 0
-    for name in (_SECONDS, _BUILT_AT):
-        start = end - len(name) - _TIME_BYTES
-        if start >= _FIRST_ELEMENT and data.startswith(name, start):
-            end = start
-            fields_cut_off += 1
+    # The two steps are written out, because a loop is measurably slower.
+    start = end - _SECONDS_BYTES
+    if start >= _FIRST_ELEMENT and data[start : end - _TIME_BYTES] == _SECONDS:
+        end = start
+        fields_cut_off += 1
+    start = end - _BUILT_AT_BYTES
+    if start >= _FIRST_ELEMENT and data[start : end - _TIME_BYTES] == _BUILT_AT:
+        end = start
+        fields_cut_off += 1
 
     if document is None:
         rest = data[:end]

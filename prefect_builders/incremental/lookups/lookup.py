@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Self
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
-from prefect_builders.stores import Store, is_store
+from prefect_builders.stores import Source, is_store
 from prefect_builders.stores.documents.arguments import as_fields
 from prefect_builders.stores.documents.values import Document
 
@@ -21,7 +21,7 @@ class Lookup:
 
     Parameters
     ----------
-    store : Store
+    store : Store or Source
         Where to look.
     on : str or list of str
         The path of the reference in the item. It may pass through lists.
@@ -36,7 +36,7 @@ class Lookup:
         Look only at the documents that match.
     """
 
-    store: Store
+    store: Source
     on: str | Sequence[str]
     _: KW_ONLY
     to: str | Sequence[str] | None = None
@@ -72,20 +72,22 @@ class Lookup:
         return _paths("to", self.store.key if self.to is None else self.to)
 
     def as_dict(self) -> Document:
-        """The look-up in monty's form, for a builder's spec."""
+        """Return the look-up in monty's form, for a builder's spec."""
         given = {each.name: getattr(self, each.name) for each in fields(self)}
         spec = {"@module": "prefect_builders", "@class": "Lookup", **given}
-        return spec | {"store": self.store.as_dict()}
+        store: Any = self.store  # It may be maggma's, or a source that monty can save.
+        return spec | {"store": store.as_dict()}
 
     @classmethod
     def from_dict(cls, d: Mapping[str, Any]) -> Self:
         from monty.json import MontyDecoder
 
         decode = MontyDecoder().process_decoded
-        return cls(**{name: decode(value) for name, value in d.items() if name[0] != "@"})
+        return cls(**{name: decode(value) for name, value in d.items() if not name.startswith("@")})
 
 
 def _paths(argument: str, given: Any) -> list[str]:
+    """Return one of a look-up's arguments as a list of paths, or refuse it."""
     if not (given and isinstance(given, str | list | tuple)):
         raise ConfigurationError(
             f"a Lookup's {argument} must be a field or a list of fields, not {given!r}."
@@ -97,6 +99,7 @@ def _paths(argument: str, given: Any) -> list[str]:
 
 
 def check_lookups(given: Any) -> None:
+    """Refuse a `lookups` argument that is not a dict from keywords to `Lookup`s."""
     example = 'such as {"customer": Lookup(customers, on="customer_id")}'
     if not (isinstance(given, Mapping) and all(isinstance(v, Lookup) for v in given.values())):
         raise ConfigurationError(f"lookups must be a dict of Lookups, {example}.")
@@ -108,7 +111,9 @@ def check_lookups(given: Any) -> None:
 
 
 def lookups_of(builder: Any) -> dict[str, Lookup]:
-    """In order of their names. A user's class may have other things in its `lookups`."""
+    """Return a builder's look-ups, sorted by name. Its `lookups` may hold other things too."""
     given = getattr(builder, "lookups", None)
-    pairs = given.items() if isinstance(given, Mapping) else ()
-    return dict(sorted(pair for pair in pairs if isinstance(pair[1], Lookup)))
+    if not isinstance(given, Mapping):
+        return {}
+    lookups = {name: value for name, value in given.items() if isinstance(value, Lookup)}
+    return {name: lookups[name] for name in sorted(lookups)}

@@ -16,9 +16,9 @@ _LIVE = {marks.TAG: {"$not": re.compile(":(failed|orphan)$")}}
 
 
 class LiveView(Store):
-    """A store without its failure records and marked orphans. It can only be read.
+    """A read-only view of a store, without its failure records and marked orphans.
 
-    Attributes that it lacks, such as `_collection`, are those of the whole store.
+    Attributes that the view lacks, such as `_collection`, come from the whole store.
     """
 
     def __init__(self, store: Store) -> None:

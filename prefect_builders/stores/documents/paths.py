@@ -52,11 +52,14 @@ def get_path(doc: Mapping[str, Any], path: str, default: Any = None) -> Any:
 
 def _whole_value(value: Any, parts: list[str]) -> Any:
     for depth, part in enumerate(parts):
-        if type(value) is not dict and isinstance(value, list | tuple) and not is_position(part):
+        if type(value) is dict:  # The usual step is worth saving a call.
+            value = value.get(part, MISSING)
+        elif isinstance(value, list | tuple) and not is_position(part):
             documents = (item for item in value if isinstance(item, Mapping | bson.DBRef))
             found = (_whole_value(document, parts[depth:]) for document in documents)
             return [item for item in found if item is not MISSING]
-        value = child(value, part)
+        else:
+            value = child(value, part)
     return value
 
 
