@@ -67,7 +67,8 @@ class DataFlow:
         """Add `a @ "output" > b @ "input"`, and its nodes if they are new."""
         if not isinstance(edge, Edge):
             raise ConfigurationError(f"an edge is {EDGE_EXAMPLE}, not a {type(edge).__name__}.")
-        source, target = edge.source, edge.target
+        source = edge.source
+        target = edge.target
         self.add_nodes([source.node, target.node])
         given = _type_of(source, source.node._output_vars, "output")
         wanted = _type_of(target, target.node._input_vars, "input")
@@ -84,7 +85,7 @@ class DataFlow:
             self.add_edge(edge)
 
     def graph(self) -> Graph:
-        """The order of the nodes. A missing input and a cycle are refused."""
+        """Return the graph that orders the nodes. A missing input and a cycle are refused."""
         if not self.nodes:
             raise ConfigurationError(f"dataflow {self.id!r} has no nodes.")
         for node in self.nodes.values():
@@ -93,11 +94,13 @@ class DataFlow:
                     raise ConfigurationError(
                         f"no edge feeds {node @ name}, which takes {describe(kind)}."
                     )
-        graph, edges = self._edge_graph(), self._edge_graph()
+        graph = self._edge_graph()
+        edges_only = self._edge_graph()
         for before, after, store in store_links(list(self.nodes.values())):
-            if after not in edges.upstream([before]):  # edges win: read, change and write back
+            # Edges win, so that a dataflow can read a store, change the rows and write them back.
+            if after not in edges_only.upstream([before]):
                 graph.link(before, after, store)
-        graph.sorter()
+        graph.sorter()  # This refuses a cycle.
         for before, after, reason in optional_links(list(self.nodes.values())):
             if after not in graph.upstream([before]):
                 graph.link(before, after, reason)
@@ -106,14 +109,18 @@ class DataFlow:
     def select(
         self, names: str | Iterable[str], *, upstream: bool = False, downstream: bool = False
     ) -> Self:
-        """The part with these nodes, and with those whose outputs they cannot do without."""
-        graph, named = self.graph(), {names} if isinstance(names, str) else set(names)
+        """Return the part that has these nodes, and the nodes whose outputs they need."""
+        graph = self.graph()
+        named = {names} if isinstance(names, str) else set(names)
         if unknown := sorted(named - graph.needs.keys()):
             raise ConfigurationError(
                 f"there is no {unknown[0]!r} to select (there are: {', '.join(graph.order())})."
             )
-        chosen = named | graph.upstream(named if upstream else ())
-        chosen |= graph.downstream(named if downstream else ())
+        chosen = set(named)
+        if upstream:
+            chosen |= graph.upstream(named)
+        if downstream:
+            chosen |= graph.downstream(named)
         part = copy.copy(self)
         part._selected = self._edge_graph().upstream(chosen)
         return part
@@ -124,17 +131,15 @@ class DataFlow:
         return {node.node_id: node.builder for node in nodes if isinstance(node, BuilderNode)}
 
     def outer_stores(self) -> Iterator[Any]:
-        """The stores that must be within reach at the start: all but those yet to be written."""
+        """Yield the stores to check at the start: all but inputs that are yet to be written."""
         nodes = [self.nodes[name] for name in self.graph().order()]
         written = [store for node in nodes for store in node._writes()]
         yield from written
         to_be_written = collections_of(written).keys()
-        yield from (
-            s
-            for node in nodes
-            for s in node._reads()
-            if to_be_written.isdisjoint(collections_of([s]))
-        )
+        for node in nodes:
+            for store in node._reads():
+                if to_be_written.isdisjoint(collections_of([store])):
+                    yield store
 
     def takes_query(self, name: str) -> bool:
         """Whether a run's query applies to a builder. Later ones read other kinds of document."""
@@ -145,8 +150,9 @@ class DataFlow:
         """A run's options as they apply to one node."""
         if (retries := self.nodes[name]._retries) is not None:
             options = replace(options, retries=retries)
-        narrowed = not options.query or self.takes_query(name)
-        return options if narrowed else replace(options, query=None)
+        if options.query and not self.takes_query(name):
+            options = replace(options, query=None)
+        return options
 
     def execute(self) -> GraphReport:
         """Run the nodes here and now, one at a time, without Prefect, retries or timeouts.
@@ -154,7 +160,8 @@ class DataFlow:
         The outputs stay on the nodes. If a node fails, those that do not depend on it still run,
         and then `BuildFailed` is raised with its error.
         """
-        started, stores = time.monotonic(), SharedStores(self.nodes.values())
+        started = time.monotonic()
+        stores = SharedStores(self.nodes.values())
 
         def visit(name: str) -> Report | None:
             node = self.nodes[name]
@@ -183,17 +190,23 @@ class DataFlow:
 
     def _check_outputs(self, node: Node) -> None:
         """Refuse a value that would reach another node, and is not of the declared type."""
-        for edge in (edge for edge in self.edges if edge.source.node is node):
-            source, target = edge.source, edge.target
+        for edge in self.edges:
+            source = edge.source
+            if source.node is not node:
+                continue
             found = type(getattr(node, source.variable))
-            declared = node._output_vars[source.variable], target.node._input_vars[target.variable]
-            for kind in (kind for kind in declared if not fits(found, kind)):
-                raise ConfigurationError(
-                    f"{source} must be {describe(kind)}, but execute() left {describe(found)}."
-                )
+            promised = node._output_vars[source.variable]
+            wanted = edge.target.node._input_vars[edge.target.variable]
+            for kind in (promised, wanted):
+                if not fits(found, kind):
+                    raise ConfigurationError(
+                        f"{source} must be {describe(kind)}, but execute() left {describe(found)}."
+                    )
 
     def _feeds(self, node: Node) -> dict[str, Port]:
-        return {e.target.variable: e.source for e in self.edges if e.target.node is node}
+        """Map each of the node's inputs that has an edge to the output that feeds it."""
+        incoming = [edge for edge in self.edges if edge.target.node is node]
+        return {edge.target.variable: edge.source for edge in incoming}
 
     def _edge_graph(self) -> Graph:
         graph = Graph(self.nodes)

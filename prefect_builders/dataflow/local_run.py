@@ -25,7 +25,7 @@ from prefect_builders.workers.stopper import Stopper
 
 
 class LocalGraphRun:
-    """Each step has a thread, unless the setting is serial. `stop` ends it from any thread."""
+    """A run in which each step has a thread, unless it is serial. Any thread may call `stop`."""
 
     def __init__(
         self,
@@ -35,15 +35,19 @@ class LocalGraphRun:
         show: Display | None = None,
         node_timeout: float | None = None,
     ) -> None:
-        self.dataflow, self.options = dataflow, options
+        self.dataflow = dataflow
+        self.options = options
         self.setting = replace(setting or Setting(), budget=Budget(options.workers or cores()))
-        self._show, self._node_timeout = show, node_timeout
+        self._show = show
+        self._node_timeout = node_timeout
         self._stores = SharedStores(dataflow.nodes.values())
         self._stopper = Stopper()
 
     def run(self) -> GraphReport:
         started = time.monotonic()
-        threads = 0 if self.setting.serial else self.options.workers or max(cores(), 2)
+        threads = self.options.workers or max(cores(), 2)
+        if self.setting.serial:
+            threads = 0
         turns = self._stores.must_take_turns
         scheduler = Scheduler(self.dataflow.graph(), self._visit, threads, turns)
         try:
@@ -58,9 +62,11 @@ class LocalGraphRun:
         self._stopper.stop()
 
     def _visit(self, name: str) -> Report | None:
-        node, options = self.dataflow.nodes[name], self.dataflow.options_for(name, self.options)
+        node = self.dataflow.nodes[name]
+        options = self.dataflow.options_for(name, self.options)
         timeout = self._node_timeout if node._timeout is None else node._timeout
-        timeout = None if self.setting.in_process else timeout
+        if self.setting.in_process:  # Only a worker process can be stopped at a timeout.
+            timeout = None
         with self._stores.used_by(node):
             if isinstance(node, BuilderNode):
                 return self._build(node, options, timeout)
@@ -73,7 +79,10 @@ class LocalGraphRun:
             execute_node(node, timeout, self._stopper)
 
     def _build(self, node: BuilderNode, options: Options, timeout: float | None) -> Report:
-        own, name, show = Stopper(), node.node_id, self._show
+        """Run a builder, and stop it when its time is up or the whole run is stopped."""
+        name = node.node_id
+        show = self._show
+        own = Stopper()
         self._stopper.add(own.stop)
 
         def on_start(run: Run) -> None:

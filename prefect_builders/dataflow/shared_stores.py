@@ -1,4 +1,4 @@
-"""Letting nodes share a store object, although each builder closes its stores as it ends."""
+"""Store objects that several nodes share, although each builder closes its stores as it ends."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from prefect_builders.stores.keep_open import can_keep_open, keep_open
 
 
 class SharedStores:
-    """Sees to it that no node closes a store under another.
+    """The stores of a graph's nodes, managed so that no node closes one that another is using.
 
     Our own stores stay open until the last node that is using them ends. Any other store closes
     whenever it is told to, so the nodes that share one take turns.
@@ -42,7 +42,7 @@ class SharedStores:
 
 
 def _by_id(stores: Iterable[Any]) -> dict[int, Any]:
-    """The store objects, and those inside them, which they close too."""
+    """Map the `id` of each store, and of each store inside one, to the store."""
     found: dict[int, Any] = {}
     for store in stores:
         found |= _by_id(inner_stores(store)) | {id(store): store}

@@ -5,16 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, permutations, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect_builders.dataflow.node import Node
 from prefect_builders.stores import Store, as_store, is_store
 
-JSON, MONGODB = "json://", "mongodb://"
+JSON = "json://"
+MONGODB = "mongodb://"
+
+
+class Link(NamedTuple):
+    """The id of a node, the id of one that must wait for it, and the reason."""
+
+    before: str
+    after: str
+    reason: str
 
 
 def collections_of(stores: Iterable[Any]) -> dict[str, str]:
-    """The collections behind these stores: for the identity of each, a name to show."""
+    """Map the identity of each collection behind these stores to a name to show."""
     found: dict[str, str] = {}
     for given in stores:
         store = as_store(given)
@@ -29,14 +38,15 @@ def collections_of(stores: Iterable[Any]) -> dict[str, str]:
 
 
 def inner_stores(store: Any) -> Iterator[Any]:
-    """maggma's aliasing, sandbox and concatenating stores are views of others."""
+    """Yield the stores inside one of maggma's aliasing, sandbox or concatenating stores."""
     for name in ("store", "stores"):
         value = vars(store).get(name)
-        yield from filter(is_store, value if isinstance(value, list | tuple) else [value])
+        candidates = value if isinstance(value, list | tuple) else [value]
+        yield from filter(is_store, candidates)
 
 
-def store_links(nodes: Sequence[Node]) -> Iterator[tuple[str, str, str]]:
-    """Pairs of node ids in the order to run them, each with the store that is the reason.
+def store_links(nodes: Sequence[Node]) -> Iterator[Link]:
+    """Yield the links that follow from the stores that the nodes read and write.
 
     A reader follows every writer. Those that write one store go in the order given, even if they
     read it too.
@@ -46,16 +56,16 @@ def store_links(nodes: Sequence[Node]) -> Iterator[tuple[str, str, str]]:
     for first, second in combinations(reads, 2):
         for collection, name in writes[first].items():
             if collection in writes[second]:
-                yield first, second, f"also writes {name}"
+                yield Link(first, second, f"also writes {name}")
             elif collection in reads[second]:
-                yield first, second, name
+                yield Link(first, second, name)
         for collection, name in writes[second].items():
             if collection in reads[first] and collection not in writes[first]:
-                yield second, first, name
+                yield Link(second, first, name)
 
 
-def optional_links(nodes: Sequence[Node]) -> Iterator[tuple[str, str, str]]:
-    """As `store_links`, for an order that is to give way if it would close a cycle.
+def optional_links(nodes: Sequence[Node]) -> Iterator[Link]:
+    """Yield the links that are left out if they would close a cycle.
 
     A dataflow may read a file and then replace it. Two host names may be those of one server,
     and waiting costs less than building from a collection that is about to change.
@@ -64,14 +74,15 @@ def optional_links(nodes: Sequence[Node]) -> Iterator[tuple[str, str, str]]:
     writes = {node.node_id: collections_of(node._writes()) for node in nodes}
     written = {collection for each in writes.values() for collection in each}
     for writer, reader in permutations(nodes, 2):
-        before, after = writer.node_id, reader.node_id
+        before = writer.node_id
+        after = reader.node_id
         for path, read in product(_paths(writer._writes_files()), _paths(reader._reads_files())):
             if path.is_relative_to(read):
-                yield before, after, path.name
+                yield Link(before, after, path.name)
         unwritten = {_without_host(each) for each in reads[after].keys() - written}
         for collection, name in writes[before].items():
             if _without_host(collection) in unwritten:
-                yield before, after, f"perhaps {name}"
+                yield Link(before, after, f"perhaps {name}")
 
 
 def _paths(given: Iterable[Any]) -> list[Path]:

@@ -9,6 +9,7 @@ import pytest
 from pymongo import compression_support
 from pymongo.change_stream import ChangeStream
 from pymongo.database import Database
+from pymongo.errors import OperationFailure
 
 from prefect_builders import CopyBuilder
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
@@ -125,6 +126,17 @@ def test_a_reply_of_unknown_shape_means_no_feed(replicated, sqlite, monkeypatch,
     assert source.feed() == NoFeed(f"its server's {part} is not like MongoDB's")
     assert isinstance(feed.read(position, 10), PositionLost)
     assert builder.run().built == 1
+
+
+def test_a_server_without_the_hello_command_is_scanned(mongo, monkeypatch):
+    def refuse(hello):
+        raise OperationFailure("no such command: 'hello'", code=59)
+
+    with_hello(refuse)(monkeypatch)
+    source = mongo("source", key="k")
+    source.update({"k": 1})
+    assert isinstance(source.feed(), NoFeed)
+    assert CopyBuilder(source, mongo("copy", key="k")).run().built == 1
 
 
 def test_an_event_of_unknown_shape_loses_the_position(replicated, monkeypatch):

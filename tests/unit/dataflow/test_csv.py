@@ -109,6 +109,7 @@ def test_types_and_missing_values_on_request(load):
         ("tags\na|b\nc|d\n", {}, "line 1 could be a title or the header"),
         ("a,\n1,2\n3,4\n", {}, "line 1 could be a title or the header"),
         ("a,b\n1,2\n#DIV/0!,2\n", {}, "'#DIV/0!' is a spreadsheet's error"),
+        ('a,b\n"x"y,2\n', {}, "line 2: ',' expected after '\"'"),
         ('a,b\n1,"open\n2,3\n', {}, "line 2: unexpected end of data"),
         ("t,v\ns,m/s\n1,2.5\n", {}, "line 2, column 't': 's' stands above numbers"),
         ("n,v\n,[kg]\nx,2\n", {"types": {"v": "number"}}, "units. Give header_rows=2 if"),
@@ -157,6 +158,7 @@ def test_a_column_shows_its_own_decimal_mark(load):
         "Ann,8.5\nBo,\n",
         "Ann;2013-01-02\nBo;2013-01-03\n",
         "Ann,Oslo\nBo,Oslo\n",
+        "Ann,TRUE\nBo,FALSE\n",
         "7\n8\n",
     ],
 )

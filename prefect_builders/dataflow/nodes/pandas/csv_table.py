@@ -9,6 +9,7 @@ import pandas as pd
 from prefect_builders.dataflow.nodes.pandas.column_names import require_distinct
 from prefect_builders.dataflow.nodes.pandas.csv_rows import SAMPLE_LINES, Row
 from prefect_builders.dataflow.nodes.pandas.csv_units import as_quantity
+from prefect_builders.dataflow.nodes.pandas.csv_values import BOOLEANS
 from prefect_builders.errors import ConfigurationError
 
 FOOTER_LINES = 5
@@ -88,21 +89,21 @@ def _heads_numbers(header: Row, below: list[Row]) -> bool:
 
 
 def _refuse_data_as_header(header: Row, below: list[Row]) -> None:
-    """Refuse a header with a number, a date, or a text that its own column has again."""
+    """Refuse a header with a number, a date, a boolean, or a text that its column has again."""
     others = [row.cells for row in below if row.cells != header.cells]
     for position, name in enumerate(map(str.strip, header.cells)):
         column = [cells[position].strip() for cells in others if position < len(cells)]
-        if name and (name in column or _is_number_or_date(name)):
+        if name and (name in column or _is_value(name)):
             raise ConfigurationError(
                 f"line {header.line} could be the header or data, as it has {name[:80]!r}. Give "
                 "header_rows=1 if it names the columns, or header_rows=0 if there is no header."
             )
 
 
-def _is_number_or_date(text: str) -> bool:
+def _is_value(text: str) -> bool:
     if quantity := as_quantity(text):
         return quantity.has_symbol or not quantity.unit
-    return bool(_DATE_OR_TIME.fullmatch(text))
+    return text.lower() in BOOLEANS or bool(_DATE_OR_TIME.fullmatch(text))
 
 
 def _refuse_second_header(rows: list[Row], names: list[str]) -> None:
