@@ -6,9 +6,11 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from prefect_builders.builders.base import Builder
+from prefect_builders.engine.inspection.plans import failures_of, plan_of
+from prefect_builders.engine.options import Options
 from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.incremental.expiry import Expires, check_expires
 from prefect_builders.incremental.failures import Failure
@@ -145,15 +147,15 @@ class IncrementalBuilder(Builder):
         super().__init__(sources, [target], timeout=timeout or None, **kwargs)
         for lookup in lookups_of(self).values():
             if not any(lookup.store is source for source in self.sources):
-                self.sources.append(lookup.store)
+                self.sources.append(cast(Store, lookup.store))
 
-    @abstractmethod
     def plan(self, **options: Any) -> Plan:
-        """What `run` would do with these options, and why. Nothing is written."""
+        """Say what `run` would do with these options, and why. Nothing is written."""
+        return plan_of(self, Options(**options))
 
-    @abstractmethod
     def failures(self) -> Iterator[Failure]:
-        """The items whose last attempt failed."""
+        """Yield the items whose last attempt failed, in key order."""
+        return failures_of(self)
 
     @abstractmethod
     def build_identities(self) -> list[Identity]:
@@ -175,11 +177,12 @@ class IncrementalBuilder(Builder):
                 )
         return lookups
 
-    def build_inputs(self) -> list[Any]:
+    def build_inputs(self) -> list[Store]:
         """Every store whose changes can make it stale: `sources`, and those that its code reads."""
         known = {as_store(source).identity for source in self.sources}
         others = {as_store(store).identity: store for store in undeclared_stores(self)}
-        return [*self.sources, *(others[each] for each in others if each not in known)]
+        undeclared = [store for identity, store in others.items() if identity not in known]
+        return list(map(as_store, [*self.sources, *undeclared]))
 
     def build_default_name(self) -> str:
         return type(self).__name__

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from prefect_builders.calls.function import Input
 from prefect_builders.calls.limits import Limits
-from prefect_builders.calls.waits import Waits
+from prefect_builders.calls.waits import REFUSED_TO_GIVE_UP, Waits
 from prefect_builders.errors import RetryLater
 from prefect_builders.workers.faults import headline
 
@@ -63,18 +63,14 @@ class Backlog:
 
     Attributes
     ----------
-    answers : list of Answer
-        The answers that the owner has yet to take.
     complete : bool
         The owner sets this when it will add no more requests.
-    refused : int
-        How many calls in a row have failed because they raised `RetryLater` too often.
     """
 
     def __init__(self, batch_size: int | None, limits: Limits, logger: logging.Logger) -> None:
-        self.answers: list[Answer] = []
         self.complete = False
-        self.refused = 0
+        self._answers: list[Answer] = []
+        self._refused_in_a_row = 0
         self._is_batched = batch_size is not None
         self._batch_size = batch_size or 1
         self._limits = limits
@@ -87,6 +83,17 @@ class Backlog:
 
     def add(self, request: Request) -> None:
         self._new.append(request)
+
+    def take_answers(self) -> list[Answer]:
+        """Remove and return the answers that have come since this was last called."""
+        answers = self._answers
+        self._answers = []
+        return answers
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether several calls in a row have failed by raising `RetryLater` too often."""
+        return self._refused_in_a_row >= REFUSED_TO_GIVE_UP
 
     def drop_new(self) -> None:
         """Forget the requests that have not been in a call yet, and expect no more."""
@@ -143,11 +150,11 @@ class Backlog:
                 later.append(request)
                 pauses.append(result)
             else:
-                self.answers.append(Answer(request.position, result, seconds / len(results)))
+                self._answers.append(Answer(request.position, result, seconds / len(results)))
         if not all(isinstance(result, BaseException) for result in results):
             self._limits.note_success()
             self._last_tries = LAST_TRIES
-            self.refused = 0
+            self._refused_in_a_row = 0
         if later:
             longest = max(pauses, key=lambda pause: pause.seconds)
             self._postpone(replace(call, requests=later), longest)
@@ -160,7 +167,7 @@ class Backlog:
             self._halve(call.requests, error)
         else:
             [request] = call.requests
-            self.answers.append(Answer(request.position, error, seconds))
+            self._answers.append(Answer(request.position, error, seconds))
             if self._is_batched:
                 self._limits.note_failure()
 
@@ -183,13 +190,13 @@ class Backlog:
         while waiting > keeping:
             half = self._halves.popleft()
             waiting -= len(half.requests)
-            self.answers += [Answer(request.position, half.error) for request in half.requests]
+            self._answers += [Answer(request.position, half.error) for request in half.requests]
 
     def _postpone(self, call: Call, pause: RetryLater) -> None:
         """Pause the run and queue the call again, or fail it if it has waited too long already."""
         if error := call.waits.refusal(pause):
-            self.refused += 1
-            self.answers += [Answer(request.position, error) for request in call.requests]
+            self._refused_in_a_row += 1
+            self._answers += [Answer(request.position, error) for request in call.requests]
         else:
             self._put_off.append(call)
             self._limits.pause(call.waits.seconds)

@@ -16,99 +16,121 @@ from typing import Any, NamedTuple
 from prefect_builders.calls.function import Input
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import present
+from prefect_builders.incremental.definition import IncrementalDefinition
 from prefect_builders.incremental.formats import checked
-from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.pages import pages
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.codec_options import recoded
-from prefect_builders.stores.documents.conversion import CODEC, Codec
+from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Encoded, Refused, from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
 
 FORMAT = 1
-SUFFIX, KEY = "_cache", "entry"
+SUFFIX = "_cache"
+KEY = "entry"
+_ENTRY_BYTES = 16
 
 
-def pack(result: Any, expires: datetime | None = None) -> bytes:
-    return to_bson({"result": result} | ({"expires": expires} if expires else {}))
+def cache_store(target: Store) -> Store:
+    """Open the store that holds the cache of a target's builders."""
+    return target.sibling(SUFFIX, KEY)
 
 
-def expiry_of(data: bytes) -> datetime | None:
-    return from_bson(data).get("expires")
+def with_expiry(packed: bytes, expires: datetime) -> bytes:
+    """Return a packed result with the moment at which it expires."""
+    return to_bson(from_bson(packed) | {"expires": expires})
 
 
-def unpack(data: bytes) -> Any:
-    return from_bson(data)["result"]
+def expiry_of(packed: bytes) -> datetime | None:
+    return from_bson(packed).get("expires")
 
 
-class InputCodecs(NamedTuple):
-    """The codecs of the stores that a function's item and each look-up's answer come from."""
+class _Unsaved(NamedTuple):
+    """A packed result, and the row that is to store it."""
 
-    item: Codec
-    answers: dict[str, Codec]
-
-    @classmethod
-    def of(cls, builder: Any) -> InputCodecs:
-        lookups = lookups_of(builder)
-        answers = {name: as_store(lookup.store).codec for name, lookup in lookups.items()}
-        return cls(as_store(builder.sources[0]).codec, answers)
+    packed: bytes
+    row: Encoded
 
 
 class Cache:
-    """The entries for `tag`'s builder. With `afresh`, only those of `tag`'s own run count.
+    """The entries of `tag`'s builder. With `afresh`, only those of `tag`'s own run count.
 
+    Inputs and results are held in the default codec, whatever the codecs of the builder's stores.
     One thread may `save` while another reads and adds.
     """
 
-    def __init__(self, store: Store, tag: Tag, afresh: bool, codecs: InputCodecs) -> None:
-        self._codecs = codecs
-        self.store, self._tag, self._afresh = store, tag, afresh
+    def __init__(
+        self, store: Store, definition: IncrementalDefinition, tag: Tag, afresh: bool
+    ) -> None:
+        self.store = store
+        self._tag = tag
+        self._afresh = afresh
+        self._item_codec = definition.sources[0].codec
+        self._answer_codecs = {
+            name: as_store(lookup.store).codec for name, lookup in definition.lookups.items()
+        }
+        self._result_codec = definition.target.codec
         self._has_met_expired = False
-        self._unsaved: dict[str, tuple[bytes, Encoded]] = {}
+        self._unsaved: dict[str, _Unsaved] = {}
 
     def entry_for(self, given: Input) -> tuple[str, Input]:
-        """The input's entry, and the input as it was digested, which the function is to get."""
-        codecs = self._codecs
-        item = recoded(given[0], codecs.item, CODEC)
+        """Return the input's entry, and the input as it was digested, for the function to get."""
+        item = recoded(given.item, self._item_codec, CODEC)
         answers = {
-            name: recoded(answer, codecs.answers[name], CODEC)
-            for name, answer in sorted(given[1].items())
+            name: recoded(answer, self._answer_codecs[name], CODEC)
+            for name, answer in sorted(given.answers.items())
         }
         data = to_bson({"item": item, "answers": answers})
         version = f"{self._tag.owner}:{self._tag.fingerprint}:".encode()
-        entry = hashlib.blake2b(version + data, digest_size=16).hexdigest()
+        entry = hashlib.blake2b(version + data, digest_size=_ENTRY_BYTES).hexdigest()
+
         digested = from_bson(data)
-        item = recoded(digested["item"], CODEC, codecs.item)
+        item = recoded(digested["item"], CODEC, self._item_codec)
         answers = {
-            name: recoded(answer, CODEC, codecs.answers[name])
+            name: recoded(answer, CODEC, self._answer_codecs[name])
             for name, answer in digested["answers"].items()
         }
         return entry, Input(item, answers)
 
+    def pack(self, result: Any) -> bytes:
+        """Encode a result of the function, with the conversions that the target would make."""
+        return to_bson({"result": recoded(result, self._result_codec, CODEC)})
+
+    def unpack(self, packed: bytes) -> Any:
+        return recoded(from_bson(packed)["result"], CODEC, self._result_codec)
+
     def results(self, entries: Sequence[str]) -> dict[str, bytes]:
-        """The packed results of those entries that it has."""
-        # In this order, as `save` moves them from the first place to the second.
-        found = {entry: kept[0] for entry in entries if (kept := self._unsaved.get(entry))}
-        stored = self._fetch([entry for entry in entries if entry not in found], ["result"])
-        return found | {document[KEY]: bytes(document["result"]) for document in stored}
+        """Return the packed result of each of these entries that the cache has."""
+        # The unsaved ones come first, as `save` may be moving them to the store meanwhile.
+        found = {}
+        for entry in entries:
+            if unsaved := self._unsaved.get(entry):
+                found[entry] = unsaved.packed
+        others = [entry for entry in entries if entry not in found]
+        for document in self._fetch(others, ["result"]):
+            found[document[KEY]] = bytes(document["result"])
+        return found
 
     def present(self, entries: Sequence[str]) -> set[str]:
+        """Return those of the entries that are stored."""
         return {document[KEY] for document in self._fetch(entries, [])}
 
     def _fetch(self, entries: Sequence[str], fields: list[str]) -> Iterator[Document]:
+        """Yield the stored documents of these entries, except those that no longer count."""
         wanted = list(dict.fromkeys(entries))
         now = present.now().replace(tzinfo=None)
         for document, _ in self.store.fetch(wanted, None, ["format", "run", "expires", *fields]):
             if document.get("expires", datetime.max) <= now:
                 self._has_met_expired = True
                 continue
-            if checked(document, "the cache", FORMAT)["run"] == self._tag.run or not self._afresh:
+            checked(document, "the cache", FORMAT)
+            if document["run"] == self._tag.run or not self._afresh:
                 yield document
 
-    def add(self, entry: str, result: bytes) -> None:
+    def add(self, entry: str, packed: bytes) -> None:
         """Keep a packed result until the next `save`, unless it is too large for one document."""
         document: Document = {
             KEY: entry,
@@ -116,17 +138,19 @@ class Cache:
             "owner": self._tag.owner,
             "run": self._tag.run,
         }
-        if expires := expiry_of(result):
-            document |= {"expires": expires}
+        if expires := expiry_of(packed):
+            document["expires"] = expires
+        document["at"] = datetime.now(UTC)
+        document["result"] = packed
         with suppress(InvalidDocument):
-            row = self.store.encode(document | {"at": datetime.now(UTC), "result": result})
-            self._unsaved[entry] = result, row
+            self._unsaved[entry] = _Unsaved(packed, self.store.encode(document))
 
     def save(self) -> None:
+        """Write the results that were added. One that the store refuses is simply not cached."""
         unsaved = self._unsaved.copy()
-        replaces = self._afresh or self._has_met_expired
+        may_replace = self._afresh or self._has_met_expired
         with suppress(Refused):
-            self.store.put([row for _, row in unsaved.values()], new=not replaces)
+            self.store.put([each.row for each in unsaved.values()], new=not may_replace)
         for entry in unsaved:
             del self._unsaved[entry]
 
@@ -135,12 +159,19 @@ class Cache:
             self.store.delete(entries)
 
     def prune(self, needed: Iterable[str]) -> int:
-        """Remove all the builder's other entries, and say how many they were."""
-        stored = self.store.scan(KEY, ["format"], {"owner": self._tag.owner})
-        entries = ((checked(document, "the cache", FORMAT)[KEY],) for document in stored)
-        pairs = side_by_side(((entry,) for entry in sort_on_disk(needed, str)), entries)
+        """Remove all the builder's entries but those that are needed, and return their number."""
         removed = 0
-        for page in pages(has[0] for wants, has in pairs if has and not wants):
+        for page in pages(self._unneeded(needed)):
             self.remove(page)
             removed += len(page)
         return removed
+
+    def _unneeded(self, needed: Iterable[str]) -> Iterator[str]:
+        """Compare the two sorted streams of entries, as neither need fit in memory."""
+        documents = self.store.scan(KEY, ["format"], {"owner": self._tag.owner})
+        stored_rows = ((checked(document, "the cache", FORMAT)[KEY],) for document in documents)
+        needed_rows = ((entry,) for entry in sort_on_disk(needed, str))
+        for needed_row, stored_row in side_by_side(needed_rows, stored_rows):
+            if stored_row and not needed_row:
+                (entry,) = stored_row
+                yield entry

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.deployments.options import DeploymentOptions
+from prefect_builders.engine.door import define
 from prefect_builders.engine.options import Options, check_number
 from prefect_builders.engine.protocol import is_builder, is_staged, name_of
 from prefect_builders.engine.steps.plan import check_shareable
@@ -213,7 +214,7 @@ def _builds(runnable: Any) -> Iterator[str]:
         needs = {name: list(graph.needs[name]) for name in graph.order()}
     ids: dict[str, str] = {}
     for name, earlier in needs.items():
-        check_shareable(builder := builders[name])
+        check_shareable(define(builder := builders[name]))
         id = _as_id(name)
         while id in ids.values():
             id += "_"

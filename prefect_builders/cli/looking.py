@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefect_builders.cli import terminal
-from prefect_builders.engine.modes import is_incremental
+from prefect_builders.engine.door import is_incremental
 from prefect_builders.engine.protocol import is_builder, name_of, stores_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import load

@@ -11,8 +11,9 @@ from prefect_builders.cli import arguments, terminal
 from prefect_builders.cli.looking import Builders, looking_into
 from prefect_builders.cli.verify import difference_lines
 from prefect_builders.engine.checks import why_held
+from prefect_builders.engine.door import define, is_incremental
 from prefect_builders.engine.inspection.audit import Audit, preview
-from prefect_builders.engine.modes import is_incremental, plan_of
+from prefect_builders.engine.inspection.plans import plan_of
 from prefect_builders.engine.options import check_number
 from prefect_builders.engine.queries import read_query
 from prefect_builders.incremental.plan import show_key
@@ -87,8 +88,8 @@ def _step_plan(
         return StepPlan(name, after, note=f"to be planned after {' and '.join(after)}")
     if builders.dataflow and not builders.dataflow.takes_query(name):
         options = options | {"query": None}
-    found = plan_of(builder, **options)
-    found = replace(found, notes=(*found.notes, *why_held(builder)))
+    found = plan_of(builder, Options(**options))
+    found = replace(found, notes=(*found.notes, *why_held(define(builder))))
     step = StepPlan(name, after, replace(found, builder=name) if builders.dataflow else found)
     if not (diff and is_incremental(builder)):
         return step

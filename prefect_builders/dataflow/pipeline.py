@@ -9,8 +9,8 @@ from typing import Any
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.dataflow.dataflow import DataFlow
 from prefect_builders.dataflow.nodes.builder import BuilderNode
+from prefect_builders.engine.door import define
 from prefect_builders.engine.protocol import name_of
-from prefect_builders.engine.validation import check
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import as_store
 
@@ -29,7 +29,7 @@ class Pipeline(DataFlow):
         if not isinstance(builders, Iterable) or not (listed := list(builders)):
             raise ConfigurationError("a pipeline needs a list of one or more builders.")
         for position, builder in enumerate(listed):
-            check(builder)
+            define(builder)
             if any(builder is earlier for earlier in listed[:position]):
                 raise ConfigurationError(f"one {name_of(builder)} is listed twice.")
         _check_told_apart(listed)

@@ -21,6 +21,7 @@ from prefect_builders.deployments.options import DeploymentOptions, check_name
 from prefect_builders.deployments.pools import job_variables_for, read_pool
 from prefect_builders.deployments.registration import Deployment, Placement, prefect_api, register
 from prefect_builders.deployments.schedules import schedule_of
+from prefect_builders.engine.door import define
 from prefect_builders.engine.options import check_number, split_options
 from prefect_builders.engine.run import check_networked
 from prefect_builders.errors import ConfigurationError
@@ -93,7 +94,7 @@ def deploy(
         if fan_out and work_pool.type != "process":  # each chunk has a container of its own
             for deployment in deployments:
                 for builder in builders_of(deployment.flow).values():
-                    check_networked(builder, without="fan-out")
+                    check_networked(define(builder), without="fan-out")
         return register(client, deployments, chosen, schedule, placement)
 
 

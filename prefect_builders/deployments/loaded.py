@@ -13,6 +13,7 @@ from prefect import Flow
 from prefect_builders.deployments.code_locations import CodeLocation
 from prefect_builders.deployments.entrypoint import FOR_CHUNKS, WATCH, Entrypoint, builders_of
 from prefect_builders.deployments.options import DeploymentOptions
+from prefect_builders.engine.door import define
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.engine.run import check_networked
 from prefect_builders.engine.steps.plan import check_shareable
@@ -101,7 +102,7 @@ def load_deployments(
             _check_after(options.after, runnable_of(flow), loaded)
             if options.dask:
                 for builder in builders_of(flow).values():
-                    check_networked(builder)
+                    check_networked(define(builder))
             if clone:
                 _check_targets_outside(clone, runnable_of(flow))
             name = _name(file, flow, select, options)
@@ -119,7 +120,7 @@ def _for_chunks(
     if not builders:
         raise ConfigurationError("fan_out is for the chunks of builders, and there are none.")
     for builder in builders.values():
-        check_shareable(builder)
+        check_shareable(define(builder))
     entrypoint = replace(parent, settings={**parent.settings, FOR_CHUNKS: True})
     flow = entrypoint.flow(loaded, connect=False)
     return LoadedDeployment(name, flow, entrypoint.path, pull_step, for_chunks=True)

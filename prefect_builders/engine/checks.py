@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from prefect_builders.engine.protocol import name_of
 from prefect_builders.errors import ConfigurationError, HeldBack, StoreConfigurationError
+from prefect_builders.incremental.definition import Check, Definition
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.manifest.check_results import (
     CheckRecord,
@@ -17,10 +17,9 @@ from prefect_builders.incremental.manifest.check_results import (
     forget_check_records,
     save_check_record,
 )
-from prefect_builders.stores import as_store
+from prefect_builders.stores import Store
 from prefect_builders.workers.faults import headline, user_traceback
 
-Check = Callable[..., Any]
 _BY_NAME = "name:"
 
 
@@ -34,7 +33,7 @@ def validate_checks(given: Any, targets: Sequence[Any]) -> None:
         raise ConfigurationError("checks are given the builder's targets, and it has none.")
 
 
-def checks_of(builder: Any) -> dict[str, Check]:
+def checks_of(builder: object) -> dict[str, Check]:
     """By name. A user's class may have other things in its `checks`, and so may maggma's."""
     given = getattr(builder, "checks", ()) if hasattr(builder, "build_takes_checks") else ()
     listed = list(filter(callable, given)) if isinstance(given, list | tuple) else []
@@ -50,28 +49,33 @@ def _name(check: Check) -> str:
     return getattr(inner, "__name__", type(inner).__name__).strip("<>")
 
 
-def owner_by_name(builder: Any) -> str:
-    """The id of a hand-written builder, which has none in the manifest."""
-    sources = [store.identity for store in map(as_store, builder.sources) if store.shared]
-    return _BY_NAME + digest([name_of(builder), sources])
+def owner_by_name(definition: Definition) -> str:
+    """Return the id of a hand-written builder, which has none in the manifest."""
+    sources = [store.identity for store in definition.sources if store.shared]
+    return _BY_NAME + digest([definition.name, sources])
 
 
-def failed_upstream(sources: Sequence[Any], targets: Sequence[Any] = ()) -> Iterator[str]:
-    """Each check that one of the sources has failed, in words. A builder's own do not count."""
-    own = {as_store(target).identity for target in targets}
-    for source in (each for each in map(as_store, sources) if each.identity not in own):
+def failed_upstream(sources: Sequence[Store], targets: Sequence[Store] = ()) -> Iterator[str]:
+    """Describe each check that one of the sources has failed, unless it is also a target."""
+    own = {target.identity for target in targets}
+    for source in sources:
+        if source.identity in own:
+            continue
         for record in check_records_on(source):
             for check in record.failed:
                 yield f"{source.name} failed the check {check.name} of {record.builder}"
 
 
-def why_held(builder: Any) -> list[str]:
-    failed = failed_upstream(builder.sources, builder.targets)
+def why_held(definition: Definition) -> list[str]:
+    """List the reasons for which a run of the builder would be held back."""
+    failed = failed_upstream(definition.sources, definition.targets)
     return [f"held back, because {why}" for why in failed]
 
 
-def hold_back(name: str, sources: Sequence[Any], targets: Sequence[Any] = ()) -> None:
-    if failed := next(failed_upstream(sources, targets), ""):
+def hold_back(name: str, sources: Sequence[Store], targets: Sequence[Store] = ()) -> None:
+    """Raise `HeldBack` if one of the sources has failed a check."""
+    failed = next(failed_upstream(sources, targets), "")
+    if failed:
         raise HeldBack(
             f"{name} is held back, because {failed}. Run that builder until the check passes. If "
             "another has replaced it, run that one with --take-over. Nothing was changed."
@@ -81,9 +85,10 @@ def hold_back(name: str, sources: Sequence[Any], targets: Sequence[Any] = ()) ->
 class Checks:
     """One builder's checks, with their record beside each of its targets."""
 
-    def __init__(self, builder: Any, owner: str) -> None:
-        self.listed, self._targets = checks_of(builder), builder.targets
-        self._blank = CheckRecord(owner, name_of(builder))
+    def __init__(self, definition: Definition, owner: str) -> None:
+        self.listed = definition.checks
+        self._targets = definition.targets
+        self._blank = CheckRecord(owner, definition.name)
 
     def last(self) -> CheckRecord:
         """What is recorded. With no record, it has no results."""

@@ -8,15 +8,16 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import Any
 
 from prefect_builders.engine import retries
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.dispatch import run_chunk
+from prefect_builders.engine.door import define
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.start import in_stages, start
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.workers import explained
 
 DISPLAY_SECONDS = 0.2
@@ -26,7 +27,7 @@ Display = Callable[[str, int, int | None], None]
 
 
 def run_locally(
-    builder: Any, options: Options, setting: Setting | None = None, show: Display | None = None
+    builder: object, options: Options, setting: Setting | None = None, show: Display | None = None
 ) -> Report:
     """Run a builder as its flow would. A run that fails gives a report that is not `ok`.
 
@@ -34,11 +35,13 @@ def run_locally(
     """
     stage = partial(_run_stage, setting=setting or Setting(), show=show)
     with explained():
-        return in_stages(builder, options, stage)
+        return in_stages(define(builder), options, stage)
 
 
-def _run_stage(builder: Any, options: Options, setting: Setting, show: Display | None) -> Report:
-    with start(builder, options, setting) as run:
+def _run_stage(
+    stage: Definition, options: Options, setting: Setting, show: Display | None
+) -> Report:
+    with start(stage, options, setting) as run:
         run.connect()
         retries.retried(run.prechunk, options, retries.plan_may_heal, lambda: run.cancelled)
         run.logger.info("The plan for %s: %s.", run.name, run.outline())
@@ -68,11 +71,11 @@ def run_chunks(run: Run, show: Display | None = None) -> None:
             raise
 
 
-def build_chunk(builder: Any, spec: ChunkSpec) -> Outcome:
+def build_chunk(loaded: LoadedBuilder, spec: ChunkSpec) -> Outcome:
     """`run_chunk`, with the retries of a chunk and of its writes. It gives the last outcome."""
 
     def stopped() -> bool:
-        return isinstance(builder, LoadedBuilder) and builder.pool.closed
+        return loaded.pool.closed
 
     def may_heal(error: BaseException) -> bool:
         return spec.idempotent and retries.write_may_heal(error)
@@ -80,7 +83,7 @@ def build_chunk(builder: Any, spec: ChunkSpec) -> Outcome:
     writer = partial(retries.retried, options=spec.options, may_heal=may_heal, stopped=stopped)
     waits = retries.pauses(spec.options, stopped)
     while True:
-        outcome = run_chunk(builder, spec, writer)
+        outcome = run_chunk(loaded, spec, writer)
         if not (outcome.problem and outcome.retryable and next(waits, False)):
             return outcome
         spec = outcome.remaining or spec

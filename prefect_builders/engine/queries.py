@@ -12,10 +12,11 @@ from typing import Any
 
 from bson import ObjectId
 
+from prefect_builders.engine.door import define
 from prefect_builders.engine.report import Report
 from prefect_builders.errors import BuildersError, ConfigurationError
-from prefect_builders.incremental.lookups.lookup import lookups_of
-from prefect_builders.stores import Store, as_store
+from prefect_builders.incremental.definition import Definition
+from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_json_pairs
 from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document
@@ -53,25 +54,23 @@ def read_query(value: Any) -> Any:
         raise ConfigurationError(f"query: {str(error).removeprefix('query: ')}") from None
 
 
-def notes_on_query(builder: Any, query: Document | None, report: Report) -> list[str]:
-    """After a run that built nothing: why, if its query matches nothing."""
+def notes_on_query(builder: object, query: Document | None, report: Report) -> list[str]:
+    """After a run that built nothing, say why if its query matches nothing."""
     if not query or report.built or report.failed or not report.ok:
         return []
+    definition = define(builder)
     with ExitStack() as stack:
-        for source in map(as_store, builder.sources):
+        for source in definition.sources:
             stack.callback(source.close)
             source.connect()
-        return list(filter(None, [why_no_match(query, builder)]))
+        note = why_no_match(query, definition)
+    return [note] if note else []
 
 
-def why_no_match(query: Document, builder: Any) -> str:
+def why_no_match(query: Document, definition: Definition) -> str:
     """If none of a builder's source documents match, say so, with the likely causes."""
-    # The stores of look-ups come after those that the query applies to.
-    looked_up = {id(lookup.store) for lookup in lookups_of(builder).values()}
-    sources = [
-        as_store(s) for at, s in enumerate(builder.sources) if not at or id(s) not in looked_up
-    ]
-    own = getattr(builder, "query", None)
+    sources = definition.item_sources
+    own = getattr(definition.builder, "query", None)
     # A hand-written builder may mean something by a query that its stores do not understand.
     with suppress(BuildersError):
         if not _matches(query, sources):

@@ -17,10 +17,10 @@ from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
 from prefect_builders.engine.encrypted_fields import check_recorded_fields
 from prefect_builders.engine.modes import Decision, Mode, decide
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import name_of, stores_of
+from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.errors import Cancelled, ConfigurationError, OtherFingerprint
-from prefect_builders.stores import as_store
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.workers import Budget, LocalPool, Pool, ProcessPool, cores
 
 
@@ -64,10 +64,12 @@ class Run(ABC):
     pool: Pool
     loaded: LoadedBuilder
 
-    def __init__(self, builder: Any, options: Options, setting: Setting) -> None:
-        self.builder, self.options, self.setting = builder, options, setting
-        self.name = name_of(builder)
-        self.logger = logger_of(builder)
+    def __init__(self, definition: Definition, options: Options, setting: Setting) -> None:
+        self.definition = definition
+        self.options = options
+        self.setting = setting
+        self.name = definition.name
+        self.logger = definition.logger
         self.budget = setting.budget or Budget(options.workers or cores())
         self.counts = Counts()
         self.in_flight: set[str] = set()
@@ -87,23 +89,23 @@ class Run(ABC):
 
     def connect(self) -> None:
         if self.setting.remote:
-            check_networked(self.builder)
-        for store in map(as_store, stores_of(self.builder)):
+            check_networked(self.definition)
+        for store in self.definition.stores:
             self._connections.callback(store.close)
             store.connect_without_creating()
-        check_recorded_fields(self.builder)
+        check_recorded_fields(self.definition)
 
     def prechunk(self) -> None:
         """Work out what there is to do. If it fails, it can be called again."""
         self._cleanup.close()
         self.counts = Counts()
-        hold_back(self.name, self.builder.sources, self.builder.targets)
+        hold_back(self.name, self.definition.sources, self.definition.targets)
         self._plan()
         self.checks.begin(will_write=self.progress()[1] != 0)
 
     @property
     def checks(self) -> Checks:
-        return Checks(self.builder, owner_by_name(self.builder))
+        return Checks(self.definition, owner_by_name(self.definition))
 
     def cancel(self) -> None:
         """Kill the work in progress, and hand out no more. Any thread may call it."""
@@ -176,7 +178,7 @@ class Run(ABC):
         if 0 < len(self._misconfigured) == self.counts.chunks and not self.counts.built:
             raise ConfigurationError(self._misconfigured[0])
         self._settle()
-        if self.complete and hasattr(self.builder, "finalize"):
+        if self.complete and hasattr(self.definition.builder, "finalize"):
             self._call_finalize()
         return self.report()
 
@@ -184,7 +186,7 @@ class Run(ABC):
         """Do what has to wait for all chunks."""
 
     def _call_finalize(self) -> None:
-        wait_for(self.builder.finalize())
+        wait_for(self.definition.builder.finalize())
 
     def report(self) -> Report:
         seconds = time.monotonic() - self._started
@@ -201,8 +203,8 @@ class Run(ABC):
         if setting.in_process:
             self._adopt(Decision(Mode.ONE_PROCESS, "the run asks for it"))
         else:
-            self._adopt(decide(self.builder, self.options, setting.serial, setting.remote))
-        return pool_for(self.builder, self.decision, self.budget)
+            self._adopt(decide(self.definition, self.options, setting.serial, setting.remote))
+        return pool_for(self.definition, self.decision, self.budget)
 
     def _adopt(self, decision: Decision) -> None:
         self.decision = decision
@@ -214,16 +216,16 @@ def logger_of(builder: Any) -> logging.Logger:
     return getattr(builder, "logger", None) or logging.getLogger(name_of(builder))
 
 
-def pool_for(builder: Any, decision: Decision, budget: Budget) -> Pool:
+def pool_for(definition: Definition, decision: Decision, budget: Budget) -> Pool:
     if not decision.pickled:
-        return LocalPool(builder)
-    logger = logger_of(builder)
+        return LocalPool(definition.builder)
+    logger = definition.logger
     return ProcessPool(decision.pickled, budget, {logger.name: logger.getEffectiveLevel()})
 
 
-def check_networked(builder: Any, without: str = "Dask") -> None:
+def check_networked(definition: Definition, without: str = "Dask") -> None:
     """Refuse stores that only this machine can reach."""
-    for store in map(as_store, stores_of(builder)):
+    for store in definition.stores:
         if not store.networked:
             raise ConfigurationError(
                 f"{store.name} cannot be reached from other machines. "

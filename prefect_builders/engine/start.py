@@ -1,57 +1,72 @@
-"""Choosing the kind of run, and driving one without Prefect."""
+"""Choosing the kind of run for a builder, and driving one in the calling thread."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
+from prefect_builders.engine.definition import MapReduceDefinition, require_template
 from prefect_builders.engine.dispatch import run_chunk
+from prefect_builders.engine.door import define
 from prefect_builders.engine.handwritten.run import HandWrittenRun
-from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.overlaps import caught_up
-from prefect_builders.engine.protocol import is_staged
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Run, Setting
+from prefect_builders.engine.stages import RunStage, run_phases
 from prefect_builders.engine.template.run import TemplateRun
-from prefect_builders.engine.validation import check
+from prefect_builders.incremental.definition import Definition
 
 
-def start(builder: Any, options: Options, setting: Setting) -> Run:
-    kind = TemplateRun if is_incremental(builder) else HandWrittenRun
-    return kind(builder, options, setting)
+def start(stage: Definition, options: Options, setting: Setting) -> Run:
+    """Return a new run of one stage of a builder."""
+    if stage.is_incremental:
+        return TemplateRun(require_template(stage), options, setting)
+    return HandWrittenRun(stage, options, setting)
 
 
-def in_stages(builder: Any, options: Options, run: Callable[[Any, Options], Report]) -> Report:
-    """Run a builder, which may be made of several that run one after another."""
+def in_stages(definition: Definition, options: Options, run: RunStage) -> Report:
+    """Call `run` for each stage of a builder, and again for a stage whose run was disturbed."""
 
-    def run_stage(stage: Any, its_options: Options) -> Report:
-        return caught_up(run(stage, its_options), its_options, partial(run, stage))
+    def run_stage(stage: Definition, stage_options: Options) -> Report:
+        first_pass = run(stage, stage_options)
+        return caught_up(first_pass, stage_options, partial(run, stage))
 
-    check(builder)
-    if is_staged(builder):
-        report: Report = builder.run_stages(options, run_stage)
-        return report
-    return run_stage(builder, options)
-
-
-def run_serially(builder: Any, options: Options, log_level: int | None = None) -> Report:
-    return in_stages(builder, options, partial(_run_stage, log_level=log_level))
+    if isinstance(definition, MapReduceDefinition):
+        return run_phases(definition, options, run_stage)
+    return run_stage(definition, options)
 
 
-def _run_stage(builder: Any, options: Options, log_level: int | None) -> Report:
-    with ExitStack() as stack:
-        run = stack.enter_context(start(builder, options, Setting(serial=True)))
-        if log_level is not None:
-            stack.callback(builder.logger.setLevel, builder.logger.level)
-            stack.callback(builder.logger.removeHandler, handler := logging.StreamHandler())
-            builder.logger.setLevel(log_level)
-            builder.logger.addHandler(handler)
+def run_serially(builder: object, options: Options, log_level: int | None = None) -> Report:
+    """Run a builder one chunk after another. An error that ends a chunk is raised."""
+    definition = define(builder)
+    with _printing_logs(definition.logger, log_level):
+        return in_stages(definition, options, _run_stage)
+
+
+def _run_stage(stage: Definition, options: Options) -> Report:
+    with start(stage, options, Setting(serial=True)) as run:
         run.connect()
         run.prechunk()
         while spec := run.next_chunk():
-            run.record(spec, run_chunk(run.loaded, spec, raising=True))
+            outcome = run_chunk(run.loaded, spec, raising=True)
+            run.record(spec, outcome)
         return run.finalize()
+
+
+@contextmanager
+def _printing_logs(logger: logging.Logger, level: int | None) -> Iterator[None]:
+    if level is None:
+        yield
+        return
+    level_before = logger.level
+    handler = logging.StreamHandler()
+    logger.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level_before)

@@ -29,7 +29,10 @@ _SCALARS: dict[str, Callable[[Any], Any]] = {
     "utc": lambda time: time.replace(tzinfo=UTC),
 }
 _ENGINE = ("engine.", "incremental.")  # never a store's parts, which know its password
-_RETIRED_FIELDS = {"incremental.fingerprint.parts:Fingerprint": {"libraries"}}
+_RETIRED_FIELDS = {
+    "incremental.fingerprint.parts:Fingerprint": {"libraries"},
+    "engine.template.messages:TemplateSpec": {"plain"},
+}
 """Fields that an earlier release stored, and that nothing needs now."""
 LEFT_OUT = object()
 

@@ -13,8 +13,8 @@ from prefect.context import AssetContext
 from prefect.states import Completed, Failed
 from prefect.types.names import MAX_ASSET_KEY_LENGTH, RESTRICTED_ASSET_CHARACTERS
 
+from prefect_builders.engine.door import is_incremental
 from prefect_builders.engine.inspection.verdict import Status
-from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.report import Report
 from prefect_builders.errors import BuildersError
 from prefect_builders.stores import MemoryStore, as_store

@@ -10,12 +10,12 @@ from typing import Any
 from prefect import Flow
 
 from prefect_builders.builders import Options, Report
+from prefect_builders.engine.door import define
 from prefect_builders.engine.options import split_options
 from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.queries import notes_on_query
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import in_stages, start
-from prefect_builders.engine.validation import check
 from prefect_builders.errors import Cancelled
 from prefect_builders.flows import assets
 from prefect_builders.flows.cluster import fitted
@@ -47,7 +47,9 @@ def build(
         if setting.fan_out:
             report = setting.fan_out(builder, inputs.options, setting)
         else:
-            report = in_stages(builder, inputs.options, partial(_build_stage, setting=setting))
+            report = in_stages(
+                define(builder), inputs.options, partial(_build_stage, setting=setting)
+            )
     except BaseException as error:
         reporter.run_raised(error)
         if isinstance(error, Exception) and not isinstance(error, Cancelled):
@@ -88,7 +90,7 @@ def builder_flow(builder: Any, *, max_jobs: int = 0, **settings: Any) -> Flow[..
         `retries` applies to the tasks, not to the flow. Other keywords are passed on to
         `prefect.Flow`: `name`, `description`, `task_runner` and so on.
     """
-    check(builder)
+    define(builder)
     given, flow_settings = split_options(settings)
     defaults = Options(**given)
     form, name = Form(defaults, builder), name_of(builder)

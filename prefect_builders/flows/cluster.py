@@ -8,6 +8,7 @@ from typing import Any
 from prefect.context import FlowRunContext
 
 from prefect_builders.builders import Options
+from prefect_builders.engine.door import define
 from prefect_builders.engine.modes import Mode, decide
 from prefect_builders.engine.options import MAX_WORKERS
 from prefect_builders.engine.run import Setting
@@ -18,7 +19,7 @@ def fitted(builder: Any, options: Options, setting: Setting) -> Setting:
     """The setting with one worker for each of the cluster's threads, unless `workers` is given."""
     if not setting.remote or options.workers or not (threads := _threads()):
         return setting
-    if decide(builder, options).mode is not Mode.CHUNKS:  # its workers are on this machine
+    if decide(define(builder), options).mode is not Mode.CHUNKS:  # its workers are on this machine
         return setting
     return replace(setting, budget=Budget(min(threads, MAX_WORKERS)))
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from prefect.logging import get_run_logger
 
+from prefect_builders.engine.door import is_incremental
 from prefect_builders.engine.encrypted_fields import check_recorded_fields
-from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Scope, options_in
 from prefect_builders.flows.cards import save_summary
 from prefect_builders.flows.markdown import table, text

@@ -11,12 +11,9 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-import bson
-
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.conversion import ENCODING_ERRORS
-from prefect_builders.stores.documents.encoding import Encoded, check_limits, from_bson
+from prefect_builders.stores.documents.encoding import Encoded, from_bson
 from prefect_builders.stores.documents.raw_fields import (
     AFTER_OBJECT_ID,
     OBJECT_ID_FIRST,
@@ -40,7 +37,8 @@ _EMPTY_DOCUMENT_BYTES = 5
 _UNSET = "?" * 16
 """Holds the place of a digest, which is put into the bytes once it is known."""
 _ENDING = _UNSET.encode() + bytes(3)  # A zero each closes the text, the mark and the document.
-_DOLLAR = ord("$")
+_BEFORE_ENDING = -len(_ENDING)
+_USUAL_LAST_NAMES = ["_bt", "_process_time", marks.FIELD]
 _length_at = struct.Struct("<i").unpack_from
 
 
@@ -123,28 +121,15 @@ def with_digest(store: Store, document: Document) -> Encoded:
     mark = document[marks.FIELD]
     mark["out"] = _UNSET
     key, data = store.encode(document)
-    digest = digest_of(data, document)
+    names = [*document]
+    end = data.rfind(_MARK) - _BOTH_TIMES_BYTES
+    if names[-3:] == _USUAL_LAST_NAMES and data.startswith(_BUILT_AT, end):
+        digest = digest_up_to(data, end)
+    else:
+        digest = digest_of(data, document)
     mark["out"] = digest
-    if not data.endswith(_ENDING) or next(reversed(document)) != marks.FIELD:
+    if names[-1] != marks.FIELD or not data.endswith(_ENDING):
         # The place of the digest is not at the very end, so the bytes cannot be patched.
         return store.encode(document)
-    return Encoded(key, data[: -len(_ENDING)] + f"{digest}\0\0\0".encode())
-
-
-def usual_row(store: Store, key: Any, document: Document, mark: Document) -> Encoded | None:
-    """Give the document the mark, and encode it as `with_digest` does, but with fewer checks.
-
-    The document must end with its two times, and have a key that is stored as it is. The result is
-    None if the document needs the full checks after all.
-    """
-    mark["out"] = _UNSET
-    document[marks.FIELD] = mark
-    try:
-        data = bson.encode(document, False, store.codec)
-    except ENCODING_ERRORS:
-        return None
-    if _DOLLAR in data and any(name.startswith("$") for name in document):
-        return None
-    check_limits(data, store.max_document_bytes)
-    digest = digest_up_to(data, data.rfind(_MARK) - _BOTH_TIMES_BYTES)
-    return tuple.__new__(Encoded, (key, data[: -len(_ENDING)] + f"{digest}\0\0\0".encode()))
+    patched = data[:_BEFORE_ENDING] + f"{digest}\0\0\0".encode()
+    return tuple.__new__(Encoded, (key, patched))  # This is twice as quick as `Encoded(...)`.

@@ -9,24 +9,24 @@ from typing import Self
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError, StoreUnavailable
 from prefect_builders.incremental import failures, present
+from prefect_builders.incremental.definition import IncrementalDefinition
 from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
 from prefect_builders.incremental.manifest import check_results
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.manifest.ownership import Ownership
 from prefect_builders.incremental.manifest.record import Manifest
-from prefect_builders.incremental.protocol import Plannable
 from prefect_builders.incremental.reads.file_log import FileLog, Generation, has_file_records
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.stores import MemoryStore, Store
 
 
-def whole_fingerprint(builder: Plannable, take_over: bool) -> TemplateFingerprint:
+def whole_fingerprint(definition: IncrementalDefinition, take_over: bool) -> TemplateFingerprint:
     """The builder's fingerprint, with the state of the files that its code has read."""
-    fingerprint = builder.build_fingerprint()
-    if not has_file_records(builder):
+    fingerprint = definition.take_fingerprint()
+    if not has_file_records(definition.builder):
         return fingerprint.with_files(Generation())
-    with Records(builder, fingerprint, take_over) as records:
+    with Records(definition, fingerprint, take_over) as records:
         return records.fingerprint
 
 
@@ -51,13 +51,15 @@ class Records:
 
     def __init__(
         self,
-        builder: Plannable,
+        definition: IncrementalDefinition,
         fingerprint: TemplateFingerprint | None = None,
         take_over: bool = False,
     ) -> None:
-        self.builder, self._take_over = builder, take_over
-        self.fingerprint = fingerprint or builder.build_fingerprint()
-        self.lineage, self.target = builder.build_lineage(), builder.build_target()
+        self.definition = definition
+        self._take_over = take_over
+        self.fingerprint = fingerprint or definition.take_fingerprint()
+        self.lineage = definition.new_lineage()
+        self.target = definition.new_target()
         self.now = present.now()
         self.lineage.set_time(self.now)
         self.lasting = True
@@ -74,10 +76,11 @@ class Records:
         self._cleanup.close()
 
     def _identify(self) -> None:
-        builder, store = self.builder, self.target.store
+        definition = self.definition
+        store = self.target.store
         if any(source.store.identity == store.identity for source in self.lineage.sources):
             raise ConfigurationError(
-                f"{store.name} is both the source and the target of {builder.name}, so "
+                f"{store.name} is both the source and the target of {definition.name}, so "
                 "the results would overwrite the data. Give it another target."
             )
         self._manifests = self._beside(manifest.SUFFIX, manifest.KEY)
@@ -86,13 +89,14 @@ class Records:
         except StoreConfigurationError as error:
             known = []
             self._do_without(error)
-        me, listed = builder.build_identity(), builder.build_listed()
+        me = definition.identify()
+        listed = definition.find_listed()
         self.ownership = Ownership(
             me, self.fingerprint, self.lineage, self.target, known, listed, self._take_over
         )
         self.before = self.ownership.own_record()
         owner = self.target.owner = self.before.owner
-        self.file_log = FileLog(builder, owner, self.fingerprint.permit)
+        self.file_log = FileLog(definition.builder, owner, self.fingerprint.permit)
         if self.fingerprint.files is None:
             self.fingerprint = self.fingerprint.with_files(self.file_log.generation_now())
         self.target.replaced = self.ownership.replaced
@@ -131,7 +135,7 @@ class Records:
 
     def _do_without(self, error: Exception) -> None:
         message = "%s keeps no manifest and no failure log, so its runs are slower: %s"
-        self.builder.logger.warning(message, self.builder.name, error)
+        self.definition.logger.warning(message, self.definition.name, error)
         self.lasting = False
         self._manifests = self._beside(manifest.SUFFIX, manifest.KEY)
         self.failure_log = FailureLog(self._beside(failures.SUFFIX, failures.KEY), "")

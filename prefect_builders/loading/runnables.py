@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from prefect_builders.engine.door import define
 from prefect_builders.engine.protocol import is_builder
-from prefect_builders.engine.validation import check
 from prefect_builders.errors import ConfigurationError
 
 Selection = str | Sequence[str] | None
@@ -82,7 +82,7 @@ def runnable_of(
         obj.graph()
         return obj.select(select, upstream=upstream, downstream=downstream) if select else obj
     if not (is_flow(obj) or is_chain(obj)):
-        check(obj)
+        define(obj)
     elif select:
         raise ConfigurationError(f"a {type(obj).__name__} has no parts to select.")
     return obj

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
-from prefect_builders.builders import Failure, Options, Plan, Report
 from prefect_builders.builders.incremental import IncrementalBuilder
+from prefect_builders.engine.definition import MapReduceDefinition, TemplateDefinition
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint import digest, source_code
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity
@@ -71,13 +71,13 @@ class MapReduceBuilder(IncrementalBuilder):
         with closing(as_store(self.target).sibling(suffix, "_id")) as pairs:
             mapping = MapPhase(self.source, pairs, self.mappers, self.combiner)
             mapping.join(self, maps)
-            with Records(mapping, take_over=take_over) as records:
+            with Records(mapping.build_described(), take_over=take_over) as records:
                 owner = records.target.owner
                 is_known = records.before.name == maps.name
         reducing = ReducePhase(pairs, self.target, self.reducer, self.combiner)
         reducing.join(self, replace(reduces, part_of=owner, pairs=suffix))
         if not is_known:
-            with Records(reducing, take_over=take_over):
+            with Records(reducing.build_described(), take_over=take_over):
                 pass  # so that a target with another builder is refused before any mapping
         return mapping, reducing
 
@@ -103,48 +103,18 @@ class MapReduceBuilder(IncrementalBuilder):
             predecessors += unlisted
         return predecessors[0].pairs if predecessors else own
 
-    def build_stages(self, options: Options) -> list[tuple[Any, Options]]:
-        """The two phases, each with its options."""
-        mapping, reducing = self._phases(options.take_over)
-        return [(mapping, options), (reducing, replace(options, query=None))]
+    def build_definition(self, common: Definition) -> MapReduceDefinition:
+        """Add a map-reduce's facts to those that every builder has."""
+        return MapReduceDefinition(
+            **vars(replace(common, find_inputs=self.build_inputs)),
+            retry_failed=self.retry_failed,
+            archive=self.archive,
+            find_phases=self.build_phases,
+        )
 
-    def build_unreached(self, options: Options, mapped: Report) -> int:
-        """The stale documents that mapping left. Reducing now would publish totals without them."""
-        if mapped.errors or not options.query:
-            return mapped.unfinished
-        mapping, _ = self._phases(options.take_over)
-        whole = mapping.plan(retry_failed=False, take_over=options.take_over)
-        return max(mapped.unfinished, whole.to_build or 0)
-
-    def run_stages(self, options: Options, run: Callable[[Any, Options], Report]) -> Report:
-        """Each phase plans from the stores, so a kill between the two loses nothing."""
-        mapping, reducing = self.build_stages(options)
-        mapped = run(*mapping)
-        not_the_targets = dict.fromkeys(["built", "unchanged", "kept", "deleted", "orphans"], 0)
-        report = replace(mapped, builder=self.name, mapped=mapped.built, **not_the_targets)  # type: ignore[arg-type]
-        report = replace(report, unfinished=self.build_unreached(options, mapped))
-        if report.errors or report.unfinished:
-            return report
-        reduced = run(*reducing)
-        report = replace(report + reduced, seconds=mapped.seconds + reduced.seconds)
-        failed = report.failed + report.failed_earlier
-        items = failed + sum(each.built + each.unchanged for each in (mapped, reduced))
-        ok = mapped.ok and reduced.ok and failed <= options.failures_allowed(items)
-        if ok and not options.limit:
-            self.finalize()
-        return replace(report, ok=ok)
-
-    def plan(self, **options: Any) -> Plan:
-        """The documents to map or, if there are none, the keys to reduce."""
-        mapping, reducing = self._phases(options.get("take_over", False))
-        plan = mapping.plan(**options)
-        if plan.to_build or plan.to_delete:
-            return plan
-        return reducing.plan(**options | {"query": None})
-
-    def failures(self) -> Iterator[Failure]:
-        """Source keys that could not be mapped, and then emitted keys that could not be reduced."""
-        return chain.from_iterable(phase.failures() for phase in self._phases())
+    def build_phases(self, take_over: bool) -> tuple[TemplateDefinition, TemplateDefinition]:
+        mapping, reducing = self._phases(take_over)
+        return mapping.build_described(), reducing.build_described()
 
     def get_items(self) -> Iterator[Any]:
         """Not used: each of the two phases has its own items."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from prefect_builders import limits
@@ -15,7 +15,8 @@ from prefect_builders.copies import as_it_is_now
 from prefect_builders.incremental.group_key import group_key
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.manifest.identity import Identity
-from prefect_builders.mapreduce.pairs import ByEmittedKey, Emitted, PairsTarget, as_emitted, pair_id
+from prefect_builders.mapreduce.pairs import ByEmittedKey, Emitted, PairsTarget, as_emitted
+from prefect_builders.mapreduce.shapes import PairsShape, ReducedShape
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.codec_options import recoded, with_standard_uuids
 from prefect_builders.stores.documents.conversion import CODEC, Codec
@@ -98,11 +99,13 @@ class MapPhase(Phase, FlatMapBuilder):
             return [recoded(pair, as_read, in_pairs) for pair in by_key.values()]
         return list(by_key.values())
 
-    def build_documents(self, result: Any, envelope: Document, started: float) -> list[Document]:
-        """Nobody else reads the pairs, so they go without a state and timings."""
-        source = envelope["_id"]
-        envelope = envelope | {"source": source}  # as content, since it orders a key's values
-        return [{**envelope, **pair, "_id": pair_id([source, pair["key"]])} for pair in result]
+    def build_shape(self) -> PairsShape:
+        return PairsShape(
+            source=as_store(self.source),
+            target=as_store(self.target),
+            store_process_time=self.store_process_time,
+            expires=self.expires,
+        )
 
 
 def _mapped(mapper: Mapper, inputs: Iterable[Any], /, **answers: Any) -> Iterator[tuple[Any, Any]]:
@@ -135,18 +138,18 @@ class ReducePhase(Phase):
         if whole.expires is not None:
             self.expires = whole.expires
 
-    def build_expiry(self, item: Emitted, result: Any) -> datetime | None:
-        return super().build_expiry(item.key, result)
-
     def build_stores(self) -> list[Any]:
         return [*super().build_stores(), self.whole.sources[0]]
 
     def build_lineage(self) -> Lineage:
         return ByEmittedKey(self.sources[0], self._identity.part_of)
 
-    def build_envelope(self, item: Emitted) -> Document:
-        dated = {self.target.last_updated_field: item.newest} if item.newest else {}
-        return {self.target.key: item.stored_key, **dated}
+    def build_shape(self) -> ReducedShape:
+        return ReducedShape(
+            target=as_store(self.target),
+            store_process_time=self.store_process_time,
+            expires=self.expires,
+        )
 
     def unary_function(self, item: Emitted) -> Any:
         as_read, in_pairs = self._codecs(self.sources[0])

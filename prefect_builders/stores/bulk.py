@@ -244,7 +244,7 @@ class BulkAccess(Source, BaseSink, StateStore):
             raise InvalidDocument(f"its key {self.key!r} is a list or a regular expression")
         if self.validator is not None:
             self._validate(data)
-        return Encoded(key, data)
+        return tuple.__new__(Encoded, (key, data))  # This is twice as quick as `Encoded(...)`.
 
     def _encode(self, doc: Any, fields: Sequence[str], validate: bool) -> tuple[bytes, list[Any]]:
         """Return a document's BSON, and its values for `fields` as they will be stored."""

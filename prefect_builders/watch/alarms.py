@@ -32,7 +32,7 @@ class Alarms:
         horizon = present.now() - records.now + HORIZON
         moving = [source for source in records.lineage.sources if callable(source.given_query)]
         moments = [next_crossing(source, records.now, horizon) for source in moving]
-        if records.builder.expires is not None:
+        if records.definition.expires is not None:
             moments.append(next_expiry(records.target, records.now, horizon))
         _, files = records.file_log.latest()
         files = [each for each in files if each.digest != NOT_READ_AGAIN]

@@ -12,13 +12,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from prefect_builders.engine.door import define, is_incremental
 from prefect_builders.engine.local import run_chunks
-from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run, Setting, logger_of
 from prefect_builders.engine.start import in_stages, start
 from prefect_builders.errors import BuildersError, HeldBack
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.manifest.check_results import check_records_on
 from prefect_builders.incremental.reads.frozen_query import refuse_frozen_query
 from prefect_builders.stores import as_store
@@ -104,7 +105,7 @@ class BuilderLoop:
         options = replace(self._options, retry_failed=True if resumes else None)
         try:
             self._await_checks()
-            report, self.error = in_stages(self.builder, options, self._run_stage), None
+            report, self.error = in_stages(define(self.builder), options, self._run_stage), None
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the next round may do better
             self.error = explain(error)
             report = Report(builder=self.name, ok=False, errors=(str(self.error),))
@@ -132,7 +133,7 @@ class BuilderLoop:
                         f"checked what was written to {store.name}."
                     )
 
-    def _run_stage(self, stage: Any, options: Options) -> Report:
+    def _run_stage(self, stage: Definition, options: Options) -> Report:
         if self._incremental:
             carryover = self._carryovers[stage.name]
             run: Run = Round(stage, options, Setting(), carryover, self._logger)
@@ -160,7 +161,7 @@ class BuilderLoop:
         run = self._run
         round = RoundSoFar.of(run) if run else None
         # The first stage of a map-reduce builds nothing that its report counts as built.
-        own = run and run.builder.targets == self.builder.targets
+        own = run and run.definition.builder.targets == self.builder.targets
         built = round.counts.built if round and own else 0
         return self._progress.snapshot(round, built, self.polls)
 

@@ -17,6 +17,7 @@ from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import BuildersError, Superseded
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.manifest.record import KEY, SUFFIX, Manifest, read_manifests
 from prefect_builders.incremental.planner.input_sizes import InputSize
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE
@@ -130,13 +131,13 @@ class Round(TemplateRun):
 
     def __init__(
         self,
-        builder: Any,
+        definition: Definition,
         options: Options,
         setting: Setting,
         carryover: Carryover,
         logger: logging.Logger,
     ) -> None:
-        super().__init__(builder, options, setting)
+        super().__init__(definition, options, setting)
         self._carryover, self.logger = carryover, logger
 
     def _new_pool(self) -> Pool:
@@ -191,8 +192,8 @@ class Round(TemplateRun):
     def _removes_too_much(self, gone: int = 0) -> str:
         """A source that is being emptied loses only a little in each round, so they add up."""
         refusal, findings = super()._removes_too_much(gone), self.plan.findings
-        peaks, share = self._carryover.peaks, self.builder.max_delete
-        most = peaks[0][1] if peaks and not self.builder.archive else 0
+        peaks, share = self._carryover.peaks, self.definition.max_delete
+        most = peaks[0][1] if peaks and not self.definition.archive else 0
         lost = most - findings.items + gone
         if (
             not refusal

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from prefect_builders.engine.door import is_incremental
 from prefect_builders.engine.inspection.status import status_from_report
 from prefect_builders.engine.inspection.verdict import Status
-from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.report import Report
 from prefect_builders.stores.documents.timestamps import to_datetime, utc_now
 from prefect_builders.watch.progress import Snapshot

@@ -11,7 +11,7 @@ SIZE = 256
 _HEADER = struct.Struct("=dqB")
 """When the item began, or 0 for no item; its position; and the length of the label that follows."""
 _MAX_LABEL_BYTES = 199
-_NO_ITEM = bytes(struct.calcsize("=d"))
+_STARTED = struct.Struct("=d")
 
 
 class StartedItem(NamedTuple):
@@ -44,7 +44,7 @@ class CurrentItem:
         return len(encoded)
 
     def end(self) -> None:
-        self._memory[: len(_NO_ITEM)] = _NO_ITEM
+        _STARTED.pack_into(self._memory, 0, 0.0)
 
     def read(self) -> StartedItem | None:
         started, position, length = _HEADER.unpack_from(self._memory)

@@ -7,6 +7,7 @@ from bson import ObjectId
 from prefect_builders import Lookup, MapBuilder
 from prefect_builders.builders import Options
 from prefect_builders.cli.explain import values_of
+from prefect_builders.engine.door import define
 from prefect_builders.engine.inspection.audit import preview, verify
 from prefect_builders.engine.inspection.explain import explain, readings_of
 from prefect_builders.engine.inspection.status import status_of
@@ -202,7 +203,7 @@ def test_explain_shows_a_look_ups_answer_and_the_dates(stores):
 def test_the_manifest_keeps_no_text_of_a_parameter(stores):
     source, target, _ = stores
     Map(source, target, factor="a-private-word").run()
-    with Records(Map(source, target)) as records:
+    with Records(define(Map(source, target))) as records:
         assert records.before.last_run
         assert "a-private-word" not in repr(records.before)
 

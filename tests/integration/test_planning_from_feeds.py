@@ -13,8 +13,8 @@ from prefect_builders import (
     ProjectionBuilder,
     limits,
 )
+from prefect_builders.engine.template.processor.encoder import Encoder
 from prefect_builders.engine.template.run import TemplateRun
-from prefect_builders.engine.template.writer import ResultWriter
 from prefect_builders.incremental.changes import own_writes
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import JSONStore, MemoryStore
@@ -247,7 +247,7 @@ def test_an_edit_is_repaired_under_the_builders_own_update_targets(make, kind, w
 
 
 def test_a_run_that_writes_an_old_result_late_and_dies_is_mended(copy, monkeypatch):
-    encode = ResultWriter.with_row
+    encode = Encoder.built
 
     def overtaken(*arguments):
         monkeypatch.undo()
@@ -257,7 +257,7 @@ def test_a_run_that_writes_an_old_result_late_and_dies_is_mended(copy, monkeypat
         return encode(*arguments)
 
     copy.edit(2, a=100)
-    monkeypatch.setattr(ResultWriter, "with_row", overtaken)
+    monkeypatch.setattr(Encoder, "built", overtaken)
     with pytest.raises(ZeroDivisionError):
         copy.builder.run()
     monkeypatch.undo()

@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 from prefect_builders import ConfigurationError
+from prefect_builders.engine.door import define
 from prefect_builders.engine.local import run_locally
 from prefect_builders.engine.modes import decide
 from prefect_builders.engine.module_state import parts
@@ -176,7 +177,7 @@ def load_builder(context):
 
 
 def test_a_worker_on_another_machine_needs_the_same_environment(project, monkeypatch):
-    pickled = decide(project(), Options()).pickled
+    pickled = decide(define(project()), Options()).pickled
     monkeypatch.setenv("SHOP_TIP", "1")
     here = ProcessPool(pickled, Budget(1))
     there = pickle.loads(pickle.dumps(here))  # as Dask sends it
@@ -242,7 +243,7 @@ def test_a_client_that_the_program_has_used_is_each_workers_own(project):
 
 def test_a_client_whose_definition_has_changed_stops_the_run(project, tmp_path):
     builder = project(package_with(ENGINE, "ENGINE.name"))
-    pool = ProcessPool(decide(builder, Options()).pickled, Budget(1))
+    pool = ProcessPool(decide(define(builder), Options()).pickled, Budget(1))
     write(tmp_path, package_with(ENGINE.replace("5", "500"), "ENGINE.name"))
     with pool.lease() as worker, pytest.raises(ConfigurationError, match=r"shop\.job\.ENGINE"):
         worker.call(load_builder, supervision=Supervision())

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from prefect_builders import ConfigurationError, MapBuilder
-from prefect_builders.engine.modes import decide, is_incremental, plan_of
+from prefect_builders.engine.door import define, is_incremental
+from prefect_builders.engine.inspection.plans import plan_of
+from prefect_builders.engine.modes import decide
 from prefect_builders.engine.options import Options
 from prefect_builders.stores import MemoryStore
 from prefect_builders.workers import cores
@@ -81,7 +83,7 @@ class Unpicklable(Multiply):
 def test_the_plan_has_the_mode_and_the_reason(pair, kind, declared, mode, reason):
     builder = kind(*pair)
     builder.build_mode = declared
-    plan = plan_of(builder)
+    plan = plan_of(builder, Options())
     assert (plan.mode, reason in plan.mode_reason) == (mode, True)
     template = isinstance(builder, MapBuilder)
     assert (plan.kind, plan.to_build) == (("template", 6) if template else ("hand-written", None))
@@ -90,7 +92,7 @@ def test_the_plan_has_the_mode_and_the_reason(pair, kind, declared, mode, reason
 def test_a_declared_mode_yields_to_a_store_that_cannot_be_shared(pair):
     builder = ChunkedDouble(pair[0], MemoryStore(key="k"))
     builder.build_mode = "chunks"
-    assert decide(builder, Options()).mode == "batches"
+    assert decide(define(builder), Options()).mode == "batches"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 from prefect_builders import ConfigurationError
 from prefect_builders.engine import stored
 from prefect_builders.engine.dispatch import run_chunk
+from prefect_builders.engine.door import define
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import start
@@ -27,7 +28,7 @@ def round_trip(value):
 
 
 def first_chunk(builder, **options):
-    with start(builder, Options(chunks=1, workers=1, **options), Setting()) as run:
+    with start(define(builder), Options(chunks=1, workers=1, **options), Setting()) as run:
         run.connect()
         run.prechunk()
         return run.next_chunk()

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from prefect_builders.builders.templates.template import Template
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.shapes.group import GroupShape
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.lineages.groups import ManyToOne, key_function, members_field
+from prefect_builders.incremental.definition import Definition
+from prefect_builders.incremental.lineages.groups import ManyToOne
 from prefect_builders.incremental.lineages.lineage import Lineage
-from prefect_builders.incremental.lineages.source import SourceView, date_of
+from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.incremental.lineages.with_lookups import with_lookups
 from prefect_builders.incremental.moving_query import Query
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.paths import get_path
-from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.documents.values import Document
 
 
 class GroupBuilder(Template):
@@ -72,6 +76,10 @@ class GroupBuilder(Template):
         settings = (query, projection, delete_orphans, timeout, store_process_time, retry_failed)
         super().__init__([source], target, *settings, **kwargs)
 
+    def build_definition(self, common: Definition) -> TemplateDefinition:
+        definition = super().build_definition(common)
+        return replace(definition, grouping_properties=tuple(self.grouping_properties))
+
     def build_settings(self) -> Document:
         return super().build_settings() | {"grouping properties": self.grouping_properties}
 
@@ -81,22 +89,18 @@ class GroupBuilder(Template):
         groups = ManyToOne(source, self.grouping_properties, self.target.key)
         return with_lookups(groups, self.build_lookups())
 
-    def build_envelope(self, item: list[Document]) -> Document:
-        source, target, properties = self.source, self.target, self.grouping_properties
-        keys = [get_path(member, source.key) for member in item]
-        if unlisted := getattr(item, "unlisted", None):
-            keys = [key for key in keys if order_key(key) not in unlisted]
-        # The target's `_id` is its own, so a grouping value under `_id` shows only in the key.
-        envelope = {p: get_path(item[0], p) for p in properties if p.partition(".")[0] != "_id"}
-        envelope[target.key] = key_function(tuple(properties), target.key)(item[0])
-        envelope[members_field(source)] = keys
-        if dates := [date for member in item if (date := date_of(source, member))]:
-            envelope[target.last_updated_field] = max(dates)
-        return envelope
+    def build_shape(self) -> GroupShape:
+        return GroupShape(
+            source=as_store(self.source),
+            properties=tuple(self.grouping_properties),
+            target=as_store(self.target),
+            store_process_time=self.store_process_time,
+            expires=self.expires,
+        )
 
     def get_ids_to_process(self) -> list[Any]:
         """The source keys of the stale groups' members, as in maggma."""
-        with planned(self, Options()) as plan:
+        with planned(self.build_described(), Options()) as plan:
             return [key for _, _, members in plan.findings.work for key in members]
 
     def get_groups_from_keys(self, keys: Iterable[Any]) -> set[tuple[Any, ...]]:

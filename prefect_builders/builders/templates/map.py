@@ -6,25 +6,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from prefect_builders.builders.templates.template import Template, as_fields
-from prefect_builders.calls.event_loop import wait_for
+from prefect_builders.builders.templates.template import Template
 from prefect_builders.calls.function import BATCH_SIZE, Function, is_async
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.shapes.map import MapShape
 from prefect_builders.engine.template.call_plan import prune
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental import marks
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
-from prefect_builders.incremental.lineages.source import SourceView, date_of
+from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.incremental.lineages.with_lookups import with_lookups
 from prefect_builders.incremental.moving_query import Query
 from prefect_builders.stores import Store, as_store
-from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document
-
-_AROUND_THE_FUNCTION = ("get_items", "process_item", "build_documents", "update_targets")
 
 
 class MapBuilder(Template):
@@ -101,8 +97,9 @@ class MapBuilder(Template):
 
     def prune_cache(self) -> int:
         """Remove the results of other versions and of inputs that are gone. Says how many."""
-        with planned(self, Options()) as plan:
-            return prune(self, plan)
+        definition = self.build_described()
+        with planned(definition, Options()) as plan:
+            return prune(definition, plan)
 
     def build_function(self) -> Function:
         function = replace(super().build_function(), cache_on=self.cache_on)
@@ -114,23 +111,6 @@ class MapBuilder(Template):
             function, call=batch, is_async=is_async(batch), batch_size=size, key_fields=keys
         )
 
-    def build_plain_function(self) -> Callable[..., Any] | None:
-        source, target = self.source, as_store(self.target)
-        fields = [source.key, target.key, target.last_updated_field]
-        simple = "." not in "".join(fields) and marks.BOOKKEEPING.isdisjoint(fields)
-        own = all(
-            getattr(getattr(self, name), "__func__", None) is getattr(MapBuilder, name)
-            for name in _AROUND_THE_FUNCTION
-        )
-        usual = self.store_process_time and simple and target.validator is None
-        usual = usual and self.expires is None
-        return self.unary_function if own and usual and self.build_function().is_plain else None
-
-    def build_result(self, item: Any, answers: Document) -> Any:
-        if self.batch_function or self.cache_on:
-            return self.build_function().result_for(item, answers)
-        return wait_for(self.unary_function(item, **answers))
-
     def build_settings(self) -> Document:
         cached = {"cache_on": sorted(self.cache_on)} if self.cache_on else {}
         return super().build_settings() | cached
@@ -139,19 +119,13 @@ class MapBuilder(Template):
         source = SourceView(self.source, self.query, self.projection, self.compare_content)
         return with_lookups(OneToOne(source), self.build_lookups())
 
-    def build_envelope(self, item: Document) -> Document:
-        envelope = {self.target.key: get_path(item, self.source.key)}
-        if date := date_of(self.source, item):
-            envelope[self.target.last_updated_field] = date
-        return envelope
-
-    def build_documents(self, result: Any, envelope: Document, started: float) -> Any:
-        source, target = self.source, self.target
-        if source.key != target.key or source.last_updated_field != target.last_updated_field:
-            result = as_fields(result)  # the two are renamed, not repeated
-            result.pop(source.key, None)
-            result.pop(source.last_updated_field, None)
-        return super().build_documents(result, envelope, started)
+    def build_shape(self) -> MapShape:
+        return MapShape(
+            source=as_store(self.source),
+            target=as_store(self.target),
+            store_process_time=self.store_process_time,
+            expires=self.expires,
+        )
 
 
 class FunctionBuilder(MapBuilder):

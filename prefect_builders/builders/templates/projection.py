@@ -6,12 +6,14 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prefect_builders.builders.templates.template import Template, enclose
+from prefect_builders.builders.templates.template import Template
+from prefect_builders.engine.shapes.projection import ProjectionShape
+from prefect_builders.engine.shapes.shape import enclose
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.lineages.join import Join
 from prefect_builders.incremental.lineages.lineage import Lineage
-from prefect_builders.incremental.lineages.source import SourceView, date_of
-from prefect_builders.stores import Store
+from prefect_builders.incremental.lineages.source import SourceView
+from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document
 
@@ -73,12 +75,13 @@ class ProjectionBuilder(Template):
 
         return Join(list(map(view, self.sources, self.mappings)))
 
-    def build_envelope(self, item: list[Document | None]) -> Document:
-        found = [(store, doc) for store, doc in zip(self.sources, item, strict=True) if doc]
-        envelope = {self.target.key: get_path(found[0][1], found[0][0].key)}
-        if dates := [date for store, document in found if (date := date_of(store, document))]:
-            envelope[self.target.last_updated_field] = max(dates)
-        return envelope
+    def build_shape(self) -> ProjectionShape:
+        return ProjectionShape(
+            sources=tuple(map(as_store, self.sources)),
+            target=as_store(self.target),
+            store_process_time=self.store_process_time,
+            expires=self.expires,
+        )
 
     def unary_function(self, item: list[Document | None]) -> Document:
         joined: Document = {}

@@ -4,38 +4,32 @@ from __future__ import annotations
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 from prefect_builders.builders.incremental import IncrementalBuilder
-from prefect_builders.calls.event_loop import wait_for
 from prefect_builders.calls.function import Function, is_async
-from prefect_builders.engine.modes import with_mode
+from prefect_builders.engine.definition import TemplateDefinition, require_template
+from prefect_builders.engine.door import describe
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.queries import why_no_match
+from prefect_builders.engine.protocol import items_of
+from prefect_builders.engine.shapes.shape import Shape
 from prefect_builders.engine.template.by_hand import ItemsInHand
-from prefect_builders.engine.template.call_plan import planned_calls
 from prefect_builders.engine.template.planning import planned
-from prefect_builders.errors import ConfigurationError, RetryLater
-from prefect_builders.incremental import marks
-from prefect_builders.incremental.expiry import check_expires, moment_of_expiry
-from prefect_builders.incremental.failures import Failure
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.definition import Definition
+from prefect_builders.incremental.expiry import check_expires
 from prefect_builders.incremental.lineages.lineage import Lineage
-from prefect_builders.incremental.lookups.answers import answers_of, current_stamp
+from prefect_builders.incremental.lookups.answers import current_answers
 from prefect_builders.incremental.manifest.identity import Identity, scope_of
 from prefect_builders.incremental.moving_query import Query
-from prefect_builders.incremental.plan import Plan
-from prefect_builders.incremental.planner.work import as_plan
-from prefect_builders.incremental.reads.tracking import TemplateFingerprint, template_fingerprint
-from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.codec_options import choices_in
 from prefect_builders.stores.documents.values import Document
-from prefect_builders.workers.faults import headline, user_traceback
 
 
 class Template(IncrementalBuilder):
@@ -112,8 +106,35 @@ class Template(IncrementalBuilder):
         """How the target derives from the sources."""
 
     @abstractmethod
-    def build_envelope(self, item: Any) -> Document:
-        """The fields that the target document has whatever the function does, by dotted path."""
+    def build_shape(self) -> Shape:
+        """Return the object that turns the function's results into this template's documents."""
+
+    def build_definition(self, common: Definition) -> TemplateDefinition:
+        """Add a template's facts to those that every builder has."""
+        return TemplateDefinition(
+            **vars(replace(common, find_inputs=self.build_inputs)),
+            function=self.build_function(),
+            shape=self.build_shape(),
+            through_get_items=self.build_through_get_items,
+            projection=tuple(self.projection or ()),
+            version=self.version,
+            retry_failed=self.retry_failed,
+            delete_orphans=self.delete_orphans,
+            archive=self.archive,
+            max_delete=self.max_delete,
+            expires=self.expires,
+            compare_content=self.compare_content,
+            new_lineage=self.build_lineage,
+            new_target=self.build_target,
+            result_settings=self.build_settings,
+            identify=self.build_identity,
+            find_listed=self.build_listed,
+            awaits_upstream=self.build_awaits_upstream,
+        )
+
+    def build_described(self) -> TemplateDefinition:
+        """Return the builder's definition as of now."""
+        return require_template(describe(self))
 
     def build_target(self) -> Target:
         return Target(self.target)
@@ -125,10 +146,6 @@ class Template(IncrementalBuilder):
             concurrency=self.concurrency,
             rate_limit=self.rate_limit,
         )
-
-    def build_plain_function(self) -> Callable[..., Any] | None:
-        """The function, if the engine may call it and store its result as a map's, by itself."""
-        return None
 
     def build_identity(self) -> Identity:
         identity = self.build_identity_over(scope_of(self.build_lineage()))
@@ -155,12 +172,8 @@ class Template(IncrementalBuilder):
         """The stores whose codec options decide the results."""
         return [*self.sources, self.target]
 
-    def build_expiry(self, item: Any, result: Any) -> datetime | None:
-        """When to build the item again, given the document or documents just made from it."""
-        return moment_of_expiry(self.expires, item, result)
-
     def build_fingerprint(self) -> TemplateFingerprint:
-        return template_fingerprint(self, self.build_settings())
+        return self.build_described().take_fingerprint()
 
     def ensure_indexes(self) -> None:
         """Make the target's indexes, but none on your own collections. An override may add more."""
@@ -168,26 +181,9 @@ class Template(IncrementalBuilder):
             target.prepare()
         self.build_lineage().prepare()
 
-    def plan(self, **options: Any) -> Plan:
-        """What `run` would do with these options, and why. Nothing is written."""
-        unbuilt = self.build_awaits_upstream()
-        with planned(self, Options(**options), sources_may_be_missing=unbuilt) as plan:
-            found, query = as_plan(plan.records, plan.findings, plan.reading), plan.options.query
-            found = with_mode(found, self, plan.options)
-            if not self.build_function().is_plain:
-                with planned_calls(self, plan) as calls:
-                    found = replace(found, calls=calls.calls, saved=calls.saved)
-            note = why_no_match(query, self) if query and not (unbuilt or found.to_build) else ""
-            return replace(found, notes=(*found.notes, note)) if note else found
-
-    def failures(self) -> Iterator[Failure]:
-        """The items whose last attempt failed, in key order."""
-        with Records(self) as records:
-            yield from records.failures()
-
     def prechunk(self, number_splits: int) -> Iterator[dict[str, Any]]:
         """Split the stale items. Flows use the same plan directly, without listing every key."""
-        with planned(self, Options()) as plan:
+        with planned(self.build_described(), Options()) as plan:
             for work in plan.findings.work.split(number_splits):
                 yield {"build_keys": [(key, hint) for key, _, hint in work]}
 
@@ -198,90 +194,36 @@ class Template(IncrementalBuilder):
         elif self.build_items is not None:
             yield from self.build_items
         else:
-            yield from self.build_in_hand.stale_items(self)
+            yield from self.build_in_hand.stale_items(self.build_described())
+
+    def build_through_get_items(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Yield what an overridden `get_items` makes of items that the engine has read."""
+        self.build_items = items
+        try:
+            yield from items_of(self)
+        finally:
+            self.build_items = None
 
     def process_item(self, item: Any) -> Any:
-        """The item's target document, or its failure record."""
-        envelope, started = self.build_envelope(item), time.perf_counter()
+        """Return the item's target document, or its failure record."""
+        shape = self.build_shape()
+        envelope = shape.envelope(item)
+        started = time.perf_counter()
         try:
-            result = self.build_result(item, self.build_answers(item))
-            return self.build_documents(result, envelope, started)
+            result = self.build_function().result_for(item, self.build_answers(item))
+            return shape.documents(result, envelope, time.perf_counter() - started)
         except (Exception, SystemExit) as error:  # noqa: BLE001
-            return self.build_raised(envelope, error, started)
-
-    def build_raised(self, envelope: Document, error: BaseException, started: float) -> Document:
-        """The failure record for what the function raised."""
-        record = self.build_failure(envelope, headline(error), user_traceback(error))
-        if isinstance(error, RetryLater):
-            record[marks.FIELD]["retry_later"] = error.seconds
-        return self._timed(record, started)
-
-    def build_result(self, item: Any, answers: Document) -> Any:
-        """What the function gives for one item, with no limit and no cache."""
-        return wait_for(self.unary_function(item, **answers))
-
-    def build_fields(self, result: Any) -> Any:
-        """The function's result as plain values, which `build_documents` takes in its place."""
-        return as_fields(result)
+            return shape.record_of_error(envelope, error, time.perf_counter() - started)
 
     def build_answers(self, item: Any) -> Document:
-        """The answers of the look-ups for the item that is being processed, by their names."""
+        """Return the look-ups' answers for the item that is being processed, by their names."""
         if self.lookups is None:
             return {}
-        if (stamp := current_stamp.get()) is None:  # the user calls it, as in a test
+        answers = current_answers()
+        if answers is None:  # The user is calling `process_item`, as in a test.
             return self.build_lineage().look_up(item)
-        return answers_of(stamp)
-
-    def build_documents(self, result: Any, envelope: Document, started: float) -> Any:
-        """Put the function's result into its envelope."""
-        fields = as_fields(result)
-        fields.setdefault("state", "successful")
-        return self._timed(enclose(fields, envelope), started)
-
-    def build_failure(self, envelope: Document, error: str, traceback: str = "") -> Document:
-        fields = {"state": "failed", "error": error, "_bt": datetime.now(UTC)}
-        return enclose({**fields, marks.FIELD: {"error": error, "traceback": traceback}}, envelope)
-
-    def _timed(self, document: Document, started: float) -> Document:
-        document["_bt"] = datetime.now(UTC)
-        if self.store_process_time:
-            document["_process_time"] = time.perf_counter() - started
-        return document
+        return answers
 
     def update_targets(self, items: list[Any]) -> None:
         """Write the results. A failure record never replaces a good document."""
         self.target.update(self.build_in_hand.to_write(items, Target(self.target)))
-
-
-def as_fields(result: Any) -> Document:
-    """A copy of the function's result, without the fields that belong to one stored document."""
-    if type(result) is not dict and not isinstance(result, Mapping):
-        exports = (getattr(result, name, None) for name in ("model_dump", "as_dict", "_asdict"))
-        export = next(filter(None, exports), None)
-        if not (export or hasattr(result, "__dataclass_fields__")):
-            what = "None" if result is None else f"a {type(result).__name__}"
-            raise TypeError(f"the function must return a dict of fields, and it returned {what}")
-        result = (
-            export() if export else {n: getattr(result, n) for n in result.__dataclass_fields__}
-        )
-    fields = dict(result)
-    fields.pop("_id", None)
-    fields.pop(marks.FIELD, None)
-    fields.pop("_bt", None)
-    fields.pop("_process_time", None)
-    return fields
-
-
-def enclose(fields: Document, envelope: Document) -> Document:
-    """The fields with the envelope's values set over them. Neither is altered."""
-    if "." not in "".join(envelope):
-        return {**envelope, **fields, **envelope}
-    document = dict(fields)
-    for path, value in envelope.items():
-        *parents, name = path.split(".")
-        inner = document
-        for parent in parents:
-            inner[parent] = dict(inner[parent]) if isinstance(inner.get(parent), dict) else {}
-            inner = inner[parent]
-        inner[name] = value
-    return document

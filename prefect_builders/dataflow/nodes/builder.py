@@ -9,9 +9,9 @@ from prefect_builders.builders import Options, Report
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.dataflow.node import ComputationalNode
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
+from prefect_builders.engine.door import define
 from prefect_builders.engine.report import BuildFailed
 from prefect_builders.engine.start import run_serially
-from prefect_builders.engine.validation import check
 from prefect_builders.incremental.fingerprint.declarations import tracked_entries
 
 
@@ -44,7 +44,7 @@ class BuilderNode(ComputationalNode):
 
     def __init__(self, node_id: str, builder: Any) -> None:
         super().__init__(node_id)
-        check(builder)
+        define(builder)
         self.builder = builder
 
     def execute(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.handwritten import attribute_use, method_calls
 from prefect_builders.engine.handwritten.batch_processor import BatchProcessor
 from prefect_builders.engine.handwritten.batches import batches
@@ -22,11 +23,12 @@ from prefect_builders.engine.handwritten.run_notes import (
     simple_parameters,
 )
 from prefect_builders.engine.modes import Mode, without_chunks
-from prefect_builders.engine.protocol import is_template, items_of, stores_of
+from prefect_builders.engine.protocol import items_of, stores_of
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import ledger
+from prefect_builders.incremental.definition import UserBuilder
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.stores import MemoryStore, Store, as_store
 from prefect_builders.stores.documents.timestamps import utc_now
@@ -39,15 +41,20 @@ CHUNKS_PER_WORKER = 4
 class HandWrittenRun(Run):
     """Workers take `prechunk`'s chunks if they can. Otherwise this process reads and writes."""
 
+    @property
+    def builder(self) -> UserBuilder:
+        return self.definition.builder
+
     def _plan(self) -> None:
         builder = self.builder
+        template = self.definition if isinstance(self.definition, TemplateDefinition) else None
         self._adapter = adapt(builder)
-        if is_template(builder) and builder.delete_orphans:
+        if template and template.delete_orphans:
             raise ConfigurationError(
                 f"{self.name} picks its own items in get_items, so its orphans cannot be known. "
                 "Give it a query instead, or turn delete_orphans off."
             )
-        if is_template(builder) and not builder.build_function().is_plain:
+        if template and not template.function.is_plain:
             raise ConfigurationError(
                 f"{self.name} finds its own items, so its calls cannot be batched, async, limited "
                 "or cached. Use query=, or have get_items go through super().get_items()."
@@ -60,8 +67,8 @@ class HandWrittenRun(Run):
         self._cleanup.enter_context(adjusted(builder, self.options, self.setting.retrying))
         self._open_pool()
         builder.connect()
-        if is_template(builder):
-            builder.ensure_indexes()
+        if template:
+            template.builder.ensure_indexes()
         self._open_ledger()
         self._note = read_note(self.ledger) or note
         save_note(self.ledger, self._note)
@@ -124,7 +131,7 @@ class HandWrittenRun(Run):
         try:
             chunks = split(self.builder, count)
         except Unsplittable as reason:
-            self._adopt(without_chunks(self.builder, str(reason), unexpected=True))
+            self._adopt(without_chunks(self.definition, str(reason), unexpected=True))
             return None
         self.ledger.save_plan(chunks)
         return chunks
@@ -195,7 +202,7 @@ class HandWrittenRun(Run):
 
     def _settle(self) -> None:
         if self._adapter.records_failures:
-            recorded = as_store(self.builder.target).count(
+            recorded = self.definition.targets[0].count(
                 {"state": "failed", "error": {"$exists": True}}
             )
             self.counts += Counts(failed_earlier=max(0, recorded - self.counts.failed))

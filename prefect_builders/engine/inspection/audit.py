@@ -11,13 +11,14 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
-from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.definition import TemplateDefinition
+from prefect_builders.engine.door import define
 from prefect_builders.engine.inspection.differences import Difference, differences
 from prefect_builders.engine.inspection.rehearsal import rehearse
 from prefect_builders.engine.inspection.scratch import replacing, with_scratch_target
 from prefect_builders.engine.local import Display
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import stages_of
+from prefect_builders.engine.stages import templates_of
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.incremental import failures, marks
 from prefect_builders.incremental.failures import FailureLog
@@ -27,6 +28,7 @@ from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 from prefect_builders.pages import grouper
+from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 PAGE = 200  # items whose whole documents are held at once
@@ -51,19 +53,23 @@ class Audit:
 
 
 def verify(
-    builder: Any, sample: int | None = None, limit: int | None = None, show: Display | None = None
+    builder: object,
+    sample: int | None = None,
+    limit: int | None = None,
+    show: Display | None = None,
 ) -> Audit:
     """Compare all of its items, or a random sample. No date, feed or stored pair is trusted."""
-    auditor = _Auditor(builder.name, limit, show)
-    *earlier, last = (stage for stage, _ in stages_of(builder, Options()))
+    definition = define(builder)
+    auditor = _Auditor(definition.name, limit, show)
+    *earlier, last = (stage for stage, _ in templates_of(definition, Options()))
     with ExitStack() as stack:
         records = stack.enter_context(Records(last))
         for stage in earlier:
-            stage.build_lineage().check()
+            stage.new_lineage().check()
             first = stack.enter_context(Records(stage))
             fresh = auditor.all_outputs(stage, first, _everything(stage, first), stage.archive)
             last = replacing(last, stage.target, stack.enter_context(fresh))
-        last.build_lineage().check()
+        last.new_lineage().check()
         wanted: Iterable[Wanted] = _everything(last, records)
         if sample:
             chosen = heapq.nsmallest(sample, wanted, key=lambda _: random.random())
@@ -72,10 +78,11 @@ def verify(
     return auditor.audit
 
 
-def preview(builder: Any, options: Options, count: int, show: Display | None = None) -> Audit:
+def preview(builder: object, options: Options, count: int, show: Display | None = None) -> Audit:
     """Compare the first `count` of the items that a run would build or remove."""
-    auditor = _Auditor(builder.name, None, show)
-    *earlier, (last, last_options) = stages_of(builder, options)
+    definition = define(builder)
+    auditor = _Auditor(definition.name, None, show)
+    *earlier, (last, last_options) = templates_of(definition, options)
     with ExitStack() as stack:
         for stage, its_options in earlier:
             records, wanted = stack.enter_context(_as_planned(stage, its_options))
@@ -87,22 +94,24 @@ def preview(builder: Any, options: Options, count: int, show: Display | None = N
     return auditor.audit
 
 
-def _everything(builder: Any, records: Records) -> Iterator[Wanted]:
+def _everything(template: TemplateDefinition, records: Records) -> Iterator[Wanted]:
     """Each item of a clean build, and each that the target has though a clean build would not."""
-    for wants, has in side_by_side(builder.build_lineage().expected_keys(), records.target.built()):
+    for wants, has in side_by_side(template.new_lineage().expected_keys(), records.target.built()):
         if wants:
             yield wants[0], wants[2], True
-        elif has and has[2] not in ("", DUPLICATED) and not builder.archive:
+        elif has and has[2] not in ("", DUPLICATED) and not template.archive:
             ours = marks.parse_tag(has[2]).owner == records.target.owner
             if ours and marks.is_live({marks.FIELD: {"tag": has[2]}}):
                 yield has[0], None, False
 
 
 @contextmanager
-def _as_planned(builder: Any, options: Options) -> Iterator[tuple[Records, Iterator[Wanted]]]:
-    with planned(builder, options) as plan:
+def _as_planned(
+    template: TemplateDefinition, options: Options
+) -> Iterator[tuple[Records, Iterator[Wanted]]]:
+    with planned(template, options) as plan:
         work = ((key, hint, True) for key, _, hint in plan.findings.work)
-        removed = () if builder.archive or options.limit else plan.findings.unsettled
+        removed = () if template.archive or options.limit else plan.findings.unsettled
         yield plan.records, chain(work, ((key, None, False) for key in removed))
 
 
@@ -110,9 +119,11 @@ class _Auditor:
     def __init__(self, name: str, limit: int | None, show: Display | None) -> None:
         self.audit, self._limit, self._show = Audit(name), limit, show
 
-    def compare(self, builder: Any, records: Records, wanted: Iterable[Wanted]) -> None:
-        self.audit.skipped_update_targets = attribute_use.overrides(builder, "update_targets")
-        with with_scratch_target(builder) as twin, closing(Spool[Any]()) as keys:
+    def compare(
+        self, template: TemplateDefinition, records: Records, wanted: Iterable[Wanted]
+    ) -> None:
+        self.audit.skipped_update_targets = "update_targets" in template.overrides
+        with with_scratch_target(template) as twin, closing(Spool[Any]()) as keys:
             scratch = self._build(twin, records, wanted, keys, _NEW)
             for page in grouper(keys, PAGE):
                 stored, built = _live(records.target, page), _live(scratch, page)
@@ -123,24 +134,29 @@ class _Auditor:
 
     @contextmanager
     def all_outputs(
-        self, builder: Any, records: Records, wanted: Iterable[Wanted], on_top: bool
-    ) -> Iterator[Any]:
+        self, template: TemplateDefinition, records: Records, wanted: Iterable[Wanted], on_top: bool
+    ) -> Iterator[Store]:
         """A store with an earlier stage's results, built afresh or `on_top` of the stored ones."""
-        with with_scratch_target(builder) as twin, closing(Spool[Any]()) as keys:
+        with with_scratch_target(template) as twin, closing(Spool[Any]()) as keys:
             stored = records.target.store.query(marks.owned_by(records.target.owner))
             for page in grouper(stored if on_top else (), PAGE):
                 twin.target.update(page)
             scratch = self._build(twin, records, wanted, keys, 0 if on_top else _NEW)
             for page in grouper(keys, PAGE):
                 for failed in _failed(scratch, page):
-                    self._note([replace(failed, error=f"in {builder.name}: {failed.error}")])
+                    self._note([replace(failed, error=f"in {template.name}: {failed.error}")])
             yield twin.target
 
     def _build(
-        self, twin: Any, records: Records, wanted: Iterable[Wanted], keys: Spool[Any], status: int
+        self,
+        twin: TemplateDefinition,
+        records: Records,
+        wanted: Iterable[Wanted],
+        keys: Spool[Any],
+        status: int,
     ) -> Target:
-        scratch: Target = twin.build_target()
-        scratch.owner, weight = records.target.owner, twin.build_lineage().weight
+        scratch: Target = twin.new_target()
+        scratch.owner, weight = records.target.owner, twin.new_lineage().weight
         with closing(Spool[Work]()) as work:
             for page in grouper(wanted, PAGE):
                 scratch.delete([key for key, _, made in page if not made])

@@ -14,15 +14,15 @@ from bson import ObjectId
 from bson.errors import InvalidId
 
 from prefect_builders.engine.checks import why_held
+from prefect_builders.engine.door import define
 from prefect_builders.engine.inspection import reasons
 from prefect_builders.engine.inspection.reasons import Explanation, Facts, explanation, is_leaving
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import stages_of
+from prefect_builders.engine.stages import templates_of
 from prefect_builders.engine.template.planning import Planned, planned
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.lookups.answers import answers_of
-from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.pages import grouper
 from prefect_builders.stores import Store, as_store
@@ -57,7 +57,7 @@ def readings_of(text: str) -> list[Any]:
 
 
 def explain(
-    builders: Mapping[str, Any], keys: Sequence[Any], awaiting: Container[str] = ()
+    builders: Mapping[str, object], keys: Sequence[Any], awaiting: Container[str] = ()
 ) -> list[Explanation]:
     """Each item with one of these keys, and those that it is built from. The last builder is first.
 
@@ -66,10 +66,11 @@ def explain(
     """
     trail = _Trail()
     for name, builder in reversed(list(builders.items())):
-        for stage, options in reversed(stages_of(builder, Options())):
-            unbuilt = stage.build_awaits_upstream() or name in awaiting
+        definition = define(builder)
+        for stage, options in reversed(templates_of(definition, Options())):
+            unbuilt = stage.awaits_upstream() or name in awaiting
             with planned(stage, options, sources_may_be_missing=unbuilt) as plan:
-                trail.visit(name + stage.name.removeprefix(builder.name), plan, keys)
+                trail.visit(name + stage.name.removeprefix(definition.name), plan, keys)
     return trail.found
 
 
@@ -90,7 +91,7 @@ class _Trail:
             shown |= items.keys() if len(items) == 1 else set()
             for place in items:
                 readers[place].append(reader)
-        held = why_held(plan.records.builder)
+        held = why_held(plan.records.definition)
         others = 0
         for each, settled, inputs_by_store in _explained(plan, list(keys.values()), typed):
             place = order_key(each.key)
@@ -157,7 +158,7 @@ def _explained(
 def _inputs_of(
     plan: Planned, key: Any, hint: Any, stamp: Document
 ) -> Iterator[tuple[Store, list[Any]]]:
-    lineage, lookups = plan.records.lineage, lookups_of(plan.records.builder)
+    lineage, lookups = plan.records.lineage, plan.records.definition.lookups
     yield from ((source.store, lineage.source_keys(key, hint)) for source in lineage.sources)
     for name, answer in answers_of(stamp).items():
         store = as_store(lookups[name].store)

@@ -83,7 +83,7 @@ def explanation(records: Records, facts: Facts) -> Explanation:
         elif not reasons:
             reasons = ["its documents in the target are not as a run left them"]
     return Explanation(
-        records.builder.name,
+        records.definition.name,
         facts.key,
         state,
         reasons,
@@ -109,20 +109,20 @@ def shown(value: Any) -> Any:
 def is_leaving(records: Records, facts: Facts) -> bool:
     """Whether an orphan still counts downstream, and will not after the next run."""
     counts = any(map(marks.is_live, facts.documents))
-    return counts and (not records.builder.archive or _will_be_deleted(records, facts))
+    return counts and (not records.definition.archive or _will_be_deleted(records, facts))
 
 
 def _will_be_deleted(records: Records, facts: Facts) -> bool:
     superseded = records.lineage.superseded([facts.key], records.target.store)
-    return bool(records.builder.delete_orphans or superseded)
+    return bool(records.definition.delete_orphans or superseded)
 
 
 def _fate(records: Records, facts: Facts) -> str:
     if _will_be_deleted(records, facts):
         return "the next run deletes it"
-    if OrphanPolicy.of(records.builder) is OrphanPolicy.MOVE:
+    if records.definition.orphan_policy is OrphanPolicy.MOVE:
         return f"the next run moves it to {records.target.name}.{orphans.SUFFIX}"
-    if records.builder.archive:
+    if records.definition.archive:
         return "it goes on counting, as the builder is an archive"
     if any(map(marks.is_live, facts.documents)):
         return "the next run marks it, and builders downstream then leave it out"
@@ -181,6 +181,6 @@ def _date_in(revision: Any) -> datetime | None:
 
 
 def _changed_parts(records: Records) -> str:
-    if parts := changes_in_words(records.builder, records.fingerprint, records.before):
+    if parts := changes_in_words(records.definition.builder, records.fingerprint, records.before):
         return f"changed in the builder: {', '.join(parts)}"
     return "it was built by other code, or with other parameters"

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from prefect_builders import limits
-from prefect_builders.calls.connection import connected
 from prefect_builders.engine.chunk import ChunkSpec
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.local import Display, run_chunks
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Run, Setting
+from prefect_builders.engine.template.connection import connected
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER
 from prefect_builders.errors import CodeError
@@ -24,7 +23,9 @@ from prefect_builders.incremental.spool import Spool
 FEW = 20  # not worth starting workers for
 
 
-def rehearse(twin: Any, records: Records, work: Spool[Work], show: Display | None) -> None:
+def rehearse(
+    twin: TemplateDefinition, records: Records, work: Spool[Work], show: Display | None
+) -> None:
     """`twin` has a scratch target, and `records` are those of the builder that it copies."""
     setting = Setting(serial=len(work) <= FEW)
     with _Rehearsal(twin, setting, records, work) as run:
@@ -37,7 +38,11 @@ def rehearse(twin: Any, records: Records, work: Spool[Work], show: Display | Non
 class _Rehearsal(Run):
     """It has no plan and no end: it makes no index, runs no check and calls no `finalize`."""
 
-    def __init__(self, twin: Any, setting: Setting, records: Records, work: Spool[Work]) -> None:
+    definition: TemplateDefinition
+
+    def __init__(
+        self, twin: TemplateDefinition, setting: Setting, records: Records, work: Spool[Work]
+    ) -> None:
         super().__init__(twin, Options(retries=0), setting)
         self._fingerprint, self._work = records.fingerprint, work
         self._tag = Tag(records.target.owner, self._fingerprint.digest, "rehearsal", "0")
@@ -47,10 +52,10 @@ class _Rehearsal(Run):
 
     def _plan(self) -> None:
         self._open_pool()
-        self._cleanup.enter_context(discounting_changes(self.builder))
-        with guarded_by(Guard(self._fingerprint.permit, self.builder)):
-            self._cleanup.enter_context(connected(self.builder))
-        self.builder.build_target().prepare()
+        self._cleanup.enter_context(discounting_changes(self.definition.builder))
+        with guarded_by(Guard(self._fingerprint.permit, self.definition.builder)):
+            self._cleanup.enter_context(connected(self.definition))
+        self.definition.new_target().prepare()
         count = max(
             CHUNKS_PER_WORKER * self.budget.size, self._work.weight // limits.CHUNK_DOCUMENTS
         )
@@ -63,11 +68,10 @@ class _Rehearsal(Run):
         return TemplateSpec(
             label=str(number),
             options=self.options,
-            timeout=self.builder.timeout,
+            timeout=self.definition.timeout,
             idempotent=True,
             tag=self._tag,
             work=work,
-            plain=self.builder.build_function().is_plain,
             code=self._fingerprint.code,
             permit=self._fingerprint.permit,
         )

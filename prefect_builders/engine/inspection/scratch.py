@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from prefect_builders.engine.definition import TemplateDefinition, require_template
+from prefect_builders.engine.door import describe
 from prefect_builders.engine.encrypted_fields import refuse_if_decrypting
-from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.incremental.fingerprint.parameters import clone
-from prefect_builders.stores import SQLiteStore, Store, as_store
+from prefect_builders.stores import SQLiteStore, Store, as_store, is_store
 from prefect_builders.stores.documents.codec_options import with_standard_uuids
 from prefect_builders.stores.documents.conversion import CODEC, Codec
 from prefect_builders.stores.documents.encoding import Encoded, to_bson
@@ -35,37 +35,46 @@ class ScratchStore(SQLiteStore):
 
 
 @contextmanager
-def with_scratch_target(builder: Any) -> Iterator[Any]:
-    """Give the copy, whose store goes with the block.
+def with_scratch_target(template: TemplateDefinition) -> Iterator[TemplateDefinition]:
+    """Give a copy of the template whose target is a temporary store, which goes with the block.
 
     The copy lacks the user's methods whose job is to write, since they can reach anything. So they
     are not called even by the user's other methods.
     """
-    if attribute_use.overrides(builder, "update_targets"):  # That may be where it encrypts.
+    if "update_targets" in template.overrides:  # That may be where it encrypts.
         remedy = "Encrypt in the function, and leave out update_targets."
-        refuse_if_decrypting(builder, "the temporary file for its results", remedy)
+        refuse_if_decrypting(template, "the temporary file for its results", remedy)
     with (
         tempfile.TemporaryDirectory(prefix="prefect-builders-") as folder,
-        closing(ScratchStore(Path(folder, "scratch.db"), as_store(builder.target))) as scratch,
+        closing(ScratchStore(Path(folder, "scratch.db"), template.target)) as scratch,
     ):
-        twin = replacing(builder, builder.target, scratch)
-        twin.ensure_indexes = _do_nothing
-        if attribute_use.overrides(builder, "finalize"):
-            twin.finalize = _do_nothing
-        if attribute_use.overrides(builder, "update_targets"):
-            twin.update_targets = partial(_store_as_given, scratch)
-        yield twin
+        harmless: dict[str, object] = {"ensure_indexes": _do_nothing}
+        if "finalize" in template.overrides:
+            harmless["finalize"] = _do_nothing
+        if "update_targets" in template.overrides:
+            harmless["update_targets"] = partial(_store_as_given, scratch)
+        yield replacing(template, template.target, scratch, harmless)
 
 
-def replacing(builder: Any, old: Any, new: Store) -> Any:
-    """A copy of the builder with one store for another, in every attribute that holds it."""
-    twin = clone(builder)
-    for name, value in vars(builder).items():
-        if value is old:
-            vars(twin)[name] = new
-        elif type(value) is list and any(each is old for each in value):
-            vars(twin)[name] = [new if each is old else each for each in value]
-    return twin
+def replacing(
+    template: TemplateDefinition,
+    old: Store,
+    new: Store,
+    methods: Mapping[str, object] | None = None,
+) -> TemplateDefinition:
+    """Copy a template, with one store for another in every attribute, and with other `methods`."""
+
+    def is_old(value: object) -> bool:
+        return is_store(value) and as_store(value) is old
+
+    copy = clone(template.builder)
+    for name, value in vars(template.builder).items():
+        if is_old(value):
+            vars(copy)[name] = new
+        elif type(value) is list and any(map(is_old, value)):
+            vars(copy)[name] = [new if is_old(each) else each for each in value]
+    vars(copy).update(methods or {})
+    return require_template(describe(copy))
 
 
 def _do_nothing() -> None:

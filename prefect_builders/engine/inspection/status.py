@@ -6,29 +6,28 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
 
 from prefect_builders.engine.checks import Checks, owner_by_name, why_held
+from prefect_builders.engine.door import define
 from prefect_builders.engine.handwritten.run_notes import (
     RecordedRun,
     recorded_runs,
     simple_parameters,
 )
 from prefect_builders.engine.inspection.verdict import Status
-from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import name_of, stages_of
 from prefect_builders.engine.report import Report
+from prefect_builders.engine.stages import templates_of
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.manifest.record import Manifest
-from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.timestamps import utc_now
 
 
 def statuses_of(
-    builders: Mapping[str, Any], before: Callable[[str], set[str]]
+    builders: Mapping[str, object], before: Callable[[str], set[str]]
 ) -> dict[str, Status]:
     """Return the status of each builder of a pipeline, whose stores must be connected.
 
@@ -47,49 +46,52 @@ def statuses_of(
     return found
 
 
-def status_of(builder: Any, waiting_on: Sequence[str] = ()) -> Status:
+def status_of(builder: object, waiting_on: Sequence[str] = ()) -> Status:
     """Ask the builder's stores. `waiting_on` names the builders before it that are not fresh."""
-    status = _without_facts(builder, utc_now())
+    definition = define(builder)
+    status = _without_facts(definition, utc_now())
     try:
-        if not is_incremental(builder):
-            status = _with_recorded_runs(status, builder)
-        elif not waiting_on or all(as_store(source).exists() for source in builder.sources):
-            status = _with_plans(status, builder)
+        if not definition.is_incremental:
+            status = _with_recorded_runs(status, definition)
+        elif not waiting_on or all(source.exists() for source in definition.sources):
+            status = _with_plans(status, definition)
     except ConfigurationError as error:  # which would stop a run too
         status = replace(status, error=str(error))
-    return replace(status, waiting_on=list(waiting_on), held_back=why_held(builder))
+    return replace(status, waiting_on=list(waiting_on), held_back=why_held(definition))
 
 
-def status_now(builder: Any, waiting_on: Sequence[str] = ()) -> Status:
+def status_now(builder: object, waiting_on: Sequence[str] = ()) -> Status:
     """Do as `status_of` does, for a builder whose stores are closed. They are closed again."""
+    definition = define(builder)
     with ExitStack() as connections:
-        for store in map(as_store, [*builder.sources, *builder.targets]):
+        for store in definition.stores:
             connections.callback(store.close)
             if not waiting_on or store.exists():  # an earlier builder may be yet to make it
                 store.connect_without_creating()
-        return status_of(builder, waiting_on)
+        return status_of(definition, waiting_on)
 
 
-def settles_status(builder: Any, report: Report, options: Options) -> bool:
+def settles_status(builder: object, report: Report, options: Options) -> bool:
     """Whether a run of the builder, as the code has it, found all that a new plan would find."""
     if options.query or options.limit or report.errors or report.unfinished:
         return False
-    if not is_incremental(builder):
+    if not define(builder).is_incremental:
         return report.ok
     # Orphans that a failed check kept in place may or may not be due for removal.
     return not (report.failed_checks and report.orphans)
 
 
 def status_from_report(
-    builder: Any, report: Report, began: datetime, waiting_on: Sequence[str] = ()
+    builder: object, report: Report, began: datetime, waiting_on: Sequence[str] = ()
 ) -> Status:
     """Return what `status_of` would, for a report that `settles_status`. No store is asked.
 
     A run vouches for the sources as they were when it began.
     """
-    left = 0 if is_incremental(builder) else None
+    definition = define(builder)
+    left = 0 if definition.is_incremental else None
     return replace(
-        _without_facts(builder, began),
+        _without_facts(definition, began),
         last_built=report.last_built,
         stale=left,
         to_remove=left,
@@ -100,16 +102,16 @@ def status_from_report(
     )
 
 
-def _without_facts(builder: Any, as_of: datetime) -> Status:
-    targets = [as_store(target).name for target in builder.targets]
-    return Status(builder=name_of(builder), targets=targets, as_of=as_of)
+def _without_facts(definition: Definition, as_of: datetime) -> Status:
+    targets = [target.name for target in definition.targets]
+    return Status(builder=definition.name, targets=targets, as_of=as_of)
 
 
-def _with_plans(status: Status, builder: Any) -> Status:
+def _with_plans(status: Status, definition: Definition) -> Status:
     """Add what a template has to do, in all its stages."""
     stale = to_remove = failed = left_out = 0
     manifests = []
-    for stage, options in stages_of(builder, Options(retry_failed=False)):
+    for stage, options in templates_of(definition, Options(retry_failed=False)):
         with planned(stage, options) as plan:
             stale += len(plan.findings.work)
             to_remove += plan.findings.removals
@@ -143,15 +145,15 @@ def _with_history(status: Status, manifests: list[Manifest]) -> Status:
     )
 
 
-def _with_recorded_runs(status: Status, builder: Any) -> Status:
+def _with_recorded_runs(status: Status, definition: Definition) -> Status:
     """Only a run can tell what a hand-written builder has to do, so its last one must stand in.
 
     A run that only built a few documents, as the code would, leaves the verdict as it was.
     """
-    status = _with_checks(status, Checks(builder, owner_by_name(builder)))
-    parameters = digest(simple_parameters(builder))
+    status = _with_checks(status, Checks(definition, owner_by_name(definition)))
+    parameters = digest(simple_parameters(definition.builder))
     deciding = None
-    with closing(recorded_runs(builder)) as runs:
+    with closing(recorded_runs(definition.builder)) as runs:
         for run in runs:
             status = _with_times_of(status, run)
             is_partial = run.note and run.note.partial and run.note.parameters == parameters

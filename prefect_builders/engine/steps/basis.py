@@ -6,9 +6,9 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from prefect_builders.engine.modes import is_incremental
-from prefect_builders.engine.protocol import stores_of
+from prefect_builders.engine.definition import require_template
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint import Fingerprint, digest, fingerprint
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
 from prefect_builders.incremental.manifest import record as manifest
@@ -17,7 +17,6 @@ from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.values import Document
 
 PARTS_NAMED = 5
-_FOR_ORPHANS = ("archive", "delete_orphans")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,22 +42,23 @@ class Basis:
     recorded: str = ""
 
     @classmethod
-    def of(cls, stage: Any) -> Self:
-        if not is_incremental(stage):
-            stores = [as_store(store).identity for store in stores_of(stage)]
-            scope = digest([stores, query_of(stage)])
-            return cls(fingerprint=fingerprint(stage, {}), scope=scope, orphans={})
+    def of(cls, stage: Definition) -> Self:
+        if not stage.is_incremental:
+            stores = [store.identity for store in stage.stores]
+            scope = digest([stores, query_of(stage.builder)])
+            return cls(fingerprint=fingerprint(stage.builder, {}), scope=scope, orphans={})
+        template = require_template(stage)
         return cls(
-            fingerprint=fingerprint(stage, stage.build_settings()),
-            scope=stage.build_identity().scope_digest,
-            orphans={name: getattr(stage, name) for name in _FOR_ORPHANS},
+            fingerprint=fingerprint(template.builder, template.result_settings()),
+            scope=template.identify().scope_digest,
+            orphans={"archive": template.archive, "delete_orphans": template.delete_orphans},
         )
 
     def with_records(self, records: Records) -> Self:
         recorded = _digest_of(records.manifest) if records.lasting else ""
         return replace(self, owner=records.target.owner, recorded=recorded)
 
-    def check(self, stage: Any, name: str, run: str, is_recorded: bool) -> None:
+    def check(self, stage: Definition, name: str, run: str, is_recorded: bool) -> None:
         """Refuse another builder than was planned, and a plan that a later run has replaced.
 
         The manifest can tell of the latter once the stage `is_recorded` there.
@@ -78,7 +78,11 @@ class Basis:
                 f"{refusal}: it has other stores, or another query. Give every machine the same "
                 "addresses, or plan again."
             )
-        if is_recorded and self.recorded and self.recorded not in _recorded_beside(stage.target):
+        if (
+            is_recorded
+            and self.recorded
+            and self.recorded not in _recorded_beside(stage.targets[0])
+        ):
             raise ConfigurationError(
                 f"{name} has run with other code or another query since run {run} was planned, so "
                 "the plan no longer holds. Plan again."

@@ -7,15 +7,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain
-from typing import Any
 
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
+from prefect_builders.engine.door import define
 from prefect_builders.engine.handwritten.run import HandWrittenRun
 from prefect_builders.engine.local import run_locally
-from prefect_builders.engine.modes import is_incremental
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.overlaps import caught_up
-from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.queries import notes_on_query
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run, Setting
@@ -23,6 +21,7 @@ from prefect_builders.engine.start import in_stages
 from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_stage, resumed
 from prefect_builders.engine.steps.state import restore_state
 from prefect_builders.engine.template.run import TemplateRun
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.failures import as_failure
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.flat import OVERWRITTEN
@@ -30,18 +29,19 @@ from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import order_key
 
 
-def finalize(builder: Any, run: str) -> Report:
+def finalize(builder: object, run: str) -> Report:
     """End a run. Any stage that has not been planned yet runs here, on this machine's cores."""
-    with resumed(builder, run) as (plan, values):
+    definition = define(builder)
+    with resumed(definition, run) as (plan, values):
         report: Report | None = values.read("result")
         if report:
             return report
-        reports = [*plan.earlier, finalize_stage(builder, plan, values)]
+        reports = [*plan.earlier, finalize_stage(definition, plan, values)]
 
-        def run_stage(stage: Any, options: Options) -> Report:
+        def run_stage(stage: Definition, options: Options) -> Report:
             return reports.pop(0) if reports else _run_here(stage, options, plan)
 
-        report = in_stages(builder, plan.options, run_stage)
+        report = in_stages(definition, plan.options, run_stage)
         for ignored in reports:  # the builder would not start this stage now, but it has run
             report = replace(report + ignored, ok=report.ok and ignored.ok)
         if report.ok:
@@ -49,16 +49,16 @@ def finalize(builder: Any, run: str) -> Report:
         return report
 
 
-def notes_on(builder: Any, run: str, report: Report) -> list[str]:
+def notes_on(builder: object, run: str, report: Report) -> list[str]:
     """Why a run built nothing, if its query matches nothing."""
-    with resumed(builder, run) as (plan, _):
+    with resumed(define(builder), run) as (plan, _):
         return notes_on_query(builder, plan.options.query, report)
 
 
-def finalize_stage(builder: Any, plan: StoredPlan, values: StepLedger) -> Report:
+def finalize_stage(definition: Definition, plan: StoredPlan, values: StepLedger) -> Report:
     """It can be called again after a failure. After a success, it only repeats the report."""
     report: Report | None = values.read("report")
-    stage, options = planned_stage(builder, plan, has_run=bool(report or values.outcome(1)))
+    stage, options = planned_stage(definition, plan, has_run=bool(report or values.outcome(1)))
     if report:
         return report
     if not plan.whole:
@@ -68,7 +68,7 @@ def finalize_stage(builder: Any, plan: StoredPlan, values: StepLedger) -> Report
         report = _run_here(stage, options, plan)
     else:
         counts = _outcome(1, plan, values).counts
-        report = Report(builder=name_of(stage), ok=plan.accepts(counts)) + counts
+        report = Report(builder=stage.name, ok=plan.accepts(counts)) + counts
     report = replace(report, seconds=(datetime.now(UTC) - plan.began).total_seconds())
     if report.ok:
         values.save("report", report)
@@ -76,7 +76,7 @@ def finalize_stage(builder: Any, plan: StoredPlan, values: StepLedger) -> Report
     return report
 
 
-def _run_here(stage: Any, options: Options, plan: StoredPlan) -> Report:
+def _run_here(stage: Definition, options: Options, plan: StoredPlan) -> Report:
     setting = Setting(run_id=plan.run_id, retrying=plan.retrying)
     return run_locally(stage, replace(options, chunks=None), setting)
 
@@ -87,10 +87,10 @@ def _outcome(chunk: int, plan: StoredPlan, values: StepLedger) -> Outcome:
     return values.outcome(chunk) or missing
 
 
-def _settle(stage: Any, options: Options, plan: StoredPlan, values: StepLedger) -> Report:
+def _settle(stage: Definition, options: Options, plan: StoredPlan, values: StepLedger) -> Report:
     setting = Setting(run_id=plan.run_id, retrying=plan.retrying, in_process=True)
     run: Run
-    if is_incremental(stage):
+    if stage.is_incremental:
         run = _ResumedTemplateRun(stage, options, setting, values)
     else:
         run = _ResumedHandWrittenRun(stage, options, setting)
@@ -103,18 +103,21 @@ def _settle(stage: Any, options: Options, plan: StoredPlan, values: StepLedger) 
 
 
 class _ResumedTemplateRun(TemplateRun):
-    def __init__(self, builder: Any, options: Options, setting: Setting, values: StepLedger):
-        super().__init__(builder, options, setting)
+    def __init__(
+        self, definition: Definition, options: Options, setting: Setting, values: StepLedger
+    ):
+        super().__init__(definition, options, setting)
         self._values = values
 
     def _plan(self) -> None:
         fingerprint = self._load_builder()
-        self.builder.build_lineage().check()  # a dropped source must not pass for deleted documents
-        records = Records(self.builder, fingerprint, self.options.take_over)
+        # A dropped source must not pass for deleted documents.
+        self.definition.new_lineage().check()
+        records = Records(self.definition, fingerprint, self.options.take_over)
         restore_state(self, self._cleanup.enter_context(records), self._values, self._cleanup)
         records.lineage.sources[0].read_as_of(self._moment)
         self._writing = ExitStack()
-        self.builder.total = len(self.plan.findings.work)
+        self.definition.builder.total = len(self.plan.findings.work)
 
     def _settle(self) -> None:
         if self._values.read("finalizing"):

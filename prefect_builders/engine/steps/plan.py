@@ -24,14 +24,13 @@ from typing import Any
 from prefect_builders.engine import stored
 from prefect_builders.engine.chunk import Outcome
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import name_of, stages_of, stores_of
 from prefect_builders.engine.report import Counts, Report
+from prefect_builders.engine.stages import stages_of
 from prefect_builders.engine.steps.basis import Basis, query_of
-from prefect_builders.engine.validation import check
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import ledger
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
-from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.values import Document
 
 _LASTING = ("plan", "report", "result")
@@ -108,26 +107,27 @@ class StepLedger:
 
 
 @contextmanager
-def step_ledger(builder: Any, run: str) -> Iterator[StepLedger]:
-    check_shareable(builder)
-    target = as_store(builder.targets[0])
+def step_ledger(definition: Definition, run: str) -> Iterator[StepLedger]:
+    check_shareable(definition)
+    target = definition.targets[0]
     with closing(target):
         target.connect_without_creating()
         with closing(target.sibling(ledger.SUFFIX, ledger.KEY)) as store:
-            yield StepLedger(ledger.Ledger(store, f"steps:{name_of(builder)}", run))
+            yield StepLedger(ledger.Ledger(store, f"steps:{definition.name}", run))
 
 
 @contextmanager
-def resumed(builder: Any, run: str) -> Iterator[tuple[StoredPlan, StepLedger]]:
+def resumed(definition: Definition, run: str) -> Iterator[tuple[StoredPlan, StepLedger]]:
     """A run that `prechunk` planned. For as long as the block, the builder has the plan's query."""
-    with step_ledger(builder, run) as values:
+    with step_ledger(definition, run) as values:
         plan = values.read("plan") if re.fullmatch(r"\w{1,64}", run) else None
         if not plan:
             raise ConfigurationError(
-                f"{name_of(builder)} has no run {run[:80]!r} beside "
-                f"{as_store(builder.targets[0]).name}. Give the id that `step prechunk` printed, "
+                f"{definition.name} has no run {run[:80]!r} beside "
+                f"{definition.targets[0].name}. Give the id that `step prechunk` printed, "
                 "on a machine that sees the same database."
             )
+        builder = definition.builder
         own, attribute = query_of(builder), attribute_for(builder, "query") or ""
         differs = own and plan.query and stored.dumps(own) != stored.dumps(plan.query)
         try:
@@ -139,28 +139,29 @@ def resumed(builder: Any, run: str) -> Iterator[tuple[StoredPlan, StepLedger]]:
                 setattr(builder, attribute, own)
 
 
-def check_shareable(builder: Any) -> None:
+def check_shareable(definition: Definition) -> None:
     """Refuse a builder whose steps could not see each other's work."""
-    check(builder)
-    if not builder.targets:
-        raise ConfigurationError(f"{name_of(builder)} has no target to keep its plan beside.")
-    for store in stores_of(builder):
-        if as_store(store).in_memory and not getattr(store, "read_only", False):
+    if not definition.targets:
+        raise ConfigurationError(f"{definition.name} has no target to keep its plan beside.")
+    for store in definition.stores:
+        if store.in_memory and not getattr(store, "read_only", False):
             raise ConfigurationError(
-                f"{as_store(store).name} lives in the memory of one process, so separate jobs "
+                f"{store.name} lives in the memory of one process, so separate jobs "
                 "cannot share it. Use MongoDB, or SQLite if all jobs run on one machine."
             )
 
 
-def planned_stage(builder: Any, plan: StoredPlan, has_run: bool = False) -> tuple[Any, Options]:
+def planned_stage(
+    definition: Definition, plan: StoredPlan, has_run: bool = False
+) -> tuple[Definition, Options]:
     """The plan's stage of the builder, with its options, if the plan still holds.
 
     The stages before it are checked too, since it builds on what they wrote. A stage that is
     `whole` is not in the manifest until it `has_run`.
     """
-    stages = stages_of(builder, plan.options)
+    stages = stages_of(definition, plan.options)
     for number, ((stage, _), basis) in enumerate(zip(stages, plan.bases, strict=False), 1):
         if basis:
             is_recorded = number < plan.stage or has_run or not plan.whole
-            basis.check(stage, name_of(builder), plan.run, is_recorded)
+            basis.check(stage, definition.name, plan.run, is_recorded)
     return stages[plan.stage - 1]

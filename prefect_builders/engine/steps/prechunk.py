@@ -7,17 +7,19 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
 
 from prefect_builders.engine import retries
 from prefect_builders.engine.chunk import ChunkSpec
+from prefect_builders.engine.definition import require_template
+from prefect_builders.engine.door import define
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.run import HandWrittenRun
-from prefect_builders.engine.modes import Mode, decide, is_incremental
+from prefect_builders.engine.inspection.plans import plan_of
+from prefect_builders.engine.modes import Mode, decide
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import name_of, stages_of
 from prefect_builders.engine.report import BuildFailed, Report
-from prefect_builders.engine.run import Run, Setting, logger_of
+from prefect_builders.engine.run import Run, Setting
+from prefect_builders.engine.stages import count_unmapped, stages_of
 from prefect_builders.engine.steps.basis import Basis, query_of
 from prefect_builders.engine.steps.finalize import finalize_stage
 from prefect_builders.engine.steps.plan import (
@@ -29,6 +31,7 @@ from prefect_builders.engine.steps.plan import (
 from prefect_builders.engine.steps.state import save_state
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.records import Records
 from prefect_builders.workers import Budget, cores
@@ -37,32 +40,33 @@ USUAL_JOBS = 4
 
 
 def prechunk(
-    builder: Any, options: Options, setting: Setting | None = None, jobs: int = USUAL_JOBS
+    builder: object, options: Options, setting: Setting | None = None, jobs: int = USUAL_JOBS
 ) -> StoredPlan:
     """Plan the builder's first stage, in `options.chunks` chunks or else in enough for `jobs`."""
-    return _plan_stage(builder, options, setting or Setting(), jobs)
+    return _plan_stage(define(builder), options, setting or Setting(), jobs)
 
 
-def prechunk_next(builder: Any, after: str) -> StoredPlan:
+def prechunk_next(builder: object, after: str) -> StoredPlan:
     """Finalize a stage, and plan the next. Raises `BuildFailed` if a chunk is still to be done.
 
     After a stage that a limit or a query cut short, it gives the same run, with no more chunks.
     """
-    with resumed(builder, after) as (plan, values):
+    definition = define(builder)
+    with resumed(definition, after) as (plan, values):
         if plan.stage == plan.stages:
-            raise ConfigurationError(f"{name_of(builder)} has no phase after that of run {after}.")
-        report = finalize_stage(builder, plan, values)
+            raise ConfigurationError(f"{definition.name} has no phase after that of run {after}.")
+        report = finalize_stage(definition, plan, values)
         if report.errors:
             raise BuildFailed(report)
-        if builder.build_unreached(plan.options, report):
+        if count_unmapped(definition, plan.options, report):
             return replace(plan, stage=plan.stages, chunks=0)
         setting = Setting(run_id=plan.run_id, retrying=plan.retrying)
         earlier = (*plan.earlier, report)
-        return _plan_stage(builder, plan.options, setting, plan.jobs, earlier, plan.bases)
+        return _plan_stage(definition, plan.options, setting, plan.jobs, earlier, plan.bases)
 
 
 def _plan_stage(
-    builder: Any,
+    definition: Definition,
     options: Options,
     setting: Setting,
     jobs: int,
@@ -70,8 +74,8 @@ def _plan_stage(
     bases: tuple[Basis | None, ...] = (),
 ) -> StoredPlan:
     run = secrets.token_hex(8)
-    with step_ledger(builder, run) as values:
-        stages = stages_of(builder, options)
+    with step_ledger(definition, run) as values:
+        stages = stages_of(definition, options)
         stage, its_options = stages[len(earlier)]
         plan = StoredPlan(
             run=run,
@@ -83,36 +87,38 @@ def _plan_stage(
             stages=len(stages),
             earlier=earlier,
             jobs=jobs,
-            query=query_of(builder),
+            query=query_of(definition.builder),
             bases=bases,
         )
         # The workers of this machine do no chunks, and say nothing of how many there should be.
         budget = Budget(math.ceil(jobs / CHUNKS_PER_WORKER))
         setting = replace(setting, in_process=True, remote=False, budget=budget)
         if reason := _why_whole(stage, its_options):
-            logger_of(stage).info("%s is one chunk, because %s.", name_of(stage), reason)
-            idle = is_incremental(stage) and not stage.plan(**vars(its_options)).to_build
+            stage.logger.info("%s is one chunk, because %s.", stage.name, reason)
+            idle = stage.is_incremental and not plan_of(stage, its_options).to_build
             basis = _basis_of_phase(stage, its_options) if len(stages) > 1 else None
             plan = replace(plan, whole=True, chunks=0 if idle else 1, bases=(*bases, basis))
             values.entries.open(resume_last=False)
         else:
-            split = _split_template if is_incremental(stage) else _split_hand_written
+            split = _split_template if stage.is_incremental else _split_hand_written
             plan = split(stage, its_options, setting, plan, values)
         values.save("plan", plan)  # last, so that half a plan is never taken for the whole
         return plan
 
 
-def _basis_of_phase(stage: Any, options: Options) -> Basis:
+def _basis_of_phase(stage: Definition, options: Options) -> Basis:
     """The phases run in different steps, even if none of them can be split."""
     basis = Basis.of(stage)
-    with Records(stage, take_over=options.take_over) as records:
+    with Records(require_template(stage), take_over=options.take_over) as records:
         return basis.with_records(records)
 
 
-def _why_whole(stage: Any, options: Options) -> str:
+def _why_whole(stage: Definition, options: Options) -> str:
     if (decision := decide(stage, options)).mode is not Mode.CHUNKS:
         return decision.reason
-    shared = attribute_use.changed(stage, "prechunk") & attribute_use.mentioned(stage, "finalize")
+    shared = attribute_use.changed(stage.builder, "prechunk") & attribute_use.mentioned(
+        stage.builder, "finalize"
+    )
     return f"finalize uses {min(shared)}, which prechunk sets" if shared else ""
 
 
@@ -124,7 +130,7 @@ def _plan(run: Run, values: StepLedger) -> Iterator[ChunkSpec]:
 
 
 def _split_template(
-    stage: Any, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
+    stage: Definition, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
 ) -> StoredPlan:
     basis = Basis.of(stage)
     with TemplateRun(stage, options, setting) as run:
@@ -150,14 +156,14 @@ class _SplittingRun(HandWrittenRun):
 
 
 def _split_hand_written(
-    stage: Any, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
+    stage: Definition, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
 ) -> StoredPlan:
     """One of `prechunk`'s chunks keeps one core busy, so each job gets several of them."""
     jobs, basis = options.chunks or plan.jobs, Basis.of(stage)
     setting = replace(setting, budget=Budget(jobs * (options.workers or cores())))
     run = _SplittingRun(stage, replace(options, chunks=None), setting)
     # A fan-out finalizes with this very builder, on which `prechunk` may have set attributes.
-    with discounting_changes(stage), run:
+    with discounting_changes(stage.builder), run:
         specs = list(_plan(run, values))
         plan = replace(plan, run_id=run.ledger.run_id)  # which may be a run that it resumes
         if not run.splittable:

@@ -15,17 +15,19 @@ from typing import Any
 from prefect_builders.calls.function import Function
 from prefect_builders.engine.checks import Checks, hold_back, owner_by_name
 from prefect_builders.engine.chunk import ChunkSpec, LoadedBuilder, Outcome
+from prefect_builders.engine.definition import TemplateDefinition, require_template
 from prefect_builders.engine.dispatch import loaded_for
+from prefect_builders.engine.door import define
 from prefect_builders.engine.handwritten.chunks import LoadedWithLedger, PrechunkSpec
 from prefect_builders.engine.local import build_chunk, run_locally
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_stage, resumed
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TRIAL_ITEMS
 from prefect_builders.errors import Cancelled, ConfigurationError
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.planner.findings import WorkFlag
 from prefect_builders.incremental.records import whole_fingerprint
 from prefect_builders.pages import pages
@@ -34,22 +36,27 @@ from prefect_builders.workers.stopper import Stopper
 
 
 def process(
-    builder: Any, run: str, chunk: int, workers: int | None = None, stopper: Stopper | None = None
+    builder: object,
+    run: str,
+    chunk: int,
+    workers: int | None = None,
+    stopper: Stopper | None = None,
 ) -> Report:
     """Do what is left of a chunk. The report is not `ok` if the chunk would fail the run."""
     started = time.monotonic()
-    with resumed(builder, run) as (plan, values):
+    definition = define(builder)
+    with resumed(definition, run) as (plan, values):
         if not 1 <= chunk <= plan.chunks:
             numbers = f"chunks 1 to {plan.chunks:,}" if plan.chunks else "no chunks"
             raise ConfigurationError(f"run {run} has {numbers}, and no chunk {chunk}.")
         label = f"{chunk}/{plan.chunks}"
-        title = Report(builder=f"{name_of(builder)}, chunk {label}")
+        title = Report(builder=f"{definition.name}, chunk {label}")
         if values.read("report"):  # the run has ended well, and its chunks are forgotten
             return title
         outcome = values.outcome(chunk)
         built_before = outcome.counts.built if outcome else 0
         if not outcome or outcome.problem:
-            stage, options = planned_stage(builder, plan)
+            stage, options = planned_stage(definition, plan)
             options = replace(options, workers=workers or options.workers or cores())
             outcome = _attempt(stage, options, plan, chunk, values, stopper or Stopper())
             values.save(f"outcome/{chunk}", outcome)
@@ -61,7 +68,12 @@ def process(
 
 
 def _attempt(
-    stage: Any, options: Options, plan: StoredPlan, chunk: int, values: StepLedger, stopper: Stopper
+    stage: Definition,
+    options: Options,
+    plan: StoredPlan,
+    chunk: int,
+    values: StepLedger,
+    stopper: Stopper,
 ) -> Outcome:
     again = bool(values.read(f"started/{chunk}"))
     values.save(f"started/{chunk}", True)
@@ -74,31 +86,32 @@ def _attempt(
         return Outcome(counts=report, problem="" if report.ok else report.summary())
     specs = values.read(f"chunk/{chunk}")
     if isinstance(specs[0], TemplateSpec):
-        specs = [_with_the_stores_of_now(stage, specs[0])]
+        specs = [_with_the_stores_of_now(require_template(stage), specs[0])]
     _begin(stage, specs[0])
     with loaded_for(stage, specs[0], Budget(options.workers or 1), retrying) as loaded:
         stopper.add(loaded.pool.close)
         if isinstance(loaded, LoadedWithLedger):
             outcomes = _hand_written(loaded, specs)
         else:
-            spec = _repeated(specs[0]) if again or _overtaken(stage, specs[0]) else specs[0]
-            outcomes = _template(loaded, spec, stage.build_function(), plan)
+            template = require_template(stage)
+            spec = _repeated(specs[0]) if again or _overtaken(template, specs[0]) else specs[0]
+            outcomes = _template(loaded, spec, template.function, plan)
     if stopper.stopped:
         raise Cancelled("the run was cancelled")
     return _together(outcomes, f"{chunk}/{plan.chunks}")
 
 
-def _begin(stage: Any, spec: ChunkSpec) -> None:
+def _begin(stage: Definition, spec: ChunkSpec) -> None:
     """What a run does before it writes. Much may have happened since this one was planned."""
-    hold_back(name_of(stage), stage.sources, stage.targets)
+    hold_back(stage.name, stage.sources, stage.targets)
     owner = spec.tag.owner if isinstance(spec, TemplateSpec) else owner_by_name(stage)
     Checks(stage, owner).begin(will_write=True)
 
 
-def _with_the_stores_of_now(stage: Any, spec: TemplateSpec) -> TemplateSpec:
+def _with_the_stores_of_now(stage: TemplateDefinition, spec: TemplateSpec) -> TemplateSpec:
     """Marks and cached results must say what the code read, as `finalize` may never come."""
     now = whole_fingerprint(stage, spec.options.take_over)
-    hold_back(name_of(stage), [read.store for read in now.reads])
+    hold_back(stage.name, [read.store for read in now.reads])
     tag = spec.tag._replace(fingerprint=now.digest)
     return replace(spec, tag=tag, permit=now.permit, generation=now.generation)
 
@@ -111,10 +124,10 @@ def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[O
     return [Outcome(counts=Counts(built=sum(filter(None, built)))), *_build(loaded, left)]
 
 
-def _overtaken(stage: Any, spec: TemplateSpec) -> bool:
+def _overtaken(stage: TemplateDefinition, spec: TemplateSpec) -> bool:
     """Whether another run has built an item that was new when the chunk was planned."""
     new = (key for key, status, _ in spec.work if status & WorkFlag.NEW.value)
-    with closing(stage.build_target()) as target:
+    with closing(stage.new_target()) as target:
         target.owner = spec.tag.owner
         return any(any(target.tags(keys)) for keys in pages(new))
 

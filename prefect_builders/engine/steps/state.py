@@ -49,7 +49,7 @@ def save_state(run: TemplateRun, values: StepLedger) -> None:
             return spools[id(value)]
         return stored.LEFT_OUT if callable(value) or isinstance(value, _OF_ONE_PROCESS) else None
 
-    unplanned = vars(TemplateRun(run.builder, run.options, run.setting)).keys() - {"counts"}
+    unplanned = vars(TemplateRun(run.definition, run.options, run.setting)).keys() - {"counts"}
     planned = {name: value for name, value in vars(run).items() if name not in unplanned}
     state = {
         "run": {n: v for n, v in planned.items() if reference(v) is not stored.LEFT_OUT},
@@ -94,10 +94,16 @@ def restore_state(run: TemplateRun, records: Records, values: StepLedger, stack:
 
 def _live(run: TemplateRun, records: Records) -> dict[str, Any]:
     ours = {"records": records, "target": records.target, "lineage": records.lineage}
-    return ours | {"builder": run.builder, "logger": run.logger, "log": records.failure_log}
+    return ours | {
+        "builder": run.definition.builder,
+        "definition": run.definition,
+        "logger": run.logger,
+        "log": records.failure_log,
+    }
 
 
 def _stores(run: TemplateRun, records: Records) -> list[Store]:
-    read = (*records.lineage.followed(), *records.fingerprint.reads)
-    stores = [*run.builder.sources, *records.target.stores(), *(each.store for each in read)]  # type: ignore[attr-defined]
+    stores = [*run.definition.sources, *records.target.stores()]
+    stores += [followed.store for followed in records.lineage.followed()]
+    stores += [read.store for read in records.fingerprint.reads]
     return list(map(as_store, stores))

@@ -9,7 +9,6 @@ from prefect_builders.calls.in_flight import CallBegan, CallEnded
 from prefect_builders.calls.suspects import Suspects
 from prefect_builders.engine.chunk import Attempt, LoadedBuilder, Outcome, Writer
 from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts
-from prefect_builders.engine.template.call_job import CallJob
 from prefect_builders.engine.template.job import TemplateJob
 from prefect_builders.engine.template.messages import Assignment, Progress, TemplateSpec
 from prefect_builders.errors import TerminalError, WorkerLost
@@ -38,12 +37,11 @@ class TemplateAttempt(Attempt[TemplateSpec]):
 
     def run(self) -> Outcome:
         supervision: Supervision | None = None
-        job = TemplateJob if self.spec.plain else CallJob
         while self._untried and not (self._gave_up or self._failed_its_trial()):
             with self.loaded.pool.lease() as worker:
                 supervision = supervision or self.supervision(self._receive)
                 try:
-                    self._drive_on(worker, supervision, job)
+                    self._drive_on(worker, supervision)
                 except WorkerLost as error:
                     self.may_retry &= self.spec.idempotent
                     if error.position is None or not self.may_retry:
@@ -71,10 +69,10 @@ class TemplateAttempt(Attempt[TemplateSpec]):
             witnesses=tuple(self._witnesses),
         )
 
-    def _drive_on(self, worker: Worker, supervision: Supervision, job: type[TemplateJob]) -> None:
+    def _drive_on(self, worker: Worker, supervision: Supervision) -> None:
         """Have the worker do the untried items. It must settle some, or the loop would not end."""
         untried = len(self._untried)
-        self.drive(worker, supervision, job, self._assignment())
+        self.drive(worker, supervision, TemplateJob, self._assignment())
         if len(self._untried) == untried and not self._gave_up:
             key = self.spec.key_at(min(self._untried))
             raise TerminalError(f"chunk {self.spec.label} makes no progress at {show_key(key)}.")

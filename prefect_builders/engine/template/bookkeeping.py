@@ -8,8 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from prefect_builders.engine.handwritten import attribute_use
-from prefect_builders.engine.protocol import TemplateBuilder
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.report import Counts
 from prefect_builders.engine.template.planning import Planned
 from prefect_builders.incremental import marks
@@ -21,12 +20,11 @@ from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.incremental.target.flat import OVERWRITTEN
 from prefect_builders.incremental.target.kept import inherit, keep
 from prefect_builders.incremental.target.leftovers import Fate, settle_leftovers
-from prefect_builders.incremental.target.orphans import OrphanPolicy
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
 
-def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None:
+def prepare_stores(definition: TemplateDefinition, plan: Planned, writer: str) -> None:
     """Record who the builder is, make its indexes, and do all that needs no processing."""
     records, findings, target = plan.records, plan.findings, plan.records.target
     target.store.check_as_target()
@@ -52,9 +50,9 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
     if writes or not target.store.exists():
         target.prepare(by_content=plan.reading.by_content and plan.reading.feedless)
         records.lineage.prepare()
-        if attribute_use.overrides(builder, "ensure_indexes"):
-            builder.ensure_indexes()
-    if builder.expires is not None and len(findings.work):
+        if "ensure_indexes" in definition.overrides:
+            definition.builder.ensure_indexes()
+    if definition.expires is not None and len(findings.work):
         prepare_for_expiry(target)
     for owner in findings.replaced_owners:
         inherit(target, owner)
@@ -67,7 +65,7 @@ def prepare_stores(builder: TemplateBuilder, plan: Planned, writer: str) -> None
 
 def warn_of_changed_files(plan: Planned) -> None:
     if len(plan.findings.work) and (files := plan.records.file_log.generation_now()).changed:
-        builder = plan.records.builder
+        builder = plan.records.definition
         message = "%s changed while %s was reading it, so the next run rebuilds everything."
         builder.logger.warning(message, files.changed_files, builder.name)
 
@@ -97,7 +95,7 @@ def settle_standing_orphans(plan: Planned) -> Counts:
     """Count the orphans that an earlier run marked and no feed names, or else remove them."""
     count = plan.findings.standing_orphans
     target = plan.records.target
-    if count and OrphanPolicy.of(plan.records.builder).removes:
+    if count and plan.records.definition.orphan_policy.removes:
         return remove_leftovers(plan, target.items_of(target.owner, "(orphan|archived)"))
     return Counts(orphans=count)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.incremental import expiry, marks
 from prefect_builders.incremental.target.keyed import Target
@@ -21,14 +21,14 @@ class ItemsInHand:
     def __init__(self) -> None:
         self._marks: dict[Any, Document] = {}
 
-    def stale_items(self, builder: TemplateBuilder) -> Iterator[Any]:
+    def stale_items(self, template: TemplateDefinition) -> Iterator[Any]:
         """Documents with no mark are among them, as nothing says what code built those."""
-        with planned(builder, Options()) as plan:
-            findings, mark = plan.findings, marks.new_mark(plan.tag, builder.version)
-            if builder.expires is not None:  # it is not asked here, so the next run has to ask it
+        with planned(template, Options()) as plan:
+            findings, mark = plan.findings, marks.new_mark(plan.tag, template.version)
+            if template.expires is not None:  # it is not asked here, so the next run has to ask it
                 expiry.note_expiry(mark, expiry.as_stored(plan.records.now))
-            builder.total = len(findings.work) + len(findings.kept)
-            for some in grouper(chain(findings.work, findings.kept), builder.chunk_size):
+            template.builder.total = len(findings.work) + len(findings.kept)
+            for some in grouper(chain(findings.work, findings.kept), template.chunk_size):
                 for key, stamp, item, _ in plan.records.lineage.read([each[::2] for each in some]):
                     if plan.records.target.keyed_by_item:
                         self._marks[order_key(key)] = mark | dict(stamp)

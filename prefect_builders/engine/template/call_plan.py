@@ -6,18 +6,17 @@ Items with equal inputs go into one chunk, so no two workers ever pay for the sa
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import islice
-from operator import itemgetter
+from operator import attrgetter
 from typing import NamedTuple
 
 from prefect_builders import limits
 from prefect_builders.calls import cache
-from prefect_builders.calls.cache import Cache
+from prefect_builders.calls.cache import Cache, cache_store
 from prefect_builders.calls.function import Function, Input
-from prefect_builders.engine.handwritten import attribute_use
-from prefect_builders.engine.protocol import TemplateBuilder
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.template.planning import Planned
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.incremental.lineages.lineage import Lineage
@@ -30,17 +29,34 @@ from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.values import order_key
 
 
-class Step(NamedTuple):
-    """An item to build. It is `paid` if it is the first with its input, which the cache lacks."""
+class CostedItem(NamedTuple):
+    """An item to build, and what it will cost.
+
+    Attributes
+    ----------
+    has_new_input : bool
+        Whether its input differs from that of the item before it, so that a chunk may begin here.
+    needs_call : bool
+        Whether the function has to be given its input.
+    is_saved : bool
+        Whether it gets its result from the cache, or from another item's call.
+    """
 
     work: Work
-    is_first: bool = True
-    paid: bool = True
-    saved: bool = False
+    has_new_input: bool = True
+    needs_call: bool = True
+    is_saved: bool = False
+
+
+class ItemEntry(NamedTuple):
+    """An item to build, and its entry in the cache. That is empty if the item cannot be built."""
+
+    entry: str
+    work: Work
 
 
 class CallPlan:
-    """The plan's work, in the order in which it is cut into chunks.
+    """The plan's work, cut into about so many chunks, whose batches are as full as can be.
 
     Attributes
     ----------
@@ -50,81 +66,100 @@ class CallPlan:
         The number of items in each chunk.
     """
 
-    def __init__(self, function: Function, steps: Spool[Step], chunks: int) -> None:
-        self._steps = steps
-        self.calls = self.saved = 0
+    def __init__(self, function: Function, items: Spool[CostedItem], chunks: int) -> None:
+        self.calls = 0
+        self.saved = 0
         self.sizes: list[int] = []
-        batch, size = function.batch_size or 1, math.ceil(len(steps) / chunks)
-        largest, paid = max(limits.LARGEST_CALL_CHUNK, 2 * size, batch), 0
-        for step in steps:
-            full = self.sizes and self.sizes[-1] >= size and step.is_first and not paid % batch
-            if full or not self.sizes or self.sizes[-1] >= largest:
-                self.sizes.append(paid := 0)
-            self.sizes[-1] += 1
-            self.calls += step.paid and not paid % batch
-            self.saved += step.saved
-            paid += step.paid
+        self._items = items
+        self._cut(function.batch_size or 1, math.ceil(len(items) / chunks))
+
+    def _cut(self, batch_size: int, wanted_size: int) -> None:
+        largest = max(limits.LARGEST_CALL_CHUNK, 2 * wanted_size, batch_size)
+        size = 0
+        in_last_batch = 0  # The inputs in the chunk's last batch, or 0 if that batch is full.
+        for item in self._items:
+            is_good_cut = size >= wanted_size and item.has_new_input and not in_last_batch
+            if is_good_cut or size >= largest:
+                self.sizes.append(size)
+                size = 0
+                in_last_batch = 0
+            size += 1
+            if item.is_saved:
+                self.saved += 1
+            if item.needs_call:
+                if not in_last_batch:
+                    self.calls += 1
+                in_last_batch = (in_last_batch + 1) % batch_size
+        if size:
+            self.sizes.append(size)
 
     def chunks(self) -> Iterator[list[Work]]:
-        work = (step.work for step in self._steps)
+        work = (item.work for item in self._items)
         return (list(islice(work, size)) for size in self.sizes)
 
 
 @contextmanager
-def planned_calls(builder: TemplateBuilder, plan: Planned, chunks: int = 1) -> Iterator[CallPlan]:
-    """With a cache, this reads the items to build. Nothing is written."""
-    function = builder.build_function()
+def planned_calls(
+    definition: TemplateDefinition, plan: Planned, chunks: int = 1
+) -> Iterator[CallPlan]:
+    """Work out the plan's calls. With a cache, this reads the items. Nothing is written."""
+    function = definition.function
     function.check()
-    with closing(Spool[Step]()) as steps:
-        work = plan.findings.work
-        for step in _by_input(builder, plan) if function.cache_on else map(Step, work):
-            steps.add(step)
-        yield CallPlan(function, steps, max(1, chunks))
+    if function.cache_on:
+        costed = _in_order_of_input(definition, plan)
+    else:
+        costed = (CostedItem(work) for work in plan.findings.work)
+    with closing(Spool[CostedItem]()) as items:
+        for item in costed:
+            items.add(item)
+        yield CallPlan(function, items, max(1, chunks))
 
 
-def _by_input(builder: TemplateBuilder, plan: Planned) -> Iterator[Step]:
-    _check_cached_fields(builder, plan)
-    with opened_cache(plan) as known:
-        found = entries_of(
-            builder.build_function(), plan.records.lineage, known, plan.findings.work
-        )
-        last = ""
-        for page in pages(sort_on_disk(found, itemgetter(0))):
-            present = known.present([entry for entry, _ in page])
+def _in_order_of_input(definition: TemplateDefinition, plan: Planned) -> Iterator[CostedItem]:
+    _check_cached_fields(definition, plan)
+    with _opened_cache(definition, plan) as known:
+        entries = entries_of(definition.function, plan.records.lineage, known, plan.findings.work)
+        previous = ""
+        for page in pages(sort_on_disk(entries, attrgetter("entry"))):
+            cached = known.present([entry for entry, _ in page])
             for entry, work in page:
-                is_first, last = entry != last or not entry, entry
-                paid = bool(entry) and is_first and entry not in present
-                yield Step(work, is_first, paid, saved=bool(entry) and not paid)
+                if not entry:
+                    yield CostedItem(work, needs_call=False)
+                    continue
+                has_new_input = entry != previous
+                needs_call = has_new_input and entry not in cached
+                yield CostedItem(work, has_new_input, needs_call, is_saved=not needs_call)
+                previous = entry
 
 
 def entries_of(
     function: Function, lineage: Lineage, known: Cache, work: Iterable[Work]
-) -> Iterator[tuple[str, Work]]:
-    """Each item's entry in the cache. It is empty for an item that cannot be built."""
+) -> Iterator[ItemEntry]:
+    """Read the items, and yield the entry of each, in the order of `work`."""
     for page in pages(work):
         entries = {}
-        for key, stamp, item, problem in lineage.read_to_build([each[::2] for each in page]):
-            with suppress(InvalidDocument):
-                if not problem:
-                    given = Input(function.visible(item), answers_of(stamp))
-                    entries[order_key(key)] = known.entry_for(given)[0]
-        yield from ((entries.get(order_key(each[0]), ""), each) for each in page)
+        wanted = [(key, hint) for key, _, hint in page]
+        for key, stamp, item, problem in lineage.read_to_build(wanted):
+            if not problem:
+                with suppress(InvalidDocument):
+                    entry, _ = known.entry_for(Input(function.visible(item), answers_of(stamp)))
+                    entries[order_key(key)] = entry
+        for key, flags, hint in page:
+            yield ItemEntry(entries.get(order_key(key), ""), (key, flags, hint))
 
 
 @contextmanager
-def opened_cache(plan: Planned) -> Iterator[Cache]:
-    with closing(plan.records.target.store.sibling(cache.SUFFIX, cache.KEY)) as store:
-        codecs = cache.InputCodecs.of(plan.records.builder)
-        yield Cache(store, plan.tag, afresh=plan.options.full, codecs=codecs)
+def _opened_cache(definition: TemplateDefinition, plan: Planned) -> Iterator[Cache]:
+    with closing(cache_store(plan.records.target.store)) as store:
+        yield Cache(store, definition, plan.tag, afresh=plan.options.full)
 
 
-def _check_cached_fields(builder: TemplateBuilder, plan: Planned) -> None:
-    """With a misspelt field, all items would have one input, and so get one result."""
-    if not len(plan.findings.work) or attribute_use.overrides(builder, "get_items"):
+def _check_cached_fields(definition: TemplateDefinition, plan: Planned) -> None:
+    """Refuse a misspelt field, with which all items would have one input and get one result."""
+    if not len(plan.findings.work) or "get_items" in definition.overrides:
         return
     store = plan.records.lineage.sources[0].store
-    fields: Sequence[str] = builder.build_function().cache_on or ()
-    for field in fields:
+    for field in definition.function.cache_on or ():
         if store.query_one({field: {"$exists": True}}, [store.key]) is None:
             raise ConfigurationError(
                 f"cache_on names {field!r}, which no document in {store.name} has. "
@@ -132,28 +167,31 @@ def _check_cached_fields(builder: TemplateBuilder, plan: Planned) -> None:
             )
 
 
-def prepare_calls(builder: TemplateBuilder, plan: Planned) -> None:
-    """See to it that all the workers will share the limits and the cache."""
-    function, target = builder.build_function(), plan.records.target.store
-    if not (function.needs_shared_state and len(plan.findings.work)):
+def prepare_calls(definition: TemplateDefinition, plan: Planned) -> None:
+    """Make sure that all the workers will share the limits and the cache."""
+    if not (definition.function.needs_shared_state and len(plan.findings.work)):
         return
-    with opened_cache(plan) as known:
+    target = plan.records.target.store
+    with _opened_cache(definition, plan) as known:
         if not plan.records.lasting or (target.shared and not known.store.shared):
             raise ConfigurationError(
-                f"{builder.name} cannot write beside {target.name}, where concurrency, rate_limit "
-                "and cache_on keep their state. Use a MongoDB or SQLite target, with a login that "
-                "may create collections, or leave those options out."
+                f"{definition.name} cannot write beside {target.name}, where concurrency, "
+                "rate_limit and cache_on keep their state. Use a MongoDB or SQLite target, with a "
+                "login that may create collections, or leave those options out."
             )
-        if function.cache_on:
+        if definition.function.cache_on:
             known.store.prepare([cache.KEY])
             if isinstance(known.store, MemoryStore) and not isinstance(target, MemoryStore):
                 message = "The cache ends with this process, as %s has no place for it."
-                builder.logger.warning(message, target.name)
+                definition.logger.warning(message, target.name)
 
 
-def prune(builder: TemplateBuilder, plan: Planned) -> int:
-    """Remove the entries that a build from nothing would not use."""
-    function, lineage = builder.build_function(), plan.records.lineage
-    with opened_cache(plan) as known:
-        work = ((key, 0, hint) for key, _, hint in lineage.expected_keys() if function.cache_on)
-        return known.prune(entry for entry, _ in entries_of(function, lineage, known, work))
+def prune(definition: TemplateDefinition, plan: Planned) -> int:
+    """Remove the entries that a build from nothing would not use, and return their number."""
+    lineage = plan.records.lineage
+    work: Iterable[Work] = ()
+    if definition.function.cache_on:
+        work = ((key, 0, hint) for key, _, hint in lineage.expected_keys())
+    with _opened_cache(definition, plan) as known:
+        needed = entries_of(definition.function, lineage, known, work)
+        return known.prune(entry for entry, _ in needed)

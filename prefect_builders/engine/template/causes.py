@@ -29,6 +29,6 @@ def _detail(plan: Planned, reason: Reason) -> str:
         return ", ".join(sorted(plan.findings.lookups))
     if reason is not Reason.BUILDER_CHANGED:
         return ""
-    parts = changes_in_words(records.builder, records.fingerprint, records.before)
+    parts = changes_in_words(records.definition.builder, records.fingerprint, records.before)
     more = f" and {len(parts) - PARTS_NAMED} more" if len(parts) > PARTS_NAMED else ""
     return ", ".join(parts[:PARTS_NAMED]) + more

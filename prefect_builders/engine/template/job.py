@@ -1,197 +1,248 @@
-"""A template's chunk, on the worker's side: read each item, process it, and post the result."""
+"""A template's chunk, on the worker's side: items are read, processed and written."""
 
 from __future__ import annotations
 
 import heapq
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any
+from contextlib import closing
+from itertools import chain
 
 from prefect_builders import limits
 from prefect_builders.calls import usage
-from prefect_builders.calls.connection import connected
+from prefect_builders.calls.cache import Cache, cache_store
+from prefect_builders.calls.in_flight import InFlight
 from prefect_builders.calls.limits import Limits
-from prefect_builders.calls.waits import GAVE_UP, REFUSED_TO_GIVE_UP, Waits
+from prefect_builders.calls.waits import GAVE_UP
+from prefect_builders.engine.definition import TemplateDefinition, require_template
+from prefect_builders.engine.door import describe
 from prefect_builders.engine.module_state import prove_late_imports
-from prefect_builders.engine.protocol import CHUNK_SIZE, TemplateBuilder
+from prefect_builders.engine.protocol import CHUNK_SIZE
 from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
+from prefect_builders.engine.template.call_plan import entries_of
+from prefect_builders.engine.template.connection import connected
 from prefect_builders.engine.template.messages import Assignment, ItemFailure, ItemResult, Progress
 from prefect_builders.engine.template.outbox import Outbox
-from prefect_builders.engine.template.plain_map import PlainMap
-from prefect_builders.engine.template.processing import process, result_of
-from prefect_builders.engine.template.reader import ItemReader
+from prefect_builders.engine.template.processor.cached import CachedProcessor
+from prefect_builders.engine.template.processor.direct import DirectProcessor
+from prefect_builders.engine.template.processor.encoder import Encoder
+from prefect_builders.engine.template.processor.processor import Processor
+from prefect_builders.engine.template.processor.route import Route
+from prefect_builders.engine.template.processor.scheduled import ScheduledProcessor
+from prefect_builders.engine.template.reader import ItemReader, PlacedItem
 from prefect_builders.engine.template.writer import ResultWriter
-from prefect_builders.errors import RetryLater, StoreError
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.reads.active_guard import Guard, under
 from prefect_builders.incremental.reads.file_log import FileLog
 from prefect_builders.incremental.reads.guard import guarded_by
-from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.documents.values import order_key
 from prefect_builders.stores.local.store import LocalStore
 from prefect_builders.workers import WorkerContext, cores
 
-LOOK_FOR_PAUSE_SECONDS = 0.25
+_NO_POSITION = -1
 
 
 class TemplateJob:
-    write_seconds = 1.0
+    """Passes a chunk's items from the reader, through the processor, to the outbox.
+
+    The work is one generator, `_steps`. It yields whenever the supervisor has to ask for a write,
+    and `advance` takes it up again afterwards.
+    """
 
     def __init__(self, context: WorkerContext, assignment: Assignment) -> None:
-        self.context, self.assignment, self.spec = context, assignment, assignment.spec
-        self._guard = Guard(self.spec.permit, context.payload)
-        with guarded_by(self._guard):
-            self.builder: TemplateBuilder = context.connected_payload(connected)
-        self._file_log = FileLog(self.builder, self.spec.tag.owner, self.spec.permit)
-        # A worker's chunks of one run share a lineage, and so the documents that it has looked up.
-        last = context.job
-        same_run = isinstance(last, TemplateJob) and last.spec.tag == self.spec.tag
-        lineage: Lineage = last._lineage if same_run else self.builder.build_lineage()
-        if self.spec.now:
-            lineage.set_time(self.spec.now)
-        if self.spec.moment and not same_run:
-            lineage.sources[0].read_as_of(self.spec.moment)
-        self._lineage: Lineage = lineage
-        self._writer = writer = ResultWriter(self.builder, lineage, self.spec, self._notify)
-        self._reader = ItemReader(self.builder, lineage, self.spec.work, writer.note_gone)
-        self._outbox = self._new_outbox()
-        plain = self.builder.build_plain_function()
-        self._plain = PlainMap(plain, writer) if plain else None
-        self._function = function = self.builder.build_function()
-        tag, beside = self.spec.tag, writer.beside.sibling(usage.SUFFIX, usage.KEY)
-        shared = usage.SharedUsage(beside, tag.owner)
-        self._limits = Limits(
-            shared, tag.attempt, self.spec.label, function.concurrency, function.rate_limit
+        self._context = context
+        self._assignment = assignment
+        self._spec = spec = assignment.spec
+        previous = context.job if isinstance(context.job, TemplateJob) else None
+        self._definition: TemplateDefinition = (
+            previous._definition if previous else require_template(describe(context.payload))
         )
-        self._trial = self.spec.trial if assignment.on_trial else 0
-        self._has_succeeded = self._gave_up = False
-        self._refused, self._next_look = 0, 0.0
-        self._slowest: list[tuple[float, int]] = [(0.0, -1)] * MAX_SLOWEST
+        definition = self._definition
+        self._guard = Guard(spec.permit, definition.builder)
+        with guarded_by(self._guard):
+            context.connected_payload(lambda _: connected(definition))
+        self._file_log = FileLog(definition.builder, spec.tag.owner, spec.permit)
+        self._lineage: Lineage = self._lineage_after(previous)
+        self._writer = ResultWriter(definition, self._lineage, spec, self._notify)
+        self._reader = ItemReader(definition, self._lineage, spec.work, self._writer.note_gone)
+        self._encoder = Encoder(definition, self._writer.target, spec)
+        self._processor = self._new_processor()
+        self._outbox = self._new_outbox()
+        self._failures_to_stop = 0
+        # A heap of the seconds and the position of each of the slowest items.
+        self._slowest = [(0.0, _NO_POSITION)] * MAX_SLOWEST
         self._steps = self._process_all()
 
+    def _lineage_after(self, previous: TemplateJob | None) -> Lineage:
+        """A worker's chunks of one run share a lineage, and so the documents it has looked up."""
+        if previous and previous._spec.tag == self._spec.tag:
+            lineage = previous._lineage
+        else:
+            lineage = self._definition.new_lineage()
+            if self._spec.moment:
+                lineage.sources[0].read_as_of(self._spec.moment)
+        if self._spec.now:
+            lineage.set_time(self._spec.now)
+        return lineage
+
+    def _new_processor(self) -> Processor:
+        """Choose the processor by how the function is to be called."""
+        route = Route(self._definition, self._encoder)
+        run_limits = self._new_limits()
+        current_item = self._context.current_item
+        if self._definition.function.is_plain:
+            return DirectProcessor(route, run_limits, current_item, self._reader.items)
+        in_flight = InFlight(current_item, lambda note: self._context.notify(note))
+        logger = self._definition.logger
+        if not self._definition.function.cache_on:
+            return ScheduledProcessor(route, run_limits, in_flight, self._is_blocked, logger)
+        store = cache_store(self._writer.target.store)
+        cache = Cache(store, self._definition, self._spec.tag, self._spec.calls_afresh)
+        failures = self._crashed_entries(cache)
+        return CachedProcessor(
+            route, run_limits, in_flight, self._is_blocked, logger, cache, failures
+        )
+
+    def _new_limits(self) -> Limits:
+        tag = self._spec.tag
+        function = self._definition.function
+        store = self._writer.beside.sibling(usage.SUFFIX, usage.KEY)
+        shared = usage.SharedUsage(store, tag.owner)
+        chunk = self._spec.label
+        return Limits(shared, tag.attempt, chunk, function.concurrency, function.rate_limit)
+
+    def _crashed_entries(self, cache: Cache) -> dict[str, ItemFailure]:
+        """Return the inputs that took a worker down. Other items with those inputs would too."""
+        crashed = self._assignment.crashed
+        work = [self._spec.work[position] for position in crashed]
+        entries = entries_of(self._definition.function, self._lineage, cache, work)
+        return {
+            entry: ItemFailure(reason, retryable=True)
+            for (entry, _), reason in zip(entries, crashed.values(), strict=True)
+        }
+
     def _new_outbox(self) -> Outbox:
-        store, size = self._writer.target.store, self.builder.chunk_size
+        store = self._writer.target.store
+        size = self._definition.chunk_size
         # The user's own `update_targets` must not run beside their `process_item`.
-        threaded = not self._writer.by_builder
+        threaded = "update_targets" not in self._definition.overrides
         # With more threads than cores, mongod spends a tenth of its time spinning on its own locks.
-        crowded = store.has_local_server and (self.spec.options.workers or cores()) >= cores()
+        crowded = store.has_local_server and (self._spec.options.workers or cores()) >= cores()
         if crowded and threaded and size == CHUNK_SIZE:
             size = limits.CROWDED_BATCH
         # SQLite gives up the GIL at every row, so a write beside other work slows both.
         in_turn = crowded or isinstance(store, LocalStore)
-        write = self._record_and_store
-        return Outbox(write, size, self.write_seconds, threaded=threaded, in_turn=in_turn)
-
-    def _notify(self, progress: Progress) -> None:
-        self.context.notify(progress)
-
-    def _record_and_store(self, results: Sequence[ItemResult]) -> None:
-        """What the results were read from goes first, or a kill could leave them untraceable."""
-        self._guard.raise_if_refused()
-        with under(None):  # the builder's own `update_targets` may read its target
-            prove_late_imports()
-            self._file_log.record(self.spec.generation)
-            self._store(results)
-
-    def _store(self, results: Sequence[ItemResult]) -> None:
-        self._writer.store(results)
+        seconds = self._processor.write_seconds
+        return Outbox(self._store, size, seconds, threaded=threaded, in_turn=in_turn)
 
     def advance(self) -> bool:
+        """Work until the end, and return True, or until a write is needed, and return False."""
         with guarded_by(self._guard), self._outbox:
-            return next(self._steps, True)
+            for _ in self._steps:
+                return False
+            return True
 
     def write(self) -> None:
         self._outbox.flush()
 
-    def _process_all(self) -> Iterator[bool]:
-        """Yields False whenever a failed write has to be retried before going on."""
-        positions, crashed = self._unwritten(), self.assignment.crashed
-        # These go first, so that a second crash does not find them unrecorded.
-        yield from self._process([at for at in positions if at in crashed], urgent=True)
-        yield from self._process_untried([at for at in positions if at not in crashed])
-        work = self.spec.work
-        slowest = tuple(Timing(t, show_key(work[at][0])) for t, at in self._slowest if at >= 0)
-        self._notify(Progress(counts=Counts(slowest=slowest)))
+    def _process_all(self) -> Iterator[None]:
+        positions = self._unwritten()
+        trial = self._spec.trial if self._assignment.on_trial else 0
+        self._failures_to_stop = sum(1 for position in positions if position < trial)
 
-    def _process_untried(self, positions: Sequence[int]) -> Iterator[bool]:
-        yield from self._process([at for at in positions if at < self._trial])
-        if (self._has_succeeded or not self._trial) and not self._gave_up:
-            yield from self._process([at for at in positions if at >= self._trial])
+        # These go first, so that a second crash does not find them unrecorded.
+        crashed = self._assignment.crashed
+        yield from self._record_crashes([each for each in positions if each in crashed])
+        waiting = set(positions).difference(crashed)
+        for group in self._assignment.suspects:
+            suspects = [position for position in group if position in waiting]
+            waiting.difference_update(suspects)
+            yield from self._process(self._reader.items(suspects))
+            yield  # These are to be written before the next group can crash.
+
+        # The reader gives items in any order, so those of the trial are read by themselves.
+        rest = sorted(waiting)
+        trial_items = self._reader.items([position for position in rest if position < trial])
+        other_items = self._reader.items([position for position in rest if position >= trial])
+        yield from self._process(chain(trial_items, other_items))
+        self._report_slowest()
 
     def _unwritten(self) -> Sequence[int]:
-        positions, work = self.assignment.positions, self.spec.work
-        if not self.spec.may_be_repeated:
+        """Return the assigned positions, less those that an earlier start of this chunk wrote."""
+        positions = self._assignment.positions
+        if not self._spec.may_be_repeated:
             return positions
-        tags = self._writer.target.tags([work[at][0] for at in positions])
-        written = {order_key(key) for key, tag in tags if tag == str(self.spec.tag)}
-        done = [at for at in positions if order_key(work[at][0]) in written]
+        keys = {position: self._spec.key_at(position) for position in positions}
+        tags = self._writer.target.tags(list(keys.values()))
+        written = {order_key(key) for key, tag in tags if tag == str(self._spec.tag)}
+        done = [position for position, key in keys.items() if order_key(key) in written]
         self._writer.note_built(done)
         return sorted(set(positions).difference(done))
 
-    def _process(
-        self, positions: Sequence[int], urgent: bool = False, waits: Waits | None = None
-    ) -> Iterator[bool]:
-        current, now = self.context.current_item, time.monotonic()
-        for position, stamp, item, problem in self._reader.items(positions):
-            if now >= self._next_look:
-                self._wait_out_pause()
-            started = current.begin(position)
-            result = self._result(position, stamp, item, problem)
-            current.end()
-            if (now := time.monotonic()) - started > self._slowest[0][0]:
-                self._note_time(position, now - started)
-            if isinstance(result, RetryLater):
-                yield from self._put_off(position, stamp, result, waits or Waits())
-                if self._gave_up:
-                    return
-                continue
-            self._has_succeeded |= not result.failure
-            self._refused = 0
-            self._outbox.add(result, urgent)
+    def _record_crashes(self, positions: Sequence[int]) -> Iterator[None]:
+        for position, stamp, _, _ in self._reader.items(positions):
+            failure = ItemFailure(self._assignment.crashed[position], retryable=True)
+            result = self._encoder.failed(position, stamp, failure)
+            self._judge_trial(result)
+            self._outbox.add(result, urgent=True)
             if self._outbox.blocked:
-                yield False
+                yield
 
-    def _result(
-        self, position: int, stamp: Document, item: Any, problem: str
-    ) -> ItemResult | RetryLater:
-        """Whatever goes wrong with an item becomes its result's `failure` here."""
-        if crash := self.assignment.crashed.get(position):
-            return self._writer.failed(position, stamp, ItemFailure(crash, retryable=True))
-        if problem:
-            return self._writer.failed(position, stamp, ItemFailure(problem))
+    def _process(self, items: Iterator[PlacedItem]) -> Iterator[None]:
+        processor = self._processor
+        outbox = self._outbox
+        if processor.has_given_up:
+            return
         try:
-            if self._plain and item is not None:
-                return self._plain.result(position, stamp, item)
-            processed = None if item is None else process(self.builder, stamp, item)
-            return result_of(self._writer, position, stamp, processed)
-        except RetryLater as pause:
-            return pause
-        except Exception as error:  # noqa: BLE001
-            return self._writer.failed(position, stamp, ItemFailure.of(error))
+            with closing(processor.process(items)) as results:
+                for result in results:
+                    if result is None:
+                        outbox.send_if_due()
+                    else:
+                        if result.seconds > self._slowest[0][0]:
+                            heapq.heappushpop(self._slowest, (result.seconds, result.position))
+                        if self._failures_to_stop:
+                            self._judge_trial(result)
+                        outbox.add(result)
+                    if outbox.blocked and processor.is_at_rest:
+                        yield
+        except Exception:
+            yield  # The results so far may have been paid for, so they are written first.
+            raise
+        if processor.has_given_up:
+            self._notify(Progress(gave_up=GAVE_UP))
 
-    def _note_time(self, position: int, seconds: float) -> None:
-        heapq.heappushpop(self._slowest, (seconds, position))
+    def _judge_trial(self, result: ItemResult) -> None:
+        """End the trial at the first success. Stop if as many items have failed as are on trial."""
+        if not result.failure:
+            self._failures_to_stop = 0
+        elif self._failures_to_stop:
+            self._failures_to_stop -= 1
+            if not self._failures_to_stop:
+                self._processor.stop()
 
-    def _put_off(
-        self, position: int, stamp: Document, pause: RetryLater, waits: Waits
-    ) -> Iterator[bool]:
-        """Pause all workers, and then read the item again, as the call may have altered it."""
-        if error := waits.refusal(pause):
-            self._outbox.add(self._writer.failed(position, stamp, ItemFailure.raised(error)))
-            self._refused += 1
-            if self._refused >= REFUSED_TO_GIVE_UP:
-                self._give_up()
-        else:
-            self._limits.pause(waits.seconds)
-            self._next_look = 0.0
-            yield from self._process([position], waits=waits)
+    def _report_slowest(self) -> None:
+        timings = tuple(
+            Timing(seconds, show_key(self._spec.key_at(position)))
+            for seconds, position in self._slowest
+            if position != _NO_POSITION
+        )
+        self._notify(Progress(counts=Counts(slowest=timings)))
 
-    def _wait_out_pause(self) -> None:
-        with suppress(StoreError):  # the next write finds out too, and is retried
-            self._limits.wait_out_pause()
-        self._next_look = time.monotonic() + LOOK_FOR_PAUSE_SECONDS
+    def _store(self, results: Sequence[ItemResult]) -> None:
+        """Write a batch of results. The outbox calls this, perhaps on its own thread."""
+        self._guard.raise_if_refused()
+        with under(None):  # The builder's own `update_targets` may read its target.
+            prove_late_imports()
+            # The files that were read go first, or a kill could leave the results untraceable.
+            self._file_log.record(self._spec.generation)
+            self._processor.before_write()
+            failed = self._writer.store(results)
+            if saved := self._processor.after_write(results, failed):
+                self._notify(Progress(counts=Counts(saved=saved)))
 
-    def _give_up(self) -> None:
-        self._gave_up = True
-        self._notify(Progress(gave_up=GAVE_UP))
+    def _is_blocked(self) -> bool:
+        return self._outbox.blocked
+
+    def _notify(self, progress: Progress) -> None:
+        self._context.notify(progress)

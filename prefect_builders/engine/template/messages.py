@@ -45,8 +45,6 @@ class TemplateSpec(ChunkSpec):
     may_be_repeated : bool
         Whether it may be started again with no word of what was written, as Dask does when one
         of its workers dies. What has the tag is then skipped.
-    plain : bool
-        `Function.is_plain`.
     calls_afresh : bool
         Whether the run is a full rebuild, and so uses no earlier run's results from the cache.
     """
@@ -66,7 +64,6 @@ class TemplateSpec(ChunkSpec):
     generation: str = ""
     now: datetime | None = None
     may_be_repeated: bool = False
-    plain: bool = True
     calls_afresh: bool = False
 
     def key_at(self, position: int) -> Any:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.module_state import differs_between_loads
-from prefect_builders.engine.protocol import TemplateBuilder
 from prefect_builders.engine.template.call_plan import planned_calls
 from prefect_builders.engine.template.planning import Planned
 from prefect_builders.engine.template.second_load import unrepeatable_parts
@@ -19,17 +19,17 @@ _INPUTS = ("parameter ", "setting ", "environment variable ", "file ")
 """The labels of the parts that are given to the code, and are no part of it."""
 
 
-def refuse_needless_rebuild(builder: TemplateBuilder, plan: Planned) -> None:
+def refuse_needless_rebuild(definition: TemplateDefinition, plan: Planned) -> None:
     """Raise `ConfigurationError` unless the user has chosen `full` or `keep_results`."""
     stale = plan.findings.counts[Reason.BUILDER_CHANGED]
     if not stale or plan.options.full or plan.options.keep_results:
         return
     before, fingerprint = plan.records.before, plan.records.fingerprint
     changed = before.changed_parts(fingerprint)
-    if unrepeatable := unrepeatable_parts(builder, fingerprint, changed):
-        raise differs_between_loads(builder.name, unrepeatable[0])
+    if unrepeatable := unrepeatable_parts(definition.builder, fingerprint, changed):
+        raise differs_between_loads(definition.name, unrepeatable[0])
     if _only_code_has_changed(plan, changed):
-        _refuse_many_calls(builder, plan, stale, changed)
+        _refuse_many_calls(definition, plan, stale, changed)
 
 
 def _only_code_has_changed(plan: Planned, changed: list[str]) -> bool:
@@ -45,16 +45,16 @@ def _only_code_has_changed(plan: Planned, changed: list[str]) -> bool:
 
 
 def _refuse_many_calls(
-    builder: TemplateBuilder, plan: Planned, stale: int, changed: list[str]
+    definition: TemplateDefinition, plan: Planned, stale: int, changed: list[str]
 ) -> None:
-    function = builder.build_function()
+    function = definition.function
     if not (function.cache_on or function.rate_limit):
         return
     function.check()
     repeated = math.ceil(stale / (function.batch_size or 1))
     if repeated <= CALLS_WITHOUT_ASKING:
         return
-    with planned_calls(builder, plan) as calls:  # the cache, or a limit, may save some
+    with planned_calls(definition, plan) as calls:  # the cache, or a limit, may save some
         repeated = min(repeated, calls.calls)
     if repeated <= CALLS_WITHOUT_ASKING:
         return
@@ -62,7 +62,7 @@ def _refuse_many_calls(
     if len(changed) > PARTS_NAMED:
         named += f" and {len(changed) - PARTS_NAMED} more"
     raise ConfigurationError(
-        f"{builder.name} would repeat {repeated:,} calls, only because this has changed: {named}. "
-        "If the results still hold, run it once with --keep-results (keep_results=True). To make "
-        "the calls, run it with --full (full=True). Nothing was changed."
+        f"{definition.name} would repeat {repeated:,} calls, only because this has changed: "
+        f"{named}. If the results still hold, run it once with --keep-results (keep_results=True). "
+        "To make the calls, run it with --full (full=True). Nothing was changed."
     )

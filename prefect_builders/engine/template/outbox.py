@@ -1,4 +1,4 @@
-"""Results on their way to the target, flushed by count, by size and by age."""
+"""Results on their way to the target. A batch is written when it is full, large or old."""
 
 from __future__ import annotations
 
@@ -10,12 +10,23 @@ from contextvars import copy_context
 from prefect_builders import limits
 from prefect_builders.engine.template.messages import ItemResult
 
+CHECKS_PER_WAIT = 4
+"""How often the thread looks at a batch's age, during the time that the batch may wait."""
+
 
 class Outbox:
-    """While it is entered, full or old batches are written, by a thread if `threaded`.
+    """Collects results into batches, and writes them while it is entered as a context.
 
     A batch whose write fails is kept, and the outbox is `blocked` until `flush` gets it through.
-    With `in_turn`, the thread has a full batch to itself: no result is added until it is written.
+
+    Parameters
+    ----------
+    size, seconds
+        The most results in a batch, and the longest that one of them waits.
+    threaded : bool
+        Whether a thread writes the batches. Otherwise `add` and `send_if_due` do.
+    in_turn : bool
+        Whether `add` waits until that thread has written a full batch.
     """
 
     def __init__(
@@ -28,51 +39,60 @@ class Outbox:
         in_turn: bool,
     ) -> None:
         self.blocked = False
-        self._write, self._size, self._threaded, self._in_turn = write, size, threaded, in_turn
+        self._write = write
+        self._size = size
         self._seconds = seconds
+        self._threaded = threaded
+        self._in_turn = in_turn
         self._filling: list[ItemResult] = []
-        self._sending: list[ItemResult] = []
-        self._bytes = 0
+        self._filling_bytes = 0
         self._due = 0.0
+        self._sending: list[ItemResult] = []
         self._error: Exception | None = None
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._open = False
+        self._is_open = False
+        self._thread: threading.Thread | None = None
 
     def __enter__(self) -> None:
-        self._open = True
+        self._is_open = True
         if self._threaded:
             self._thread = threading.Thread(target=copy_context().run, args=[self._keep_sending])
             self._thread.start()
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
-            self._open = False
+            self._is_open = False
             self._changed.notify_all()
-        if self._threaded:
+        if self._thread:
             self._thread.join()
 
     def add(self, result: ItemResult, urgent: bool = False) -> None:
+        """Add a result to the batch. If it is `urgent`, wait until the batch has been written."""
         with self._lock:
             if not self._filling:
                 self._due = time.monotonic() + self._seconds
             self._filling.append(result)
             for row in result.output.rows:
-                self._bytes += len(row.data)
-            full = urgent or len(self._filling) >= self._size or self._bytes >= limits.BATCH_BYTES
-            if full and self._threaded:
+                self._filling_bytes += len(row.data)
+            is_full = len(self._filling) >= self._size or self._filling_bytes >= limits.BATCH_BYTES
+            if is_full or urgent:
                 self._due = 0
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self.blocked or not self._filling)
-                if urgent or self._in_turn:
-                    self._changed.wait_for(lambda: self.blocked or not self._sending)
+                if self._threaded:
+                    self._hand_to_thread(until_written=urgent or self._in_turn)
         if not self._threaded:
-            self.send_if_due(full)
+            self.send_if_due()
 
-    def send_if_due(self, full: bool = False) -> None:
-        """Write an old batch, if there is no thread to do that."""
-        is_due = self._filling and (full or time.monotonic() >= self._due)
-        if is_due and not (self._threaded or self.blocked):
+    def _hand_to_thread(self, until_written: bool) -> None:
+        """Wait until the thread has taken the batch. The caller holds the lock."""
+        self._changed.notify_all()
+        self._changed.wait_for(lambda: self.blocked or not self._filling)
+        if until_written:
+            self._changed.wait_for(lambda: self.blocked or not self._sending)
+
+    def send_if_due(self) -> None:
+        """Write a batch that is full or old, if there is no thread to do that."""
+        if not self._threaded and not self.blocked and self._is_due():
             self._take()
             self._send()
 
@@ -88,23 +108,30 @@ class Outbox:
             self._sending = []
         self.blocked = False
 
+    def _is_due(self) -> bool:
+        return bool(self._filling) and time.monotonic() >= self._due
+
     def _take(self) -> None:
-        self._sending, self._filling, self._bytes = self._filling, [], 0
+        self._sending = self._filling
+        self._filling = []
+        self._filling_bytes = 0
 
     def _send(self) -> None:
         try:
             self._write(self._sending)
             self._sending = []
         except Exception as error:  # noqa: BLE001 - `flush` raises it
-            self._error, self.blocked = error, True
+            self._error = error
+            self.blocked = True
 
     def _keep_sending(self) -> None:
+        """Write each batch when it is due, until the outbox is left or a write fails."""
         while True:
             with self._changed:
-                self._changed.notify_all()
-                while self._open and not (self._filling and time.monotonic() >= self._due):
-                    self._changed.wait(self._seconds / 4)
-                if self.blocked or not self._open:
+                self._changed.notify_all()  # `add` may be waiting for the last write.
+                while self._is_open and not self._is_due():
+                    self._changed.wait(self._seconds / CHECKS_PER_WAIT)
+                if self.blocked or not self._is_open:
                     return
                 self._take()
                 self._changed.notify_all()

@@ -15,6 +15,7 @@ from prefect_builders.incremental.changes.feed_reading import (
     changed_while_planning,
     read_feeds,
 )
+from prefect_builders.incremental.definition import IncrementalDefinition
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun
 from prefect_builders.incremental.marks import Tag
@@ -22,7 +23,6 @@ from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.planner.input_sizes import InputSize
 from prefect_builders.incremental.planner.work import find_work
-from prefect_builders.incremental.protocol import Plannable
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.records import Records
 
@@ -49,7 +49,7 @@ class Planned:
 
 @contextmanager
 def planned(
-    builder: Plannable,
+    definition: IncrementalDefinition,
     options: Options,
     *,
     fingerprint: TemplateFingerprint | None = None,
@@ -64,10 +64,10 @@ def planned(
     With `at_one_moment`, every document of a grouped source is planned for exactly one group.
     """
     if not sources_may_be_missing:
-        builder.build_lineage().check()
-    with Records(builder, fingerprint, options.take_over) as records:
+        definition.new_lineage().check()
+    with Records(definition, fingerprint, options.take_over) as records:
         run = digest(run_id or secrets.token_hex(), 8)
-        full_run = FullRun(records.target, options.query, builder.logger)
+        full_run = FullRun(records.target, options.query, definition.logger)
         if options.retry_failed and not options.full and (unfinished := full_run.unfinished()):
             run, options = unfinished, replace(options, full=True)
         if records.fingerprint.reads_changed(records.before.parts):
@@ -82,7 +82,7 @@ def planned(
                 reading.scan("the source changed while the run was planning")
                 findings = find_work(records, options, tag, reading, on_work, is_due)
                 cleanup.callback(findings.close)
-            _warn_if_slow(builder, reading, time.monotonic() - started)
+            _warn_if_slow(definition, reading, time.monotonic() - started)
             sizes = input_sizes.measure(records, reading)
             plan = Planned(records, findings, options, tag, full_run, reading, sizes)
             if refusal := plan.shrinkage():
@@ -90,12 +90,12 @@ def planned(
             yield plan
 
 
-def _warn_if_slow(builder: Plannable, reading: FeedReading, seconds: float) -> None:
-    by_default = reading.feedless and builder.compare_content is None
+def _warn_if_slow(definition: IncrementalDefinition, reading: FeedReading, seconds: float) -> None:
+    by_default = reading.feedless and definition.compare_content is None
     if by_default and reading.by_content and seconds > SLOW_COMPARISON_SECONDS:
-        builder.logger.warning(
+        definition.logger.warning(
             "%s is slow to plan: it reads all of its source in every run, because %s. Run MongoDB "
             "as a replica set or, if every edit moves last_updated, give compare_content=False.",
-            builder.name,
+            definition.name,
             reading.scan_because,
         )

@@ -1,13 +1,11 @@
-"""Reading a chunk's items, on the worker's side, so that every one is accounted for."""
+"""The reader of a chunk's items, on the worker's side. It accounts for every one of them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter
 from typing import Any
 
-from prefect_builders.engine.handwritten import attribute_use
-from prefect_builders.engine.protocol import TemplateBuilder, items_of
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.planner.findings import Work
@@ -21,78 +19,100 @@ from prefect_builders.stores.documents.values import (
 UNREADABLE = "it is in the source, but changed each time that it was to be read"
 
 PlacedItem = tuple[int, Document, Any, str]
-"""A `ReadItem` with its position in place of its key. An item that the builder drops is None."""
+"""An item's position in its chunk, its stamp, the item, and why it cannot be built, if so.
+
+The item is None if the builder's own `get_items` has dropped it. This is a plain tuple for speed.
+"""
 
 
 class ItemReader:
-    """`on_gone` is given the positions of the items that the sources no longer have."""
+    """Reads items by their positions in the chunk's `work`.
+
+    `on_gone` is given the positions of the items that the sources no longer have.
+    """
 
     def __init__(
         self,
-        builder: TemplateBuilder,
+        definition: TemplateDefinition,
         lineage: Lineage,
         work: Sequence[Work],
         on_gone: Callable[[list[int]], None],
     ) -> None:
-        self._builder, self._lineage, self._work, self._on_gone = builder, lineage, work, on_gone
+        self._definition = definition
+        self._lineage = lineage
+        self._work = work
+        self._on_gone = on_gone
 
     def items(self, positions: Sequence[int]) -> Iterator[PlacedItem]:
+        """Yield the items in any order. Nothing is read until the first is asked for."""
         if not positions:
             return iter(())
-        if attribute_use.overrides(self._builder, "get_items"):
+        if "get_items" in self._definition.overrides:
             return self._through_get_items(self._read(positions))
         return self._read(positions)
 
     def _read(self, positions: Sequence[int]) -> Iterator[PlacedItem]:
-        work = list(map(self._work.__getitem__, positions))
-        keys = list(map(itemgetter(0), work))
-        waiting = dict(zip(equality_keys(keys), positions, strict=True))
-        yield from self._take(waiting, list(map(itemgetter(0, 2), work)))
-        if not waiting:
-            return
-        self._lineage.check()  # a dropped source must not pass for deleted documents
-        keys = [self._work[position][0] for position in waiting.values()]
-        still_there = [(key, hint) for key, _, hint in self._lineage.current(keys)]
+        work = [self._work[position] for position in positions]
+        keys = [key for key, _, _ in work]
+        unread = dict(zip(equality_keys(keys), positions, strict=True))
+        yield from self._take(unread, [(key, hint) for key, _, hint in work])
+        if unread:
+            yield from self._look_for_missing(unread)
+
+    def _look_for_missing(self, unread: dict[Any, int]) -> Iterator[PlacedItem]:
+        """Deal with items that were not where the plan saw them. They have changed, or gone."""
+        self._lineage.check()  # A dropped source must not pass for deleted documents.
+        current = self._lineage.current(self._keys_of(unread))
+        still_there = [(key, hint) for key, _, hint in current]
         if still_there:
             self._lineage.look_again()
-        yield from self._take(waiting, still_there)
-        keys = [self._work[position][0] for position in waiting.values()]
-        self._on_gone([waiting.pop(equality_key(key)) for key in self._lineage.absent(keys)])
-        yield from ((position, {}, None, UNREADABLE) for position in waiting.values())
+        yield from self._take(unread, still_there)
+        absent = self._lineage.absent(self._keys_of(unread))
+        self._on_gone([unread.pop(equality_key(key)) for key in absent])
+        for position in unread.values():
+            yield position, {}, None, UNREADABLE
 
-    def _take(self, waiting: dict[Any, int], wanted: list[Any]) -> Iterator[PlacedItem]:
+    def _take(self, unread: dict[Any, int], wanted: list[tuple[Any, Any]]) -> Iterator[PlacedItem]:
+        """Read the wanted keys, each with its hint, and remove those found from `unread`."""
         for key, stamp, item, problem in self._lineage.read_to_build(wanted):
-            # A key that comes twice has a new twin, which the next run reports.
-            if (position := waiting.pop(equality_key(key), None)) is not None:
+            position = unread.pop(equality_key(key), None)
+            # A key that comes twice has a new duplicate in the source, which the next run reports.
+            if position is not None:
                 yield position, stamp, item, problem
 
+    def _keys_of(self, unread: dict[Any, int]) -> list[Any]:
+        return [self._key_at(position) for position in unread.values()]
+
+    def _key_at(self, position: int) -> Any:
+        key, _, _ = self._work[position]
+        return key
+
     def _through_get_items(self, items: Iterator[PlacedItem]) -> Iterator[PlacedItem]:
-        builder, offered = self._builder, dict[Any, tuple[int, Document, str]]()
-        key_field = builder.target.key
+        """Pass the items through the builder's own `get_items`, which may alter or drop them."""
+        definition = self._definition
+        offered: dict[Any, tuple[int, Document, str]] = {}
 
         def offer() -> Iterator[Any]:
             for position, stamp, item, problem in items:
-                offered[order_key(self._work[position][0])] = position, stamp, problem
+                offered[order_key(self._key_at(position))] = (position, stamp, problem)
                 if item is not None:
                     yield item
 
-        builder.build_items = supply = offer()
-        try:
-            for item in items_of(builder):
-                identity = order_key(builder.build_envelope(item)[key_field])
-                if identity not in offered:
-                    raise ConfigurationError(
-                        f"{builder.name}.get_items gave an item that super().get_items() did not. "
-                        "Derive from Builder or FlatMapBuilder to make items of your own."
-                    )
-                position, stamp, problem = offered.pop(identity)
-                yield position, stamp, item, problem
-        finally:
-            builder.build_items = None
-        if any(True for _ in supply):
+        supply = offer()
+        for item in definition.through_get_items(supply):
+            key = order_key(definition.shape.envelope(item)[definition.target.key])
+            if key not in offered:
+                raise ConfigurationError(
+                    f"{definition.name}.get_items gave an item that super().get_items() did not. "
+                    "Derive from Builder or FlatMapBuilder to make items of your own."
+                )
+            position, stamp, problem = offered.pop(key)
+            yield position, stamp, item, problem
+        if next(supply, None) is not None:
             raise ConfigurationError(
-                f"{builder.name}.get_items stopped before the end of super().get_items(). "
+                f"{definition.name}.get_items stopped before the end of super().get_items(). "
                 "To build only some items, use query= or run with a limit."
             )
-        for position, stamp, problem in offered.values():  # dropped, so a clean build lacks them
-            yield position, stamp, None, problem * (problem == UNREADABLE)
+        # A clean build lacks the items that were dropped, so only one that was never read fails.
+        for position, stamp, problem in offered.values():
+            yield position, stamp, None, UNREADABLE if problem == UNREADABLE else ""

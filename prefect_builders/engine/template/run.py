@@ -9,16 +9,16 @@ from itertools import chain
 from typing import Any
 
 from prefect_builders import limits
-from prefect_builders.calls.connection import connected
 from prefect_builders.engine.checks import Checks, hold_back
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
-from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.overlaps import Disturbance, Disturbed, FurtherPass, end_writes
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
 from prefect_builders.engine.template import bookkeeping
 from prefect_builders.engine.template.call_plan import planned_calls, prepare_calls
 from prefect_builders.engine.template.causes import causes_of
+from prefect_builders.engine.template.connection import connected
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.engine.template.needless_rebuilds import refuse_needless_rebuild
 from prefect_builders.engine.template.planning import planned
@@ -52,19 +52,22 @@ STOPPED_TO_GIVE_UP = 8
 class TemplateRun(Run):
     """One pass over a template. `overlaps.caught_up` adds further ones if it is disturbed."""
 
+    definition: TemplateDefinition
     is_followed_by_another = False
     """Whether the next run comes at once, as in a watch, and mends what this one leaves stale."""
     _disturbance: Disturbance | None = None
     _is_superseded = False
 
     def _plan(self) -> None:
-        builder, options, self._began = self.builder, self.options, datetime.now(UTC)
+        definition = self.definition
+        options = self.options
+        self._began = datetime.now(UTC)
         fingerprint = self._load_builder()
         if self.setting.retrying:  # which asks for this run's failures, whatever the builder says
             options = replace(options, retry_failed=True)
         self.plan = self._cleanup.enter_context(
             planned(
-                builder,
+                definition,
                 options,
                 fingerprint=fingerprint,
                 run_id=self.setting.run_id,
@@ -83,13 +86,13 @@ class TemplateRun(Run):
         self._split_work()
         self._writing = self._cleanup.enter_context(ExitStack())
         self._writing.enter_context(records.target.store.deferred())
-        bookkeeping.prepare_stores(builder, self.plan, self._writer)
+        bookkeeping.prepare_stores(definition, self.plan, self._writer)
         if options.full and not options.limit:
             self.plan.full_run.begin(self.plan.tag.run)
 
         for advice in findings.advice if len(findings.work) else ():
             self.logger.warning("%s: %s", self.name, advice)
-        builder.total = len(findings.work)
+        definition.builder.total = len(findings.work)
         self.counts += Counts(
             unchanged=findings.unchanged,
             kept=len(findings.kept),
@@ -119,7 +122,7 @@ class TemplateRun(Run):
         return True
 
     def _split_work(self) -> None:
-        work, function = self.plan.findings.work, self.builder.build_function()
+        work, function = self.plan.findings.work, self.definition.function
         wanted = CHUNKS_PER_WORKER * self.budget.size
         if function.concurrency:  # the slots are shared out as needed, so one chunk each will do
             wanted = min(function.concurrency, self.budget.size)
@@ -128,21 +131,21 @@ class TemplateRun(Run):
         )
         chunks = work.split(count)
         if function.batch_size or function.cache_on:
-            calls = self._cleanup.enter_context(planned_calls(self.builder, self.plan, count))
+            calls = self._cleanup.enter_context(planned_calls(self.definition, self.plan, count))
             count, chunks = len(calls.sizes), calls.chunks()
-        prepare_calls(self.builder, self.plan)
+        prepare_calls(self.definition, self.plan)
         self._chunk_count, self._unstarted = count, enumerate(chunks, 1)
 
     def _load_builder(self) -> TemplateFingerprint:
-        builder = self.builder
-        fingerprint = whole_fingerprint(builder, self.options.take_over)
+        builder = self.definition.builder
+        fingerprint = whole_fingerprint(self.definition, self.options.take_over)
         self.fingerprint = fingerprint
         hold_back(self.name, [read.store for read in fingerprint.reads])
         drop_outdated_copies(builder, fingerprint)
         self._open_pool()
         self._cleanup.enter_context(discounting_changes(builder))
         with guarded_by(Guard(fingerprint.permit, builder)):
-            self._cleanup.enter_context(connected(builder))
+            self._cleanup.enter_context(connected(self.definition))
         return fingerprint
 
     def _check_plan(self) -> None:
@@ -152,7 +155,7 @@ class TemplateRun(Run):
             raise superseded(records.before)
         if refusal := self._removes_too_much() or self._shrinkage():
             raise ConfigurationError(f"{refusal} Nothing was changed.")
-        refuse_needless_rebuild(self.builder, self.plan)
+        refuse_needless_rebuild(self.definition, self.plan)
 
     def _shrinkage(self) -> str:
         return "" if self.options.allow_deletes else self.plan.shrinkage()
@@ -164,7 +167,9 @@ class TemplateRun(Run):
         items = len(self.plan.findings.work)
         limits_by_role = {}
         for role, size in self.plan.sizes.items():
-            if fewest := input_sizes.fewest_allowed(size.documents, self.builder.max_delete, items):
+            if fewest := input_sizes.fewest_allowed(
+                size.documents, self.definition.max_delete, items
+            ):
                 limits_by_role[role] = size.documents, fewest
         return limits_by_role
 
@@ -218,8 +223,8 @@ class TemplateRun(Run):
         return TemplateSpec(
             label=f"{number}/{self._chunk_count}",
             options=self.options,
-            timeout=self.builder.timeout,
-            idempotent=self.builder.idempotent,
+            timeout=self.definition.timeout,
+            idempotent=self.definition.idempotent,
             tag=self.plan.tag,
             work=work,
             trial=len(trial),
@@ -233,7 +238,6 @@ class TemplateRun(Run):
             generation=self.plan.records.fingerprint.generation,
             now=self.plan.records.now,
             may_be_repeated=self.setting.remote,
-            plain=self.builder.build_function().is_plain,
             calls_afresh=self.plan.options.full,
         )
 
@@ -300,8 +304,8 @@ class TemplateRun(Run):
         return report
 
     def _call_finalize(self) -> None:
-        if attribute_use.overrides(self.builder, "finalize"):
-            with discounting_changes(self.builder, finalizing=True):
+        if "finalize" in self.definition.overrides:
+            with discounting_changes(self.definition.builder, finalizing=True):
                 super()._call_finalize()
 
     def _check_and_remove_leftovers(self) -> None:
@@ -324,7 +328,7 @@ class TemplateRun(Run):
 
     @property
     def checks(self) -> Checks:
-        return Checks(self.builder, self.plan.records.target.owner)
+        return Checks(self.definition, self.plan.records.target.owner)
 
     def _run_checks(self) -> None:
         view = LiveView(self.plan.records.target.store)
@@ -349,12 +353,14 @@ class TemplateRun(Run):
             record = record.up_to_date_with(records.fingerprint)
             vanished = len(self._vanished)
             checkpoint = bookkeeping.checkpoint(self.plan, self._own_writes, self.counts, vanished)
-            values = shown_values(self.builder, records.fingerprint)
+            values = shown_values(self.definition.builder, records.fingerprint)
             record = replace(record, checkpoint=checkpoint, values=values)
             record = replace(record, last_right=self._began) if self.ok else record
         run = self.plan.tag.attempt if len(self.plan.findings.work) else ""
         record = replace(record, sizes=input_sizes.as_stored(self.plan.sizes))
-        record = replace(record, reads=versions_after(self.builder, records.fingerprint, run))
+        record = replace(
+            record, reads=versions_after(self.definition.builder, records.fingerprint, run)
+        )
         ended = utc_now()
         seconds = (ended - to_datetime(self._began)).total_seconds()
         summary = {"run": self.setting.run_id, "at": ended, "ok": self.ok, "seconds": seconds}

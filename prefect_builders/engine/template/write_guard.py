@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from prefect_builders import limits
-from prefect_builders.engine.protocol import TemplateBuilder
+from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.template.messages import TemplateSpec
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed
@@ -22,9 +22,9 @@ class WriteGuard:
     """
 
     def __init__(
-        self, builder: TemplateBuilder, lineage: Lineage, spec: TemplateSpec, beside: Store
+        self, definition: TemplateDefinition, lineage: Lineage, spec: TemplateSpec, beside: Store
     ) -> None:
-        self._builder = builder
+        self._max_delete = definition.max_delete
         self._spec = spec
         self._manifests = beside.sibling(manifest.SUFFIX, manifest.KEY)
         self._inputs = lineage.followed() if spec.input_sizes else []
@@ -53,5 +53,5 @@ class WriteGuard:
         self._items_since_count[followed.role] = 0
         documents = input_sizes.count_documents(followed)
         if documents < fewest:
-            share = self._builder.max_delete
+            share = self._max_delete
             raise ConfigurationError(input_sizes.refusal(followed, planned, documents, share))

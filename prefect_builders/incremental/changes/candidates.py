@@ -105,7 +105,7 @@ def from_feeds(records: Records, reading: FeedReading, findings: Findings) -> Ca
 
 def with_expired(candidates: Candidates, records: Records) -> Candidates:
     """Return the candidates, with `EXPIRED` for the stored revision of each that has expired."""
-    if records.builder.expires is None:
+    if records.definition.expires is None:
         return candidates
 
     def keyed() -> Iterator[tuple[Any, Expected | None, Stored | None]]:

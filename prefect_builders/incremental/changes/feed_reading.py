@@ -140,7 +140,7 @@ def read_feeds(records: Records, options: PlanOptions, at_one_moment: bool = Fal
         for number, start in enumerate(reading.feed_starts):
             if start.role == source_role(0):
                 reading.feed_starts[number] = start._replace(position=before_the_moment)
-    dates_will_do = records.builder.compare_content is False or lineage.revision_is_content
+    dates_will_do = records.definition.compare_content is False or lineage.revision_is_content
     reading.by_content = records.by_content or (reading.feedless and not dates_will_do)
     return reading
 
@@ -170,7 +170,7 @@ def changed_while_planning(records: Records, reading: FeedReading) -> bool:
 
 def _basis(records: Records, followed: list[Followed]) -> str:
     """Return the digest of the code, the queries and the settings that a checkpoint holds for."""
-    builder = records.builder
+    builder = records.definition
     declared = {
         source_role(number): declared_query(source.given_query)
         for number, source in enumerate(records.lineage.sources)
@@ -284,7 +284,7 @@ def _trace_window(records: Records, reading: FeedReading, followed: list[Followe
 
 def _add_expired(records: Records, reading: FeedReading) -> None:
     """Note the items that have expired, which no feed names."""
-    if records.builder.expires is None or reading.scan_because:
+    if records.definition.expires is None or reading.scan_because:
         return
     keys = list(islice(expired_keys(records.target, records.now), limits.MOST_CHANGES + 1))
     if len(keys) > limits.MOST_CHANGES:

@@ -57,7 +57,7 @@ class NameUsage:
         self.altered |= syntax.altered
         self.computes_import |= syntax.computes_import or syntax.computed.any_module
         self.computes_variable |= syntax.computed.any_environment_variable
-        self.imported.update(name for _, _, taken in syntax.imports for name in taken)
+        self.imported.update(name for each in syntax.imports for name in each.taken)
         expected = EXPECTED_READS.get(method or "", frozenset())
         self.uncalled |= syntax.words - syntax.called - expected
         if "__dict__" in syntax.words or any(name in _BY_TEXT for name, *_ in syntax.uses):
@@ -75,7 +75,9 @@ class NameUsage:
 
 def counted_attributes(builder: object, usage: NameUsage) -> Iterator[tuple[str, Slot]]:
     """Yield each value of the builder that counts, after its role: "parameter" or "attribute"."""
-    kind, given, held = type(builder), parameters(builder), vars(builder)
+    kind = type(builder)
+    given = parameters(builder)
+    held = vars(builder)
     declared = {name for base in source_code.users_classes(kind) for name in vars(base)}
     overwritten = _set_by_connect(kind)
     for name in sorted({*given, *held, *OPERATIONAL, *DECISIVE}):

@@ -26,33 +26,36 @@ _MODEL_FIELD = (
 
 
 def members(kind: type) -> Iterator[tuple[str, Any]]:
-    """The methods and attributes that its author wrote or assigned."""
-    generated = {*_ADDED, *getattr(kind, "_fields", ())} if issubclass(kind, tuple) else _ADDED
+    """Yield the names and values of the methods and attributes that a class's author gave it."""
     for name, member in sorted(vars(kind).items()):
-        if name in generated or isinstance(member, GetSetDescriptorType | MemberDescriptorType):
-            continue
-        function = source_code.function_behind(member)
-        special = name.startswith("__") and name.endswith("__")
-        if issubclass(kind, Enum):
-            special |= name.startswith("_") or name in kind.__members__
-        if function:
-            code = function.__code__
-            made_up = code.co_filename.startswith(("<string>", "<attrs"))
-            if special and made_up and f"{kind.__name__}." not in code.co_qualname:
-                continue
-            if (
-                name == "__replace__" and location_of(function).package == "attr"
-            ):  # from Python 3.13
-                continue
-            if code.co_name == name and location_of(function).is_standard:
-                continue
-        if special and not (function and not location_of(function).is_standard):
-            continue
-        yield name, member
+        if not _is_generated(kind, name, member):
+            yield name, member
+
+
+def _is_generated(kind: type, name: str, member: object) -> bool:
+    """Return whether Python, or a decorator such as `dataclass`, added the member."""
+    if name in _ADDED or isinstance(member, GetSetDescriptorType | MemberDescriptorType):
+        return True
+    if issubclass(kind, tuple) and name in getattr(kind, "_fields", ()):
+        return True
+    is_special = name.startswith("__") and name.endswith("__")
+    if issubclass(kind, Enum):
+        is_special |= name.startswith("_") or name in kind.__members__
+    function = source_code.function_behind(member)
+    if not function:
+        return is_special
+    code = function.__code__
+    location = location_of(function)
+    if location.is_standard and (is_special or code.co_name == name):
+        return True
+    if name == "__replace__" and location.package == "attr":  # from Python 3.13
+        return True
+    has_no_file = code.co_filename.startswith(("<string>", "<attrs"))
+    return is_special and has_no_file and f"{kind.__name__}." not in code.co_qualname
 
 
 def declaration(kind: type, untracked: Set[str] = frozenset()) -> list[Any]:
-    """Its bases, and the fields that a dataclass, a model or an enum is made from."""
+    """Return a class's bases, and the fields that a dataclass, a model or an enum is made from."""
     found: list[Any] = [kind.__bases__, type(kind)]
     if is_builder_class(kind):
         return found
@@ -90,6 +93,7 @@ def _complete(kind: type) -> None:
 
 
 def _pick(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, list[Any]]:
+    """Return these attributes of each field, by the field's name."""
     return {key: [getattr(field, name, None) for name in names] for key, field in fields.items()}
 
 
@@ -103,7 +107,7 @@ def evaluated(annotation: Any, module: str) -> Any:
 
 
 def annotations_of(thing: Any) -> dict[str, Any]:
-    """Evaluated if they can be: a name in one may exist only for type checkers."""
+    """Return the annotations, evaluated unless a name in one exists only for type checkers."""
     with suppress(Exception):
         return typing.get_type_hints(thing, include_extras=True)
     with suppress(Exception):

@@ -26,7 +26,7 @@ _OPENS_MODULE = {
 
 @dataclass
 class ComputedNames:
-    """What a function's own text does not spell out as a variable."""
+    """What a function may find by a computed name, which its text does not spell out."""
 
     any_global: bool = False
     """Whether it may use any variable of its module."""
@@ -39,46 +39,79 @@ class ComputedNames:
 def computed_names(
     statements: Iterable[ast.AST], scope: Mapping[str, Any], imported: Mapping[str, str]
 ) -> ComputedNames:
-    """`scope` has the values of the function's outer names, and `imported` what it imports."""
-    found, settled = ComputedNames(), set[ast.AST]()
+    """Search a function's statements.
 
-    def full_name(node: ast.AST) -> str:
-        if isinstance(node, ast.Attribute):
-            return f"{full_name(node.value)}.{node.attr}"
-        name = node.id if isinstance(node, ast.Name) else ""
-        return imported.get(name) or (_name_of(scope[name]) if name in scope else f".{name}")
+    `scope` has the values of the function's outer names, and `imported` the full name of each
+    name that it imports.
+    """
+    search = _Search(scope, imported)
+    for statement in statements:
+        # A call is visited before its parts, so it can explain what they are used for.
+        for node in ast.walk(statement):
+            search.note_use(node)
+            if isinstance(node, ast.Name | ast.Attribute):
+                search.note_name(node)
+    return search.found
 
-    # A call comes before its parts, so it can settle what they mean.
-    for node in (each for statement in statements for each in ast.walk(statement)):
+
+class _Search:
+    """Collects the `ComputedNames` of one function."""
+
+    def __init__(self, scope: Mapping[str, Any], imported: Mapping[str, str]) -> None:
+        self.found = ComputedNames()
+        self._scope = scope
+        self._imported = imported
+        self._explained: set[ast.AST] = set()
+        """The names that are used in a way that computes nothing, as in `os.environ["A"]`."""
+
+    def note_use(self, node: ast.AST) -> None:
+        """Look at a call, a subscript or a comparison."""
         match node:
-            case ast.Subscript(owner, key, ast.Load()) | ast.Call(
-                ast.Attribute(owner, "get"), [key, *_]
-            ) if full_name(owner) == "sys.modules":
-                _note_module(key, found)
-            case ast.Call(callee, [_, ast.Dict() | ast.Call(), *_]) if full_name(callee).startswith(
-                "builtins."
+            case ast.Subscript(owner, key, ast.Load()) if self._full_name(owner) == "sys.modules":
+                _note_module(key, self.found)
+            case ast.Call(ast.Attribute(owner, "get"), [key, *_]) if (
+                self._full_name(owner) == "sys.modules"
             ):
-                settled.add(callee)  # `eval` with globals of its own
+                _note_module(key, self.found)
+            case ast.Call(callee, [_, ast.Dict() | ast.Call(), *_]) if self._is_builtin(callee):
+                self._explained.add(callee)  # `eval` with globals of its own
             case ast.Call(ast.Attribute(_, method), [text, *_]) if (
                 method in EXPRESSION_METHODS and _completes_a_name(text)
             ):
-                found.any_global = True
+                self.found.any_global = True
             case ast.keyword("_env_prefix"):  # a settings class then reads what starts with it
-                found.any_environment_variable = True
+                self.found.any_environment_variable = True
             case (
                 ast.Subscript(owner, ast.Constant())
                 | ast.Call(owner, [ast.Constant(), *_])
                 | ast.Compare(ast.Constant(), _, [owner])
-            ) if not full_name(owner).startswith("builtins."):
-                settled.update([owner, getattr(owner, "value", owner)])
-        if isinstance(node, ast.Name | ast.Attribute):
-            name = full_name(node)
-            last = name.rpartition(".")[2]
-            found.any_environment_variable |= last in ENVIRONMENT_READERS and node not in settled
-            confined = node in settled and name.startswith("builtins.")
-            found.any_global |= name in _OPENS_MODULE and not confined
-            found.any_global |= last in ("__globals__", "f_globals")
-    return found
+            ) if not self._is_builtin(owner):
+                self._explained.update([owner, getattr(owner, "value", owner)])
+
+    def note_name(self, node: ast.Name | ast.Attribute) -> None:
+        """Look at a name, which may be that of `os.environ`, `eval` or the like."""
+        name = self._full_name(node)
+        last_part = name.rpartition(".")[2]
+        is_explained = node in self._explained
+        if last_part in ENVIRONMENT_READERS and not is_explained:
+            self.found.any_environment_variable = True
+        has_own_globals = is_explained and self._is_builtin(node)
+        if name in _OPENS_MODULE and not has_own_globals:
+            self.found.any_global = True
+        if last_part in ("__globals__", "f_globals"):
+            self.found.any_global = True
+
+    def _is_builtin(self, node: ast.AST) -> bool:
+        return self._full_name(node).startswith("builtins.")
+
+    def _full_name(self, node: ast.AST) -> str:
+        """Return a name with its module, such as "os.environ". A local one starts with a dot."""
+        if isinstance(node, ast.Attribute):
+            return f"{self._full_name(node.value)}.{node.attr}"
+        name = node.id if isinstance(node, ast.Name) else ""
+        if name in self._imported:
+            return self._imported[name]
+        return _name_of(self._scope[name]) if name in self._scope else f".{name}"
 
 
 def outer_values(names: Iterable[str], scope: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,10 +123,13 @@ def _name_of(value: Any) -> str:
         return value.__name__
     if isinstance(value, FunctionType | BuiltinFunctionType):
         return f"{str(value.__module__).partition('.')[0]}.{value.__name__}"
-    return "sys.modules" if value is sys.modules else "os.environ" if value is os.environ else ""
+    if value is sys.modules:
+        return "sys.modules"
+    return "os.environ" if value is os.environ else ""
 
 
 def _note_module(key: ast.expr, found: ComputedNames) -> None:
+    """Note the use of `sys.modules[key]`."""
     match key:
         case ast.Name("__name__") | ast.Constant("__main__"):
             found.any_global = True
@@ -104,6 +140,6 @@ def _note_module(key: ast.expr, found: ComputedNames) -> None:
 
 
 def _completes_a_name(text: ast.expr) -> bool:
-    """As `f"x > @{name}"` does."""
+    """Return whether a pandas expression computes a variable's name, as `f"x > @{name}"` does."""
     pieces = (node.value for node in ast.walk(text) if isinstance(node, ast.Constant))
     return not isinstance(text, ast.Dict) and any(str(piece).endswith("@") for piece in pieces)

@@ -1,4 +1,4 @@
-"""What tells a library's object from another of its class, apart from the library's version."""
+"""The parts that tell a library's object from another of its class, whatever the version."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def known_contents(value: Any) -> list[Any] | None:
 
 
 def _adapter(value: Any) -> list[Any] | None:
-    """The schema that pydantic's `TypeAdapter` makes from its parts holds addresses in memory."""
+    """Return the parts of pydantic's `TypeAdapter`, whose own schema holds addresses in memory."""
     adapters = sys.modules.get("pydantic.type_adapter")
     if adapters and isinstance(value, adapters.TypeAdapter):
         return [type(value), evaluated(value._type, value._module_name), value._config]
@@ -76,13 +76,13 @@ def _annotation(value: Any) -> list[Any] | None:
         return ["reference", value.__forward_arg__]
     if type(value).__module__ in ("typing", "typing_extensions"):  # a TypeVar, NewType or alias
         meanings = (getattr(value, name, None) for name in _MEANINGS)
-        meaning = next(filter(None, meanings), None)
+        meaning = next((each for each in meanings if each), None)
         return [str(value).rpartition(".")[2], meaning and evaluated(meaning, value.__module__)]
     return None
 
 
 def _unordered(value: Any) -> list[Any] | None:
-    """The maps and sets that jsonschema is built on have another order in each process."""
+    """Return the members of jsonschema's maps and sets, which each process orders differently."""
     rpds = sys.modules.get("rpds")
     if rpds and isinstance(value, rpds.HashTrieMap):
         return ["map", sorted(value.items(), key=lambda pair: ascii(pair[0]))]
@@ -92,8 +92,10 @@ def _unordered(value: Any) -> list[Any] | None:
 
 
 def _array(value: Any) -> list[Any] | None:
-    """Arrays and tables as their bytes. A library that is not imported has no objects here."""
-    pandas, numpy, torch = map(sys.modules.get, ("pandas", "numpy", "torch"))
+    """Return the parts of an array or a table. A library that is not imported has no objects."""
+    pandas = sys.modules.get("pandas")
+    numpy = sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
     if pandas and isinstance(value, pandas.DataFrame):
         return ["table", value.columns, [column for _, column in value.items()], value.index]
     if pandas and isinstance(value, pandas.Series | pandas.Index):
@@ -115,7 +117,7 @@ def _array(value: Any) -> list[Any] | None:
 
 
 def saved_state(value: Any) -> list[Any]:
-    """What pickling the object would save. It raises for a lock, a socket and the like."""
+    """Return what pickling the object would save. This raises for a lock, a socket and the like."""
     if dataclasses.is_dataclass(value):
         return [{field.name: getattr(value, field.name) for field in dataclasses.fields(value)}]
     if isinstance(value, Iterator) and not hasattr(value, "__dict__"):

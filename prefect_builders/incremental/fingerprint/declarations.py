@@ -19,12 +19,15 @@ from prefect_builders.incremental.fingerprint.documentation import documentation
 from prefect_builders.incremental.fingerprint.origins import distribution_of, find
 from prefect_builders.incremental.fingerprint.plain import hashed
 
-CLOCK, OWN_CLIENTS = "clock", "pymongo"
+CLOCK = "clock"
+OWN_CLIENTS = "pymongo"
 """In `untracked`, they say that the time, or what the code's own clients read, decides nothing."""
 
 
 @dataclass
 class Tracked:
+    """The digests of all that a builder names in `track`."""
+
     parts: list[tuple[str, str]] = field(default_factory=list)
     """A readable name and a digest for each entry."""
     on_disk: list[str] = field(default_factory=list)
@@ -59,13 +62,15 @@ def untracked_entries(builder: object) -> list[Any]:
 
 
 def check_untracked(names: Set[str], known: Set[str]) -> None:
+    """Raise if one of the names in `untracked` is not among the `known` ones."""
     for name in sorted(names - known - {CLOCK, OWN_CLIENTS}):
         if Path(name).is_file() or os.sep in name:
             raise ConfigurationError(f"untracked takes a file as a path: Path({name!r}).")
         close = difflib.get_close_matches(name, sorted(filter(str.isidentifier, known)), 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
         raise ConfigurationError(
             f"untracked names {name!r}, but the builder has no such parameter or attribute, and "
-            "its code uses no such variable." + "".join(f" Did you mean {c!r}?" for c in close)
+            f"its code uses no such variable.{hint}"
         )
 
 
@@ -79,14 +84,19 @@ def tracked_by(builder: object) -> Tracked:
 
 
 def tracked_in(entries: list[Any]) -> Tracked:
-    """A `Path` is a file or a folder. Text is a library, a module of the user's, or a path."""
+    """Digest the entries of `track`.
+
+    A `Path` is a file or a folder. A string is a library, a module of the user's, or a path.
+    """
     tracked = Tracked()
     for entry in entries:
         if isinstance(entry, str) and _add_package(entry, tracked):
             continue
         path = Path(entry).expanduser()
         if not (entry and (path.is_file() or path.is_dir())):
-            other = ", and no installed library or module has that name" * isinstance(entry, str)
+            other = ""
+            if isinstance(entry, str):
+                other = ", and no installed library or module has that name"
             raise ConfigurationError(
                 f"track names {str(entry)!r}, but there is no file {path.absolute()}{other}."
             )
@@ -98,6 +108,7 @@ def tracked_in(entries: list[Any]) -> Tracked:
 
 
 def _listed(builder: object, setting: str, kinds: tuple[type, ...], what: str) -> list[Any]:
+    """Return the entries of `track` or `untracked`. `what` describes them for an error message."""
     given = getattr(builder, setting, None)
     if given is None or callable(given):  # the user's class may have a method of this name
         return []
@@ -110,13 +121,14 @@ def _listed(builder: object, setting: str, kinds: tuple[type, ...], what: str) -
 
 
 def _add_package(name: str, tracked: Tracked) -> bool:
+    """Add the library or the user's module of this name, and return whether there is one."""
     if not name or os.sep in name or Path(name).is_file():
         return False
     location = find(name.partition(".")[0])
     installed = distribution_of(location) if location else None
     if installed and installed.from_index and "." not in name:
         tracked.add_library(installed.name, installed.version)
-    elif files := _files_of(name) if location and location.file else []:
+    elif location and location.file and (files := _files_of(name)):
         code = [(file.name, of_file(str(file))) for file in files]
         tracked.add(f"module {name}", files[0], hashed(code))
         tracked.add_documentation(name, files)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from functools import partial
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 from prefect_builders.incremental.fingerprint import source_code
@@ -16,23 +16,25 @@ _OWN_FUNCTIONS = ("function", "mappers", "reducer", "combiner")  # what our buil
 
 
 def top_functions(builder: object) -> list[Any]:
-    """Each as it was given, and as it was written under its decorators."""
+    """Return the builder's own functions, both as they were given and without their decorators."""
     return [*_given(builder), *filter(inspect.isfunction, _written(builder))]
 
 
 def homes_of(builder: object) -> list[ModuleLocation]:
-    owners = [base for base in type(builder).__mro__ if is_builder_class(base)]
+    """Return the modules of the builder's functions, methods and classes, in that order."""
+    classes = [base for base in type(builder).__mro__ if is_builder_class(base)]
     # A script's class does not know its file once it has been pickled, but its methods do.
-    methods = [f for _, f in source_code.methods(owners[0]) if _is_beside(f, owners[0])]
-    return [location_of(each) for each in (*_written(builder), *methods, *owners)]
+    methods = [
+        function
+        for _, function in source_code.methods(classes[0])
+        if function.__globals__.get("__name__") == classes[0].__module__
+    ]
+    return [location_of(each) for each in (*_written(builder), *methods, *classes)]
 
 
 def _written(builder: object) -> list[Any]:
+    """Return the function under each given callable, or else the callable's class."""
     return [source_code.function_behind(each) or type(each) for each in _given(builder)]
-
-
-def _is_beside(function: FunctionType, kind: type) -> bool:
-    return function.__globals__.get("__name__") == kind.__module__
 
 
 def _given(builder: object) -> Iterator[Any]:

@@ -28,7 +28,7 @@ class Unloadable(NamedTuple):
 
 
 def imported(syntax: Syntax, scope: dict[str, Any], origins: Origins) -> Iterator[Slot]:
-    """What the code uses of the modules that it imports when it is called.
+    """Yield a slot for each thing that the code uses of the modules that it imports when called.
 
     A library is not imported, so its slot holds its `Distribution`.
     """

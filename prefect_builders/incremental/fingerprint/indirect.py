@@ -17,7 +17,7 @@ _AT_NAME = re.compile(r"(?<!\w)@ *(\w+(?:\.\w+)*)")
 
 
 def subclasses_of(nodes: Iterable[Any]) -> Iterator[Slot]:
-    """What `__subclasses__` gives for each class, in its order, as the first rule may win."""
+    """Yield a slot for each class's subclasses. Their order counts, as the first may win."""
     for kind in nodes:
         if isinstance(kind, type) and not is_builder_class(kind):
             yield Slot(kind, "__subclasses__", None, partial(_subclasses, kind)).now()

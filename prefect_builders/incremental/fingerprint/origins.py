@@ -23,7 +23,7 @@ _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 
 
 class ModuleLocation(NamedTuple):
-    """A module's name and file."""
+    """A module's name, and its file if it has one."""
 
     name: str
     file: str | None
@@ -39,11 +39,13 @@ class ModuleLocation(NamedTuple):
 
     @property
     def label(self) -> str:
-        """A script has the name of its file, however it was loaded."""
+        """The module's name for people. A script is named for its file, however it was loaded."""
         return Path(self.file).stem if self.file and self.name.startswith("_") else self.name
 
 
 class Distribution(NamedTuple):
+    """An installed library, under the name by which it is installed."""
+
     name: str
     version: str
     from_index: bool
@@ -102,6 +104,7 @@ class Origins:
         return None if self.is_users(location) else self._libraries.get(location)
 
     def is_users(self, location: ModuleLocation) -> bool:
+        """Return whether the module is the user's own code."""
         if location not in self._known:
             self._known[location] = self._decide(location)
         return self._known[location]
@@ -153,16 +156,23 @@ def distribution_of(location: ModuleLocation) -> Distribution | None:
 
 @lru_cache(maxsize=4096)
 def _listed_in(location: ModuleLocation, root: Path, _changed: int) -> Path | None:
-    listed = f"\n{Path(location.file or '').relative_to(root).as_posix()},"
-    likely = f"{location.package.lower()}-"
-    for folder in sorted(root.glob("*-info"), key=lambda f: not f.name.lower().startswith(likely)):
+    """Return the metadata folder under `root` that lists the module's file.
+
+    `_changed` is the time of the root's last change, so that an installation ends the caching.
+    """
+    line_start = f"\n{Path(location.file or '').relative_to(root).as_posix()},"
+
+    def is_named_after_package(folder: Path) -> bool:
+        return folder.name.lower().startswith(f"{location.package.lower()}-")
+
+    for folder in sorted(root.glob("*-info"), key=is_named_after_package, reverse=True):
         read = importlib.metadata.PathDistribution(folder).read_text
         if record := read("RECORD"):
-            if listed in f"\n{record}":
+            if line_start in f"\n{record}":
                 return folder
         elif root.name in _SITES:  # a system's package manager keeps the list of files elsewhere
             packages = (read("top_level.txt") or "").split()
-            if location.package in packages or folder.name.lower().startswith(likely):
+            if location.package in packages or is_named_after_package(folder):
                 return folder
     return None
 
@@ -177,18 +187,30 @@ def _described_in(folder: Path) -> Distribution:
 
 
 def _import_root(location: ModuleLocation) -> Path:
+    """Return the folder on `sys.path` from which the module was imported."""
     file = Path(location.file or "")
-    depth = location.name.count(".") + (file.stem == "__init__")
+    depth = location.name.count(".")
+    if file.stem == "__init__":
+        depth += 1
     return file.parents[min(depth, len(file.parents) - 1)]
 
 
 @lru_cache(maxsize=1024)
 def folders_of(location: ModuleLocation) -> Mapping[str, str]:
-    """The module's folder and those above it in its project, each with the way there."""
+    """Map the module's folder, and each above it in its project, to a relative path like "../"."""
     if not location.file:
         return {}
     file = Path(location.file).absolute()
-    root = _import_root(ModuleLocation(location.name, str(file)))
-    marked = (f for f in (root, *root.parents) if any((f / m).exists() for m in _PROJECT_MARKS))
-    project = next(marked, root)
-    return {str(f): "../" * up for up, f in enumerate(file.parents) if f.is_relative_to(project)}
+    project = _project_around(_import_root(ModuleLocation(location.name, str(file))))
+    return {
+        str(folder): "../" * levels_up
+        for levels_up, folder in enumerate(file.parents)
+        if folder.is_relative_to(project)
+    }
+
+
+def _project_around(root: Path) -> Path:
+    for folder in (root, *root.parents):
+        if any((folder / mark).exists() for mark in _PROJECT_MARKS):
+            return folder
+    return root

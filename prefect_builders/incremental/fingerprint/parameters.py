@@ -26,15 +26,13 @@ _OPERATIONAL = {
 
 
 def is_secret(name: str, value: Any = None) -> bool:
-    """Whether a parameter is kept out of output. `pad_token`, and `token="a"`, are only words."""
-    if hasattr(type(value), "get_secret_value"):
+    """Return whether a parameter is kept out of output. `pad_token` and `token="a"` are not."""
+    if hasattr(type(value), "get_secret_value") or name.endswith(("api_key", "credentials")):
         return True
-    text_token = name.endswith("_token") and not name.endswith(
-        ("api_token", "auth_token", "access_token")
-    )
-    return name.endswith(("api_key", "credentials")) or bool(
-        SECRET_NAME.search(name) and not (text_token or is_word(name, value))
-    )
+    is_login_token = name.endswith(("api_token", "auth_token", "access_token"))
+    if name.endswith("_token") and not is_login_token:
+        return False
+    return bool(SECRET_NAME.search(name)) and not is_word(name, value)
 
 
 def is_operational(name: str, value: Any = None) -> bool:
@@ -52,18 +50,22 @@ def declared(builder: object) -> dict[str, inspect.Parameter]:
 
 
 def arguments(builder: object) -> dict[str, Any]:
-    """What the constructor was called with, by name.
+    """Return the arguments that the constructor was called with, by name.
 
-    Our builders record it. maggma's keep each argument in an attribute, as monty asks.
+    Our builders record them. maggma's keep each argument in an attribute, as monty asks.
     """
+    names = list(declared(builder))
     if recorded := vars(builder).get("_arguments"):
         positional, named = recorded
-        names = list(declared(builder))
-        extra = {"*": positional[len(names) :]} if positional[len(names) :] else {}
-        return {**dict(zip(names, positional, strict=False)), **named, **extra}
-    kept = {name: attribute_for(builder, name) for name in declared(builder)}
-    found = {name: getattr(builder, attribute) for name, attribute in kept.items() if attribute}
-    return {**(getattr(builder, "kwargs", None) or {}), **found}
+        found = {**dict(zip(names, positional, strict=False)), **named}
+        if unnamed := positional[len(names) :]:
+            found["*"] = unnamed
+        return found
+    found = dict(getattr(builder, "kwargs", None) or {})
+    for name in names:
+        if attribute := attribute_for(builder, name):
+            found[name] = getattr(builder, attribute)
+    return found
 
 
 def attribute_for(builder: object, name: str) -> str | None:
@@ -97,7 +99,8 @@ def with_parameters(builder: B, changes: Mapping[str, Any]) -> B:
     if not changes:
         return builder
     try:
-        before, after = vars(type(builder)(**given)), vars(type(builder)(**given | changes))
+        before = vars(type(builder)(**given))
+        after = vars(type(builder)(**given | changes))
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"{type(builder).__name__} refuses {changes}: {error}") from None
     twin = clone(builder)

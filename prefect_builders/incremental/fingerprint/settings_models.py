@@ -19,7 +19,7 @@ def is_settings_model(node: Any) -> bool:
 
 
 def fields_of(model: Any) -> Iterator[tuple[str, Slot]]:
-    """Each field with the usual name of its variable.
+    """Yield the usual name of each field's environment variable, and a slot for the field.
 
     No instance is made: that would run the user's validators, and may need arguments.
     """
@@ -45,7 +45,8 @@ def own_texts(model: Any) -> set[str]:
 
 
 def _sources(model: Any) -> list[Any]:
-    library, found = sys.modules["pydantic_settings"], []
+    library = sys.modules["pydantic_settings"]
+    found = []
     for kind in (library.EnvSettingsSource, library.DotEnvSettingsSource):
         with suppress(OSError, ValueError):  # the user's code will raise it too
             source = kind(model)
@@ -56,7 +57,8 @@ def _sources(model: Any) -> list[Any]:
 
 def given_to(model: Any, name: str, sources: list[Any] | None = None) -> list[Any]:
     """What the environment and then the files have for a field, apart from secrets."""
-    field, values = model.model_fields[name], []
+    field = model.model_fields[name]
+    values = []
     for source in sources or _sources(model):
         value, _, is_complex = source.get_field_value(field, name)
         with suppress(ValueError):  # text that is no JSON counts as it is
@@ -66,6 +68,7 @@ def given_to(model: Any, name: str, sources: list[Any] | None = None) -> list[An
 
 
 def _without_secrets(value: Any, annotation: Any) -> Any:
+    """Return a field's value with None in place of each part that is declared as a secret."""
     kinds = list(_parts(annotation))
     if isinstance(value, list):
         return [_without_secrets(each, annotation) for each in value]
@@ -81,6 +84,7 @@ def _without_secrets(value: Any, annotation: Any) -> Any:
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
+    """Yield each type in an annotation, such as `list` and `int` for `list[int]`."""
     yield typing.get_origin(annotation) or annotation
     for argument in typing.get_args(annotation):
         yield from _parts(argument)

@@ -22,10 +22,10 @@ _texts: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
 
 
 def remember(function: FunctionType) -> str:
-    """The text of the function's file when first asked for.
+    """Return the text that the function's file had when this was first asked.
 
-    Builders ask as their class is made. A file edited later must not lend its new fingerprint
-    to results of the old code, which is still the one running.
+    Builders ask as their class is made. A file edited later must not lend its new fingerprint to
+    results of the old code, which is still the one running.
     """
     if function not in _texts:
         file = function.__code__.co_filename
@@ -35,12 +35,14 @@ def remember(function: FunctionType) -> str:
 
 
 def remember_behind(*callables: Any) -> None:
+    """Remember the source of the plain function under each of these callables."""
     for function in filter(None, map(function_behind, callables)):
         remember(function)
 
 
 @lru_cache(maxsize=32)
 def parse(text: str) -> ast.Module:
+    """Return the syntax tree of a module's text. It is empty if the text does not parse."""
     try:
         with warnings.catch_warnings(action="ignore"):  # the import gave them already
             return ast.parse(text)
@@ -68,6 +70,7 @@ def is_as_written(function: FunctionType) -> bool:
 
 @lru_cache(maxsize=32)
 def _compiled(text: str) -> dict[tuple[str, int], list[CodeType]]:
+    """Return the code objects of a module's text, by their name and first line."""
     places: dict[tuple[str, int], list[CodeType]] = {}
     with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
         for code in nested(compile(parse(text), "", "exec", dont_inherit=True)):
@@ -94,7 +97,11 @@ def bytecode(code: Any) -> Any:
 
 
 def definitions(function: FunctionType) -> list[FunctionNode]:
-    """The function's node. There is none without source, and several for a doubtful lambda."""
+    """Return the syntax tree of a function, in a list.
+
+    The list is empty for a function without source. It has several trees for a lambda that cannot
+    be told from the others on its line.
+    """
     code = function.__code__
     found = _definitions_by_place(remember(function)).get((code.co_name, code.co_firstlineno), [])
     ends = {(line, column) for _, line, _, column in code.co_positions()}
@@ -179,6 +186,7 @@ def mutations_of(function: FunctionType) -> Iterator[Mutation]:
 
 
 def defaults(function: FunctionType) -> dict[str, Any]:
+    """Return the default values of a function's parameters, by name."""
     code = function.__code__
     positional = reversed(code.co_varnames[: code.co_argcount])
     found = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))

@@ -5,13 +5,14 @@ They go with the item's stamp and not with the item, which the user's code may c
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
+from prefect_builders.copies import as_it_is_now
 from prefect_builders.stores.documents.values import Document
 
-current_stamp: ContextVar[Document | None] = ContextVar("current_stamp", default=None)
-"""The stamp of the item that this thread or task is processing. Set it around `process_item`."""
+_current: ContextVar[Document | None] = ContextVar("current_answers", default=None)
 
 
 class AnsweredStamp(Document):
@@ -24,3 +25,19 @@ class AnsweredStamp(Document):
 def answers_of(stamp: Document | None) -> Document:
     """Return a new copy of each look-up's answer, by name: a document, None or a list."""
     return stamp.make_answers() if isinstance(stamp, AnsweredStamp) else {}
+
+
+@contextmanager
+def answering(answers: Document) -> Iterator[None]:
+    """Make these the `current_answers` of this thread, around a builder's own `process_item`."""
+    token = _current.set(answers)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current_answers() -> Document | None:
+    """Return a copy of the answers for the item that a run is processing, or None outside a run."""
+    answers: Document | None = as_it_is_now(_current.get())
+    return answers

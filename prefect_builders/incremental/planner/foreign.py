@@ -93,7 +93,7 @@ class ForeignDocuments:
     def _settle_unmarked(self, page: list[tuple[Expected, int, bool]], build: Build) -> None:
         """Keep what maggma built if its date is the source's, and rebuild the rest."""
         up_to_date = self._up_to_date_from_maggma([key for (key, _, _), _, _ in page])
-        if self._records.builder.expires is not None:  # nothing says when maggma's would expire
+        if self._records.definition.expires is not None:  # nothing says when maggma's would expire
             up_to_date.clear()
 
         duplicated_keys = [key for (key, _, _), _, duplicated in page if duplicated]

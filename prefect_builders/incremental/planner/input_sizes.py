@@ -59,7 +59,7 @@ def measure(records: Records, reading: FeedReading) -> dict[str, InputSize]:
     """Return each input's size. A feed spares the count until it has named enough changes."""
     recorded = recorded_sizes(records.before.sizes)
     sizes = {}
-    for followed in guarded_inputs(records.lineage, records.builder.archive):
+    for followed in guarded_inputs(records.lineage, records.definition.archive):
         before = recorded.get(followed.role)
         if before and not reading.scan_because:
             changes = before.changes + reading.changed.get(followed.role, 0)
@@ -86,7 +86,7 @@ def shrinkage(
     """Return a refusal if an input has lost too much to build `items` from, or an empty string."""
     if not before:
         return ""
-    builder = records.builder
+    builder = records.definition
     for followed in guarded_inputs(records.lineage, builder.archive):
         if followed.role in before:
             had = before[followed.role].documents

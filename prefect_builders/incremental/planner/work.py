@@ -18,7 +18,7 @@ from prefect_builders.incremental.planner.foreign import ForeignDocuments
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.leftovers import Fate, sort_leftovers, too_many_removals
-from prefect_builders.incremental.target.orphans import OrphanPolicy, no_place_for_orphans
+from prefect_builders.incremental.target.orphans import no_place_for_orphans
 from prefect_builders.pages import pages
 
 
@@ -38,7 +38,7 @@ def find_work(
     lineage = records.lineage
     retry_failed = options.retry_failed
     if retry_failed is None:
-        retry_failed = records.builder.retry_failed
+        retry_failed = records.definition.retry_failed
 
     def should_retry(key: Any) -> bool:
         return retry_failed and is_due(key)
@@ -125,10 +125,10 @@ def _notes(records: Records, findings: Findings) -> Iterator[str]:
 def as_plan(records: Records, findings: Findings, reading: FeedReading) -> Plan:
     """Return the findings in the form that users see."""
     to_delete = findings.counts[Reason.SUPERSEDED]
-    if OrphanPolicy.of(records.builder).removes:
+    if records.definition.orphan_policy.removes:
         to_delete += findings.counts[Reason.ORPHAN]
     return Plan(
-        builder=records.builder.name,
+        builder=records.definition.name,
         to_build=len(findings.work),
         to_delete=to_delete,
         unchanged=findings.unchanged,

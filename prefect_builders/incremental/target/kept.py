@@ -28,7 +28,7 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag, by_content: b
     planned = {order_key(key): revision for key, revision, _ in expected}
     found = records.lineage.read([(key, hint) for key, _, hint in expected])
     stamps = {order_key(key): stamp for key, stamp, _, _ in found}
-    common = marks.new_mark(tag._replace(run=KEPT_RUN), records.builder.version)
+    common = marks.new_mark(tag._replace(run=KEPT_RUN), records.definition.version)
 
     def digest(document: Document) -> str:
         return marks.content_digest(records.target.store.as_stored(document))

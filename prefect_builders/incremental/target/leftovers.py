@@ -41,7 +41,7 @@ def sort_leftovers(
     While `holding`, whatever would leave the target is only marked, so that checks can run first.
     """
     target = records.target
-    policy = OrphanPolicy.of(records.builder)
+    policy = records.definition.orphan_policy
     superseded = set(map(order_key, records.lineage.superseded(keys, target.store)))
     for key, states in _own_states(target, keys, also_ours):
         reason = Reason.SUPERSEDED if order_key(key) in superseded else Reason.ORPHAN
@@ -94,7 +94,7 @@ def settle_leftovers(
         mark = {n: v for n, v in document.get(marks.FIELD, {}).items() if n != "orphaned"}
         mark |= records.lineage.leftover_stamp(document)
         new = old._replace(attempt=tag.attempt)  # by which the run knows the write for its own
-        if records.builder.archive:
+        if records.definition.archive:
             return mark | {"tag": str(new._replace(state=State.ARCHIVED))}
         return mark | {"tag": str(new._replace(state=State.ORPHAN)), "orphaned": datetime.now(UTC)}
 
@@ -106,7 +106,7 @@ def settle_leftovers(
 
 def too_many_removals(records: Records, findings: Findings, gone: int = 0) -> str:
     """Why a run must not remove so much, if that is so. `gone` items vanished while it ran."""
-    builder, name, counts = records.builder, records.manifest.given_name, findings.counts
+    builder, name, counts = records.definition, records.manifest.given_name, findings.counts
     removals = findings.removals + gone * (not builder.archive)
     documents = findings.items + findings.removals - (0 if gone else counts[Reason.NEW])
     if records.by_content and documents and (empty := _new_and_empty_source(records)):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any
 
 from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError, InvalidDocument
@@ -24,13 +24,6 @@ SUFFIX = "_removed"
 REMEDY = "Give delete_orphans=True to delete them, or delete_orphans=False to mark them in place."
 
 
-class OrphanSettings(Protocol):
-    """The two settings of a builder that choose its `OrphanPolicy`."""
-
-    delete_orphans: bool | None
-    archive: bool
-
-
 class OrphanPolicy(Enum):
     """What becomes of a document whose source is gone, or has left the builder's query."""
 
@@ -40,12 +33,12 @@ class OrphanPolicy(Enum):
     ARCHIVE = auto()
 
     @classmethod
-    def of(cls, builder: OrphanSettings) -> OrphanPolicy:
-        if builder.archive:
+    def of(cls, archive: bool, delete_orphans: bool | None) -> OrphanPolicy:
+        if archive:
             return cls.ARCHIVE
-        if builder.delete_orphans is None:
+        if delete_orphans is None:
             return cls.MOVE
-        return cls.DELETE if builder.delete_orphans else cls.MARK
+        return cls.DELETE if delete_orphans else cls.MARK
 
     @property
     def removes(self) -> bool:

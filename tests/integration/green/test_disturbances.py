@@ -12,6 +12,7 @@ from bson import Timestamp
 
 from prefect_builders import FlatMapBuilder
 from prefect_builders.engine.dispatch import run_chunk
+from prefect_builders.engine.door import define
 from prefect_builders.engine.inspection.status import status_of
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.overlaps import caught_up
@@ -29,7 +30,7 @@ def run_with(builder, after_chunk, **options):
     """Run the builder, and call `after_chunk` with the number of chunks that are done so far."""
 
     def one_pass(options):
-        with TemplateRun(builder, options, Setting(serial=True)) as run:
+        with TemplateRun(define(builder), options, Setting(serial=True)) as run:
             run.connect()
             run.prechunk()
             Context().run(after_chunk, run.counts.chunks)
@@ -48,7 +49,7 @@ def once_after(chunks, event):
 
 
 def recorded(builder):
-    with Records(builder) as records:
+    with Records(define(builder)) as records:
         return records.before
 
 
@@ -82,7 +83,7 @@ def test_an_old_run_writes_no_further_batch(pair, chunks):
 
 def test_no_save_of_the_manifest_is_lost(pair):
     Map(*pair).run()
-    with Records(Map(*pair)) as slow, Records(Map(*pair)) as quick:
+    with Records(define(Map(*pair))) as slow, Records(define(Map(*pair))) as quick:
         interruptions = [lambda: quick.amend(lambda record: replace(record, writer="quick"))]
 
         def change(record):

@@ -3,6 +3,7 @@
 import pytest
 
 from prefect_builders.engine.dispatch import run_chunk
+from prefect_builders.engine.door import define
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import start
@@ -45,7 +46,7 @@ def test_a_reduce_that_overlaps_another_run_writes_the_revision_that_it_read(pai
         )
 
     def slow_reduce(phase, options):
-        with start(phase, options, Setting(serial=True)) as run:
+        with start(define(phase), options, Setting(serial=True)) as run:
             run.connect()
             run.prechunk()
             if phase.name.endswith("reduce"):

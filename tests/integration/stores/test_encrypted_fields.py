@@ -22,8 +22,8 @@ from prefect_builders import (
     limits,
 )
 from prefect_builders.engine.inspection.audit import verify
+from prefect_builders.engine.inspection.plans import plan_of
 from prefect_builders.engine.local import run_locally
-from prefect_builders.engine.modes import plan_of
 from prefect_builders.engine.options import Options
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import MongoStore
@@ -200,7 +200,7 @@ class ByNumber(Builder):
 
 def test_the_chunks_of_a_hand_written_builder_are_not_saved(on, clinic):
     builder = ByNumber([clinic.decrypting()], [on("target", key="k")])
-    assert "encrypted fields" in plan_of(builder).mode_reason
+    assert "encrypted fields" in plan_of(builder, Options()).mode_reason
     assert run_locally(builder, Options(workers=1)).built == 4
     assert holding_the_secret(clinic.database) == []
 

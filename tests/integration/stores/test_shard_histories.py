@@ -9,6 +9,7 @@ from maggma import stores as maggma
 from pymongo.errors import PyMongoError
 
 from prefect_builders import CopyBuilder, Lookup, MapBuilder
+from prefect_builders.engine.door import define
 from prefect_builders.engine.local import run_chunks
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting
@@ -101,7 +102,10 @@ class TestRollback:
             MapBuilder.from_function(undeclared, orders, sqlite("d", key="k")),
         ]
         with ExitStack() as stack, cluster.client(w=1) as hasty:
-            runs = [stack.enter_context(start(b, Options(workers=1), Setting())) for b in builders]
+            runs = [
+                stack.enter_context(start(define(b), Options(workers=1), Setting()))
+                for b in builders
+            ]
             for run in runs:
                 run.connect()
                 run.prechunk()

@@ -1,15 +1,14 @@
-"""The engine's short way for a plain map gives what `process_item` gives."""
+"""An item gets the same document or failure, however the function is called."""
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 import bson
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel
 
-from prefect_builders import CopyBuilder, FlatMapBuilder, MapBuilder
+from prefect_builders import MapBuilder
 from prefect_builders.incremental import marks
 from prefect_builders.stores import MemoryStore
 from tests.support.shop import THEN
@@ -20,10 +19,10 @@ class Fields:
     a: int
 
 
-class ShortWay(MapBuilder):
-    def __init__(self, source, target, results):
+class Direct(MapBuilder):
+    def __init__(self, source, target, results, **options):
         self.results = results
-        super().__init__(source, target)
+        super().__init__(source, target, **options)
 
     def unary_function(self, item):
         result = self.results[item["n"]]
@@ -33,9 +32,33 @@ class ShortWay(MapBuilder):
         return result
 
 
-class LongWay(ShortWay):
+class OwnProcessItem(Direct):
     def process_item(self, item):
         return super().process_item(item)
+
+
+class Async(Direct):
+    async def unary_function(self, item):
+        return super().unary_function(item)
+
+
+class Batched(MapBuilder):
+    def __init__(self, source, target, results):
+        self.results = results
+        super().__init__(source, target, batch_size=4)
+
+    def batch_function(self, items):
+        results = [self.results[item.pop("n")] for item in items]
+        return [ValueError("no price") if result == "raise" else result for result in results]
+
+
+OTHER_WAYS = [
+    OwnProcessItem,
+    Async,
+    Batched,
+    partial(Direct, concurrency=2),
+    partial(OwnProcessItem, concurrency=2),
+]
 
 
 NAMES = ["a", "k", "id", "at", "last_updated", "state", "$a", "_id", "_bt", "_build", 1]
@@ -59,32 +82,16 @@ def built_by(kind, source, fields, results):
         yield content, list(mark), [mark.get(name) for name in ("rev", "read", "out", "error")]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(RESULTS, min_size=len(KEYS), max_size=len(KEYS)),
     st.lists(st.sampled_from(DATES), min_size=len(KEYS), max_size=len(KEYS)),
     st.sampled_from([("k", "last_updated"), ("id", "at"), ("_id", "last_updated")]),
 )
-def test_both_ways_store_the_same(results, dates, fields):
+def test_every_way_of_calling_stores_the_same(results, dates, fields):
     source = MemoryStore(key="k")
     source.update([{"k": k, "n": n, "last_updated": dates[n]} for n, k in enumerate(KEYS)])
-    short, long = (list(built_by(kind, source, fields, results)) for kind in (ShortWay, LongWay))
-    assert short == long
-    assert len(short) == len(KEYS)
-
-
-@pytest.mark.parametrize(
-    ("make", "plain"),
-    [
-        (CopyBuilder, True),
-        (lambda *stores: ShortWay(*stores, []), True),
-        (lambda *stores: LongWay(*stores, []), False),
-        (lambda *stores: FlatMapBuilder.from_function(list, *stores), False),
-        (lambda *stores: CopyBuilder(*stores, store_process_time=False), False),
-        (lambda source, _: CopyBuilder(source, MemoryStore(key="a.b")), False),
-        (lambda source, _: CopyBuilder(source, MemoryStore(last_updated_field="_bt")), False),
-        (lambda source, _: CopyBuilder(source, MemoryStore(validator=BaseModel)), False),
-    ],
-)
-def test_only_a_plain_map_goes_the_short_way(make, plain):
-    assert bool(make(MemoryStore(), MemoryStore()).build_plain_function()) == plain
+    direct = list(built_by(Direct, source, fields, results))
+    assert len(direct) == len(KEYS)
+    for kind in OTHER_WAYS:
+        assert list(built_by(kind, source, fields, results)) == direct, kind

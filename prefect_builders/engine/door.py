@@ -1,0 +1,82 @@
+"""The door by which a user's builder enters the engine: `define` turns it into a `Definition`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import cast
+
+from prefect_builders.engine import validation
+from prefect_builders.engine.adapter import adapt
+from prefect_builders.engine.checks import checks_of
+from prefect_builders.engine.handwritten import attribute_use, method_calls
+from prefect_builders.engine.protocol import is_staged, is_template, name_of
+from prefect_builders.incremental.definition import Definition, UserBuilder
+from prefect_builders.incremental.lookups.lookup import lookups_of
+from prefect_builders.stores import as_store
+
+STANDARD_METHODS = (
+    "connect",
+    "ensure_indexes",
+    "prechunk",
+    "get_items",
+    "process_item",
+    "unary_function",
+    "update_targets",
+    "finalize",
+)
+
+
+def define(builder: object) -> Definition:
+    """Check a builder for mistakes, and describe it. A `Definition` is returned as it is.
+
+    No store is opened. Raises `ConfigurationError` for a mistake.
+    """
+    if isinstance(builder, Definition):
+        return builder
+    validation.check_object(builder)
+    definition = describe(builder)
+    validation.check_definition(definition)
+    return definition
+
+
+def describe(builder: object) -> Definition:
+    """Describe a builder that has been checked already, such as a worker's copy of it."""
+    common = _common_facts(cast(UserBuilder, builder))
+    # Our templates and map-reduces add the facts of their own kind.
+    refine: Callable[[Definition], Definition] | None = getattr(builder, "build_definition", None)
+    return refine(common) if refine else common
+
+
+def is_incremental(builder: object) -> bool:
+    """Say whether a builder leaves the choice of its items to the planner."""
+    if is_staged(builder):
+        return True
+    if not is_template(builder):
+        return False
+    if attribute_use.changed(builder, "get_items") & {"query", "projection"}:
+        return False
+    return method_calls.reaches_inherited(builder, "get_items")
+
+
+def _common_facts(builder: UserBuilder) -> Definition:
+    name = name_of(builder)
+    family = adapt(builder)
+    sources = tuple(map(as_store, builder.sources))
+    overrides = [each for each in STANDARD_METHODS if attribute_use.overrides(builder, each)]
+    return Definition(
+        builder=builder,
+        name=name,
+        logger=getattr(builder, "logger", None) or logging.getLogger(name),
+        sources=sources,
+        targets=tuple(map(as_store, builder.targets)),
+        lookups=lookups_of(builder),
+        chunk_size=builder.chunk_size,
+        timeout=family.timeout,
+        idempotent=family.idempotent,
+        checks=checks_of(builder),
+        overrides=frozenset(overrides),
+        declared_mode=getattr(builder, "build_mode", None),
+        is_incremental=is_incremental(builder),
+        find_inputs=lambda: list(sources),
+    )

@@ -1,0 +1,1 @@
+"""How each kind of template turns its function's result into target documents."""

@@ -1,0 +1,82 @@
+"""The last step of an item's route: its documents are given their mark, and encoded."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from prefect_builders.engine.definition import TemplateDefinition
+from prefect_builders.engine.shapes.shape import Documents
+from prefect_builders.engine.template.messages import ItemFailure, ItemResult, TemplateSpec
+from prefect_builders.errors import InvalidDocument
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.encoded import digest_of, with_digest
+from prefect_builders.incremental.planner.findings import WorkFlag
+from prefect_builders.incremental.target.keyed import Output, Target
+from prefect_builders.stores.documents.encoding import Encoded, to_bson
+from prefect_builders.stores.documents.values import Document
+
+# These are tested for every item, and an enum's own `&` is slow.
+_NEW = WorkFlag.NEW.value
+_DAMAGED = WorkFlag.DAMAGED.value
+
+
+class Encoder:
+    """Makes the `ItemResult`s of one chunk.
+
+    Documents are encoded at once, since the function may go on to alter what it has returned.
+    """
+
+    def __init__(self, definition: TemplateDefinition, target: Target, spec: TemplateSpec) -> None:
+        self._target = target
+        self._work = spec.work
+        self._mark = marks.new_mark(spec.tag, definition.version)
+        self._is_written_by_builder = "update_targets" in definition.overrides
+        self._is_idempotent = definition.idempotent
+
+    def built(
+        self, position: int, stamp: Document, documents: Documents | None, seconds: float = 0.0
+    ) -> ItemResult:
+        """Return the result of an item that has these documents. Raises `InvalidDocument`."""
+        key, flags, _ = self._work[position]
+        target = self._target
+        mark = self._mark | stamp
+        marked = target.documents_for(key, documents, mark)
+        rows: list[Encoded] = []
+        output = Output(key, rows, flags & _NEW != 0, flags & _DAMAGED != 0)
+        if not marked:
+            if placeholder := target.placeholder(key, mark):
+                rows.append(placeholder)
+                output.placeholder = True
+        elif self._is_written_by_builder:
+            rows.extend(map(self._for_builder, marked))
+            output.documents = marked
+        else:
+            for document in marked:
+                rows.append(with_digest(target.store, document))
+        return ItemResult(position, stamp, output, None, seconds)
+
+    def failed(
+        self, position: int, stamp: Document, failure: ItemFailure, seconds: float = 0.0
+    ) -> ItemResult:
+        """Return the result of an item that has failed."""
+        key, _, _ = self._work[position]
+        output = Output(key, (), new=False, repairs=False)
+        # The copy is a plain dict, without the answers of look-ups, which may be large.
+        return ItemResult(position, dict(stamp), output, failure, seconds)
+
+    def _for_builder(self, document: Document) -> Encoded:
+        """Mark a document that the builder's own `update_targets` is to write.
+
+        The document need not be storable yet, and that method may write other content. So `out` is
+        not set, and `restore_marks` checks the digest later. `given` lets `verify` recognise the
+        result without calling `update_targets`.
+        """
+        mark = document[marks.FIELD]
+        data = b""
+        with suppress(InvalidDocument):
+            data = to_bson(document, codec=self._target.store.codec)
+        with suppress(InvalidDocument):
+            mark["given"] = marks.content_digest(document)
+        if self._is_idempotent:  # Otherwise a repair would do harm.
+            mark["kept"] = digest_of(data) if data else "unknown"
+        return Encoded(self._target.key_of(document), data)
