@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 from prefect_builders.engine.checks import validate_checks
-from prefect_builders.engine.options import Options
+from prefect_builders.engine.options import Options, RunOptions
 from prefect_builders.engine.protocol import CHUNK_SIZE
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.start import run_serially
@@ -83,13 +83,12 @@ class Builder(ABC):
 
     def connect(self) -> None:
         """Connect the stores. It is called in each process that uses the builder."""
-        remember(
-            {
-                name: v
-                for name, v in parameters(self).items()
-                if isinstance(v, str) or is_secret(name, v)
-            }
-        )
+        may_be_secret = {
+            name: value
+            for name, value in parameters(self).items()
+            if isinstance(value, str) or is_secret(name, value)
+        }
+        remember(may_be_secret)
         for store in self.sources + self.targets:
             store.connect()
 
@@ -117,7 +116,7 @@ class Builder(ABC):
         for store in self.sources + self.targets:
             as_store(store).close()
 
-    def run(self, log_level: int | None = None, **options: Any) -> Report:
+    def run(self, log_level: int | None = None, **options: Unpack[RunOptions]) -> Report:
         """Build here and now, one item at a time, without Prefect and without retries.
 
         A template's failed items are in the report. Any other error is raised.
@@ -134,18 +133,21 @@ class Builder(ABC):
         return run_serially(self, Options(**options, retries=0, workers=1), log_level)
 
     def as_dict(self) -> dict[str, Any]:
-        """The constructor's arguments in monty's form, without any secret."""
+        """Return the constructor's arguments in monty's form, without any secret."""
         from monty.json import jsanitize
 
-        given = {k: v for k, v in parameters(self).items() if k in arguments(self)}
+        given = arguments(self)
         values = {
-            name: conceal(value) for name, value in given.items() if not is_secret(name, value)
+            name: conceal(value)
+            for name, value in parameters(self).items()
+            if name in given and not is_secret(name, value)
         }
         plain = jsanitize(values, strict=True, allow_bson=True, recursive_msonable=True)
         return {"@module": type(self).__module__, "@class": type(self).__name__, **plain}
 
     @classmethod
     def from_dict(cls, d: dict[str, Any]) -> Self:
+        """Make a builder from the result of `as_dict`."""
         from monty.json import MontyDecoder
 
         decode = MontyDecoder().process_decoded

@@ -6,11 +6,12 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, Unpack, cast
 
 from prefect_builders.builders.base import Builder
+from prefect_builders.builders.settings import BuilderSettings
 from prefect_builders.engine.inspection.plans import failures_of, plan_of
-from prefect_builders.engine.options import Options
+from prefect_builders.engine.options import Options, PlanOptions
 from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.incremental.expiry import Expires, check_expires
 from prefect_builders.incremental.failures import Failure
@@ -23,7 +24,7 @@ from prefect_builders.incremental.reads.frozen_query import calling_lines
 from prefect_builders.incremental.reads.store_reads import ConstructorReads, watch_stores
 from prefect_builders.incremental.reads.tracking import undeclared_stores
 from prefect_builders.stores import Store, as_store, is_store
-from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.seams import BaseSink, Source
 
 
 class IncrementalBuilder(Builder):
@@ -96,8 +97,8 @@ class IncrementalBuilder(Builder):
 
     def __init__(
         self,
-        sources: Store | Iterable[Store],
-        target: Store,
+        sources: Source | Iterable[Source],
+        target: BaseSink,
         *,
         query: Query = None,
         projection: list[str] | None = None,
@@ -114,27 +115,32 @@ class IncrementalBuilder(Builder):
         version: Any = None,
         track: Sequence[str | Path] | None = None,
         untracked: Sequence[str | Path] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[BuilderSettings],
     ) -> None:
-        excludes = isinstance(projection, Mapping) and not all(projection.values())
-        if isinstance(projection, str) or excludes:
-            raise ConfigurationError(
-                f"projection must list the fields to read, not {projection!r}."
-            )
-        if not (isinstance(query, Mapping | None) or callable(query)):
-            raise ConfigurationError(f"query must be a dict, or a function of now, not {query!r}.")
+        _check_what_is_read(query, projection)
         check_expires(expires)
-        self.build_made_at = calling_lines()
         if lookups is not None:
             check_lookups(lookups)
-        self.target, self.query, self.projection = target, query, projection
-        self.store_process_time, self.retry_failed = store_process_time, retry_failed
+        self.build_made_at = calling_lines()
+        # Subclasses nearly always have stores here, and call a store's methods on them.
+        self.target = cast(Store, target)
+        self.query = query
+        self.projection = projection
+        self.store_process_time = store_process_time
+        self.retry_failed = retry_failed
         self.compare_content = compare_content
         self.kwargs = getattr(self, "kwargs", kwargs)
-        given: Document = {"archive": archive, "max_delete": max_delete, "name": name or None}
-        given |= {"version": version, "track": track, "untracked": untracked, "lookups": lookups}
-        given |= {"shares_target": shares_target, "expires": expires}
-        vars(self).update({setting: value for setting, value in given.items() if value is not None})
+        self.build_override(
+            archive=archive,
+            max_delete=max_delete,
+            name=name or None,
+            version=version,
+            track=track,
+            untracked=untracked,
+            lookups=lookups,
+            shares_target=shares_target,
+            expires=expires,
+        )
         self._was_given_a_name = bool(name)
         if not (isinstance(self.max_delete, int | float) and 0 <= self.max_delete <= 1):
             raise ConfigurationError(
@@ -144,12 +150,19 @@ class IncrementalBuilder(Builder):
             raise ConfigurationError(
                 f"shares_target must be True or False, not {self.shares_target!r}."
             )
-        super().__init__(sources, [target], timeout=timeout or None, **kwargs)
+        stores = cast("Store | Iterable[Store]", sources)
+        super().__init__(stores, [self.target], timeout=timeout or None, **kwargs)
         for lookup in lookups_of(self).values():
             if not any(lookup.store is source for source in self.sources):
                 self.sources.append(cast(Store, lookup.store))
 
-    def plan(self, **options: Any) -> Plan:
+    def build_override(self, **settings: object) -> None:
+        """Let each setting that was given, and so is not None, override its class attribute."""
+        for name, value in settings.items():
+            if value is not None:
+                vars(self)[name] = value
+
+    def plan(self, **options: Unpack[PlanOptions]) -> Plan:
         """Say what `run` would do with these options, and why. Nothing is written."""
         return plan_of(self, Options(**options))
 
@@ -159,10 +172,13 @@ class IncrementalBuilder(Builder):
 
     @abstractmethod
     def build_identities(self) -> list[Identity]:
-        """Who it is, or who each of its stages is."""
+        """Return the builder's identity, or that of each of its phases."""
 
     def build_lookups(self) -> dict[str, Lookup]:
-        """In order of their names. Their stores are among `sources`, which orders a pipeline."""
+        """Return the look-ups in order of their names.
+
+        Their stores must be among `sources`, because a pipeline is ordered by those.
+        """
         lookups = lookups_of(self)
         for name, lookup in lookups.items():
             if as_store(lookup.store).identity == as_store(self.target).identity:
@@ -178,7 +194,7 @@ class IncrementalBuilder(Builder):
         return lookups
 
     def build_inputs(self) -> list[Store]:
-        """Every store whose changes can make it stale: `sources`, and those that its code reads."""
+        """Return the builder's sources, and the stores that its code reads by itself."""
         known = {as_store(source).identity for source in self.sources}
         others = {as_store(store).identity: store for store in undeclared_stores(self)}
         undeclared = [store for identity, store in others.items() if identity not in known]
@@ -204,11 +220,11 @@ class IncrementalBuilder(Builder):
         )
 
     def build_listed(self) -> list[Identity]:
-        """The other builders of its target that are listed with it."""
+        """Return the other builders of the same target that are listed with this one."""
         return self._listed_writers(self.target)
 
     def build_awaits_upstream(self) -> bool:
-        """Whether a source is missing because a builder listed with it has yet to run."""
+        """Say whether sources are missing only because their listed builders have yet to run."""
         missing = [source for source in self.sources if not as_store(source).exists()]
         return bool(missing) and all(map(self._listed_writers, missing))
 
@@ -217,6 +233,14 @@ class IncrementalBuilder(Builder):
         others = self.build_listing.others() if self.build_listing else []
         writers = [other for other in others if _target_of(other) == wanted]
         return [identity for other in writers for identity in _identities_of(other)]
+
+
+def _check_what_is_read(query: object, projection: object) -> None:
+    excludes = isinstance(projection, Mapping) and not all(projection.values())
+    if isinstance(projection, str) or excludes:
+        raise ConfigurationError(f"projection must list the fields to read, not {projection!r}.")
+    if not (isinstance(query, Mapping | None) or callable(query)):
+        raise ConfigurationError(f"query must be a dict, or a function of now, not {query!r}.")
 
 
 def _target_of(builder: IncrementalBuilder) -> str | None:

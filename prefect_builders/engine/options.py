@@ -1,7 +1,7 @@
 """The options of one run.
 
-They are listed here and nowhere else. The form, the command's flags, the keywords of
-`builder_flow`, `serve` and `deploy`, and a deployment's entrypoint are all derived from this list.
+They are listed in this file and nowhere else. The form, the command's flags, the keywords of
+`builder_flow`, `serve` and `deploy`, and a deployment's entrypoint are all derived from `Options`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from enum import Flag, auto
-from typing import Any, get_args, get_type_hints
+from typing import Any, TypedDict, get_args, get_type_hints
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.documents.values import Document
@@ -139,6 +139,26 @@ class Options:
         """How many of a builder's items may be failed in a successful run."""
         limit = self.max_failures
         return int(limit if limit >= 1 else round(limit * items, 6))
+
+
+class PlanOptions(TypedDict, total=False):
+    """The fields of `Options` that `builder.plan` takes, spelt out for type checkers."""
+
+    full: bool
+    retry_failed: bool | None
+    query: Document | None
+    limit: int | None
+    take_over: bool
+    allow_deletes: bool
+    keep_results: bool
+
+
+class RunOptions(PlanOptions, total=False):
+    """The fields of `Options` that `builder.run` takes, spelt out for type checkers."""
+
+    chunks: int | None
+    chunk_timeout: float | None
+    max_failures: float
 
 
 _KINDS = {name: (get_args(hint) or [hint])[0] for name, hint in get_type_hints(Options).items()}

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack, cast
 
 from prefect_builders.builders.incremental import IncrementalBuilder
+from prefect_builders.builders.settings import MapReduceSettings
 from prefect_builders.engine.definition import MapReduceDefinition, TemplateDefinition
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental.definition import Definition
@@ -18,6 +19,7 @@ from prefect_builders.incremental.moving_query import declared_query
 from prefect_builders.incremental.records import Records
 from prefect_builders.mapreduce.phases import Mapper, MapPhase, ReducePhase, Reducer
 from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.seams import BaseSink, Source
 
 
 class MapReduceBuilder(IncrementalBuilder):
@@ -42,19 +44,19 @@ class MapReduceBuilder(IncrementalBuilder):
 
     def __init__(
         self,
-        source: Store,
-        target: Store,
+        source: Source,
+        target: BaseSink,
         mappers: Sequence[Mapper],
         reducer: Reducer,
         combiner: Reducer | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[MapReduceSettings],
     ) -> None:
         if not (isinstance(mappers, Sequence) and mappers and all(map(callable, mappers))):
             raise ConfigurationError("mappers must be a list of one or more functions.")
         if not callable(reducer) or not (combiner is None or callable(combiner)):
             raise ConfigurationError("the reducer and the combiner must be functions.")
         source_code.remember_behind(*mappers, reducer, combiner)
-        self.source = source
+        self.source = cast(Store, source)
         self.mappers, self.reducer, self.combiner = list(mappers), reducer, combiner
         super().__init__(source, target, **kwargs)
 

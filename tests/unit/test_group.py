@@ -1,7 +1,7 @@
 import pytest
 from bson import Decimal128, Int64
 
-from prefect_builders import ConfigurationError, GroupBuilder, limits
+from prefect_builders import ConfigurationError, GroupBuilder, Lookup, limits
 from prefect_builders.stores import MemoryStore
 from tests.support.shop import DAY, THEN, Multiply, Sum, column, contents, docs, edit
 
@@ -157,3 +157,18 @@ def test_maggmas_ways_to_ask_for_stale_groups(pair):
 
     with pytest.raises(ConfigurationError, match="which a run would not call"):
         Choosy(*pair)
+
+
+def test_a_group_builder_is_made_from_a_function():
+    source, names, target = MemoryStore(key="k"), MemoryStore(key="g"), MemoryStore(key="k")
+    source.update(docs())
+    names.update([{"g": 0, "name": "even"}, {"g": 1, "name": "odd"}])
+
+    async def size(members, label):
+        return {"size": f"{len(members)} {label['name']}"}
+
+    lookups = {"label": Lookup(names, on="g")}
+    builder = GroupBuilder.from_function(size, source, target, ["g"], lookups=lookups)
+    assert builder.run().builder == "size"
+    assert column(target, "size", by="g") == {0: "3 even", 1: "3 odd"}
+    assert builder.run().unchanged == 2

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
+from prefect_builders.builders.settings import MapSettings
 from prefect_builders.builders.templates.map import (
     BatchFunctionBuilder,
     FunctionBuilder,
@@ -12,7 +13,8 @@ from prefect_builders.builders.templates.map import (
 )
 from prefect_builders.engine.shapes.map import FlatMapShape
 from prefect_builders.incremental.target.flat import FlatTarget
-from prefect_builders.stores import Store, as_store
+from prefect_builders.stores import as_store
+from prefect_builders.stores.seams import BaseSink, Source
 
 
 class FlatMapBuilder(MapBuilder):
@@ -25,16 +27,24 @@ class FlatMapBuilder(MapBuilder):
 
     @classmethod
     def from_function(
-        cls, function: Callable[..., Any], source: Store, target: Store, **kwargs: Any
+        cls,
+        function: Callable[..., Any],
+        source: Source,
+        target: BaseSink,
+        **kwargs: Unpack[MapSettings],
     ) -> MapBuilder:
-        """A flat map that applies `function`. The keywords are those of the class."""
+        """Return a flat map that applies `function`. The keywords are the class's."""
         return FlatFunctionBuilder(function, source, target, **kwargs)
 
     @classmethod
     def from_batch_function(
-        cls, function: Callable[..., Any], source: Store, target: Store, **kwargs: Any
+        cls,
+        function: Callable[..., Any],
+        source: Source,
+        target: BaseSink,
+        **kwargs: Unpack[MapSettings],
     ) -> MapBuilder:
-        """A flat map whose `batch_function` is `function`. The keywords are those of the class."""
+        """Return a flat map whose `batch_function` is `function`. The keywords are the class's."""
         return FlatBatchFunctionBuilder(function, source, target, **kwargs)
 
     def build_target(self) -> FlatTarget:
@@ -50,8 +60,8 @@ class FlatMapBuilder(MapBuilder):
 
 
 class FlatFunctionBuilder(FunctionBuilder, FlatMapBuilder):
-    """What `FlatMapBuilder.from_function` returns."""
+    """The builder that `FlatMapBuilder.from_function` returns."""
 
 
 class FlatBatchFunctionBuilder(BatchFunctionBuilder, FlatMapBuilder):
-    """What `FlatMapBuilder.from_batch_function` returns."""
+    """The builder that `FlatMapBuilder.from_batch_function` returns."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack, cast
 
+from prefect_builders.builders.settings import GroupSettings, TemplateSettings
+from prefect_builders.builders.templates.given_function import GivenFunction
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.options import Options
@@ -21,6 +23,7 @@ from prefect_builders.incremental.moving_query import Query
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.seams import BaseSink, Source
 
 
 class GroupBuilder(Template):
@@ -41,8 +44,8 @@ class GroupBuilder(Template):
 
     def __init__(
         self,
-        source: Store,
-        target: Store,
+        source: Source,
+        target: BaseSink,
         grouping_properties: Sequence[str] | None = None,
         query: Query = None,
         projection: list[str] | None = None,
@@ -51,7 +54,7 @@ class GroupBuilder(Template):
         retry_failed: bool = True,
         delete_orphans: bool | None = None,
         grouping_keys: Sequence[str] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TemplateSettings],
     ) -> None:
         properties = grouping_properties or grouping_keys
         if not properties or (grouping_properties and grouping_keys):
@@ -64,17 +67,32 @@ class GroupBuilder(Template):
                     f"{type(self).__name__} overrides {method}, which a run would not call: it "
                     "works out the stale groups itself. Choose the documents with query=."
                 )
-        self.source = source
-        several = isinstance(properties, Iterable) and not isinstance(properties, str)
-        names: list[Any] = list(properties) if several else [properties]
-        if wrong := [name for name in names if not isinstance(name, str)]:
-            raise ConfigurationError(
-                f"a grouping property is the name of a field, not {wrong[0]!r}. To group by a "
-                "computed value, store it with a MapBuilder first, or use a MapReduceBuilder."
-            )
-        self.grouping_properties = self.grouping_keys = list(dict.fromkeys(names))
-        settings = (query, projection, delete_orphans, timeout, store_process_time, retry_failed)
-        super().__init__([source], target, *settings, **kwargs)
+        self.source = cast(Store, source)
+        self.grouping_properties = _field_names(properties)
+        self.grouping_keys = self.grouping_properties
+        super().__init__(
+            [source],
+            target,
+            query=query,
+            projection=projection,
+            delete_orphans=delete_orphans,
+            timeout=timeout,
+            store_process_time=store_process_time,
+            retry_failed=retry_failed,
+            **kwargs,
+        )
+
+    @classmethod
+    def from_function(
+        cls,
+        function: Callable[..., Any],
+        source: Source,
+        target: BaseSink,
+        grouping_properties: Sequence[str],
+        **kwargs: Unpack[GroupSettings],
+    ) -> GroupBuilder:
+        """Return a builder that applies `function` to each group. The keywords are the class's."""
+        return GroupFunctionBuilder(function, source, target, grouping_properties, **kwargs)
 
     def build_definition(self, common: Definition) -> TemplateDefinition:
         definition = super().build_definition(common)
@@ -99,11 +117,43 @@ class GroupBuilder(Template):
         )
 
     def get_ids_to_process(self) -> list[Any]:
-        """The source keys of the stale groups' members, as in maggma."""
+        """Return the source keys of the stale groups' members, as in maggma."""
         with planned(self.build_described(), Options()) as plan:
             return [key for _, _, members in plan.findings.work for key in members]
 
     def get_groups_from_keys(self, keys: Iterable[Any]) -> set[tuple[Any, ...]]:
-        """The grouping values of these source documents, as in maggma."""
+        """Return the grouping values of these source documents, as in maggma."""
         found = as_store(self.source).fetch(list(keys), None, self.grouping_properties)
         return {tuple(get_path(doc, p) for p in self.grouping_properties) for doc, _ in found}
+
+
+class GroupFunctionBuilder(GivenFunction, GroupBuilder):
+    """The builder that `GroupBuilder.from_function` returns."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        source: Source,
+        target: BaseSink,
+        grouping_properties: Sequence[str],
+        **kwargs: Unpack[GroupSettings],
+    ) -> None:
+        self.build_take_function(function)
+        super().__init__(source, target, grouping_properties, **kwargs)
+
+
+def _field_names(properties: object) -> list[str]:
+    """Return the distinct names of the grouping properties. One name may stand alone."""
+    given = [properties]
+    if isinstance(properties, Iterable) and not isinstance(properties, str):
+        given = list(properties)
+    names = []
+    for name in given:
+        if not isinstance(name, str):
+            raise ConfigurationError(
+                f"a grouping property is the name of a field, not {name!r}. To group by a "
+                "computed value, store it with a MapBuilder first, or use a MapReduceBuilder."
+            )
+        if name not in names:
+            names.append(name)
+    return names

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack, cast
 
+from prefect_builders.builders.settings import MapSettings, TemplateSettings
+from prefect_builders.builders.templates.given_function import GivenFunction
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.calls.function import BATCH_SIZE, Function, is_async
 from prefect_builders.engine.options import Options
@@ -13,7 +15,6 @@ from prefect_builders.engine.shapes.map import MapShape
 from prefect_builders.engine.template.call_plan import prune
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
 from prefect_builders.incremental.lineages.source import SourceView
@@ -21,6 +22,7 @@ from prefect_builders.incremental.lineages.with_lookups import with_lookups
 from prefect_builders.incremental.moving_query import Query
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.seams import BaseSink, Source
 
 
 class MapBuilder(Template):
@@ -50,8 +52,8 @@ class MapBuilder(Template):
 
     def __init__(
         self,
-        source: Store,
-        target: Store,
+        source: Source,
+        target: BaseSink,
         query: Query = None,
         projection: list[str] | None = None,
         delete_orphans: bool | None = None,
@@ -61,7 +63,7 @@ class MapBuilder(Template):
         *,
         batch_size: int | None = None,
         cache_on: Sequence[str] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[TemplateSettings],
     ) -> None:
         name = type(self).__name__
         if not self.batch_function and type(self).unary_function is MapBuilder.unary_function:
@@ -71,29 +73,48 @@ class MapBuilder(Template):
                 f"{name} has a batch_size, but its function takes one item. Define batch_function, "
                 "or use from_batch_function."
             )
-        given = {"batch_size": batch_size, "cache_on": cache_on}
-        vars(self).update({setting: value for setting, value in given.items() if value is not None})
-        self.source = source
-        settings = (query, projection, delete_orphans, timeout, store_process_time, retry_failed)
-        super().__init__([source], target, *settings, **kwargs)
+        self.build_override(batch_size=batch_size, cache_on=cache_on)
+        self.source = cast(Store, source)
+        super().__init__(
+            [source],
+            target,
+            query=query,
+            projection=projection,
+            delete_orphans=delete_orphans,
+            timeout=timeout,
+            store_process_time=store_process_time,
+            retry_failed=retry_failed,
+            **kwargs,
+        )
 
     @classmethod
     def from_function(
-        cls, function: Callable[..., Any], source: Store, target: Store, **kwargs: Any
+        cls,
+        function: Callable[..., Any],
+        source: Source,
+        target: BaseSink,
+        **kwargs: Unpack[MapSettings],
     ) -> MapBuilder:
-        """A builder that applies `function`. The keywords are those of the class."""
+        """Return a builder that applies `function`. The keywords are the class's."""
         return FunctionBuilder(function, source, target, **kwargs)
 
     @classmethod
     def from_batch_function(
-        cls, function: Callable[..., Any], source: Store, target: Store, **kwargs: Any
+        cls,
+        function: Callable[..., Any],
+        source: Source,
+        target: BaseSink,
+        **kwargs: Unpack[MapSettings],
     ) -> MapBuilder:
-        """A builder whose `batch_function` is `function`. The keywords are those of the class."""
+        """Return a builder whose `batch_function` is `function`. The keywords are the class's."""
         return BatchFunctionBuilder(function, source, target, **kwargs)
 
-    def unary_function(self, item: Any) -> Any:
-        """Return the fields of the item's target document. It may be async."""
-        return self.build_function().result_for(item, self.build_answers(item))  # a batch of one
+    def unary_function(self, item: Any, /, *args: Any, **answers: Any) -> Any:
+        """Return the fields of the item's target document. This method may be async.
+
+        Unless it is overridden, it calls `batch_function` with a batch of one.
+        """
+        return self.build_function().result_for(item, self.build_answers(item))
 
     def prune_cache(self) -> int:
         """Remove the results of other versions and of inputs that are gone. Says how many."""
@@ -103,7 +124,8 @@ class MapBuilder(Template):
 
     def build_function(self) -> Function:
         function = replace(super().build_function(), cache_on=self.cache_on)
-        if not (batch := self.batch_function):
+        batch = self.batch_function
+        if not batch:
             return function
         size = BATCH_SIZE if self.batch_size is None else self.batch_size
         keys = (self.source.key, self.target.key)
@@ -112,8 +134,10 @@ class MapBuilder(Template):
         )
 
     def build_settings(self) -> Document:
-        cached = {"cache_on": sorted(self.cache_on)} if self.cache_on else {}
-        return super().build_settings() | cached
+        settings = super().build_settings()
+        if self.cache_on:
+            settings["cache_on"] = sorted(self.cache_on)
+        return settings
 
     def build_lineage(self) -> Lineage:
         source = SourceView(self.source, self.query, self.projection, self.compare_content)
@@ -128,35 +152,22 @@ class MapBuilder(Template):
         )
 
 
-class FunctionBuilder(MapBuilder):
-    """What `MapBuilder.from_function` returns. It is named after its function."""
+class FunctionBuilder(GivenFunction, MapBuilder):
+    """The builder that `MapBuilder.from_function` returns."""
 
     def __init__(
         self,
         function: Callable[..., Any],
-        source: Store,
-        target: Store,
-        **kwargs: Any,
+        source: Source,
+        target: BaseSink,
+        **kwargs: Unpack[MapSettings],
     ) -> None:
-        if not callable(function):
-            raise ConfigurationError("from_function takes the function, the source, the target.")
-        source_code.remember_behind(function)
-        self.function = function
-        self.name = self.build_default_name()
+        self.build_take_function(function)
         super().__init__(source, target, **kwargs)
-
-    def build_default_name(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__).strip("<>")
-
-    def unary_function(self, item: Document, **answers: Any) -> Any:
-        return self.function(item, **answers)
-
-    def build_function(self) -> Function:
-        return replace(super().build_function(), is_async=is_async(self.function))
 
 
 class BatchFunctionBuilder(FunctionBuilder):
-    """What `MapBuilder.from_batch_function` returns."""
+    """The builder that `MapBuilder.from_batch_function` returns."""
 
     def batch_function(self, items: list[Document], **answers: list[Any]) -> Any:
         return self.function(items, **answers)
@@ -168,5 +179,5 @@ class CopyBuilder(MapBuilder):
     The answer of each look-up is added as a field of that name.
     """
 
-    def unary_function(self, item: Document, **answers: Any) -> Document:
+    def unary_function(self, item: Any, /, *args: Any, **answers: Any) -> Any:
         return {**item, **answers}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
+from prefect_builders.builders.settings import ProjectionSettings
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.engine.shapes.projection import ProjectionShape
 from prefect_builders.engine.shapes.shape import enclose
@@ -16,6 +17,7 @@ from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.seams import BaseSink, Source
 
 
 class ProjectionBuilder(Template):
@@ -38,11 +40,11 @@ class ProjectionBuilder(Template):
 
     def __init__(
         self,
-        source_stores: Sequence[Store],
-        target_store: Store,
+        source_stores: Sequence[Source],
+        target_store: BaseSink,
         fields_to_project: Sequence[Sequence[str] | Mapping[str, str]] | None = None,
         query_by_key: Sequence[Any] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[ProjectionSettings],
     ) -> None:
         if not isinstance(source_stores, Sequence) or not source_stores:
             raise ConfigurationError("source_stores must be a list of stores.")
@@ -58,7 +60,7 @@ class ProjectionBuilder(Template):
                 "documents of many keys. Override unary_function(item) instead, in which "
                 "super().unary_function(item) gives the joined fields of one key."
             )
-        self.mappings = [dict(f) if isinstance(f, Mapping) else {n: n for n in f} for f in fields]
+        self.mappings = [_as_mapping(each) for each in fields]
         self.query_by_key = query_by_key
         super().__init__(source_stores, target_store, None, None, **kwargs)
         if self.build_lookups():
@@ -83,12 +85,21 @@ class ProjectionBuilder(Template):
             expires=self.expires,
         )
 
-    def unary_function(self, item: list[Document | None]) -> Document:
+    def unary_function(self, item: Any, /, *args: Any, **answers: Any) -> Any:
+        """Join the documents of one key. The item has each source's document, or None."""
         joined: Document = {}
         for store, mapping, document in zip(self.sources, self.mappings, item, strict=True):
             if document and mapping:
-                joined = enclose(joined, {n: get_path(document, p) for n, p in mapping.items()})
+                fields = {name: get_path(document, path) for name, path in mapping.items()}
+                joined = enclose(joined, fields)
             elif document:
                 document.pop(store.last_updated_field, None)
                 joined |= document
         return joined
+
+
+def _as_mapping(fields: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+    """Return a dict from target field to source field. A listed field keeps its name."""
+    if isinstance(fields, Mapping):
+        return dict(fields)
+    return {name: name for name in fields}

@@ -7,9 +7,10 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from prefect_builders.builders.incremental import IncrementalBuilder
+from prefect_builders.builders.settings import IncrementalSettings
 from prefect_builders.calls.function import Function, is_async
 from prefect_builders.engine.definition import TemplateDefinition, require_template
 from prefect_builders.engine.door import describe
@@ -27,9 +28,10 @@ from prefect_builders.incremental.manifest.identity import Identity, scope_of
 from prefect_builders.incremental.moving_query import Query
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.target.keyed import Target
-from prefect_builders.stores import Store, as_store
+from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.codec_options import choices_in
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.seams import BaseSink, Source
 
 
 class Template(IncrementalBuilder):
@@ -64,8 +66,8 @@ class Template(IncrementalBuilder):
 
     def __init__(
         self,
-        sources: Store | Iterable[Store],
-        target: Store,
+        sources: Source | Iterable[Source],
+        target: BaseSink,
         query: Query = None,
         projection: list[str] | None = None,
         delete_orphans: bool | None = None,
@@ -75,11 +77,11 @@ class Template(IncrementalBuilder):
         *,
         concurrency: int | None = None,
         rate_limit: float | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[IncrementalSettings],
     ) -> None:
-        self.delete_orphans, self.build_in_hand = delete_orphans, ItemsInHand()
-        given = {"concurrency": concurrency, "rate_limit": rate_limit}
-        vars(self).update({setting: value for setting, value in given.items() if value is not None})
+        self.delete_orphans = delete_orphans
+        self.build_in_hand = ItemsInHand()
+        self.build_override(concurrency=concurrency, rate_limit=rate_limit)
         super().__init__(
             sources,
             target,
@@ -98,12 +100,16 @@ class Template(IncrementalBuilder):
             raise ConfigurationError("archive=True keeps what delete_orphans=True would remove.")
 
     @abstractmethod
-    def unary_function(self, item: Any) -> Any:
-        """Return the fields of the item's target document. It may be async."""
+    def unary_function(self, item: Any, /, *args: Any, **answers: Any) -> Any:
+        """Return the fields of the item's target document. This method may be async.
+
+        It gets the answer of each look-up as a keyword. The signature is open, so that an override
+        may name those as it likes.
+        """
 
     @abstractmethod
     def build_lineage(self) -> Lineage:
-        """How the target derives from the sources."""
+        """Return the object that says which source documents make up each item."""
 
     @abstractmethod
     def build_shape(self) -> Shape:
@@ -155,8 +161,9 @@ class Template(IncrementalBuilder):
         return [self.build_identity()]
 
     def build_settings(self) -> Document:
-        """What decides the results beside the parameters and the code."""
-        fields = [[s.key, s.last_updated_field] for s in (*self.sources[:1], self.target)]
+        """Return the settings that decide the results, beside the parameters and the code."""
+        ends = (*self.sources[:1], self.target)
+        fields = [[store.key, store.last_updated_field] for store in ends]
         settings: Document = {"projection": sorted(self.projection or ()), "fields": fields}
         if self.expires is not None:  # the marks hold what it gave, so an edit has to rebuild
             check_expires(self.expires)
@@ -169,7 +176,7 @@ class Template(IncrementalBuilder):
         return settings
 
     def build_stores(self) -> list[Any]:
-        """The stores whose codec options decide the results."""
+        """Return the stores whose codec options decide the results."""
         return [*self.sources, self.target]
 
     def build_fingerprint(self) -> TemplateFingerprint:
@@ -188,7 +195,7 @@ class Template(IncrementalBuilder):
                 yield {"build_keys": [(key, hint) for key, _, hint in work]}
 
     def get_items(self) -> Iterator[Any]:
-        """The stale items. An override may alter or filter what `super().get_items()` gives."""
+        """Yield the stale items. An override may alter or filter those of `super()`."""
         if self.build_keys is not None:
             yield from (item for _, _, item, _ in self.build_lineage().read(self.build_keys))
         elif self.build_items is not None:
