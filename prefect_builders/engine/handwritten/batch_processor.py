@@ -6,7 +6,6 @@ The workers' copies are kept in step with the original, so the result is that of
 from __future__ import annotations
 
 import io
-import logging
 import pickle
 from contextlib import suppress
 from typing import Any
@@ -17,6 +16,7 @@ from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.batches import Batch, process
 from prefect_builders.engine.modes import Mode, declared_mode
 from prefect_builders.errors import ConfigurationError, NotPortable
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.stores import is_store
 from prefect_builders.workers import (
     LocalPool,
@@ -34,14 +34,19 @@ class _Stateful(Exception):
 
 
 class BatchProcessor:
-    def __init__(self, builder: Any, pool: Pool, mode: Mode, logger: logging.Logger) -> None:
-        self.builder, self.pool, self.logger = builder, pool, logger
+    """Runs `process_item` over a batch on the workers, and keeps their builders' state in step."""
+
+    def __init__(self, definition: Definition, pool: Pool, mode: Mode) -> None:
+        builder = definition.builder
+        self.builder = builder
+        self.pool = pool
+        self.logger = definition.logger
         self._needed = attribute_use.mentioned(builder, *attribute_use.PROCESSING)
         self._in_order = mode is not Mode.BATCHES
         changed = attribute_use.changed(builder, *attribute_use.PROCESSING)
         self._carried_back = changed if self._in_order else set()
         # A builder that declares batches vouches that what its workers change does not matter.
-        self._watched = set() if declared_mode(builder) is Mode.BATCHES else self._needed
+        self._watched = set() if declared_mode(definition) is Mode.BATCHES else self._needed
         self._as_connected = dict(vars(builder))
         self._state: dict[str, bytes] = {}
 

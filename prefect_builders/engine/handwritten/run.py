@@ -156,7 +156,7 @@ class HandWrittenRun(Run):
         self.loaded = LoadedWithLedger(
             self.pool,
             self.ledger,
-            BatchProcessor(builder, self.pool, self.decision.mode, self.logger),
+            BatchProcessor(self.definition, self.pool, self.decision.mode),
         )
         # Skipping a batch is wrong if its writes were since undone, or its state is needed.
         resumes = not (
