@@ -6,7 +6,7 @@ from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.door import define
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting
-from prefect_builders.engine.start import start
+from prefect_builders.engine.start import in_stages, start
 from prefect_builders.mapreduce import MapReduceBuilder
 from tests.support.shop import THEN, Sum, column, edit
 from tests.support.templates import Map, total
@@ -46,7 +46,7 @@ def test_a_reduce_that_overlaps_another_run_writes_the_revision_that_it_read(pai
         )
 
     def slow_reduce(phase, options):
-        with start(define(phase), options, Setting(serial=True)) as run:
+        with start(phase, options, Setting(serial=True)) as run:
             run.connect()
             run.prechunk()
             if phase.name.endswith("reduce"):
@@ -56,7 +56,7 @@ def test_a_reduce_that_overlaps_another_run_writes_the_revision_that_it_read(pai
                 run.record(spec, run_chunk(run.loaded, spec))
             return run.finalize()
 
-    builder().run_stages(Options(), slow_reduce)
+    in_stages(define(builder()), Options(), slow_reduce)
     source.remove_docs({"k": 9})
     builder().run()
     assert column(target, "a") == {"all": 21}
