@@ -8,12 +8,15 @@ import pickle
 import random
 from collections import deque
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from prefect_builders.calls.batch_sizes import BatchSizes
 from prefect_builders.calls.function import Input
 from prefect_builders.calls.limits import Limits
 from prefect_builders.calls.waits import REFUSED_TO_GIVE_UP, Waits
 from prefect_builders.errors import RetryLater
+from prefect_builders.throttling import pause_asked_by
 from prefect_builders.workers.faults import headline
 
 OUTAGE_AFTER = 24
@@ -39,15 +42,24 @@ class Answer(NamedTuple):
     seconds: float = 0.0
 
 
+@dataclass
+class _Split:
+    """A batch that failed and was halved, and how many of its halves have yet to succeed."""
+
+    size: int
+    halves_left: int = 2
+
+
 @dataclass(eq=False)
 class Call:
     """The requests that go into one call of the function.
 
-    If they are half of a batch that failed, `error` is the error of that batch.
+    If they are half of a batch that failed, `split` is that batch, and `error` is its error.
     """
 
     requests: list[Request]
     error: BaseException | None = None
+    split: _Split | None = None
     waits: Waits = field(default_factory=Waits)
 
     def inputs(self) -> list[Input]:
@@ -60,6 +72,8 @@ class Backlog:
 
     In an outage, halving would only multiply the calls. So the halves wait and new batches go
     first, until any call succeeds. Halves that have waited too long fail as a whole.
+
+    Halving also shows when a batch has failed only for its size. Later batches are then smaller.
 
     Attributes
     ----------
@@ -109,8 +123,12 @@ class Backlog:
     def _new_batches(self) -> int:
         """A batch that is not full counts only when no more requests will come."""
         if self.complete:
-            return math.ceil(len(self._new) / self._batch_size)
-        return len(self._new) // self._batch_size
+            return math.ceil(len(self._new) / self._next_size)
+        return len(self._new) // self._next_size
+
+    @property
+    def _next_size(self) -> int:
+        return self._limits.batch_sizes.next_size(self._batch_size)
 
     @property
     def _in_outage(self) -> bool:
@@ -121,9 +139,20 @@ class Backlog:
         if self._put_off:
             return self._put_off.popleft()
         if self._halves and not self._in_outage:
-            return self._halves.pop()
-        size = min(self._batch_size, len(self._new))
+            return self._take_half()
+        size = min(self._next_size, len(self._new))
+        if size == self._limits.batch_sizes.too_large:
+            self._limits.learn(BatchSizes.after_new_try)
         return Call([self._new.popleft() for _ in range(size)])
+
+    def _take_half(self) -> Call:
+        """Take the latest half, or as much of it as is expected to work."""
+        half = self._halves.pop()
+        size = self._limits.batch_sizes.best(self._batch_size)
+        if len(half.requests) <= size:
+            return half
+        self._halves.append(Call(half.requests[size:], half.error))
+        return Call(half.requests[:size], half.error)
 
     def try_waiting_item(self) -> bool:
         """Queue a call of one item that an outage has left waiting, to see if the service is back.
@@ -137,6 +166,7 @@ class Backlog:
         sizes = [len(half.requests) for half in self._halves]
         [half] = random.choices(self._halves, weights=sizes)
         self._put_off.append(Call([half.requests.pop()]))
+        half.split = None
         if not half.requests:
             self._halves.remove(half)
         return True
@@ -146,23 +176,32 @@ class Backlog:
         later: list[Request] = []
         pauses: list[RetryLater] = []
         for request, result in zip(call.requests, results, strict=True):
-            if isinstance(result, RetryLater):
+            if pause := pause_asked_by(result):
                 later.append(request)
-                pauses.append(result)
+                pauses.append(pause)
             else:
                 self._answers.append(Answer(request.position, result, seconds / len(results)))
         if not all(isinstance(result, BaseException) for result in results):
             self._limits.note_success()
             self._last_tries = LAST_TRIES
             self._refused_in_a_row = 0
+            if self._is_batched and not later:
+                self._learn_from_success(call)
         if later:
             longest = max(pauses, key=lambda pause: pause.seconds)
             self._postpone(replace(call, requests=later), longest)
 
+    def _learn_from_success(self, call: Call) -> None:
+        self._limits.learn(partial(BatchSizes.after_success, size=len(call.requests)))
+        if split := call.split:
+            split.halves_left -= 1
+            if not split.halves_left:
+                self._limits.learn(partial(BatchSizes.after_too_large, size=split.size))
+
     def raised(self, call: Call, error: BaseException, seconds: float) -> None:
         """Take in the error that a call raised."""
-        if isinstance(error, RetryLater):
-            self._postpone(call, error)
+        if pause := pause_asked_by(error):
+            self._postpone(call, pause)
         elif len(call.requests) > 1:
             self._halve(call.requests, error)
         else:
@@ -179,8 +218,9 @@ class Backlog:
         # Bad items are often neighbours, and one after another they would look like an outage.
         shuffled = random.sample(requests, len(requests))
         middle = len(shuffled) // 2
-        self._halves.append(Call(shuffled[:middle], error))
-        self._halves.append(Call(shuffled[middle:], error))
+        split = _Split(len(requests))
+        self._halves.append(Call(shuffled[:middle], error, split))
+        self._halves.append(Call(shuffled[middle:], error, split))
         if self._in_outage:
             self._fail_halves(keeping=(self._limits.slots + BATCHES_KEPT) * self._batch_size)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from prefect_builders.calls.batch_sizes import BatchSizes
 from prefect_builders.calls.usage import Share, SharedUsage, Usage
 
 SYNC_SECONDS = 0.1
@@ -34,12 +35,15 @@ class Limits:
     ----------
     slots : int
         How many calls this chunk may have in flight now.
+    batch_sizes : BatchSizes
+        What all the workers have learned about the size of a batch, as far as this one knows.
     """
 
     def __init__(
         self, usage: SharedUsage, run: str, chunk: str, concurrency: int | None, rate: float | None
     ) -> None:
         self.slots = 0 if concurrency else 1
+        self.batch_sizes = BatchSizes()
         self._usage = usage
         self._run = run
         self._chunk = chunk
@@ -54,6 +58,7 @@ class Limits:
         # What has happened in this chunk since the shared record was last updated.
         self._new_failures = 0
         self._has_new_success = False
+        self._new_lessons: list[Callable[[BatchSizes], BatchSizes]] = []
 
     def sync(self, running: int, waiting: int) -> None:
         """Read and update the shared record, if that is due.
@@ -65,7 +70,7 @@ class Limits:
             return
 
         def changed(usage: Usage) -> Usage:
-            usage = self._with_failures(usage)
+            usage = self._with_news(usage)
             if self._concurrency:
                 usage = self._with_share(usage, self._concurrency, running, waiting)
             return usage
@@ -148,6 +153,13 @@ class Limits:
         self._new_failures = 0
         self._has_new_success = True
 
+    def learn(self, lesson: Callable[[BatchSizes], BatchSizes]) -> None:
+        """Update `batch_sizes`: here at once, and in the shared record at the next `sync`."""
+        learned = lesson(self.batch_sizes)
+        if learned != self.batch_sizes:
+            self.batch_sizes = learned
+            self._new_lessons.append(lesson)
+
     def leave(self) -> None:
         """Give this chunk's slots to the other chunks."""
         if self._concurrency:
@@ -155,13 +167,15 @@ class Limits:
 
         def changed(usage: Usage) -> Usage:
             shares = tuple(share for share in usage.shares if not self._is_mine(share))
-            return self._with_failures(usage)._replace(shares=shares)
+            return self._with_news(usage)._replace(shares=shares)
 
         self._last_seen = self._usage.change(changed)
         self._forget_news()
         self._next_sync = 0.0
 
     def _forget_news(self) -> None:
+        self.batch_sizes = self._last_seen.batch_sizes
+        self._new_lessons = []
         self._new_failures = 0
         self._has_new_success = False
 
@@ -170,8 +184,10 @@ class Limits:
             return self._new_failures
         return usage.failing + self._new_failures
 
-    def _with_failures(self, usage: Usage) -> Usage:
-        """Return the record with this chunk's news of failures and successes."""
+    def _with_news(self, usage: Usage) -> Usage:
+        """Return the record with this chunk's news of batch sizes, failures and successes."""
+        for lesson in self._new_lessons:
+            usage = usage._replace(batch_sizes=lesson(usage.batch_sizes))
         failing = self._failures_in_a_row(usage)
         if not failing and usage.failing_run != self._run:
             return usage

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from prefect_builders.calls.batch_sizes import BatchSizes
 from prefect_builders.incremental.formats import checked
 from prefect_builders.stores import Store
 
@@ -38,6 +39,8 @@ class Usage(NamedTuple):
         The end of the pause that `RetryLater` asked for.
     failing_run, failing
         How many items of that run have failed alone, out of their batches, since a call succeeded.
+    batch_sizes : BatchSizes
+        What this run and earlier ones have learned about the size of a batch. It may be absent.
     """
 
     next_call: float = 0.0
@@ -45,6 +48,7 @@ class Usage(NamedTuple):
     shares: tuple[Share, ...] = ()
     failing_run: str = ""
     failing: int = 0
+    batch_sizes: BatchSizes = BatchSizes()
 
 
 class SharedUsage:
@@ -68,6 +72,7 @@ class SharedUsage:
             document = {KEY: self._owner, "format": FORMAT, "revision": revision + 1}
             document |= after._asdict()
             document["shares"] = [list(share) for share in after.shares]
+            document["batch_sizes"] = list(after.batch_sizes)
             expected = {"revision": revision} if revision else None
             if self._store.replace_if(document, expected):
                 return after
@@ -79,4 +84,5 @@ class SharedUsage:
             return 0, Usage()
         checked(found, "the record of calls", FORMAT)
         found["shares"] = tuple(Share(*share) for share in found["shares"])
+        found["batch_sizes"] = BatchSizes(*found.get("batch_sizes", ()))
         return found["revision"], Usage(*(found[name] for name in Usage._fields))

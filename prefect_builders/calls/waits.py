@@ -6,6 +6,7 @@ import math
 import time
 
 from prefect_builders.errors import BuildersError, RetryLater
+from prefect_builders.workers.faults import headline
 
 MAX_TIMES = 100
 MAX_SECONDS = 600
@@ -14,7 +15,10 @@ LAST_FLOOR_SECONDS = 5.0
 """The least pause doubles with each refusal of a call, from the first floor to the last."""
 REFUSED_TO_GIVE_UP = 3
 """A chunk stops when this many calls in a row have waited too often or too long."""
-GAVE_UP = "stopped early: the function keeps raising RetryLater. A later run builds the rest."
+GAVE_UP = (
+    "stopped early: the function keeps raising RetryLater, or its service keeps"
+    " saying to wait. A later run builds the rest."
+)
 
 
 class Waits:
@@ -42,7 +46,8 @@ class Waits:
         total_seconds = now + self.seconds - self._first_pause_at
         if self._times <= MAX_TIMES and total_seconds <= MAX_SECONDS:
             return None
+        raised = headline(pause.__cause__) if pause.__cause__ else repr(pause)
         return BuildersError(
-            f"the function raised {pause!r}, but a call waits at most {MAX_TIMES} times, and "
+            f"the function raised {raised}, but a call waits at most {MAX_TIMES} times, and "
             f"{MAX_SECONDS} seconds in all"
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from prefect_builders.errors import RetryLater
+from prefect_builders.throttling import pause_asked_by
 from prefect_builders.workers import faults
 
 
@@ -45,7 +45,7 @@ def debugging() -> Iterator[None]:
     def at_error(error: BaseException) -> None:
         nonlocal last_error
         # One error may fail a whole batch, and a request to wait is no failure.
-        if error is last_error or isinstance(error, RetryLater):
+        if error is last_error or pause_asked_by(error):
             return
         last_error = error
         debugger = _Debugger(nosigint=True)

@@ -187,8 +187,9 @@ def test_the_rate_counts_repeated_calls_too():
 
     builder = MapBuilder.from_batch_function(fussy, *stores(8), rate_limit=100, concurrency=8)
     report = builder.run()
-    assert (report.built, report.calls) == (8, 15)
-    assert report.seconds > 14 / 100
+    assert report.built == 8
+    assert report.calls >= 11
+    assert report.seconds > (report.calls - 1) / 100
 
 
 @pytest.mark.parametrize("options", [{}, {"concurrency": 2}])

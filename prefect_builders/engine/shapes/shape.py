@@ -13,6 +13,7 @@ from prefect_builders.incremental import marks
 from prefect_builders.incremental.expiry import Expires, moment_of_expiry
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.throttling import pause_asked_by
 from prefect_builders.workers.faults import headline, user_traceback
 
 Documents = Document | list[Document]
@@ -65,8 +66,8 @@ class Shape(ABC):
     def record_of_error(self, envelope: Document, error: BaseException, seconds: float) -> Document:
         """Return the failure record for an error that the function raised after so many seconds."""
         record = self.failure_record(envelope, headline(error), user_traceback(error))
-        if isinstance(error, RetryLater):
-            record[marks.FIELD]["retry_later"] = error.seconds
+        if pause := pause_asked_by(error):
+            record[marks.FIELD]["retry_later"] = pause.seconds
         if self.store_process_time:
             record["_process_time"] = seconds
         return record

@@ -16,6 +16,7 @@ from prefect_builders.engine.template.processor.processor import Processor
 from prefect_builders.engine.template.processor.route import Route, Task
 from prefect_builders.engine.template.reader import PlacedItem
 from prefect_builders.errors import RetryLater, StoreError
+from prefect_builders.throttling import pause_asked_by
 from prefect_builders.workers.current_item import CurrentItem
 
 PAUSE_CHECK_SECONDS = 0.25
@@ -67,7 +68,7 @@ class DirectProcessor(Processor):
                 if type(returned) is not dict:
                     returned = _completed(returned)
             except (Exception, SystemExit) as error:  # noqa: BLE001
-                returned = error
+                returned = pause_asked_by(error) or error
             now = time.monotonic()
             if isinstance(returned, RetryLater):
                 current_item.end()
