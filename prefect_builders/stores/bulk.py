@@ -6,7 +6,7 @@ import re
 import threading
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
 from typing import Any, Self
 
@@ -91,6 +91,11 @@ class BulkAccess(Source, BaseSink, StateStore):
     @property
     def declares_revisions(self) -> bool:
         """Whether each document's `_build.out` changes with every edit, as a `Source` promises."""
+        return False
+
+    @property
+    def reads_a_copy(self) -> bool:
+        """Whether reads show what was written, and not what the system behind it holds now."""
         return False
 
     @property
@@ -182,6 +187,18 @@ class BulkAccess(Source, BaseSink, StateStore):
                         unreadable.append((document, reason))
         if unreadable:
             raise Unreadable(unreadable)
+
+    def fetch_encoded(self, keys: Sequence[Any]) -> dict[Any, bytes]:
+        """Return the BSON of the documents that have these keys, by each key's `equality_key`.
+
+        A document that cannot be decoded may be left out.
+        """
+        found: dict[Any, bytes] = {}
+        with suppress(Unreadable):
+            for page in self.fetch_pages(keys):
+                comparable = equality_keys(column(page.documents, self.key))
+                found.update(zip(comparable, page.encoded, strict=True))
+        return found
 
     def _with_exact_keys(self, page: Page, wanted: set[Any]) -> Page:
         """Return the documents of the page whose key is exactly one of those wanted.

@@ -67,6 +67,10 @@ class SinkStore(BSONStore):
         return self._state.in_memory
 
     @property
+    def reads_a_copy(self) -> bool:
+        return True
+
+    @property
     def codec(self) -> Codec:
         return self._marks.codec
 

@@ -68,6 +68,12 @@ class EngineStore(ConnectedStore):
         with self._reading() as reader:
             yield from reader.with_bson(criteria, paths)
 
+    def fetch_encoded(self, keys: Sequence[Any]) -> dict[Any, bytes]:
+        if "." in self.key or not keys:
+            return super().fetch_encoded(keys)
+        with self._reading() as reader:
+            return reader.fetch_encoded(keys)
+
     def sweep(self, criteria: Document) -> Iterator[Page]:
         with self._reading() as reader:
             yield from reader.with_bson(criteria, None, ahead=True)

@@ -5,7 +5,7 @@ Criteria are always judged under the collection's own collation, as in `query`. 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from operator import attrgetter
@@ -22,12 +22,12 @@ from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.pages import by_size, grouper
 from prefect_builders.stores.documents import raw_fields
-from prefect_builders.stores.documents.arguments import as_criteria
+from prefect_builders.stores.documents.arguments import as_criteria, key_lists
 from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page, Unreadable, in_pages
 from prefect_builders.stores.documents.paths import column, get_path, is_position
-from prefect_builders.stores.documents.values import Document, both, order_key
+from prefect_builders.stores.documents.values import Document, among, both, equality_keys, order_key
 from prefect_builders.stores.mongo.clustered import as_seeks
 from prefect_builders.stores.mongo.codec import without_zone
 from prefect_builders.stores.mongo.connection import Connection
@@ -228,6 +228,15 @@ class Reader:
         """The BSON of the matching documents, one reply of the server's at a time."""
         for part in as_seeks(as_criteria(criteria, self.codec), self.collection, self.connection):
             yield from self._replies(part, paths, ahead)
+
+    def fetch_encoded(self, keys: Sequence[Any]) -> dict[Any, bytes]:
+        """`Store.fetch_encoded`, for a key that is a top-level field. Only that is decoded."""
+        found: dict[Any, bytes] = {}
+        for some in key_lists(keys):
+            for batch in self.encoded(among(self.key, some), None, ahead=False):
+                held = raw_fields.raw_column(batch, self.key, self.collection.codec_options)
+                found.update(zip(equality_keys(held), batch, strict=True))
+        return found
 
     def _replies(
         self, criteria: Document, paths: list[str] | None, ahead: bool

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 import bson
-from pymongo import ReplaceOne
+from pymongo import ReplaceOne, UpdateMany
 from pymongo.collection import Collection
-from pymongo.errors import BulkWriteError, DuplicateKeyError
+from pymongo.errors import AutoReconnect, BulkWriteError, DuplicateKeyError
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
@@ -32,6 +32,12 @@ from prefect_builders.stores.mongo.reader import prefixes
 SHARD_KEY = re.compile(r"shard key(?: pattern)?:? ({.*?})")
 IMMUTABLE_FIELD = 66
 COLLATED_ID = "another document has an _id that the collection's collation holds equal"
+_NOT_RETRYABLE = UpdateMany({"_id": {"$in": []}}, {"$unset": {"nothing": ""}})
+"""A request that matches nothing. With it in a batch, pymongo does not send a retryable write.
+
+For a retryable write, mongod updates the session's record after each replacement, which is a third
+of its work. Repeating a replacement does no harm, so that record is not needed.
+"""
 
 
 class Writer:
@@ -97,7 +103,10 @@ class Writer:
         requests: list[Any] = [
             ReplaceOne({"_id": ids[order_key(key)]}, Raw(data)) for key, data in rows
         ]
-        with suppress(BulkWriteError):  # Writing by key meets it again, and explains it.
+        if self.connection.replicates and not self.connection.decrypts:
+            requests.append(_NOT_RETRYABLE)
+        # Writing by key explains a refusal, and is tried again after an election.
+        with suppress(BulkWriteError, AutoReconnect):
             result = self.collection.bulk_write(requests, ordered=False)
             return result.matched_count == len(rows)
         return False
