@@ -29,6 +29,7 @@ from prefect_builders.stores.documents.paths import MISSING, get_path, reach, se
 from prefect_builders.stores.documents.timestamps import to_datetime, to_exact_datetime
 from prefect_builders.stores.documents.validation import check_validator
 from prefect_builders.stores.documents.values import Document, both, order_key
+from prefect_builders.stores.generations import LIVE
 from prefect_builders.stores.last_updated import latest, newer_keys
 from prefect_builders.stores.secrets import remember
 from prefect_builders.stores.specs import from_spec, to_spec
@@ -38,6 +39,7 @@ SHORTCUTS = {
     "query": ("scan", "columns", "with_bson", "sweep", "encoded", "encoded_by_key", "feed"),
     "update": ("put", "replace_if"),
     "remove_docs": ("delete",),
+    "sibling": ("generations",),
 }
 
 
@@ -62,6 +64,9 @@ class Store(BulkAccess):
         A pydantic model class, or an object with ``is_valid`` and ``validation_errors``, that
         each document must satisfy to be written.
     """
+
+    generation: int = LIVE
+    """Which generation of the collection it reads and writes. See `Generations.open`."""
 
     _lock: threading.RLock
     _keywords: dict[str, Any]
@@ -238,6 +243,24 @@ class Store(BulkAccess):
     def _new_sibling(self, suffix: str) -> Store:
         """Make a sibling. By default it is in memory, and lasts as long as this object."""
         return Store._default_sibling(suffix)
+
+    def side_suffixes(self) -> list[str]:
+        """Return the suffix of each side store that exists beside a live store, in any generation.
+
+        The side stores of side stores are listed too, with a dot between the parts of the suffix.
+        """
+        suffixes = []
+        for suffix, side in self._siblings.items():
+            suffixes.append(suffix)
+            suffixes += [f"{suffix}.{inner}" for inner in side.side_suffixes()]
+        return suffixes
+
+    def side_store(self, suffix: str) -> Store:
+        """Return the store for one of `side_suffixes`, to be copied or dropped as a whole."""
+        store = self
+        for part in suffix.split("."):
+            store = store._siblings.get(part) or store.sibling(part, "_id")
+        return store
 
     def check_as_target(self) -> None:
         """Raise `StoreConfigurationError` if a template's records would not be safe here."""

@@ -15,6 +15,7 @@ from typing import Any
 from prefect_builders.stores.documents.encoding import Encoded
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import Feed, NoFeed
+from prefect_builders.stores.generations import Generations
 
 SourceRevision = str | bytes | int | float | datetime
 """A value that changes whenever a document does, such as a counter, an ETag or a digest."""
@@ -60,6 +61,10 @@ class Endpoint(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release any connection. The data stays."""
+
+    def generations(self) -> Generations[Any] | None:
+        """Return the means to stage and publish releases of this target, or None if it has none."""
+        return None
 
 
 class Source(Endpoint):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import heapq
 import os
 from abc import abstractmethod
@@ -30,8 +31,16 @@ from prefect_builders.stores.documents.encoding import Page, from_bson, in_pages
 from prefect_builders.stores.documents.paths import MISSING, get_path
 from prefect_builders.stores.documents.values import Document, among, order_key
 from prefect_builders.stores.feed import Feed, NoFeed
+from prefect_builders.stores.generations import (
+    generation_name,
+    generation_of_side,
+    is_shared,
+    split_name,
+    suffixes_among,
+)
 from prefect_builders.stores.keep_open import is_kept_open
 from prefect_builders.stores.local.change_log import ChangeLog
+from prefect_builders.stores.local.generations import SQLiteGenerations, collection_names
 from prefect_builders.stores.local.projection import projector, sort_key
 from prefect_builders.stores.local.sqlite_collection import Collection, Found
 from prefect_builders.stores.local.sqlite_database import Database
@@ -192,7 +201,12 @@ class SQLiteStore(LocalStore):
 
     @property
     def identity(self) -> str:
-        return f"sqlite://{self.path}#{self.collection_name}"
+        return f"sqlite://{self.path}#{self._live_name}"
+
+    @property
+    def _live_name(self) -> str:
+        """The name of the collection, or of the one that this is a generation of."""
+        return split_name(self.collection_name)[0] if self.generation else self.collection_name
 
     @property
     def shared(self) -> bool:
@@ -219,10 +233,27 @@ class SQLiteStore(LocalStore):
         return self._documents.exists()
 
     def sibling(self, suffix: str, key: str) -> SQLiteStore:
-        sibling = SQLiteStore(self.path, f"{self.collection_name}.{suffix}", key=key)
+        number = generation_of_side(suffix, self.generation)
+        name = generation_name(f"{self._live_name}.{suffix}", number)
+        sibling = SQLiteStore(self.path, name, key=key)
+        sibling.generation = number
         sibling._database = self._database
         sibling._beside = self._beside or self
         return sibling
+
+    def side_suffixes(self) -> list[str]:
+        return suffixes_among(collection_names(self._database), self.collection_name)
+
+    def generations(self) -> SQLiteGenerations:
+        return SQLiteGenerations(self._documents, self._open_generation)
+
+    def _open_generation(self, number: int) -> SQLiteStore:
+        twin = copy.copy(self)
+        twin.collection_name = generation_name(self.collection_name, number)
+        twin.generation = number
+        twin._database = Database(self.path)
+        twin._beside = None
+        return twin
 
 
 class MemoryStore(LocalStore):
@@ -237,6 +268,8 @@ class MemoryStore(LocalStore):
     **kwargs
         The arguments of `Store`.
     """
+
+    _live: MemoryStore | None = None  # For a generation, the store that it is a generation of.
 
     def __init__(self, collection_name: str = "memory_db", **kwargs: Any) -> None:
         self.collection_name = collection_name
@@ -256,6 +289,24 @@ class MemoryStore(LocalStore):
 
     def close(self) -> None:
         """There is no connection to close, and the documents stay."""
+
+    def sibling(self, suffix: str, key: str) -> Store:
+        if self._live is None:
+            return super().sibling(suffix, key)
+        side = self._live.sibling(suffix, key)
+        assert isinstance(side, MemoryStore)
+        return side if is_shared(suffix) else side._open_generation(self.generation)
+
+    def generations(self) -> SQLiteGenerations:
+        return SQLiteGenerations(self._memory, self._open_generation)
+
+    def _open_generation(self, number: int) -> MemoryStore:
+        twin = copy.copy(self)
+        twin.collection_name = generation_name(self.collection_name, number)
+        twin.generation = number
+        twin._memory = Collection(self._memory.database, generation_name(self._memory.name, number))
+        twin._live = self
+        return twin
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))

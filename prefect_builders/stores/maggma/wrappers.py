@@ -82,6 +82,13 @@ class MongoWrapper(Wrapper, MongoStore):
         if self._connector.given is None and self.wrapped._coll is not None:
             self.wrapped.close()
 
+    def _open_generation(self, number: int) -> MongoStore:
+        own = server_side(self.wrapped)
+        assert own is not None, "only a store with a server side gets this wrapper"
+        for setting in ("key", "last_updated_field", "last_updated_type", "validator"):
+            setattr(own, setting, getattr(self, setting))
+        return own._open_generation(number)
+
 
 class MethodWrapper(Wrapper):
     """Any other store, used through its public methods."""

@@ -17,6 +17,7 @@ from prefect_builders.stores.documents.arguments import (
 )
 from prefect_builders.stores.documents.conversion import Codec
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.generations import split_name
 from prefect_builders.stores.keep_open import is_kept_open
 from prefect_builders.stores.mongo import encryption, moments
 from prefect_builders.stores.mongo.codec import codec_for, with_defaults, without_zone
@@ -53,7 +54,12 @@ class ConnectedStore(BSONStore):
     def identity(self) -> str:
         servers = self._connector.servers(self)
         database = self._connector.database_name(self)
-        return f"mongodb://{servers}/{database}/{self.collection_name}"
+        return f"mongodb://{servers}/{database}/{self._live_name}"
+
+    @property
+    def _live_name(self) -> str:
+        """The name of the collection, or of the one that this is a generation of."""
+        return split_name(self.collection_name)[0] if self.generation else self.collection_name
 
     @property
     def shared(self) -> bool:
@@ -105,7 +111,7 @@ class ConnectedStore(BSONStore):
         """The pymongo collection."""
         connection = self._connected()
         with translated(self.name):
-            if self._connector.given is not None and not self._is_sibling:
+            if self._connector.given is not None and not (self._is_sibling or self.generation):
                 collection = connection.adopt(self._connector.given)
             else:
                 database = self._connector.database_name(self)

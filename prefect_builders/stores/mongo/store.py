@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,9 +22,11 @@ from prefect_builders.stores.documents.arguments import (
     check_window,
 )
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.generations import generation_name, generation_of_side, suffixes_among
 from prefect_builders.stores.mongo.connector import Connector, login_arguments
 from prefect_builders.stores.mongo.engine_store import EngineStore
 from prefect_builders.stores.mongo.errors import OUTSIDE_STABLE_API, translated
+from prefect_builders.stores.mongo.generations import MongoGenerations, names_beside
 from prefect_builders.stores.mongo.indexes import Indexes
 from prefect_builders.stores.mongo.login import Login
 from prefect_builders.stores.mongo.settings_files import read_db_file, read_launchpad_file
@@ -200,11 +203,27 @@ class MongoStore(EngineStore):
 
     def sibling(self, suffix: str, key: str) -> MongoStore:
         database = self._connector.database_name(self)
-        sibling = MongoStore(database, f"{self.collection_name}.{suffix}", key=key)
+        number = generation_of_side(suffix, self.generation)
+        name = generation_name(f"{self._live_name}.{suffix}", number)
+        sibling = MongoStore(database, name, key=key)
+        sibling.generation = number
         vars(sibling).update(login_arguments(self), _connector=self._connector, _is_sibling=True)
         sibling.credentials = self.credentials
         sibling.ssh_tunnel = self.ssh_tunnel
         return sibling
+
+    def side_suffixes(self) -> list[str]:
+        with self._using() as collection:
+            return suffixes_among(names_beside(collection), self.collection_name)
+
+    def generations(self) -> MongoGenerations:
+        return MongoGenerations(self._using, self._connected, self._open_generation)
+
+    def _open_generation(self, number: int) -> MongoStore:
+        twin = copy.copy(self)
+        twin.collection_name = generation_name(self.collection_name, number)
+        twin.generation = number
+        return twin
 
 
 class MongoURIStore(MongoStore):
