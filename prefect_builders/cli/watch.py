@@ -15,7 +15,6 @@ from cyclopts import Parameter
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.engine.options import Options, check_number
 from prefect_builders.engine.report import show_rate
-from prefect_builders.engine.run import logger_of
 from prefect_builders.errors import Cancelled
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_flow, runnable_of
@@ -68,8 +67,8 @@ def watch(
 
 def _watch_here(watcher: Watcher, show: Show, verbose: int) -> None:
     level = terminal.print_logs(verbose)
-    for builder in watcher.builders.values():
-        logger_of(builder).setLevel(level)
+    for definition in watcher.definitions.values():
+        definition.logger.setLevel(level)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), watcher:
         while True:

@@ -54,6 +54,11 @@ class Disturbed(Report):
 
     disturbance: Disturbance
 
+    @classmethod
+    def of(cls, report: Report, disturbance: Disturbance) -> Disturbed:
+        empty = cls(builder=report.builder, seconds=report.seconds, disturbance=disturbance)
+        return empty + report
+
 
 class FurtherPass(Options):
     """The options of a pass that follows a disturbed one."""

@@ -23,6 +23,8 @@ from prefect_builders.errors import Cancelled, ConfigurationError, OtherFingerpr
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.workers import Budget, LocalPool, Pool, ProcessPool, cores
 
+CHUNKS_PER_WORKER = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
@@ -59,10 +61,23 @@ class Setting:
 
 
 class Run(ABC):
-    """Use as a context manager: `connect`, `prechunk`, `record` each chunk, `finalize`."""
+    """One stage of a builder, from its plan to its report.
 
-    pool: Pool
+    Use it as a context manager. Call `connect` and `prechunk`, then `record` the outcome of each
+    chunk that `next_chunk` gives, and then call `finalize`.
+
+    Attributes
+    ----------
+    counts : Counts
+        What the plan and the recorded chunks have settled.
+    in_flight : set of str
+        The labels of the chunks that were handed out, and are not yet recorded.
+    loaded : LoadedBuilder
+        What `run_chunk` is to be given. It is set by `prechunk`, as is `decision`.
+    """
+
     loaded: LoadedBuilder
+    decision: Decision
 
     def __init__(self, definition: Definition, options: Options, setting: Setting) -> None:
         self.definition = definition
@@ -77,7 +92,9 @@ class Run(ABC):
         self.cancelled = False
         self._misconfigured: list[str] = []
         self._outdated = ""
-        self._connections, self._cleanup = ExitStack(), ExitStack()
+        self._pool: Pool | None = None
+        self._connections = ExitStack()
+        self._cleanup = ExitStack()  # for all that planning opens
 
     def __enter__(self) -> Self:
         self.setting.on_start(self)
@@ -87,7 +104,13 @@ class Run(ABC):
         with self._connections:
             self._cleanup.close()
 
+    @property
+    def pool(self) -> Pool:
+        assert self._pool is not None, "a run has no workers until it plans"
+        return self._pool
+
     def connect(self) -> None:
+        """Open the builder's stores, and refuse those that this run cannot use."""
         if self.setting.remote:
             check_networked(self.definition)
         for store in self.definition.stores:
@@ -101,7 +124,8 @@ class Run(ABC):
         self.counts = Counts()
         hold_back(self.name, self.definition.sources, self.definition.targets)
         self._plan()
-        self.checks.begin(will_write=self.progress()[1] != 0)
+        _, total = self.progress()
+        self.checks.begin(will_write=total != 0)
 
     @property
     def checks(self) -> Checks:
@@ -110,14 +134,16 @@ class Run(ABC):
     def cancel(self) -> None:
         """Kill the work in progress, and hand out no more. Any thread may call it."""
         self.cancelled = True
-        if hasattr(self, "pool"):
-            self.pool.close()
+        if self._pool:
+            self._pool.close()
 
     @abstractmethod
-    def _plan(self) -> None: ...
+    def _plan(self) -> None:
+        """Load the builder on workers, and work out the chunks."""
 
     @abstractmethod
-    def _next(self) -> ChunkSpec | None: ...
+    def _next(self) -> ChunkSpec | None:
+        """Return the next chunk, or None if there is none for now."""
 
     @property
     @abstractmethod
@@ -130,12 +156,18 @@ class Run(ABC):
 
     def outline(self) -> str:
         """The plan in a few words, for the logs."""
-        chunks = self.progress()[1]
-        return "build what get_items gives" + (f", in {chunks:,} chunks" if chunks else "")
+        _, chunks = self.progress()
+        if chunks:
+            return f"build what get_items gives, in {chunks:,} chunks"
+        return "build what get_items gives"
+
+    def counts_so_far(self) -> Counts:
+        """Return the counts, with those of this process's unfinished chunks. Any thread may ask."""
+        unfinished = list(self.loaded.progress.values())  # a copy, as other threads change it
+        return sum(unfinished, self.counts)
 
     def built_so_far(self) -> int:
-        """Including what the unfinished chunks in this process have written."""
-        return sum(counts.built for counts in [self.counts, *list(self.loaded.progress.values())])
+        return self.counts_so_far().built
 
     def next_chunk(self) -> ChunkSpec | None:
         """A chunk to attempt, if one is ready. More may come while others are in flight."""
@@ -157,8 +189,10 @@ class Run(ABC):
         self.take_in(replace(outcome, counts=replace(outcome.counts, failures=failures)))
 
     def take_in(self, outcome: Outcome) -> None:
+        """Add an outcome to the run's counts. Its chunk may have been another process's."""
         self.counts += outcome.counts
-        self._misconfigured += [outcome.problem] * outcome.misconfigured
+        if outcome.misconfigured:
+            self._misconfigured.append(outcome.problem)
 
     @property
     def ok(self) -> bool:
@@ -172,10 +206,12 @@ class Run(ABC):
         return self.ok and not self.counts.unfinished and not self.options.limit
 
     def finalize(self) -> Report:
+        """End the workers, do what had to wait for all chunks, and return the report."""
         self.pool.close()
         if self._outdated:
             raise OtherFingerprint(self._outdated)
-        if 0 < len(self._misconfigured) == self.counts.chunks and not self.counts.built:
+        all_misconfigured = len(self._misconfigured) == self.counts.chunks
+        if self._misconfigured and all_misconfigured and not self.counts.built:
             raise ConfigurationError(self._misconfigured[0])
         self._settle()
         if self.complete and hasattr(self.definition.builder, "finalize"):
@@ -193,9 +229,12 @@ class Run(ABC):
         return Report(builder=self.name, ok=self.ok, seconds=seconds) + self.counts
 
     def _open_pool(self) -> None:
-        self.pool = self._new_pool()
-        self.loaded = LoadedBuilder(self.pool)
-        self._cleanup.callback(self.pool.close)
+        self._use_pool(self._new_pool())
+
+    def _use_pool(self, pool: Pool) -> None:
+        self._pool = pool
+        self.loaded = LoadedBuilder(pool)
+        self._cleanup.callback(pool.close)
 
     def _new_pool(self) -> Pool:
         """Decide on the mode, and load the builder where that says."""
@@ -212,11 +251,13 @@ class Run(ABC):
         self.logger.log(level, "%s runs in the mode %s.", self.name, decision)
 
 
-def logger_of(builder: Any) -> logging.Logger:
+def logger_of(builder: object) -> logging.Logger:
+    """Return the logger of a user's builder that has not been through `define`."""
     return getattr(builder, "logger", None) or logging.getLogger(name_of(builder))
 
 
 def pool_for(definition: Definition, decision: Decision, budget: Budget) -> Pool:
+    """Return workers for the builder: processes if it could be pickled, or else this thread."""
     if not decision.pickled:
         return LocalPool(definition.builder)
     logger = definition.logger

@@ -28,21 +28,18 @@ _SCALARS: dict[str, Callable[[Any], Any]] = {
     "Decimal": Decimal,
     "utc": lambda time: time.replace(tzinfo=UTC),
 }
-_ENGINE = ("engine.", "incremental.")  # never a store's parts, which know its password
 _RETIRED_FIELDS = {
     "incremental.fingerprint.parts:Fingerprint": {"libraries"},
     "engine.template.messages:TemplateSpec": {"plain"},
 }
 """Fields that an earlier release stored, and that nothing needs now."""
-LEFT_OUT = object()
 
 
 def dumps(value: Any, reference: Callable[[Any], Any] | None = None) -> bytes:
     """A `Plan`, a `ChunkSpec`, an `Outcome` or the like as one BSON document.
 
-    With `reference`, the engine's other objects can be stored too, attribute by attribute. It is
-    asked about each object first. It answers None, or `LEFT_OUT` for an attribute that is not to
-    be stored, or a list of scalars that `loads` passes to its `resolve`.
+    `reference` is asked about each object first. It answers None for one that is to be stored as it
+    is. For any other it answers a list of scalars, which `loads` passes to its `resolve`.
     """
     return to_bson({"format": FORMAT, "value": _encoded(value, reference)})
 
@@ -63,9 +60,6 @@ def _encoded(value: Any, reference: Callable[[Any], Any] | None) -> Any:
         name = f"{kind.__module__.removeprefix(_PACKAGE)}:{kind.__name__}"
         if (state := _state(value)) is not None:
             return [name, {field: _encoded(each, reference) for field, each in state.items()}]
-        if reference and name.startswith(_ENGINE):
-            kept = {n: each for n, each in vars(value).items() if reference(each) is not LEFT_OUT}
-            return ["object", name, _encoded(kept, reference)]
     if isinstance(value, Mapping):
         return ["dict", *(_encoded(each, reference) for pair in value.items() for each in pair)]
     if isinstance(value, Set):
@@ -101,10 +95,6 @@ def _decoded(stored: Any, resolve: Callable[..., Any] | None) -> Any:
         return _SCALARS[name](*members)
     if name == "reference" and resolve:
         return resolve(*members)
-    if name == "object" and members[0].startswith(_ENGINE):
-        made: Any = object.__new__(_class(members[0]))
-        vars(made).update(_decoded(members[1], resolve))
-        return made
     kind = _class(name)
     retired = _RETIRED_FIELDS.get(name, ())
     stored_fields = {field: each for field, each in members[0].items() if field not in retired}

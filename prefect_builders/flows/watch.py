@@ -16,7 +16,7 @@ from prefect.states import Cancelled
 
 from prefect_builders import errors
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.run import Setting, logger_of
+from prefect_builders.engine.run import Setting
 from prefect_builders.flows import server
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.flow_run import run_to_end
@@ -66,8 +66,8 @@ def _watch(watcher: Watcher, reporter: WatchReporter) -> str:
                 take_over = partial(server.save, "the end of older watches", _replace_older_runs)
                 take_over()
                 stack.enter_context(server.repeating(take_over, lambda: PERIOD_SECONDS))
-            for builder in watcher.builders.values():
-                stack.enter_context(forwarding(logger_of(builder).name))
+            for definition in watcher.definitions.values():
+                stack.enter_context(forwarding(definition.logger.name))
             reporter.started()
             stack.enter_context(watcher)
             stack.enter_context(server.repeating(reporter.report, lambda: 1))

@@ -63,7 +63,7 @@ class WatchReporter:
             self._watcher.cancel(state.message or "the run was cancelled")
 
     def started(self) -> None:
-        for name in self._watcher.builders:
+        for name in self._watcher.definitions:
             self._post(name, Notice.not_known(STARTED))
 
     def ended(self, details: Sequence[str]) -> None:
@@ -73,7 +73,7 @@ class WatchReporter:
             return
         with self._reporting:
             snapshots = {snapshot.name: snapshot for snapshot in self._watcher.snapshots()}
-            for name in self._watcher.builders:
+            for name in self._watcher.definitions:
                 figures = _details_of(snapshots[name]) if name in snapshots else []
                 self._post(name, Notice.not_known(ENDED, [*details, *figures]))
 
@@ -96,7 +96,7 @@ class WatchReporter:
         upstream_changed = posted and posted.waiting_on != waiting_on
         if not (bulletin or upstream_changed):
             return
-        status = status_in(snapshot, self._watcher.builders[name], waiting_on)
+        status = status_in(snapshot, self._watcher.definitions[name], waiting_on)
         self._posted[name] = status
         if bulletin and bulletin.has_news:
             self._announce(bulletin, status)
@@ -110,7 +110,7 @@ class WatchReporter:
         get_run_logger().log(bulletin.level, "%s", words)
         if report:  # What a round in progress wrote is not yet whole, or checked.
             emit_finished(report, [status], resumed=True)
-            targets = self._watcher.builders[snapshot.name].targets
+            targets = self._watcher.definitions[snapshot.name].builder.targets
             metadata = assets.metadata_of(report, status)
             assets.emit(self._sources[snapshot.name], targets, report.ok, metadata)
         if event := EVENTS.get(bulletin.occasion):
@@ -123,7 +123,7 @@ class WatchReporter:
             emit_event(event, resource, payload=news | counts)
 
     def _post(self, name: str, notice: Notice) -> None:
-        targets = self._watcher.builders[name].targets
+        targets = self._watcher.definitions[name].builder.targets
         status_page.post(self._labels[name], targets, notice, server.this_run())
 
 

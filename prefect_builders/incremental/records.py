@@ -160,8 +160,7 @@ class Records:
         self._refuse_other_version(latest or self.before)
 
     def _refuse_other_version(self, latest: Manifest) -> None:
-        if latest.version not in (self.before.version, self.manifest.version):
-            raise manifest.superseded(latest)
+        manifest.refuse_other_version(latest, [self.before.version, self.manifest.version])
 
     def amend(self, change: Callable[[Manifest], Manifest]) -> Manifest:
         """Replace the stored record by what `change` makes of it, and return what it replaced.

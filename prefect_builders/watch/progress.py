@@ -40,7 +40,7 @@ class RoundSoFar:
     def of(cls, run: Run) -> RoundSoFar:
         """Return the present state of a run that another thread is driving."""
         done, total = run.progress()
-        counts = sum(list(run.loaded.progress.values()), run.counts)
+        counts = run.counts_so_far()
         items = counts.unchanged + counts.failed_earlier + max(total or 0, counts.built)
         failed = counts.failed + counts.failed_earlier
         ok = not counts.errors and failed <= run.options.failures_allowed(items)

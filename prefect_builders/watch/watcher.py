@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import copy_context
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from prefect_builders.dataflow import DataFlow, Pipeline
 from prefect_builders.dataflow.shared_stores import SharedStores
 from prefect_builders.dataflow.store_order import collections_of
-from prefect_builders.engine.checks import checks_of
+from prefect_builders.engine.adapter import adapt
+from prefect_builders.engine.door import define
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.errors import Cancelled, ConfigurationError, FileReplaced, Superseded
@@ -28,8 +29,8 @@ POLL_SECONDS = 5.0
 STOP_SECONDS = 5.0
 
 
-def watchable(runnable: Any) -> DataFlow:
-    """The builders as a graph. Anything that cannot be run over and over is refused."""
+def watchable(runnable: object) -> DataFlow:
+    """Return the builders as a graph. Anything that cannot be run over and over is refused."""
     graph = Pipeline([runnable]) if is_builder(runnable) else runnable
     if not isinstance(graph, DataFlow):
         kind = type(runnable).__name__
@@ -41,7 +42,7 @@ def watchable(runnable: Any) -> DataFlow:
                 f"watch takes only builders, and the node {name!r} is none. Leave it out with "
                 "--select, or run the dataflow on a schedule."
             )
-        if not getattr(builders[name], "idempotent", True):
+        if not adapt(builders[name]).idempotent:
             raise ConfigurationError(
                 f"{name_of(builders[name])} is not idempotent, and a watch would run it again "
                 "after a fault. Run it on a schedule."
@@ -53,40 +54,57 @@ class Watcher:
     """Use as a context manager, and call `wait` for as long as it is to go on.
 
     `poll` is the rest between two rounds of a builder that has an input without a change feed.
+
+    Attributes
+    ----------
+    definitions : dict
+        The builders, by the names of their nodes.
     """
 
-    def __init__(self, runnable: Any, options: Options, poll: float = POLL_SECONDS) -> None:
-        self._dataflow, self._options, self._poll = watchable(runnable), options, poll
+    def __init__(self, runnable: object, options: Options, poll: float = POLL_SECONDS) -> None:
+        self._dataflow = watchable(runnable)
+        self._options = options
+        self._poll = poll
         self._graph = self._dataflow.graph()
         self._nodes = {name: self._dataflow.nodes[name] for name in self._graph.order()}
-        self.builders = self._dataflow.builders()
-        self._stores, self._turns = SharedStores(self._nodes.values()), Turns(self._conflict)
-        self._targets = {n: collections_of(b.targets).keys() for n, b in self.builders.items()}
+        self.definitions = {name: define(each) for name, each in self._dataflow.builders().items()}
+        self._stores = SharedStores(self._nodes.values())
+        self._turns = Turns(self._conflict)
+        self._targets = {
+            name: collections_of(definition.builder.targets).keys()
+            for name, definition in self.definitions.items()
+        }
         self._loops: dict[str, BuilderLoop] = {}
+        self._threads: list[threading.Thread] = []
+        self._cleanup = ExitStack()
+
+        self._changed = threading.Condition()  # which guards the attributes below
         self._caught_up: set[str] = set()
         self._misconfigured: dict[str, ConfigurationError] = {}
-        self._changed = threading.Condition()
-        self._stopping, self._ending = False, list[BaseException]()
-        self._threads: list[threading.Thread] = []
+        self._stopping = False
+        self._ending: list[BaseException] = []
 
     def __enter__(self) -> Self:
-        with ExitStack() as self._cleanup, explained():
+        with ExitStack() as cleanup, explained():
             for node in self._nodes.values():
                 for store in (*node._reads(), *node._writes()):
-                    self._cleanup.enter_context(keep_open(as_store(store)))
+                    cleanup.enter_context(keep_open(as_store(store)))
             for store in self._dataflow.outer_stores():  # a wrong address is not worth waiting for
                 as_store(store).connect_without_creating()
-            for name, builder in self.builders.items():
-                inputs, follows = self._nodes[name]._reads(), bool(self._graph.needs[name])
-                loop = BuilderLoop(name, builder, inputs, self._options, self._poll, follows)
-                self._loops[name] = loop
-            self._cleanup.callback(self._stop)
+            self._loops = {name: self._new_loop(name) for name in self.definitions}
+            cleanup.callback(self._stop)
             for loop in self._loops.values():
                 for listener in loop.listeners:
                     self._start(listener.listen)
                 self._start(partial(self._keep_current, loop))
-            self._cleanup = self._cleanup.pop_all()
+            self._cleanup = cleanup.pop_all()
         return self
+
+    def _new_loop(self, name: str) -> BuilderLoop:
+        inputs = map(as_store, self._nodes[name]._reads())
+        follows = bool(self._graph.needs[name])
+        definition = self.definitions[name]
+        return BuilderLoop(name, definition, inputs, self._options, self._poll, follows)
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
@@ -105,7 +123,9 @@ class Watcher:
         return [loop.snapshot() for loop in self._loops.values()]
 
     def _keep_current(self, loop: BuilderLoop) -> None:
-        name, needs = loop.name, self._graph.needs[loop.name].keys()
+        """Run one builder's rounds until the watch stops."""
+        name = loop.name
+        needs = self._graph.needs[name].keys()
         with self._changed:  # or it would publish results from half of its source
             self._changed.wait_for(lambda: self._stopping or needs <= self._caught_up)
         for listener in loop.listeners:
@@ -116,9 +136,10 @@ class Watcher:
                     return
                 report = loop.run_round()
             self._take_in(loop, finished=not report.errors)
-            for follower in self._graph.followers(name) if not report.errors else ():
+            if not report.errors:
                 changed = bool(report.built or report.deleted or report.new_orphans)
-                self._loops[follower].upstream_ended(changed)
+                for follower in self._graph.followers(name):
+                    self._loops[follower].upstream_ended(changed)
 
     def _take_in(self, loop: BuilderLoop, finished: bool) -> None:
         """A mistake ends the watch only if it leaves no builder anything to do from the start."""
@@ -144,7 +165,7 @@ class Watcher:
 
     def _reads_checked(self, reader: str, writer: str) -> bool:
         """Whether one must not see the other's writes until their checks have run."""
-        return writer in self._graph.needs[reader] and bool(checks_of(self.builders[writer]))
+        return writer in self._graph.needs[reader] and bool(self.definitions[writer].checks)
 
     def _start(self, work: Callable[[], None]) -> None:
         def guarded() -> None:

@@ -19,7 +19,7 @@ from prefect_builders.engine.inspection import reasons
 from prefect_builders.engine.inspection.reasons import Explanation, Facts, explanation, is_leaving
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.stages import templates_of
-from prefect_builders.engine.template.planning import Planned, planned
+from prefect_builders.engine.template.planning import RunPlan, planned
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.lookups.answers import answers_of
@@ -81,7 +81,7 @@ class _Trail:
         self._inputs = defaultdict[str, list[tuple[Explanation, list[Any]]]](list)
         self._readers: dict[int, list[Explanation]] = {}
 
-    def visit(self, name: str, plan: Planned, typed: Sequence[Any]) -> None:
+    def visit(self, name: str, plan: RunPlan, typed: Sequence[Any]) -> None:
         target = plan.records.target
         keys = _by_order([*typed, *_items_of(plan, typed)])
         shown, readers = set(keys), defaultdict[Any, list[Explanation]](list)
@@ -118,7 +118,7 @@ def _by_order(keys: Sequence[Any]) -> dict[Any, Any]:
     return {order_key(key): key for key in keys}
 
 
-def _items_of(plan: Planned, keys: Sequence[Any]) -> list[Any]:
+def _items_of(plan: RunPlan, keys: Sequence[Any]) -> list[Any]:
     """The items that made the target's documents with these keys. A flat map's have others."""
     target = plan.records.target
     found = target.store.fetch(keys, None, [marks.FIELD])
@@ -126,7 +126,7 @@ def _items_of(plan: Planned, keys: Sequence[Any]) -> list[Any]:
 
 
 def _explained(
-    plan: Planned, keys: list[Any], typed: Sequence[Any]
+    plan: RunPlan, keys: list[Any], typed: Sequence[Any]
 ) -> Iterator[tuple[Explanation, bool, list[tuple[Store, list[Any]]]]]:
     """Each item, whether a run leaves it as its readers see it now, and what it is built from."""
     records, lineage, wanted = plan.records, plan.records.lineage, _by_order(keys)
@@ -156,7 +156,7 @@ def _explained(
 
 
 def _inputs_of(
-    plan: Planned, key: Any, hint: Any, stamp: Document
+    plan: RunPlan, key: Any, hint: Any, stamp: Document
 ) -> Iterator[tuple[Store, list[Any]]]:
     lineage, lookups = plan.records.lineage, plan.records.definition.lookups
     yield from ((source.store, lineage.source_keys(key, hint)) for source in lineage.sources)
@@ -166,7 +166,7 @@ def _inputs_of(
         yield store, [get_path(document, store.key) for document in found if document]
 
 
-def _why_left_out(plan: Planned, key: Any) -> str:
+def _why_left_out(plan: RunPlan, key: Any) -> str:
     for source in plan.records.lineage.sources:
         for document, _ in source.store.fetch([key], None, marks.STATE_FIELDS):
             if not marks.is_live(document):

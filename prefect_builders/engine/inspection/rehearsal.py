@@ -7,10 +7,9 @@ from prefect_builders.engine.chunk import ChunkSpec
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.local import Display, run_chunks
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.run import Run, Setting
+from prefect_builders.engine.run import CHUNKS_PER_WORKER, Run, Setting
 from prefect_builders.engine.template.connection import connected
 from prefect_builders.engine.template.messages import TemplateSpec
-from prefect_builders.engine.template.run import CHUNKS_PER_WORKER
 from prefect_builders.errors import CodeError
 from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.marks import Tag
@@ -81,5 +80,5 @@ class _Rehearsal(Run):
         return self.pool.budget.size
 
     def progress(self) -> tuple[int, int | None]:
-        counts = [self.counts, *list(self.loaded.progress.values())]
-        return sum(c.built + c.failed + c.gone for c in counts), len(self._work)
+        counts = self.counts_so_far()
+        return counts.built + counts.failed + counts.gone, len(self._work)

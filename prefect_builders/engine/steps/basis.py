@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from prefect_builders.engine.definition import require_template
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.definition import Definition
+from prefect_builders.incremental.definition import Definition, UserBuilder
 from prefect_builders.incremental.fingerprint import Fingerprint, digest, fingerprint
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
 from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.incremental.manifest.record import BuilderVersion
 from prefect_builders.incremental.records import Records
-from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.values import Document
 
 PARTS_NAMED = 5
@@ -31,15 +31,17 @@ class Basis:
         A digest of its stores and its query.
     orphans : dict
         A template's settings for orphans, under which the plan was held against `max_delete`.
-    owner, recorded : str
-        A template's id, and a digest of its manifest. A run with other code changes that.
+    owner : str
+        A template's id in its target's manifest.
+    version : BuilderVersion, optional
+        What the plan has recorded there. None for a builder that keeps no manifest.
     """
 
     fingerprint: Fingerprint
     scope: str
     orphans: Document
     owner: str = ""
-    recorded: str = ""
+    version: BuilderVersion | None = None
 
     @classmethod
     def of(cls, stage: Definition) -> Self:
@@ -55,49 +57,47 @@ class Basis:
         )
 
     def with_records(self, records: Records) -> Self:
-        recorded = _digest_of(records.manifest) if records.lasting else ""
-        return replace(self, owner=records.target.owner, recorded=recorded)
+        version = records.manifest.version if records.lasting else None
+        return replace(self, owner=records.target.owner, version=version)
 
-    def check(self, stage: Definition, name: str, run: str, is_recorded: bool) -> None:
-        """Refuse another builder than was planned, and a plan that a later run has replaced.
-
-        The manifest can tell of the latter once the stage `is_recorded` there.
-        """
-        now, refusal = self.of(stage), f"{name} is not as it was when run {run} was planned"
+    def check_builder(self, stage: Definition, name: str, run: str) -> None:
+        """Refuse a builder that has other code, settings or stores than were planned."""
+        now = self.of(stage)
+        refusal = f"{name} is not as it was when run {run} was planned"
         if now.fingerprint.digest != self.fingerprint.digest or now.orphans != self.orphans:
-            old, new = ({**each.fingerprint.parts, **each.orphans} for each in (self, now))
-            parts = [part for part in old | new if old.get(part) != new.get(part)]
+            parts = ", ".join(self._parts_unlike(now)[:PARTS_NAMED])
             unsplit = "" if self.owner else 'set build_mode = "one process" or, '
             raise ConfigurationError(
-                f"{refusal}. It differs in: {', '.join(parts[:PARTS_NAMED]) or 'its code'}. Give "
-                "every machine the same code, or plan again. If a value differs in each process, "
-                f"such as the time, {unsplit}if it is harmless, name it in untracked."
+                f"{refusal}. It differs in: {parts or 'its code'}. Give every machine the same "
+                "code, or plan again. If a value differs in each process, such as the time, "
+                f"{unsplit}if it is harmless, name it in untracked."
             )
         if now.scope != self.scope:
             raise ConfigurationError(
                 f"{refusal}: it has other stores, or another query. Give every machine the same "
                 "addresses, or plan again."
             )
-        if (
-            is_recorded
-            and self.recorded
-            and self.recorded not in _recorded_beside(stage.targets[0])
-        ):
+
+    def _parts_unlike(self, other: Basis) -> list[str]:
+        own_parts = {**self.fingerprint.parts, **self.orphans}
+        other_parts = {**other.fingerprint.parts, **other.orphans}
+        names = own_parts | other_parts
+        return [name for name in names if own_parts.get(name) != other_parts.get(name)]
+
+    def check_manifest(self, stage: Definition, name: str, run: str) -> None:
+        """Refuse a plan that a run of another version has replaced."""
+        if self.version is None:
+            return
+        with closing(stage.targets[0].sibling(manifest.SUFFIX, manifest.KEY)) as store:
+            latest, _ = manifest.stored_manifest(store, self.owner)
+        if latest is None or latest.has_other_version([self.version]):
             raise ConfigurationError(
                 f"{name} has run with other code or another query since run {run} was planned, so "
                 "the plan no longer holds. Plan again."
             )
 
 
-def query_of(builder: Any) -> Document | None:
+def query_of(builder: UserBuilder) -> Document | None:
+    """Return the builder's own query, if it has one that is fixed."""
     query = getattr(builder, attribute_for(builder, "query") or "query", None)
     return query if isinstance(query, dict) else None
-
-
-def _recorded_beside(target: Any) -> list[str]:
-    with closing(as_store(target).sibling(manifest.SUFFIX, manifest.KEY)) as store:
-        return list(map(_digest_of, manifest.read_manifests(store)))
-
-
-def _digest_of(record: manifest.Manifest) -> str:
-    return digest([record.owner, *record.version])

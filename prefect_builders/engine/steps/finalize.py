@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
+from prefect_builders.engine.definition import require_template
 from prefect_builders.engine.door import define
 from prefect_builders.engine.handwritten.run import HandWrittenRun
 from prefect_builders.engine.local import run_locally
@@ -16,14 +17,14 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.overlaps import caught_up
 from prefect_builders.engine.queries import notes_on_query
 from prefect_builders.engine.report import Counts, Report
-from prefect_builders.engine.run import Run, Setting
+from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import in_stages
 from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_stage, resumed
-from prefect_builders.engine.steps.state import restore_state
+from prefect_builders.engine.steps.state import restored_run_plan
+from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.failures import as_failure
-from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.flat import OVERWRITTEN
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import order_key
@@ -50,15 +51,16 @@ def finalize(builder: object, run: str) -> Report:
 
 
 def notes_on(builder: object, run: str, report: Report) -> list[str]:
-    """Why a run built nothing, if its query matches nothing."""
+    """Say why a run built nothing, if its query matches nothing."""
     with resumed(define(builder), run) as (plan, _):
         return notes_on_query(builder, plan.options.query, report)
 
 
 def finalize_stage(definition: Definition, plan: StoredPlan, values: StepLedger) -> Report:
-    """It can be called again after a failure. After a success, it only repeats the report."""
+    """End the plan's stage. After a failure it can be tried again; a success is only repeated."""
     report: Report | None = values.read("report")
-    stage, options = planned_stage(definition, plan, has_run=bool(report or values.outcome(1)))
+    has_run = bool(report or values.outcome(1))
+    stage, options = planned_stage(definition, plan, has_run)
     if report:
         return report
     if not plan.whole:
@@ -88,58 +90,51 @@ def _outcome(chunk: int, plan: StoredPlan, values: StepLedger) -> Outcome:
 
 
 def _settle(stage: Definition, options: Options, plan: StoredPlan, values: StepLedger) -> Report:
+    """End a stage whose chunks were built by other processes."""
     setting = Setting(run_id=plan.run_id, retrying=plan.retrying, in_process=True)
-    run: Run
+    outcomes = (_outcome(chunk, plan, values) for chunk in range(1, plan.chunks + 1))
     if stage.is_incremental:
-        run = _ResumedTemplateRun(stage, options, setting, values)
-    else:
-        run = _ResumedHandWrittenRun(stage, options, setting)
-    with run:
+        template_run = TemplateRun(require_template(stage), options, setting)
+        return _settle_template(template_run, outcomes, values)
+    with _ResumedHandWrittenRun(stage, options, setting) as run:
         run.connect()
         run.prechunk()
-        for chunk in range(1, plan.chunks + 1):
-            run.take_in(_outcome(chunk, plan, values))
+        for outcome in outcomes:
+            run.take_in(outcome)
         return run.finalize()
 
 
-class _ResumedTemplateRun(TemplateRun):
-    def __init__(
-        self, definition: Definition, options: Options, setting: Setting, values: StepLedger
-    ):
-        super().__init__(definition, options, setting)
-        self._values = values
+def _settle_template(run: TemplateRun, outcomes: Iterable[Outcome], values: StepLedger) -> Report:
+    with run:
+        run.connect()
+        run.resume(partial(restored_run_plan, values))
+        for outcome in outcomes:
+            run.take_in(outcome)
+        if values.read("finalizing"):
+            run.take_in(Outcome(counts=_failures_found_before(run.plan, run.counts)))
+        values.save("finalizing", True)
+        return run.finalize()
 
-    def _plan(self) -> None:
-        fingerprint = self._load_builder()
-        # A dropped source must not pass for deleted documents.
-        self.definition.new_lineage().check()
-        records = Records(self.definition, fingerprint, self.options.take_over)
-        restore_state(self, self._cleanup.enter_context(records), self._values, self._cleanup)
-        records.lineage.sources[0].read_as_of(self._moment)
-        self._writing = ExitStack()
-        self.definition.builder.total = len(self.plan.findings.work)
 
-    def _settle(self) -> None:
-        if self._values.read("finalizing"):
-            self.counts += self._failures_found_before()
-        self._values.save("finalizing", True)
-        super()._settle()
+def _failures_found_before(plan: RunPlan, counted: Counts) -> Counts:
+    """Count the items that an earlier `finalize` found to overwrite each other.
 
-    def _failures_found_before(self) -> Counts:
-        """Items that overwrote each other are in no chunk's outcome, and are found only once."""
-        log = self.plan.records.failure_log
-        planned = (key for key, _, _ in self.plan.findings.work)
-        failed = {
-            order_key(entry["key"]): as_failure(entry)
-            for keys in chain(pages(planned), pages(log.keys_with(OVERWRITTEN)))
-            for entry in log.entries_for(keys)
-            if entry.get("read") or entry["error"] != OVERWRITTEN
-        }
-        overwritten = [each for each in failed.values() if each.error == OVERWRITTEN]
-        count = min(len(overwritten), max(0, len(failed) - self.counts.failed))
-        return Counts(failed=count, failures=tuple(overwritten[:count]))
+    They are in no chunk's outcome, and are found only once.
+    """
+    log = plan.records.failure_log
+    planned = (key for key, _, _ in plan.findings.work)
+    failed = {}
+    for keys in chain(pages(planned), pages(log.keys_with(OVERWRITTEN))):
+        for entry in log.entries_for(keys):
+            if entry.get("read") or entry["error"] != OVERWRITTEN:
+                failed[order_key(entry["key"])] = as_failure(entry)
+    overwritten = [each for each in failed.values() if each.error == OVERWRITTEN]
+    uncounted = overwritten[: max(0, len(failed) - counted.failed)]
+    return Counts(failed=len(uncounted), failures=tuple(uncounted))
 
 
 class _ResumedHandWrittenRun(HandWrittenRun):
+    """A hand-written builder's run, whose chunks are all done."""
+
     def _chunks_to_do(self) -> Iterator[ChunkSpec]:
         return iter(())

@@ -4,7 +4,7 @@ The run's values there have these names:
 
     plan                  the `StoredPlan`
     chunk/<n>             a list of the `ChunkSpec`s that make up chunk n
-    state, spool/<i>/<j>  what planning found, for a template's `finalize`
+    state, spool/<i>/<j>  a template's `RunPlan`, for its `finalize`
     started/<n>           present once chunk n has been started
     outcome/<n>           the `Outcome` of its last attempt
     finalizing            present once a template's `finalize` has been started
@@ -29,7 +29,7 @@ from prefect_builders.engine.stages import stages_of
 from prefect_builders.engine.steps.basis import Basis, query_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import ledger
-from prefect_builders.incremental.definition import Definition
+from prefect_builders.incremental.definition import Definition, UserBuilder
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
 from prefect_builders.stores.documents.values import Document
 
@@ -88,7 +88,7 @@ class StoredPlan:
 
 
 class StepLedger:
-    """The values of one run."""
+    """Saves and reads the values of one run, by the names that the module lists."""
 
     def __init__(self, entries: ledger.Ledger) -> None:
         self.entries = entries
@@ -97,7 +97,7 @@ class StepLedger:
         self.entries.save_value(name, stored.dumps(value), lasting=name in _LASTING)
 
     def read(self, name: str) -> Any:
-        """None if there is no such value."""
+        """Return the value of this name, or None if there is none."""
         data = self.entries.value(name)
         return stored.loads(data) if data else None
 
@@ -127,16 +127,22 @@ def resumed(definition: Definition, run: str) -> Iterator[tuple[StoredPlan, Step
                 f"{definition.targets[0].name}. Give the id that `step prechunk` printed, "
                 "on a machine that sees the same database."
             )
-        builder = definition.builder
-        own, attribute = query_of(builder), attribute_for(builder, "query") or ""
-        differs = own and plan.query and stored.dumps(own) != stored.dumps(plan.query)
-        try:
-            if differs:
-                setattr(builder, attribute, plan.query)
+        with _with_query(definition.builder, plan.query):
             yield plan, values
-        finally:
-            if differs:
-                setattr(builder, attribute, own)
+
+
+@contextmanager
+def _with_query(builder: UserBuilder, planned: Document | None) -> Iterator[None]:
+    own = query_of(builder)
+    if not (own and planned) or stored.dumps(own) == stored.dumps(planned):
+        yield
+        return
+    attribute = attribute_for(builder, "query") or "query"
+    setattr(builder, attribute, planned)
+    try:
+        yield
+    finally:
+        setattr(builder, attribute, own)
 
 
 def check_shareable(definition: Definition) -> None:
@@ -160,8 +166,11 @@ def planned_stage(
     `whole` is not in the manifest until it `has_run`.
     """
     stages = stages_of(definition, plan.options)
-    for number, ((stage, _), basis) in enumerate(zip(stages, plan.bases, strict=False), 1):
-        if basis:
-            is_recorded = number < plan.stage or has_run or not plan.whole
-            basis.check(stage, definition.name, plan.run, is_recorded)
+    for number, basis in enumerate(plan.bases, 1):
+        if basis is None:
+            continue
+        stage, _ = stages[number - 1]
+        basis.check_builder(stage, definition.name, plan.run)
+        if number < plan.stage or has_run or not plan.whole:
+            basis.check_manifest(stage, definition.name, plan.run)
     return stages[plan.stage - 1]

@@ -18,7 +18,7 @@ from prefect_builders.engine.inspection.plans import plan_of
 from prefect_builders.engine.modes import Mode, decide
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import BuildFailed, Report
-from prefect_builders.engine.run import Run, Setting
+from prefect_builders.engine.run import CHUNKS_PER_WORKER, Run, Setting
 from prefect_builders.engine.stages import count_unmapped, stages_of
 from prefect_builders.engine.steps.basis import Basis, query_of
 from prefect_builders.engine.steps.finalize import finalize_stage
@@ -28,8 +28,8 @@ from prefect_builders.engine.steps.plan import (
     resumed,
     step_ledger,
 )
-from prefect_builders.engine.steps.state import save_state
-from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TemplateRun
+from prefect_builders.engine.steps.state import save_run_plan
+from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint import discounting_changes
@@ -95,15 +95,21 @@ def _plan_stage(
         setting = replace(setting, in_process=True, remote=False, budget=budget)
         if reason := _why_whole(stage, its_options):
             stage.logger.info("%s is one chunk, because %s.", stage.name, reason)
-            idle = stage.is_incremental and not plan_of(stage, its_options).to_build
-            basis = _basis_of_phase(stage, its_options) if len(stages) > 1 else None
-            plan = replace(plan, whole=True, chunks=0 if idle else 1, bases=(*bases, basis))
+            plan = _keep_whole(stage, its_options, plan)
             values.entries.open(resume_last=False)
+        elif stage.is_incremental:
+            plan = _split_template(stage, its_options, setting, plan, values)
         else:
-            split = _split_template if stage.is_incremental else _split_hand_written
-            plan = split(stage, its_options, setting, plan, values)
+            plan = _split_hand_written(stage, its_options, setting, plan, values)
         values.save("plan", plan)  # last, so that half a plan is never taken for the whole
         return plan
+
+
+def _keep_whole(stage: Definition, options: Options, plan: StoredPlan) -> StoredPlan:
+    """Make the stage one chunk, or none if it has nothing to build."""
+    is_idle = stage.is_incremental and not plan_of(stage, options).to_build
+    basis = _basis_of_phase(stage, options) if plan.stages > 1 else None
+    return replace(plan, whole=True, chunks=0 if is_idle else 1, bases=(*plan.bases, basis))
 
 
 def _basis_of_phase(stage: Definition, options: Options) -> Basis:
@@ -114,15 +120,17 @@ def _basis_of_phase(stage: Definition, options: Options) -> Basis:
 
 
 def _why_whole(stage: Definition, options: Options) -> str:
-    if (decision := decide(stage, options)).mode is not Mode.CHUNKS:
+    """Say why the stage cannot be split into jobs, or return an empty string if it can."""
+    decision = decide(stage, options)
+    if decision.mode is not Mode.CHUNKS:
         return decision.reason
-    shared = attribute_use.changed(stage.builder, "prechunk") & attribute_use.mentioned(
-        stage.builder, "finalize"
-    )
+    set_by_prechunk = attribute_use.changed(stage.builder, "prechunk")
+    shared = set_by_prechunk & attribute_use.mentioned(stage.builder, "finalize")
     return f"finalize uses {min(shared)}, which prechunk sets" if shared else ""
 
 
 def _plan(run: Run, values: StepLedger) -> Iterator[ChunkSpec]:
+    """Plan the run, open its ledger, and return its chunks."""
     run.connect()
     retries.retried(run.prechunk, run.options, retries.plan_may_heal, lambda: run.cancelled)
     values.entries.open(resume_last=False)
@@ -133,19 +141,19 @@ def _split_template(
     stage: Definition, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
 ) -> StoredPlan:
     basis = Basis.of(stage)
-    with TemplateRun(stage, options, setting) as run:
+    with TemplateRun(require_template(stage), options, setting) as run:
         count = 0
         for count, spec in enumerate(_plan(run, values), 1):
             values.save(f"chunk/{count}", [spec])
         run.logger.info("The plan for %s: %s.", run.name, run.outline())
-        save_state(run, values)
-        allowed = options.failures_allowed(run.plan.findings.items)
+        save_run_plan(run.plan, values)
+        allowed = run.plan.failures_allowed
         bases = (*plan.bases, basis.with_records(run.plan.records))
         return replace(plan, chunks=count, failures_allowed=allowed, bases=bases)
 
 
 class _SplittingRun(HandWrittenRun):
-    """It calls `prechunk`, and reads no items even if that turns out to be of no use."""
+    """A run that calls `prechunk`, and reads no items even if that turns out to be of no use."""
 
     splittable = True
 
@@ -159,7 +167,8 @@ def _split_hand_written(
     stage: Definition, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
 ) -> StoredPlan:
     """One of `prechunk`'s chunks keeps one core busy, so each job gets several of them."""
-    jobs, basis = options.chunks or plan.jobs, Basis.of(stage)
+    jobs = options.chunks or plan.jobs
+    basis = Basis.of(stage)
     setting = replace(setting, budget=Budget(jobs * (options.workers or cores())))
     run = _SplittingRun(stage, replace(options, chunks=None), setting)
     # A fan-out finalizes with this very builder, on which `prechunk` may have set attributes.

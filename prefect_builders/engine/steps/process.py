@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
-from typing import Any
 
 from prefect_builders.calls.function import Function
 from prefect_builders.engine.checks import Checks, hold_back, owner_by_name
@@ -22,10 +22,10 @@ from prefect_builders.engine.handwritten.chunks import LoadedWithLedger, Prechun
 from prefect_builders.engine.local import build_chunk, run_locally
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts, Report
-from prefect_builders.engine.run import Setting
+from prefect_builders.engine.run import CHUNKS_PER_WORKER, Setting
 from prefect_builders.engine.steps.plan import StepLedger, StoredPlan, planned_stage, resumed
 from prefect_builders.engine.template.messages import TemplateSpec
-from prefect_builders.engine.template.run import CHUNKS_PER_WORKER, TRIAL_ITEMS
+from prefect_builders.engine.template.trials import TRIAL_ITEMS, ChunkQueue, trial_size
 from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.planner.findings import WorkFlag
@@ -60,11 +60,10 @@ def process(
             options = replace(options, workers=workers or options.workers or cores())
             outcome = _attempt(stage, options, plan, chunk, values, stopper or Stopper())
             values.save(f"outcome/{chunk}", outcome)
-        ok, seconds = plan.accepts(outcome.counts), time.monotonic() - started
         # The outcome covers the whole chunk, but the report is of this attempt.
         built_before = min(built_before, outcome.counts.built)
         report = title + outcome.counts + Counts(built=-built_before, unchanged=built_before)
-        return replace(report, ok=ok, seconds=seconds)
+        return replace(report, ok=plan.accepts(outcome.counts), seconds=time.monotonic() - started)
 
 
 def _attempt(
@@ -75,6 +74,7 @@ def _attempt(
     values: StepLedger,
     stopper: Stopper,
 ) -> Outcome:
+    """Make one attempt at the chunk, which an earlier one may have begun."""
     again = bool(values.read(f"started/{chunk}"))
     values.save(f"started/{chunk}", True)
     retrying = again or plan.retrying
@@ -94,7 +94,9 @@ def _attempt(
             outcomes = _hand_written(loaded, specs)
         else:
             template = require_template(stage)
-            spec = _repeated(specs[0]) if again or _overtaken(template, specs[0]) else specs[0]
+            spec = specs[0]
+            if again or _overtaken(template, spec):
+                spec = _repeated(spec)
             outcomes = _template(loaded, spec, template.function, plan)
     if stopper.stopped:
         raise Cancelled("the run was cancelled")
@@ -102,7 +104,7 @@ def _attempt(
 
 
 def _begin(stage: Definition, spec: ChunkSpec) -> None:
-    """What a run does before it writes. Much may have happened since this one was planned."""
+    """Do what a run does before it writes. Much may have happened since this one was planned."""
     hold_back(stage.name, stage.sources, stage.targets)
     owner = spec.tag.owner if isinstance(spec, TemplateSpec) else owner_by_name(stage)
     Checks(stage, owner).begin(will_write=True)
@@ -119,9 +121,15 @@ def _with_the_stores_of_now(stage: TemplateDefinition, spec: TemplateSpec) -> Te
 def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[Outcome]:
     if loaded.ledger.is_complete():  # another run has resumed it, and forgotten its chunks
         return []
-    built = [loaded.ledger.built_by(spec.entry) for spec in specs]
-    left = [spec for spec, count in zip(specs, built, strict=True) if count is None]
-    return [Outcome(counts=Counts(built=sum(filter(None, built)))), *_build(loaded, left)]
+    built_before = 0
+    left = []
+    for spec in specs:
+        built = loaded.ledger.built_by(spec.entry)
+        if built is None:
+            left.append(spec)
+        else:
+            built_before += built
+    return [Outcome(counts=Counts(built=built_before)), *_build(loaded, left)]
 
 
 def _overtaken(stage: TemplateDefinition, spec: TemplateSpec) -> bool:
@@ -134,42 +142,51 @@ def _overtaken(stage: TemplateDefinition, spec: TemplateSpec) -> bool:
 
 def _repeated(spec: TemplateSpec) -> TemplateSpec:
     """By now any of its items may have a document, or an entry in the failure log."""
-    logged, new = WorkFlag.LOGGED.value, WorkFlag.NEW.value
-    work = [(key, status & ~new | logged, hint) for key, status, hint in spec.work]
+    new = WorkFlag.NEW.value
+    logged = WorkFlag.LOGGED.value
+    work = [(key, (flags & ~new) | logged, hint) for key, flags, hint in spec.work]
     return replace(spec, work=work, may_be_repeated=True)
 
 
 def _template(
     loaded: LoadedBuilder, spec: TemplateSpec, function: Function, plan: StoredPlan
 ) -> list[Outcome]:
-    """As in one run, a few items go first if the builder may be broken altogether."""
-    work, parts = list(spec.work), CHUNKS_PER_WORKER * loaded.pool.budget.size
-    if not function.is_plain:  # a cut must cost no call, so equal inputs and batches stay together
-        parts = 1 if function.cache_on else min(parts, function.concurrency or parts)
-    batch = function.batch_size or 1
-    tried = math.ceil(TRIAL_ITEMS / batch) * batch
-    if not spec.trial or len(work) <= max(2 * tried, plan.failures_allowed or 0):
-        return _build(loaded, _parts(spec, work, parts, batch))
-    stride = len(work) // tried
-    sample = slice(0, tried * stride, stride)
-    trial = _build(loaded, _parts(spec, work[sample], min(parts, loaded.pool.budget.size), batch))
-    del work[sample]
-    if any(each.counts.built or each.counts.gone for each in trial):
-        return trial + _build(loaded, _parts(spec, work, parts, batch))
-    error = (
-        f"chunk {spec.label} stopped early: the items tried all failed. Good documents are as they "
-        f"were. To try every item, plan again with max_failures at {len(spec.work)} or more."
-    )
-    return [*trial, Outcome(counts=Counts(errors=(error,), unfinished=len(work)), problem=error)]
+    """Build a template's chunk in parts. As in one run, they stop early if nothing succeeds."""
+    parts = _parts(spec, function, loaded.pool.budget.size)
+    # The other chunks may be fine, so this one stops only if it would fail the run by itself.
+    is_worth_a_trial = len(spec.work) > max(2 * TRIAL_ITEMS, plan.failures_allowed or 0)
+    has_trials = spec.trial and is_worth_a_trial
+    queue = ChunkQueue(parts, trial_size(len(parts)) if has_trials else 0)
+
+    outcomes: list[Outcome] = []
+    has_built = False
+    while ready := list(iter(partial(queue.next, has_built), None)):
+        for outcome in _build(loaded, ready):
+            if outcome.stopped:
+                queue.set_aside(outcome)
+            else:
+                outcomes.append(outcome)
+                has_built |= bool(outcome.counts.built)
+    given_up = queue.give_up(len(spec.work))
+    if given_up.errors:
+        outcomes.append(Outcome(counts=given_up, problem=given_up.errors[0]))
+    return outcomes
 
 
-def _parts(spec: TemplateSpec, work: list[Any], most: int, unit: int) -> list[TemplateSpec]:
-    units = math.ceil(len(work) / unit)
-    count = min(most, units)
-    bounds = pairwise(units * n // count * unit for n in range(count + 1))
+def _parts(spec: TemplateSpec, function: Function, workers: int) -> list[TemplateSpec]:
+    """Cut a chunk for this machine's workers. No cut parts a batch or equal inputs."""
+    most = CHUNKS_PER_WORKER * workers
+    if function.cache_on:
+        most = 1
+    elif function.concurrency:
+        most = min(most, function.concurrency)
+    batch_size = function.batch_size or 1
+    batches = math.ceil(len(spec.work) / batch_size)
+    count = min(most, batches)
+    cuts = [batches * number // count * batch_size for number in range(count + 1)]
     return [
-        replace(spec, label=f"{spec.label} part {n}", work=work[start:end], trial=0)
-        for n, (start, end) in enumerate(bounds, 1)
+        replace(spec, label=f"{spec.label} part {number}", work=spec.work[start:end], trial=0)
+        for number, (start, end) in enumerate(pairwise(cuts), 1)
     ]
 
 
@@ -184,6 +201,7 @@ def _build(loaded: LoadedBuilder, specs: Sequence[ChunkSpec]) -> list[Outcome]:
 
 
 def _together(outcomes: list[Outcome], label: str) -> Outcome:
+    """Add up the outcomes of a chunk's parts."""
     counts = sum((each.counts for each in outcomes), Counts())
     failures = tuple(replace(each, chunk=label) for each in counts.failures)
     return Outcome(

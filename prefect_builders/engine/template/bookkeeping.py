@@ -10,7 +10,7 @@ from typing import Any
 
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.report import Counts
-from prefect_builders.engine.template.planning import Planned
+from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Tally
 from prefect_builders.incremental.changes.own_writes import OwnWrites
@@ -24,7 +24,7 @@ from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
 
-def prepare_stores(definition: TemplateDefinition, plan: Planned, writer: str) -> None:
+def prepare_stores(definition: TemplateDefinition, plan: RunPlan) -> None:
     """Record who the builder is, make its indexes, and do all that needs no processing."""
     records, findings, target = plan.records, plan.findings, plan.records.target
     target.store.check_as_target()
@@ -37,8 +37,8 @@ def prepare_stores(definition: TemplateDefinition, plan: Planned, writer: str) -
     record = records.manifest
     if plan.reading.scan_because:  # otherwise they can wait for the end of the run
         record = replace(record, sizes=input_sizes.as_stored(plan.sizes))
-    if writer:
-        record = replace(record, writer=writer, writing=True)
+    if plan.writer:
+        record = replace(record, writer=plan.writer, writing=True)
     if record != records.before:
         records.claim(record)
     elif len(findings.kept) or len(findings.relinked):
@@ -63,14 +63,14 @@ def prepare_stores(definition: TemplateDefinition, plan: Planned, writer: str) -
         records.failure_log.remove(keys)
 
 
-def warn_of_changed_files(plan: Planned) -> None:
+def warn_of_changed_files(plan: RunPlan) -> None:
     if len(plan.findings.work) and (files := plan.records.file_log.generation_now()).changed:
         builder = plan.records.definition
         message = "%s changed while %s was reading it, so the next run rebuilds everything."
         builder.logger.warning(message, files.changed_files, builder.name)
 
 
-def remove_leftovers(plan: Planned, keys: Iterable[Any], holding: bool = False) -> Counts:
+def remove_leftovers(plan: RunPlan, keys: Iterable[Any], holding: bool = False) -> Counts:
     """Remove or mark the documents of these items, as the builder says. See `sort_leftovers`."""
     plan.records.lineage.look_again()  # A source may have come back since the plan was made.
     fates = Counter[Fate]()
@@ -91,7 +91,7 @@ def remove_leftovers(plan: Planned, keys: Iterable[Any], holding: bool = False) 
     )
 
 
-def settle_standing_orphans(plan: Planned) -> Counts:
+def settle_standing_orphans(plan: RunPlan) -> Counts:
     """Count the orphans that an earlier run marked and no feed names, or else remove them."""
     count = plan.findings.standing_orphans
     target = plan.records.target
@@ -100,7 +100,7 @@ def settle_standing_orphans(plan: Planned) -> Counts:
     return Counts(orphans=count)
 
 
-def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: int) -> Document:
+def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: int) -> Document:
     """The checkpoint to store after a run that built or logged every item that it planned."""
     records, findings, reading = plan.records, plan.findings, plan.reading
     if not reading.feed_starts:
@@ -125,7 +125,7 @@ def checkpoint(plan: Planned, own_writes: OwnWrites, counts: Counts, vanished: i
     return made.as_stored() if made else records.manifest.checkpoint
 
 
-def find_overwritten(plan: Planned) -> Counts:
+def find_overwritten(plan: RunPlan) -> Counts:
     """Two items that give an output the same key overwrite each other. The loser has failed."""
     records, work, counts = plan.records, plan.findings.work, Counts()
     log, target = records.failure_log, records.target
@@ -150,7 +150,7 @@ def find_overwritten(plan: Planned) -> Counts:
     return counts
 
 
-def _is_being_rebuilt(plan: Planned, key: Any, stamp: Document, was_displaced: bool) -> bool:
+def _is_being_rebuilt(plan: RunPlan, key: Any, stamp: Document, was_displaced: bool) -> bool:
     """Whether an item lacks outputs because it is stale, or another run is writing it just now."""
     for _, output in plan.records.target.documents([key], [marks.READ]):
         mark = output[marks.FIELD]
@@ -161,7 +161,7 @@ def _is_being_rebuilt(plan: Planned, key: Any, stamp: Document, was_displaced: b
     return False
 
 
-def has_lost_documents(plan: Planned, witnesses: Iterable[Any]) -> bool:
+def has_lost_documents(plan: RunPlan, witnesses: Iterable[Any]) -> bool:
     """Whether items that had documents earlier in the run have none now, though they should."""
     target = plan.records.target
     for keys in pages(witnesses):

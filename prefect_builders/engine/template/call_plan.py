@@ -17,7 +17,7 @@ from prefect_builders.calls import cache
 from prefect_builders.calls.cache import Cache, cache_store
 from prefect_builders.calls.function import Function, Input
 from prefect_builders.engine.definition import TemplateDefinition
-from prefect_builders.engine.template.planning import Planned
+from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lookups.answers import answers_of
@@ -100,7 +100,7 @@ class CallPlan:
 
 @contextmanager
 def planned_calls(
-    definition: TemplateDefinition, plan: Planned, chunks: int = 1
+    definition: TemplateDefinition, plan: RunPlan, chunks: int = 1
 ) -> Iterator[CallPlan]:
     """Work out the plan's calls. With a cache, this reads the items. Nothing is written."""
     function = definition.function
@@ -115,7 +115,7 @@ def planned_calls(
         yield CallPlan(function, items, max(1, chunks))
 
 
-def _in_order_of_input(definition: TemplateDefinition, plan: Planned) -> Iterator[CostedItem]:
+def _in_order_of_input(definition: TemplateDefinition, plan: RunPlan) -> Iterator[CostedItem]:
     _check_cached_fields(definition, plan)
     with _opened_cache(definition, plan) as known:
         entries = entries_of(definition.function, plan.records.lineage, known, plan.findings.work)
@@ -149,12 +149,12 @@ def entries_of(
 
 
 @contextmanager
-def _opened_cache(definition: TemplateDefinition, plan: Planned) -> Iterator[Cache]:
+def _opened_cache(definition: TemplateDefinition, plan: RunPlan) -> Iterator[Cache]:
     with closing(cache_store(plan.records.target.store)) as store:
         yield Cache(store, definition, plan.tag, afresh=plan.options.full)
 
 
-def _check_cached_fields(definition: TemplateDefinition, plan: Planned) -> None:
+def _check_cached_fields(definition: TemplateDefinition, plan: RunPlan) -> None:
     """Refuse a misspelt field, with which all items would have one input and get one result."""
     if not len(plan.findings.work) or "get_items" in definition.overrides:
         return
@@ -167,7 +167,7 @@ def _check_cached_fields(definition: TemplateDefinition, plan: Planned) -> None:
             )
 
 
-def prepare_calls(definition: TemplateDefinition, plan: Planned) -> None:
+def prepare_calls(definition: TemplateDefinition, plan: RunPlan) -> None:
     """Make sure that all the workers will share the limits and the cache."""
     if not (definition.function.needs_shared_state and len(plan.findings.work)):
         return
@@ -186,7 +186,7 @@ def prepare_calls(definition: TemplateDefinition, plan: Planned) -> None:
                 definition.logger.warning(message, target.name)
 
 
-def prune(definition: TemplateDefinition, plan: Planned) -> int:
+def prune(definition: TemplateDefinition, plan: RunPlan) -> int:
     """Remove the entries that a build from nothing would not use, and return their number."""
     lineage = plan.records.lineage
     work: Iterable[Work] = ()

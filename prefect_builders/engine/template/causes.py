@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from prefect_builders.engine.report import Cause
-from prefect_builders.engine.template.planning import Planned
+from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.incremental.manifest.shown_values import changes_in_words
 from prefect_builders.incremental.plan import Reason
 
@@ -11,7 +11,7 @@ PARTS_NAMED = 5
 _NOT_BUILT = (Reason.KEPT, Reason.ORPHAN, Reason.SUPERSEDED)
 
 
-def causes_of(plan: Planned) -> tuple[Cause, ...]:
+def causes_of(plan: RunPlan) -> tuple[Cause, ...]:
     """Count the stale items by reason. Those beyond a run's limit are among them."""
     findings = plan.findings
     counts = {r: count for r, count in findings.counts.items() if r not in _NOT_BUILT}
@@ -22,7 +22,7 @@ def causes_of(plan: Planned) -> tuple[Cause, ...]:
     )
 
 
-def _detail(plan: Planned, reason: Reason) -> str:
+def _detail(plan: RunPlan, reason: Reason) -> str:
     """Name the look-ups or the parts of the builder that have changed."""
     records = plan.records
     if reason is Reason.LOOKUP_CHANGED:

@@ -11,6 +11,7 @@ from prefect_builders.engine.chunk import ChunkSpec
 from prefect_builders.engine.report import Counts
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.manifest.record import BuilderVersion
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.planner.findings import Work
 from prefect_builders.incremental.reads.active_guard import Permit
@@ -29,7 +30,7 @@ class TemplateSpec(ChunkSpec):
         How many items, at the start of `work`, are tried first. If all fail, the chunk stops.
     vanished, witnesses : tuple
         As in `Outcome`, from earlier attempts.
-    version : tuple
+    version : BuilderVersion, optional
         That of the builder's manifest. The chunk stops once the stored one differs.
     input_sizes : mapping
         By the role of each input that items can outlive: its documents when the run was planned,
@@ -54,7 +55,7 @@ class TemplateSpec(ChunkSpec):
     trial: int = 0
     vanished: tuple[Any, ...] = field(default=(), repr=False)
     witnesses: tuple[Any, ...] = field(default=(), repr=False)
-    version: Sequence[Any] = ()
+    version: BuilderVersion | None = None
     input_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     moment: Any = None
     shared_target: bool = False

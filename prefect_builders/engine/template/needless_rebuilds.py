@@ -7,7 +7,7 @@ import math
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.module_state import differs_between_loads
 from prefect_builders.engine.template.call_plan import planned_calls
-from prefect_builders.engine.template.planning import Planned
+from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.engine.template.second_load import unrepeatable_parts
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.plan import Reason
@@ -19,7 +19,7 @@ _INPUTS = ("parameter ", "setting ", "environment variable ", "file ")
 """The labels of the parts that are given to the code, and are no part of it."""
 
 
-def refuse_needless_rebuild(definition: TemplateDefinition, plan: Planned) -> None:
+def refuse_needless_rebuild(definition: TemplateDefinition, plan: RunPlan) -> None:
     """Raise `ConfigurationError` unless the user has chosen `full` or `keep_results`."""
     stale = plan.findings.counts[Reason.BUILDER_CHANGED]
     if not stale or plan.options.full or plan.options.keep_results:
@@ -32,7 +32,7 @@ def refuse_needless_rebuild(definition: TemplateDefinition, plan: Planned) -> No
         _refuse_many_calls(definition, plan, stale, changed)
 
 
-def _only_code_has_changed(plan: Planned, changed: list[str]) -> bool:
+def _only_code_has_changed(plan: RunPlan, changed: list[str]) -> bool:
     """`changed` is empty if no run has got as far as to record the parts."""
     fingerprint = plan.records.fingerprint
     if fingerprint.reads_changed(plan.records.before.parts):
@@ -45,7 +45,7 @@ def _only_code_has_changed(plan: Planned, changed: list[str]) -> bool:
 
 
 def _refuse_many_calls(
-    definition: TemplateDefinition, plan: Planned, stale: int, changed: list[str]
+    definition: TemplateDefinition, plan: RunPlan, stale: int, changed: list[str]
 ) -> None:
     function = definition.function
     if not (function.cache_on or function.rate_limit):

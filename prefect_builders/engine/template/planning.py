@@ -6,7 +6,8 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any
 
 from prefect_builders.engine.options import Options
@@ -15,6 +16,7 @@ from prefect_builders.incremental.changes.feed_reading import (
     changed_while_planning,
     read_feeds,
 )
+from prefect_builders.incremental.changes.own_writes import RemovableIds
 from prefect_builders.incremental.definition import IncrementalDefinition
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun
@@ -29,17 +31,48 @@ from prefect_builders.incremental.records import Records
 SLOW_COMPARISON_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Planned:
-    """`options` has `full` set if the run goes on with an unfinished full rebuild."""
+@dataclass(frozen=True, kw_only=True)
+class RunPlan:
+    """All that a template's run has found out before its first chunk, and needs after its last.
+
+    A run in steps stores it, so each field is a value that `engine/steps/state.py` can store.
+
+    Attributes
+    ----------
+    options : Options
+        The run's options, with `full` set if it goes on with an unfinished full rebuild.
+    tag : Tag
+        What the run writes in its marks.
+    sizes : dict
+        The size of each input that items can outlive, by its role.
+    writer : str
+        The id by which runs that overlap this one learn of it. Empty if they need not.
+    removable_ids : RemovableIds
+        The target's documents that the run may delete.
+    witnesses : tuple
+        Some keys that have documents already, by which the run notices a dropped target.
+
+    The last three are set when a run begins to write.
+    """
 
     records: Records
     findings: Findings
     options: Options
     tag: Tag
-    full_run: FullRun
     reading: FeedReading
     sizes: dict[str, InputSize]
+    began: datetime = field(default_factory=lambda: datetime.now(UTC))
+    writer: str = ""
+    removable_ids: RemovableIds = field(default_factory=RemovableIds)
+    witnesses: tuple[Any, ...] = ()
+
+    @property
+    def full_run(self) -> FullRun:
+        return FullRun(self.records.target, self.options.query, self.records.definition.logger)
+
+    @property
+    def failures_allowed(self) -> int:
+        return self.options.failures_allowed(self.findings.items)
 
     def shrinkage(self, before: Mapping[str, InputSize] | None = None) -> str:
         """Why the inputs have lost too much since the last run, or since `before`, if they have."""
@@ -58,7 +91,7 @@ def planned(
     on_work: Callable[[int], None] = lambda count: None,
     is_due: Callable[[Any], bool] = lambda key: True,
     at_one_moment: bool = False,
-) -> Iterator[Planned]:
+) -> Iterator[RunPlan]:
     """Work out what is stale. Nothing is written, and the result lasts as long as the block.
 
     With `at_one_moment`, every document of a grouped source is planned for exactly one group.
@@ -69,7 +102,8 @@ def planned(
         run = digest(run_id or secrets.token_hex(), 8)
         full_run = FullRun(records.target, options.query, definition.logger)
         if options.retry_failed and not options.full and (unfinished := full_run.unfinished()):
-            run, options = unfinished, replace(options, full=True)
+            run = unfinished
+            options = replace(options, full=True)
         if records.fingerprint.reads_changed(records.before.parts):
             options = replace(options, keep_results=False)  # which vouches only for the code
         tag = Tag(records.target.owner, records.fingerprint.digest, run, secrets.token_hex(4))
@@ -84,7 +118,14 @@ def planned(
                 cleanup.callback(findings.close)
             _warn_if_slow(definition, reading, time.monotonic() - started)
             sizes = input_sizes.measure(records, reading)
-            plan = Planned(records, findings, options, tag, full_run, reading, sizes)
+            plan = RunPlan(
+                records=records,
+                findings=findings,
+                options=options,
+                tag=tag,
+                reading=reading,
+                sizes=sizes,
+            )
             if refusal := plan.shrinkage():
                 findings.notes.append(refusal)
             yield plan

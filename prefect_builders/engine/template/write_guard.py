@@ -34,8 +34,8 @@ class WriteGuard:
         """Raise if the results of so many items must not be written."""
         if self._spec.version:
             latest, _ = manifest.stored_manifest(self._manifests, self._spec.tag.owner)
-            if latest and latest.version != tuple(self._spec.version):
-                raise manifest.superseded(latest)
+            if latest:
+                manifest.refuse_other_version(latest, [self._spec.version])
         for followed in self._inputs:
             if followed.role in self._spec.input_sizes:
                 self._check_size(followed, items)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -23,37 +24,79 @@ from prefect_builders.incremental.encoded import digest_of, mark_of
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.planner.findings import Findings, WorkFlag
 from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.encoding import from_bson
 from prefect_builders.stores.documents.values import order_key
 from prefect_builders.stores.feed import Changes, Position, PositionLost
 
 
+@dataclass(frozen=True)
+class RemovableIds:
+    """The target's documents that a run may delete: each one's item, by the order of its `_id`.
+
+    A feed names a deleted document by an `_id` that can no longer be looked up.
+
+    Attributes
+    ----------
+    leftovers : dict
+        The documents of items that a clean build would not make.
+    replaced : dict
+        The outputs of a flat map's stale items, which may give other outputs now.
+    """
+
+    leftovers: dict[Any, Any] = field(default_factory=dict)
+    replaced: dict[Any, Any] = field(default_factory=dict)
+
+
+def removable_ids(target: Target, reading: FeedReading, findings: Findings) -> RemovableIds:
+    """Look up the documents that a run may delete. Call it before the run's first write."""
+    has_feed = any(start.is_target for start in reading.feed_starts)
+    if not has_feed or _writes(findings) > limits.MOST_CHANGES or _writes_everything(findings):
+        return RemovableIds()
+    leftovers = _keys_by_id(target, findings.unsettled)
+    if target.keyed_by_item:
+        return RemovableIds(leftovers)
+    rebuilt = (key for key, flags, _ in findings.work if not flags & WorkFlag.NEW.value)
+    return RemovableIds(leftovers, _keys_by_id(target, rebuilt))
+
+
+def _keys_by_id(target: Target, keys: Iterable[Any]) -> dict[Any, Any]:
+    found = (target.documents(page, ["_id"]) for page in pages(keys))
+    return {order_key(doc.get("_id")): key for key, doc in chain.from_iterable(found)}
+
+
+def _writes(findings: Findings) -> int:
+    """Count the items whose documents the run may write, mark or delete."""
+    marked = len(findings.kept) + len(findings.relinked) + len(findings.unsettled)
+    return len(findings.work) + marked
+
+
+def _writes_everything(findings: Findings) -> bool:
+    return _writes(findings) > limits.MANY_WRITES and not findings.unchanged
+
+
 class OwnWrites:
-    """Make it before the run's first write. `tag` is what the run writes."""
+    """Tells a run's writes to its target from anyone else's. `tag` is what the run has written."""
 
     def __init__(
-        self, records: Records, reading: FeedReading, findings: Findings, tag: Tag
+        self,
+        records: Records,
+        reading: FeedReading,
+        findings: Findings,
+        tag: Tag,
+        removable: RemovableIds,
     ) -> None:
-        self._records, self._target, self._reading = records, records.target, reading
-        self._findings, self._attempt = findings, tag.attempt
-        self._writes = len(findings.work) + len(findings.kept)
-        self._writes += len(findings.relinked) + len(findings.unsettled)
+        self._records = records
+        self._target = records.target
+        self._reading = reading
+        self._attempt = tag.attempt
+        self._writes = _writes(findings)
         self._seconds = reading.seconds + 2 * SECONDS_PER_ITEM * self._writes
         self._places = [place for place in reading.feed_starts if place.is_target]
-        self._wrote_everything = self._writes > limits.MANY_WRITES and not findings.unchanged
-        # A feed names a deleted document by an `_id` that can no longer be looked up.
-        self._leftovers: dict[Any, Any] = {}
-        self._replaced: dict[Any, Any] = {}
-        if self._places and self._writes <= limits.MOST_CHANGES and not self._wrote_everything:
-            self._leftovers = self._keys_by_id(findings.unsettled)
-            if not self._target.keyed_by_item:
-                again = (key for key, status, _ in findings.work if not status & WorkFlag.NEW.value)
-                self._replaced = self._keys_by_id(again)
-
-    def _keys_by_id(self, keys: Iterable[Any]) -> dict[Any, Any]:
-        found = (self._target.documents(page, ["_id"]) for page in pages(keys))
-        return {order_key(doc.get("_id")): key for key, doc in chain.from_iterable(found)}
+        self._wrote_everything = _writes_everything(findings)
+        self._leftovers = removable.leftovers
+        self._replaced = removable.replaced
 
     def checkpoint(self, tally: Tally | None, logged: int) -> Checkpoint | None:
         """For a run that has built or logged all it planned. None if a store lost its history."""

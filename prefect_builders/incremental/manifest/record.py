@@ -7,6 +7,7 @@ on safely: an owner is a digest of the builder's first name, and one of its firs
 from __future__ import annotations
 
 import secrets
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
 from typing import NamedTuple
@@ -57,11 +58,13 @@ class Sharing:
 class BuilderVersion(NamedTuple):
     """Identifies the code, the sources and the queries with which a builder has run.
 
-    `edits` counts the changes, so a version never comes back, even if an edit is undone.
+    The fields are the `Manifest`'s. `edits` counts the changes, so
+    a version never comes back, even if an edit is undone.
     """
 
     fingerprint: str
     scope_digest: str
+    logic_digest: str
     edits: int
 
 
@@ -162,7 +165,11 @@ class Manifest:
 
     @property
     def version(self) -> BuilderVersion:
-        return BuilderVersion(self.fingerprint, self.scope_digest, self.edits)
+        return BuilderVersion(self.fingerprint, self.scope_digest, self.logic_digest, self.edits)
+
+    def has_other_version(self, own: Collection[BuilderVersion | None]) -> bool:
+        """Return whether the record has none of the versions that a run knows as its own."""
+        return self.version not in own
 
     def is_called(self, builder: Identity) -> bool:
         """Return whether the record has the builder's name, or that of another of its stages."""
@@ -266,9 +273,10 @@ def save_manifest(store: Store, manifest: Manifest, condition: Document | None) 
     return True
 
 
-def superseded(latest: Manifest) -> Superseded:
-    """The error for a run that finds the record of another version of its builder."""
-    return Superseded(
-        f"a later run has built {latest.given_name} with other code, parameters or query, so this "
-        "one stops. Run the present version again."
-    )
+def refuse_other_version(latest: Manifest, own: Collection[BuilderVersion | None]) -> None:
+    """Raise `Superseded` if the stored record `has_other_version`."""
+    if latest.has_other_version(own):
+        raise Superseded(
+            f"a later run has built {latest.given_name} with other code, parameters or query, so "
+            "this one stops, or it would undo that work. Start the present version again."
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
 from enum import IntFlag
 from typing import Any
 
@@ -37,6 +38,7 @@ It is a plain tuple because a first build makes, spools and pickles millions of 
 """
 
 
+@dataclass(eq=False)
 class Findings:
     """The counts and the lists of keys that planning has found. Close it to delete its files.
 
@@ -81,35 +83,38 @@ class Findings:
         Whether the builder's documents must all go first, as they have other keys.
     """
 
-    def __init__(self, limit: int | None, on_work: Callable[[int], None]) -> None:
+    limit: InitVar[int | None] = None
+    on_work: InitVar[Callable[[int], None] | None] = None
+
+    work: Spool[Work] = field(default_factory=Spool)
+    kept: Spool[Expected] = field(default_factory=Spool)
+    relinked: Spool[Expected] = field(default_factory=Spool)
+    leftovers: Spool[Any] = field(default_factory=Spool)
+    unsettled: Spool[Any] = field(default_factory=Spool)
+    duplicated: Spool[Any] = field(default_factory=Spool)
+    needless_failures: Spool[Any] = field(default_factory=Spool)
+
+    counts: dict[Reason, int] = field(default_factory=lambda: dict.fromkeys(Reason, 0))
+    samples: dict[Reason, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    lookups: Counter[str] = field(default_factory=Counter)
+    unchanged: int = 0
+    fresh: int = 0
+    failed_earlier: int = 0
+    beyond_limit: int = 0
+    outside_query: int = 0
+    removals: int = 0
+    standing_orphans: int = 0
+
+    earlier_failures: list[Failure] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    replaced_owners: set[str] = field(default_factory=set)
+    links_are_whole: bool = True
+    start_over: bool = False
+
+    def __post_init__(self, limit: int | None, on_work: Callable[[int], None] | None) -> None:
         self._limit = limit
         self._on_work = on_work
-
-        self.work = Spool[Work]()
-        self.kept = Spool[Expected]()
-        self.relinked = Spool[Expected]()
-        self.leftovers = Spool[Any]()
-        self.unsettled = Spool[Any]()
-        self.duplicated = Spool[Any]()
-        self.needless_failures = Spool[Any]()
-
-        self.counts = dict.fromkeys(Reason, 0)
-        self.samples = defaultdict[Reason, list[Any]](list)
-        self.lookups = Counter[str]()
-        self.unchanged = 0
-        self.fresh = 0
-        self.failed_earlier = 0
-        self.beyond_limit = 0
-        self.outside_query = 0
-        self.removals = 0
-        self.standing_orphans = 0
-
-        self.earlier_failures: list[Failure] = []
-        self.notes: list[str] = []
-        self.advice: list[str] = []
-        self.replaced_owners: set[str] = set()
-        self.links_are_whole = True
-        self.start_over = False
 
     def close(self) -> None:
         self.work.close()
@@ -143,7 +148,7 @@ class Findings:
         self.work.add(work, weight)
         if reason is not Reason.FAILED:
             self.fresh += 1
-        if count <= limits.ANNOUNCED_ITEMS:
+        if self._on_work and count <= limits.ANNOUNCED_ITEMS:
             self._on_work(len(self.work))
         return True
 

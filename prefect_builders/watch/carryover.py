@@ -1,0 +1,108 @@
+"""What one round of a template leaves for the next. A round is a run with this policy."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import closing, suppress
+
+from prefect_builders.engine.report import Report
+from prefect_builders.engine.template.planning import RunPlan
+from prefect_builders.engine.template.policy import RunPolicy
+from prefect_builders.errors import BuildersError
+from prefect_builders.incremental.manifest.record import (
+    KEY,
+    SUFFIX,
+    BuilderVersion,
+    Manifest,
+    read_manifests,
+)
+from prefect_builders.stores import Store
+from prefect_builders.watch.alarms import Alarms
+from prefect_builders.watch.item_retries import ItemRetries
+from prefect_builders.watch.peaks import Peaks
+from prefect_builders.watch.warm_workers import WarmWorkers
+
+LEAST_ITEM_SECONDS = 50e-6
+SCANS_TO_WARN = 5
+
+
+class Carryover:
+    """Remembers one stage of a builder between rounds.
+
+    Each round calls `begin_round`, then `note_plan` if it could plan, and `end_round` if it ended.
+
+    Attributes
+    ----------
+    retries : ItemRetries
+        How long each failed item has yet to wait.
+    peaks : Peaks
+        How large the builder and its inputs have been lately.
+    """
+
+    def __init__(self, retry_delay: float) -> None:
+        self.retries = ItemRetries(retry_delay)
+        self.peaks = Peaks()
+        self.workers = WarmWorkers()
+        self._alarms = Alarms()
+        self._last_version: BuilderVersion | None = None
+        self._item_seconds = math.inf
+        self._scans_in_a_row = 0
+        # The target, and the builder's record there as the last round found it.
+        self._seen: tuple[Store, Manifest] | None = None
+
+    def begin_round(self) -> RunPolicy:
+        """Return the policy for a round that begins now."""
+        self.retries.begin(time.monotonic())
+        self._seen = None
+        self._alarms = Alarms()
+        return RunPolicy(
+            is_followed_by_another=True,
+            last_version=self._last_version,
+            is_due=self.retries.is_due,
+            item_seconds=self._item_seconds,
+            peaks=self.peaks.recent(),
+            provide_pool=self.workers.lend,
+        )
+
+    def note_plan(self, plan: RunPlan) -> None:
+        records = plan.records
+        self._last_version = records.manifest.version
+        if records.lasting:
+            self._seen = (records.target.store, records.before)
+        self._warn_of_scans(plan)
+
+    def _warn_of_scans(self, plan: RunPlan) -> None:
+        reading = plan.reading
+        self._scans_in_a_row = self._scans_in_a_row + 1 if reading.scan_because else 0
+        if self._scans_in_a_row != SCANS_TO_WARN:
+            return
+        # If a store has no feed, that has been said.
+        if len(reading.feed_starts) > len(plan.records.lineage.followed()):
+            definition = plan.records.definition
+            definition.logger.warning("%s has slow rounds. It %s.", definition.name, reading.method)
+
+    def end_round(self, plan: RunPlan, report: Report) -> None:
+        if report.slowest:
+            self._item_seconds = LEAST_ITEM_SECONDS + report.slowest[-1].seconds
+        if report.errors:
+            return
+        self._alarms = Alarms.after_round(plan.records)
+        self.peaks.note(plan.findings.items - report.gone, plan.sizes)
+        has_logged_failures = bool(report.failed) and plan.records.lasting
+        self.retries.end(time.monotonic(), has_logged_failures)
+
+    def needs_a_round(self) -> bool:
+        """Say whether the target may be stale for a reason that no feed of a source tells."""
+        return self._alarms.have_rung() or self._another_run_has_ended()
+
+    def _another_run_has_ended(self) -> bool:
+        """Say whether one has since the last round began. It may have replaced newer results."""
+        if not self._seen:
+            return False
+        target, before = self._seen
+        with suppress(BuildersError), closing(target.sibling(SUFFIX, KEY)) as store:
+            for now in read_manifests(store):
+                if now.owner == before.owner:
+                    return not now.writing and (before.writing or now.writer != before.writer)
+        return False
