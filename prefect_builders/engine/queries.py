@@ -27,16 +27,14 @@ _SERVER_SIDE_CODE = {"$where", "$function", "$accumulator"}
 
 
 def parse_query(text: str) -> dict[str, Any]:
-    """A query as plain JSON values, which Prefect can store as a parameter."""
+    """Return a query as plain JSON values, which Prefect can store as a parameter."""
+    expected = 'the query must be a JSON object like {"type": "fruit"}'
     try:
         query = json.loads(text)
     except (ValueError, RecursionError) as error:
-        query = error
+        raise ConfigurationError(f"{expected} ({error}).") from None
     if not isinstance(query, dict):
-        why = f" ({query})" if isinstance(query, Exception) else ""
-        raise ConfigurationError(
-            f"""the query must be a JSON object like {{"type": "fruit"}}{why}."""
-        )
+        raise ConfigurationError(f"{expected}.")
     return query
 
 
@@ -92,7 +90,7 @@ def _no_match(query: Document, sources: Sequence[Store]) -> str:
 
 
 def _conditions(query: Document) -> Iterator[tuple[str, Any]]:
-    """Each field that the query names, with a value that it is compared to."""
+    """Yield each field that the query names, with a value that it is compared to."""
     for name, condition in query.items():
         if name in ("$and", "$or"):
             yield from (each for part in condition for each in _conditions(part))
@@ -107,13 +105,11 @@ def _first(value: Any) -> Any:
 
 
 def _hint(path: str, wanted: Any, sources: Sequence[Store]) -> str:
+    """Say why a condition on this field may match nothing, or return ""."""
     holders = (source.query_one({path: {"$exists": True}}, [path]) for source in sources)
-    if (holder := next((each for each in holders if each is not None), None)) is None:
-        known = [p for source in sources for p in _paths(source.query_one() or {})]
-        near = get_close_matches(path, known, n=1)
-        return f"No document has the field {path!r}." + (
-            f" Did you mean {near[0]!r}?" if near else ""
-        )
+    holder = next((each for each in holders if each is not None), None)
+    if holder is None:
+        return _unknown_field(path, sources)
     stored = _first(get_path(holder, path))
     if isinstance(wanted, str) and isinstance(stored, ObjectId):
         return f'{path!r} holds ObjectIds, not text. Write {{"$oid": {json.dumps(wanted)}}}.'
@@ -126,8 +122,17 @@ def _hint(path: str, wanted: Any, sources: Sequence[Store]) -> str:
     return ""
 
 
+def _unknown_field(path: str, sources: Sequence[Store]) -> str:
+    hint = f"No document has the field {path!r}."
+    known = [each for source in sources for each in _paths(source.query_one() or {})]
+    if near := get_close_matches(path, known, n=1):
+        hint += f" Did you mean {near[0]!r}?"
+    return hint
+
+
 def _paths(document: Document, prefix: str = "") -> Iterator[str]:
     for name, value in document.items():
         yield prefix + name
-        if isinstance(inner := _first(value), dict):
+        inner = _first(value)
+        if isinstance(inner, dict):
             yield from _paths(inner, f"{prefix}{name}.")

@@ -41,8 +41,12 @@ class Subflow:
         timeout: float | None,
         stopper: Stopper,
     ) -> None:
-        self._node, self._reporter, self._options = node, reporter, options
-        self._timeout, self._stopper, self._own = timeout, stopper, Stopper()
+        self._node = node
+        self._reporter = reporter
+        self._options = options
+        self._timeout = timeout
+        self._stopper = stopper
+        self._own = Stopper()  # stops this builder alone, as its timeout does
         stopper.add(self._own.stop)
         self._setting = replace(setting, on_start=lambda run: self._own.add(run.cancel))
         self._turn = threading.Lock()  # taken once, by the subflow or by `run` in its place
@@ -52,7 +56,8 @@ class Subflow:
         """Build, and leave the report on the node. Raises what the build raised."""
         if show := display.get():
             display.set(lambda _, done, total: show(self._node.node_id, done, total))
-        heard, recorded = threading.Event(), threading.Event()
+        heard = threading.Event()  # the server has started the subflow, or has refused it
+        recorded = threading.Event()  # the server has the subflow's final state
         flow = self._flow(heard)
         call = server.in_background(lambda: flow(return_state=True, wait_for=after), recorded)
         call.add_done_callback(lambda _: heard.set())
@@ -65,8 +70,10 @@ class Subflow:
         self._built.exception()
         server.wait_unless_lost(recorded)
         self._built.result()
-        state = call.result() if call.done() and not call.exception() else None
-        return state if state and state.is_completed() else None
+        if not call.done() or call.exception():
+            return None
+        state: State[Any] = call.result()
+        return state if state.is_completed() else None
 
     def _flow(self, began: threading.Event) -> Any:
         def run_builder() -> Any:
@@ -97,7 +104,8 @@ class Subflow:
         )
 
     def _build(self) -> str:
-        builder, timer = self._node.builder, threading.Timer(self._timeout or 0, self._own.stop)
+        builder = self._node.builder
+        timer = threading.Timer(self._timeout or 0, self._own.stop)
         try:
             if self._timeout:
                 timer.start()

@@ -50,20 +50,32 @@ class Batch:
 
 
 def batches(items: Iterator[Any], size: int) -> Iterator[Batch]:
-    """Batches of `size` items, or fewer if they are large. No item is read ahead."""
-    first, is_last = 1, False
-    while not is_last:
-        taken, pickles, weight, is_last = [], [], 0, True
-        for item in items:
-            taken.append(item)
-            pickles.append(_pickled(item))
-            weight += len(pickles[-1])
-            if len(taken) >= size or weight >= BATCH_BYTES:
-                is_last = False
-                break
-        if taken:
-            yield Batch(taken, first, pickles if all(pickles) else [], is_last)
-        first += len(taken)
+    """Yield batches of `size` items, or fewer if they are large. No item is read ahead."""
+    first = 1
+    while True:
+        batch = _next_batch(items, size, first)
+        if batch.items:
+            yield batch
+        if batch.is_last:
+            return
+        first += len(batch.items)
+
+
+def _next_batch(items: Iterator[Any], size: int, first: int) -> Batch:
+    taken = []
+    pickles = []
+    total_bytes = 0
+    is_last = True
+    for item in items:
+        taken.append(item)
+        pickles.append(_pickled(item))
+        total_bytes += len(pickles[-1])
+        if len(taken) >= size or total_bytes >= BATCH_BYTES:
+            is_last = False
+            break
+    if not all(pickles):
+        pickles = []
+    return Batch(taken, first, pickles, is_last)
 
 
 def _pickled(value: Any) -> bytes:
@@ -88,8 +100,9 @@ def describe(builder: Any, item: Any, number: int) -> str:
 def process(
     builder: Any, context: WorkerContext, numbered: Sequence[tuple[int, Any]]
 ) -> list[tuple[Any, float]]:
-    """Each item's result, and the seconds that it took. An error gets a note naming its item."""
-    results, current_item = [], context.current_item
+    """Return each item's result and its seconds. An error gets a note that names its item."""
+    results = []
+    current_item = context.current_item
     for number, item in numbered:
         label = describe(builder, item, number)
         started = current_item.begin(number, label)
@@ -131,7 +144,7 @@ class Results:
         )
 
     def _failures(self) -> Iterator[Failure]:
-        """A template turns an item's error into a result."""
+        """Yield the failures among the results, as a template turns an item's error into one."""
         adapter = adapt(self.builder)
         for result in self.results:
             if isinstance(result, dict) and adapter.is_failure(result):
@@ -141,6 +154,8 @@ class Results:
                 yield Failure(key, error.removeprefix("Exception: "), traceback)
 
     def write(self) -> None:
-        results = pickle.loads(self._copy) if self._tried and self._copy else list(self.results)
+        results = list(self.results)
+        if self._tried and self._copy:
+            results = pickle.loads(self._copy)
         self._tried = True
         self.builder.update_targets(results)

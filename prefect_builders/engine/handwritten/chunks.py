@@ -28,9 +28,12 @@ from prefect_builders.workers import LocalPool, Pool, WorkerContext
 
 
 class LoadedWithLedger(LoadedBuilder):
+    """A hand-written builder that is ready to run, with the ledger of its finished chunks."""
+
     def __init__(self, pool: Pool, ledger: Ledger, processor: BatchProcessor | None = None) -> None:
         super().__init__(pool)
-        self.ledger, self.processor = ledger, processor
+        self.ledger = ledger
+        self.processor = processor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +87,8 @@ S = TypeVar("S", bound=LedgerSpec)
 
 
 class LedgerAttempt(Attempt[S]):
+    """One attempt at a chunk, which ends by marking the chunk as done in the ledger."""
+
     loaded: LoadedWithLedger
 
     def __init__(self, loaded: LoadedBuilder, spec: S, writer: Writer) -> None:
@@ -104,7 +109,8 @@ class LedgerAttempt(Attempt[S]):
                     self._failed_items.add(error.position)
                     error.add_note(f"while processing {error.label}")
                 raise
-            self.spec, self.may_retry = replace(spec, written=True), True
+            self.spec = replace(spec, written=True)
+            self.may_retry = True
         if self.counts.failed:
             return Outcome(
                 counts=self.counts, problem=f"{self.counts.failed:,} of its items failed"
@@ -141,12 +147,15 @@ class LedgerAttempt(Attempt[S]):
         outcome = super().failed(error)
         failed = len(self._failed_items)
         lost = Counts(failed=failed, unfinished=max(0, self._unwritten - failed))
-        errors = (f"chunk {self.spec.label}: {outcome.problem}",) if failed else ()
         counts = outcome.counts + lost
-        return replace(outcome, counts=replace(counts, errors=errors or counts.errors))
+        if failed:
+            counts = replace(counts, errors=(f"chunk {self.spec.label}: {outcome.problem}",))
+        return replace(outcome, counts=counts)
 
 
 class PrechunkAttempt(LedgerAttempt[PrechunkSpec]):
+    """The supervisor's side of an attempt at one of `prechunk`'s chunks."""
+
     def _build(self) -> None:
         with self.loaded.pool.lease() as worker:
             supervision = self.supervision(self._receive)
@@ -154,10 +163,13 @@ class PrechunkAttempt(LedgerAttempt[PrechunkSpec]):
 
 
 class PrechunkJob:
+    """The worker's side of a `PrechunkAttempt`. It reads, processes and writes the chunk."""
+
     def __init__(
         self, context: WorkerContext, changes: Mapping[str, Any], idempotent: bool
     ) -> None:
-        self.context, self.idempotent = context, idempotent
+        self.context = context
+        self.idempotent = idempotent
         self.builder = context.unpack()  # a fresh one: state from another chunk must not carry over
         apply_chunk(self.builder, changes)
         self.builder.connect()
@@ -166,6 +178,7 @@ class PrechunkJob:
         self._steps = self._process_all()
 
     def advance(self) -> bool:
+        """Work until a batch waits to be written. Return whether nothing follows that batch."""
         return next(self._steps, True)
 
     def _process_all(self) -> Iterator[bool]:
@@ -193,13 +206,19 @@ class PrechunkJob:
 
 
 class BatchAttempt(LedgerAttempt[BatchSpec]):
+    """An attempt at a batch. The workers process it, and this process writes it."""
+
     def _build(self) -> None:
-        spec, batch, processor = self.spec, self.spec.batch, self.loaded.processor
+        spec = self.spec
+        batch = spec.batch
+        processor = self.loaded.processor
         assert processor, "a batch is attempted where it was read"
         if spec.attempt > 1 and batch.pickles:  # the last attempt may have altered the items
             batch = replace(batch, items=list(map(pickle.loads, batch.pickles)))
-        self.may_retry &= bool(batch.pickles) or not isinstance(processor.pool, LocalPool)
-        self.spec = replace(spec, processed=(processed := dict(spec.processed)))
+        if not batch.pickles and isinstance(processor.pool, LocalPool):
+            self.may_retry = False  # this attempt may alter the only copy of the items
+        processed = dict(spec.processed)
+        self.spec = replace(spec, processed=processed)
         self._receive(ItemsRead(len(batch.items)))
         timed = processor.process(batch, processed, self.supervision(self._receive))
         keep_copy = spec.idempotent and spec.options.retries > 0

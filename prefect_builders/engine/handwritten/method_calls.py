@@ -18,12 +18,12 @@ _COLLECTION_DROP_KEYWORDS = {"session", "comment", "encrypted_fields"}
 
 
 def reaches_inherited(builder: Any, method: str) -> bool:
-    """Whether a call of the method arrives at its base class's, through any overrides."""
+    """Say whether a call of the method arrives at its base class's, through any overrides."""
     return method not in vars(builder) and _arrives(builder, method, type(builder).__mro__)
 
 
 def _arrives(builder: Any, method: str, classes: tuple[type, ...]) -> bool:
-    """Whether it does so when Python looks for the method in these classes."""
+    """Say whether a call reaches a library's method when Python searches these classes."""
     owner = next((each for each in classes if method in vars(each)), None)
     if owner is None or owner.__module__.partition(".")[0] in LIBRARIES:
         return owner is not None
@@ -42,7 +42,7 @@ def _arrives(builder: Any, method: str, classes: tuple[type, ...]) -> bool:
 
 
 def _with_helpers(owner: type, method: str) -> Iterator[FunctionType]:
-    """The class's own method, and the other methods that it uses."""
+    """Yield the class's own method, and the other methods that it uses."""
     inherited = {
         function
         for base in owner.__mro__[1:]
@@ -53,7 +53,7 @@ def _with_helpers(owner: type, method: str) -> Iterator[FunctionType]:
 
 
 def _receivers(function: FunctionType, method: str) -> Iterator[ast.expr]:
-    """The `x` of each `x.method`."""
+    """Yield the `x` of each `x.method` in the function's code."""
     trees = source_code.definitions(function)
     for node in (node for tree in trees for node in ast.walk(tree)):
         if isinstance(node, ast.Attribute) and node.attr == method:
@@ -63,7 +63,7 @@ def _receivers(function: FunctionType, method: str) -> Iterator[ast.expr]:
 
 
 def _value(node: ast.expr, function: FunctionType, builder: Any) -> Any:
-    """What a name or a chain of attributes stands for, if that can be seen without running it."""
+    """Return what a name or a chain of attributes stands for, or None if only running it tells."""
     if isinstance(node, ast.Attribute):
         return getattr(_value(node.value, function, builder), "__dict__", {}).get(node.attr)
     if not isinstance(node, ast.Name):
@@ -74,14 +74,16 @@ def _value(node: ast.expr, function: FunctionType, builder: Any) -> Any:
 
 
 def clears_targets(builder: Any) -> str:
-    """Words for a removal that is meant to happen once in a run, if there is one."""
+    """Describe a removal of documents that is meant to happen once in a run, or return ""."""
+    methods = ["connect", "get_items"]
     # A stateful `update_targets` that removes documents may do so only the first time.
-    stateful = attribute_use.changed(builder, "update_targets")
-    return removal_in(builder, "connect", "get_items", *(["update_targets"] if stateful else []))
+    if attribute_use.changed(builder, "update_targets"):
+        methods.append("update_targets")
+    return removal_in(builder, *methods)
 
 
 def removal_in(builder: Any, *methods: str) -> str:
-    """Words for a call in these methods that removes documents, if there is one."""
+    """Describe a call in these methods that removes documents, or return ""."""
     for method in methods:
         functions = {each for _, each in attribute_use.reachable(type(builder), (method,))}
         found = {name for each in _with_globals(functions) for name in _removals(each, builder)}
@@ -91,21 +93,24 @@ def removal_in(builder: Any, *methods: str) -> str:
 
 
 def _with_globals(functions: set[FunctionType]) -> set[FunctionType]:
-    """These, and the functions of their own package that they use."""
+    """Return these functions, and those of their own package that they use."""
     waiting = list(functions)
     while waiting:
         user = waiting.pop()
         package = str(user.__module__).partition(".")[0]
         for used in map(user.__globals__.get, attribute_use.names_in(user.__code__)):
-            own = isinstance(used, FunctionType) and str(used.__module__).split(".")[0] == package
-            if own and used not in functions:
-                functions.add(used)  # type: ignore[arg-type]
-                waiting.append(used)  # type: ignore[arg-type]
+            if not isinstance(used, FunctionType) or used in functions:
+                continue
+            if str(used.__module__).partition(".")[0] == package:
+                functions.add(used)
+                waiting.append(used)
     return functions
 
 
 def _removals(function: FunctionType, builder: Any) -> set[str]:
-    if not (trees := source_code.definitions(function)):
+    """Return the names of the methods that remove documents, among those the function calls."""
+    trees = source_code.definitions(function)
+    if not trees:
         return _REMOVING & attribute_use.names_in(function.__code__)
     value = functools.partial(_value, function=function, builder=builder)
     found = set()

@@ -79,8 +79,10 @@ class HandWrittenRun(Run):
         if self.ledger.complete:
             self.logger.info("The run is complete already, so there is nothing to retry.")
             return iter(())
-        if self.decision.mode is Mode.CHUNKS and (plan := self._split()) is not None:
-            return self._planned_chunks(plan)
+        if self.decision.mode is Mode.CHUNKS:
+            plan = self._split()
+            if plan is not None:
+                return self._planned_chunks(plan)
         if self.setting.remote:
             message = "%s runs on this machine: only the chunks from a prechunk go to the cluster."
             self.logger.warning(message, self.name)
@@ -122,8 +124,9 @@ class HandWrittenRun(Run):
         self.ledger = opened(MemoryStore(key=ledger.KEY))
 
     def _split(self) -> list[Document] | None:
-        """`prechunk`'s chunks, or None if they turn out not to add up to a serial run."""
-        if (saved := self.ledger.saved_plan()) is not None:
+        """Return `prechunk`'s chunks, or None if they would not add up to a serial run."""
+        saved = self.ledger.saved_plan()
+        if saved is not None:
             return saved
         if not self.setting.remote:
             self.pool.warm(1)
@@ -152,7 +155,7 @@ class HandWrittenRun(Run):
                 self._done += 1
 
     def _batch_chunks(self, items: Any) -> Iterator[ChunkSpec]:
-        builder, limit = self.builder, self.options.limit
+        builder = self.builder
         self.loaded = LoadedWithLedger(
             self.pool,
             self.ledger,
@@ -164,10 +167,13 @@ class HandWrittenRun(Run):
             or method_calls.clears_targets(builder)
             or attribute_use.is_stateful(builder)
         )
-        for number, batch in enumerate(batches(islice(items, limit), builder.chunk_size), 1):
-            total = len(items) if isinstance(items, Sized) else getattr(builder, "total", None)
-            self._total = total and math.ceil(min(total, limit or total) / builder.chunk_size)
-            label = f"{number}/{self._total}" if number <= (self._total or 0) else str(number)
+        wanted = islice(items, self.options.limit)
+        for number, batch in enumerate(batches(wanted, builder.chunk_size), 1):
+            # A generator may set the builder's `total` at any time.
+            self._total = self._expected_batches(items)
+            label = str(number)
+            if self._total and number <= self._total:
+                label += f"/{self._total}"
             chunk = BatchSpec(number=number, batch=batch, **self._common(label))
             if (
                 resumes
@@ -178,6 +184,14 @@ class HandWrittenRun(Run):
                 self.counts += Counts(unchanged=len(batch.items))
             else:
                 yield chunk
+
+    def _expected_batches(self, items: Any) -> int | None:
+        total = len(items) if isinstance(items, Sized) else getattr(self.builder, "total", None)
+        if total is None:
+            return None
+        if self.options.limit:
+            total = min(total, self.options.limit)
+        return math.ceil(total / self.builder.chunk_size)
 
     @property
     def window(self) -> int:
@@ -208,11 +222,13 @@ class HandWrittenRun(Run):
             self.counts += Counts(failed_earlier=max(0, recorded - self.counts.failed))
 
     def finalize(self) -> Report:
-        """The checks come last, because the builder's own `finalize` may write too."""
+        """End the run. The checks come last, as the builder's own `finalize` may write too."""
         super().finalize()
-        checks, targets = self.checks, self.builder.targets
-        for target in targets if checks.listed else ():
-            as_store(target).connect()
+        checks = self.checks
+        targets = self.builder.targets
+        if checks.listed:
+            for target in targets:
+                as_store(target).connect()
         self.counts += Counts(checks=checks.run(targets, self.options.take_over))
         self._note_the_end()
         return self.report()

@@ -31,7 +31,7 @@ from prefect_builders.workers import PickledPayload
 from prefect_builders.workers.store_proxies import Proxy
 
 
-class Listing:
+class PartList:
     """The parts of the imported `modules` that a builder reaches.
 
     Parameters
@@ -55,7 +55,8 @@ class Listing:
         self.parts: list[Part] = []
         self.ignored = frozenset(untracked).union(*tracked.left_out.values())
         """The attributes that the fingerprint leaves out of objects."""
-        self._tracked, self._untracked = tracked, untracked
+        self._tracked = tracked
+        self._untracked = untracked
         self._is_fingerprinted = is_fingerprinted
         self._inspector = Inspector(modules, self.ignored)
         self._assigned = assigned_names(whole.origins, modules)
@@ -101,7 +102,8 @@ class Listing:
         if not address.is_value:
             return
         value = value_at(holder, address)
-        part.is_assigned, part.is_optional = is_assigned, is_untracked
+        part.is_assigned = is_assigned
+        part.is_optional = is_untracked
         part.is_client = not found.reading.complete
         if is_tracked and key not in self._tracked.handed_over:
             _, present, before = self._tracked.counted[key]
@@ -135,7 +137,10 @@ class Listing:
                 part.is_assigned = True
 
     def _addresses(self) -> dict[int, Address]:
-        """An object with several names goes by one that was not assigned, if it has such a name."""
+        """Return the address of each module variable, by the id of its value.
+
+        An object with several names goes by one that was not assigned, if it has such a name.
+        """
         addresses: dict[int, Address] = {}
         for part, value, _ in sorted(self._values, key=lambda each: each[0].is_assigned):
             if isinstance(part.address.holder, str) and _has_identity(value):
@@ -149,7 +154,10 @@ class _Copier:
     def __init__(
         self, pickled: PickledPayload, own: Address, value: Any, addresses: dict[int, Address]
     ) -> None:
-        self._pickled, self._own, self._value, self._addresses = pickled, own, value, addresses
+        self._pickled = pickled
+        self._own = own
+        self._value = value
+        self._addresses = addresses
 
     def pickle(self) -> bytes | None:
         with suppress(NotPortable):
@@ -158,7 +166,9 @@ class _Copier:
 
     def _address_of(self, value: Any) -> tuple[Any, str] | None:
         address = self._addresses.get(id(value))
-        return (address.holder, address.name) if address and address != self._own else None
+        if address is None or address == self._own:
+            return None
+        return address.holder, address.name
 
 
 def _variables_reached(walks: list[Walk]) -> dict[str, dict[str, None]]:

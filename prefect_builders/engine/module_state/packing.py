@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from prefect_builders.engine.module_state.arrival import UnnamedGlobals, arrive, import_and_prove
-from prefect_builders.engine.module_state.listing import Listing
+from prefect_builders.engine.module_state.listing import PartList
 from prefect_builders.engine.module_state.parts import SMALL
 from prefect_builders.engine.module_state.proof import Imports
 from prefect_builders.engine.module_state.surroundings import Surroundings
@@ -36,7 +36,7 @@ def with_module_state(
     imports = Imports(tracked.name, modules, [], untracked)
     if modules:
         is_fingerprinted = is_template and not tracked.has_version
-        listing = Listing(modules, whole, tracked, untracked, is_fingerprinted)
+        listing = PartList(modules, whole, tracked, untracked, is_fingerprinted)
         listing.add_copies(pickled, remote)
         imports = Imports(tracked.name, modules, listing.parts, listing.ignored)
     slots = [slot for slot, _, _ in whole.counted.values()]
@@ -51,7 +51,10 @@ def with_module_state(
 
 
 def _modules_to_import(walks: list[Walk], pickled: PickledPayload) -> list[str]:
-    """In the order in which they were imported here, which is that of their plugins too."""
+    """Return the user's modules that a worker must import.
+
+    They come in the order in which they were imported here, which is that of their plugins too.
+    """
     walk = walks[0]
     homes = {location_of(node).name for each in walks for node in each.nodes}
     wanted = {name for name in homes if not pickled.copies(sys.modules.get(name))}

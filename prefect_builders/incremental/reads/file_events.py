@@ -85,7 +85,11 @@ def _handle(event: str, arguments: tuple[Any, ...], frame: FrameType | None) -> 
 
 
 def _note(guard: Guard, call: UsersCall, event: str, arguments: tuple[Any, ...]) -> None:
-    files, path = guard.files, _as_path(arguments[event == "os.rename"], guard)
+    """Record what an audit event says about the files that the user's code uses."""
+    files = guard.files
+    # Of a rename, the destination matters, because it is written.
+    given = arguments[1] if event == "os.rename" else arguments[0]
+    path = _as_path(given, guard)
     note_change: dict[str, Callable[[str], None]] = {
         "os.mkdir": files.note_creation,
         "os.remove": files.note_removal,
@@ -116,7 +120,10 @@ def _note(guard: Guard, call: UsersCall, event: str, arguments: tuple[Any, ...])
 
 
 def _as_path(given: Any, guard: Guard) -> str:
-    """Empty for a file descriptor. A path stays relative unless the code has changed directory."""
+    """Return an event's path as text, or "" for a file descriptor.
+
+    A relative path stays relative, unless the code has changed directory.
+    """
     if not isinstance(given, str | bytes | os.PathLike):
         return ""
     path = _spelt_plainly(os.fsdecode(given))
@@ -132,6 +139,7 @@ def _spelt_plainly(path: str) -> str:
 
 
 def _is_an_input(guard: Guard, call: UsersCall, path: Path, look: Look) -> bool:
+    """Say whether the user's code chose this file, by opening it or by naming it to a library."""
     if _is_under(path, _SYSTEM_FOLDERS) or _is_under(path, guard.declared_paths):
         return False
     if not call.library:
@@ -151,7 +159,7 @@ def _is_an_input(guard: Guard, call: UsersCall, path: Path, look: Look) -> bool:
 
 
 def _before_pattern(path: Path) -> Path:
-    """The folder in which a pattern such as `rates/*.csv` is matched."""
+    """Return the folder in which a pattern such as `rates/*.csv` is matched."""
     return Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
 
 
@@ -161,13 +169,13 @@ def _is_under(path: Path, folders: Iterable[str | Path]) -> bool:
 
 
 def _texts_given_to(function: FrameType) -> Iterator[str]:
-    """What could be a path among a call's arguments, or one level inside them."""
+    """Yield the texts that could be a path among a call's arguments, or one level down."""
     named, positional, keywords, values = inspect.getargvalues(function)
     for name in filter(None, [*named, positional, keywords]):
         value = values.get(name)
         for each in (value, *islice(_members(value), MOST_MEMBERS)):
-            if isinstance(each, str | PurePath) and _may_be_a_path(text := str(each)):
-                yield text
+            if isinstance(each, str | PurePath) and _may_be_a_path(str(each)):
+                yield str(each)
 
 
 def _members(value: Any) -> list[Any]:

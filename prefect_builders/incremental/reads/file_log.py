@@ -32,15 +32,17 @@ from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
 
 FORMAT = 1
-SUFFIX, KEY = "_files", "entry"
+SUFFIX = "_files"
+KEY = "entry"
 FILES_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Generation:
-    """`name` sorts after the names of earlier generations. `changed` has the paths that began it.
+    """A stretch of time in which none of the files that a builder reads has changed.
 
-    `changed` is empty once the generation is in the log.
+    `name` sorts after the names of earlier generations. `changed` has the paths whose change began
+    this one, and is empty once the generation is in the log.
     """
 
     name: str = ""
@@ -49,14 +51,15 @@ class Generation:
     @property
     def changed_files(self) -> str:
         """The changed paths, for a message."""
+        named = ", ".join(self.changed[:FILES_NAMED])
         others = len(self.changed) - FILES_NAMED
-        return ", ".join(self.changed[:FILES_NAMED]) + (
-            f" and {others:,} more" if others > 0 else ""
-        )
+        if others > 0:
+            named += f" and {others:,} more"
+        return named
 
 
 def has_file_records(builder: Any) -> bool:
-    """Whether any builder of this one's target has."""
+    """Say whether any builder of this one's target has recorded a file."""
     with suppress(StoreConfigurationError), _log_beside(builder.target) as store:
         return store.query_one(properties=[KEY]) is not None
     return False
@@ -72,10 +75,12 @@ class FileLog:
     """The entries of the builder whose id is `owner`."""
 
     def __init__(self, builder: Any, owner: str, permit: Permit) -> None:
-        self._builder, self._owner, self._permit = builder, owner, permit
+        self._builder = builder
+        self._owner = owner
+        self._permit = permit
 
     def latest(self) -> tuple[str, list[FileVersion]]:
-        """The name of the latest generation, and the files in it that are not `untracked`."""
+        """Return the latest generation's name, and those of its files that are not `untracked`."""
         entries: list[Document] = []
         with suppress(StoreConfigurationError), _log_beside(self._builder.target) as store:
             found = store.query({"owner": self._owner})
@@ -91,7 +96,7 @@ class FileLog:
         return name, followed
 
     def generation_now(self) -> Generation:
-        """The generation that results would belong to now. Nothing is written."""
+        """Return the generation that results would belong to now. Nothing is written."""
         name, versions = self.latest()
         changed = [version for version in versions if not version.is_current()]
         if not changed:
@@ -151,8 +156,13 @@ class FileLog:
                 store.put([store.encode(entry) for entry in new])
 
     def _entry_for(self, generation: str, version: FileVersion) -> Document:
-        """A deployment may check the project out into another folder for each run."""
-        path, project = version.path, self._permit.project
+        """Return the document that records one version of a file.
+
+        A path inside the project is made relative, because a deployment may check the project out
+        into another folder for each run.
+        """
+        path = version.path
+        project = self._permit.project
         from_project = bool(project) and Path(path).is_relative_to(project)
         if from_project:
             path = os.path.relpath(path, self._permit.folder)

@@ -31,7 +31,7 @@ class News(NamedTuple):
 
 
 class FilesRead:
-    """Any thread may use it.
+    """The versions of the files that one builder, or one cache, has read. It is thread-safe.
 
     Attributes
     ----------
@@ -78,19 +78,22 @@ class FilesRead:
         with self._lock:
             for version in versions:
                 known = self._versions.setdefault(version.path, {})
-                if doubt := known.pop((version.look, NOT_READ_AGAIN), None):
-                    self._news.withdrawn.append(doubt)
+                if placeholder := known.pop((version.look, NOT_READ_AGAIN), None):
+                    self._news.withdrawn.append(placeholder)
                 if not known.pop((version.look, version.digest), None):
                     self._news.read.append(version)
                 known[version.look, version.digest] = version
 
     def add_what_caches_hold(self) -> None:
-        """Another builder may have filled a cache, so that this one never opens the file."""
+        """Add the files that the builder's caches have read.
+
+        Another builder may have filled a cache, so that this one never opens the file.
+        """
         for name in self.emptied_caches:
             self.add(files_in_cache(name).versions())
 
     def note_write(self, path: str) -> None:
-        """A file that the code writes before it reads it is no input. Nor is one's absence."""
+        """Note a write. A file that the code writes before it reads it is no input."""
         with self._lock:
             if path in self._versions:
                 self.note_creation(path)
@@ -98,14 +101,14 @@ class FilesRead:
                 self._scratch.add(path)
 
     def note_creation(self, path: str) -> None:
-        """The code makes what it found missing, such as a cache. Later reads of that count."""
+        """Note that the code makes a file that it found missing. Later reads of the file count."""
         with self._lock:
             versions = self._versions.get(path, {}).values()
             if all(version.digest == MISSING for version in versions):
                 self._withdraw(path)
 
     def note_removal(self, path: str) -> None:
-        """What the code deletes, no later run could read."""
+        """Forget a file that the code deletes, because no later run could read it."""
         with self._lock:
             self._scratch.discard(path)
             self._withdraw(path)
@@ -131,7 +134,10 @@ class FilesRead:
         return False
 
     def take_news(self, recorded_for: Any) -> News:
-        """What is not recorded yet. For another `recorded_for` than last time, that is all."""
+        """Return the versions that are not recorded yet.
+
+        `recorded_for` names the record. If it differs from the last call's, every version is new.
+        """
         with self._lock:
             self.add_what_caches_hold()
             for path, signature in self._opened.items():
@@ -140,7 +146,9 @@ class FilesRead:
             read, withdrawn = self._news
             if recorded_for != self._recorded_for:
                 read = self.versions()
-            self._opened, self._news, self._recorded_for = {}, News([], []), recorded_for
+            self._opened = {}
+            self._news = News([], [])
+            self._recorded_for = recorded_for
             return News([each for each in read if self._holds(each)], withdrawn)
 
     def _holds(self, version: FileVersion) -> bool:
@@ -152,9 +160,11 @@ class FilesRead:
             self._recorded_for = None
 
     def forget(self) -> None:
-        """The code keeps nothing of these files any more."""
+        """Forget every file, because the code keeps nothing of them any more."""
         with self._lock:
-            self._versions, self._scratch, self._opened = {}, set(), {}
+            self._versions = {}
+            self._scratch = set()
+            self._opened = {}
             self._news = News([], [])
 
 
@@ -163,17 +173,20 @@ _by_cache: dict[str, FilesRead] = {}
 
 
 def files_in_cache(function: str) -> FilesRead:
-    """What the cached function with this `code_name` has read since its cache was emptied."""
+    """Return the files that the function with this `code_name` has in its cache."""
     return _by_cache.setdefault(function, FilesRead())
 
 
 def files_read_by(builder: Any) -> FilesRead:
-    """A builder that is made again has the same ones, since its module's caches live on."""
+    """Return the files that a builder has read in this process.
+
+    A builder that is made again has the same ones, since its module's caches live on.
+    """
     return _by_builder.setdefault((builder.name, as_store(builder.target).identity), FilesRead())
 
 
 def files_read_under(names: Iterable[str]) -> list[FileVersion]:
-    """What the builders with these names have read, whatever their targets."""
+    """Return what the builders with these names have read, whatever their targets."""
     wanted = set(names)
     found = [files for (name, _), files in list(_by_builder.items()) if name in wanted]
     return [version for files in found for version in files.versions()]

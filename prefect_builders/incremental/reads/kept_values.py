@@ -25,7 +25,10 @@ from prefect_builders.incremental.reads.files_read import (
 
 
 def forget_kept_values(builder: Any) -> list[str]:
-    """Leave the builder's values as a new process would have them. Names those that it cannot."""
+    """Put the builder's values back as a new process would have them.
+
+    Returns the names of the values that cannot be put back.
+    """
     walk = walk_of(builder)
     stuck = []
     for slot, present, before in list(walk.counted.values()):
@@ -71,7 +74,7 @@ def forget_or_refuse(builder: Any, changed: str) -> None:
 
 
 def cache_ids(walk: Walk) -> dict[str, int]:
-    """What `Permit.caches` holds."""
+    """Return the id of each cached function that the code reaches, by its `code_name`."""
     functions = (_cached_function(slot.value) for slot, _, _ in walk.counted.values())
     return {_name_of(function): id(function) for function in functions if function}
 
@@ -93,17 +96,19 @@ def _clear_cache(value: Any) -> None:
 
 
 def _cached_function(value: Any) -> Any:
-    """The function under `functools.lru_cache`, if the value is one, or a property of one."""
-    inner: Any = value.fget if isinstance(value, property) else value
-    inner = inner.__func__ if isinstance(inner, staticmethod | classmethod) else inner
-    is_cached = hasattr(type(inner), "cache_clear") or "cache_clear" in getattr(
-        inner, "__dict__", ()
-    )
-    return inner if is_cached else None
+    """Return the `functools.lru_cache` function that a value is or wraps, or else None."""
+    if isinstance(value, property):
+        value = value.fget
+    if isinstance(value, staticmethod | classmethod):
+        value = value.__func__
+    own_attributes = getattr(value, "__dict__", ())
+    if hasattr(type(value), "cache_clear") or "cache_clear" in own_attributes:
+        return value
+    return None
 
 
 def _emptied(value: Any, look_inside: bool = True) -> Iterator[Any]:
-    """What a value may have been before it was filled. The original is left as it is."""
+    """Yield what a value may have been before it was filled. The original is left as it is."""
     yield from (MISSING, None)
     if type(value) in (bool, int, float, str, tuple):
         yield type(value)()
@@ -121,8 +126,9 @@ def _emptied(value: Any, look_inside: bool = True) -> Iterator[Any]:
 
 
 def _put_back(slot: Slot, empty: Any) -> None:
-    """In place where that is possible, since other code may hold the same object."""
-    holder, same_kind = slot.holder, type(empty) is type(slot.value)
+    """Empty a value, in place where that is possible, since other code may hold the same object."""
+    holder = slot.holder
+    same_kind = type(empty) is type(slot.value)
     if same_kind and isinstance(empty, dict | list | set):
         slot.value.clear()
     elif same_kind and hasattr(empty, "__dict__"):
@@ -132,7 +138,10 @@ def _put_back(slot: Slot, empty: Any) -> None:
         _assign(holder, slot.name, empty)
     else:
         name = "cell_contents" if isinstance(holder, CellType) else slot.name
-        delattr(holder, name) if empty is MISSING else setattr(holder, name, empty)
+        if empty is MISSING:
+            delattr(holder, name)
+        else:
+            setattr(holder, name, empty)
 
 
 def _assign(scope: MutableMapping[str, Any], name: str, value: Any) -> None:

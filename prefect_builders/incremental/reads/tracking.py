@@ -33,8 +33,11 @@ from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.codec_options import choices_in
 from prefect_builders.stores.documents.values import Document
 
-PART, MIXED = manifest.STORE_PART, "mixed"
-FILES_PART, EXPIRES_PART = "files that it reads", "setting expires"
+STORE_PART = manifest.STORE_PART
+FILES_PART = "files that it reads"
+EXPIRES_PART = "setting expires"
+MIXED = "mixed"
+"""Stands for the digest of a store when documents may come from two of its states."""
 _seen = defaultdict[str, set[str]](set)
 """The digests that each store has had in this process's runs, by its identity."""
 
@@ -49,11 +52,14 @@ class Read(NamedTuple):
 
 @dataclass(frozen=True)
 class TemplateFingerprint(Fingerprint):
-    """`digest` changes with the stores in `reads` and with `files`. `code` is without them."""
+    """A fingerprint whose `digest` also covers the stores and the files that the code reads.
+
+    `code` is the digest without those.
+    """
 
     code: str
     likeness: str = field(compare=False)
-    """What only the same builder has, under any name.
+    """A digest by which a builder is recognised after it has been renamed.
 
     Unlike `code`, it covers the code that a `version` stands in for, where the stores lie that
     the builder looks into, and the queries of its look-ups.
@@ -76,32 +82,35 @@ class TemplateFingerprint(Fingerprint):
         return replace(self, digest=digest, parts=parts, files=files)
 
     def reads_changed(self, recorded_parts: list[list[str]]) -> bool:
-        """Whether a store, a file or `expires` has changed since a manifest recorded these parts.
+        """Say whether a store, a file or `expires` has changed since these parts were recorded.
 
         No result can be kept then, whatever the user knows of an edit to the code.
         """
-        recorded = {pair[0]: pair[1] for pair in recorded_parts}
+        recorded = _by_name(recorded_parts)
         if any(recorded.get(name) != self.parts.get(name) for name in (FILES_PART, EXPIRES_PART)):
             return True
         return self._stores_changed(recorded_parts)
 
     def _stores_changed(self, recorded_parts: list[list[str]]) -> bool:
-        was = {name: digest for name, digest in recorded_parts if name.startswith(PART)}
-        now = {name: digest for name, digest in self.parts.items() if name.startswith(PART)}
+        recorded = _store_parts(_by_name(recorded_parts))
+        present = _store_parts(self.parts)
+        if any(present[name] != recorded[name] for name in present.keys() & recorded.keys()):
+            return True
         # Under a new name in the code, a store is known only by its content.
-        allowed = {was[name] for name in was.keys() - now.keys()}
-        renamed = allowed and any(now[name] not in allowed for name in now.keys() - was.keys())
-        return bool(renamed) or any(now.get(name, digest) != digest for name, digest in was.items())
+        under_old_names = {recorded[name] for name in recorded.keys() - present.keys()}
+        under_new_names = {present[name] for name in present.keys() - recorded.keys()}
+        return bool(under_old_names) and not under_new_names <= under_old_names
 
     def parts_while_running(self, recorded_parts: list[list[str]]) -> list[list[str]]:
-        """The parts to record before a run writes, since it may not finish.
+        """Return the parts to record before a run writes, since the run may not finish.
 
         Once documents may come from two states of a store, its digest is one that no state has.
         """
-        mixed = self._stores_changed(recorded_parts)
-        now = {n: MIXED if mixed else d for n, d in self.parts.items() if n.startswith(PART)}
-        was = {pair[0]: pair[1] for pair in recorded_parts}
-        return [list(pair) for pair in (was | now).items()]
+        present = _store_parts(self.parts)
+        if self._stores_changed(recorded_parts):
+            present = dict.fromkeys(present, MIXED)
+        recorded = _by_name(recorded_parts)
+        return [[name, digest] for name, digest in (recorded | present).items()]
 
     def versions_while_running(self) -> list[Document]:
         return [asdict(replace(read.version, in_use=True)) for read in self.reads]
@@ -113,57 +122,98 @@ class TemplateFingerprint(Fingerprint):
                 f"file that decides no result goes in untracked=[Path({self.files.changed[0]!r})]."
             )
         for name, store, _ in self.reads:
-            exempt = f' If it decides no result, give untracked=["{name}"].' * bool(name)
-            yield (
+            advice = (
                 f"its code reads {store.name}, so any change there rebuilds everything. "
-                f"A Lookup would rebuild only the items concerned.{exempt}"
+                "A Lookup would rebuild only the items concerned."
             )
+            if name:
+                advice += f' If it decides no result, give untracked=["{name}"].'
+            yield advice
+
+
+def _by_name(recorded_parts: list[list[str]]) -> dict[str, str]:
+    return {pair[0]: pair[1] for pair in recorded_parts}
+
+
+def _store_parts(parts: Mapping[str, str]) -> dict[str, str]:
+    return {name: digest for name, digest in parts.items() if name.startswith(STORE_PART)}
 
 
 def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateFingerprint:
-    """Take it before the builder's code runs, so that no read is older than its version."""
+    """Fingerprint a template's code and values, and the stores that its code reads.
+
+    Call this before the builder's code runs, so that no read is older than the store's version.
+    """
     walk = walk_of(builder, settings)
-    code, exempt = fingerprint_of(walk), {as_store(s).identity for s in stores_exempt(walk)}
+    code = fingerprint_of(walk)
     _refuse_unseen_modules(walk, code)
     refuse_undeclared_clock(walk)
-    stores = {
-        store.identity: (name, store)
-        for name, given in _stores(walk)
-        if (store := as_store(given)).identity not in exempt
-        and not _is_among(store, builder.targets)
-    }
-    recorded = _recorded_versions(builder) if stores else {}
-    reads, parts = [], defaultdict[str, list[str]](list)
-    for identity, (name, store) in stores.items():
+
+    exempt = {as_store(store).identity for store in stores_exempt(walk)}
+    reads = _reads_of(builder, walk, exempt)
+    read_parts = _parts_for(reads, walk)
+    digest = code.digest
+    if reads:
+        digest = hashed([code.digest, *read_parts.values()], LENGTH)
+    identities = [read.store.identity for read in reads]
+    return TemplateFingerprint(
+        digest,
+        {**code.parts, **read_parts},
+        code.digest,
+        _logic_digest(walk, identities),
+        reads,
+        _permit(walk, (*identities, *exempt)),
+    )
+
+
+def _reads_of(builder: Any, walk: Walk, exempt: set[str]) -> list[Read]:
+    """Return each store that the code reads and that is not exempt, with its present version."""
+    named_stores = {}
+    for name, given in _stores(walk):
+        store = as_store(given)
+        if store.identity not in exempt and not _is_among(store, builder.targets):
+            named_stores[store.identity] = (name, store)
+    if not named_stores:
+        return []
+    recorded = _recorded_versions(builder)
+    reads = []
+    for identity, (name, store) in named_stores.items():
         store.connect_without_creating()
-        version = version_of(store, recorded.get(identity))
-        reads.append(Read(name, store, version))
-        digests = parts[PART + (name or "read by the constructor")]
-        digests.append(version.digest + version.disturbed)
+        reads.append(Read(name, store, version_of(store, recorded.get(identity))))
+    return reads
+
+
+def _parts_for(reads: list[Read], walk: Walk) -> dict[str, str]:
+    """Return the parts that these stores add to the fingerprint, one for each name in the code."""
+    digests = defaultdict[str, list[str]](list)
+    for name, store, version in reads:
+        label = STORE_PART + (name or "read by the constructor")
+        digests[label].append(version.digest + version.disturbed)
         if choices := choices_in(store.codec, store.name):
-            digests.append(walk.read(Slot(None, "", choices)).digest)
-    read_parts = {label: hashed(digests, LENGTH) for label, digests in sorted(parts.items())}
-    digest = hashed([code.digest, *read_parts.values()], LENGTH) if reads else code.digest
-    all_parts = {**code.parts, **read_parts}
-    permit = _permit(walk, (*stores, *exempt))
-    lookups = lookups_of(builder).values()
+            digests[label].append(walk.read(Slot(None, "", choices)).digest)
+    return {label: hashed(digests[label], LENGTH) for label in sorted(digests)}
+
+
+def _logic_digest(walk: Walk, stores_read: list[str]) -> str:
+    lookups = lookups_of(walk.builder).values()
     looked_up = [as_store(lookup.store).identity for lookup in lookups]
     looked_up += [marks.content_digest(dict(each.query), ()) for each in lookups if each.query]
-    likeness = hashed(
-        [[(s.digest, s.links) for s in walk.entries], looked_up, list(stores)], LENGTH
-    )
-    return TemplateFingerprint(digest, all_parts, code.digest, likeness, reads, permit)
+    entries = [(entry.digest, entry.links) for entry in walk.entries]
+    return hashed([entries, looked_up, stores_read], LENGTH)
 
 
 def _permit(walk: Walk, stores: tuple[str, ...]) -> Permit:
+    """Return what the guard is to allow while the builder's code runs."""
     functions = [node for node in walk.nodes if isinstance(node, FunctionType)]
     home = next(filter(walk.origins.is_users, homes_of(walk.builder)), None)
-    folders = list(folders_of(home)) if home else []
+    folders = [""]
+    if home:
+        folders = list(folders_of(home)) or folders
     return Permit(
         stores=stores,
         functions=tuple(code_name(function.__code__) for function in functions),
-        folder=folders[0] if folders else "",
-        project=folders[-1] if folders else "",
+        folder=folders[0],
+        project=folders[-1],
         caches=cache_ids(walk),
     )
 
@@ -185,7 +235,7 @@ def _stores(walk: Walk) -> Iterator[tuple[str, Any]]:
 
 
 def undeclared_stores(builder: Any) -> list[Any]:
-    """The stores that the builder's code reads by itself. None of them is opened."""
+    """Return the stores that the builder's code reads by itself. None of them is opened."""
     found = _stores(walk_of(builder))
     return [store for _, store in found if not _is_among(store, builder.targets)]
 
@@ -195,11 +245,16 @@ def _is_among(store: Any, stores: list[Any]) -> bool:
 
 
 def _constructor_reads(builder: Any) -> Any:
-    return vars(vars(builder).get("whole", builder)).get("build_constructor_reads", {})
+    """Return the stores that the user's constructor read. A map-reduce's phase has the whole's."""
+    whole = vars(builder).get("whole", builder)
+    return vars(whole).get("build_constructor_reads", {})
 
 
 def _recorded_versions(builder: Any) -> dict[str, Version]:
-    """From the manifests of the target. What was true of a store is so for every builder."""
+    """Return the versions of stores that the target's builders have recorded, by identity.
+
+    A store's version holds for every builder. Where several have one, this builder's own wins.
+    """
     entries: list[Document] = []
     with (
         suppress(StoreConfigurationError),
@@ -230,8 +285,11 @@ def drop_outdated_copies(builder: Any, fingerprint: TemplateFingerprint) -> None
 
 
 def versions_after(builder: Any, fingerprint: TemplateFingerprint, run: str) -> list[Document]:
-    """What the manifest is to record. `run` is empty if the run processed nothing."""
-    versions, recorded = [], _recorded_versions(builder) if fingerprint.reads else {}
+    """Return the versions for the manifest to record. `run` is empty if it processed nothing."""
+    if not fingerprint.reads:
+        return []
+    recorded = _recorded_versions(builder)
+    versions = []
     for _, store, version in fingerprint.reads:
         # A run that overlapped this one may have been disturbed since this one was planned.
         version = replace(version, disturbed=recorded.get(version.store, version).disturbed)

@@ -6,7 +6,7 @@ A store counts unless the code only writes it. `guard` stops any read that is mi
 from __future__ import annotations
 
 import dis
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice, pairwise
 from types import CodeType, FunctionType, ModuleType
@@ -25,11 +25,16 @@ NO_RESULTS = frozenset({"__init__", "ensure_indexes", "finalize", "prechunk"})
 """Methods whose code is passed over. `guard` notes what a constructor really reads."""
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD")
 _TESTS = ("POP_JUMP", "TO_BOOL")
-DEPTH, BREADTH = 4, 100
+MAX_DEPTH = 4
+MAX_BREADTH = 100
+"""How far an untracked value is searched for stores: levels down, and members at each level."""
 
 
 def stores_read(walk: Walk) -> Iterator[tuple[str, Any]]:
-    """Each store with a name that `untracked` would take for it. One may come twice."""
+    """Yield each store that the code reads, with the name that `untracked` would take for it.
+
+    A store may come twice.
+    """
     builder = walk.builder
     codes = [node.__code__ for node in walk.nodes if isinstance(node, FunctionType)]
     codes = [code for code in codes if code.co_name not in NO_RESULTS]
@@ -37,17 +42,20 @@ def stores_read(walk: Walk) -> Iterator[tuple[str, Any]]:
         for store in present.stores:
             if (slot.name, id(store)) not in walk.stores or slot.name == "lookups":
                 continue
-            if names := [name for name, held in _held(slot.name, slot.value) if held is store]:
+            names = [name for name, held in _held(slot.name, slot.value) if held is store]
+            if names:
                 read = any(_reads(code, name) for code in codes for name in names)
             else:  # In a list or a dict, it has no name to look for.
                 read = not _is_among(store, walk.sources)
-                read = read and any(_reads(code, slot.name, True) for code in codes)
+                read = read and any(_reads(code, slot.name, any_use=True) for code in codes)
             if read:
                 yield slot.name, store
     # The fingerprint passes over the source where `get_items` uses it.
-    if "source" not in untracked_by(builder) and is_store(source := vars(builder).get("source")):
+    source = vars(builder).get("source")
+    if is_store(source) and "source" not in untracked_by(builder):
         methods = [code for code in codes if code.co_name == "get_items"]
-        yield from [("source", source)] * any(_reads(code, "source") for code in methods)
+        if any(_reads(code, "source") for code in methods):
+            yield "source", source
 
 
 def _is_among(store: Any, stores: list[Any]) -> bool:
@@ -55,48 +63,58 @@ def _is_among(store: Any, stores: list[Any]) -> bool:
 
 
 def _held(name: str, value: Any) -> list[tuple[str, Any]]:
-    """A value and its attributes, each under the name that code has for it."""
+    """Return a value and its attributes, each under the name that code has for it."""
     attributes = {} if is_store(value) else getattr(value, "__dict__", {})
     return [(name, value), *attributes.items()]
 
 
 def _reads(code: CodeType, name: str, any_use: bool = False) -> bool:
-    """Whether the code does more with what it calls `name` than test it, or write to it."""
+    """Say whether the code does more with the value called `name` than test it or write to it."""
     if any(_reads(inner, name, any_use) for inner in code.co_consts if type(inner) is CodeType):
         return True
     if name not in (*code.co_names, *code.co_varnames, *code.co_freevars):
         return False
     steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    for step, then in pairwise(steps):
-        # Since Python 3.13, one instruction can load two variables.
-        *earlier, last = (
-            step.argval if type(step.argval) is tuple and step.argval else [step.argval]
-        )
+    for step, following in pairwise(steps):
         if not any(load in step.opname for load in _LOADS):
             continue
-        writes = then.opname in ("LOAD_ATTR", "LOAD_METHOD") and then.argval in NO_READS
-        if name in earlier or (last == name and (any_use or not (writes or _tests(then)))):
+        *earlier, last = _names_loaded_by(step)
+        if name in earlier:
+            return True
+        if last == name and (any_use or not _only_writes_or_tests(following)):
             return True
     return False
 
 
-def _tests(step: dis.Instruction) -> bool:
+def _names_loaded_by(step: dis.Instruction) -> tuple[Any, ...]:
+    """Return the names that an instruction loads. Since Python 3.13, there can be two."""
+    if type(step.argval) is tuple and step.argval:
+        return step.argval
+    return (step.argval,)
+
+
+def _only_writes_or_tests(step: dis.Instruction) -> bool:
+    """Say whether an instruction leaves the content of the store before it unread."""
+    if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return step.argval in NO_READS
     return step.opname.startswith(_TESTS)
 
 
 def stores_exempt(walk: Walk) -> Iterator[Any]:
-    """The stores in what `untracked` names."""
-    if not (names := untracked_by(walk.builder)):
+    """Yield the stores in the values that `untracked` names."""
+    names = untracked_by(walk.builder)
+    if not names:
         return
     scopes = [parameters(walk.builder), *map(_variables, walk.nodes)]
     scopes += [getattr(slot.value, "__dict__", {}) for slot, _, _ in walk.counted.values()]
     for scope in scopes:
         for name, value in list(scope.items()):
             if {name, str(name).lstrip("_")} & names:
-                yield from _stores_in(value, DEPTH)
+                yield from _stores_in(value, MAX_DEPTH)
 
 
 def _variables(node: Any) -> dict[str, Any]:
+    """Return the variables that a function, a class or a module can see, by name."""
     if not isinstance(node, FunctionType):
         return dict(vars(node))
     found = dict(node.__globals__)
@@ -112,7 +130,11 @@ def _stores_in(value: Any, depth: int) -> Iterator[Any]:
     if is_store(value):
         yield value
     elif depth and not isinstance(value, ModuleType):
-        inner = value if isinstance(value, list | tuple | set) else ()
-        inner = value.values() if isinstance(value, dict) else inner  # type: ignore[assignment]
-        for each in islice(chain(inner, getattr(value, "__dict__", {}).values()), BREADTH):
+        members: Iterable[Any] = ()
+        if isinstance(value, dict):
+            members = value.values()
+        elif isinstance(value, list | tuple | set):
+            members = value
+        attributes = getattr(value, "__dict__", {}).values()
+        for each in islice(chain(members, attributes), MAX_BREADTH):
             yield from _stores_in(each, depth - 1)

@@ -14,7 +14,7 @@ FEED_SECONDS = 5
 
 @dataclass(frozen=True)
 class Version:
-    """It is part of the manifest's format.
+    """The state of a store that the code reads, as the manifest records it.
 
     Attributes
     ----------
@@ -37,6 +37,7 @@ class Version:
 
 
 def version_of(store: Store, before: Version | None) -> Version:
+    """Return the store's present version. `before` is the one that was recorded last."""
     if before and (position := _position_if_quiet(store, before)):
         return replace(before, position=position, in_use=False)
     now = _read_version(store)
@@ -48,10 +49,12 @@ def version_of(store: Store, before: Version | None) -> Version:
 
 
 def _read_version(store: Store) -> Version:
-    if isinstance(feed := store.feed(), NoFeed):
+    feed = store.feed()
+    if isinstance(feed, NoFeed):
         return Version(store.identity, _digest(store))
     start = feed.now()
-    digest, confirmed = _digest(store), feed.confirm(start)
+    digest = _digest(store)
+    confirmed = feed.confirm(start)
     position = None if isinstance(confirmed, PositionLost) else confirmed
     return Version(store.identity, digest, position)
 
@@ -63,7 +66,11 @@ def has_changed(store: Store, since: Version) -> bool:
 
 
 def _position_if_quiet(store: Store, since: Version) -> Position | None:
-    if not since.position or isinstance(feed := store.feed(), NoFeed):
+    """Return the feed's present position if it shows no change since that version, or None."""
+    if not since.position:
+        return None
+    feed = store.feed()
+    if isinstance(feed, NoFeed):
         return None
     changes = feed.read(since.position, 0, FEED_SECONDS)
     if not (isinstance(changes, Changes) and changes.complete and not changes.ids):
@@ -73,8 +80,11 @@ def _position_if_quiet(store: Store, since: Version) -> Position | None:
 
 
 def _digest(store: Store) -> str:
-    # A store that lives in one process is filled afresh in each, with new `_id`s.
-    left_out = marks.BOOKKEEPING if store.shared or store.key == "_id" else marks.NOT_CONTENT
+    """Return a digest of all of a store's documents, whatever their order."""
+    left_out = marks.BOOKKEEPING
+    if not store.shared and store.key != "_id":
+        # A store that lives in one process is filled afresh in each, with new `_id`s.
+        left_out = marks.NOT_CONTENT
     documents = map(store.as_stored, store.query())
     total = sum(int(marks.content_digest(document, left_out), 16) for document in documents)
     return f"{total % 2**64:016x}"
