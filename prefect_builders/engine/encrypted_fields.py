@@ -62,7 +62,10 @@ def _recorded_fields(definition: Definition) -> Iterator[tuple[Store, list[str]]
         return
     item_fields = list(require_template(definition).grouping_properties)
     for lookup in definition.lookups.values():
-        item_fields += lookup.on_paths
+        if lookup.via is None:
+            item_fields += lookup.on_paths
+        else:
+            yield as_store(definition.lookups[lookup.via].store), lookup.on_paths
         store = as_store(lookup.store)
         yield store, [store.key, store.last_updated_field, *lookup.to_paths]
     for source in definition.item_sources:

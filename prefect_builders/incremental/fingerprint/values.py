@@ -275,6 +275,8 @@ class ValueReader:
             return ["dataclasses", "MISSING"]
         if not is_users and not isinstance(value, Enum) and (name := self._constant(value)):
             return [location_of(kind).package, name.strip("_")]
+        if kind is Lookup:
+            return [kind, value.arguments()]
         if (known := known_contents(value)) is not None:
             return known
         if self._knows_sqlalchemy and (declared := declared_contents(value)):

@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
-from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed
-from prefect_builders.incremental.lineages.bundles import Wanted, in_bundles
+from prefect_builders.incremental.lineages.bundles import Wanted
 from prefect_builders.incremental.lineages.groups import ManyToOne
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem
 from prefect_builders.incremental.lineages.one_to_one import OneToOne
 from prefect_builders.incremental.lineages.source import SourceView
-from prefect_builders.incremental.lineages.spelling import fields_instead_of
+from prefect_builders.incremental.lookups import advice
 from prefect_builders.incremental.lookups.answers import AnsweredStamp
-from prefect_builders.incremental.lookups.lookup import Lookup
-from prefect_builders.incremental.lookups.references import References
-from prefect_builders.incremental.lookups.table import (
-    SEVERAL,
-    Answer,
-    Fetched,
-    LookupTable,
-    finder_for,
-)
+from prefect_builders.incremental.lookups.lookup import Lookup, in_order_of_need
+from prefect_builders.incremental.lookups.matches import MatchReader
+from prefect_builders.incremental.lookups.resolver import Answers, with_answers
+from prefect_builders.incremental.lookups.table import LookupTable
+from prefect_builders.incremental.lookups.value_types import LookupEnd
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.stores import Store, as_store
-from prefect_builders.stores.documents.arguments import projectable
-from prefect_builders.stores.documents.values import Document, both
+from prefect_builders.stores.documents.values import Document
 
-Row = TypeVar("Row")
 SEPARATOR = "|"
 """In a revision, this comes before the digest of each look-up's answer."""
 
@@ -50,8 +43,13 @@ class WithLookups(Lineage):
     def __init__(self, inner: OneToOne | ManyToOne, lookups: Mapping[str, Lookup]) -> None:
         self._inner = inner
         self._lookups = lookups
-        self._paths = [path for lookup in lookups.values() for path in lookup.on_paths]
-        self._finders = {name: finder_for(lookup) for name, lookup in lookups.items()}
+        self._paths = [
+            path for lookup in lookups.values() if lookup.via is None for path in lookup.on_paths
+        ]
+        self._readers = {}
+        for name in in_order_of_need(lookups):
+            followers = {other: lookup for other, lookup in lookups.items() if lookup.via == name}
+            self._readers[name] = MatchReader(name, lookups[name], followers)
         self.outlives_documents = inner.outlives_documents
         self.forms_groups = inner.forms_groups
         inner.source.also_read(self._paths)
@@ -69,10 +67,9 @@ class WithLookups(Lineage):
         self, by_content: bool = False, near: list[Any] | None = None
     ) -> Iterator[Expected]:
         rows = self._inner.expected_with_fields(self._paths, by_content, near)
-        for (key, revision, hint), _, answers in self._answered(
-            self._tables(with_documents=False), rows
-        ):
-            yield key, f"#{revision}{_digests(answers)}", hint
+        tables = self._tables(with_documents=False)
+        for (key, revision, hint), answers in with_answers(tables, self._inner.source, rows):
+            yield key, f"#{revision}{self._digests(answers)}", hint
 
     def expected_keys(self) -> Iterator[Expected]:
         return self._inner.expected()
@@ -106,112 +103,59 @@ class WithLookups(Lineage):
             ((key, stamp, item, problem), item)
             for key, stamp, item, problem in self._inner.read(wanted)
         )
-        for (key, stamp, item, problem), references, answers in self._answered(tables, rows):
-            digests = _digests(answers)
+        for (key, stamp, item, problem), answers in with_answers(tables, self._inner.source, rows):
+            digests = self._digests(answers)
             stamp["rev"] = f"#{stamp['rev']}{digests}"
             stamp["read"] = f"#{stamp['read']}{digests}"
             links = stamp.get("from", [])
             if type(links) is not list:
                 links = [links]
-            for answer in answers:
-                links += answer.links
+            for name in self._lookups:
+                links += answers[name].links
             stamp["from"] = links
-            if SEVERAL in digests and not problem:
-                problem = _ambiguity(tables, references, answers)
             if with_documents:
                 stamp = AnsweredStamp(stamp)
                 stamp.make_answers = partial(_values, tables, answers)
-            yield key, stamp, item, problem
+            yield key, stamp, item, problem or _first_problem(answers)
+
+    def _digests(self, answers: Answers) -> str:
+        return "".join([SEPARATOR + answers[name].digest for name in self._lookups])
 
     def look_up(self, item: Any) -> Document:
         tables = self._tables(with_documents=True)
-        [(_, references, answers)] = self._answered(tables, [(None, item)])
-        if problem := _ambiguity(tables, references, answers):
+        [(_, answers)] = with_answers(tables, self._inner.source, [(None, item)])
+        if problem := _first_problem(answers):
             raise ConfigurationError(problem)
         return _values(tables, answers)
 
     def _tables(self, with_documents: bool) -> list[LookupTable]:
-        return [
-            LookupTable(name, lookup, with_documents, self._finders[name])
-            for name, lookup in self._lookups.items()
-        ]
+        """Return an empty table for each look-up, each after that of its `via`."""
+        tables = []
+        for name, reader in self._readers.items():
+            lookup = self._lookups[name]
+            tables.append(LookupTable(name, lookup, reader, self._on_ends(lookup), with_documents))
+        return tables
 
-    def _answered(
-        self, tables: list[LookupTable], rows: Iterable[tuple[Row, Any]]
-    ) -> Iterator[tuple[Row, list[References], list[Answer]]]:
-        """Yield each row with its item's references and answers, one of each for every table.
-
-        `rows` has pairs of anything that the caller wants back, and the item that goes with it.
-        """
-        unknown: list[References] = []  # For each table, the references that the last fetch sought.
-
-        def fetch(bundle: Sequence[tuple[Row, list[References]]]) -> Iterator[Fetched]:
-            unknown.clear()
-            for number, table in enumerate(tables):
-                unknown.append(table.unknown([references[number] for _, references in bundle]))
-                yield from table.fetch(unknown[number])
-
-        for page in self._pages(tables, rows):
-            for bundle, fetched in in_bundles(page, lambda _: 1, fetch):
-                for table, references in zip(tables, unknown, strict=True):
-                    table.keep(references, fetched)
-                    table.check_types(self._inner.source, references)
-                # All are answered at once, before another reader can make the tables forget them.
-                yield from [
-                    (row, references, list(map(LookupTable.answer, tables, references)))
-                    for row, references in bundle
-                ]
-
-    def _pages(
-        self, tables: list[LookupTable], rows: Iterable[tuple[Row, Any]]
-    ) -> Iterator[list[tuple[Row, list[References]]]]:
-        """Yield pages of as many rows as can wait in memory while their references are fetched."""
-        source = self._inner.source
-        page = []
-        weight = 0
-        bytes_before = source.bytes_read
-        for row, item in rows:
-            references = [table.references_of(item) for table in tables]
-            page.append((row, references))
-            documents = 1 if type(item) is dict else len(item)
-            weight += max(documents, *map(len, references))
-            size = source.bytes_read - bytes_before
-            if weight >= limits.LOOKUP_PAGE_ITEMS or size > limits.LOOKUP_PAGE_BYTES:
-                yield page
-                page = []
-                weight = 0
-                bytes_before = source.bytes_read
-        yield page
+    def _on_ends(self, lookup: Lookup) -> list[LookupEnd]:
+        """Return the places from which a look-up takes its references."""
+        if lookup.via is None:
+            store = self._inner.source.present_store
+            query = self._inner.source.query
+        else:
+            store = self._readers[lookup.via].store
+            query = self._lookups[lookup.via].query
+        return [LookupEnd(store, query, path) for path in lookup.on_paths]
 
     def check(self) -> None:
         self._inner.check()
         for table in self._tables(with_documents=False):
-            table.check()
+            advice.check_store(table)
 
     def advice(self) -> Iterator[str]:
         yield from self._inner.advice()
-        self._try_the_first_documents()
-        for name, lookup in self._lookups.items():
-            store = as_store(lookup.store)
-            if advice := store.index_advice(lookup.to_paths):
-                yield advice
-            yield from _misspelled_ends(name, self._inner.source.store, lookup.on_paths)
-            yield from _misspelled_ends(name, store, lookup.to_paths)
-            for path in lookup.projection or ():
-                if fields := fields_instead_of(store, path):
-                    yield (
-                        f"no document in {store.name} has {path!r}, which the projection of the "
-                        f"look-up {name!r} names (the fields of one: {fields}). Check its spelling."
-                    )
-
-    def _try_the_first_documents(self) -> None:
-        """Find references of the wrong type while planning, as a first build compares nothing."""
-        source = self._inner.source
         for table in self._tables(with_documents=False):
-            paths = table.lookup.on_paths
-            having = both(source.query, {paths[0]: {"$ne": None}})
-            first = source.present_store.query_one(having, projectable(paths))
-            table.check_types(source, table.references_of(first or {}))
+            advice.try_the_first_reference(table)
+            yield from advice.advice_on(table)
 
     def prepare(self) -> None:
         self._inner.prepare()
@@ -248,29 +192,13 @@ class WithLookups(Lineage):
         return self._inner.weight(hint)
 
 
-def _digests(answers: list[Answer]) -> str:
-    return "".join([SEPARATOR + answer.digest for answer in answers])
+def _values(tables: list[LookupTable], answers: Answers) -> Document:
+    return {table.name: table.value(answers[table.name]) for table in tables}
 
 
-def _values(tables: list[LookupTable], answers: list[Answer]) -> Document:
-    return {table.name: table.value(answer) for table, answer in zip(tables, answers, strict=True)}
-
-
-def _ambiguity(
-    tables: list[LookupTable], references: list[References], answers: list[Answer]
-) -> str:
-    """Return why an item cannot be built if a look-up finds too much, or else empty text."""
-    for table, its_references, answer in zip(tables, references, answers, strict=True):
-        if answer.digest == SEVERAL:
-            return table.ambiguity(its_references)
+def _first_problem(answers: Answers) -> str:
+    """Return why the answers fail their item, or else empty text. A cause precedes its effects."""
+    for answer in answers.values():
+        if answer.problem:
+            return answer.problem
     return ""
-
-
-def _misspelled_ends(name: str, store: Store, paths: list[str]) -> Iterator[str]:
-    """Yield a warning for each of a look-up's paths that no document of the store has."""
-    for path in paths:
-        if fields := fields_instead_of(store, path):
-            yield (
-                f"the look-up {name!r} finds nothing, as no document in {store.name} has "
-                f"{path!r} (the fields of one: {fields}). Check its spelling."
-            )

@@ -12,11 +12,20 @@ SKUS = ["a", "b", "c"]
 built = []
 
 
+def as_text(doc):
+    return f"{doc['k']}={doc['text']}"
+
+
 def shown(answers):
     """Each answer as a list of texts."""
     lists = (each if isinstance(each, list) else [each] * bool(each) for each in answers.values())
-    texts = ([f"{doc['k']}={doc['text']}" for doc in each] for each in lists)
-    return dict(zip(answers, texts, strict=True))
+    texts = (list(map(as_text, each)) for each in lists)
+    return dict(zip(answers, texts, strict=True)) | {"back": backs(answers["listed"])}
+
+
+def backs(documents):
+    """An answer also has the references that another look-up takes from it."""
+    return [doc["back"] for doc in documents]
 
 
 def view(order, **answers):
@@ -55,6 +64,18 @@ class Shop:
                 projection=["text"],
             ),
             "own": Lookup(self.orders, on="ref", projection=["text"]),
+            "top": Lookup(
+                self.others,
+                "lines.sku",
+                to="skus",
+                many=True,
+                projection=["text"],
+                sort={"day": -1},
+                limit=2,
+            ),
+            "hop": Lookup(
+                self.orders, "back", via="listed", convert=int, many=True, projection=["text"]
+            ),
         }
         many = {name: lookup for name, lookup in lookups.items() if lookup.many}
         views, flat, days, pairs = (make(n, key="id") for n in ("views", "flat", "days", "pairs"))
@@ -76,6 +97,7 @@ class Shop:
         doc = {"k": choice(range(6)), "text": choice("xy"), "day": choice([1, 2]), "unseen": 0}
         doc |= {"ref": choice([None, *range(7)]), "order": choice([None, *range(6)])}
         return doc | {
+            "back": str(choice(range(6))),
             "skus": skus,
             "lines": [{"sku": s} for s in skus],
             "on": choice([True, False]),
@@ -99,27 +121,38 @@ class Shop:
         return self.write(store, old | {field: 1 - old[field] if field == "unseen" else new[field]})
 
     def answers(self, orders, names):
-        def matching(store, test):
+        def documents(store, test):
             found = (doc for _, doc in sorted(self.docs[store].items()))
-            return [f"{d['k']}={d['text']}" for d in found if any(test(o, d) for o in orders)]
+            return [doc for doc in found if any(test(order, doc) for order in orders)]
+
+        def matching(store, test):
+            return list(map(as_text, documents(store, test)))
 
         def listed(order, doc):
             return any(line["sku"] in doc["skus"] for line in order["lines"])
 
+        by_sku = documents(self.others, listed)
         found = {
+            "top": list(map(as_text, sorted(by_sku, key=lambda doc: -doc["day"])[:2])),
+            "hop": matching(self.orders, lambda _, d: str(d["k"]) in [e["back"] for e in by_sku]),
             "one": matching(self.others, lambda o, d: o["ref"] == d["k"] and d["on"]),
             "listed": matching(self.others, listed),
             "reverse": matching(self.others, lambda o, d: o["k"] == d["order"]),
             "pair": matching(self.others, lambda o, d: listed(o, d) and o["day"] == d["day"]),
             "own": matching(self.orders, lambda o, d: o["ref"] == d["k"]),
         }
-        return {name: found[name] for name in names}
+        return {name: found[name] for name in names} | {"back": backs(by_sku)}
 
     def run(self):
         builder, items = self.random.choice(self.builders), {}
         for _, order in sorted(self.docs[self.orders].items()):
             items.setdefault(order["day" if type(builder) is ByDay else "k"], []).append(order)
-        now = {key: (docs, self.answers(docs, builder.lookups)) for key, docs in items.items()}
+        # The function sees an order's `_id`, so one that was loaded again is built again.
+        ids = {order["k"]: order["_id"] for order in self.orders.query()}
+        now = {
+            key: ([(doc, ids[doc["k"]]) for doc in docs], self.answers(docs, builder.lookups))
+            for key, docs in items.items()
+        }
         built.clear()
         assert builder.run(chunks=self.random.randint(1, 2), allow_deletes=True).ok
         before, self.last[builder] = self.last.get(builder, {}), now
@@ -127,8 +160,8 @@ class Shop:
         flat = isinstance(builder, FlatMapBuilder)
         clean = [
             (key, answers)
-            for key, (docs, answers) in sorted(now.items())
-            for _ in range(len(docs[0]["lines"]) if flat else 1)
+            for key, (_, answers) in sorted(now.items())
+            for _ in range(len(items[key][0]["lines"]) if flat else 1)
         ]
         assert [(d["item"], d["seen"]) for d in builder.target.query(sort={"item": 1})] == clean
 
