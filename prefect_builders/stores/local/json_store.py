@@ -15,6 +15,7 @@ from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.bulk import key_of
 from prefect_builders.stores.documents.arguments import Criteria
 from prefect_builders.stores.documents.encoding import Page, jsonable, to_bson
+from prefect_builders.stores.documents.field_edits import EditOutcome, FieldEdit
 from prefect_builders.stores.documents.paths import get_path, set_path
 from prefect_builders.stores.documents.timestamps import remainder, to_datetime
 from prefect_builders.stores.documents.values import Document, order_key
@@ -178,6 +179,12 @@ class JSONStore(LocalStore):
             written = super().replace_if(document, condition)
             self._unsaved |= written
         return written
+
+    def edit_fields(self, edits: Sequence[FieldEdit]) -> EditOutcome:
+        with self._changing():
+            outcome = super().edit_fields(edits)
+            self._unsaved |= outcome.made > 0
+        return outcome
 
     def feed(self) -> NoFeed:
         return NoFeed("a JSON file keeps no record of its changes")

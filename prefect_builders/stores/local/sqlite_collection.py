@@ -14,6 +14,7 @@ from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.documents.encoding import Duplicate, from_bson, to_bson
+from prefect_builders.stores.documents.field_edits import EditOutcome, FieldEdit
 from prefect_builders.stores.documents.paths import MISSING, get_path
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.change_log import logged
@@ -110,6 +111,30 @@ class Collection:
                 indexes = list(self.indexes().values())
                 ids.append(self._write(connection, own_id, indexes, old, row))
             return bool(ids)
+
+    def edit_fields(
+        self, key: str, edits: Sequence[FieldEdit], encode: Callable[[Document], bytes]
+    ) -> EditOutcome:
+        """`Store.edit_fields`, for documents that are found by their `_id`, or else by `key`."""
+        if not self.exists():
+            return EditOutcome(0, {})
+        field = "_id" if self.adds_ids else key
+        refused = {}
+        with self._changing() as (connection, ids):
+            own_id = self._ensure_collection(connection)
+            index = self._ensure_index(connection, (field,), unique=False)
+            indexes = list(self.indexes().values())
+            for position, edit in enumerate(edits):
+                values = [get_path(edit.seen, field)]
+                old = _find_exact(connection, index, values)
+                if old is None or not edit.applies_to(old.document):
+                    continue
+                try:
+                    row = (values, encode(edit.applied_to(old.document)))
+                    ids.append(self._write(connection, own_id, indexes, old, row))
+                except InvalidDocument as error:
+                    refused[position] = error.args[0]
+            return EditOutcome(len(ids), refused)
 
     def load(self, documents: Iterable[bytes], indexes: Iterable[Index]) -> None:
         """Fill a new collection, and give it indexes on the same fields as `indexes`."""

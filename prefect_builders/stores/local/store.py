@@ -28,6 +28,7 @@ from prefect_builders.stores.documents.arguments import (
 )
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page, from_bson, in_pages, to_bson
+from prefect_builders.stores.documents.field_edits import EditOutcome, FieldEdit, FieldEditor
 from prefect_builders.stores.documents.paths import MISSING, get_path
 from prefect_builders.stores.documents.values import Document, among, order_key
 from prefect_builders.stores.feed import Feed, NoFeed
@@ -48,7 +49,7 @@ from prefect_builders.stores.local.sqlite_database import Database
 FEW = 100  # Up to this many sorted documents are picked without sorting the rest.
 
 
-class LocalStore(BSONStore):
+class LocalStore(BSONStore, FieldEditor):
     """MongoDB's behaviour on a SQLite collection."""
 
     @property
@@ -103,6 +104,9 @@ class LocalStore(BSONStore):
         key, data = self.encode(document)
         criteria = None if condition is None else as_criteria(condition)
         return self._documents.replace_if(self.key, ((key,), data), criteria)
+
+    def edit_fields(self, edits: Sequence[FieldEdit]) -> EditOutcome:
+        return self._documents.edit_fields(self.key, edits, self._checked_bson)
 
     def feed(self) -> Feed | NoFeed:
         documents = self._documents

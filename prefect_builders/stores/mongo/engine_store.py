@@ -16,9 +16,10 @@ from prefect_builders.stores.documents.arguments import (
 )
 from prefect_builders.stores.documents.codec_options import check_round_trip
 from prefect_builders.stores.documents.encoding import Encoded, Page
+from prefect_builders.stores.documents.field_edits import EditOutcome, FieldEdit, FieldEditor
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import Feed, NoFeed
-from prefect_builders.stores.mongo import moments
+from prefect_builders.stores.mongo import field_editor, moments
 from prefect_builders.stores.mongo.codec import without_zone
 from prefect_builders.stores.mongo.connected_store import ConnectedStore
 from prefect_builders.stores.mongo.errors import translated, unless_refused
@@ -28,7 +29,7 @@ from prefect_builders.stores.mongo.reader import Reader
 from prefect_builders.stores.mongo.writer import Writer
 
 
-class EngineStore(ConnectedStore):
+class EngineStore(ConnectedStore, FieldEditor):
     """The engine's methods of `Store`. Each hands its work to a `Reader`, a `Writer` or a feed."""
 
     @contextmanager
@@ -110,6 +111,10 @@ class EngineStore(ConnectedStore):
     def replace_if(self, document: Document, condition: Document | None) -> bool:
         with self._writing() as writer:
             return writer.replace_if(self.encode(document), condition)
+
+    def edit_fields(self, edits: Sequence[FieldEdit]) -> EditOutcome:
+        with self._writing() as writer:
+            return field_editor.edit_fields(writer, edits)
 
     def feed(self) -> Feed | NoFeed:
         return open_feed(self._using)

@@ -160,7 +160,7 @@ class Writer:
             alike = [error["index"] for error in errors if error["code"] == IMMUTABLE_FIELD]
             reasons |= dict.fromkeys(alike, Duplicate.of(["_id"], COLLATED_ID))
         errors = self._errors(write, [requests[at] for at in duplicates])
-        return reasons | {duplicates[error["index"]]: _reason(error) for error in errors}
+        return reasons | {duplicates[error["index"]]: reason_of(error) for error in errors}
 
     def _errors(self, write: Callable[..., Any], requests: list[Any]) -> list[Document]:
         """Write, and give the errors that concern single documents."""
@@ -168,11 +168,7 @@ class Writer:
             if requests:
                 write(requests, ordered=False)
         except BulkWriteError as failure:
-            errors: list[Document] = failure.details["writeErrors"]
-            documents_at_fault = all(error["code"] in DOCUMENT_CODES for error in errors)
-            if failure.details["writeConcernErrors"] or not documents_at_fault:
-                raise
-            return errors
+            return document_errors(failure)
         return []
 
     def delete(self, keys: Sequence[Any]) -> None:
@@ -234,13 +230,22 @@ def _equal(value: Any) -> Any:
     return {"$type": "null"} if value is None else {"$eq": value}
 
 
+def document_errors(failure: BulkWriteError) -> list[Document]:
+    """Return a batch's errors if all concern single documents. Otherwise raise the failure."""
+    errors: list[Document] = failure.details["writeErrors"]
+    documents_at_fault = all(error["code"] in DOCUMENT_CODES for error in errors)
+    if failure.details["writeConcernErrors"] or not documents_at_fault:
+        raise failure
+    return errors
+
+
 def _split_duplicates(errors: list[Document]) -> tuple[list[int], dict[int, str]]:
     """The positions refused for a duplicate key, and the reasons for the others."""
     duplicates = [error["index"] for error in errors if error["code"] == DUPLICATE_KEY]
-    return duplicates, {e["index"]: _reason(e) for e in errors if e["code"] != DUPLICATE_KEY}
+    return duplicates, {e["index"]: reason_of(e) for e in errors if e["code"] != DUPLICATE_KEY}
 
 
-def _reason(error: Document) -> str:
+def reason_of(error: Document) -> str:
     if error["code"] == DUPLICATE_KEY and "keyPattern" in error:
         return Duplicate.of(list(error["keyPattern"]), str(error["errmsg"])[:1000])
     details = error.get("errInfo", {}).get("details")
