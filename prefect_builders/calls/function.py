@@ -15,6 +15,7 @@ from prefect_builders.copies import as_it_is_now
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores.documents.arguments import as_fields, projectable
 from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.tables import has_shuffled_rows, table_rows
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.projection import projector
 
@@ -131,9 +132,15 @@ class _Call:
         """Turn what the function returned into one result for each item."""
         if not self._function.batch_size:
             return [as_it_is_now(returned)]
+        if has_shuffled_rows(returned):
+            raise ValueError(f"batch_function has reordered the rows of its DataFrame. {IN_ORDER}")
+        if (rows := table_rows(returned)) is not None:
+            returned = rows
         if not isinstance(returned, Iterable) or isinstance(returned, Mapping | str):
             what = "None" if returned is None else f"a {type(returned).__name__}"
-            raise TypeError(f"batch_function must return a list of results, and it returned {what}")
+            raise TypeError(
+                f"batch_function must return a list of results or a table, and it returned {what}"
+            )
         # A generator does its work as it is read, and that is part of the call.
         results = [as_it_is_now(each) for each in returned]
         if len(results) != len(self._inputs):

@@ -15,6 +15,7 @@ from prefect_builders.stores import Store
 from prefect_builders.stores.documents.conversion import Codec
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.tables import dataframe_rows
 from prefect_builders.stores.documents.values import Document, order_key
 
 PAGE = 5_000
@@ -24,9 +25,7 @@ def as_documents(table: pd.DataFrame) -> Iterator[Document]:
     """Yield each row as a document, with None for each missing value."""
     require_distinct(map(str, table.columns))
     for start in range(0, len(table), PAGE):
-        page = table.iloc[start : start + PAGE].astype(object)
-        for row in page.where(page.notna(), None).to_numpy().tolist():
-            yield dict(zip(map(str, table.columns), row, strict=True))
+        yield from dataframe_rows(table.iloc[start : start + PAGE])
 
 
 def as_table(documents: Iterable[Document], columns: list[str] | None) -> pd.DataFrame:
