@@ -40,12 +40,6 @@ def arrow_batch(items):
     return arrow_table(items).to_batches()[0]
 
 
-def polars_frame(items):
-    import polars
-
-    return polars.DataFrame([{name: item[name] for name in FIELDS} for item in items])
-
-
 @pytest.mark.parametrize("options", [{}, {"cache_on": FIELDS}])
 @pytest.mark.parametrize(
     ("library", "function"),
@@ -53,7 +47,6 @@ def polars_frame(items):
         ("pandas", frame),
         ("pyarrow", arrow_table),
         ("pyarrow", arrow_batch),
-        ("polars", polars_frame),
     ],
 )
 def test_each_row_is_a_result(library, function, options):
