@@ -21,6 +21,7 @@ from prefect_builders.builders import (
     Report,
     grouper,
 )
+from prefect_builders.calls.helpers.decorator import cached
 from prefect_builders.engine.report import BuildFailed
 from prefect_builders.errors import BuildersError, ConfigurationError, RetryLater
 from prefect_builders.stores import Sort, Store, StoreError
@@ -51,6 +52,7 @@ __all__ = [
     "Store",
     "StoreError",
     "builder_flow",
+    "cached",
     "grouper",
 ]
 

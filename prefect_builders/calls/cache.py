@@ -3,6 +3,7 @@
 Format 1 has one document for each result: `format`, `owner`, `run`, `at`, and the `result` as BSON.
 Its key, `entry`, is a digest of the owner, the fingerprint and the input. A result that
 expires has that moment in `expires`, both in the document and beside the result.
+The results of `@cached` helpers lie here too; `helpers/entries.py` describes them.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from prefect_builders import limits
 from prefect_builders.calls.function import Input
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import present
@@ -20,7 +22,7 @@ from prefect_builders.incremental.definition import IncrementalDefinition
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.streams import side_by_side
-from prefect_builders.pages import pages
+from prefect_builders.pages import grouper, pages
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.codec_options import recoded
 from prefect_builders.stores.documents.conversion import CODEC
@@ -37,6 +39,20 @@ _ENTRY_BYTES = 16
 def cache_store(target: Store) -> Store:
     """Open the store that holds the cache of a target's builders."""
     return target.sibling(SUFFIX, KEY)
+
+
+def copy_entries(store: Store, keys: Iterable[tuple[str, str]], changes: Document) -> None:
+    """Copy each entry that exists from its old key to its new one, with some fields changed."""
+    for page in grouper(keys, limits.CACHE_PAGE):
+        new_keys = dict(page)
+        rows = []
+        for document, _ in store.fetch(list(new_keys)):
+            copy = {**checked(document, "the cache", FORMAT), **changes}
+            copy[KEY] = new_keys[document[KEY]]
+            copy.pop("_id", None)
+            rows.append(store.encode(copy))
+        if rows:
+            store.put(rows)
 
 
 def with_expiry(packed: bytes, expires: datetime) -> bytes:
@@ -76,15 +92,18 @@ class Cache:
         self._has_met_expired = False
         self._unsaved: dict[str, _Unsaved] = {}
 
-    def entry_for(self, given: Input) -> tuple[str, Input]:
-        """Return the input's entry, and the input as it was digested, for the function to get."""
+    def entry_for(self, given: Input, fingerprint: str = "") -> tuple[str, Input]:
+        """Return the input's entry, and the input as it was digested, for the function to get.
+
+        With a `fingerprint`, the entry is that of another version of the builder.
+        """
         item = recoded(given.item, self._item_codec, CODEC)
         answers = {
             name: recoded(answer, self._answer_codecs[name], CODEC)
             for name, answer in sorted(given.answers.items())
         }
         data = to_bson({"item": item, "answers": answers})
-        version = f"{self._tag.owner}:{self._tag.fingerprint}:".encode()
+        version = f"{self._tag.owner}:{fingerprint or self._tag.fingerprint}:".encode()
         entry = hashlib.blake2b(version + data, digest_size=_ENTRY_BYTES).hexdigest()
 
         digested = from_bson(data)

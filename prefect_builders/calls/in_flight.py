@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from prefect_builders.workers.current_item import CurrentItem
@@ -24,11 +24,18 @@ class CallEnded(NamedTuple):
 
 
 class InFlight:
-    """Announces each call. The oldest is the worker's current item, whose `timeout` is counting."""
+    """Announces each call. The oldest is the worker's current item, whose `timeout` is counting.
+
+    `around` is given each call's positions, and returns a context in which to make the call.
+    """
 
     def __init__(
-        self, current_item: CurrentItem, notify: Callable[[CallBegan | CallEnded], None]
+        self,
+        current_item: CurrentItem,
+        notify: Callable[[CallBegan | CallEnded], None],
+        around: Callable[[Sequence[int]], AbstractContextManager[object]] = nullcontext,
     ) -> None:
+        self._around = around
         self._current_item = current_item
         self._notify = notify
         self._began: dict[int, float] = {}
@@ -43,7 +50,8 @@ class InFlight:
             self._began[first] = time.monotonic()
             self._show_oldest()
         try:
-            yield
+            with self._around(positions):
+                yield
         finally:
             with self._lock:
                 del self._began[first]

@@ -140,3 +140,17 @@ def test_look_ups_reach_a_batch_as_lists_and_are_part_of_the_input(pair):
     owners.update({"id": 1, "name": "Grace"})
     assert paid(builder) == (1, 4)
     assert column(pair[1], "to") == {k: "Grace" if k % 2 else None for k in range(10)}
+
+
+def test_kept_results_stay_in_the_cache(any_store):
+    source, target = any_store("source", key="k"), any_store("target", key="k")
+    source.update(docs(10))
+    Label(source, target).run()
+    edit(source, 3, a=100)
+    assert paid(Label(source, target, "other"), keep_results=True) == (0, 1)
+    assert paid(Label(source, target, "third"), keep_results=True) == (0, 0)
+    edit(source, 4, a=100)
+    edit(source, 5, g=7)
+    assert paid(Label(source, target, "third")) == (1, 1)
+    labels = column(target, "label")
+    assert (labels[4], labels[5]) == ("g0", "third7")

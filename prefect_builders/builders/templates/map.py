@@ -12,7 +12,7 @@ from prefect_builders.builders.templates.template import Template
 from prefect_builders.calls.function import BATCH_SIZE, Function, is_async
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.shapes.map import MapShape
-from prefect_builders.engine.template.call_plan import prune
+from prefect_builders.engine.template.cache_upkeep import prune
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.lineages.lineage import Lineage

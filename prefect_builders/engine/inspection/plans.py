@@ -48,7 +48,8 @@ def _template_plan(template: TemplateDefinition, options: Options) -> Plan:
     with planned(template, options, sources_may_be_missing=awaits_upstream) as found:
         plan = as_plan(found.records, found.findings, found.reading)
         plan = _with_mode(plan, template, found.options)
-        if not template.function.is_plain:
+        # Only running the function would show how often it calls its cached helpers.
+        if not (template.function.is_plain or found.records.fingerprint.permit.helpers):
             with planned_calls(template, found) as calls:
                 plan = replace(plan, calls=calls.calls, saved=calls.saved)
     if not options.query or awaits_upstream or plan.to_build:

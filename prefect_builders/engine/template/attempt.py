@@ -48,7 +48,9 @@ class TemplateAttempt(Attempt[TemplateSpec]):
                         raise
                     self._crashed |= self._suspects.blame(error.position, str(error))
                 finally:
-                    self.count(Counts(calls=self._suspects.take_calls()))
+                    calls = self._suspects.take_calls()
+                    if not self.spec.permit.helpers:  # Otherwise the worker counts their calls.
+                        self.count(Counts(calls=calls))
         return self._outcome()
 
     def _outcome(self) -> Outcome:

@@ -6,14 +6,14 @@ Items with equal inputs go into one chunk, so no two workers ever pay for the sa
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prefect_builders import limits
-from prefect_builders.calls import cache
+from prefect_builders.calls import usage
 from prefect_builders.calls.cache import Cache, cache_store
 from prefect_builders.calls.function import Function, Input
 from prefect_builders.engine.definition import TemplateDefinition
@@ -21,10 +21,10 @@ from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.lookups.answers import answers_of
+from prefect_builders.incremental.marks import parse_tag
 from prefect_builders.incremental.planner.findings import Work
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.pages import pages
-from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.values import order_key
 
@@ -49,10 +49,18 @@ class CostedItem(NamedTuple):
 
 
 class ItemEntry(NamedTuple):
-    """An item to build, and its entry in the cache. That is empty if the item cannot be built."""
+    """An item to build, and its entry in the cache. That is empty if the item cannot be built.
+
+    `earlier_entry` is the entry that other code would have for it, if that code's results are kept.
+    """
 
     entry: str
     work: Work
+    earlier_entry: str = ""
+
+
+EarlierVersions = Callable[[list[Any]], dict[Any, str]]
+"""Takes items' keys, and returns a fingerprint for some of those items, by their `order_key`."""
 
 
 class CallPlan:
@@ -66,12 +74,12 @@ class CallPlan:
         The number of items in each chunk.
     """
 
-    def __init__(self, function: Function, items: Spool[CostedItem], chunks: int) -> None:
+    def __init__(self, batch_size: int, items: Spool[CostedItem], chunks: int) -> None:
         self.calls = 0
         self.saved = 0
         self.sizes: list[int] = []
         self._items = items
-        self._cut(function.batch_size or 1, math.ceil(len(items) / chunks))
+        self._cut(batch_size, math.ceil(len(items) / chunks))
 
     def _cut(self, batch_size: int, wanted_size: int) -> None:
         largest = max(limits.LARGEST_CALL_CHUNK, 2 * wanted_size, batch_size)
@@ -112,44 +120,84 @@ def planned_calls(
     with closing(Spool[CostedItem]()) as items:
         for item in costed:
             items.add(item)
-        yield CallPlan(function, items, max(1, chunks))
+        yield CallPlan(_batch_size(function, plan), items, max(1, chunks))
+
+
+def _batch_size(function: Function, plan: RunPlan) -> int:
+    """Return the size of a batch, which earlier runs may have found to be less than was asked."""
+    if not function.batch_size:
+        return 1
+    if not (plan.records.lasting and len(plan.findings.work)):
+        return function.batch_size
+    with closing(plan.records.target.store.sibling(usage.SUFFIX, usage.KEY)) as store:
+        learned = usage.SharedUsage(store, plan.tag.owner).read().batch_sizes
+    return learned.best(function.batch_size)
 
 
 def _in_order_of_input(definition: TemplateDefinition, plan: RunPlan) -> Iterator[CostedItem]:
     _check_cached_fields(definition, plan)
-    with _opened_cache(definition, plan) as known:
-        entries = entries_of(definition.function, plan.records.lineage, known, plan.findings.work)
+    with opened_cache(definition, plan) as known:
+        lineage = plan.records.lineage
+        work = plan.findings.work
+        entries = entries_of(definition.function, lineage, known, work, vouched_versions(plan))
         previous = ""
         for page in pages(sort_on_disk(entries, attrgetter("entry"))):
-            cached = known.present([entry for entry, _ in page])
-            for entry, work in page:
+            earlier_entries = [item.earlier_entry for item in page if item.earlier_entry]
+            cached = known.present([item.entry for item in page] + earlier_entries)
+            cached.update(item.entry for item in page if item.earlier_entry in cached)
+            for entry, item_work, _ in page:
                 if not entry:
-                    yield CostedItem(work, needs_call=False)
+                    yield CostedItem(item_work, needs_call=False)
                     continue
                 has_new_input = entry != previous
                 needs_call = has_new_input and entry not in cached
-                yield CostedItem(work, has_new_input, needs_call, is_saved=not needs_call)
+                yield CostedItem(item_work, has_new_input, needs_call, is_saved=not needs_call)
                 previous = entry
 
 
+def vouched_versions(plan: RunPlan) -> EarlierVersions | None:
+    """Return a way to find the code that built each item, if the run keeps that code's results."""
+    if plan.options.full or not plan.options.keep_results:
+        return None
+
+    def versions_of(keys: list[Any]) -> dict[Any, str]:
+        versions = {}
+        for key, text in plan.records.target.tags(keys):
+            tag = parse_tag(text) if text else plan.tag
+            if tag.owner == plan.tag.owner and tag.fingerprint != plan.tag.fingerprint:
+                versions[order_key(key)] = tag.fingerprint
+        return versions
+
+    return versions_of
+
+
 def entries_of(
-    function: Function, lineage: Lineage, known: Cache, work: Iterable[Work]
+    function: Function,
+    lineage: Lineage,
+    known: Cache,
+    work: Iterable[Work],
+    earlier_versions: EarlierVersions | None = None,
 ) -> Iterator[ItemEntry]:
     """Read the items, and yield the entry of each, in the order of `work`."""
     for page in pages(work):
         entries = {}
+        earlier_entries = {}
+        versions = earlier_versions([key for key, _, _ in page]) if earlier_versions else {}
         wanted = [(key, hint) for key, _, hint in page]
         for key, stamp, item, problem in lineage.read_to_build(wanted):
             if not problem:
                 with suppress(InvalidDocument):
-                    entry, _ = known.entry_for(Input(function.visible(item), answers_of(stamp)))
-                    entries[order_key(key)] = entry
+                    given = Input(function.visible(item), answers_of(stamp))
+                    entries[order_key(key)], _ = known.entry_for(given)
+                    if version := versions.get(order_key(key)):
+                        earlier_entries[order_key(key)], _ = known.entry_for(given, version)
         for key, flags, hint in page:
-            yield ItemEntry(entries.get(order_key(key), ""), (key, flags, hint))
+            entry = entries.get(order_key(key), "")
+            yield ItemEntry(entry, (key, flags, hint), earlier_entries.get(order_key(key), ""))
 
 
 @contextmanager
-def _opened_cache(definition: TemplateDefinition, plan: RunPlan) -> Iterator[Cache]:
+def opened_cache(definition: TemplateDefinition, plan: RunPlan) -> Iterator[Cache]:
     with closing(cache_store(plan.records.target.store)) as store:
         yield Cache(store, definition, plan.tag, afresh=plan.options.full)
 
@@ -165,33 +213,3 @@ def _check_cached_fields(definition: TemplateDefinition, plan: RunPlan) -> None:
                 f"cache_on names {field!r}, which no document in {store.name} has. "
                 "Check its spelling, or leave it out."
             )
-
-
-def prepare_calls(definition: TemplateDefinition, plan: RunPlan) -> None:
-    """Make sure that all the workers will share the limits and the cache."""
-    if not (definition.function.needs_shared_state and len(plan.findings.work)):
-        return
-    target = plan.records.target.store
-    with _opened_cache(definition, plan) as known:
-        if not plan.records.lasting or (target.shared and not known.store.shared):
-            raise ConfigurationError(
-                f"{definition.name} cannot write beside {target.name}, where concurrency, "
-                "rate_limit and cache_on keep their state. Use a MongoDB or SQLite target, with a "
-                "login that may create collections, or leave those options out."
-            )
-        if definition.function.cache_on:
-            known.store.prepare([cache.KEY])
-            if isinstance(known.store, MemoryStore) and not isinstance(target, MemoryStore):
-                message = "The cache ends with this process, as %s has no place for it."
-                definition.logger.warning(message, target.name)
-
-
-def prune(definition: TemplateDefinition, plan: RunPlan) -> int:
-    """Remove the entries that a build from nothing would not use, and return their number."""
-    lineage = plan.records.lineage
-    work: Iterable[Work] = ()
-    if definition.function.cache_on:
-        work = ((key, 0, hint) for key, _, hint in lineage.expected_keys())
-    with _opened_cache(definition, plan) as known:
-        needed = entries_of(definition.function, lineage, known, work)
-        return known.prune(entry for entry, _ in needed)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import chain
 
 from prefect_builders import limits
 from prefect_builders.calls import usage
 from prefect_builders.calls.cache import Cache, cache_store
+from prefect_builders.calls.helpers.session import HelperSession
 from prefect_builders.calls.in_flight import InFlight
 from prefect_builders.calls.limits import Limits
 from prefect_builders.calls.waits import GAVE_UP
@@ -66,6 +67,7 @@ class TemplateJob:
         self._writer = ResultWriter(definition, self._lineage, spec, self._notify)
         self._reader = ItemReader(definition, self._lineage, spec.work, self._writer.note_gone)
         self._encoder = Encoder(definition, self._writer.target, spec)
+        self._helpers = self._new_helper_session()
         self._processor = self._new_processor()
         self._outbox = self._new_outbox()
         self._failures_to_stop = 0
@@ -85,14 +87,25 @@ class TemplateJob:
             lineage.set_time(self._spec.now)
         return lineage
 
+    def _new_helper_session(self) -> HelperSession | None:
+        spec = self._spec
+        if not spec.permit.helpers:
+            return None
+        helper_limits = None
+        if self._definition.function.rate_limit:
+            helper_limits = self._new_limits(f"{spec.tag.owner}/helpers")
+        target = self._writer.target.store
+        return HelperSession(self._guard, target, spec.tag, spec.calls_afresh, helper_limits)
+
     def _new_processor(self) -> Processor:
         """Choose the processor by how the function is to be called."""
         route = Route(self._definition, self._encoder)
-        run_limits = self._new_limits()
+        run_limits = self._new_limits(self._spec.tag.owner, self._definition.function.concurrency)
         current_item = self._context.current_item
-        if self._definition.function.is_plain:
+        if self._definition.function.is_plain and not self._helpers:
             return DirectProcessor(route, run_limits, current_item, self._reader.items)
-        in_flight = InFlight(current_item, lambda note: self._context.notify(note))
+        around = self._helpers.calling_for if self._helpers else nullcontext
+        in_flight = InFlight(current_item, lambda note: self._context.notify(note), around)
         logger = self._definition.logger
         if not self._definition.function.cache_on:
             return ScheduledProcessor(route, run_limits, in_flight, self._is_blocked, logger)
@@ -103,13 +116,13 @@ class TemplateJob:
             route, run_limits, in_flight, self._is_blocked, logger, cache, failures
         )
 
-    def _new_limits(self) -> Limits:
+    def _new_limits(self, owner: str, concurrency: int | None = None) -> Limits:
         tag = self._spec.tag
         function = self._definition.function
         store = self._writer.beside.sibling(usage.SUFFIX, usage.KEY)
-        shared = usage.SharedUsage(store, tag.owner)
+        shared = usage.SharedUsage(store, owner)
         chunk = self._spec.label
-        return Limits(shared, tag.attempt, chunk, function.concurrency, function.rate_limit)
+        return Limits(shared, tag.attempt, chunk, concurrency, function.rate_limit)
 
     def _crashed_entries(self, cache: Cache) -> dict[str, ItemFailure]:
         """Return the inputs that took a worker down. Other items with those inputs would too."""
@@ -118,7 +131,7 @@ class TemplateJob:
         entries = entries_of(self._definition.function, self._lineage, cache, work)
         return {
             entry: ItemFailure(reason, retryable=True)
-            for (entry, _), reason in zip(entries, crashed.values(), strict=True)
+            for (entry, _, _), reason in zip(entries, crashed.values(), strict=True)
         }
 
     def _new_outbox(self) -> Outbox:
@@ -137,7 +150,8 @@ class TemplateJob:
 
     def advance(self) -> bool:
         """Work until the end, and return True, or until a write is needed, and return False."""
-        with guarded_by(self._guard), self._outbox:
+        caching_helpers = self._helpers.active() if self._helpers else nullcontext()
+        with guarded_by(self._guard), caching_helpers, self._outbox:
             for _ in self._steps:
                 return False
             return True
@@ -234,12 +248,18 @@ class TemplateJob:
         self._guard.raise_if_refused()
         with under(None):  # The builder's own `update_targets` may read its target.
             prove_late_imports()
+            if self._helpers:
+                positions = [result.position for result in results]
+                self._helpers.before_write({each: self._spec.key_at(each) for each in positions})
             # The files that were read go first, or a kill could leave the results untraceable.
             self._file_log.record(self._spec.generation)
             self._processor.before_write()
             failed = self._writer.store(results)
             if saved := self._processor.after_write(results, failed):
                 self._notify(Progress(counts=Counts(saved=saved)))
+            if self._helpers:
+                calls, saved = self._helpers.after_write(positions)
+                self._notify(Progress(counts=Counts(calls=calls, saved=saved)))
 
     def _is_blocked(self) -> bool:
         return self._outbox.blocked

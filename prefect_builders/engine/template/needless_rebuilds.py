@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
+from prefect_builders.calls.helpers.entries import HelperEntries
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.module_state import differs_between_loads
-from prefect_builders.engine.template.call_plan import planned_calls
+from prefect_builders.engine.template.cache_upkeep import changed_helpers
+from prefect_builders.engine.template.call_plan import opened_cache, planned_calls
 from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.engine.template.second_load import unrepeatable_parts
 from prefect_builders.errors import ConfigurationError
@@ -47,22 +49,51 @@ def _only_code_has_changed(plan: RunPlan, changed: list[str]) -> bool:
 def _refuse_many_calls(
     definition: TemplateDefinition, plan: RunPlan, stale: int, changed: list[str]
 ) -> None:
-    function = definition.function
-    if not (function.cache_on or function.rate_limit):
-        return
-    function.check()
-    repeated = math.ceil(stale / (function.batch_size or 1))
-    if repeated <= CALLS_WITHOUT_ASKING:
-        return
-    with planned_calls(definition, plan) as calls:  # the cache, or a limit, may save some
-        repeated = min(repeated, calls.calls)
+    calls = "calls"
+    other_way = ""
+    if plan.records.fingerprint.permit.helpers:
+        repeated = _repeated_helper_calls(definition, plan)
+        calls = f"calls of {', '.join(changed_helpers(plan))}"
+        other_way = (
+            "That repeats the calls of every cached helper. To repeat only those of one, give it "
+            "a new version, as in @cached(version=2). "
+        )
+    else:
+        repeated = _repeated_function_calls(definition, plan, stale)
     if repeated <= CALLS_WITHOUT_ASKING:
         return
     named = ", ".join(changed[:PARTS_NAMED]) or "its code"
     if len(changed) > PARTS_NAMED:
         named += f" and {len(changed) - PARTS_NAMED} more"
     raise ConfigurationError(
-        f"{definition.name} would repeat {repeated:,} calls, only because this has changed: "
+        f"{definition.name} would repeat {repeated:,} {calls}, only because this has changed: "
         f"{named}. If the results still hold, run it once with --keep-results (keep_results=True). "
-        "To make the calls, run it with --full (full=True). Nothing was changed."
+        f"To make the calls, run it with --full (full=True). {other_way}Nothing was changed."
     )
+
+
+def _repeated_function_calls(definition: TemplateDefinition, plan: RunPlan, stale: int) -> int:
+    """Count the repeated calls of a cached or rate-limited function. Few are counted roughly."""
+    function = definition.function
+    if not (function.cache_on or function.rate_limit):
+        return 0
+    function.check()
+    repeated = math.ceil(stale / (function.batch_size or 1))
+    if repeated <= CALLS_WITHOUT_ASKING:
+        return repeated
+    with planned_calls(definition, plan) as calls:  # the cache, or a limit, may save some
+        return min(repeated, calls.calls)
+
+
+def _repeated_helper_calls(definition: TemplateDefinition, plan: RunPlan) -> int:
+    """Count the results that changed helpers had, less those that their new versions have."""
+    repeated = 0
+    with opened_cache(definition, plan) as known:
+        entries = HelperEntries(known.store, plan.tag.owner)
+        for name, old in changed_helpers(plan).items():
+            new = plan.records.fingerprint.permit.helpers[name]
+            if not new.is_declared:
+                repeated += max(0, entries.count(name, old) - entries.count(name, new.digest))
+    if plan.options.limit:
+        return min(repeated, plan.options.limit)
+    return repeated

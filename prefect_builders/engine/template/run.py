@@ -17,7 +17,7 @@ from prefect_builders.engine.overlaps import Disturbance, Disturbed
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.template import bookkeeping
-from prefect_builders.engine.template.call_plan import prepare_calls
+from prefect_builders.engine.template.cache_upkeep import prepare_calls
 from prefect_builders.engine.template.causes import causes_of
 from prefect_builders.engine.template.chunks import cut_into_chunks, specs_for
 from prefect_builders.engine.template.connection import connected

@@ -73,8 +73,16 @@ def fingerprint_of(walk: Walk) -> Fingerprint:
         label: hashed(sorted(digests), LENGTH)
         for label, digests in sorted(digests_by_label.items())
     }
-    digest = hashed([(entry.digest, entry.links) for entry in entries], LENGTH)
-    return Fingerprint(digest, parts)
+    return Fingerprint(_digest_of(entries), parts)
+
+
+def digest_of_part(walk: Walk) -> str:
+    """Digest a walk of a part of a builder, whose whole fingerprint has been taken."""
+    return _digest_of(_entries_that_count(walk, tracked_by(walk.builder)))
+
+
+def _digest_of(entries: list[FingerprintEntry]) -> str:
+    return hashed([(entry.digest, entry.links) for entry in entries], LENGTH)
 
 
 def _refuse_unknown_untracked(walk: Walk) -> None:

@@ -121,17 +121,7 @@ class Walk(EntryRecorder):
         for name, value in sorted(settings.items()):
             self._count(f"setting {name}", Slot(None, name, value), name, is_code=False)
         self._number(self.builder)
-        visited = 0
-        # Code makes attributes count by reading them, and those attributes may hold more code.
-        while visited < len(self.nodes):
-            while visited < len(self.nodes):
-                self._visit(self.nodes[visited])
-                visited += 1
-            self._count_attributes_of_builders()
-            self._count_subclasses()
-            self._count_names_in_expressions()
-            if not self.has_version:
-                self._count_documentation()
+        self._visit_everything_found()
         queries = [lookup.query for lookup in lookups_of(self.builder).values()]
         if any(queries) and self._usage.reads_setting("lookups"):
             self._count("queries of the look-ups", Slot(None, "", queries), is_code=False)
@@ -166,6 +156,22 @@ class Walk(EntryRecorder):
         self.names |= self.origins.packages | {COMPUTED_IMPORTS}
 
     # Visiting code
+
+    def _visit_everything_found(self) -> None:
+        visited = 0
+        # Code makes attributes count by reading them, and those attributes may hold more code.
+        while visited < len(self.nodes):
+            while visited < len(self.nodes):
+                self._visit(self.nodes[visited])
+                visited += 1
+            self._count_what_code_implies()
+
+    def _count_what_code_implies(self) -> None:
+        self._count_attributes_of_builders()
+        self._count_subclasses()
+        self._count_names_in_expressions()
+        if not self.has_version:
+            self._count_documentation()
 
     def _visit(self, node: object) -> None:
         if isinstance(node, FunctionType):

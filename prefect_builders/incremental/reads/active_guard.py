@@ -24,6 +24,26 @@ OUR_MODULES = "prefect_builders."
 
 
 @dataclass(frozen=True, kw_only=True)
+class HelperVersion:
+    """The fingerprint of a `@cached` helper.
+
+    Attributes
+    ----------
+    is_declared : bool
+        Whether the helper has a `version`, which stands in for its code.
+    functions : tuple of str
+        The `code_name` of each function that the helper reaches, or that sets a value it reads.
+    helpers : tuple of str
+        The names of the cached helpers that it reaches, and its own.
+    """
+
+    digest: str
+    is_declared: bool
+    functions: tuple[str, ...]
+    helpers: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Permit:
     """What the fingerprint found out about a builder's code, for the processes that run it.
 
@@ -38,6 +58,8 @@ class Permit:
     caches : mapping
         For each function under a `functools` cache, by `code_name`: the cache's `id` in the process
         that planned.
+    helpers : mapping
+        The version of each `@cached` helper, by its name.
     """
 
     stores: tuple[str, ...] = ()
@@ -45,6 +67,7 @@ class Permit:
     folder: str = ""
     project: str = ""
     caches: Mapping[str, int] = field(default_factory=dict)
+    helpers: Mapping[str, HelperVersion] = field(default_factory=dict)
 
 
 class Refused(BaseException):

@@ -21,15 +21,22 @@ NO_RESULTS = frozenset({"__init__", "disconnect", "ensure_indexes", "finalize", 
 
 
 def refuse_undeclared_clock(walk: Walk) -> None:
-    if getattr(walk.builder, "expires", None) is not None or CLOCK in walk.untracked:
+    if getattr(walk.builder, "expires", None) is not None:
         return
-    for place in (*_deciding_readings(walk), *_default_factories(walk)):
+    for place in undeclared_readings(walk):
         raise ConfigurationError(
             f"{walk.name} reads the clock {place}, so its results would go stale as time passes. "
             "Say when to build an item again, as in expires=timedelta(days=1) or "
             'expires=lambda item, result: item["due"]. If the time of building is what you '
             f'want, or it decides no result, give untracked=["{CLOCK}"]. Nothing was changed.'
         )
+
+
+def undeclared_readings(walk: Walk) -> list[str]:
+    """Return the places where the clock may decide a result, unless it is untracked."""
+    if CLOCK in walk.untracked:
+        return []
+    return [*_deciding_readings(walk), *_default_factories(walk)]
 
 
 def _deciding_readings(walk: Walk) -> Iterator[str]:

@@ -28,6 +28,7 @@ from prefect_builders.incremental.reads.active_guard import (
 )
 from prefect_builders.incremental.reads.callers import UsersCall, users_call
 from prefect_builders.incremental.reads.file_versions import Look
+from prefect_builders.incremental.reads.helper_reads import note_path
 
 MOST_FILES = 10_000
 """Every plan looks at each file that is followed. Beyond so many, the user is asked."""
@@ -109,6 +110,8 @@ def _note(guard: Guard, call: UsersCall, event: str, arguments: tuple[Any, ...])
         running = frames_from(call.caller) if guard.permit.caches else ()
         cached = guard.permit.caches.keys() & {code_name(frame.f_code) for frame in running}
         files.note_look(path, look, cached)
+        if guard.permit.helpers:
+            note_path(guard.permit, path, call.caller)
         if len(files) > MOST_FILES:
             files.forget()
             guard.refuse(

@@ -22,6 +22,7 @@ from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.reads.active_guard import Permit, code_name
 from prefect_builders.incremental.reads.clock import refuse_undeclared_clock
 from prefect_builders.incremental.reads.file_log import Generation
+from prefect_builders.incremental.reads.helper_versions import HELPER_PART, helper_versions
 from prefect_builders.incremental.reads.kept_values import (
     cache_ids,
     drop_outdated_files,
@@ -156,13 +157,18 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
     if reads:
         digest = hashed([code.digest, *read_parts.values()], LENGTH)
     identities = [read.store.identity for read in reads]
+    store_digests = {
+        read.store.identity: read.version.digest + read.version.disturbed for read in reads
+    }
+    helpers = helper_versions(walk, store_digests)
+    helper_parts = {HELPER_PART + name: version.digest for name, version in helpers.items()}
     return TemplateFingerprint(
         digest,
-        {**code.parts, **read_parts},
+        {**code.parts, **read_parts, **helper_parts},
         code.digest,
         _logic_digest(walk, identities),
         reads,
-        _permit(walk, (*identities, *exempt)),
+        replace(_permit(walk, (*identities, *exempt)), helpers=helpers),
     )
 
 
