@@ -131,6 +131,7 @@ class IncrementalDefinition(Definition):
     max_delete: float
     expires: Expires | None
     compare_content: bool | None
+    staged: bool = False
     new_lineage: Callable[[], Lineage]
     new_target: Callable[[], Target]
     result_settings: Callable[[], Document]

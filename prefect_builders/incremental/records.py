@@ -15,10 +15,12 @@ from prefect_builders.incremental.manifest import check_results
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.manifest.ownership import Ownership
 from prefect_builders.incremental.manifest.record import Manifest
+from prefect_builders.incremental.manifest.release_note import BarredVersion, Standing
 from prefect_builders.incremental.reads.file_log import FileLog, Generation, has_file_records
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.stores import MemoryStore, Store
+from prefect_builders.stores.generations import LIVE
 
 
 def whole_fingerprint(definition: IncrementalDefinition, take_over: bool) -> TemplateFingerprint:
@@ -128,6 +130,27 @@ class Records:
         """Whether documents must be compared by content, as their source is another one now."""
         return self.manifest.compared_with != self.manifest.sources
 
+    @property
+    def has_new_fingerprint(self) -> bool:
+        """Whether the builder's code, values or undeclared inputs are new to the target."""
+        if self.before.fingerprint != self.manifest.fingerprint:
+            return True
+        return self.fingerprint.reads_changed(self.before.parts)
+
+    @property
+    def barred(self) -> BarredVersion | None:
+        """The reason for which releases keep this version of the builder from writing, if any."""
+        return next(filter(self.manifest.has_version, self.before.release.barred), None)
+
+    @property
+    def needs_release(self) -> bool:
+        """Whether the builder has `staged=True`, and must now be staged and published."""
+        if not self.definition.staged or self.target.store.generation != LIVE:
+            return False
+        if barred := self.barred:
+            return barred.standing is Standing.STAGED
+        return self.has_new_fingerprint
+
     def _beside(self, suffix: str, key: str) -> Store:
         store = self.target.store.sibling(suffix, key) if self.lasting else MemoryStore(key=key)
         self._cleanup.callback(store.close)
@@ -172,7 +195,8 @@ class Records:
             try:
                 stored, condition = manifest.stored_manifest(self._manifests, self.target.owner)
                 latest = stored or self.manifest
-                if manifest.save_manifest(self._manifests, change(latest), condition):
+                changed = replace(change(latest), release=latest.release)
+                if manifest.save_manifest(self._manifests, changed, condition):
                     return latest
             except StoreConfigurationError as error:
                 self._do_without(error)

@@ -9,7 +9,9 @@ from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.engine.template.policy import PEAK_MINUTES, RecentPeaks, RunPolicy
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.manifest.record import refuse_other_version
+from prefect_builders.incremental.manifest.release_note import NeedsRelease
 from prefect_builders.incremental.planner import input_sizes
+from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE, too_many_removals
 
 
@@ -20,12 +22,26 @@ class TooMuchLost(ConfigurationError):
 def refuse_unsafe_plan(definition: TemplateDefinition, plan: RunPlan, policy: RunPolicy) -> None:
     """Raise if the plan would undo a newer run, remove too much, or rebuild for no good reason."""
     records = plan.records
+    _refuse_to_bypass_releases(records)
     continues_earlier_run = policy.last_version or isinstance(plan.options, FurtherPass)
     if continues_earlier_run and records.before.name:
         refuse_other_version(records.before, [records.manifest.version, policy.last_version])
     if refusal := excess_removals(plan, policy.peaks) or _shrinkage(plan, policy.peaks):
         raise TooMuchLost(f"{refusal} Nothing was changed.")
     refuse_needless_rebuild(definition, plan)
+
+
+def _refuse_to_bypass_releases(records: Records) -> None:
+    """Raise if the run would write what only a release may, or would undo one."""
+    name = records.manifest.given_name
+    if records.needs_release:
+        raise NeedsRelease(
+            f"{name} has staged=True and a new fingerprint, so it is not built in place. Release "
+            "it with `run`, or with `run --stage` and `publish`. Nothing was changed."
+        )
+    if barred := records.barred:
+        raise barred.refusal(name)
+    records.before.release.refuse_during_swap(name)
 
 
 def excess_removals(plan: RunPlan, peaks: RecentPeaks, gone: int = 0) -> str:

@@ -16,6 +16,7 @@ from prefect_builders.errors import StoreConfigurationError, Superseded
 from prefect_builders.incremental.fingerprint import Fingerprint
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity, without_phase
+from prefect_builders.incremental.manifest.release_note import BarredVersion, ReleaseNote
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
@@ -116,6 +117,8 @@ class Manifest:
         The end of the last run that built or removed something.
     last_right : datetime, optional
         The start of the last run that succeeded and left nothing stale.
+    release : ReleaseNote
+        What releases have to tell its runs.
     """
 
     owner: str
@@ -146,6 +149,7 @@ class Manifest:
     last_run: Document = field(default_factory=dict)
     last_built: datetime | None = None
     last_right: datetime | None = None
+    release: ReleaseNote = field(default_factory=ReleaseNote)
 
     @classmethod
     def from_tags(cls, owner: str, fingerprint: str = "") -> Manifest:
@@ -170,6 +174,10 @@ class Manifest:
     def has_other_version(self, own: Collection[BuilderVersion | None]) -> bool:
         """Return whether the record has none of the versions that a run knows as its own."""
         return self.version not in own
+
+    def has_version(self, barred: BarredVersion) -> bool:
+        """Return whether the record describes this barred version of its builder."""
+        return barred.matches(self.fingerprint, self.logic_digest, self.scope_digest)
 
     def is_called(self, builder: Identity) -> bool:
         """Return whether the record has the builder's name, or that of another of its stages."""
@@ -248,6 +256,7 @@ def _from_stored(entry: Document) -> Manifest:
     checked(entry, "the manifest", FORMAT)
     values = {each.name: entry[each.name] for each in fields(Manifest) if each.name in entry}
     values["sharing"] = Sharing(**entry.get("sharing", {}))
+    values["release"] = ReleaseNote.from_stored(entry.get("release", {}))
     values["logic_digest"] = entry.get(_STORED_LOGIC_DIGEST, "")
     return Manifest(**values)
 
@@ -274,7 +283,8 @@ def save_manifest(store: Store, manifest: Manifest, condition: Document | None) 
 
 
 def refuse_other_version(latest: Manifest, own: Collection[BuilderVersion | None]) -> None:
-    """Raise `Superseded` if the stored record `has_other_version`."""
+    """Raise `Superseded` if the stored record `has_other_version`, and `HeldBack` in a swap."""
+    latest.release.refuse_during_swap(latest.given_name)
     if latest.has_other_version(own):
         raise Superseded(
             f"a later run has built {latest.given_name} with other code, parameters or query, so "

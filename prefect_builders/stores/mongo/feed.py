@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from bson import Timestamp
 from pymongo.change_stream import ChangeStream
@@ -36,7 +36,7 @@ IDLE_AWAIT_SECONDS = 0.5
 LEAST_SECONDS = 5  # A server that is slow to answer is busy, and a scan would be slow too.
 HISTORY_LOST = (136, 286)
 WRITES = ("insert", "update", "replace", "delete")
-PIPELINE = [{"$project": {"documentKey._id": 1, "operationType": 1, "clusterTime": 1}}]
+PIPELINE = [{"$project": {"documentKey._id": 1, "operationType": 1, "clusterTime": 1, "to": 1}}]
 
 Opener = Callable[[], AbstractContextManager[Collection[Document]]]
 
@@ -88,7 +88,7 @@ class ChangeStreamFeed(Feed):
     def now(self) -> Position:
         with self.using() as collection:
             history = history_of(collection)
-            return history.position(history.settled, uuid_of(collection))
+            return history.position(history.settled, uuid_of(collection), collection.name)
 
     def read(self, position: Position, limit: int, seconds: float = 30) -> Changes | PositionLost:
         with self.using() as collection:
@@ -101,15 +101,15 @@ class ChangeStreamFeed(Feed):
                 shards.advance_cluster_time(collection, seconds)
             deadline = time.monotonic() + seconds
             try:
-                found = _read(collection, position["at"], history, limit, deadline)
+                found = _read_under_both_names(collection, position, history, limit, deadline)
             except OperationFailure as error:
                 return _refusal(error)
             except UnknownReply as unknown:
                 return PositionLost(str(unknown))
         if isinstance(found, PositionLost):
             return found
-        ids, reached = found
-        return Changes(ids, history.position(reached, uuid), complete=reached >= history.last)
+        reached = history.position(found.reached, uuid, found.name)
+        return Changes(found.ids, reached, complete=found.reached >= history.last)
 
     def confirm(self, position: Position) -> Position | PositionLost:
         with self.using() as collection:
@@ -119,7 +119,7 @@ class ChangeStreamFeed(Feed):
             return PositionLost("an election may have rolled back what was read")
         if position["uuid"] not in (None, uuid):
             return OTHER_COLLECTION
-        return history.position(position["at"], uuid)
+        return history.position(position["at"], uuid, position.get("name", collection.name))
 
     def wait(self, position: Position, seconds: float) -> bool:
         if position.get("kind") != KIND:
@@ -127,6 +127,8 @@ class ChangeStreamFeed(Feed):
         deadline = time.monotonic() + seconds
         after = position["at"]
         with self.using() as collection:
+            if position.get("name", collection.name) != collection.name:
+                return True  # Only `read` follows a collection through its rename.
             try:
                 with _stream(
                     collection, after, min(seconds, IDLE_AWAIT_SECONDS), batch=2
@@ -144,6 +146,45 @@ class ChangeStreamFeed(Feed):
         return True
 
 
+class _Stretch(NamedTuple):
+    """The `_id`s that were written up to the time `reached`, and the collection's name by then."""
+
+    ids: list[Any]
+    reached: Timestamp
+    name: str
+
+
+def _read_under_both_names(
+    collection: Collection[Document],
+    position: Position,
+    history: ServerHistory,
+    limit: int,
+    deadline: float,
+) -> _Stretch | PositionLost:
+    """Read from a position, which may be from before a release gave the collection its name."""
+    former_name = position.get("name", collection.name)
+    earlier = _Stretch([], position["at"], former_name)
+    if former_name != collection.name:
+        if position["uuid"] is None:
+            return OTHER_COLLECTION
+        former = collection.database.get_collection(former_name, collection.codec_options)
+        found = _read(former, earlier.reached, history, limit, deadline)
+        if isinstance(found, PositionLost) or found.name == former_name:
+            return found
+        earlier = found
+    if earlier.name != collection.name:
+        return OTHER_COLLECTION
+    later = _read(collection, earlier.reached, history, max(0, limit - len(earlier.ids)), deadline)
+    if isinstance(later, PositionLost):
+        return later
+    if later.name != collection.name:
+        return OTHER_COLLECTION
+    if not earlier.ids:
+        return later
+    distinct = {order_key(written): written for written in earlier.ids + later.ids}
+    return later._replace(ids=list(distinct.values()))
+
+
 def _read(
     collection: Collection[Document],
     after: Timestamp,
@@ -151,15 +192,15 @@ def _read(
     limit: int,
     deadline: float,
     token: Document | None = None,
-) -> tuple[list[Any], Timestamp] | PositionLost:
-    """Return the `_id`s written after the given time, and the time up to which they are complete.
+) -> _Stretch | PositionLost:
+    """Return the `_id`s written after the given time, up to the present or to a rename.
 
     A drop or a rename at the very time of the position ends a stream too, though it is no news.
     `token` is then that of the stream's last event.
     """
     ids: dict[Any, Any] = {}
     if after >= history.last:
-        return [], after
+        return _Stretch([], after, collection.name)
     reached = after
     await_seconds = ROUTED_READ_AWAIT_SECONDS if history.is_routed else READ_AWAIT_SECONDS
     with _stream(collection, token or after, await_seconds, min(limit + 2, BATCH)) as stream:
@@ -172,9 +213,12 @@ def _read(
                 if at <= after:
                     continue
                 if at > history.last:
-                    return list(ids.values()), history.last
+                    return _Stretch(list(ids.values()), history.last, collection.name)
                 if at > reached and (len(ids) > limit or time.monotonic() > deadline):
-                    return list(ids.values()), reached
+                    return _Stretch(list(ids.values()), reached, collection.name)
+                new_name = event.get("to", {}).get("coll", collection.name)
+                if kind == "rename" and new_name != collection.name:
+                    return _Stretch(list(ids.values()), at, new_name)
                 if kind not in WRITES:
                     break
                 written = replies.id_of_event(event)
@@ -185,9 +229,9 @@ def _read(
             at = replies.time_of_token(stream.resume_token) if stream.resume_token else after
             # Behind mongos, another shard may still have events for the time that was reached.
             if at > history.last or (at == history.last and not history.is_routed):
-                return list(ids.values()), history.last
+                return _Stretch(list(ids.values()), history.last, collection.name)
             if time.monotonic() > deadline:
-                return list(ids.values()), max(after, _just_before(at))
+                return _Stretch(list(ids.values()), max(after, _just_before(at)), collection.name)
     return OTHER_COLLECTION
 
 

@@ -1,8 +1,8 @@
 """Whether a server's history is still the one in which a feed's position was taken.
 
-A position holds a cluster time, the collection's UUID, and the last write that the server had made
-when the position was confirmed. That write vouches for the history before it: as long as it is in
-the oplog, nothing that the reader saw has been rolled back.
+A position holds a cluster time, the collection's UUID and name, and the last write that the server
+had made when the position was confirmed. That write vouches for the history before it: as long as
+it is in the oplog, nothing that the reader saw has been rolled back.
 
 mongos shows no oplog. There a reader sees only what cannot be rolled back, and a position holds
 for as long as the same processes lead the collection's shards.
@@ -73,9 +73,10 @@ class ServerHistory:
         fits = position.get("primary") in (self.primary, [self.term, []])
         return fits and self.process is not None
 
-    def position(self, at: Timestamp, uuid: str | None) -> Position:
-        """Return the position at a time in this history, for the collection with this UUID."""
-        return {"kind": KIND, "at": at, "seen": self.last, "primary": self.primary, "uuid": uuid}
+    def position(self, at: Timestamp, uuid: str | None, name: str) -> Position:
+        """Return the position at a time in this history, for a collection and its name then."""
+        place = {"kind": KIND, "at": at, "seen": self.last, "primary": self.primary}
+        return place | {"uuid": uuid, "name": name}
 
 
 NO_HISTORY = ServerHistory(Timestamp(0, 0), Timestamp(0, 0))

@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores import JSONStore, MemoryStore, SQLiteStore
+from prefect_builders.stores import JSONStore, MemoryStore, PositionLost, SQLiteStore
 
 
 @pytest.fixture(params=["memory", "sqlite", "mongo"])
@@ -113,3 +113,28 @@ def test_a_json_file_and_a_store_with_side_stores_of_its_own_have_no_generations
 
     assert JSONStore(tmp_path / "views.json", read_only=False).generations() is None
     assert Elsewhere(tmp_path / "views.db", "views").generations() is None
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "replicated"])
+def test_a_position_in_a_generation_s_feed_holds_after_the_swap(kind, request):
+    live = request.getfixturevalue(kind)("views", key="_id")
+    live.update({"_id": "old"})
+    generations = live.generations()
+    generations.create(1, empty=True)
+    in_the_old = live.feed().now()
+    with generations.open(1) as staged:
+        position = staged.feed().confirm(staged.feed().now())
+        for key in "abc":
+            staged.update({"_id": key})
+    live.update({"_id": "only in the old"})
+    generations.swap(1, 2)
+    live.update([{"_id": "c", "edited": True}, {"_id": "d"}])
+
+    feed = live.feed()
+    assert sorted(feed.read(position, 10).ids) == list("abcd")
+    assert isinstance(feed.read(in_the_old, 10), PositionLost)
+    first = feed.read(position, 0)
+    assert (first.ids, first.complete) == (["a"], False)
+    rest = feed.read(feed.confirm(first.position), 10)
+    assert (sorted(rest.ids), rest.complete) == (list("bcd"), True)
+    assert feed.read(rest.position, 10).ids == []
