@@ -45,6 +45,13 @@ def pauses(options: Options, stopped: Callable[[], bool]) -> Iterator[bool]:
         yield True
 
 
+def retried_write(write: Callable[[], T], options: Options) -> T:
+    """Make a write that may be repeated, at the end of a run, with the retries of a chunk's."""
+    if not options.retries:
+        return write()
+    return retried(write, options, write_may_heal, stopped=lambda: False)
+
+
 def retried(
     action: Callable[[], T],
     options: Options,

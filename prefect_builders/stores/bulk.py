@@ -56,6 +56,8 @@ class BulkAccess(Source, BaseSink, StateStore):
 
     max_document_bytes: int | None = MAX_BYTES
     """The largest document that the store takes, or None for any."""
+    takes_bare_results = False
+    """Whether a result gets no `state`, date or list of members unless its function gives one."""
     _token: str
     _lock: threading.RLock
 
@@ -76,11 +78,6 @@ class BulkAccess(Source, BaseSink, StateStore):
     @property
     def in_memory(self) -> bool:
         """Whether its documents are held by one process, so that no other sees its writes."""
-        return False
-
-    @property
-    def networked(self) -> bool:
-        """Whether a process on another machine sees the same data through a pickle."""
         return False
 
     @property

@@ -8,7 +8,7 @@ only one of the first two reaches the engine through an adapter in `stores/adapt
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -56,6 +56,11 @@ class Endpoint(ABC):
         """
         return False
 
+    @property
+    def networked(self) -> bool:
+        """Whether a process on another machine sees the same data through a pickle."""
+        return False
+
     def connect(self) -> None:  # noqa: B027
         """Open any connection. This is called in each process, and may be called again."""
 
@@ -89,6 +94,13 @@ class Source(Endpoint):
         together with the document or before it, so that an edit in between is seen by the next run.
         """
 
+    def keys_with(self, field: str, values: Sequence[Any]) -> Iterable[Any] | None:
+        """Return the keys of the documents whose field has one of the values. More do no harm.
+
+        None says that the source cannot tell, and every document is then fetched to find out.
+        """
+        return None
+
     def feed(self) -> Feed | NoFeed:
         """Return a feed that names the documents that have changed, or the reason for having none.
 
@@ -107,6 +119,9 @@ class BaseSink(Endpoint):
     A subclass sets `key` and `state`, and implements `name`, `put` and `delete`. Either method may
     be called again with the same arguments after a fault, and that must do no harm.
 
+    If the system can be read, implement `read_rows` too. Only then can a run notice that the state
+    was lost, or `verify` that someone has edited a row.
+
     Attributes
     ----------
     state : Store
@@ -121,12 +136,39 @@ class BaseSink(Endpoint):
         """Insert or replace each `row.document` under its `row.key`.
 
         Raise `Refused` after writing the others if some rows can never be written, which fails
-        only their items. Raise `StoreUnavailable` for an outage, which is retried.
+        only their items. If the system does not say which rows, raise `InvalidDocument`, and they
+        are found by halving. Raise `StoreUnavailable` for an outage, which is retried.
         """
 
     @abstractmethod
     def delete(self, keys: Sequence[Any]) -> None:
         """Remove the documents that have these keys. A key that is absent is no error."""
+
+    def begin_writing(self) -> None:
+        """Create the table or the like, if it is missing. A run calls this before it writes."""
+
+    def end_writing(self) -> None:
+        """Make all writes visible to readers. A run calls this before it reports."""
+
+    def read_rows(self) -> Iterable[Document] | None:
+        """Return every row that the system holds, in any order, or None if it cannot be read."""
+        return None
+
+    def count_rows(self) -> int | None:
+        """Return the number of rows that `read_rows` gives. Each run asks, so be quick."""
+        rows = self.read_rows()
+        return None if rows is None else sum(1 for _ in rows)
+
+    def as_read(self, rows: Sequence[Encoded]) -> list[Document]:
+        """Return these rows, in the same order, as `read_rows` would give them after a `put`.
+
+        Override it if the system converts values, such as a date to text. It must not write.
+        """
+        return [row.document for row in rows]
+
+    def fields_with_defaults(self) -> Collection[str]:
+        """Return the fields to which the system gives a value of its own if a row lacks them."""
+        return ()
 
 
 class StateStore(Endpoint):

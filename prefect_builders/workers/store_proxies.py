@@ -181,6 +181,9 @@ class StoreProxy(Proxy, Store):
     max_document_bytes: Any = cached_property(
         lambda self: _ask("get", self._proxy_token, "max_document_bytes")
     )
+    takes_bare_results: Any = cached_property(
+        lambda self: _ask("get", self._proxy_token, "takes_bare_results")
+    )
     name = _fetched("name")
     identity = _fetched("identity")
     declares_revisions = _fetched("declares_revisions")

@@ -27,6 +27,7 @@ class ScratchStore(SQLiteStore):
         settings = ("key", "last_updated_field", "last_updated_type", "validator")
         super().__init__(path, "target", **{name: getattr(real, name) for name in settings})
         self.max_document_bytes = real.max_document_bytes
+        self.takes_bare_results = real.takes_bare_results
         self._codec = with_standard_uuids(real.codec)
 
     @property
