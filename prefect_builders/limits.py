@@ -22,6 +22,8 @@ KEY_LIST_BYTES = 2 * MEGABYTE
 """Keys that one query may name. MongoDB refuses a query of more than 16 MB."""
 CLUSTERED_SEEKS = 1_000
 """`_id`s in one query of a clustered collection, where each is a clause of its own."""
+COMBINATIONS_PER_QUERY = 1_000
+"""References of several fields in one query, where each may be a clause of its own."""
 SCAN_BATCH = 5_000
 """Small rows in one reply of MongoDB's."""
 FETCH_BATCH = 1_000
@@ -82,6 +84,8 @@ LARGE_COLLECTION = 10_000
 """Documents from which a missing index is worked around, and pointed out."""
 UNINDEXED_QUERIES = 3
 """Queries that may each read such a collection before its `_id`s are noted in one pass."""
+NEEDLESS_DOCUMENTS = 5_000
+"""Documents that queries may give in vain before a run asks whether such a pass is cheaper."""
 
 # Links and feeds: beyond these, a run looks at more items instead of listing the right ones.
 

@@ -336,6 +336,10 @@ class BulkAccess(Source, BaseSink, StateStore):
         """Whether the store is large, and can find documents by `_id` but not by these fields."""
         return False
 
+    def has_compound_index(self, fields: Sequence[str]) -> bool:
+        """Whether one index has all these fields, and serves each clause of a long `$or`."""
+        return False
+
     def index_advice(self, fields: Sequence[str]) -> str:
         """Return a sentence on the index that the owner should make for `fields`, if any."""
         return ""

@@ -4,6 +4,9 @@ A run may not index a collection that it does not own, and without an index ever
 whole collection. A build asks for its documents a page at a time, so its cost would grow with the
 square of their number. A `Finder` reads the collection once, keeps the `_id` that goes with each
 value in a temporary file, and from then on has the server fetch by `_id`.
+
+The same pass helps where an index has only one of several fields, so that queries give many
+documents that nobody wants.
 """
 
 from __future__ import annotations
@@ -44,12 +47,19 @@ class Finder:
         self._fields = fields
         self._values_in = values_in
         self._queries = 0
+        self._needless = 0
+        self._needless_allowed = limits.NEEDLESS_DOCUMENTS
         self._ids: _IdsByValue | None = None
 
     def forget(self) -> None:
         """Drop the table of `_id`s, so that later queries see the collection as it is then."""
         self._queries = 0
+        self._needless = 0
         self._ids = None
+
+    def note_needless(self) -> None:
+        """Count a document that a query gave, although it has none of the wanted values."""
+        self._needless += 1
 
     def narrowings(self, values: Iterable[Hashable], criteria: Document) -> list[Document]:
         """Return conditions to add to a query for these values, one for each query to make.
@@ -58,8 +68,7 @@ class Finder:
         the query is best made as it is.
         """
         self._queries += 1
-        # A few slow queries cost less than the pass, so the pass waits until there are more.
-        if self._queries == limits.UNINDEXED_QUERIES + 1 and self._store.lacks_index(self._fields):
+        if self._ids is None and self._is_time_for_the_pass():
             self._ids = self._read_ids()
         if self._ids is None:
             return [{}]
@@ -71,6 +80,18 @@ class Finder:
                 return [{}]
             narrowings.append(narrowing)
         return narrowings
+
+    def _is_time_for_the_pass(self) -> bool:
+        """A few slow queries cost less than the pass, so the pass waits until there are more."""
+        if self._queries == limits.UNINDEXED_QUERIES + 1 and self._store.lacks_index(self._fields):
+            return True
+        if self._needless < self._needless_allowed:
+            return False
+        # The pass is due once the needless documents are half of the collection. Counting that
+        # could cost more than they did, so this only looks whether there are further ones.
+        self._needless_allowed = 2 * self._needless
+        further = self._store.query(properties=["_id"], skip=self._needless_allowed, limit=1)
+        return not list(further)
 
     def _read_ids(self) -> _IdsByValue | None:
         """Read the whole collection once. Return None if a subclass hides the `_id`s."""

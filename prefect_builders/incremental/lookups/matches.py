@@ -6,18 +6,22 @@ import pickle
 from bisect import insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.followed import LOOKUP_ROLE
 from prefect_builders.incremental.changes.links import linker
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.references import Reference, References, references_at
+from prefect_builders.pages import grouper
 from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.arguments import key_lists, projectable
+from prefect_builders.stores.documents.combinations import any_mixture_of, exactly_one_of
 from prefect_builders.stores.documents.paths import get_path
-from prefect_builders.stores.documents.values import Document, among, both, order_key
+from prefect_builders.stores.documents.values import Document, both, order_key
 from prefect_builders.stores.finder import Finder
 from prefect_builders.stores.local.projection import projector, sort_key
 
@@ -101,7 +105,7 @@ class MatchReader:
 
     def read(self, wanted: References, with_documents: bool) -> Iterator[Fetched]:
         """Yield the matches that the answers to these references need, in any order."""
-        for some in key_lists([list(values) for values in wanted.values()]):
+        for some in self._lists_to_ask_for(wanted):
             asked = {tuple(map(order_key, values)) for values in some}
             documents = self._documents(asked, some)
             if self._lookup.limit:
@@ -109,17 +113,33 @@ class MatchReader:
             else:
                 yield from self._all_matches(documents, with_documents)
 
+    def _lists_to_ask_for(self, wanted: References) -> Iterator[list[list[Any]]]:
+        """Yield the values of the references, in lists that each fit one query."""
+        for some in key_lists([list(values) for values in wanted.values()]):
+            if self._asks_exactly:
+                yield from grouper(some, limits.COMBINATIONS_PER_QUERY)
+            else:
+                yield some
+
+    @cached_property
+    def _asks_exactly(self) -> bool:
+        return len(self._to) > 1 and self.store.has_compound_index(self._to)
+
     def _documents(self, asked: set[Reference], values: list[list[Any]]) -> Iterator[_Found]:
         """Yield the live documents that the references find. `values` has the values of each."""
-        columns = zip(self._to, zip(*values, strict=True), strict=True)
-        criteria = both(*(among(path, _distinct(column)) for path, column in columns))
+        if self._asks_exactly:
+            criteria = exactly_one_of(self._to, values)
+        else:
+            criteria = any_mixture_of(self._to, values)
         for narrowing in self._finder.narrowings(asked, criteria):
             found = self.store.query(both(self._lookup.query, criteria, narrowing), self._fields)
             for document in filter(marks.is_live, found):
-                # The query also finds other combinations of the values, and goes by a collation.
+                # The query may also find mixtures of the values, and goes by a collation.
                 references = list(self.found_by(document))
                 if finding := asked.intersection(references):
                     yield document, references, finding
+                else:
+                    self._finder.note_needless()
 
     def _all_matches(
         self,
@@ -174,7 +194,3 @@ class MatchReader:
         digest = marks.content_digest(self.store.as_stored(shown), ())
         onward = {name: references_of(shown) for name, references_of in self._onward.items()}
         return Match(self._order(document), digest, references, data, links, onward)
-
-
-def _distinct(values: Sequence[Any]) -> list[Any]:
-    return list({order_key(value): value for value in values}.values())

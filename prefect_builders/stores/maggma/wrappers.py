@@ -234,6 +234,9 @@ class MethodWrapper(Wrapper):
     def lacks_index(self, fields: Sequence[str]) -> bool:
         return bool(self._server and self._server.lacks_index(fields))
 
+    def has_compound_index(self, fields: Sequence[str]) -> bool:
+        return bool(self._server and self._server.has_compound_index(fields))
+
     def index_advice(self, fields: Sequence[str]) -> str:
         return self._server.index_advice(fields) if self._server else ""
 

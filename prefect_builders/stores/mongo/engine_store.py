@@ -148,6 +148,15 @@ class EngineStore(ConnectedStore, FieldEditor):
             return indexes.would_scan(fields) and not indexes.would_scan(["_id"])
         return False
 
+    def has_compound_index(self, fields: Sequence[str]) -> bool:
+        with self._using() as collection:
+            indexes = Indexes(collection, self._connected())
+            return any(
+                indexes.starting_with(list(index["key"])[: len(fields)], indexes.default_collation)
+                for index in indexes.all
+                if set(list(index["key"])[: len(fields)]) == set(fields)
+            )
+
     def index_advice(self, fields: Sequence[str]) -> str:
         with self._using() as collection:
             if Indexes(collection, self._connected()).belong_to_a_target():
