@@ -25,20 +25,21 @@ class Builders:
     dataflow: Any = None
 
     def after(self, name: str) -> list[str]:
-        """The builders and nodes that it directly waits for."""
+        """Return the builders and nodes that the named builder directly waits for."""
         return list(self.dataflow.graph().needs[name]) if self.dataflow else []
 
     def before(self, name: str) -> set[str]:
-        """All that it waits for."""
+        """Return every step that the named builder waits for, directly or not."""
         return self.dataflow.graph().upstream(self.after(name)) if self.dataflow else set()
 
     def awaits_sources(self, name: str) -> bool:
-        """Whether a source is missing that an earlier step is yet to write."""
+        """Say whether a source is missing that an earlier step is yet to write."""
         return bool(self.after(name)) and not all_exist(self.by_name[name].sources)
 
     def templates(self) -> dict[str, Any]:
-        """Those that keep books. There must be one."""
-        if found := {name: each for name, each in self.by_name.items() if is_incremental(each)}:
+        """Return the incremental builders. Raises `ConfigurationError` if the file has none."""
+        found = {name: each for name, each in self.by_name.items() if is_incremental(each)}
+        if found:
             return found
         raise ConfigurationError(
             f"{next(iter(self.by_name))} finds its own items, so no books are kept for it. "
@@ -54,17 +55,25 @@ def all_exist(stores: list[Any]) -> bool:
 def looking_into(
     file: str, as_json: bool, select: Selection, upstream: bool, downstream: bool
 ) -> Iterator[Builders]:
-    """The builders, connected so that no missing file is made. Print results after the block."""
+    """Yield a file's builders, connected in a way that creates no missing file.
+
+    Inside the block, standard output may go to standard error. So print the results after it.
+    """
     with terminal.output_to_stderr(as_json), explained():
-        runnable = runnable_of(load(file), select, upstream, downstream)
-        if is_builder(runnable):
-            builders = Builders({name_of(runnable): runnable})
-        elif not is_graph(runnable):
-            kind = type(runnable).__name__
-            raise ConfigurationError(f"this command is for builders, not a {kind}.")
-        elif not (builders := Builders(runnable.builders(), runnable)).by_name:
-            raise ConfigurationError(f"{runnable.id} has no builders, which this command is for.")
+        builders = _builders_in(runnable_of(load(file), select, upstream, downstream))
         for name, builder in builders.by_name.items():
-            for store in builder.targets if builders.awaits_sources(name) else stores_of(builder):
+            stores = builder.targets if builders.awaits_sources(name) else stores_of(builder)
+            for store in stores:
                 as_store(store).connect_without_creating()
         yield builders
+
+
+def _builders_in(runnable: Any) -> Builders:
+    if is_builder(runnable):
+        return Builders({name_of(runnable): runnable})
+    if not is_graph(runnable):
+        raise ConfigurationError(f"this command is for builders, not a {type(runnable).__name__}.")
+    by_name = runnable.builders()
+    if not by_name:
+        raise ConfigurationError(f"{runnable.id} has no builders, which this command is for.")
+    return Builders(by_name, runnable)

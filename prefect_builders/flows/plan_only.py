@@ -8,15 +8,15 @@ from typing import Any
 
 from prefect.logging import get_run_logger
 
-from prefect_builders.engine.door import is_incremental
+from prefect_builders.engine.door import define, is_incremental
 from prefect_builders.engine.encrypted_fields import check_recorded_fields
-from prefect_builders.engine.options import Scope, options_in
+from prefect_builders.engine.inspection.plans import plan_of
+from prefect_builders.engine.options import Options, Scope, options_in
 from prefect_builders.flows.cards import save_summary
 from prefect_builders.flows.markdown import table, text
 from prefect_builders.flows.summary import Inputs, inputs_of, sentence
 from prefect_builders.flows.verdicts import UNREACHABLE, VerdictReporter
 from prefect_builders.incremental.plan import Plan, show_key
-from prefect_builders.stores.maggma.adapter import as_store
 from prefect_builders.workers import explained
 
 NOTHING_WRITTEN = "Nothing was written."
@@ -48,7 +48,8 @@ def plan_only(name: str, looks: Mapping[str, Look], inputs: Inputs) -> tuple[dic
     options = {option: getattr(inputs.options, option) for option in options_in(Scope.PLAN)}
     plans: dict[str, Plan] = {}
     not_fresh: list[str] = []
-    lines, sections = [NOTHING_WRITTEN], [NOTHING_WRITTEN]
+    lines = [NOTHING_WRITTEN]
+    sections = [NOTHING_WRITTEN]
     for each, look in looks.items():
         waiting_on = [earlier for earlier in not_fresh if earlier in look.after]
         reporter = VerdictReporter(look.builder, look.label, waiting_on)
@@ -72,17 +73,17 @@ def plan_only(name: str, looks: Mapping[str, Look], inputs: Inputs) -> tuple[dic
 
 
 def _plan(look: Look, options: dict[str, Any], waits: bool) -> Plan | None:
-    """None for a hand-written builder, and for one whose sources are yet to be made."""
-    if not is_incremental(look.chosen):
+    """Return the plan, or None if the builder is hand-written or its sources are yet to be made."""
+    definition = define(look.chosen)
+    if not definition.is_incremental:
         return None
     if look.after:  # it reads other kinds of document than the query is for
         options = options | {"query": None}
     with explained():
-        if waits and not all(as_store(store).exists() for store in look.chosen.sources):
+        if waits and not all(store.exists() for store in definition.sources):
             return None
-        check_recorded_fields(look.chosen)  # The page lists keys.
-        plan: Plan = look.chosen.plan(**options)
-        return plan
+        check_recorded_fields(definition)  # The page lists keys.
+        return plan_of(definition, Options(**options))
 
 
 def _details_of(plan: Plan) -> list[str]:

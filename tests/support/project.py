@@ -208,6 +208,9 @@ def importable(*folders):
     """What is imported from these folders inside the block is forgotten after it."""
     places = tuple(map(str, folders))
     sys.path[:0] = places
+    for folder in folders:  # an earlier test may have loaded a file of the same name
+        for path in Path(folder).glob("*.py"):
+            sys.modules.pop(path.stem, None)
     try:
         yield
     finally:
