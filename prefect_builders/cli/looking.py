@@ -42,7 +42,7 @@ class Builders:
         if found:
             return found
         raise ConfigurationError(
-            f"{next(iter(self.by_name))} finds its own items, so no books are kept for it. "
+            f"{next(iter(self.by_name))} finds its own items, so nothing records them. "
             "This command is for MapBuilder, GroupBuilder and the other templates."
         )
 

@@ -107,7 +107,7 @@ class Records:
         keys += [store.key, "one" if self.target.keyed_by_item else "many"]
         described = self.before.describing(me, store.identity, keys, self.fingerprint.code)
         parts = self.fingerprint.parts_while_running(self.before.parts)
-        self.manifest = replace(described, logic_digest=self.fingerprint.likeness, parts=parts)
+        self.manifest = replace(described, logic_digest=self.fingerprint.logic_digest, parts=parts)
         self.manifest = replace(self.manifest, reads=self.fingerprint.versions_while_running())
         moves = any(callable(source.given_query) for source in self.lineage.sources)
         self.manifest = replace(self.manifest, query_moves=moves)

@@ -102,7 +102,7 @@ class Ownership:
     def has_my_code(self, record: Manifest) -> bool:
         """Return whether the record was left by the code that this builder has now."""
         if record.name:
-            return record.logic_digest == self.fingerprint.likeness
+            return record.logic_digest == self.fingerprint.logic_digest
         return record.fingerprint == self.fingerprint.digest
 
     def has_others(self, owner: str) -> bool:

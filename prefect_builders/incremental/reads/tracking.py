@@ -59,7 +59,7 @@ class TemplateFingerprint(Fingerprint):
     """
 
     code: str
-    likeness: str = field(compare=False)
+    logic_digest: str = field(compare=False)
     """A digest by which a builder is recognised after it has been renamed.
 
     Unlike `code`, it covers the code that a `version` stands in for, where the stores lie that
