@@ -20,6 +20,7 @@ _OF_EVERY_PASS = (
     "slowest",
     "causes",
     "built",
+    "same",
     "kept",
     "gone",
     "deleted",

@@ -41,7 +41,9 @@ class Counts:
     Attributes
     ----------
     built, failed : int
-        Items that were written, and items that failed.
+        Items that got their result, and items that failed.
+    same : int
+        Those of the built whose result was already in the target, so that nothing was written.
     mapped : int
         Source documents that a `MapReduceBuilder` mapped. Its `built` counts the reduced keys.
     unchanged : int
@@ -83,6 +85,7 @@ class Counts:
     """
 
     built: int = 0
+    same: int = 0
     mapped: int = 0
     unchanged: int = 0
     failed: int = 0
@@ -142,6 +145,7 @@ class Report(Counts):
         """The counts on one line, and the first errors below it."""
         always = {"built": self.built, "unchanged": self.unchanged, "failed": self.failed}
         if_any = {
+            "came out the same": self.same,
             "mapped": self.mapped,
             "kept": self.kept,
             "gone": self.gone,

@@ -57,6 +57,7 @@ def run_phases(definition: MapReduceDefinition, options: Options, run: RunStage)
         mapped,
         builder=definition.name,
         mapped=mapped.built,
+        same=0,
         built=0,
         unchanged=0,
         kept=0,

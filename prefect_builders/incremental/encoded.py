@@ -116,6 +116,14 @@ def mark_of(data: bytes) -> Document:
     return mark if isinstance(mark, dict) else {}
 
 
+def has_id_of(stored: bytes, new: bytes) -> bool:
+    """Return whether a stored document has the new one's `_id`, or the new one has none."""
+    if not new.startswith(_ID, _FIRST_NAME):
+        return True
+    id_element = new[_FIRST_ELEMENT : end_of_element(new, _FIRST_ELEMENT)]
+    return stored.startswith(id_element, _FIRST_ELEMENT)
+
+
 def with_digest(store: Store, document: Document) -> Encoded:
     """Encode a document for the store, with the digest of its content as `out` in its mark."""
     mark = document[marks.FIELD]

@@ -5,14 +5,15 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterator
 from datetime import UTC, date, datetime, time, timedelta
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks, present
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.target.keyed import Target
-from prefect_builders.stores import SQLiteStore
+from prefect_builders.pages import pages
+from prefect_builders.stores import SQLiteStore, Store
 from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -60,9 +61,30 @@ def expired_keys(target: Target, now: datetime) -> Iterator[Any]:
     """The keys of the items whose documents have expired, once each, in order."""
     criteria = {PATH: {"$lte": as_stored(now)}, **marks.owned_by(target.owner, State.OK)}
     field = target.item_field
-    found = [store.scan(field, [field], criteria, few=True) for store in target.stores()]
+    stores = _stores(target)
+    found = [store.scan(field, [field], criteria, few=True) for store in stores]
     keys = heapq.merge(*(map(target.item_of, documents) for documents in found), key=order_key)
-    return (next(same) for _, same in groupby(keys, order_key))
+    distinct = (next(same) for _, same in groupby(keys, order_key))
+    if target.renewals.store not in stores:
+        return distinct
+    return chain.from_iterable(_still_expired(target, page, now) for page in pages(distinct))
+
+
+def _stores(target: Target) -> list[Store]:
+    """Return the stores whose marks may have a moment of expiry."""
+    if target.renewals.exists():
+        return [*target.stores(), target.renewals.store]
+    return target.stores()
+
+
+def _still_expired(target: Target, keys: list[Any], now: datetime) -> list[Any]:
+    """Return those of the keys that have expired by the marks that are in force."""
+    expired = set()
+    for key, document in target.renewed_documents(keys, [marks.TAG, PATH]):
+        moment = get_path(document, PATH)
+        if moment and as_stored(moment) <= as_stored(now):
+            expired.add(order_key(key))
+    return [key for key in keys if order_key(key) in expired]
 
 
 def next_expiry(target: Target, now: datetime, horizon: timedelta) -> datetime | None:
@@ -71,7 +93,7 @@ def next_expiry(target: Target, now: datetime, horizon: timedelta) -> datetime |
     criteria = {PATH: soon, **marks.owned_by(target.owner, State.OK)}
     moments = [
         as_stored(get_path(document, PATH)).replace(tzinfo=UTC)
-        for store in target.stores()
+        for store in _stores(target)
         for document in store.query(criteria, [PATH], sort={PATH: 1}, limit=1)
     ]
     return min(moments, default=None)
@@ -79,7 +101,7 @@ def next_expiry(target: Target, now: datetime, horizon: timedelta) -> datetime |
 
 def prepare_for_expiry(target: Target) -> None:
     """Make the index by which a plan finds the expired documents without a scan."""
-    for store in target.stores():
+    for store in _stores(target):
         if store.exists() and isinstance(store, SQLiteStore):
             store.prepare_date_ranges(PATH)
         elif store.exists():

@@ -19,7 +19,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.older_formats import marks as older_marks
 from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.timestamps import to_datetime
-from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.documents.values import Document, order_key
 
 FORMAT = 3
 _READABLE_FORMATS = (*older_marks.FORMATS, str(FORMAT))
@@ -182,6 +182,34 @@ def same_revision(expected: Revision, stored: Any) -> bool:
         return expected == to_datetime(stored)
     except ValueError:
         return False
+
+
+def can_stand_for(own: Document, new: Document) -> bool:
+    """Return whether a document may keep its `own` mark, and have the `new` one stored beside it.
+
+    Other builders and queries read only the document's own mark. So that must already be right in
+    all that they use: the owner, the state, the digest of the result, and a flat map's source.
+    """
+    if "out" not in own or own["out"] != new.get("out") or "intent" in own:
+        return False
+    if "source" in new and order_key(own.get("source")) != order_key(new["source"]):
+        return False
+    return _have_owner_and_result(own.get("tag"), new["tag"])
+
+
+@lru_cache(maxsize=4096)
+def _have_owner_and_result(own_tag: str | None, new_tag: str) -> bool:
+    """Return whether both tags are those of good results of one builder, in today's format."""
+    if not own_tag or not own_tag.startswith(f"{FORMAT}:"):
+        return False
+    own = parse_tag(own_tag)
+    new = parse_tag(new_tag)
+    return own.owner == new.owner and own.state is State.OK and new.state is State.OK
+
+
+def same_input(old: Document, new: Document) -> bool:
+    """Return whether two marks differ at most in the code and the run that they name."""
+    return old | {"tag": new["tag"], "version": new["version"]} == new
 
 
 def new_mark(tag: Tag, version: Any) -> Document:

@@ -19,7 +19,7 @@ from bson import ObjectId
 from prefect_builders import ConfigurationError
 from prefect_builders.incremental.manifest.listing import list_together
 from prefect_builders.stores import SQLiteStore
-from tests.support.shop import DAY, THEN
+from tests.support.shop import BOOKKEEPING, DAY, THEN
 
 KEYS = [0, 1, 2, 2.5, "mp-1", "mp-10", "é", ObjectId("65a100000000000000000001"), {"a": 1}, THEN]
 GROUPS = [0, 1, "x", None, {"id": 1}, ["p", "q"]]
@@ -151,6 +151,7 @@ class Project:
         weights = {self.write: 22, self.delete: 6, self.run: 40, self.edit_code: 3}
         weights |= {self.change_setting: 6, self.change_query: 5, self.rename: 3}
         weights |= {self.start_or_end_outage: 6, self.write_by_hand: 2, self.lose_documents: 2}
+        weights |= {self.refactor: 4, self.edit_unused_field: 6}
         self.random.choices(list(weights), list(weights.values()))[0]()
 
     def close(self):
@@ -184,6 +185,14 @@ class Project:
     def edit_code(self):
         """In the builders' own module, or in the helper that they import."""
         self.version = self.random.choice(list(self.code))
+
+    def refactor(self):
+        """Another fingerprint, which changes no result."""
+        self.settings[self.role()]["version"] = self.random.choice([None, 1, 2])
+
+    def edit_unused_field(self):
+        if docs := list(self.stores["source"].query(sort={"slot": 1})):
+            self.stores["source"].update(self.random.choice(docs) | {"n": self.random.randrange(2)})
 
     def change_setting(self):
         name, values = self.random.choice(
@@ -279,6 +288,7 @@ class Project:
         self.settled.add(role)
         self.endings["green" if report.ok else "red"] += 1
         self.check(role, report, results(before, role), results(target.query(), role), options)
+        self.check_no_needless_write(role, before)
         if report.ok:
             self.check_what_readers_see(role)
         if self.settings[role]["delete_orphans"] is None and role in ("scale", "rest", "join"):
@@ -289,6 +299,14 @@ class Project:
         if self.settings[role]["delete_orphans"] is not False:
             documents = self.stores[ROLES[role][1]].query(properties={"_build": 0})
             assert results(documents, role) == self.clean_build(role)[0], role
+
+    def check_no_needless_write(self, role, before):
+        target = self.stores[ROLES[role][1]]
+        earlier = {repr(doc[target.key]): doc for doc in before}
+        for doc in target.query():
+            old = earlier.get(repr(doc[target.key]))
+            if old and is_live(old) and is_live(doc) and result_in(old) == result_in(doc):
+                assert old == doc, (role, old, doc)
 
     def check_nothing_is_lost(self, role, before):
         target = self.stores[ROLES[role][1]]
@@ -329,6 +347,13 @@ class Project:
             elif count := docs[0]["a"] if role == "repeat" else 1:
                 clean[item] = [values if role == "join" else sum(values)] * count
         return dict(clean), bad
+
+
+def result_in(doc):
+    """A document's content, with its builder and the digest that it had when it was written."""
+    mark = doc.get("_build", {})
+    content = {name: value for name, value in doc.items() if name not in BOOKKEEPING}
+    return repr(content), mark.get("tag", "").split(":")[1:2], mark.get("out")
 
 
 def results(documents, role):

@@ -139,9 +139,7 @@ def _explained(
             for key, stamp, item, _ in lineage.read_to_build(made)
         }
         entries = {order_key(e["key"]): e for e in records.failure_log.entries_for(page)}
-        documents = defaultdict[Any, list[Document]](list)
-        for key, document in records.target.documents(page):
-            documents[order_key(key)].append(document)
+        documents = _stored_documents(plan, page)
         for place, key in _by_order(page).items():
             stamp, item = read.get(place, ({}, None))
             stored = documents[place]
@@ -153,6 +151,19 @@ def _explained(
                 yield explanation(records, facts), not is_leaving(records, facts), []
             elif place in _by_order(typed) and (why := _why_left_out(plan, key)):
                 yield Explanation("", key, "left out", [why]), False, []
+
+
+def _stored_documents(plan: RunPlan, keys: list[Any]) -> defaultdict[Any, list[Document]]:
+    """Return the items' documents, with the marks and the tags that are in force."""
+    target = plan.records.target
+    found = sorted(target.renewed_documents(keys), key=lambda pair: order_key(pair[0]))
+    rows = ((key, document, marks.tag_of(document)) for key, document in found)
+    documents = defaultdict[Any, list[Document]](list)
+    for key, document, tag in target.confirmations.applied(rows, plan.tag):
+        if tag:
+            document[marks.FIELD]["tag"] = tag
+        documents[order_key(key)].append(document)
+    return documents
 
 
 def _inputs_of(

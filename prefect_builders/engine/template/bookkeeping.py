@@ -121,7 +121,7 @@ def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: i
         and not counts.failed_checks  # or deletions are held back, which only a scan finds again
         and findings.links_are_whole
     )
-    made = own_writes.checkpoint(tally if exact else None, logged)
+    made = own_writes.checkpoint(tally if exact else None, logged, counts.same)
     return made.as_stored() if made else records.manifest.checkpoint
 
 
@@ -152,7 +152,7 @@ def find_overwritten(plan: RunPlan) -> Counts:
 
 def _is_being_rebuilt(plan: RunPlan, key: Any, stamp: Document, was_displaced: bool) -> bool:
     """Whether an item lacks outputs because it is stale, or another run is writing it just now."""
-    for _, output in plan.records.target.documents([key], [marks.READ]):
+    for _, output in plan.records.target.renewed_documents([key], [marks.TAG, marks.READ]):
         mark = output[marks.FIELD]
         if "read" in mark and not marks.same_revision(stamp["read"], mark["read"]):
             return True

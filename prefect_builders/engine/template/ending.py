@@ -162,6 +162,8 @@ class Ending:
         """Return the record for a run that has built or logged every stale item."""
         plan = self._plan
         records = plan.records
+        if plan.reading.scan_because and (self.counts.built or self.counts.kept):
+            records.target.confirmations.drop_outdated(plan.tag, was_full=plan.options.full)
         own_writes = OwnWrites(records, plan.reading, plan.findings, plan.tag, plan.removable_ids)
         return replace(
             record.up_to_date_with(records.fingerprint),

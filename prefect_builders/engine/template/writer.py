@@ -15,13 +15,15 @@ from prefect_builders.engine.template.messages import (
 )
 from prefect_builders.engine.template.output_writer import OutputWriter, Refusals
 from prefect_builders.engine.template.write_guard import WriteGuard
+from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental import failures, marks
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.marks import State
 from prefect_builders.incremental.planner.findings import WorkFlag
+from prefect_builders.incremental.target.equal_results import EqualResults
 from prefect_builders.incremental.target.keyed import Output
-from prefect_builders.stores import MemoryStore
+from prefect_builders.stores import MemoryStore, Store
 from prefect_builders.stores.documents.values import Document, order_key
 
 _LOGGED = WorkFlag.LOGGED.value  # It is tested for every item, and an enum's own `&` is slow.
@@ -35,6 +37,15 @@ class _FailedItem(NamedTuple):
 
     def for_report(self) -> Failure:
         return Failure(self.result.output.key, self.failure.error, self.failure.traceback)
+
+
+def _may_skip_writes(definition: TemplateDefinition, spec: TemplateSpec, target: Store) -> bool:
+    """Return whether a result that equals the stored one can be left unwritten."""
+    if "update_targets" in definition.overrides:  # It may write anything, anywhere.
+        return False
+    # Nothing shows what others have done to a sink, so a full rebuild is the way to mend it.
+    is_full_rebuild = spec.calls_afresh
+    return spec.lasting_records and not (is_full_rebuild and target.reads_a_copy)
 
 
 class ResultWriter:
@@ -66,6 +77,7 @@ class ResultWriter:
         self._log = FailureLog(self.beside.sibling(failures.SUFFIX, failures.KEY), spec.tag.owner)
         self._guard = WriteGuard(definition, lineage, spec, self.beside)
         self._outputs = OutputWriter(definition, lineage, self.target, notify)
+        self._may_skip_writes = _may_skip_writes(definition, spec, self.target.store)
 
     def store(self, results: Sequence[ItemResult]) -> set[int]:
         """Write a batch, and then tell the supervisor. Return the positions of the failed items."""
@@ -73,7 +85,8 @@ class ResultWriter:
         self._note_regrouping()
         failed = [_FailedItem(result, result.failure) for result in results if result.failure]
         good = [result for result in results if not result.failure]
-        if refused := self._write([result.output for result in good]):
+        refused, same = self._write([result.output for result in good])
+        if refused:
             for index, reason in refused.items():
                 failed.append(_FailedItem(good[index], ItemFailure.unstorable(reason)))
             good = [result for index, result in enumerate(good) if index not in refused]
@@ -95,7 +108,7 @@ class ResultWriter:
         built = len([output for output in outputs if output.rows])
         listed = tuple(item.for_report() for item in settled)
         counts = Counts(built=built, gone=len(good) - built, failed=len(settled), failures=listed)
-        counts = Counts() + counts  # Adding cuts the list of failures to its limit.
+        counts = Counts(same=same) + counts  # Adding cuts the list of failures to its limit.
         witnesses = self._witnesses(good)
         self._notify(Progress(counts=counts, done=done, postponed=postponed, witnesses=witnesses))
         return {item.result.position for item in failed}
@@ -112,7 +125,8 @@ class ResultWriter:
         counts = Counts(gone=len(positions))
         self._notify(Progress(counts=counts, done=positions, vanished=positions))
 
-    def _write(self, outputs: Sequence[Output]) -> Refusals:
+    def _write(self, outputs: Sequence[Output]) -> tuple[Refusals, int]:
+        """Write what differs. Say why some outputs were refused, and how many needed no write."""
         spec = self._spec
         refused = self.target.in_the_way(outputs, spec.options.take_over, self._log, spec.tag)
         wanted = {
@@ -120,7 +134,16 @@ class ResultWriter:
             for index, output in enumerate(outputs)
             if output.rows and not output.placeholder and index not in refused
         }
-        return refused | self._outputs.write(wanted)
+        if not self._may_skip_writes:
+            return refused | self._outputs.write(wanted), 0
+        compared = EqualResults(self.target, wanted)
+        refused |= self._outputs.write(compared.differing)
+        try:
+            compared.record(refused)
+        except StoreConfigurationError:  # The login may not write the stores for the new marks.
+            self._may_skip_writes = False
+            return self._write(outputs)
+        return refused, len(wanted) - len(compared.differing)
 
     def _witnesses(self, written: Sequence[ItemResult]) -> list[int]:
         """Return the position of one item of the batch that now has a document in the target."""

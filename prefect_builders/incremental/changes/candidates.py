@@ -10,12 +10,12 @@ from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.feed_reading import FeedReading
 from prefect_builders.incremental.expiry import expired_keys
 from prefect_builders.incremental.lineages.lineage import Expected
-from prefect_builders.incremental.marks import State
+from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.streams import side_by_side
-from prefect_builders.incremental.target.keyed import DUPLICATED
+from prefect_builders.incremental.target.keyed import DUPLICATED, Built
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -48,10 +48,14 @@ class Candidates(NamedTuple):
     by_content: bool
 
 
-def scan(records: Records, query: Document | None, by_content: bool) -> Candidates:
-    """Return every key of the sources and the target. A `query` hides the sources' other keys."""
+def scan(records: Records, tag: Tag, query: Document | None, by_content: bool) -> Candidates:
+    """Return every key of the sources and the target. A `query` hides the sources' other keys.
+
+    `tag` is the tag that the run will write.
+    """
     lineage = records.lineage
-    stored = _with_failures(records.target.built(by_content), records.failure_log.entries())
+    built = records.target.confirmations.applied(records.target.built(by_content), tag)
+    stored = _with_failures(built, records.failure_log.entries())
     first_stored = list(islice(stored, 1))
     # If nothing is stored, there is nothing to compare revisions with, so they are not read.
     expected = lineage.expected(by_content) if first_stored else lineage.expected_keys()
@@ -91,6 +95,7 @@ def from_feeds(records: Records, reading: FeedReading, findings: Findings) -> Ca
                     stored = _with_log_entry(stored, logged[sort_key])
                     other_items -= 1
                 elif state in (State.OK, State.FAILED):
+                    stored = _of_present_code(built[sort_key], records.fingerprint.digest)
                     other_items -= 1
                 elif state in (State.ORPHAN, State.ARCHIVED):
                     other_orphans -= 1
@@ -137,6 +142,18 @@ def _own_state(stored: Stored | None, owner: str) -> State | None:
         return None
     tag = marks.parse_tag(str(text))
     return tag.state if tag.owner == owner else None
+
+
+def _of_present_code(row: Built, fingerprint: str) -> Built:
+    """Return an item's row with this fingerprint in its tag.
+
+    The checkpoint vouches for that, which spares looking for the item among the confirmations.
+    """
+    key, revision, text = row
+    tag = marks.parse_tag(text)
+    if tag.fingerprint == fingerprint:
+        return row
+    return key, revision, str(tag._replace(fingerprint=fingerprint))
 
 
 def _with_log_entry(stored: Any, entry: Document) -> Stored:

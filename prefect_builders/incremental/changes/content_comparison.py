@@ -169,7 +169,7 @@ class ContentComparison:
         stored_marks: dict[Any, Document] = {}
         edited: set[Any] = set()
         try:
-            for key, document in target.documents(keys):
+            for key, document in target.renewed_documents(keys):
                 sort_key = order_key(key)
                 stored_marks[sort_key] = document[marks.FIELD] if marks.tag_of(document) else {}
                 if not marks.is_as_written(target.store.as_stored(document)):

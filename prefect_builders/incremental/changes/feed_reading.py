@@ -28,6 +28,7 @@ CHANGES_PER_ITEM = 1 / 3
 # About how long a scan takes: at the least, and for each item.
 LEAST_SECONDS = 0.2
 SECONDS_PER_ITEM = 30e-6
+RENEWALS_ROLE = "renewals"
 
 
 class FeedStart(NamedTuple):
@@ -196,8 +197,8 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
     for each in followed:
         changed_ids = _read(reading, each.role, each.store, is_target=False)
         _trace(records, reading, each, changed_ids)
-    for number, store in enumerate(records.target.stores()):
-        if ids := _read(reading, f"target {number}", store, is_target=True):
+    for role, store in _stores_with_marks(records, checkpoint).items():
+        if ids := _read(reading, role, store, is_target=True):
             because = f"{store.name} was written by something other than a finished run"
             reading.scan(because, sources_known=True)
             reading.content_keys |= _by_order(records.target.keys_of_ids(store, ids))
@@ -205,6 +206,16 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
     _trace_window(records, reading, followed)
     _add_expired(records, reading)
     return reading
+
+
+def _stores_with_marks(records: Records, checkpoint: Checkpoint | None) -> dict[str, Store]:
+    """Return the target's stores by their roles. Most targets have no renewals to follow."""
+    target = records.target
+    stores = {f"target {number}": store for number, store in enumerate(target.stores())}
+    had_renewals = checkpoint and checkpoint.position(RENEWALS_ROLE, target.renewals.store.identity)
+    if had_renewals or target.renewals.exists():
+        stores[RENEWALS_ROLE] = target.renewals.store
+    return stores
 
 
 def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> list[Any]:

@@ -16,6 +16,7 @@ from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
 from prefect_builders.incremental.changes.feed_reading import (
+    RENEWALS_ROLE,
     SECONDS_PER_ITEM,
     FeedReading,
     FeedStart,
@@ -24,11 +25,11 @@ from prefect_builders.incremental.encoded import digest_of, mark_of
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.planner.findings import Findings, WorkFlag
 from prefect_builders.incremental.records import Records
-from prefect_builders.incremental.target.keyed import Target
+from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.encoding import from_bson
 from prefect_builders.stores.documents.values import order_key
-from prefect_builders.stores.feed import Changes, Position, PositionLost
+from prefect_builders.stores.feed import Changes, NoFeed, Position, PositionLost
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class RemovableIds:
     leftovers : dict
         The documents of items that a clean build would not make.
     replaced : dict
-        The outputs of a flat map's stale items, which may give other outputs now.
+        The outputs of a flat map's stale items, which may give other outputs now, and the renewals
+        of any stale items.
     """
 
     leftovers: dict[Any, Any] = field(default_factory=dict)
@@ -54,11 +56,13 @@ def removable_ids(target: Target, reading: FeedReading, findings: Findings) -> R
     has_feed = any(start.is_target for start in reading.feed_starts)
     if not has_feed or _writes(findings) > limits.MOST_CHANGES or _writes_everything(findings):
         return RemovableIds()
+    rebuilt = [key for key, flags, _ in findings.work if not flags & WorkFlag.NEW.value]
     leftovers = _keys_by_id(target, findings.unsettled)
-    if target.keyed_by_item:
-        return RemovableIds(leftovers)
-    rebuilt = (key for key, flags, _ in findings.work if not flags & WorkFlag.NEW.value)
-    return RemovableIds(leftovers, _keys_by_id(target, rebuilt))
+    replaced = {} if target.keyed_by_item else _keys_by_id(target, rebuilt)
+    if any(start.role == RENEWALS_ROLE for start in reading.feed_starts):
+        leftovers |= target.renewals.items_by_id(findings.unsettled)
+        replaced |= target.renewals.items_by_id(rebuilt)
+    return RemovableIds(leftovers, replaced)
 
 
 def _keys_by_id(target: Target, keys: Iterable[Any]) -> dict[Any, Any]:
@@ -90,7 +94,8 @@ class OwnWrites:
         self._records = records
         self._target = records.target
         self._reading = reading
-        self._attempt = tag.attempt
+        self._tag = tag
+        self._kept = len(findings.kept)
         self._writes = _writes(findings)
         self._seconds = reading.seconds + 2 * SECONDS_PER_ITEM * self._writes
         self._places = [place for place in reading.feed_starts if place.is_target]
@@ -98,16 +103,17 @@ class OwnWrites:
         self._leftovers = removable.leftovers
         self._replaced = removable.replaced
 
-    def checkpoint(self, tally: Tally | None, logged: int) -> Checkpoint | None:
-        """For a run that has built or logged all it planned. None if a store lost its history."""
+    def checkpoint(self, tally: Tally | None, logged: int, same: int) -> Checkpoint | None:
+        """For a run that has built or logged all it planned. None if a store lost its history.
+
+        `same` is the number of results that needed no write.
+        """
         reading = self._reading
-        positions = {place.role: place.position for place in reading.feed_starts}
-        if self._wrote_everything and self._places and tally:
-            positions |= self._after_sweep(tally.items - logged)
-        elif 0 < self._writes <= limits.MOST_CHANGES:
-            positions |= {place.role: self._after_own_changes(place) for place in self._places}
+        starts = [*reading.feed_starts, *self._first_renewals()]
+        positions = {place.role: place.position for place in starts}
+        positions |= self._after_own_writes(tally, logged, same)
         stored = []
-        for role, store, feed, first, is_target in reading.feed_starts:
+        for role, store, feed, first, is_target in starts:
             if self._writes > limits.MANY_WRITES and not is_target:
                 # Or the next run would have to pass over those writes in a shared oplog.
                 answer = feed.read(positions[role], 0, self._seconds)
@@ -125,35 +131,70 @@ class OwnWrites:
         )
 
     def _is_own(self, text: str) -> bool:
-        return bool(text) and marks.parse_tag(text).attempt == self._attempt
+        return bool(text) and marks.parse_tag(text).attempt == self._tag.attempt
 
-    def _after_own_changes(self, place: FeedStart) -> Position:
-        """The feed's present position if all changes were this run's, or else the earlier one."""
-        changes = place.feed.read(place.position, limits.MOST_CHANGES, self._seconds)
+    def _first_renewals(self) -> list[FeedStart]:
+        """Return a start for the feed of the renewals, if this run alone has made that store."""
+        renewals = self._target.renewals
+        is_followed = any(place.role == RENEWALS_ROLE for place in self._places)
+        if is_followed or not (self._places and self._writes and renewals.exists()):
+            return []
+        feed = renewals.store.feed()
+        if isinstance(feed, NoFeed):
+            return []
+        position = feed.now()
+        of_others = {marks.TAG: {"$not": {"$regex": f":{self._tag.attempt}:{State.OK}$"}}}
+        if renewals.store.query_one(of_others, [marks.TAG]):
+            return []
+        return [FeedStart(RENEWALS_ROLE, renewals.store, feed, position, is_target=True)]
+
+    def _after_own_writes(self, tally: Tally | None, logged: int, same: int) -> dict[str, Position]:
+        """Return the present positions of the target's feeds that have only this run's changes."""
+        if not (self._writes and self._places):
+            return {}
+        if not (self._wrote_everything and tally):
+            is_few = self._writes - same <= limits.MOST_CHANGES
+            return self._after_own_changes(limits.MOST_CHANGES) if is_few else {}
+        if self._writes - same - self._kept <= limits.MANY_WRITES:
+            positions = self._after_own_changes(limits.MANY_WRITES)
+            if len(positions) == len(self._places):
+                return positions
+        return self._after_sweep(tally.items - logged)
+
+    def _after_own_changes(self, most_changes: int) -> dict[str, Position]:
+        found = {place.role: self._past_own_changes(place, most_changes) for place in self._places}
+        return {role: position for role, position in found.items() if position}
+
+    def _past_own_changes(self, place: FeedStart, most_changes: int) -> Position | None:
+        """Return the feed's present position if all its changes were this run's."""
+        changes = place.feed.read(place.position, most_changes, self._seconds)
         if not (isinstance(changes, Changes) and changes.complete):
-            return place.position
+            return None
+        has_results = place.role != RENEWALS_ROLE
         missing = set(map(order_key, changes.ids))
         for document in place.store.by_id(changes.ids):
-            is_own = self._is_own(marks.tag_of(document))
-            if not (is_own and marks.is_as_written(place.store.as_stored(document))):
-                return place.position
+            if not self._is_own(marks.tag_of(document)):
+                return None
+            if has_results and not marks.is_as_written(place.store.as_stored(document)):
+                return None
             missing.discard(order_key(document["_id"]))
         missing -= self._leftovers.keys()
         if missing - self._replaced.keys():
-            return place.position
-        # Outputs that an item no longer has, as long as it has all of its new ones.
+            return None
+        # Outputs or renewals that an item no longer has, as long as it has all of its new ones.
         keys = {order_key(self._replaced[id]): self._replaced[id] for id in missing}
         whole = sum(self._is_own(text) for _, text in self._target.tags(list(keys.values())))
-        return changes.position if whole == len(keys) else place.position
+        return changes.position if whole == len(keys) else None
 
     def _after_sweep(self, expected: int) -> dict[str, Position]:
-        """The present positions, if the target holds just what this run wrote.
+        """The present positions, if the target holds just what this run built.
 
         Reading all of it takes a fraction of the time that reading its feed would.
         """
         positions = {place.role: place.feed.now() for place in self._places}
         logged = {order_key(entry["key"]) for entry in self._records.failure_log.entries()}
         codec = self._target.store.codec
+        has_marks_beside = self._target.renewals.exists()
         sizes = Counter[int]()  # documents, by the number that their item has
         for data in chain.from_iterable(store.encoded() for store in self._target.stores()):
             mark = mark_of(data)
@@ -163,9 +204,28 @@ class OwnWrites:
             if logged and order_key(self._target.item_of(from_bson(data, codec))) in logged:
                 continue
             digest = marks.digest_in(mark)
-            if tag.attempt != self._attempt or (digest and digest != digest_of(data)):
+            if digest and digest != digest_of(data):
                 return {}
+            if tag.attempt != self._tag.attempt:
+                has_marks_beside = True
             sizes[mark.get("of") or 1] += 1
+        if has_marks_beside:
+            return positions if self._has_built_all(expected, logged) else {}
         whole = all(count % size == 0 for size, count in sizes.items())
         items = sum(count // size for size, count in sizes.items())
         return positions if whole and items == expected else {}
+
+    def _has_built_all(self, expected: int, logged: set[Any]) -> bool:
+        """Return whether so many items have this run's mark in force, and no other has a result."""
+        items = 0
+        for key, revision, text in self._target.confirmations.applied(
+            self._target.built(), self._tag
+        ):
+            if text in ("", DUPLICATED) or (logged and order_key(key) in logged):
+                continue
+            tag = marks.parse_tag(text)
+            if tag.owner == self._target.owner and tag.state is State.OK:
+                if revision is None or tag.attempt != self._tag.attempt:
+                    return False
+                items += 1
+        return items == expected

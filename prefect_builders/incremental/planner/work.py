@@ -68,7 +68,7 @@ def _candidates(
 ) -> changes.Candidates:
     """Return the keys that may be stale, each with what is expected and what is stored."""
     if reading.scan_because:
-        candidates = changes.scan(records, options.query, reading.by_content)
+        candidates = changes.scan(records, tag, options.query, reading.by_content)
     else:
         candidates = changes.from_feeds(records, reading, findings)
     candidates = changes.with_expired(candidates, records)

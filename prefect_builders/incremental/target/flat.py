@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -17,7 +17,7 @@ from prefect_builders.incremental.group_key import group_key
 from prefect_builders.incremental.manifest.record import is_first_owner
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import show_key
-from prefect_builders.incremental.streams import same_key
+from prefect_builders.incremental.streams import same_key, side_by_side
 from prefect_builders.incremental.target.keyed import Built, NewMark, Output, Target
 from prefect_builders.pages import pages
 from prefect_builders.stores import Store
@@ -63,6 +63,7 @@ class FlatTarget(Target):
         self.store.prepare(PLANNED_BY_CONTENT if by_content else PLANNED)
 
     def close(self) -> None:
+        super().close()
         self._placeholders.close()
 
     def stores(self) -> list[Store]:
@@ -87,7 +88,21 @@ class FlatTarget(Target):
         found = rows_in(self.store)
         if self._placeholders.query_one(properties=[marks.TAG]):
             found = heapq.merge(found, rows_in(self._placeholders), key=itemgetter(0))
-        return _by_source(found)
+        renewals = self.renewals.rows(by_content)
+        first = next(renewals, None)
+        if first is None:
+            return _by_source(found)
+        return self._looked_up_if_renewed(_by_source(found), chain([first], renewals), fields)
+
+    def _looked_up_if_renewed(
+        self, rows: Iterator[Built], renewals: Iterator[tuple[Any, ...]], fields: list[str]
+    ) -> Iterator[Built]:
+        """Correct the items that have renewals. The index does not say which output has which."""
+        pairs = ((row, renewal) for row, renewal in side_by_side(rows, renewals) if row)
+        for page in pages(pairs):
+            renewed = self._built_for([row[0] for row, renewal in page if renewal], fields)
+            corrected = {order_key(row[0]): row for row in renewed}
+            yield from (corrected.get(order_key(row[0]), row) for row, _ in page)
 
     def _made_from(
         self, keys: Sequence[Any], store: Store, fields: Sequence[str] | None = ()
@@ -108,10 +123,12 @@ class FlatTarget(Target):
             yield from self._made_from(keys, store, fields)
 
     def built_for(self, keys: Sequence[Any]) -> Iterator[Built]:
+        return self._built_for(keys, PLANNED)
+
+    def _built_for(self, keys: Sequence[Any], fields: list[str]) -> Iterator[Built]:
         rows = (
-            (order_key(source), *(get_path(output, field) for field in PLANNED))
-            for store in self.stores()
-            for source, output in self._made_from(keys, store)
+            (order_key(source), *(get_path(output, field) for field in fields))
+            for source, output in self.renewed_documents(keys, fields)
         )
         return _by_source(sorted(rows, key=itemgetter(0)))
 
@@ -190,7 +207,9 @@ class FlatTarget(Target):
     def _remove(self, sources: Sequence[Any], kept: set[Any]) -> None:
         for store in self.stores():
             old = (self.key_of(output) for _, output in self._made_from(sources, store))
-            store.delete([key for key in old if order_key(key) not in kept])
+            removed = [key for key in old if order_key(key) not in kept]
+            store.delete(removed)
+            self.renewals.forget(removed)
 
     def may_collide(self, keys: Iterator[Any]) -> bool:
         """Only keys that the function chose can. For many items, it is quicker to scan for one."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.records import Records
-from prefect_builders.incremental.target.keyed import Target
+from prefect_builders.incremental.target.keyed import NewMark, Target
+from prefect_builders.incremental.target.new_marks import MarkChange, NewMarks
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -34,7 +38,8 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag, by_content: b
         return marks.content_digest(records.target.store.as_stored(document))
 
     def new_mark(key: Any, document: Document) -> Document | None:
-        stamp, old = stamps.get(order_key(key)), dict(document.get(marks.FIELD, {}))
+        stamp = stamps.get(order_key(key))
+        old = dict(document.get(marks.FIELD, {}))
         if not stamp or stamp[compared] != planned[order_key(key)]:
             return None
         known = compared if compared in old else "rev"
@@ -49,8 +54,35 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag, by_content: b
             mark["kept"] = digest(document)
         return mark
 
-    records.target.rewrite_marks([key for key, _, _ in expected], new_mark)
+    keys = [key for key, _, _ in expected]
+    if records.lasting:
+        with suppress(StoreConfigurationError):  # The login may not write the stores beside it.
+            keys = _mark_beside(records.target, keys, new_mark)
+    records.target.rewrite_marks(keys, new_mark)
     return all(stamps.get(key, {}).get(compared) == revision for key, revision in planned.items())
+
+
+def _mark_beside(target: Target, keys: list[Any], new_mark: NewMark) -> list[Any]:
+    """Store new marks beside the documents that allow it. Return the keys of the other items."""
+    found = list(target.documents(keys, [marks.FIELD]))
+    own_marks = [document.get(marks.FIELD, {}) for _, document in found]
+    changes = defaultdict[Any, list[MarkChange]](list)
+    to_write = set()
+    for own, (key, document) in zip(own_marks, target.renewals.applied(found), strict=True):
+        # Without a digest in `out`, the new mark is made from the whole document.
+        has_digest = "out" in own and "kept" not in own
+        mark = new_mark(key, document) if has_digest else None
+        if mark and marks.can_stand_for(own, mark):
+            change = MarkChange(target.key_of(document), own["tag"], document[marks.FIELD], mark)
+            changes[order_key(key)].append(change)
+        elif mark or not has_digest:
+            to_write.add(order_key(key))
+    new_marks = NewMarks(target)
+    for key in keys:
+        if order_key(key) in changes and order_key(key) not in to_write:
+            new_marks.add_item(key, changes[order_key(key)])
+    new_marks.save()
+    return [key for key in keys if order_key(key) in to_write]
 
 
 def inherit(target: Target, owner: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import dropwhile, product
+from itertools import chain, dropwhile, product
 from typing import Any
 
 from prefect_builders import limits
@@ -16,7 +16,9 @@ from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.lineages.source import date_of
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.spool import Spool
-from prefect_builders.incremental.streams import same_key, with_twins
+from prefect_builders.incremental.streams import same_key, side_by_side, with_twins
+from prefect_builders.incremental.target.confirmations import Confirmations
+from prefect_builders.incremental.target.renewals import Renewals
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Encoded, Refused, to_bson
 from prefect_builders.stores.documents.paths import get_path, getter
@@ -59,15 +61,21 @@ class Target:
         The ids of the builders whose documents it is about to take over.
     shared : bool
         Whether other builders are known to write the target too.
+    renewals, confirmations
+        The newer marks and tags of documents that came out the same, and so were not written.
     """
 
     keyed_by_item = True
 
     def __init__(self, store: Any) -> None:
         self.store = as_store(store)
-        self.name, self.owner, self.shared = self.store.name, "", False
+        self.name = self.store.name
+        self.owner = ""
+        self.shared = False
         self.replaced: set[str] = set()
         self.key_of = getter(store.key)
+        self.renewals = Renewals(self.store, self.item_field)
+        self.confirmations = Confirmations(self.store)
 
     @property
     def owners(self) -> tuple[str, ...]:
@@ -87,6 +95,8 @@ class Target:
 
     def close(self) -> None:
         """Close the stores that it opened beside the target."""
+        self.renewals.store.close()
+        self.confirmations.store.close()
 
     # Reading
 
@@ -98,12 +108,26 @@ class Target:
             for keys, revisions, tags in self.store.columns([self.store.key, revision, marks.TAG])
         )
         keyed = (dropwhile(lambda row: row[0] is None, page) for page in rows)  # they come first
-        return with_twins(keyed, lambda twins: [(twins[0][0], None, DUPLICATED)])
+        own_marks = with_twins(keyed, lambda twins: [(twins[0][0], None, DUPLICATED)])
+        renewals = self.renewals.rows(by_content)
+        first = next(renewals, None)
+        if first is None:  # the usual case, which then costs nothing for each row
+            return own_marks
+        return self._renewed(own_marks, chain([first], renewals))
+
+    def _renewed(
+        self, rows: Iterator[Built], renewals: Iterator[tuple[Any, Any, str, str]]
+    ) -> Iterator[Built]:
+        for row, renewal in side_by_side(rows, renewals):
+            if row and renewal and renewal[3] == row[2]:
+                yield renewal[:3]
+            elif row:
+                yield row
 
     def built_for(self, keys: Sequence[Any]) -> Iterator[Built]:
         """What `built` has for these keys, in any order."""
         rows: dict[Any, Built] = {}
-        for key, document in self.documents(keys, [marks.REVISION, marks.TAG]):
+        for key, document in self.renewed_documents(keys, [marks.REVISION, marks.TAG]):
             row = key, get_path(document, marks.REVISION), marks.tag_of(document)
             rows[order_key(key)] = (key, None, DUPLICATED) if order_key(key) in rows else row
         return iter(rows.values())
@@ -113,6 +137,12 @@ class Target:
     ) -> Iterator[tuple[Any, Document]]:
         """The items' documents, each with its item's key. They are whole unless given `fields`."""
         return ((self.key_of(doc), doc) for doc, _ in self.store.fetch(keys, None, fields))
+
+    def renewed_documents(
+        self, keys: Sequence[Any], fields: Sequence[str] | None = None
+    ) -> Iterator[tuple[Any, Document]]:
+        """Like `documents`, but each has the mark that is in force. `fields` must have the tag."""
+        return self.renewals.applied(self.documents(keys, fields))
 
     @property
     def item_field(self) -> str:
@@ -129,6 +159,10 @@ class Target:
             found = store.query({marks.LINKS: {"$in": links}}, [self._indexed()[0], marks.TAG])
             ours = (doc for doc in found if marks.owner_of(doc) == self.owner)
             yield from (key for key in map(self.item_of, ours) if key is not None)
+        if links:
+            yield from self.renewals.items(
+                {marks.LINKS: {"$in": links}, **marks.owned_by(self.owner)}
+            )
 
     def items_of(self, owner: str, state: str = "") -> Iterator[Any]:
         """The keys of a builder's items, which may be written meanwhile. Some may come twice."""
@@ -278,11 +312,15 @@ class Target:
 
     def delete(self, keys: Sequence[Any]) -> None:
         self.store.delete(keys)
+        self.renewals.forget(keys)
 
     def clear(self) -> None:
         """Delete all of this builder's documents."""
         for store, owner in product(self.stores(), self.owners):
             store.remove_docs(marks.owned_by(owner))
+        for owner in self.owners:
+            self.renewals.clear(owner)
+            self.confirmations.clear(owner)
 
     def may_collide(self, keys: Iterator[Any]) -> bool:
         """Whether the outputs of these items, which were just built, can have replaced others."""
