@@ -9,7 +9,7 @@ export PREFECT_SERVER_ANALYTICS_ENABLED := false
 # Every worker process would compile this package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo help test oldest newest quick lint format bench chaos chaos-watch mongod
+.PHONY: demo help test oldest newest quick lint format bench chaos chaos-watch mongod postgresql opensearch
 
 demo: .venv/installed  ## Build the airport example into SQLite
 	$(BIN)/prefect-builders run examples/airports.py
@@ -17,7 +17,7 @@ demo: .venv/installed  ## Build the airport example into SQLite
 help:  ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-13s%s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-test: lint mongod  ## Everything that CI runs
+test: lint mongod postgresql opensearch  ## Everything that CI runs
 	$(BIN)/pytest -n 3 --dist loadfile
 ifneq ($(CONDA)$(filter true,$(CI)),)
 	$(MAKE) oldest newest
@@ -55,10 +55,21 @@ chaos: .venv/installed-dev mongod  ## Inject faults into builds, and check the r
 chaos-watch: .venv/installed-dev mongod  ## The same for a watch, on a replica set of three
 	$(BIN)/python -m benchmarks.watch_chaos $(ARGS)
 
-# Without a mongod or a way to install one, the tests say what they skipped.
+# Without a server or a way to install one, the tests say what they skipped.
 mongod:
 	@if ! command -v mongod >/dev/null && [ ! -x .mongodb/bin/mongod ] && [ -n "$(CONDA)" ]; then \
 		"$(CONDA)" create -q -y -p "$(CURDIR)/.mongodb" --override-channels -c conda-forge mongodb; \
+	fi
+
+postgresql:
+	@if [ ! -x .postgresql/bin/postgres ] && [ -n "$(CONDA)" ]; then \
+		"$(CONDA)" create -q -y -p "$(CURDIR)/.postgresql" --override-channels -c conda-forge \
+			postgresql pgvector; \
+	fi
+
+opensearch:
+	@if [ ! -x .opensearch/bin/opensearch ] && [ -n "$(CONDA)" ]; then \
+		"$(CONDA)" create -q -y -p "$(CURDIR)/.opensearch" --override-channels -c conda-forge opensearch; \
 	fi
 
 .pythons/%/bin/python:
@@ -86,5 +97,5 @@ $(BIN)/uv:
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install -q --compile-bytecode --python $(BIN)/python -e ".[dask,sklearn]" --group dev
+	$(BIN)/uv pip install -q --compile-bytecode --python $(BIN)/python -e ".[dask,opensearch,parquet,postgres,sklearn]" --group dev
 	@touch $@ .venv/installed

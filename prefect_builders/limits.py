@@ -60,6 +60,9 @@ LARGEST_CALL_CHUNK = 100_000
 """Items at which a chunk is cut even if that splits a batch, or the items of one input."""
 COMBINE_EVERY = 1_000
 """Values of one key that a map-reduce holds before it calls the combiner."""
+PARQUET_PART_ROWS = 20_000
+PARQUET_PART_BYTES = 16 * MEGABYTE
+"""What one file of a `ParquetSink` is filled to, and so what one edit rewrites."""
 
 # Spools: lists that move to a temporary file, or to the ledger, when they grow.
 

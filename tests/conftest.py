@@ -91,6 +91,39 @@ def replicated(replica_set):
         client.drop_database(database)
 
 
+def _installed(prefix):
+    if not prefix.exists():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"needs {prefix.name}: install micromamba or conda, and run `make test`")
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    from tests.support import services
+
+    _installed(services.POSTGRESQL)
+    with services.Postgres("-c", "fsync=off") as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """A connection to a PostgreSQL database of this test's own. `postgres.uri` leads there too."""
+    name = postgres_server.new_database()
+    with postgres_server.connect(name) as connection:
+        connection.uri = postgres_server.uri(name)
+        yield connection
+
+
+@pytest.fixture(scope="session")
+def opensearch():
+    from tests.support import services
+
+    _installed(services.OPENSEARCH)
+    with services.OpenSearch() as server:
+        yield server
+
+
 @pytest.fixture
 def dead_port():
     return free_port()

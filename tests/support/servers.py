@@ -41,6 +41,9 @@ def wait_for(condition, seconds=60):
 class Service:
     """A background process with a log file. Stopping it ends its whole process group."""
 
+    account = {}
+    """The arguments with which `subprocess` starts it as another user."""
+
     def __init__(self, command, log, env=None, cwd=None):
         self.command, self.log, self.cwd = [str(part) for part in command], Path(log), cwd
         self.env = {**os.environ, **NO_ANALYTICS, **(env or {})}
@@ -58,6 +61,7 @@ class Service:
                 env=self.env,
                 cwd=self.cwd,
                 start_new_session=True,
+                **self.account,
             )
         wait_for(lambda: self.ready() or self.process.poll() is not None, 180)
         if self.process.poll():

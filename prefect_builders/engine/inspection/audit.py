@@ -13,7 +13,11 @@ from typing import Any
 
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.door import define
-from prefect_builders.engine.inspection.differences import Difference, differences
+from prefect_builders.engine.inspection.differences import (
+    Difference,
+    differences,
+    differences_in_sink,
+)
 from prefect_builders.engine.inspection.rehearsal import rehearse
 from prefect_builders.engine.inspection.scratch import replacing, with_scratch_target
 from prefect_builders.engine.local import Display
@@ -75,6 +79,8 @@ def verify(
             chosen = heapq.nsmallest(sample, wanted, key=lambda _: random.random())
             wanted = sorted(chosen, key=lambda each: order_key(each[0]))
         auditor.compare(last, records, wanted)
+        for difference in differences_in_sink(records.target.store):
+            auditor.add([difference])
     return auditor.audit
 
 
@@ -169,6 +175,10 @@ class _Auditor:
 
     def _note(self, found: Sequence[Difference]) -> None:
         self.audit.compared += 1
+        self.add(found)
+
+    def add(self, found: Sequence[Difference]) -> None:
+        """Count one item as differing, if it has any of these differences, and list them."""
         self.audit.differing += bool(found)
         room = self._limit - len(self.audit.differences) if self._limit else None
         self.audit.differences += (listed := found[:room])

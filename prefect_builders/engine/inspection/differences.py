@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
+from prefect_builders.stores.adapters.drift import find_drift
+from prefect_builders.stores.adapters.sink_store import SinkStore
 from prefect_builders.stores.documents.codec_options import recoded, with_standard_uuids
 from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.paths import MISSING, get_path, set_path
@@ -66,6 +68,19 @@ def differences(
     for new in waiting.values():
         key = get_path(new, store.key)
         yield _compared(key, "missing", {}, _content(store, new)) or Difference(key, "missing")
+
+
+def differences_in_sink(store: Store) -> Iterator[Difference]:
+    """Between the rows of a sink that can be read, and the copies of them in its state."""
+    if not isinstance(store, SinkStore):
+        return
+    for key, held, meant in find_drift(store.mirror):
+        if meant is None:
+            yield Difference(key, "extra")
+        elif held is None:
+            yield Difference(key, "missing")
+        else:
+            yield _compared(key, "differs", held, meant) or Difference(key, "differs")
 
 
 def _was_written_from(store: Store, stored: Document, result: Document) -> bool:

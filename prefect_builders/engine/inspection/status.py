@@ -19,10 +19,13 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.stages import templates_of
 from prefect_builders.engine.template.planning import planned
+from prefect_builders.engine.template.sinks import unsettled_rows
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.manifest.record import Manifest
+from prefect_builders.incremental.planner.findings import Findings
+from prefect_builders.stores import Store
 from prefect_builders.stores.documents.timestamps import utc_now
 
 
@@ -113,7 +116,7 @@ def _with_plans(status: Status, definition: Definition) -> Status:
     manifests = []
     for stage, options in templates_of(definition, Options(retry_failed=False)):
         with planned(stage, options) as plan:
-            stale += len(plan.findings.work)
+            stale += len(plan.findings.work) or _rows_to_mend(plan.findings, stage.target)
             to_remove += plan.findings.removals
             failed += plan.findings.failed_earlier
             left_out += sum(source.left_out for source in plan.records.lineage.sources)
@@ -123,6 +126,11 @@ def _with_plans(status: Status, definition: Definition) -> Status:
     status = _with_history(_with_checks(status, checks), manifests)
     lag = 0.0 if status.fresh else _seconds_since(status.last_right)
     return replace(status, lag_seconds=lag)
+
+
+def _rows_to_mend(findings: Findings, target: Store) -> int:
+    """Return the work that only a sink itself shows, unless the plan has other work to show."""
+    return 0 if findings.removals else unsettled_rows(target)
 
 
 def _with_history(status: Status, manifests: list[Manifest]) -> Status:

@@ -8,6 +8,7 @@ from prefect_builders.engine.shapes.shape import Shape
 from prefect_builders.incremental.lineages.groups import Members, key_function, members_field
 from prefect_builders.incremental.lineages.source import date_of
 from prefect_builders.stores import Store
+from prefect_builders.stores.adapters.mirror import MEMBERS
 from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -28,7 +29,8 @@ class GroupShape(Shape):
                 envelope[path] = get_path(first, path)
         key_of_group = key_function(self.properties, self.target.key)
         envelope[self.target.key] = key_of_group(first)
-        envelope[members_field(self.source)] = self._member_keys(item)
+        field = MEMBERS if self.target.takes_bare_results else members_field(self.source)
+        envelope[field] = self._member_keys(item)
         dates = [date_of(self.source, member) for member in item]
         if newest := max(filter(None, dates), default=None):
             envelope[self.target.last_updated_field] = newest

@@ -34,7 +34,8 @@ class MapShape(Shape):
         if source.key != target.key or source.last_updated_field != target.last_updated_field:
             # The envelope has these two under the target's names, so they are not repeated.
             fields.pop(source.key, None)
-            fields.pop(source.last_updated_field, None)
+            if not target.takes_bare_results:
+                fields.pop(source.last_updated_field, None)
         return self._document(fields, envelope, seconds)
 
 

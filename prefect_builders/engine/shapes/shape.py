@@ -74,7 +74,11 @@ class Shape(ABC):
 
     def _document(self, fields: Document, envelope: Document, seconds: float) -> Document:
         """Return one finished document. `fields` must be a copy, as it is altered."""
-        fields.setdefault("state", "successful")
+        if self.target.takes_bare_results:
+            envelope = dict(envelope)
+            envelope.pop(self.target.last_updated_field, None)
+        else:
+            fields.setdefault("state", "successful")
         document = enclose(fields, envelope)
         document["_bt"] = datetime.now(UTC)
         if self.store_process_time:

@@ -25,6 +25,7 @@ from prefect_builders.engine.template.ending import Ending, is_ok
 from prefect_builders.engine.template.planning import RunPlan, planned
 from prefect_builders.engine.template.policy import RunPolicy
 from prefect_builders.engine.template.refusals import refuse_unsafe_plan
+from prefect_builders.engine.template.sinks import SinkEnding, claim_sink
 from prefect_builders.engine.template.trials import ChunkQueue, needs_trials, trial_size
 from prefect_builders.incremental.changes.own_writes import removable_ids
 from prefect_builders.incremental.fingerprint import discounting_changes
@@ -140,6 +141,7 @@ class TemplateRun(Run):
 
         self._cleanup.enter_context(self._deferred_writes)
         self._deferred_writes.enter_context(records.target.store.deferred())
+        claim_sink(records.target.store, self.options)
         bookkeeping.prepare_stores(self.definition, plan)
         if self.options.full and not self.options.limit:
             plan.full_run.begin(plan.tag.run)
@@ -221,9 +223,18 @@ class TemplateRun(Run):
             self.counts += self._queue.give_up(self.plan.findings.items)
             self._ending = Ending(self.plan, self.counts, self._vanished, self._witnesses)
         self._ending.settle(self.policy.peaks)
+        self._settle_sink(self._ending)
         self._deferred_writes.close()
         self._ending.record(self.setting.run_id)
         self.counts = self._ending.counts
+
+    def _settle_sink(self, ending: Ending) -> None:
+        if ending.counts.errors:  # The run is red anyway, and the sink may be down.
+            return
+        is_narrowed = self.options.limit or self.options.query
+        is_partial = is_narrowed or ending.counts.unfinished or ending.disturbance
+        is_whole = is_ok(self.plan, ending.counts) and not is_partial
+        ending.counts += SinkEnding(self.definition, self.options).settle(is_whole)
 
     def _call_finalize(self) -> None:
         if "finalize" in self.definition.overrides:

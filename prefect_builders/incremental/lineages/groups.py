@@ -19,6 +19,7 @@ from prefect_builders.incremental.lineages.source import SourceDocument, SourceV
 from prefect_builders.incremental.lineages.source_scan import SourceScan
 from prefect_builders.incremental.lineages.spelling import fields_instead_of
 from prefect_builders.stores import Store
+from prefect_builders.stores.adapters.mirror import MEMBERS
 from prefect_builders.stores.documents.arguments import key_lists
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.paths import get_path, getter
@@ -228,8 +229,12 @@ class ManyToOne(Lineage):
 
     def leftover_stamp(self, document: Document) -> Document:
         """A member that comes back, under any `_id` and in any group, supersedes the orphan."""
-        members = get_path(document, members_field(self.source.store))
+        members = self._members_in(document)
         return {"from": links_to(FORMER_MEMBER, members)} if isinstance(members, list) else {}
+
+    def _members_in(self, document: Document) -> Any:
+        """Return the keys that a group's document lists. A sink's copy has them out of sight."""
+        return document.get(MEMBERS) or get_path(document, members_field(self.source.store))
 
     def prepare_to_follow(self) -> None:
         self.source.store.prepare_as_source(self.properties)
@@ -244,10 +249,10 @@ class ManyToOne(Lineage):
 
     def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
         """A group is superseded if another one now has any of its members."""
-        field = members_field(self.source.store)
+        fields = [target.key, members_field(self.source.store), MEMBERS]
         members_by_group = []
-        for document, _ in target.fetch(keys, None, [target.key, field]):
-            members = get_path(document, field)
+        for document, _ in target.fetch(keys, None, fields):
+            members = self._members_in(document)
             if isinstance(members, list):
                 members_by_group.append((get_path(document, target.key), members))
         former = [member for _, members in members_by_group for member in members]

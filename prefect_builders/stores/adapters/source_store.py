@@ -34,6 +34,7 @@ from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.projection import projector, sort_key
+from prefect_builders.stores.local.sqlite_indexes import lookups
 from prefect_builders.stores.seams import Source, SourceRevision
 
 _MARK = "_build"
@@ -127,12 +128,15 @@ class SourceStore(Store):
 
     def _keys_named_by(self, criteria: Document) -> list[Any] | None:
         """Return the keys outside which nothing matches, or None if the criteria list no keys."""
-        fields = [self.key, "_id"] if self._has_feed() else [self.key]
-        for conditions in (criteria, *criteria.get("$and", ())):
-            for field in fields:
-                condition = conditions.get(field)
-                if isinstance(condition, dict) and "$in" in condition:
-                    return list({order_key(key): key for key in condition["$in"]}.values())
+        wanted = dict(lookups(criteria))
+        for field in [self.key, "_id"] if self._has_feed() else [self.key]:
+            if field in wanted:
+                return _distinct(wanted[field])
+        for field, values in wanted.items():
+            # Null also matches a document that lacks the field.
+            keys = None if None in values else self.wrapped.keys_with(field, values)
+            if keys is not None:
+                return _distinct(keys)
         return None
 
     def _needs_content(self, criteria: Document, projection: Document | None) -> bool:
@@ -215,6 +219,10 @@ class SourceStore(Store):
         raise StoreConfigurationError(
             f"{self.name} is a Source, which can only be read. The target must be a store or sink."
         )
+
+
+def _distinct(keys: Iterable[Any]) -> list[Any]:
+    return list({order_key(key): key for key in keys}.values())
 
 
 def _paths_in(criteria: Document) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""PostgreSQL as a sink and as a source. Only this package imports psycopg."""

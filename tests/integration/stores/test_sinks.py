@@ -1,0 +1,252 @@
+"""The mechanism behind every sink: intents, overlaps, a lost state, refusals and outages."""
+
+import random
+import threading
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+import pytest
+
+from prefect_builders import CopyBuilder, GroupBuilder, MapBuilder, limits
+from prefect_builders.engine.inspection.audit import verify
+from prefect_builders.engine.inspection.status import status_now
+from prefect_builders.engine.local import run_locally
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.run import Setting
+from prefect_builders.errors import ConfigurationError, InvalidDocument, StoreUnavailable
+from prefect_builders.stores import MemoryStore, Sink, SQLiteStore, as_store
+from prefect_builders.stores.adapters import intents
+from prefect_builders.testing import SinkContract
+
+
+class Service:
+    """A dict that is written through two functions. `hook` is called before and after each."""
+
+    def __init__(self):
+        self.rows = {}
+        self.hook = lambda moment: None
+
+    def upsert(self, documents):
+        self.hook("before")
+        if any(document.get("n") == "bad" for document in documents):
+            raise InvalidDocument("one of them is bad")
+        self.rows |= {document["k"]: document for document in documents}
+        self.hook("after")
+
+    def delete(self, keys):
+        self.hook("before")
+        for key in keys:
+            self.rows.pop(key, None)
+        self.hook("after")
+
+    def sink(self, state=None, readable=False):
+        read = (lambda: list(self.rows.values())) if readable else None
+        return Sink(self.upsert, self.delete, key="k", state=state or MemoryStore(), read=read)
+
+
+@pytest.fixture
+def service():
+    return Service()
+
+
+def numbers(count):
+    source = MemoryStore(key="k")
+    source.update({"k": k, "n": k} for k in range(count))
+    return source
+
+
+def copies(source):
+    return {document["k"]: document for document in source.query(properties={"_id": 0})}
+
+
+class TestContract(SinkContract):
+    @pytest.fixture(params=[False, True])
+    def sink(self, service, request):
+        self.service = service
+        return service.sink(readable=request.param)
+
+    def read(self, sink):
+        return self.service.rows.values()
+
+
+def test_a_row_has_exactly_the_key_and_the_functions_fields(service):
+    source = MemoryStore(key="id")
+    source.update({"id": n, "last_updated": datetime(2024, 1, 1)} for n in range(2))
+
+    def fields(item):
+        return {"state": "successful", "last_updated": item["last_updated"]} if item["id"] else {}
+
+    builder = MapBuilder.from_function(fields, source, service.sink(readable=True))
+    builder.run()
+    own = {"k": 1, "state": "successful", "last_updated": datetime(2024, 1, 1)}
+    assert service.rows == {0: {"k": 0}, 1: own}
+    assert verify(builder).differing == 0
+
+
+def test_a_group_whose_members_have_moved_goes_even_if_orphans_are_kept(service):
+    source = MemoryStore(key="id")
+    source.update({"id": 1, "k": "old"})
+    sink = service.sink()
+    builder = GroupBuilder.from_function(lambda _: {}, source, sink, ["k"], delete_orphans=False)
+    builder.run()
+    source.update({"id": 1, "k": "new"})
+    builder.run()
+    assert service.rows == {"new": {"k": "new"}}
+
+
+def test_a_batch_that_is_refused_as_a_whole_is_halved(service, monkeypatch):
+    monkeypatch.setattr(limits, "KEY_LIST_LENGTH", 7)
+    source = numbers(20)
+    source.update([{"k": 3, "n": "bad"}, {"k": 17, "n": "bad"}])
+    report = CopyBuilder(source, service.sink()).run()
+    assert {failure.key for failure in report.failures} == {3, 17}
+    assert set(service.rows) == set(range(20)) - {3, 17}
+
+
+def test_outages_are_retried(service):
+    source = numbers(5)
+    builder = CopyBuilder(source, service.sink())
+    builder.run()
+    source.delete([0])
+    source.update({"k": 1, "n": 10})
+    fails = iter([True])
+
+    def flaky(moment):
+        if next(fails, False):
+            raise ConnectionError("down")
+
+    service.hook = flaky
+    assert run_locally(builder, Options(retry_delay=0), Setting(in_process=True)).ok
+    assert service.rows == copies(source)
+    assert next(fails, "used up") == "used up"
+
+
+def test_status_knows_of_a_write_that_was_cut_short(service):
+    source = numbers(3)
+    builder = CopyBuilder(source, service.sink())
+    builder.run()
+    source.update({"k": 9})
+
+    def lost_reply(moment):
+        if moment == "after":
+            raise StoreUnavailable("no reply")
+
+    service.hook = lost_reply
+    with pytest.raises(StoreUnavailable):
+        builder.run()
+    source.delete([9])
+    service.hook = lambda moment: pytest.fail("a command that looks has written")
+    assert status_now(builder).stale == 1
+    builder.plan()
+    verify(builder)
+    service.hook = lambda moment: None
+    assert builder.run().ok
+    assert (service.rows, status_now(builder).fresh) == (copies(source), True)
+
+
+def test_a_late_write_of_a_writer_that_is_then_killed_is_undone(service, monkeypatch):
+    source = numbers(2)
+    sink = service.sink()
+    builder = CopyBuilder(source, sink)
+    builder.run()
+    store = as_store(sink)
+    slow_writer = intents.Intents(sink.state).writing([1, 9])
+    slow_writer.__enter__()  # It never gets to leave the block.
+    source.update({"k": 1, "n": "newer"})
+    assert builder.run().ok
+    service.upsert([{"k": 1, "n": "older"}, {"k": 9}])
+    assert builder.run().ok
+    assert service.rows == copies(source)
+    assert store.sibling(intents.SUFFIX, intents.KEY).count() == 2  # They do not pile up.
+
+    monkeypatch.setattr(intents, "LONGEST_WRITE", timedelta(seconds=-1))
+    store.mirror._intents.end_abandoned()
+    monkeypatch.undo()
+    builder.run()
+    assert store.mirror.keys_in_doubt() == 0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_order_of_overlapping_writers_leaves_the_sink_equal_to_its_state(service, seed):
+    """Threads take turns at random, before and after each write to the sink."""
+    chance = random.Random(seed)
+    store = as_store(service.sink())
+    turns = {}
+    has_paused = threading.Semaphore(0)
+
+    def pause(moment):
+        has_paused.release()
+        turns[threading.current_thread()].acquire()
+
+    def writer(number):
+        pause("start")
+        for _ in range(4):
+            key = chance.randrange(2)
+            if chance.random() < 0.3:
+                store.delete([key])
+            else:
+                store.update({"k": key, "n": chance.random()})
+        with suppress(StoreUnavailable):
+            store.mirror.settle_intents()
+        del turns[threading.current_thread()]
+        has_paused.release()
+
+    service.hook = pause
+    for number in range(3):
+        thread = threading.Thread(target=writer, args=[number], daemon=True)
+        turns[thread] = threading.Semaphore(0)
+        thread.start()
+        has_paused.acquire()
+    while turns:
+        chance.choice(list(turns.values())).release()
+        assert has_paused.acquire(timeout=60)
+    assert service.rows == copies(store)
+
+
+def test_a_lost_state_is_refused_and_taking_over_removes_old_rows(service):
+    source = numbers(300)
+    CopyBuilder(source, service.sink(readable=True)).run()
+    source.delete(list(range(200)))
+    builder = CopyBuilder(source, service.sink(readable=True))
+    with pytest.raises(ConfigurationError, match="--take-over"):
+        builder.run(full=True)
+    assert "max_delete" in builder.run(take_over=True).errors[0]
+    assert "200 rows that no build gave" in builder.run().errors[0]
+    assert len(service.rows) == 300
+    report = builder.run(take_over=True, allow_deletes=True)
+    assert (report.ok, report.deleted, service.rows) == (True, 200, copies(source))
+
+
+def test_an_emptied_sink_is_filled_from_the_state_without_computing(service, monkeypatch):
+    source = numbers(20)
+    builder = CopyBuilder(source, service.sink(readable=True))
+    builder.run()
+    service.rows.clear()
+    monkeypatch.setattr(limits, "KEYS_PER_PAGE", 7)
+    monkeypatch.setattr(limits, "BATCH_BYTES", 50)
+    assert builder.run().built == 0
+    assert service.rows == copies(source)
+
+
+def test_an_unreadable_sink_notices_a_state_that_goes_while_the_process_lives(service, tmp_path):
+    builder = CopyBuilder(numbers(2), service.sink(SQLiteStore(tmp_path / "state.db", "s")))
+    builder.run()
+    (tmp_path / "state.db").unlink()
+    with pytest.raises(ConfigurationError, match="has lost its record"):
+        builder.run()
+
+
+def test_a_state_may_be_moved(service, tmp_path):
+    source = numbers(2)
+    CopyBuilder(source, service.sink(SQLiteStore(tmp_path / "a.db", "s"))).run()
+    (tmp_path / "a.db").rename(tmp_path / "b.db")
+    report = CopyBuilder(source, service.sink(SQLiteStore(tmp_path / "b.db", "s"))).run()
+    assert (report.ok, report.built) == (True, 0)
+
+
+def test_a_function_that_only_promises_to_write_is_refused():
+    async def upsert(documents):
+        pass
+
+    with pytest.raises(ConfigurationError, match="has not written yet"):
+        CopyBuilder(numbers(1), Sink(upsert, print, key="k", state=MemoryStore())).run()
