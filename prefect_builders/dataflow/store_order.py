@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from prefect_builders.dataflow.node import Node
 from prefect_builders.stores import Store, as_store, is_store
+from prefect_builders.stores.adapters.enriched.store import EnrichedStore
 
 JSON = "json://"
 MONGODB = "mongodb://"
@@ -62,6 +63,31 @@ def store_links(nodes: Sequence[Node]) -> Iterator[Link]:
         for collection, name in writes[second].items():
             if collection in reads[first] and collection not in writes[first]:
                 yield Link(second, first, name)
+    yield from _field_links(nodes, reads, writes)
+
+
+def _field_links(
+    nodes: Sequence[Node], reads: dict[str, dict[str, str]], writes: dict[str, dict[str, str]]
+) -> Iterator[Link]:
+    """Yield the links from each enricher to the readers of its collection.
+
+    Another enricher of that collection follows only if it uses the fields. A node that writes
+    whole documents there does not follow, since the enricher reads them.
+    """
+    enriched = [
+        (node.node_id, store)
+        for node in nodes
+        for store in node._writes()
+        if isinstance(store, EnrichedStore)
+    ]
+    used = {(node_id, store.collection.identity): store.depends_on for node_id, store in enriched}
+    for (writer, store), reader in product(enriched, reads):
+        collection = store.collection.identity
+        if collection not in reads[reader] or collection in writes[reader]:
+            continue
+        fields = used.get((reader, collection))
+        if fields is None or fields.intersection(store.writes):
+            yield Link(writer, reader, store.name)
 
 
 def optional_links(nodes: Sequence[Node]) -> Iterator[Link]:

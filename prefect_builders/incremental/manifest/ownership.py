@@ -26,6 +26,7 @@ from prefect_builders.incremental.older_formats.manifests import upgraded_record
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.incremental.target.keyed import DUPLICATED, Target
+from prefect_builders.stores.adapters.enriched.store import EnrichedStore
 
 
 @dataclass
@@ -81,7 +82,9 @@ class Ownership:
         if unwelcome and self.take_over:
             mine = mine or self._predecessor(unwelcome)
         if unwelcome and not self.me.writes_pairs:  # a first stage leaves them to the later one
-            self._require_take_over(refusals.OTHER_BUILDER, unwelcome)
+            enriches = isinstance(self.target.store, EnrichedStore)
+            refusal = refusals.OTHER_ENRICHER if enriches else refusals.OTHER_BUILDER
+            self._require_take_over(refusal, unwelcome)
             self.replaced |= {record.owner for record in unwelcome if record is not mine}
         if mine is None:
             taken = {record.owner for record in self._records}

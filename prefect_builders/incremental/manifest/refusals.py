@@ -6,6 +6,11 @@ OTHER_BUILDER = (
     "will be orphans. If they are meant to share the target, list them in one file or pipeline, "
     "or give each shares_target=True and run the older first. Nothing was changed."
 )
+OTHER_ENRICHER = (
+    "{me} would write {target}, where {others} writes, and two enrichers cannot write one field. "
+    "Give one of them another field. If {me} replaces {others}, run it with --take-over "
+    "(take_over=True). Nothing was changed."
+)
 DEFAULT_NAME = (
     "{target} holds documents of a builder called {me} that had another query or source. If this "
     "is the same builder, run it with --take-over (take_over=True), and the documents that it no "

@@ -16,6 +16,7 @@ from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason, show_key
 from prefect_builders.incremental.planner.findings import SAMPLES, Findings
+from prefect_builders.incremental.planner.foreign_fields import refuse_foreign_fields
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
@@ -68,6 +69,7 @@ class ForeignDocuments:
 
     def settle(self, build: Build) -> None:
         """Decide about every document. Raise `ConfigurationError` if the run may not go on."""
+        refuse_foreign_fields(self._records, self._options.take_over)
         for unmarked in pages(self._unmarked):
             self._settle_unmarked(unmarked, build)
         for marked in pages(self._marked):

@@ -21,6 +21,7 @@ from prefect_builders.incremental.reads.callers import (
     is_submitted_call,
 )
 from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.adapters.enriched.store import whole_collection
 from prefect_builders.stores.maggma.inspection import read_from_primary
 
 READS = ("query", "query_one", "count", "distinct", "groupby", "newer_in")
@@ -94,6 +95,11 @@ def _refuse(guard: Guard, store: Any, identity: str) -> None:
         guard.refuse(
             f"{reading}, its own target, so a result would depend on earlier runs. If it does not, "
             'say so with untracked=["target"].'
+        )
+    elif any(whole_collection(as_store(each)).identity == identity for each in builder.targets):
+        guard.refuse(
+            f"{reading}, which it enriches, so a result could depend on earlier runs. Declare a "
+            "Lookup with a projection."
         )
     elif is_source or type(store).__name__ != "MemoryStore":  # which it filled by itself
         guard.refuse(

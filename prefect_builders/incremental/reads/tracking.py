@@ -31,6 +31,7 @@ from prefect_builders.incremental.reads.kept_values import (
 from prefect_builders.incremental.reads.uses import stores_exempt, stores_read
 from prefect_builders.incremental.reads.versions import Version, has_changed, version_of
 from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.adapters.enriched.store import whole_collection
 from prefect_builders.stores.documents.codec_options import choices_in
 from prefect_builders.stores.documents.values import Document
 
@@ -247,7 +248,8 @@ def undeclared_stores(builder: Any) -> list[Any]:
 
 
 def _is_among(store: Any, stores: list[Any]) -> bool:
-    return any(as_store(each).identity == as_store(store).identity for each in stores)
+    identity = as_store(store).identity
+    return any(whole_collection(as_store(each)).identity == identity for each in stores)
 
 
 def _constructor_reads(builder: Any) -> Any:

@@ -11,27 +11,25 @@ state has these:
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.pages import pages
+from prefect_builders.stores.adapters.marks_apart import MarksApart
 from prefect_builders.stores.adapters.mirror import Mirror
 from prefect_builders.stores.base import Store
-from prefect_builders.stores.bson_store import BSONStore, Row
-from prefect_builders.stores.documents.arguments import Criteria, Order, Properties
-from prefect_builders.stores.documents.conversion import Codec
-from prefect_builders.stores.documents.encoding import Encoded, Page, Refused
+from prefect_builders.stores.bson_store import Row
+from prefect_builders.stores.documents.encoding import Encoded, Refused
 from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document
-from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.seams import BaseSink
 
 FORMAT = 1
 
 
-class SinkStore(BSONStore):
+class SinkStore(MarksApart):
     """Sends writes to a sink, and answers every read from the state, which has a copy of each."""
 
     takes_bare_results = True
@@ -40,7 +38,6 @@ class SinkStore(BSONStore):
         self.wrapped = sink
         self._state = state
         self.mirror = Mirror(sink, state)
-        self._marks = self.mirror.copies
         self._was_claimed = False
         super().__init__(sink.key, sink.last_updated_field, validator=sink.validator)
 
@@ -73,8 +70,8 @@ class SinkStore(BSONStore):
         return True
 
     @property
-    def codec(self) -> Codec:
-        return self._marks.codec
+    def _marks(self) -> Store:
+        return self.mirror.copies
 
     def connect(self, force_reset: bool = False) -> None:
         self._state.connect(force_reset)
@@ -89,40 +86,10 @@ class SinkStore(BSONStore):
         self.mirror.close()
         self._state.close()
 
-    # Reading, and the builder's records
-
-    def count(self, criteria: Criteria = None) -> int:
-        return self._marks.count(criteria)
-
-    def query(
-        self,
-        criteria: Criteria = None,
-        properties: Properties = None,
-        sort: Order = None,
-        skip: int = 0,
-        limit: int = 0,
-    ) -> Iterator[Document]:
-        return self._marks.query(criteria, properties, sort, skip=skip, limit=limit)
-
-    def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
-        return self._marks.with_bson(criteria, paths)
-
-    def columns(
-        self, fields: Sequence[str], criteria: Criteria = None
-    ) -> Iterator[list[list[Any]]]:
-        return self._marks.columns(fields, criteria)
-
-    def exists(self) -> bool:
-        return self._marks.exists()
-
-    def feed(self) -> Feed | NoFeed:
-        return self._marks.feed()
+    # The builder's records
 
     def sibling(self, suffix: str, key: str) -> Store:
         return self._state.sibling(suffix, key)
-
-    def ensure_index(self, key: str, unique: bool = False) -> bool:
-        return self._marks.ensure_index(key, unique)
 
     def prepare(self, covering: Sequence[str], *, unique: bool = True) -> None:
         self._marks.prepare(covering, unique=unique)

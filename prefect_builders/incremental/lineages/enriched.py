@@ -1,0 +1,96 @@
+"""The items of an enricher."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from prefect_builders import limits
+from prefect_builders.incremental.changes.followed import source_role
+from prefect_builders.incremental.changes.links import linker
+from prefect_builders.incremental.lineages.bundles import Wanted
+from prefect_builders.incremental.lineages.lineage import Expected, ReadItem
+from prefect_builders.incremental.lineages.one_to_one import OneToOne
+from prefect_builders.incremental.lineages.revisions import SHARED_KEY
+from prefect_builders.incremental.lineages.source import SourceView, with_unreadable
+from prefect_builders.incremental.plan import show_key
+from prefect_builders.pages import grouper
+from prefect_builders.stores.adapters.enriched.fields import SEEN, EnrichedFields, top_level
+from prefect_builders.stores.documents.disk_sort import sort_on_disk
+from prefect_builders.stores.documents.field_edits import fields_of
+from prefect_builders.stores.documents.paths import column
+from prefect_builders.stores.documents.values import Document, among, both, order_key
+
+_link = linker(source_role(0))
+
+
+class EnrichedItems(OneToOne):
+    """An item is the inputs of one document, and its revision covers the outputs too.
+
+    The mark has the revision that the write gave the document. So the enricher's own write makes
+    nothing stale, and anyone else's change to an input or to an output does.
+    """
+
+    def __init__(self, source: SourceView, reads: Sequence[str], writes: Sequence[str]) -> None:
+        super().__init__(source)
+        self._reads = reads
+        self._writes = writes
+
+    def _fields(self) -> EnrichedFields:
+        return EnrichedFields(self.source.store, self._reads, self._writes)
+
+    def expected_with_fields(
+        self, fields: Sequence[str], by_content: bool, near: list[Any] | None
+    ) -> Iterator[tuple[Expected, Document]]:
+        rows = sort_on_disk(self._unsorted_rows(fields, near), lambda row: order_key(row[0]))
+        for _, alike in groupby(rows, lambda row: order_key(row[0])):
+            (key, revision, found), *twins = alike
+            yield (key, SHARED_KEY if twins else revision, bool(twins)), found
+
+    def _unsorted_rows(
+        self, paths: Sequence[str], near: list[Any] | None
+    ) -> Iterator[tuple[Any, str, Document]]:
+        """Yield each document's key and revision, and the fields in which the paths lie."""
+        store = self.source.store
+        fields = self._fields()
+        wanted = sorted(top_level(paths))
+        criteria = both(self.source.query, among(store.key, near) if near else None)
+        for page, _ in with_unreadable(store.with_bson(criteria, fields.names)):
+            keys = column(page.documents, store.key)
+            self.source.check_keys(keys)
+            for key, document in zip(keys, page.documents, strict=True):
+                yield key, fields.revision_of(document), fields_of(document, wanted)
+
+    def read(self, wanted: Wanted) -> Iterator[ReadItem]:
+        yield from self._items([key for key, is_shared in wanted if not is_shared])
+        # A scan can meet one document twice while it is being edited, so count them afresh.
+        for key in [key for key, is_shared in wanted if is_shared]:
+            found = list(self._items([key]))
+            if len(found) == 1:
+                yield found[0]
+            elif found:
+                _, stamp, item, _ = found[0]
+                name = self.source.store.name
+                problem = f"several documents in {name} have the key {show_key(key)}"
+                yield key, stamp | {"rev": SHARED_KEY, "read": SHARED_KEY}, item, problem
+
+    def _items(self, keys: Sequence[Any]) -> Iterator[ReadItem]:
+        source = self.source
+        fields = self._fields()
+        for some in grouper(keys, limits.SOURCE_PAGE):
+            pages = source.finder.fetch_pages(some, source.query, fields.names)
+            for page, unreadable in with_unreadable(pages):
+                source.bytes_read += sum(map(len, page.encoded))
+                for document in page.documents:
+                    stamp = _stamp(document, fields.revision_of(document))
+                    yield source.key_of(document), stamp, fields.inputs_of(document), unreadable
+
+
+def _stamp(document: Document, revision: str) -> Document:
+    identifier = document.get("_id")
+    stamp: Document = {"rev": revision, "read": revision}
+    if identifier is not None:
+        stamp["from"] = _link(identifier)
+    stamp[SEEN] = {"rev": revision, "id": identifier}
+    return stamp
