@@ -33,6 +33,9 @@ class Builder(ABC):
     checks : list of callable, optional
         Each is given the target, or each of the targets, after a run's writes, and fails by raising
         or by returning False. Until it passes, runs fail and builders downstream are held back.
+    error_details : bool
+        False keeps the messages of errors, and the keys of items, from Prefect. It then gets only
+        an error's type, file and line. A template's failure log has the rest.
 
     Attributes
     ----------
@@ -50,6 +53,7 @@ class Builder(ABC):
     idempotent: ClassVar[bool] = True
     build_takes_checks: ClassVar[bool] = True
     timeout: float | None = None
+    error_details: bool = True
     build_mode: str | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -69,6 +73,7 @@ class Builder(ABC):
         chunk_size: int = CHUNK_SIZE,
         timeout: float | None = None,
         checks: Sequence[Callable[..., Any]] | None = None,
+        error_details: bool | None = None,
     ) -> None:
         self.sources = list(sources) if isinstance(sources, Iterable) else [sources]
         self.targets = list(targets) if isinstance(targets, Iterable) else [targets]
@@ -80,6 +85,12 @@ class Builder(ABC):
         if checks is not None:
             validate_checks(checks, self.targets)
             self.checks = checks
+        if error_details is not None:
+            if not isinstance(error_details, bool):
+                raise ConfigurationError(
+                    f"error_details must be True or False, not {error_details!r}."
+                )
+            self.error_details = error_details
 
     def connect(self) -> None:
         """Connect the stores. It is called in each process that uses the builder."""

@@ -20,6 +20,7 @@ class BuilderSettings(TypedDict, total=False):
 
     chunk_size: int
     checks: Sequence[Callable[..., Any]] | None
+    error_details: bool | None
 
 
 class IncrementalSettings(BuilderSettings, total=False):

@@ -17,7 +17,7 @@ from prefect_builders.calls.limits import Limits
 from prefect_builders.calls.waits import REFUSED_TO_GIVE_UP, Waits
 from prefect_builders.errors import RetryLater
 from prefect_builders.throttling import pause_asked_by
-from prefect_builders.workers.faults import headline
+from prefect_builders.workers.faults import public_headline
 
 OUTAGE_AFTER = 24
 """After this many single-item failures in a row, assume that the service is down."""
@@ -214,7 +214,7 @@ class Backlog:
         if not self._has_warned:
             self._has_warned = True
             message = "A batch of %d failed, so its items are tried in smaller ones: %s"
-            self._logger.warning(message, len(requests), headline(error))
+            self._logger.warning(message, len(requests), public_headline(error))
         # Bad items are often neighbours, and one after another they would look like an outage.
         shuffled = random.sample(requests, len(requests))
         middle = len(shuffled) // 2

@@ -93,7 +93,10 @@ class Checks:
     def last(self) -> CheckRecord:
         """What is recorded. With no record, it has no results."""
         found = (record for target in self._targets[:1] for record in check_records_on(target))
-        return next((each for each in found if each.owner == self._blank.owner), self._blank)
+        for record in found:
+            if record.owner == self._blank.owner:
+                return replace(record, checks=[check.as_reported() for check in record.checks])
+        return self._blank
 
     def begin(self, will_write: bool) -> None:
         """Before the writes: a run that is killed must not leave them looking checked."""

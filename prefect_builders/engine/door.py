@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import cast
 
+from prefect_builders import withholding
 from prefect_builders.engine import validation
 from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.checks import checks_of
@@ -42,6 +43,7 @@ def define(builder: object) -> Definition:
 
 def describe(builder: object) -> Definition:
     """Describe a builder that has been checked already, such as a worker's copy of it."""
+    withholding.note_builder(builder)
     common = _common_facts(cast(UserBuilder, builder))
     # Our templates and map-reduces add the facts of their own kind.
     refine: Callable[[Definition], Definition] | None = getattr(builder, "build_definition", None)

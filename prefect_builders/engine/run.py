@@ -19,6 +19,7 @@ from prefect_builders.engine.modes import Decision, Mode, decide
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.report import Counts, Report
+from prefect_builders.engine.withheld_counts import as_reported
 from prefect_builders.errors import Cancelled, ConfigurationError, OtherFingerprint
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.workers import Budget, LocalPool, Pool, ProcessPool, cores
@@ -164,7 +165,7 @@ class Run(ABC):
     def counts_so_far(self) -> Counts:
         """Return the counts, with those of this process's unfinished chunks. Any thread may ask."""
         unfinished = list(self.loaded.progress.values())  # a copy, as other threads change it
-        return sum(unfinished, self.counts)
+        return as_reported(sum(unfinished, self.counts))
 
     def built_so_far(self) -> int:
         return self.counts_so_far().built
@@ -226,7 +227,7 @@ class Run(ABC):
 
     def report(self) -> Report:
         seconds = time.monotonic() - self._started
-        return Report(builder=self.name, ok=self.ok, seconds=seconds) + self.counts
+        return Report(builder=self.name, ok=self.ok, seconds=seconds) + as_reported(self.counts)
 
     def _open_pool(self) -> None:
         self._use_pool(self._new_pool())

@@ -18,6 +18,7 @@ from prefect.states import Cancelled as CancelledState
 from prefect.states import Completed
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from prefect_builders import withholding
 from prefect_builders.engine.run import Setting
 from prefect_builders.errors import Cancelled
 from prefect_builders.flows import server
@@ -58,6 +59,7 @@ def run_to_end(work: Work, *, repeatable: bool) -> Any:
     try:
         with ExitStack() as stack:
             stack.enter_context(rate_limited())
+            stack.enter_context(withholding.reporting_to_prefect())
             set_aside_earlier_attempts()
             if _holds_lease():
                 stack.enter_context(server.repeating(_skip_surplus, lambda: server.POLL_SECONDS))

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from prefect_builders import withholding
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.group_key import group_key
 from prefect_builders.incremental.marks import Tag
@@ -32,6 +33,13 @@ class Failure:
     error: str
     traceback: str = ""
     chunk: str = field(default="", compare=False)
+
+    def as_reported(self) -> Failure:
+        """Return the failure as a report may hold it. That is less under `error_details=False`."""
+        if not withholding.is_withholding():
+            return self
+        error, traceback = withholding.without_details(self.error, self.traceback)
+        return Failure(withholding.WITHHELD, error, traceback, self.chunk)
 
 
 class FailureLog:

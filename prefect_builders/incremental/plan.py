@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from prefect_builders import withholding
 from prefect_builders.stores.documents.encoding import to_json
 
 NAMES_SHOWN = 5
@@ -74,5 +75,7 @@ def first_few(names: Sequence[str]) -> str:
 
 def show_key(key: Any, limit: int = 120) -> str:
     """Return a key as one would write it in a query, cut to `limit` characters."""
+    if withholding.is_withholding():
+        return withholding.WITHHELD
     text = repr(key) if isinstance(key, str) else to_json(key)
     return text if len(text) <= limit else f"{text[:limit]}…"

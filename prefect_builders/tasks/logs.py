@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
 
+from prefect_builders import withholding
 from prefect_builders.errors import BuildersError
 from prefect_builders.stores.secrets import redact
 
@@ -128,7 +129,8 @@ def forwarding(name: str) -> Iterator[None]:
             _Forwarder(logger).attach()
         _open_blocks[name] += 1
     try:
-        yield
+        with withholding.reporting_to_prefect():  # A Dask worker has no flow that says so.
+            yield
     finally:
         with _lock:
             _open_blocks[name] -= 1

@@ -12,6 +12,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
+from prefect_builders import withholding
 from prefect_builders.stores.secrets import redact
 from prefect_builders.workers.context import WorkerContext
 from prefect_builders.workers.current_item import CurrentItem
@@ -70,7 +71,8 @@ def main(pipe: int, lifeline: int, current_item: int) -> None:
     die_with_supervisor(lifeline)
     tune_process()
     supervisor = SupervisorPipe(pipe)
-    import_path, levels, payload = supervisor.pipe.recv()
+    import_path, levels, withholding_state, payload = supervisor.pipe.recv()
+    withholding.adopt(withholding_state)
     sys.path[:] = import_path
     logging.getLogger().addHandler(supervisor)
     for name, level in levels.items():

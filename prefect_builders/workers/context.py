@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any
 
+from prefect_builders import withholding
 from prefect_builders.workers.current_item import CurrentItem
 
 Connection = Callable[[Any], AbstractContextManager[None]]
@@ -46,7 +47,9 @@ class WorkerContext:
     @cached_property
     def payload(self) -> Any:
         """One copy of the pool's object, kept for the life of the worker."""
-        return self.unpack()
+        payload = self.unpack()
+        withholding.note_builder(payload)
+        return payload
 
     def connected_payload(self, connected: Connection | None = None) -> Any:
         """Return `payload`, after calling its `connect()` if this worker has not done so yet.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from prefect_builders import withholding
 from prefect_builders.errors import BuildersError, CodeError, InvalidDocument, TerminalError
 from prefect_builders.stores.documents.decrypted import may_hold_decrypted_values
 from prefect_builders.stores.secrets import redact
@@ -17,6 +19,9 @@ MAX_MESSAGE = 2_000
 MAX_TRACEBACK = 8_000
 MAX_FRAMES = 12
 WITHHELD = "its message is withheld, as it may quote an encrypted field. `run --pdb` shows it."
+_QUOTED_INPUT = re.compile(r"input_value=.*?, (?=input_type=)", re.DOTALL)
+"""Pydantic's own text has this, and other errors often quote that text."""
+_FIELD_NAME = re.compile(r"[\w\[\]-]+")
 
 observers: list[Callable[[BaseException], None]] = []
 """Functions that see each error that `user_traceback` describes, while it still has its frames."""
@@ -30,16 +35,26 @@ def _clean(text: str, limit: int) -> str:
 
 def headline(error: BaseException) -> str:
     """Describe an error for storing and logging, without a message that may quote a secret."""
-    may_quote_values = isinstance(error, InvalidDocument) or not isinstance(error, BuildersError)
-    if may_quote_values and may_hold_decrypted_values():
+    if _may_quote_values(error) and may_hold_decrypted_values():
         return f"{type(error).__name__}: {WITHHELD}"
     return whole_headline(error)
+
+
+def public_headline(error: BaseException) -> str:
+    """Describe an error for a log or a report, with no message under `error_details=False`."""
+    if _may_quote_values(error) and withholding.is_withholding():
+        return f"{type(error).__name__}: {withholding.WITHHELD}"
+    return headline(error)
+
+
+def _may_quote_values(error: BaseException) -> bool:
+    return isinstance(error, InvalidDocument) or not isinstance(error, BuildersError)
 
 
 def whole_headline(error: BaseException) -> str:
     """Return the error's type and message, without passwords and of bounded length."""
     kind = "" if isinstance(error, BuildersError) else f"{type(error).__name__}: "
-    text = str(error)
+    text = _QUOTED_INPUT.sub("", str(error))
     if type(error).__module__.startswith("pydantic") and hasattr(error, "errors"):
         # Pydantic's own text quotes the whole document, and this text goes to Prefect.
         text = "; ".join(_pydantic_problem(problem) for problem in error.errors())
@@ -47,8 +62,13 @@ def whole_headline(error: BaseException) -> str:
 
 
 def _pydantic_problem(problem: Mapping[str, Any]) -> str:
-    path = ".".join(str(part) for part in problem["loc"])
-    return f"{path}: {problem['msg']}"
+    """Describe one problem, without the keys of a dict or the tag of a union, which are values."""
+    parts = [str(part) for part in problem["loc"]]
+    path = ".".join(part if _FIELD_NAME.fullmatch(part) else "…" for part in parts)
+    message = problem["msg"]
+    if tag := problem.get("ctx", {}).get("tag"):
+        message = message.replace(f"'{tag}' ", "", 1)
+    return f"{path}: {message}"
 
 
 def user_traceback(error: BaseException) -> str:
@@ -65,12 +85,18 @@ def user_traceback(error: BaseException) -> str:
 def explain(error: BaseException) -> BuildersError:
     """Return the same fault as one of this package's errors, with its notes in the message."""
     notes = getattr(error, "__notes__", [])
-    if isinstance(error, BuildersError) and not notes:
+    is_withheld = withholding.is_withholding() and _may_quote_values(error)
+    if isinstance(error, BuildersError) and not (notes or is_withheld):
         return error
-    message = ", ".join([headline(error), *(_clean(note, MAX_MESSAGE) for note in notes)])
+    message = public_headline(error)
+    if not is_withheld:
+        message = ", ".join([message, *(_clean(note, MAX_MESSAGE) for note in notes)])
     if isinstance(error, TerminalError):
         return TerminalError(message)
-    return CodeError(f"{message}\n{user_traceback(error)}".rstrip())
+    frames = user_traceback(error)
+    if is_withheld:
+        _, frames = withholding.without_details(message, frames)
+    return CodeError(f"{message}\n{frames}".rstrip())
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from prefect_builders import withholding
 from prefect_builders.errors import Cancelled, WorkerLost
 from prefect_builders.workers import current_item
 from prefect_builders.workers.context import WorkerContext
@@ -89,7 +90,8 @@ class WorkerProcess:
     def __init__(self, pickled: PickledPayload, log_levels: dict[str, int]) -> None:
         self.prepared: object = None
         self._pickled = pickled
-        self._setup: bytes | None = pickle.dumps((sys.path, log_levels, pickled.data))
+        setup = (sys.path, log_levels, withholding.state_for_worker(), pickled.data)
+        self._setup: bytes | None = pickle.dumps(setup)
         self._cancelled = False
         self._reaping = threading.Lock()
         self._pipe, far_end = Pipe()

@@ -151,7 +151,7 @@ class Results:
                 error = headline(Exception(result.get("error") or "it failed or timed out"))
                 key = get_path(result, self.builder.target.key)
                 traceback = get_path(result, f"{marks.FIELD}.traceback") or ""
-                yield Failure(key, error.removeprefix("Exception: "), traceback)
+                yield Failure(key, error.removeprefix("Exception: "), traceback).as_reported()
 
     def write(self) -> None:
         results = list(self.results)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from itertools import chain
 
 from prefect_builders import limits
@@ -31,6 +32,7 @@ from prefect_builders.engine.template.processor.route import Route
 from prefect_builders.engine.template.processor.scheduled import ScheduledProcessor
 from prefect_builders.engine.template.reader import ItemReader, PlacedItem
 from prefect_builders.engine.template.writer import ResultWriter
+from prefect_builders.engine.withheld_counts import as_reported
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.reads.active_guard import Guard, under
@@ -265,4 +267,6 @@ class TemplateJob:
         return self._outbox.blocked
 
     def _notify(self, progress: Progress) -> None:
-        self._context.notify(progress)
+        postponed = {at: failure.as_reported() for at, failure in progress.postponed.items()}
+        counts = as_reported(progress.counts)
+        self._context.notify(replace(progress, counts=counts, postponed=postponed))

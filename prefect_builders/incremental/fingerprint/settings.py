@@ -17,6 +17,7 @@ OPERATIONAL = frozenset(
         "compare_content",
         "concurrency",
         "delete_orphans",
+        "error_details",
         "idempotent",
         "kwargs",
         "logger",

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from prefect_builders import withholding
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.manifest import record as manifest
@@ -28,6 +29,12 @@ class CheckResult:
     name: str
     error: str = ""
     traceback: str = ""
+
+    def as_reported(self) -> CheckResult:
+        """Return the result as a report may hold it. That is less under `error_details=False`."""
+        if not (self.error and withholding.is_withholding()):
+            return self
+        return CheckResult(self.name, *withholding.without_details(self.error, self.traceback))
 
 
 @dataclass(frozen=True)
