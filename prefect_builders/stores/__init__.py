@@ -18,11 +18,15 @@ from prefect_builders.stores.seams import BaseSink, Source, StateStore
 from prefect_builders.stores.secrets import BlockSecret, EnvSecret
 
 if TYPE_CHECKING:
+    from prefect_builders.stores.opensearch.sink import OpenSearchSink as OpenSearchSink
+    from prefect_builders.stores.parquet.sink import ParquetSink as ParquetSink
     from prefect_builders.stores.postgres.sink import PostgresSink as PostgresSink
     from prefect_builders.stores.postgres.source import PostgresSource as PostgresSource
 
 # The classes that need an extra are imported when they are asked for, and so are not in `__all__`.
 _MODULES_OF_EXTRAS = {
+    "OpenSearchSink": "opensearch.sink",
+    "ParquetSink": "parquet.sink",
     "PostgresSink": "postgres.sink",
     "PostgresSource": "postgres.source",
 }

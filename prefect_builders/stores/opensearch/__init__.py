@@ -1,0 +1,1 @@
+"""An OpenSearch index as a sink. Only this package imports opensearchpy."""
