@@ -24,6 +24,7 @@ from prefect_builders.builders import (
 from prefect_builders.calls.helpers.decorator import cached
 from prefect_builders.engine.report import BuildFailed
 from prefect_builders.errors import BuildersError, ConfigurationError, RetryLater
+from prefect_builders.skip import SKIP
 from prefect_builders.stores import Sort, Store, StoreError
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from prefect_builders.flows.pipeline import pipeline_flow as pipeline_flow
 
 __all__ = [
+    "SKIP",
     "BuildFailed",
     "Builder",
     "BuildersError",

@@ -93,7 +93,12 @@ NEEDLESS_DOCUMENTS = 5_000
 # Links and feeds: beyond these, a run looks at more items instead of listing the right ones.
 
 MAX_LINKS = 10_000
-"""Links in one mark. A larger item has one link that stands for any document."""
+"""Links in a group's mark. A larger group has one link that stands for any document."""
+LINKS_IN_A_MARK = 20
+"""Links that look-ups may add to a mark. More go into lists beside the target."""
+LINKS_PER_LIST = 500
+LINK_LISTS_PER_WRITE = 500
+"""About how long such a list may be, and how many are written together."""
 LEAST_CHANGES = 10_000
 MOST_CHANGES = 200_000
 """The bounds on the number of changes that a run reads from a feed before it prefers a scan."""

@@ -30,6 +30,7 @@ READ = "_build.read"
 WRITTEN = "_build.out"
 BOOKKEEPING = frozenset({FIELD, "_bt", "_process_time"})
 LINKS = "_build.from"
+OUTPUTS = "_build.of"
 NOT_CONTENT = frozenset({"_id", *BOOKKEEPING})
 STATE_FIELDS = (TAG, "_bt", "state", "error")
 """The fields that `is_failure` and `is_live` need."""
@@ -123,7 +124,7 @@ def is_failure(document: Document) -> bool:
 
 
 def is_placeholder(document: Document) -> bool:
-    """Return whether the document only records that a flat map's item has no outputs."""
+    """Return whether the document only records that an item has no documents."""
     return bool(tag_of(document)) and document[FIELD].get("of") == 0
 
 

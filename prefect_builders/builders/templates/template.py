@@ -28,6 +28,7 @@ from prefect_builders.incremental.manifest.identity import Identity, scope_of
 from prefect_builders.incremental.moving_query import Query
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.target.keyed import Target
+from prefect_builders.skip import SKIP
 from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.codec_options import choices_in
 from prefect_builders.stores.documents.values import Document
@@ -212,12 +213,15 @@ class Template(IncrementalBuilder):
             self.build_items = None
 
     def process_item(self, item: Any) -> Any:
-        """Return the item's target document, or its failure record."""
+        """Return the item's target document, its failure record, or `SKIP`."""
         shape = self.build_shape()
         envelope = shape.envelope(item)
         started = time.perf_counter()
         try:
             result = self.build_function().result_for(item, self.build_answers(item))
+            if result is SKIP:
+                self.build_in_hand.note_skipped(envelope[self.target.key])
+                return SKIP
             return shape.documents(result, envelope, time.perf_counter() - started)
         except (Exception, SystemExit) as error:  # noqa: BLE001
             return shape.record_of_error(envelope, error, time.perf_counter() - started)
@@ -233,4 +237,5 @@ class Template(IncrementalBuilder):
 
     def update_targets(self, items: list[Any]) -> None:
         """Write the results. A failure record never replaces a good document."""
+        self.build_in_hand.delete_skipped(as_store(self.target))
         self.target.update(self.build_in_hand.to_write(items, Target(self.target)))

@@ -82,6 +82,8 @@ def explanation(records: Records, facts: Facts) -> Explanation:
             reasons.append(UNNOTICED)
         elif not reasons:
             reasons = ["its documents in the target are not as a run left them"]
+    if facts.stamp and facts.documents and all(map(marks.is_placeholder, facts.documents)):
+        reasons.append("it has no document, as the function gave it none")
     return Explanation(
         records.definition.name,
         facts.key,
@@ -91,7 +93,7 @@ def explanation(records: Records, facts: Facts) -> Explanation:
         source_revision=facts.stamp.get("rev"),
         source=facts.item,
         lookups={name: shown(answer) for name, answer in answers_of(facts.stamp).items()},
-        target=shown(facts.documents),
+        target=shown([each for each in facts.documents if not marks.is_placeholder(each)]),
     )
 
 

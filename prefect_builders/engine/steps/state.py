@@ -115,6 +115,7 @@ def restored_run_plan(ledger: StepLedger, records: Records) -> Iterator[RunPlan]
 
 def _stores_of(records: Records) -> list[Store]:
     stores = [*records.definition.sources, *records.target.stores(), records.target.renewals.store]
+    stores += [records.target.link_lists.store, records.target.skips.store]
     stores += [followed.store for followed in records.lineage.followed()]
     stores += [read.store for read in records.fingerprint.reads]
     return stores

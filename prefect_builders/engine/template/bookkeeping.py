@@ -58,7 +58,9 @@ def prepare_stores(definition: TemplateDefinition, plan: RunPlan) -> None:
         inherit(target, owner)
         records.forget(owner)
     for expected in pages(chain(findings.kept, findings.relinked)):
-        findings.links_are_whole &= keep(records, expected, plan.tag, plan.reading.by_content)
+        findings.links_are_whole &= keep(
+            records, expected, plan.tag, plan.reading.by_content, plan.reading.needs_link_lists
+        )
     for keys in pages(findings.needless_failures):
         records.failure_log.remove(keys)
 
@@ -108,6 +110,7 @@ def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: i
     if reading.scan_because:  # Made only now, since an index is quicker to build than to keep up.
         records.target.prepare_to_follow()
         records.lineage.prepare_to_follow()
+    own_writes.remove_unused_link_lists()
     logged = records.failure_log.count()
     left_out = [source.left_out for source in records.lineage.sources]
     tally = Tally(items=findings.items - counts.gone, orphans=counts.orphans, left_out=left_out)

@@ -12,6 +12,8 @@ from prefect_builders.engine.template.planning import planned
 from prefect_builders.incremental import expiry, marks
 from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.pages import grouper
+from prefect_builders.skip import SKIP
+from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, order_key
 
 
@@ -20,6 +22,7 @@ class ItemsInHand:
 
     def __init__(self) -> None:
         self._marks: dict[Any, Document] = {}
+        self._skipped: list[Any] = []
 
     def stale_items(self, template: TemplateDefinition) -> Iterator[Any]:
         """Documents with no mark are among them, as nothing says what code built those."""
@@ -34,12 +37,24 @@ class ItemsInHand:
                         self._marks[order_key(key)] = mark | dict(stamp)
                     yield item
 
+    def note_skipped(self, key: Any) -> None:
+        """Remember that an item is to have no document, if it is one that was given out."""
+        if self._marks.pop(order_key(key), None):
+            self._skipped.append(key)
+
+    def delete_skipped(self, target: Store) -> None:
+        if self._skipped:
+            target.delete(self._skipped)
+            self._skipped = []
+
     def to_write(self, results: list[Any], target: Target) -> list[Any]:
         """The results with their marks, less failure records that would replace good documents."""
         failed = [target.key_of(result) for result in results if _failed(result)]
         lacking = set(map(order_key, target.lacking_a_result(failed) if failed else ()))
         written = []
         for result in results:
+            if result is SKIP:
+                continue
             key = order_key(target.key_of(result)) if isinstance(result, dict) else None
             mark = self._marks.pop(key, None)
             if not _failed(result):

@@ -70,6 +70,7 @@ def specs_for(plan: RunPlan, chunks: Chunks, is_remote: bool) -> Iterator[Templa
         moment=records.lineage.sources[0].moment,
         shared_target=records.target.shared,
         lasting_records=records.lasting,
+        needs_link_lists=plan.reading.needs_link_lists,
         code=records.fingerprint.code,
         permit=records.fingerprint.permit,
         generation=records.fingerprint.generation,

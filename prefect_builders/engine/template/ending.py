@@ -64,6 +64,8 @@ class Ending:
     def settle(self, peaks: RecentPeaks) -> None:
         """Run the checks and, unless the run was cut short, remove what is left over."""
         findings = self._plan.findings
+        if len(findings.work):
+            self._plan.records.target.skips.look_again()
         if len(findings.work) or len(findings.leftovers):
             self._look_for_disturbances()
         if not self._is_cut_short:

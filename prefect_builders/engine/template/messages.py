@@ -39,6 +39,8 @@ class TemplateSpec(ChunkSpec):
         The moment at which to read a grouped source, or None for the present.
     shared_target, lasting_records : bool
         `Target.shared` and `Records.lasting`.
+    needs_link_lists : bool
+        As in `FeedReading`.
     code, permit, generation
         As in `TemplateFingerprint`.
     now : datetime, optional
@@ -60,6 +62,7 @@ class TemplateSpec(ChunkSpec):
     moment: Any = None
     shared_target: bool = False
     lasting_records: bool = True
+    needs_link_lists: bool = False
     code: str = ""
     permit: Permit = field(default_factory=Permit, repr=False)
     generation: str = ""

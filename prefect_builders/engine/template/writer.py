@@ -85,6 +85,8 @@ class ResultWriter:
         self._note_regrouping()
         failed = [_FailedItem(result, result.failure) for result in results if result.failure]
         good = [result for result in results if not result.failure]
+        if self._spec.needs_link_lists:
+            self.target.link_lists.save(result.stamp for result in good)
         refused, same = self._write([result.output for result in good])
         if refused:
             for index, reason in refused.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prefect_builders import limits
@@ -16,6 +16,7 @@ from prefect_builders.incremental.changes.candidates import (
     Stored,
 )
 from prefect_builders.incremental.changes.feed_reading import FeedReading
+from prefect_builders.incremental.changes.links import lists_in
 from prefect_builders.incremental.lineages.lineage import Expected
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.older_formats.marks import upgraded_read
@@ -145,6 +146,7 @@ class ContentComparison:
             return
         stamps = self._present_stamps([expected for expected, _ in page])
         stored_marks, edited = self._stored_marks([key for (key, _, _), _ in page])
+        lost_lists = self._lost_link_lists(stamps.values())
         ids_are_stable = not any(each.store.in_memory for each in self._records.lineage.sources)
         for expected, (key, revision, tag) in page:
             sort_key = order_key(key)
@@ -159,7 +161,7 @@ class ContentComparison:
                 revision = None
             elif sort_key in edited:
                 revision = DAMAGED
-            elif self._needs_new_mark(tag, mark, stamp):
+            elif self._needs_new_mark(tag, mark, stamp, lost_lists):
                 self._findings.relinked.add(expected)
             yield expected, (key, revision, tag)
 
@@ -186,9 +188,19 @@ class ContentComparison:
         found = lineage.read([(key, hint) for key, _, hint in items])
         return {order_key(key): stamp for key, stamp, _, _ in found}
 
-    def _needs_new_mark(self, tag_text: str, mark: Document, stamp: Document) -> bool:
+    def _lost_link_lists(self, stamps: Iterable[Document]) -> set[str]:
+        """Return the names of the lists that these stamps need, and that are not stored."""
+        if not self._reading.needs_link_lists:
+            return set()
+        return set(self._records.target.link_lists.lacking(stamps))
+
+    def _needs_new_mark(
+        self, tag_text: str, mark: Document, stamp: Document, lost_lists: set[str]
+    ) -> bool:
         """Return whether a good result of the present code has a mark that is out of date."""
         tag = marks.parse_tag(tag_text)
         if tag.fingerprint != self._tag.fingerprint or tag.state is not State.OK:
             return False
+        if lost_lists and not lost_lists.isdisjoint(lists_in([stamp])):
+            return True
         return any(mark.get(field) != stamp.get(field) for field in RENEWED)

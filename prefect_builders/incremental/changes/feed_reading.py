@@ -11,13 +11,19 @@ from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes import window
 from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
-from prefect_builders.incremental.changes.followed import LOOKUP_ROLE, Followed, source_role
+from prefect_builders.incremental.changes.followed import (
+    LOOKUP_ROLE,
+    Followed,
+    Touched,
+    source_role,
+)
 from prefect_builders.incremental.changes.steady_queries import unsteady_parts
 from prefect_builders.incremental.expiry import expired_keys
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.moving_query import declared_query
 from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.pages import pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import order_key
@@ -28,6 +34,8 @@ CHANGES_PER_ITEM = 1 / 3
 # About how long a scan takes: at the least, and for each item.
 LEAST_SECONDS = 0.2
 SECONDS_PER_ITEM = 30e-6
+LINK_LISTS_ROLE = "link lists"
+_TARGET_ROLE = "target "
 RENEWALS_ROLE = "renewals"
 
 
@@ -57,6 +65,8 @@ class FeedReading:
         The number of documents that each store's feed has named, by the store's role.
     feedless : bool
         Whether a source or the target has no feed, so that only their content shows every edit.
+    needs_link_lists : bool
+        Whether the builder has look-ups, and a feed for every store. Only then are lists stored.
     by_content : bool
         Whether a scan compares digests of content, in place of the sources' dates.
     touched : dict
@@ -79,6 +89,7 @@ class FeedReading:
     feed_starts: list[FeedStart] = field(default_factory=list)
     changed: dict[str, int] = field(default_factory=dict)
     feedless: bool = False
+    needs_link_lists: bool = False
     by_content: bool = False
     touched: dict[Any, Any] = field(default_factory=dict)
     content_keys: dict[Any, Any] = field(default_factory=dict)
@@ -111,7 +122,7 @@ class FeedReading:
             return f"scanned by content, because {self.scan_because}"
         if self.scan_because:
             return f"scanned by last_updated, because {self.scan_because}"
-        count = sum(self.changed.values())
+        count = sum(count for role, count in self.changed.items() if role != LINK_LISTS_ROLE)
         documents = "document" if count == 1 else "documents"
         return f"read the change feeds: {count:,} changed {documents}"
 
@@ -197,25 +208,57 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
     for each in followed:
         changed_ids = _read(reading, each.role, each.store, is_target=False)
         _trace(records, reading, each, changed_ids)
-    for role, store in _stores_with_marks(records, checkpoint).items():
+    stores = stores_with_marks(records.target)
+    _check_for_dropped_stores(reading, stores)
+    for role, store in stores.items():
         if ids := _read(reading, role, store, is_target=True):
             because = f"{store.name} was written by something other than a finished run"
             reading.scan(because, sources_known=True)
             reading.content_keys |= _by_order(records.target.keys_of_ids(store, ids))
+    has_every_feed = len(reading.feed_starts) == len(followed) + len(stores)
+    if records.definition.lookups and has_every_feed:
+        _follow_link_lists(records, reading)
     _check_basis(records, reading, followed, options)
     _trace_window(records, reading, followed)
     _add_expired(records, reading)
     return reading
 
 
-def _stores_with_marks(records: Records, checkpoint: Checkpoint | None) -> dict[str, Store]:
-    """Return the target's stores by their roles. Most targets have no renewals to follow."""
-    target = records.target
-    stores = {f"target {number}": store for number, store in enumerate(target.stores())}
-    had_renewals = checkpoint and checkpoint.position(RENEWALS_ROLE, target.renewals.store.identity)
-    if had_renewals or target.renewals.exists():
+def stores_with_marks(target: Target) -> dict[str, Store]:
+    """Return the target's stores by their roles. Most targets have only themselves."""
+    stores = {f"{_TARGET_ROLE}{number}": store for number, store in enumerate(target.stores())}
+    if target.renewals.exists():
         stores[RENEWALS_ROLE] = target.renewals.store
     return stores
+
+
+def _check_for_dropped_stores(reading: FeedReading, stores: dict[str, Store]) -> None:
+    """Have everything compared if a store that had marks at the checkpoint is gone."""
+    for entry in reading.before.positions if reading.before else ():
+        role = entry["role"]
+        had_marks = role == RENEWALS_ROLE or role.startswith(_TARGET_ROLE)
+        if had_marks and role not in stores:
+            reading.lost = True
+            reading.compare_all("a collection with marks has been dropped from beside the target")
+
+
+def _follow_link_lists(records: Records, reading: FeedReading) -> None:
+    """Note the items whose marks name a list that has been removed. They need it written again."""
+    reading.needs_link_lists = True
+    lists = records.target.link_lists
+    had_lists = reading.before and reading.before.position(LINK_LISTS_ROLE, lists.store.identity)
+    if not (had_lists or lists.exists()):
+        # The run may write the first list. If it does not, its checkpoint leaves this out.
+        if isinstance(feed := lists.store.feed(), Feed):
+            start = FeedStart(LINK_LISTS_ROLE, lists.store, feed, feed.now(), is_target=False)
+            reading.feed_starts.append(start)
+        return
+
+    def touched(names: list[Any]) -> Touched:
+        return Touched([], list(lists.absent(names)), links_by_content=True)
+
+    names = _read(reading, LINK_LISTS_ROLE, lists.store, is_target=False)
+    _trace(records, reading, Followed(LINK_LISTS_ROLE, lists.store, touched), names)
 
 
 def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from prefect_builders.incremental.changes.links import Link
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document
 
@@ -27,7 +28,7 @@ class Touched(NamedTuple):
     """
 
     keys: list[Any]
-    links: list[int]
+    links: list[Link]
     links_by_content: bool = False
 
 

@@ -7,7 +7,7 @@ every write since for someone else's, and scan.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -16,11 +16,14 @@ from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
 from prefect_builders.incremental.changes.feed_reading import (
+    LINK_LISTS_ROLE,
     RENEWALS_ROLE,
     SECONDS_PER_ITEM,
     FeedReading,
     FeedStart,
+    stores_with_marks,
 )
+from prefect_builders.incremental.changes.links import names_in
 from prefect_builders.incremental.encoded import digest_of, mark_of
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.planner.findings import Findings, WorkFlag
@@ -28,8 +31,9 @@ from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.encoding import from_bson
+from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import order_key
-from prefect_builders.stores.feed import Changes, NoFeed, Position, PositionLost
+from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, PositionLost
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,14 @@ class RemovableIds:
         The documents of items that a clean build would not make.
     replaced : dict
         The outputs of a flat map's stale items, which may give other outputs now, and the renewals
-        of any stale items.
+        of any stale items. Also the documents and placeholders of a builder that skips items.
+    link_lists : list of str, optional
+        The lists that the marks of those items name. None stands for all lists.
     """
 
     leftovers: dict[Any, Any] = field(default_factory=dict)
     replaced: dict[Any, Any] = field(default_factory=dict)
+    link_lists: list[str] | None = None
 
 
 def removable_ids(target: Target, reading: FeedReading, findings: Findings) -> RemovableIds:
@@ -58,11 +65,27 @@ def removable_ids(target: Target, reading: FeedReading, findings: Findings) -> R
         return RemovableIds()
     rebuilt = [key for key, flags, _ in findings.work if not flags & WorkFlag.NEW.value]
     leftovers = _keys_by_id(target, findings.unsettled)
-    replaced = {} if target.keyed_by_item else _keys_by_id(target, rebuilt)
+    has_one_document_each = target.keyed_by_item and not target.skips.exists()
+    replaced = {} if has_one_document_each else _keys_by_id(target, rebuilt)
     if any(start.role == RENEWALS_ROLE for start in reading.feed_starts):
         leftovers |= target.renewals.items_by_id(findings.unsettled)
         replaced |= target.renewals.items_by_id(rebuilt)
-    return RemovableIds(leftovers, replaced)
+    if reading.scan_because or not reading.needs_link_lists:
+        return RemovableIds(leftovers, replaced)
+    relinked = [key for key, _, _ in findings.relinked]
+    lists = _link_lists_of(target, chain(rebuilt, relinked, findings.unsettled))
+    return RemovableIds(leftovers, replaced, lists)
+
+
+def _link_lists_of(target: Target, keys: Iterable[Any]) -> list[str]:
+    """Return the names of the lists in the items' own marks, and in their renewed ones."""
+    names: set[str] = set()
+    for page in pages(keys):
+        if target.link_lists.exists():
+            for read in (target.documents, target.renewed_documents):
+                for _, document in read(page, [marks.TAG, marks.LINKS]):
+                    names.update(names_in(get_path(document, marks.LINKS)))
+    return list(names)
 
 
 def _keys_by_id(target: Target, keys: Iterable[Any]) -> dict[Any, Any]:
@@ -102,6 +125,15 @@ class OwnWrites:
         self._wrote_everything = _writes_everything(findings)
         self._leftovers = removable.leftovers
         self._replaced = removable.replaced
+        self._old_link_lists = removable.link_lists
+
+    def remove_unused_link_lists(self) -> None:
+        """Remove the lists that the run's writes have left without a mark."""
+        lists = self._target.link_lists
+        may_have_some = self._writes and self._old_link_lists != []
+        if may_have_some and self._reading.needs_link_lists and lists.exists():
+            stores = stores_with_marks(self._target).values()
+            lists.remove_unused(self._old_link_lists, list(stores))
 
     def checkpoint(self, tally: Tally | None, logged: int, same: int) -> Checkpoint | None:
         """For a run that has built or logged all it planned. None if a store lost its history.
@@ -109,11 +141,16 @@ class OwnWrites:
         `same` is the number of results that needed no write.
         """
         reading = self._reading
-        starts = [*reading.feed_starts, *self._first_renewals()]
+        starts = [*reading.feed_starts, *self._new_stores_with_marks()]
         positions = {place.role: place.position for place in starts}
         positions |= self._after_own_writes(tally, logged, same)
         stored = []
         for role, store, feed, first, is_target in starts:
+            if role == LINK_LISTS_ROLE:
+                had_lists = reading.before and reading.before.position(role, store.identity)
+                if not (had_lists or self._target.link_lists.exists()):
+                    continue
+                positions[role] = self._past_harmless_changes(feed, first)
             if self._writes > limits.MANY_WRITES and not is_target:
                 # Or the next run would have to pass over those writes in a shared oplog.
                 answer = feed.read(positions[role], 0, self._seconds)
@@ -133,20 +170,28 @@ class OwnWrites:
     def _is_own(self, text: str) -> bool:
         return bool(text) and marks.parse_tag(text).attempt == self._tag.attempt
 
-    def _first_renewals(self) -> list[FeedStart]:
-        """Return a start for the feed of the renewals, if this run alone has made that store."""
-        renewals = self._target.renewals
-        is_followed = any(place.role == RENEWALS_ROLE for place in self._places)
-        if is_followed or not (self._places and self._writes and renewals.exists()):
-            return []
-        feed = renewals.store.feed()
-        if isinstance(feed, NoFeed):
-            return []
-        position = feed.now()
-        of_others = {marks.TAG: {"$not": {"$regex": f":{self._tag.attempt}:{State.OK}$"}}}
-        if renewals.store.query_one(of_others, [marks.TAG]):
-            return []
-        return [FeedStart(RENEWALS_ROLE, renewals.store, feed, position, is_target=True)]
+    def _new_stores_with_marks(self) -> Iterator[FeedStart]:
+        """Yield a start for the feed of each store beside the target that this run alone made."""
+        if not (self._places and self._writes):
+            return
+        followed = {place.role for place in self._places}
+        for role, store in stores_with_marks(self._target).items():
+            if role not in followed and not isinstance(feed := store.feed(), NoFeed):
+                position = feed.now()
+                tags = map(marks.tag_of, store.query(None, [marks.TAG]))
+                if all(map(self._is_own, tags)):
+                    yield FeedStart(role, store, feed, position, is_target=True)
+
+    def _past_harmless_changes(self, feed: Feed, start: Position) -> Position:
+        """Return the link lists' present position, unless a list that is in use has gone."""
+        changes = feed.read(start, limits.MOST_CHANGES, self._seconds) if self._writes else None
+        if not (isinstance(changes, Changes) and changes.complete):
+            return start
+        for names in pages(changes.ids):
+            absent = self._target.link_lists.absent(names)
+            if any(True for _ in self._target.linked(list(absent))):
+                return start
+        return changes.position
 
     def _after_own_writes(self, tally: Tally | None, logged: int, same: int) -> dict[str, Position]:
         """Return the present positions of the target's feeds that have only this run's changes."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed
+from prefect_builders.incremental.changes.links import folded
 from prefect_builders.incremental.lineages.bundles import Wanted
 from prefect_builders.incremental.lineages.groups import ManyToOne
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem
@@ -110,9 +111,8 @@ class WithLookups(Lineage):
             links = stamp.get("from", [])
             if type(links) is not list:
                 links = [links]
-            for name in self._lookups:
-                links += answers[name].links
-            stamp["from"] = links
+            to_answers = [link for name in self._lookups for link in answers[name].links]
+            stamp["from"] = links + folded(to_answers)
             if with_documents:
                 stamp = AnsweredStamp(stamp)
                 stamp.make_answers = partial(_values, tables, answers)

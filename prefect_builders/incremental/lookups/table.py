@@ -11,7 +11,7 @@ from prefect_builders import limits
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.followed import Followed, Touched
-from prefect_builders.incremental.changes.links import any_of, linker, links_from
+from prefect_builders.incremental.changes.links import Link, folded, in_order, linker, links_from
 from prefect_builders.incremental.lookups.conversion import Unconvertible, converted
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.lookups.matches import (
@@ -48,7 +48,7 @@ class Answer(NamedTuple):
 
     digest: str
     matches: Sequence[Match]
-    links: list[int]
+    links: list[Link]
     problem: str = ""
 
 
@@ -126,7 +126,9 @@ class LookupTable:
         self.check_types(wanted)
         for reference, values in wanted.items():
             found = matches[reference]
-            links = [self._link(_as_one(values)), *(link for each in found for link in each.links)]
+            # Folded here, a reference's many matches have one list for all the items that share it.
+            to_matches = folded([link for match in found for link in match.links])
+            links = [self._link(_as_one(values)), *to_matches]
             unmatched = [] if found else [values]
             self._answers[reference] = self._answer([values], found, links, unmatched)
         self._bytes += ENTRY_BYTES * len(wanted)
@@ -157,12 +159,11 @@ class LookupTable:
         self,
         asked: list[tuple[Any, ...]],
         matches: list[Match],
-        links: list[int],
+        links: list[Link],
         unmatched: list[tuple[Any, ...]],
     ) -> Answer:
         """Make the answer to the references `asked`, of which `unmatched` found nothing."""
-        too_many = len(links) > limits.MAX_LINKS
-        links = [any_of(self._reader.role)] if too_many else sorted(set(links))
+        links = in_order(links)
         matches.sort(key=place_in_answer)
         matches = matches[: self.lookup.limit]
         if self.lookup.required and (unmatched or not asked):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from prefect_builders.incremental.changes.links import names_in
 from prefect_builders.stores.documents.values import Document
 
 FORMATS = ("1", "2")
@@ -35,6 +36,14 @@ def upgraded_read(mark: Document, stamp: Document, ids_are_stable: bool) -> Any:
     if not is_read_without_ids(stamp.get("read", ""), mark["read"]):
         return mark["read"]
     # In format 2, only the links show whether the `_id`s are the same.
-    if ids_are_stable and mark.get("from") != stamp.get("from"):
+    if ids_are_stable and not _have_same_ids(mark.get("from"), stamp.get("from")):
         return mark["read"]
     return stamp["read"]
+
+
+def _have_same_ids(stored: Any, present: Any) -> bool:
+    """Compare the links of format 2 with today's, which may have lists for those of look-ups."""
+    if not names_in(present):
+        return bool(stored == present)
+    hashes = {link for link in present if isinstance(link, int)}
+    return isinstance(stored, list) and hashes.issubset(stored)

@@ -151,7 +151,7 @@ class FlatTarget(Target):
                     set_path(document, self.store.key, f'{own[:-1]},"by":"{self.owner}"}}')
         return documents
 
-    def placeholder(self, key: Any, mark: Document) -> Encoded:
+    def placeholder(self, key: Any, mark: Document, is_skipped: bool) -> Encoded:
         """Builders that share the target share this store too, so the key names the owner."""
         document = {marks.FIELD: {**mark, "source": key, "of": 0}}
         set_path(document, self.store.key, own := output_key(key, 0) + self.owner)

@@ -20,7 +20,13 @@ from prefect_builders.stores.documents.values import Document, order_key
 KEPT_RUN = "kept"
 
 
-def keep(records: Records, expected: Sequence[Expected], tag: Tag, by_content: bool) -> bool:
+def keep(
+    records: Records,
+    expected: Sequence[Expected],
+    tag: Tag,
+    by_content: bool,
+    saves_link_lists: bool,
+) -> bool:
     """Mark documents as the present code's: maggma's, or those that `keep_results` accepts.
 
     It also renews marks of an older format, and links to looked-up documents with new `_id`s.
@@ -32,6 +38,8 @@ def keep(records: Records, expected: Sequence[Expected], tag: Tag, by_content: b
     planned = {order_key(key): revision for key, revision, _ in expected}
     found = records.lineage.read([(key, hint) for key, _, hint in expected])
     stamps = {order_key(key): stamp for key, stamp, _, _ in found}
+    if saves_link_lists:
+        records.target.link_lists.save(stamps.values())
     common = marks.new_mark(tag._replace(run=KEPT_RUN), records.definition.version)
 
     def digest(document: Document) -> str:

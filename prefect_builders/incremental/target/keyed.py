@@ -12,13 +12,17 @@ from typing import Any
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.changes.links import Link
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.lineages.source import date_of
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.streams import same_key, side_by_side, with_twins
 from prefect_builders.incremental.target.confirmations import Confirmations
+from prefect_builders.incremental.target.link_lists import LinkLists
 from prefect_builders.incremental.target.renewals import Renewals
+from prefect_builders.incremental.target.skips import Skips
+from prefect_builders.skip import SKIP
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import MAX_BYTES, Encoded, Refused, to_bson
 from prefect_builders.stores.documents.paths import get_path, getter
@@ -63,6 +67,8 @@ class Target:
         Whether other builders are known to write the target too.
     renewals, confirmations
         The newer marks and tags of documents that came out the same, and so were not written.
+    link_lists, skips
+        The links that are too many for the marks, and the marks of items without a document.
     """
 
     keyed_by_item = True
@@ -76,6 +82,8 @@ class Target:
         self.key_of = getter(store.key)
         self.renewals = Renewals(self.store, self.item_field)
         self.confirmations = Confirmations(self.store)
+        self.link_lists = LinkLists(self.store)
+        self.skips = Skips(self.store)
 
     @property
     def owners(self) -> tuple[str, ...]:
@@ -97,6 +105,8 @@ class Target:
         """Close the stores that it opened beside the target."""
         self.renewals.store.close()
         self.confirmations.store.close()
+        self.link_lists.store.close()
+        self.skips.store.close()
 
     # Reading
 
@@ -109,6 +119,8 @@ class Target:
         )
         keyed = (dropwhile(lambda row: row[0] is None, page) for page in rows)  # they come first
         own_marks = with_twins(keyed, lambda twins: [(twins[0][0], None, DUPLICATED)])
+        if self.skips.exists():
+            own_marks = _with_skipped(own_marks, self.skips.rows(by_content))
         renewals = self.renewals.rows(by_content)
         first = next(renewals, None)
         if first is None:  # the usual case, which then costs nothing for each row
@@ -127,16 +139,25 @@ class Target:
     def built_for(self, keys: Sequence[Any]) -> Iterator[Built]:
         """What `built` has for these keys, in any order."""
         rows: dict[Any, Built] = {}
-        for key, document in self.renewed_documents(keys, [marks.REVISION, marks.TAG]):
+        for key, document in self.renewed_documents(
+            keys, [marks.REVISION, marks.TAG, marks.OUTPUTS]
+        ):
             row = key, get_path(document, marks.REVISION), marks.tag_of(document)
-            rows[order_key(key)] = (key, None, DUPLICATED) if order_key(key) in rows else row
+            if earlier := rows.get(order_key(key)):
+                is_twin = not marks.is_placeholder(document)
+                row = (key, None, DUPLICATED) if is_twin else _cut_short(earlier)
+            rows[order_key(key)] = row
         return iter(rows.values())
 
     def documents(
         self, keys: Sequence[Any], fields: Sequence[str] | None = None
     ) -> Iterator[tuple[Any, Document]]:
-        """The items' documents, each with its item's key. They are whole unless given `fields`."""
-        return ((self.key_of(doc), doc) for doc, _ in self.store.fetch(keys, None, fields))
+        """The items' documents, each with its item's key. They are whole unless given `fields`.
+
+        The placeholders of skipped items come last.
+        """
+        for store in self.stores():
+            yield from ((self.key_of(doc), doc) for doc, _ in store.fetch(keys, None, fields))
 
     def renewed_documents(
         self, keys: Sequence[Any], fields: Sequence[str] | None = None
@@ -153,8 +174,13 @@ class Target:
         """The key of the item that a document belongs to."""
         return get_path(document, self._indexed()[0])
 
-    def linked(self, links: list[int]) -> Iterator[Any]:
+    def linked(self, links: list[Link]) -> Iterator[Any]:
         """The keys of the items whose marks have any of these links. Some may come twice."""
+        yield from self._naming(links)
+        for names in self.link_lists.holding(links):
+            yield from self._naming(list(names))
+
+    def _naming(self, links: list[Link]) -> Iterator[Any]:
         for store in self.stores() if links else ():
             found = store.query({marks.LINKS: {"$in": links}}, [self._indexed()[0], marks.TAG])
             ours = (doc for doc in found if marks.owner_of(doc) == self.owner)
@@ -183,12 +209,11 @@ class Target:
 
     def tags(self, keys: Sequence[Any]) -> Iterator[tuple[Any, str]]:
         """The tag of each document under these keys."""
-        found = self.store.fetch(keys, None, [self.store.key, marks.TAG])
-        return ((self.key_of(document), marks.tag_of(document)) for document, _ in found)
+        return ((key, marks.tag_of(found)) for key, found in self.documents(keys, [marks.TAG]))
 
     def stores(self) -> list[Store]:
         """The stores that hold marks."""
-        return [self.store]
+        return [self.store, self.skips.store] if self.skips.exists() else [self.store]
 
     def all_tags(self) -> set[Tag]:
         """The tags of every builder's documents."""
@@ -218,7 +243,8 @@ class Target:
 
     def failure_records(self) -> Iterator[Failure]:
         """In key order."""
-        store, criteria = self.stores()[-1], marks.owned_by(self.owner, State.FAILED)
+        store = self.store if self.keyed_by_item else self.stores()[-1]
+        criteria = marks.owned_by(self.owner, State.FAILED)
         by = self._indexed()[0]
         for record in store.scan(by, [marks.FIELD], criteria):
             mark = record[marks.FIELD]
@@ -228,7 +254,7 @@ class Target:
 
     def documents_for(self, key: Any, processed: Any, mark: Document) -> list[Document]:
         """The documents to write for what `process_item` returned."""
-        if processed is None:
+        if processed is None or processed is SKIP:
             return []
         if not (isinstance(processed, dict) and same_key(self.key_of(processed), key)):
             raise InvalidDocument(
@@ -239,9 +265,9 @@ class Target:
         document[marks.FIELD] = mark
         return [document]
 
-    def placeholder(self, key: Any, mark: Document) -> Encoded | None:
-        """A row that records an item with no documents, if this kind of target keeps one."""
-        return None
+    def placeholder(self, key: Any, mark: Document, is_skipped: bool) -> Encoded | None:
+        """A row that records an item with no documents. One that was only dropped has none."""
+        return self.skips.placeholder(key, mark) if is_skipped else None
 
     def in_the_way(
         self, outputs: Sequence[Output], take_over: bool, log: FailureLog, tag: Tag
@@ -253,11 +279,18 @@ class Target:
         """After a write, remove what the items had before and no longer have."""
         if dropped := [output.key for output in written if not (output.rows or output.new)]:
             self.delete(dropped)
+        if skipped := [output for output in written if output.placeholder]:
+            earlier = [output.key for output in skipped if not output.new]
+            self.skips.put([output.rows[0] for output in skipped], new=not earlier)
+            # Most had no document before either, and a sink should not be told to delete those.
+            found = self.store.fetch(earlier, None, [self.store.key])
+            self._delete_documents([self.key_of(document) for document, _ in found])
+        self.skips.forget([each.key for each in written if not (each.placeholder or each.new)])
 
     def lacking_a_result(self, keys: Sequence[Any]) -> list[Any]:
         """Those of the keys whose failure record would replace nothing of worth."""
-        found = self.store.fetch(keys, None, [self.store.key, *marks.STATE_FIELDS])
-        good = {order_key(self.key_of(doc)) for doc, _ in found if not marks.is_failure(doc)}
+        found = self.documents(keys, marks.STATE_FIELDS)
+        good = {order_key(key) for key, document in found if not marks.is_failure(document)}
         return [key for key in keys if order_key(key) not in good]
 
     def admits(self, failure_record: Document) -> bool:
@@ -289,12 +322,16 @@ class Target:
                 return None
             return mark | {"kept": marks.content_digest(stored)} if "kept" in mark else mark
 
-        Target.rewrite_marks(self, [self.key_of(document) for document in documents], true_mark)
+        self._rewrite_keys(self.store, list(map(self.key_of, documents)), true_mark)
 
     def rewrite_marks(self, keys: Sequence[Any], new_mark: NewMark) -> None:
         """Change the marks of the items' documents, and nothing else in them."""
-        found = ((self.key_of(doc), doc) for doc, _ in self.store.fetch(keys))
-        self._rewrite(self.store, found, new_mark)
+        for store in self.stores():
+            self._rewrite_keys(store, keys, new_mark)
+
+    def _rewrite_keys(self, store: Store, keys: Sequence[Any], new_mark: NewMark) -> None:
+        found = ((self.key_of(doc), doc) for doc, _ in store.fetch(keys))
+        self._rewrite(store, found, new_mark)
 
     def _rewrite(
         self, store: Store, found: Iterator[tuple[Any, Document]], new_mark: NewMark
@@ -311,6 +348,10 @@ class Target:
         store.put(rows)
 
     def delete(self, keys: Sequence[Any]) -> None:
+        self._delete_documents(keys)
+        self.skips.forget(keys)
+
+    def _delete_documents(self, keys: Sequence[Any]) -> None:
         self.store.delete(keys)
         self.renewals.forget(keys)
 
@@ -329,3 +370,18 @@ class Target:
     def overwritten(self, keys: Sequence[Any]) -> list[Any]:
         """Those of the items just built that have lost a document to another item."""
         return []
+
+
+def _with_skipped(documents: Iterator[Built], skipped: Iterator[Built]) -> Iterator[Built]:
+    """Merge the rows of the documents and of the placeholders. Both are in key order."""
+    for document, placeholder in side_by_side(documents, skipped):
+        if document and placeholder:
+            yield _cut_short(document)
+        elif row := document or placeholder:
+            yield row
+
+
+def _cut_short(document: Built) -> Built:
+    """Return the row of an item that has both a document and a placeholder, and so is stale."""
+    key, _, tag = document
+    return key, None, tag

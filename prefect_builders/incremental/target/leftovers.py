@@ -27,7 +27,7 @@ class Fate(Enum):
     DELETE = auto()
     MOVE = auto()
     DISCARD = auto()
-    """It is only a failure record, so deleting it loses nothing."""
+    """It is only a failure record or a placeholder, so deleting it loses nothing."""
     MARK = auto()
     ARCHIVE = auto()
     LEAVE = auto()
@@ -53,17 +53,18 @@ def _own_states(
 ) -> Iterable[tuple[Any, set[State]]]:
     """Each key with the states of its documents. One without a mark counts as built."""
     found: dict[Any, tuple[Any, set[State]]] = {}
-    for key, document in target.documents(keys, [marks.TAG]):
+    for key, document in target.documents(keys, [marks.TAG, marks.OUTPUTS]):
         text = marks.tag_of(document)
         tag = marks.parse_tag(text) if text else None
         if tag is None or tag.owner == target.owner or tag.owner in also_ours:
             _, states = found.setdefault(order_key(key), (key, set()))
-            states.add(tag.state if tag else State.OK)
+            if not marks.is_placeholder(document):
+                states.add(tag.state if tag else State.OK)
     return found.values()
 
 
 def _fate(policy: OrphanPolicy, reason: Reason, states: set[State], holding: bool) -> Fate:
-    if states == {State.FAILED}:
+    if states <= {State.FAILED}:
         return Fate.DISCARD
     if policy is OrphanPolicy.ARCHIVE:
         if reason is Reason.SUPERSEDED:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prefect_builders import limits
 from prefect_builders.calls.backlog import Answer, Backlog, Request
@@ -19,6 +19,7 @@ from prefect_builders.engine.template.processor.scheduled import ScheduledProces
 from prefect_builders.engine.template.reader import PlacedItem
 from prefect_builders.errors import StoreError
 from prefect_builders.incremental import expiry
+from prefect_builders.skip import SKIP
 
 
 class _Candidate(NamedTuple):
@@ -105,17 +106,25 @@ class CachedProcessor(ScheduledProcessor):
         if isinstance(answer.result, BaseException):
             return self._route.finish(task, answer.result, answer.seconds), b""
         try:
-            packed = self._cache.pack(self._route.shape.plain_result(answer.result))
-            returned = self._cache.unpack(packed)  # So this run sees what later runs will see.
+            is_skipped = answer.result is SKIP
+            packed = self._cache.pack(
+                None if is_skipped else self._route.shape.plain_result(answer.result)
+            )
+            returned = self._unpack(packed)  # So this run sees what later runs will see.
         except Exception as error:  # noqa: BLE001
             return self._route.fail(task, ItemFailure.of(error), answer.seconds), b""
         return self._route.finish(task, returned, answer.seconds), packed
+
+    def _unpack(self, packed: bytes) -> Any:
+        """The cache holds None for `SKIP`, since no plain result is None."""
+        result = self._cache.unpack(packed)
+        return SKIP if result is None else result
 
     def _reuse(self, task: Task, entry: str, packed: bytes) -> None:
         self._unwritten[task.position] = _CacheUse(entry, saved_a_call=True)
         if self._route.shape.expires is not None:
             expiry.note_expiry(task.stamp, expiry_of(packed))
-        self._ready.append(self._route.finish(task, self._cache.unpack(packed), seconds=0.0))
+        self._ready.append(self._route.finish(task, self._unpack(packed), seconds=0.0))
 
     def before_write(self) -> None:
         """Save the cache first, as it holds what was paid for."""

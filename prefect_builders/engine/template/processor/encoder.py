@@ -12,6 +12,7 @@ from prefect_builders.incremental import marks
 from prefect_builders.incremental.encoded import digest_of, with_digest
 from prefect_builders.incremental.planner.findings import WorkFlag
 from prefect_builders.incremental.target.keyed import Output, Target
+from prefect_builders.skip import SKIP, Skip
 from prefect_builders.stores.documents.encoding import Encoded, to_bson
 from prefect_builders.stores.documents.values import Document
 
@@ -32,9 +33,14 @@ class Encoder:
         self._mark = marks.new_mark(spec.tag, definition.version)
         self._is_written_by_builder = "update_targets" in definition.overrides
         self._is_idempotent = definition.idempotent
+        self._has_lasting_records = spec.lasting_records
 
     def built(
-        self, position: int, stamp: Document, documents: Documents | None, seconds: float = 0.0
+        self,
+        position: int,
+        stamp: Document,
+        documents: Documents | Skip | None,
+        seconds: float = 0.0,
     ) -> ItemResult:
         """Return the result of an item that has these documents. Raises `InvalidDocument`."""
         key, flags, _ = self._work[position]
@@ -44,7 +50,9 @@ class Encoder:
         rows: list[Encoded] = []
         output = Output(key, rows, flags & _NEW != 0, flags & _DAMAGED != 0)
         if not marked:
-            if placeholder := target.placeholder(key, mark):
+            # A login that may use only the target has no place to record a skipped item.
+            is_skipped = documents is SKIP and self._has_lasting_records
+            if placeholder := target.placeholder(key, mark, is_skipped):
                 rows.append(placeholder)
                 output.placeholder = True
         elif self._is_written_by_builder:

@@ -13,6 +13,7 @@ from prefect_builders.engine.template.reader import PlacedItem
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.expiry import note_expiry
 from prefect_builders.incremental.lookups.answers import answering, answers_of
+from prefect_builders.skip import SKIP
 from prefect_builders.stores.documents.values import Document
 
 
@@ -79,7 +80,7 @@ class Route:
         """Return the task's result. `returned` is the call's value, or the error it raised."""
         if isinstance(returned, BaseException):
             return self._raised(task, returned, seconds)
-        if self._has_own_process_item:
+        if self._has_own_process_item or returned is SKIP:
             if is_failure_record(returned):
                 return self._recorded(task, returned, seconds)
             documents = returned
