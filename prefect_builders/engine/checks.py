@@ -13,11 +13,13 @@ from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.manifest.check_results import (
     CheckRecord,
     CheckResult,
+    check_records_for_reader,
     check_records_on,
     forget_check_records,
     save_check_record,
 )
 from prefect_builders.stores import Store
+from prefect_builders.stores.adapters.enriched.store import EnrichedStore, whole_collection
 from prefect_builders.workers.faults import headline, user_traceback
 
 _BY_NAME = "name:"
@@ -57,11 +59,8 @@ def owner_by_name(definition: Definition) -> str:
 
 def failed_upstream(sources: Sequence[Store], targets: Sequence[Store] = ()) -> Iterator[str]:
     """Describe each check that one of the sources has failed, unless it is also a target."""
-    own = {target.identity for target in targets}
     for source in sources:
-        if source.identity in own:
-            continue
-        for record in check_records_on(source):
+        for record in check_records_for_reader(source, targets):
             for check in record.failed:
                 yield f"{source.name} failed the check {check.name} of {record.builder}"
 
@@ -87,8 +86,11 @@ class Checks:
 
     def __init__(self, definition: Definition, owner: str) -> None:
         self.listed = definition.checks
-        self._targets = definition.targets
+        self._targets = [whole_collection(target) for target in definition.targets]
         self._blank = CheckRecord(owner, definition.name)
+        for target in definition.targets:
+            if isinstance(target, EnrichedStore):  # Its `owner` is unique only in its own records.
+                self._blank = CheckRecord(target.claim.id, definition.name, fields=target.writes)
 
     def last(self) -> CheckRecord:
         """What is recorded. With no record, it has no results."""
@@ -104,7 +106,7 @@ class Checks:
             for target in self._targets:
                 forget_check_records(target, [self._blank.owner])
         elif self.listed and will_write:
-            self._save(replace(self.last(), unchecked=True))
+            self._save(replace(self._blank, checks=self.last().checks, unchecked=True))
 
     def run(self, stores: Sequence[Any], take_over: bool) -> tuple[CheckResult, ...]:
         """Call each check with the stores, and record the results."""

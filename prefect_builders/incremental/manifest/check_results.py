@@ -1,7 +1,8 @@
 """What a builder's checks last said of a target. It is kept in the manifest, for all to read.
 
 Format 1 has one document for each builder with checks: `format`, `owner` (`checks:` and the
-builder's id), `builder`, `checks` (each with `name`, `error` and `traceback`), `unchecked`, `at`.
+builder's id), `builder`, `checks` (each with `name`, `error` and `traceback`), `unchecked`, `at`
+and `fields`. An enricher's is beside the collection that it enriches, where readers look for it.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.stores import Store, as_store
+from prefect_builders.stores.adapters.enriched.store import EnrichedStore
 
 FORMAT = 1
 PREFIX = "checks:"
@@ -39,12 +41,16 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class CheckRecord:
-    """One builder's last results. `unchecked` says that a run has begun to write since."""
+    """One builder's last results. `unchecked` says that a run has begun to write since.
+
+    `fields` are those that an enricher writes. Any other builder has none, and writes them all.
+    """
 
     owner: str
     builder: str
     checks: Sequence[CheckResult] = ()
     unchecked: bool = False
+    fields: Sequence[str] = ()
 
     @property
     def failed(self) -> list[CheckResult]:
@@ -62,12 +68,29 @@ def check_records_on(store: Any) -> list[CheckRecord]:
     return []
 
 
+def check_records_for_reader(source: Store, targets: Sequence[Store]) -> list[CheckRecord]:
+    """Return the records on a source that concern the builder which writes `targets`.
+
+    A builder does not wait for its own target. An enricher waits only for the fields that it uses.
+    """
+    if any(target.identity == source.identity for target in targets):
+        return []
+    records = check_records_on(source)
+    for target in targets:
+        if isinstance(target, EnrichedStore) and target.collection.identity == source.identity:
+            used = target.depends_on
+            return [each for each in records if not each.fields or used.intersection(each.fields)]
+    return records
+
+
 def _read(records: Store) -> Iterator[CheckRecord]:
     for entry in records.query({"checks": {"$exists": True}}):
         checked(entry, "the record of checks", FORMAT)
         checks = [CheckResult(**each) for each in entry["checks"]]
         owner = entry[manifest.KEY].removeprefix(PREFIX)
-        yield CheckRecord(owner, entry["builder"], checks, entry["unchecked"])
+        yield CheckRecord(
+            owner, entry["builder"], checks, entry["unchecked"], entry.get("fields", ())
+        )
 
 
 def save_check_record(store: Any, record: CheckRecord) -> None:
