@@ -14,20 +14,20 @@ from tests.support.servers import BIN, Service, wait_for
 DOCUMENTS = 100_000
 SECONDS = 15
 STEADY_RATE = 200
-RATES = (2_000, 4_000, 6_000, 10_000)
+RATES = (4_000, 6_000, 8_000, 10_000)
 KEEPING_UP_SECONDS = 2
 
 
 def watch(bench, size):
     bench.load(count := max(int(DOCUMENTS * size), 5_000))
-    with _watching(bench, "live.py", builders=2):
+    with watching(bench, "live.py", builders=2):
         delays = _delays(bench.database, count)
     bench.check("ours", "map")
     median, worst = statistics.median(delays), statistics.quantiles(delays, n=100)[-1]
     title = f"`watch`, edit to visible through two builders, {STEADY_RATE} edits a second"
-    row(title, f"median {median:.2f} s, 99% in {worst:.2f} s")
+    row(title, f"median {median:.3f} s, 99% in {worst:.2f} s")
 
-    with _watching(bench, "live.py:double", builders=1):
+    with watching(bench, "live.py:double", builders=1):
         for rate in RATES:
             reached, behind = _sustain(bench.database, count, rate)
             note = f"all was built {behind:.1f} s after the last edit"
@@ -38,12 +38,13 @@ def watch(bench, size):
 
 
 @contextmanager
-def _watching(bench, file, builders):
+def watching(bench, file, builders, **variables):
+    """Start the command, and give its `Service` once all the builders have caught up."""
     with tempfile.NamedTemporaryFile() as log:
         command = [BIN / "prefect-builders", "watch", file]
-        with Service(command, log.name, bench.env, FOLDER) as service:
+        with Service(command, log.name, bench.env | variables, FOLDER) as service:
             wait_for(lambda: service.log.read_text().count("Caught up") == builders, 300)
-            yield
+            yield service
 
 
 def _on_time(steps, per_second):

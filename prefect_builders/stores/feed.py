@@ -1,6 +1,8 @@
 """A change feed says which documents of a store were written since a position."""
 
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,11 +39,32 @@ class Changes:
         Where the next reading starts.
     complete
         Whether the reading covers every write that was confirmed before it began.
+    only_edits
+        True if the feed knows that no document was inserted or deleted.
     """
 
     ids: list[Any]
     position: Position
     complete: bool = True
+    only_edits: bool = False
+
+
+class Subscription:
+    """A feed's promise to call `on_change` after each change, until either side ends it."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.on_change = on_change
+        self._ended = threading.Event()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    def end(self) -> None:
+        self._ended.set()
+
+    def wait_for_end(self) -> None:
+        self._ended.wait()
 
 
 class Feed(ABC):
@@ -73,3 +96,10 @@ class Feed(ABC):
     @abstractmethod
     def wait(self, position: Position, seconds: float) -> bool:
         """Wait until there is a change after `position`. Return False if `seconds` pass first."""
+
+    def subscribe(self, on_change: Callable[[], None]) -> Subscription | None:
+        """Have another thread call `on_change`, which must be quick, after each later change.
+
+        This is optional. With a feed that returns None, a watch uses `wait`.
+        """
+        return None

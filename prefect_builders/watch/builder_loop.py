@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import random
 import threading
 import time
 from collections import deque
@@ -33,7 +34,9 @@ from prefect_builders.watch.carryover import Carryover
 from prefect_builders.watch.listener import Listener
 from prefect_builders.watch.pace import QUIET_SECONDS, Pace
 from prefect_builders.watch.progress import Progress, RoundSoFar, Snapshot
+from prefect_builders.watch.warm_workers import WorkerReserve
 from prefect_builders.workers import explain
+from prefect_builders.workers.tuning import collect_garbage_if_due
 
 MESSAGES_REMEMBERED = 100
 CHECKS_SECONDS = 2.0
@@ -61,6 +64,7 @@ class BuilderLoop:
         options: Options,
         poll: float,
         follows: bool,
+        reserve: WorkerReserve,
     ) -> None:
         if definition.is_incremental:
             refuse_frozen_query(definition.builder)
@@ -68,11 +72,13 @@ class BuilderLoop:
         self.error: BuildersError | None = None
         self._definition = definition
         self._poll = poll
+        self._reserve = reserve
         # A retry inside a round would keep all other changes waiting. Later rounds do it instead.
         self._options = replace(options, retries=0)
         self._logger = _without_repeats(definition.logger)
         self._pace = Pace(options.retry_delay, follows)
         self._progress = Progress(name)
+        self._random = random.Random()
         self._has_caught_up = False
         self._stopped = threading.Event()
         self._woken = threading.Event()
@@ -116,10 +122,14 @@ class BuilderLoop:
             listener.resume()
         self._say_if_polling()
         report = self._build()
-        self._pace.after(report, began, time.monotonic(), self._rest(), self._next_retry(began))
+        repeats = any(each.repeats_itself for each in self._carryovers.values())
+        is_quick = self._definition.is_incremental and not repeats
+        ended = time.monotonic()
+        self._pace.after(report, began, ended, self._rest(), self._next_retry(began), is_quick)
         self._has_caught_up |= not report.errors
         if not self._stopped.is_set() or report.built:
             self._progress.end_round(report)
+        collect_garbage_if_due()
         return report
 
     def _build(self) -> Report:
@@ -152,8 +162,10 @@ class BuilderLoop:
         """Return how long the builder may go without a round if no feed has news."""
         if self.polls:
             return self._poll
-        # A hand-written builder does all its work in every run, so it gets none without a reason.
-        return QUIET_SECONDS if self._definition.is_incremental else math.inf
+        if not self._definition.is_incremental:  # It does all its work in every run.
+            return math.inf
+        # Builders that started together must not keep needing connections at the same moment.
+        return QUIET_SECONDS * self._random.uniform(0.8, 1)
 
     def _next_retry(self, after: float) -> float:
         times = [carryover.retries.next_round for carryover in self._carryovers.values()]
@@ -182,7 +194,7 @@ class BuilderLoop:
 
     def _run_template(self, stage: TemplateDefinition, options: Options) -> Report:
         if stage.name not in self._carryovers:
-            self._carryovers[stage.name] = Carryover(options.retry_delay)
+            self._carryovers[stage.name] = Carryover(options.retry_delay, self._reserve)
         carryover = self._carryovers[stage.name]
         stage = replace(stage, logger=self._logger)
         with TemplateRun(stage, options, Setting(), carryover.begin_round()) as run:
@@ -231,12 +243,12 @@ class BuilderLoop:
         self._stopped.set()
         self._woken.set()
         for listener in self.listeners:
-            listener.resume()
+            listener.interrupt()
         if run := self._run:
             with suppress(BuildersError):
                 run.cancel()
         for carryover in list(self._carryovers.values()):
-            carryover.workers.close()
+            carryover.close()
 
 
 def _without_repeats(logger: logging.Logger) -> logging.Logger:

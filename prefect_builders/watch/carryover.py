@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import math
 import time
-from contextlib import closing, suppress
+from itertools import islice
 
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.engine.template.policy import RunPolicy
-from prefect_builders.errors import BuildersError
-from prefect_builders.incremental.manifest.record import (
-    KEY,
-    SUFFIX,
-    BuilderVersion,
-    Manifest,
-    read_manifests,
-)
-from prefect_builders.stores import Store
+from prefect_builders.incremental.manifest.record import BuilderVersion
+from prefect_builders.stores.documents.values import order_key
 from prefect_builders.watch.alarms import Alarms
 from prefect_builders.watch.item_retries import ItemRetries
+from prefect_builders.watch.other_runs import OtherRuns
 from prefect_builders.watch.peaks import Peaks
-from prefect_builders.watch.warm_workers import WarmWorkers
+from prefect_builders.watch.warm_workers import WarmWorkers, WorkerReserve
 
 LEAST_ITEM_SECONDS = 50e-6
 SCANS_TO_WARN = 5
+ITEMS_COMPARED = 100
 
 
 class Carryover:
@@ -38,23 +33,26 @@ class Carryover:
         How long each failed item has yet to wait.
     peaks : Peaks
         How large the builder and its inputs have been lately.
+    repeats_itself : bool
+        Whether the last two rounds that built anything built mostly the same items.
     """
 
-    def __init__(self, retry_delay: float) -> None:
+    def __init__(self, retry_delay: float, reserve: WorkerReserve) -> None:
         self.retries = ItemRetries(retry_delay)
         self.peaks = Peaks()
-        self.workers = WarmWorkers()
+        self._workers = WarmWorkers(reserve)
+        self.repeats_itself = False
+        self._last_items: set[object] = set()
         self._alarms = Alarms()
         self._last_version: BuilderVersion | None = None
         self._item_seconds = math.inf
         self._scans_in_a_row = 0
-        # The target, and the builder's record there as the last round found it.
-        self._seen: tuple[Store, Manifest] | None = None
+        self._other_runs = OtherRuns()
 
     def begin_round(self) -> RunPolicy:
         """Return the policy for a round that begins now."""
         self.retries.begin(time.monotonic())
-        self._seen = None
+        self._other_runs.forget()
         self._alarms = Alarms()
         return RunPolicy(
             is_followed_by_another=True,
@@ -62,15 +60,22 @@ class Carryover:
             is_due=self.retries.is_due,
             item_seconds=self._item_seconds,
             peaks=self.peaks.recent(),
-            provide_pool=self.workers.lend,
+            provide_pool=self._workers.lend,
         )
 
     def note_plan(self, plan: RunPlan) -> None:
         records = plan.records
         self._last_version = records.manifest.version
         if records.lasting:
-            self._seen = (records.target.store, records.before)
+            self._other_runs.look_out_after(records.target.store, records.before)
+        self._note_items(plan)
         self._warn_of_scans(plan)
+
+    def _note_items(self, plan: RunPlan) -> None:
+        sample = {order_key(key) for key, _, _ in islice(plan.findings.work, ITEMS_COMPARED)}
+        if sample:
+            self.repeats_itself = 2 * len(sample & self._last_items) >= len(sample)
+            self._last_items = sample
 
     def _warn_of_scans(self, plan: RunPlan) -> None:
         reading = plan.reading
@@ -94,15 +99,8 @@ class Carryover:
 
     def needs_a_round(self) -> bool:
         """Say whether the target may be stale for a reason that no feed of a source tells."""
-        return self._alarms.have_rung() or self._another_run_has_ended()
+        return self._alarms.have_rung() or self._other_runs.one_has_ended()
 
-    def _another_run_has_ended(self) -> bool:
-        """Say whether one has since the last round began. It may have replaced newer results."""
-        if not self._seen:
-            return False
-        target, before = self._seen
-        with suppress(BuildersError), closing(target.sibling(SUFFIX, KEY)) as store:
-            for now in read_manifests(store):
-                if now.owner == before.owner:
-                    return not now.writing and (before.writing or now.writer != before.writer)
-        return False
+    def close(self) -> None:
+        self._workers.close()
+        self._other_runs.close()

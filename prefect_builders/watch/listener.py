@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 from prefect_builders.errors import BuildersError, FileReplaced
 from prefect_builders.stores import Store
-from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position
+from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, Subscription
 
 WAIT_SECONDS = 1.0
 ASK_AGAIN_SECONDS = 10.0
+RESUBSCRIBE_SECONDS = 0.1
 
 
 class Listener:
@@ -31,10 +32,17 @@ class Listener:
         self._wake = wake
         self._stopped = stopped
         self._resumed = threading.Event()
+        self._subscription: Subscription | None = None
 
     def resume(self) -> None:
         """Listen again, because a round has begun. That round covers every change so far."""
         self._resumed.set()
+
+    def interrupt(self) -> None:
+        """Have `listen` notice at once that the watch has stopped."""
+        self._resumed.set()
+        if subscription := self._subscription:
+            subscription.end()
 
     def listen(self) -> None:
         """Listen until the watch stops. The rounds report a store that cannot be reached."""
@@ -42,9 +50,10 @@ class Listener:
             try:
                 feed = self.store.feed()
                 self.no_feed = feed.reason if isinstance(feed, NoFeed) else ""
+                pause = ASK_AGAIN_SECONDS
                 if isinstance(feed, Feed):
                     self._follow(feed)
-                pause = ASK_AGAIN_SECONDS
+                    pause = RESUBSCRIBE_SECONDS
             except FileReplaced:
                 raise  # It is raised only once, so no round would report it.
             except BuildersError:
@@ -53,6 +62,18 @@ class Listener:
             self._stopped.wait(pause)
 
     def _follow(self, feed: Feed) -> None:
+        """Wake the builder now and after each change, until the feed has to be opened again."""
+        subscription = feed.subscribe(self._wake)
+        if subscription is None:
+            self._wait_for_changes(feed)
+            return
+        self._subscription = subscription
+        self._wake()  # for all that happened before the subscription
+        self.ready.set()
+        if not self._stopped.is_set():
+            subscription.wait_for_end()
+
+    def _wait_for_changes(self, feed: Feed) -> None:
         """Wake the builder, wait for its round to begin, wait for a change, and so on."""
         while not self._stopped.is_set():
             position: Position | None = feed.now()  # first, so that the round sees all before it

@@ -5,7 +5,9 @@ from __future__ import annotations
 from prefect_builders.engine.report import Report
 
 GATHER_SECONDS = 0.2
-"""Rounds begin at least this far apart, and all changes in between make one batch."""
+"""Rounds that keep building the same items begin this far apart, so that a burst is one batch."""
+QUICK_GATHER_SECONDS = 0.04
+"""The same for rounds that build other items each time, where waiting would save no work."""
 QUIET_SECONDS = 30.0
 """The longest time between rounds. Even an idle round repairs the target and renews positions."""
 LONGEST_AFTER_ERROR = 30.0
@@ -36,7 +38,7 @@ class Pace:
     """
 
     def __init__(self, retry_delay: float, follows: bool) -> None:
-        self._gather_seconds = GATHER_SECONDS / 2 if follows else GATHER_SECONDS
+        self._gather_share = 0.5 if follows else 1.0
         self._error_backoff = Backoff(retry_delay, LONGEST_AFTER_ERROR)
         self._earliest = 0.0
         self._latest = 0.0
@@ -52,11 +54,18 @@ class Pace:
         self._earliest = 0
 
     def after(
-        self, report: Report, began: float, now: float, quiet: float, retry_at: float
+        self,
+        report: Report,
+        began: float,
+        now: float,
+        quiet: float,
+        retry_at: float,
+        is_quick: bool = False,
     ) -> None:
         """Set the times after a round.
 
         If nothing changes, the builder rests for `quiet` seconds, but not beyond `retry_at`.
+        `is_quick` says that the round built other items than the one before it.
         """
         if report.built or not report.errors:
             self._error_backoff.reset()
@@ -64,6 +73,7 @@ class Pace:
             self._earliest = now + self._error_backoff.next()
             self._latest = self._earliest
             return
-        self._earliest = began + self._gather_seconds
+        gather_seconds = QUICK_GATHER_SECONDS if is_quick else GATHER_SECONDS
+        self._earliest = began + self._gather_share * gather_seconds
         rest = max(quiet, now - began)  # so that slow polls take at most half of the time
         self._latest = min(now + rest, retry_at)

@@ -20,9 +20,11 @@ from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.errors import Cancelled, ConfigurationError, FileReplaced, Superseded
 from prefect_builders.stores import as_store
 from prefect_builders.stores.keep_open import keep_open
+from prefect_builders.stores.mongo.sharing import sharing_connections
 from prefect_builders.watch.builder_loop import BuilderLoop
 from prefect_builders.watch.progress import Snapshot
 from prefect_builders.watch.turns import Turns
+from prefect_builders.watch.warm_workers import WorkerReserve
 from prefect_builders.workers import explained
 
 POLL_SECONDS = 5.0
@@ -70,6 +72,7 @@ class Watcher:
         self.definitions = {name: define(each) for name, each in self._dataflow.builders().items()}
         self._stores = SharedStores(self._nodes.values())
         self._turns = Turns(self._conflict)
+        self._reserve = WorkerReserve()
         self._targets = {
             name: collections_of(definition.builder.targets).keys()
             for name, definition in self.definitions.items()
@@ -86,6 +89,8 @@ class Watcher:
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup, explained():
+            cleanup.enter_context(sharing_connections())
+            cleanup.callback(self._reserve.close)
             for node in self._nodes.values():
                 for store in (*node._reads(), *node._writes()):
                     cleanup.enter_context(keep_open(as_store(store)))
@@ -97,6 +102,7 @@ class Watcher:
                 for listener in loop.listeners:
                     self._start(listener.listen)
                 self._start(partial(self._keep_current, loop))
+            self._start(self._reserve.keep_small)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -104,7 +110,9 @@ class Watcher:
         inputs = map(as_store, self._nodes[name]._reads())
         follows = bool(self._graph.needs[name])
         definition = self.definitions[name]
-        return BuilderLoop(name, definition, inputs, self._options, self._poll, follows)
+        return BuilderLoop(
+            name, definition, inputs, self._options, self._poll, follows, self._reserve
+        )
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
@@ -190,6 +198,7 @@ class Watcher:
             self._changed.notify_all()
         for loop in self._loops.values():
             loop.stop()
+        self._reserve.close()
         deadline = time.monotonic() + STOP_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))

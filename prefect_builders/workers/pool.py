@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -84,7 +84,13 @@ class LocalPool(Pool):
 
 
 class ProcessPool(Pool):
-    """Worker processes. `log_levels` gives the level of each logger in them, by name."""
+    """Worker processes. `log_levels` gives the level of each logger in them, by name.
+
+    Attributes
+    ----------
+    new_worker : callable
+        Makes each worker from `pickled` and `log_levels`.
+    """
 
     keeps_workers = True
 
@@ -94,18 +100,33 @@ class ProcessPool(Pool):
         super().__init__(budget)
         self.pickled = pickled
         self.log_levels = log_levels or {}
+        self.new_worker: Callable[[PickledPayload, dict[str, int]], WorkerProcess] = WorkerProcess
         self._idle: list[WorkerProcess] = []
         self._busy: set[WorkerProcess] = set()
         self._lock = threading.Lock()
 
     def warm(self, count: int) -> None:
         with self._lock:
-            started = len(self._idle) + len(self._busy)
-            for _ in range(min(count, self.budget.size) - started):
+            for _ in range(min(count, self.budget.size) - self.size):
                 self._idle.append(self._start_worker())
 
+    @property
+    def size(self) -> int:
+        """The number of its workers, idle or busy."""
+        return len(self._idle) + len(self._busy)
+
+    def shrink(self, size: int) -> None:
+        """End idle workers until no more than `size` workers are left. More start when needed."""
+        with self._lock:
+            leaving = self._idle[: max(0, self.size - size)]
+            del self._idle[: len(leaving)]
+        for worker in leaving:
+            worker.dismiss()
+        for worker in leaving:
+            worker.kill(GRACE_SECONDS)
+
     def _start_worker(self) -> WorkerProcess:
-        return WorkerProcess(self.pickled, self.log_levels)
+        return self.new_worker(self.pickled, self.log_levels)
 
     @contextmanager
     def lease(self) -> Iterator[Worker]:

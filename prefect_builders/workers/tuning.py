@@ -1,12 +1,17 @@
 """Process-wide settings, for the processes that this package starts."""
 
 import gc
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from prefect_builders.stores.mongo.private import skip_wait_at_exit
 
 ALLOCATIONS_PER_COLLECTION = 200_000
+COLLECTING_SHARE = 0.02
+"""The most of a process's time that `collect_garbage_if_due` takes."""
+
+_next_collection = 0.0
 
 
 def tune_process() -> None:
@@ -15,6 +20,19 @@ def tune_process() -> None:
     gc.freeze()
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     skip_wait_at_exit()
+
+
+def collect_garbage_if_due() -> None:
+    """Free the cycles that finished work has left, unless that was done a moment ago.
+
+    Python counts objects and not bytes, so it would let many large documents pile up first.
+    """
+    global _next_collection
+    if time.monotonic() < _next_collection:
+        return
+    began = time.thread_time()
+    gc.collect()
+    _next_collection = time.monotonic() + (time.thread_time() - began) / COLLECTING_SHARE
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.mongo import replies
 from prefect_builders.stores.mongo.current import FROM_PRIMARY, CurrentCollection
 from prefect_builders.stores.mongo.errors import unless_refused
+from prefect_builders.stores.mongo.shared_stream import SharedStreams
 
 REFRESH_SECONDS = 300.0
 
@@ -27,10 +28,16 @@ class Connection:
 
     The server drops an idle cursor after 10 minutes, unless it belongs to a session, and an idle
     session after 30. `noCursorTimeout` does not prevent the latter, and Atlas may refuse it.
+
+    Whoever makes it holds it, and others may `hold` it too. It closes when the last one lets go.
     """
 
-    def __init__(self, client: Client, release: Callable[[], None]) -> None:
+    def __init__(
+        self, client: Client, release: Callable[[], None], is_shared: bool = False
+    ) -> None:
         self.client = client
+        self._holders = 1
+        self._holders_lock = threading.Lock()
         self.decrypts = client.options.auto_encryption_opts is not None
         if self.decrypts:
             note_decrypting_connection()
@@ -41,14 +48,27 @@ class Connection:
         self._write_concern = _write_concern(client, hello)
         self.is_router = replies.is_router(hello)
         self.replicates = self.is_router or "setName" in hello
+        # Behind mongos, each reading of a feed has to move the cluster's time on by itself.
+        self.streams = SharedStreams() if is_shared and not self.is_router else None
         self._sessions: dict[int, Any] = {}
         closed = threading.Event()
         # Neither refers to `self`, so that a connection that nobody closed is still collected.
-        self.close = weakref.finalize(self, _close, closed, release)
+        self._close = weakref.finalize(self, _close, closed, release)
         arguments = (client, self._sessions, closed)
         threading.Thread(
             target=_refresh, args=arguments, name="mongo-sessions", daemon=True
         ).start()
+
+    def hold(self) -> None:
+        with self._holders_lock:
+            self._holders += 1
+
+    def let_go(self) -> None:
+        with self._holders_lock:
+            self._holders -= 1
+            was_last = not self._holders
+        if was_last:
+            self._close()
 
     def collection(self, database: str, name: str) -> Collection[Document]:
         options = {"write_concern": self._write_concern, **FROM_PRIMARY}

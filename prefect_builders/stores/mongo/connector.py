@@ -6,6 +6,7 @@ import threading
 import uuid
 from contextlib import ExitStack
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, Protocol
 
 import pymongo
@@ -13,6 +14,7 @@ from pymongo.collection import Collection
 
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.mongo import sharing
 from prefect_builders.stores.mongo.connection import Client, Connection
 from prefect_builders.stores.mongo.errors import translated
 from prefect_builders.stores.mongo.login import Login, spell_servers
@@ -67,9 +69,10 @@ class Connector:
 
     def close(self) -> None:
         with self._lock:
-            connection, self._connection = self._connection, None
+            connection = self._connection
+            self._connection = None
         if connection:
-            connection.close()
+            connection.let_go()
 
     def servers(self, settings: Settings) -> str:
         if self.given is not None:
@@ -88,12 +91,32 @@ class Connector:
         )
 
     def _open(self, settings: Settings) -> Connection:
+        if self.given is not None:
+            return self._open_new(settings, None)
+        login = self._resolve(settings)
+        if settings.ssh_tunnel or login.sets("auto_encryption_opts") or not sharing.is_sharing():
+            return self._open_new(settings, login)
+        login = login.with_default("maxIdleTimeMS", sharing.IDLE_MILLISECONDS)
+        arguments = login.exact_arguments(self.database_name(settings))
+        open_new = partial(self._open_new, settings, login, is_shared=True)
+        connection = sharing.shared_connection(arguments, open_new)
+        try:
+            self._check_access(connection.client, settings)  # to this store's own database
+        except BaseException:
+            connection.let_go()
+            raise
+        return connection
+
+    def _open_new(
+        self, settings: Settings, login: Login | None, is_shared: bool = False
+    ) -> Connection:
+        """Open a connection with a login, or with none on the user's own client."""
         release = ExitStack()
         with ExitStack() as cleanup:
-            if self.given is not None:
+            if login is None:
+                assert self.given is not None
                 client = self.given.database.client
             else:
-                login = self._resolve(settings)
                 if tunnel := settings.ssh_tunnel:
                     tunnel.start()
                     cleanup.callback(tunnel.stop)
@@ -103,7 +126,7 @@ class Connector:
                 cleanup.callback(client.close)
             self._check_access(client, settings)
             with translated(settings.name):
-                connection = Connection(client, release.close)
+                connection = Connection(client, release.close, is_shared)
             # From here on, the connection closes the client and the tunnel.
             release.enter_context(cleanup.pop_all())
             return connection

@@ -117,7 +117,7 @@ class EngineStore(ConnectedStore, FieldEditor):
             return field_editor.edit_fields(writer, edits)
 
     def feed(self) -> Feed | NoFeed:
-        return open_feed(self._using)
+        return open_feed(self._using, self._connected().streams)
 
     def delete(self, keys: Sequence[Any]) -> None:
         with self._writing() as writer:

@@ -1,5 +1,7 @@
 """MongoDB's change streams as a feed. The module `history` says how long a position holds."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,7 +14,7 @@ from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
 from prefect_builders.stores.documents.values import Document, order_key
-from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, PositionLost
+from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, PositionLost, Subscription
 from prefect_builders.stores.mongo import replies, shards
 from prefect_builders.stores.mongo.current import plain
 from prefect_builders.stores.mongo.errors import UNAUTHORIZED, raise_if_transient
@@ -20,13 +22,21 @@ from prefect_builders.stores.mongo.history import (
     EXPIRED,
     KIND,
     OTHER_COLLECTION,
+    ROLLED_BACK,
     ServerHistory,
     catalog_entry,
     history_of,
+    just_before,
     uuid_of,
     why_lost,
 )
 from prefect_builders.stores.mongo.replies import UnknownReply
+from prefect_builders.stores.mongo.shared_stream import (
+    LoggedWrites,
+    SharedStream,
+    SharedStreams,
+    namespace_of,
+)
 
 BATCH = 5_000
 # The server may wait this many seconds for an event before it sends an empty reply.
@@ -35,23 +45,24 @@ ROUTED_READ_AWAIT_SECONDS = 0.05
 IDLE_AWAIT_SECONDS = 0.5
 LEAST_SECONDS = 5  # A server that is slow to answer is busy, and a scan would be slow too.
 HISTORY_LOST = (136, 286)
-WRITES = ("insert", "update", "replace", "delete")
 PIPELINE = [{"$project": {"documentKey._id": 1, "operationType": 1, "clusterTime": 1, "to": 1}}]
 
 Opener = Callable[[], AbstractContextManager[Collection[Document]]]
 
 
-def open_feed(using: Opener) -> Feed | NoFeed:
-    """Return the feed of the collection that `using` gives, or the reason why it has none."""
+def open_feed(using: Opener, streams: SharedStreams | None = None) -> Feed | NoFeed:
+    """Return the feed of the collection that `using` gives, or the reason why it has none.
+
+    `streams` are those of its connection, if that is shared.
+    """
     with using() as collection:
+        if streams and (shared := streams.following(collection)):  # so the rest was tried out
+            return _unfit_kind(collection) or ChangeStreamFeed(using, shared)
         hello = replies.hello(collection.database)
         if not (replies.is_router(hello) or "lastWrite" in hello):
             return NoFeed("its server is not part of a replica set")
-        described = catalog_entry(collection)
-        if described.get("type", "collection") != "collection":
-            return NoFeed(f"it is a {described['type']}, which has no change stream")
-        if described.get("options", {}).get("capped"):
-            return NoFeed("it is capped, and may lose documents without an event")
+        if unfit := _unfit_kind(collection):
+            return unfit
         try:
             _try_out(collection, hello)
         except UnknownReply as unknown:
@@ -66,7 +77,16 @@ def open_feed(using: Opener) -> Feed | NoFeed:
                 "a restore of its shards would go unnoticed. That takes the collStats privilege, "
                 "which `read` includes, and before MongoDB 8.3 server-side JavaScript"
             )
-    return ChangeStreamFeed(using)
+        return ChangeStreamFeed(using, streams.follow(collection) if streams else None)
+
+
+def _unfit_kind(collection: Collection[Document]) -> NoFeed | None:
+    described = catalog_entry(collection)
+    if described.get("type", "collection") != "collection":
+        return NoFeed(f"it is a {described['type']}, which has no change stream")
+    if described.get("options", {}).get("capped"):
+        return NoFeed("it is capped, and may lose documents without an event")
+    return None
 
 
 def _try_out(collection: Collection[Document], hello: Document) -> None:
@@ -81,9 +101,13 @@ def _try_out(collection: Collection[Document], hello: Document) -> None:
 
 @dataclass(frozen=True)
 class ChangeStreamFeed(Feed):
-    """The feed of a collection on a replica set or behind mongos."""
+    """The feed of a collection on a replica set or behind mongos.
+
+    With a `shared` stream, it asks the server only for the writes that the stream's log lacks.
+    """
 
     using: Opener
+    shared: SharedStream | None = None
 
     def now(self) -> Position:
         with self.using() as collection:
@@ -95,13 +119,15 @@ class ChangeStreamFeed(Feed):
             history = history_of(collection)
             uuid = uuid_of(collection)
             if lost := why_lost(collection, position, history, uuid):
+                if self.shared and lost is ROLLED_BACK:
+                    self.shared.end()  # Its log may be of the history that was undone.
                 return lost
             seconds = max(seconds, LEAST_SECONDS)
             if history.is_routed and position["at"] < history.last:
                 shards.advance_cluster_time(collection, seconds)
             deadline = time.monotonic() + seconds
             try:
-                found = _read_under_both_names(collection, position, history, limit, deadline)
+                found = self._read_since(collection, position, history, limit, deadline)
             except OperationFailure as error:
                 return _refusal(error)
             except UnknownReply as unknown:
@@ -109,7 +135,32 @@ class ChangeStreamFeed(Feed):
         if isinstance(found, PositionLost):
             return found
         reached = history.position(found.reached, uuid, found.name)
-        return Changes(found.ids, reached, complete=found.reached >= history.last)
+        return Changes(found.ids, reached, found.reached >= history.last, found.only_edits)
+
+    def _read_since(
+        self,
+        collection: Collection[Document],
+        position: Position,
+        history: ServerHistory,
+        limit: int,
+        deadline: float,
+    ) -> _Stretch | PositionLost:
+        """Read what the shared stream has, and the rest from the server."""
+        logged = None
+        if self.shared and position.get("name", collection.name) == collection.name:
+            logged = self.shared.writes_after(namespace_of(collection), position["at"], history)
+        if logged is None:
+            return _read_under_both_names(collection, position, history, limit, deadline)
+        earlier = _first_writes(logged, limit, collection.name)
+        if earlier.reached < logged.reached:
+            return earlier
+        return _read_on(earlier, collection, history, limit, deadline)
+
+    def subscribe(self, on_change: Callable[[], None]) -> Subscription | None:
+        if self.shared is None:
+            return None
+        with self.using() as collection:
+            return self.shared.subscribe(namespace_of(collection), on_change)
 
     def confirm(self, position: Position) -> Position | PositionLost:
         with self.using() as collection:
@@ -152,6 +203,21 @@ class _Stretch(NamedTuple):
     ids: list[Any]
     reached: Timestamp
     name: str
+    only_edits: bool = True
+
+
+def _first_writes(logged: LoggedWrites, limit: int, name: str) -> _Stretch:
+    """Take the logged writes up to the first time at which they name over `limit` documents."""
+    ids: dict[Any, Any] = {}
+    only_edits = True
+    latest = None
+    for at, kind, written in logged.writes:
+        if len(ids) > limit and latest and at > latest:
+            return _Stretch(list(ids.values()), latest, name, only_edits)
+        ids[order_key(written)] = written
+        only_edits &= kind in replies.EDITS
+        latest = at
+    return _Stretch(list(ids.values()), logged.reached, name, only_edits)
 
 
 def _read_under_both_names(
@@ -174,6 +240,19 @@ def _read_under_both_names(
         earlier = found
     if earlier.name != collection.name:
         return OTHER_COLLECTION
+    return _read_on(earlier, collection, history, limit, deadline)
+
+
+def _read_on(
+    earlier: _Stretch,
+    collection: Collection[Document],
+    history: ServerHistory,
+    limit: int,
+    deadline: float,
+) -> _Stretch | PositionLost:
+    """Return a stretch with the writes that the server has after it."""
+    if earlier.reached >= history.last:
+        return earlier
     later = _read(collection, earlier.reached, history, max(0, limit - len(earlier.ids)), deadline)
     if isinstance(later, PositionLost):
         return later
@@ -182,7 +261,8 @@ def _read_under_both_names(
     if not earlier.ids:
         return later
     distinct = {order_key(written): written for written in earlier.ids + later.ids}
-    return later._replace(ids=list(distinct.values()))
+    only_edits = earlier.only_edits and later.only_edits
+    return later._replace(ids=list(distinct.values()), only_edits=only_edits)
 
 
 def _read(
@@ -201,6 +281,11 @@ def _read(
     ids: dict[Any, Any] = {}
     if after >= history.last:
         return _Stretch([], after, collection.name)
+    only_edits = True
+
+    def up_to(at: Timestamp, name: str = collection.name) -> _Stretch:
+        return _Stretch(list(ids.values()), at, name, only_edits)
+
     reached = after
     await_seconds = ROUTED_READ_AWAIT_SECONDS if history.is_routed else READ_AWAIT_SECONDS
     with _stream(collection, token or after, await_seconds, min(limit + 2, BATCH)) as stream:
@@ -213,25 +298,26 @@ def _read(
                 if at <= after:
                     continue
                 if at > history.last:
-                    return _Stretch(list(ids.values()), history.last, collection.name)
+                    return up_to(history.last)
                 if at > reached and (len(ids) > limit or time.monotonic() > deadline):
-                    return _Stretch(list(ids.values()), reached, collection.name)
+                    return up_to(reached)
                 new_name = event.get("to", {}).get("coll", collection.name)
                 if kind == "rename" and new_name != collection.name:
-                    return _Stretch(list(ids.values()), at, new_name)
-                if kind not in WRITES:
+                    return up_to(at, new_name)
+                if kind not in replies.WRITES:
                     break
                 written = replies.id_of_event(event)
                 ids[order_key(written)] = written
+                only_edits &= kind in replies.EDITS
                 reached = at
                 continue
             # An empty reply only means that the server took a break.
             at = replies.time_of_token(stream.resume_token) if stream.resume_token else after
             # Behind mongos, another shard may still have events for the time that was reached.
             if at > history.last or (at == history.last and not history.is_routed):
-                return _Stretch(list(ids.values()), history.last, collection.name)
+                return up_to(history.last)
             if time.monotonic() > deadline:
-                return _Stretch(list(ids.values()), max(after, _just_before(at)), collection.name)
+                return up_to(max(after, just_before(at)))
     return OTHER_COLLECTION
 
 
@@ -247,13 +333,6 @@ def _stream(
         batch_size=batch,
     ) as stream:
         yield stream
-
-
-def _just_before(at: Timestamp) -> Timestamp:
-    """Return the previous timestamp. One is made of seconds, and a 32-bit counter within them."""
-    if at.inc:
-        return Timestamp(at.time, at.inc - 1)
-    return Timestamp(at.time - 1, 2**32 - 1)
 
 
 def _refusal(error: OperationFailure) -> PositionLost:

@@ -130,6 +130,13 @@ def why_lost(
     return EXPIRED if oldest and oldest["ts"] > seen else ROLLED_BACK
 
 
+def just_before(at: Timestamp) -> Timestamp:
+    """Return the previous timestamp. One is made of seconds, and a 32-bit counter within them."""
+    if at.inc:
+        return Timestamp(at.time, at.inc - 1)
+    return Timestamp(at.time - 1, 2**32 - 1)
+
+
 def catalog_entry(collection: Collection[Document]) -> Any:
     """Return the collection's entry. It is empty if there is none, or the login may not look."""
     with unless_refused():

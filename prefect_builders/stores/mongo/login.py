@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -123,6 +123,16 @@ class Login:
             problem = "the password in the URI must be percent-encoded"  # pymongo quotes pieces.
         with without_context():
             raise StoreConfigurationError(f"{name}: bad MongoDB address or option: {problem}")
+
+    def exact_arguments(self, database: str) -> list[object]:
+        """Return all that `client` gives to pymongo. Logins with the same ones may share it."""
+        return [self.uri or self.host, self.port, self._client_arguments(database)]
+
+    def with_default(self, option: str, value: object) -> Self:
+        """Return the login with a client option, unless the user has chosen that one."""
+        if self.sets(option):
+            return self
+        return replace(self, mongoclient_kwargs={**self.mongoclient_kwargs, option: value})
 
     def _client_arguments(self, database: str) -> Document:
         """Return our defaults and the login, overridden by `mongoclient_kwargs` in any case."""

@@ -17,6 +17,8 @@ from prefect_builders.stores.mongo.errors import unless_refused
 T = TypeVar("T")
 # A resume token is hexadecimal text. It begins with the type byte of a timestamp, and its value.
 TOKEN_START = re.compile(r"82([0-9A-F]{8})([0-9A-F]{8})", re.IGNORECASE)
+EDITS = ("update", "replace")
+WRITES = ("insert", *EDITS, "delete")
 
 
 class UnknownReply(Exception):
