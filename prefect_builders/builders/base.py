@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self, Unpack
 
 from prefect_builders.engine.checks import validate_checks
@@ -15,6 +16,8 @@ from prefect_builders.engine.start import run_serially
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.parameters import arguments, is_secret, parameters
+from prefect_builders.releases import staging
+from prefect_builders.releases.automatic import run_or_release, selection_of
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.secrets import conceal, remember
 
@@ -127,7 +130,9 @@ class Builder(ABC):
         for store in self.sources + self.targets:
             as_store(store).close()
 
-    def run(self, log_level: int | None = None, **options: Unpack[RunOptions]) -> Report:
+    def run(
+        self, log_level: int | None = None, *, stage: bool = False, **options: Unpack[RunOptions]
+    ) -> Report:
         """Build here and now, one item at a time, without Prefect and without retries.
 
         A template's failed items are in the report. Any other error is raised.
@@ -136,12 +141,15 @@ class Builder(ABC):
         ----------
         log_level : int, optional
             Print this builder's log records of that level and above.
+        stage : bool
+            Build beside the live target, for `diff` and `publish`.
         **options
             As in `Options`, but for `workers`, `retries` and `retry_delay`.
         """
-        if flows_only := sorted({"workers", "retries", "retry_delay"} & set(options)):
-            raise ConfigurationError(f"run() is serial. For {flows_only[0]}, use builder_flow.")
-        return run_serially(self, Options(**options, retries=0, workers=1), log_level)
+        run = partial(run_serially, log_level=log_level)
+        if stage:
+            return staging.stage(selection_of(self, run), serial_options(options))
+        return run_or_release(self, serial_options(options), run)
 
     def as_dict(self) -> dict[str, Any]:
         """Return the constructor's arguments in monty's form, without any secret."""
@@ -163,3 +171,10 @@ class Builder(ABC):
 
         decode = MontyDecoder().process_decoded
         return cls(**{name: decode(value) for name, value in d.items() if name[0] != "@"})
+
+
+def serial_options(given: RunOptions) -> Options:
+    """Return the options for a run in the calling thread. Refuse those that only a flow takes."""
+    if flows_only := sorted({"workers", "retries", "retry_delay"} & set(given)):
+        raise ConfigurationError(f"run() is serial. For {flows_only[0]}, use builder_flow.")
+    return Options(**given, retries=0, workers=1)

@@ -8,10 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, Unpack, cast
 
-from prefect_builders.builders.base import Builder
+from prefect_builders.builders.base import Builder, serial_options
 from prefect_builders.builders.settings import BuilderSettings
 from prefect_builders.engine.inspection.plans import failures_of, plan_of
-from prefect_builders.engine.options import Options, PlanOptions
+from prefect_builders.engine.options import Options, PlanOptions, RunOptions
+from prefect_builders.engine.report import Report
+from prefect_builders.engine.start import run_serially
 from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.incremental.expiry import Expires, check_expires
 from prefect_builders.incremental.failures import Failure
@@ -23,6 +25,10 @@ from prefect_builders.incremental.plan import Plan
 from prefect_builders.incremental.reads.frozen_query import calling_lines
 from prefect_builders.incremental.reads.store_reads import ConstructorReads, watch_stores
 from prefect_builders.incremental.reads.tracking import undeclared_stores
+from prefect_builders.releases.automatic import selection_of
+from prefect_builders.releases.diff import SAMPLES, Diff, diff
+from prefect_builders.releases.publishing import publish
+from prefect_builders.releases.rollback import discard_staged, roll_back
 from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.seams import BaseSink, Source
 
@@ -60,6 +66,9 @@ class IncrementalBuilder(Builder):
         Names the flow, and tells this builder's documents from others' in a shared target.
     shares_target : bool
         Builders that are not listed with it may write its target too, if each says so.
+    staged : bool
+        Whenever its fingerprint changes, a run builds beside the target, and publishes the result
+        in one step if all is well.
     version : optional
         Change it to rebuild everything. While it is None, any change to the code does.
     track : list, optional
@@ -77,6 +86,7 @@ class IncrementalBuilder(Builder):
     max_delete: float = 0.5
     name: str = "IncrementalBuilder"
     shares_target: bool = False
+    staged: bool = False
     version: Any = None
     track: Sequence[str | Path] = ()
     untracked: Sequence[str | Path] = ()
@@ -112,6 +122,7 @@ class IncrementalBuilder(Builder):
         max_delete: float | None = None,
         name: str | None = None,
         shares_target: bool | None = None,
+        staged: bool | None = None,
         version: Any = None,
         track: Sequence[str | Path] | None = None,
         untracked: Sequence[str | Path] | None = None,
@@ -139,6 +150,7 @@ class IncrementalBuilder(Builder):
             untracked=untracked,
             lookups=lookups,
             shares_target=shares_target,
+            staged=staged,
             expires=expires,
         )
         self._was_given_a_name = bool(name)
@@ -150,6 +162,8 @@ class IncrementalBuilder(Builder):
             raise ConfigurationError(
                 f"shares_target must be True or False, not {self.shares_target!r}."
             )
+        if not isinstance(staged, bool | None):
+            raise ConfigurationError(f"staged must be True or False, not {staged!r}.")
         stores = cast("Store | Iterable[Store]", sources)
         super().__init__(stores, [self.target], timeout=timeout or None, **kwargs)
         for lookup in lookups_of(self).values():
@@ -165,6 +179,23 @@ class IncrementalBuilder(Builder):
     def plan(self, **options: Unpack[PlanOptions]) -> Plan:
         """Say what `run` would do with these options, and why. Nothing is written."""
         return plan_of(self, Options(**options))
+
+    def diff(self, samples: int = SAMPLES) -> Diff:
+        """Compare all the staged documents with the live ones. Nothing is written."""
+        [found] = diff(selection_of(self, run_serially), samples)
+        return found
+
+    def publish(self, **options: Unpack[RunOptions]) -> Report:
+        """Catch up on the edits since staging, run the checks, and make the staged target live.
+
+        If the report is not `ok`, the live target is as it was.
+        """
+        return publish(selection_of(self, run_serially), serial_options(options))
+
+    def rollback(self, *, staged: bool = False) -> Report:
+        """Make the previous release live again or, with `staged`, discard the staged one."""
+        selection = selection_of(self, run_serially)
+        return discard_staged(selection) if staged else roll_back(selection)
 
     def failures(self) -> Iterator[Failure]:
         """Yield the items whose last attempt failed, in key order."""

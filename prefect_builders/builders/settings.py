@@ -33,6 +33,7 @@ class IncrementalSettings(BuilderSettings, total=False):
     max_delete: float | None
     name: str | None
     shares_target: bool | None
+    staged: bool | None
     version: Any
     track: Sequence[str | Path] | None
     untracked: Sequence[str | Path] | None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 from cyclopts import Parameter
@@ -43,9 +43,9 @@ def flag_of(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
-def _flags(scope: Scope) -> Any:
-    """Return a `TypedDict` with a flag for each option of the scope."""
-    flags = {name: _flag(option) for name, option in options_in(scope).items()}
+def _flags(scope: Scope, but: Collection[str] = ()) -> Any:
+    """Return a `TypedDict` with a flag for each option of the scope, but for those named."""
+    flags = {name: _flag(option) for name, option in options_in(scope).items() if name not in but}
     return TypedDict("Flags", flags, total=False)  # type: ignore[operator]
 
 
@@ -58,10 +58,13 @@ if TYPE_CHECKING:
 
     class FlowFlags(TypedDict): ...
 
+    class PublishFlags(TypedDict): ...
+
 else:
     RunFlags = _flags(Scope.RUN | Scope.FLOW)
     PlanFlags = _flags(Scope.PLAN)
     FlowFlags = _flags(Scope.FLOW)
+    PublishFlags = _flags(Scope.RUN | Scope.FLOW, but=("full", "query", "limit"))
 
 
 def options_from(flags: Mapping[str, Any]) -> dict[str, Any]:

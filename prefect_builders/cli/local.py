@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from prefect_builders.cli import terminal
-from prefect_builders.engine.local import run_locally
+from prefect_builders.engine.local import Display, run_locally
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.engine.queries import notes_on_query, read_query
+from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Setting
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.runnables import is_chain, is_flow, is_graph
+from prefect_builders.releases.actions import Action, carry_out
+from prefect_builders.releases.automatic import run_or_release, selection_of
+from prefect_builders.releases.survey import Selection
 from prefect_builders.workers import explained
 
 
@@ -24,8 +29,12 @@ def run_here(
     node_timeout: float | None,
     verbose: int,
     debug: bool,
+    action: Action | None = None,
 ) -> Any:
-    """The report, or a chain's result. If the file holds one of our flows, its settings apply."""
+    """Run, or take a step of a release. Return the report, or a chain's result.
+
+    If the file holds one of our flows, its settings apply.
+    """
     if is_flow(runnable):
         raise ConfigurationError(f"{runnable.name} is a Prefect flow, so it cannot run without.")
     if node_timeout is not None and not is_graph(runnable):
@@ -43,14 +52,35 @@ def run_here(
             stack.enter_context(debugging())
         show = None if debug else stack.enter_context(terminal.progress_bars())
         stack.enter_context(explained())
+        timeout = made_with.get("node_timeout") if node_timeout is None else node_timeout
+        if action:
+            return carry_out(action, selection_here(runnable, setting, show, timeout), options)
         if is_chain(runnable):
             return runnable.run()
         if is_builder(runnable):
-            report = run_locally(runnable, options, setting, show)
+            report = run_or_release(
+                runnable, options, partial(run_locally, setting=setting, show=show)
+            )
             for note in notes_on_query(runnable, options.query, report):
                 terminal.note(note)
             return report
         from prefect_builders.dataflow.local_run import LocalGraphRun
 
-        timeout = made_with.get("node_timeout") if node_timeout is None else node_timeout
         return LocalGraphRun(runnable, options, setting, show, timeout).run()
+
+
+def selection_here(
+    runnable: Any, setting: Setting, show: Display | None = None, node_timeout: float | None = None
+) -> Selection:
+    """Return a builder or a pipeline for a release whose runs take place on this machine."""
+    if is_builder(runnable):
+        return selection_of(runnable, partial(run_locally, setting=setting, show=show))
+    if not is_graph(runnable):
+        raise ConfigurationError(f"releases are for builders, not a {type(runnable).__name__}.")
+    from prefect_builders.dataflow.local_run import LocalGraphRun
+    from prefect_builders.dataflow.releasing import selection_of_graph
+
+    def run_graph(dataflow: Any, options: Options) -> Report:
+        return LocalGraphRun(dataflow, options, setting, show, node_timeout).run()
+
+    return selection_of_graph(runnable, run_graph)

@@ -9,13 +9,16 @@ from cyclopts import Parameter
 
 from prefect_builders.builders import Options, Report
 from prefect_builders.cli import arguments, terminal
-from prefect_builders.cli.local import run_here
+from prefect_builders.cli.local import run_here, selection_here
 from prefect_builders.engine.options import Scope, check_number, options_in
 from prefect_builders.engine.protocol import is_builder, stores_of
 from prefect_builders.engine.report import BuildFailed
+from prefect_builders.engine.run import Setting
 from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_graph, runnable_of
+from prefect_builders.releases.actions import Action
+from prefect_builders.releases.survey import refuse_hand_written
 from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.conversion import storable
 from prefect_builders.stores.documents.encoding import jsonable
@@ -30,6 +33,7 @@ def run(
     select: arguments.Select = None,
     upstream: arguments.Upstream = False,
     downstream: arguments.Downstream = False,
+    stage: bool = False,
     node_timeout: float | None = None,
     dask: str | None = None,
     local: bool = False,
@@ -42,6 +46,8 @@ def run(
 
     Parameters
     ----------
+    stage
+        Build beside the live targets, for `diff` and `publish`.
     node_timeout
         Seconds after which an attempt at a dataflow's node is killed.
     dask
@@ -67,8 +73,10 @@ def run(
         loaded = load(file)
         runnable = runnable_of(loaded, **selection)
         if local or pdb:
-            result = run_here(loaded, runnable, options, node_timeout, verbose, pdb)
+            action: Action | None = "stage" if stage else None
+            result = run_here(loaded, runnable, options, node_timeout, verbose, pdb, action)
         else:
+            answers |= _stage_answer(runnable) if stage else {}
             result = _run_flow(loaded, runnable, settings | selection, answers, verbose, dask)
     if not isinstance(result, Report):  # a chain's, or that of a flow that is not ours
         terminal.write(json.dumps(jsonable(storable(result, fallback=repr)), indent=2))
@@ -84,6 +92,12 @@ def run(
 
 def _given(**values: Any) -> dict[str, Any]:
     return {name: v for name, v in values.items() if v is not None and v is not False}
+
+
+def _stage_answer(runnable: Any) -> dict[str, Any]:
+    """Return `--stage` as an answer on the form. Refuse it before a server is started for it."""
+    refuse_hand_written(selection_here(runnable, Setting()))
+    return {"release_action": "stage"}
 
 
 def _stores_to_check(runnable: Any) -> list[Any]:

@@ -73,13 +73,14 @@ def difference_lines(found: Audit, words: Mapping[str, str]) -> Iterator[str]:
     for each in found.differences:
         error = f": {each.error}" if each.error else ""
         yield f"  key {show_key(each.key)} {words[each.kind]}{error}"
-        yield from (f"    {_in_words(field)}" for field in each.fields)
+        yield from (f"    {change_in_words(field)}" for field in each.fields)
         yield from ["    …"] * each.more_fields
     if found.skipped_update_targets:
         yield "  update_targets was not called, so the new values are those that it would be given"
 
 
-def _in_words(field: FieldChange) -> str:
+def change_in_words(field: FieldChange) -> str:
+    """Return a field's path with its two values, such as `total: 3 -> 4`."""
     stored = "(absent)" if field.change == "added" else show_key(field.stored)
     built = "(absent)" if field.change == "removed" else show_key(field.built)
     return f"{field.path}: {stored} -> {built}"

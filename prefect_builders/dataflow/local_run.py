@@ -20,6 +20,7 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import BuildFailed, Report
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.errors import Cancelled, TerminalError
+from prefect_builders.releases.automatic import run_or_release
 from prefect_builders.workers import Budget, cores
 from prefect_builders.workers.stopper import Stopper
 
@@ -92,11 +93,12 @@ class LocalGraphRun:
         # Two builders of one class must not take each other's ledger for their own.
         setting = replace(self.setting, run_id=f"{self.setting.run_id}:{name}", on_start=on_start)
         shown = (lambda _, done, total: show(name, done, total)) if show else None
+        run = partial(run_locally, setting=setting, show=shown)
         timer = threading.Timer(timeout or 0, own.stop)
         try:
             if timeout:
                 timer.start()
-            node.report = run_locally(node.builder, options, setting, shown)
+            node.report = run_or_release(node.builder, options, run)
         except Cancelled:
             if own.stopped and not self._stopper.stopped:
                 raise TerminalError(f"timed out after {timeout:g} s") from None

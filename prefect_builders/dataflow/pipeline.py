@@ -4,14 +4,25 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
+from prefect_builders.builders.base import serial_options
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.dataflow.dataflow import DataFlow
+from prefect_builders.dataflow.local_run import LocalGraphRun
 from prefect_builders.dataflow.nodes.builder import BuilderNode
+from prefect_builders.dataflow.releasing import selection_of_graph
 from prefect_builders.engine.door import define
+from prefect_builders.engine.options import Options, RunOptions
 from prefect_builders.engine.protocol import name_of
+from prefect_builders.engine.report import Report
+from prefect_builders.engine.run import Setting
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.releases import staging
+from prefect_builders.releases.diff import SAMPLES, Diff, diff
+from prefect_builders.releases.publishing import publish
+from prefect_builders.releases.rollback import discard_staged, roll_back
+from prefect_builders.releases.survey import Selection
 from prefect_builders.stores import as_store
 
 
@@ -35,6 +46,34 @@ class Pipeline(DataFlow):
         _check_told_apart(listed)
         self.add_nodes(map(BuilderNode, _distinct_names(listed), listed))
         self.graph()  # refuses a cycle
+
+    def run(self, *, stage: bool = False, **options: Unpack[RunOptions]) -> Report:
+        """Run the builders here and now, one at a time. The keywords are those of `Builder.run`.
+
+        Any builder's error is in the report.
+        """
+        if stage:
+            return staging.stage(self._selection(), serial_options(options))
+        return _run_serially(self, serial_options(options))
+
+    def diff(self, samples: int = SAMPLES) -> list[Diff]:
+        """Compare each staged target with the live one, in the order of a run."""
+        return diff(self._selection(), samples)
+
+    def publish(self, **options: Unpack[RunOptions]) -> Report:
+        """Catch up on the edits since staging, run the checks, and make the staged targets live."""
+        return publish(self._selection(), serial_options(options))
+
+    def rollback(self, *, staged: bool = False) -> Report:
+        """Make the previous release live again or, with `staged`, discard the staged one."""
+        return discard_staged(self._selection()) if staged else roll_back(self._selection())
+
+    def _selection(self) -> Selection:
+        return selection_of_graph(self, _run_serially)
+
+
+def _run_serially(dataflow: DataFlow, options: Options) -> Report:
+    return LocalGraphRun(dataflow, options, Setting(serial=True)).run()
 
 
 def _check_told_apart(builders: list[Any]) -> None:

@@ -64,4 +64,5 @@ class GraphReport(Report):
         states = [step.state for step in self.steps.values()]
         counts = (f"{states.count(s)} {s}" for s in ("done", "failed", "skipped") if s in states)
         lines = (textwrap.indent(step.summary(name), "  ") for name, step in self.steps.items())
-        return "\n".join([f"{self.builder}: {', '.join(counts)} ({self.seconds:.1f} s)", *lines])
+        head = f"{self.builder}: {', '.join(counts)} ({self.seconds:.1f} s)"
+        return "\n".join(filter(None, [head, *lines, self.release]))

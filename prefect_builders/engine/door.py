@@ -61,6 +61,12 @@ def is_incremental(builder: object) -> bool:
     return method_calls.reaches_inherited(builder, "get_items")
 
 
+def _asks_for_releases(builder: object) -> bool:
+    """Say whether a builder has `staged=True`, or is a phase of a map-reduce that has."""
+    whole = vars(builder).get("whole", builder)
+    return hasattr(type(whole), "build_identities") and getattr(whole, "staged", False) is True
+
+
 def _common_facts(builder: UserBuilder) -> Definition:
     name = name_of(builder)
     family = adapt(builder)
@@ -80,5 +86,6 @@ def _common_facts(builder: UserBuilder) -> Definition:
         overrides=frozenset(overrides),
         declared_mode=getattr(builder, "build_mode", None),
         is_incremental=is_incremental(builder),
+        staged=_asks_for_releases(builder),
         find_inputs=lambda: list(sources),
     )

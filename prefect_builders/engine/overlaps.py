@@ -91,7 +91,7 @@ def caught_up(report: Report, options: Options, run: Callable[[Options], Report]
     for _ in range(0 if narrowed else MOST_PASSES - 1):
         if isinstance(report, Disturbed):
             again = FurtherPass(**vars(replace(options, full=False, retry_failed=False)))
-            report = _joined(report, run(again))
+            report = joined(report, run(again))
     if not isinstance(report, Disturbed):
         return report
     cause, remedy = report.disturbance.value
@@ -104,7 +104,7 @@ def caught_up(report: Report, options: Options, run: Callable[[Options], Report]
     )
 
 
-def _joined(first: Report, last: Report) -> Report:
+def joined(first: Report, last: Report) -> Report:
     """The work of both passes, and the state in which the last one left the target."""
     work = Counts(**{name: getattr(first, name) for name in _OF_EVERY_PASS})
     unchanged = max(0, last.unchanged - first.built)

@@ -135,6 +135,8 @@ class Report(Counts):
     builder: str
     ok: bool = True
     seconds: float = 0.0
+    release: str = ""
+    """What was staged, published or rolled back, in words."""
 
     @property
     def rate(self) -> float:
@@ -164,7 +166,8 @@ class Report(Counts):
         items = map(_in_one_line, self.failures)
         errors = [*self.errors, *items][:ERRORS_IN_SUMMARY]
         checks = map(check_in_one_line, self.checks)
-        return "\n  ".join([f"{self.builder}: {counts} ({self.seconds:.1f} s)", *errors, *checks])
+        lines = [f"{self.builder}: {counts} ({self.seconds:.1f} s)", *errors, *checks, self.release]
+        return "\n  ".join(filter(None, lines))
 
 
 def _slowest_of(timings: tuple[Timing, ...]) -> tuple[Timing, ...]:

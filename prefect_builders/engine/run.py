@@ -215,7 +215,9 @@ class Run(ABC):
         if self._misconfigured and all_misconfigured and not self.counts.built:
             raise ConfigurationError(self._misconfigured[0])
         self._settle()
-        if self.complete and hasattr(self.definition.builder, "finalize"):
+        has_finalize = hasattr(self.definition.builder, "finalize")
+        # A `finalize` may tell the world that the target is ready, so it waits for the publishing.
+        if self.complete and has_finalize and not self.definition.writes_a_staged_target:
             self._call_finalize()
         return self.report()
 

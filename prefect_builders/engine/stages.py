@@ -73,6 +73,6 @@ def run_phases(definition: MapReduceDefinition, options: Options, run: RunStage)
     failed = report.failed + report.failed_earlier
     items = failed + mapped.built + mapped.unchanged + reduced.built + reduced.unchanged
     ok = mapped.ok and reduced.ok and failed <= options.failures_allowed(items)
-    if ok and not options.limit:
+    if ok and not (options.limit or definition.writes_a_staged_target):
         definition.builder.finalize()
     return replace(report, ok=ok)

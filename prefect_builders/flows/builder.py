@@ -26,9 +26,12 @@ from prefect_builders.flows.flow_run import run_to_end
 from prefect_builders.flows.form import PLAN_ONLY, Form
 from prefect_builders.flows.monitor import monitoring
 from prefect_builders.flows.plan_only import Look, plan_only
-from prefect_builders.flows.publishing import publish
+from prefect_builders.flows.publishing import publish, show
+from prefect_builders.flows.releasing import release_step
 from prefect_builders.flows.summary import Inputs
 from prefect_builders.flows.verdicts import VerdictReporter
+from prefect_builders.releases.automatic import run_or_release, selection_of
+from prefect_builders.releases.twins import is_twin
 from prefect_builders.tasks.build import BuildTasks
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.mapping import map_chunks
@@ -42,14 +45,11 @@ def build(
 
     It returns the report with a message for the run's state, or raises `BuildFailed`.
     """
+    if is_twin(builder):  # No reader sees its target yet, so nothing is announced.
+        return show(_run(builder, inputs.options, setting), inputs)
     try:
         reporter.run_started()
-        if setting.fan_out:
-            report = setting.fan_out(builder, inputs.options, setting)
-        else:
-            report = in_stages(
-                define(builder), inputs.options, partial(_build_stage, setting=setting)
-            )
+        report = run_or_release(builder, inputs.options, partial(_run, setting=setting))
     except BaseException as error:
         reporter.run_raised(error)
         if isinstance(error, Exception) and not isinstance(error, Cancelled):
@@ -59,6 +59,13 @@ def build(
     assets.emit_for_builder(builder, report, reporter.status)
     notes = notes_on_query(builder, inputs.options.query, report)
     return publish(report, [reporter.status], inputs, setting.retrying, notes)
+
+
+def _run(builder: Any, options: Options, setting: Setting) -> Report:
+    # A job would load the builder from its file, and so write the live target.
+    if setting.fan_out and not is_twin(builder):
+        return setting.fan_out(builder, options, setting)
+    return in_stages(define(builder), options, partial(_build_stage, setting=setting))
 
 
 def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
@@ -98,8 +105,12 @@ def builder_flow(builder: Any, *, max_jobs: int = 0, **settings: Any) -> Flow[..
     def run_builder(**answers: Any) -> Any:
         def work(setting: Setting) -> tuple[Any, str]:
             chosen, inputs = form.builder(answers), form.inputs(answers)
+            looks = {name: Look(builder, chosen, name)}
+            if action := form.release_action(answers):
+                selection = selection_of(chosen, partial(_run, setting=setting))
+                return release_step(action, selection, looks, inputs)
             if answers.get(PLAN_ONLY):
-                plans, message = plan_only(name, {name: Look(builder, chosen, name)}, inputs)
+                plans, message = plan_only(name, looks, inputs)
                 return plans.get(name), message
             if max_jobs:
                 changed = {each: answers[each] for each in inputs.changed}

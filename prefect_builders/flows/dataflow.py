@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from prefect import Flow
@@ -10,6 +11,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from prefect_builders.builders import Options
 from prefect_builders.dataflow import DataFlow, GraphReport
+from prefect_builders.dataflow.releasing import selection_of_graph
 from prefect_builders.engine.options import check_number, split_options
 from prefect_builders.engine.run import Setting
 from prefect_builders.errors import ConfigurationError
@@ -22,6 +24,7 @@ from prefect_builders.flows.form import PLAN_ONLY, Form
 from prefect_builders.flows.graph_run import GraphRun, labels_of
 from prefect_builders.flows.plan_only import Look, plan_only
 from prefect_builders.flows.publishing import publish
+from prefect_builders.flows.releasing import release_step
 
 
 def dataflow_flow(
@@ -55,6 +58,9 @@ def dataflow_flow(
     def run_graph(**answers: Any) -> Any:
         def work(setting: Setting) -> tuple[Any, str]:
             inputs = form.inputs(answers)
+            if action := form.release_action(answers):
+                selection = selection_of_graph(dataflow, partial(run_part, setting=setting))
+                return release_step(action, selection, _looks(dataflow), inputs)
             if answers.get(PLAN_ONLY):
                 return plan_only(dataflow.id, _looks(dataflow), inputs)
             if max_jobs:
@@ -65,6 +71,9 @@ def dataflow_flow(
 
         repeatable = all(getattr(builder, "idempotent", True) for builder in builders)
         return run_to_end(work, repeatable=repeatable)
+
+    def run_part(part: DataFlow, options: Options, setting: Setting) -> GraphReport:
+        return GraphRun(part, options, node_timeout, setting).run()
 
     def run_nodes() -> Any:
         return run_graph()

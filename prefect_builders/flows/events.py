@@ -14,7 +14,7 @@ from prefect_builders.engine.inspection import verdict
 from prefect_builders.engine.inspection.verdict import Status
 from prefect_builders.engine.report import Report
 from prefect_builders.flows import server
-from prefect_builders.flows.form import PLAN_ONLY
+from prefect_builders.flows.form import PLAN_ONLY, RELEASE_ACTION
 
 EVENT = "prefect-builders.run.finished"
 OK = "prefect-builders.ok"
@@ -84,7 +84,12 @@ def _follows_bad_run(client: SyncPrefectClient) -> bool:
         sort=FlowRunSort.END_TIME_DESC,
         limit=RUNS_LOOKED_AT,
     )
-    builds = [run for run in runs if not run.parameters.get(PLAN_ONLY)]
+    builds = [run for run in runs if _may_write_the_target(run.parameters)]
     own = [run for run in builds if run.deployment_id == this.deployment_id]
     latest = builds[:1] + own[:1]
     return any(not (run.state and run.state.is_completed()) for run in latest)
+
+
+def _may_write_the_target(parameters: dict[str, Any]) -> bool:
+    is_staging = parameters.get(RELEASE_ACTION) in ("stage", "diff", "discard")
+    return not (parameters.get(PLAN_ONLY) or is_staging)

@@ -7,12 +7,14 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, TypeAdapter
 
+from prefect_builders.engine.door import is_incremental
 from prefect_builders.engine.options import Option, Options, Scope, options_in
 from prefect_builders.engine.queries import parse_query, read_query
+from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder_parameters import (
     BuilderParameter,
     own_parameters,
@@ -27,7 +29,13 @@ _PLAN_ONLY_HELP = (
     "Only look: show what a run would do, and update the status page. "
     "Nothing is written to the database."
 )
-_RESERVED = {*RUN_FIELDS, PLAN_ONLY, "return_state", "wait_for"}
+RELEASE_ACTION = "release_action"
+FormAction = Literal["stage", "diff", "publish", "rollback", "discard"]
+_RELEASE_HELP = (
+    "Leave it empty to build in place. Or stage a release beside the live targets, compare it with "
+    "them, publish it, roll back to the previous release, or discard the staged one."
+)
+_RESERVED = {*RUN_FIELDS, PLAN_ONLY, RELEASE_ACTION, "return_state", "wait_for"}
 
 
 class Form:
@@ -50,6 +58,9 @@ class Form:
         fields.append(_switch(PLAN_ONLY, _PLAN_ONLY_HELP))
         for name, option in RUN_FIELDS.items():
             fields.append(_option_field(option, getattr(self._defaults, name)))
+        if self._builder is None or is_incremental(self._builder):
+            schema = _schema(FormAction)
+            fields.append(_empty_field(RELEASE_ACTION, FormAction, schema, _RELEASE_HELP))
         function.__signature__ = inspect.Signature(fields)  # type: ignore[attr-defined]
         function.__annotations__ = {field.name: field.annotation for field in fields}
         return function
@@ -67,6 +78,14 @@ class Form:
                 query = parse_query(query) if query.strip() else None
             chosen["query"] = read_query(query)
         return replace(self._defaults, **chosen)
+
+    def release_action(self, answers: Mapping[str, Any]) -> FormAction | None:
+        """Return the step of a release that the run is to take, if any."""
+        answer = answers.get(RELEASE_ACTION)
+        action: FormAction | None = None if answer is LEFT_EMPTY else answer
+        if action and answers.get(PLAN_ONLY):
+            raise ConfigurationError(f"give {PLAN_ONLY} or {RELEASE_ACTION}, but not both.")
+        return action
 
     def inputs(self, answers: Mapping[str, Any]) -> Inputs:
         """Return what a run with these answers is asked to do."""

@@ -24,10 +24,15 @@ def publish(
 
     `statuses` has the verdict of each builder of the run, or None where it is not known.
     """
+    emit_finished(report, statuses, resumed)
+    return show(report, inputs, notes)
+
+
+def show(report: Report, inputs: Inputs, notes: Sequence[str] = ()) -> tuple[Report, str]:
+    """Do as `publish` does, but emit no event, as for a run that no reader sees."""
     logger = get_run_logger()
     for note in notes:
         logger.warning("%s", note)
-    emit_finished(report, statuses, resumed)
     save_summary(report.builder, _outcome(report), summary_of(report, inputs, list(notes)))
     if not report.ok:
         raise BuildFailed(report)

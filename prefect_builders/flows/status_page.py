@@ -29,6 +29,7 @@ from prefect_builders.flows.description import collection_name
 from prefect_builders.flows.markdown import name_on_card, short_digest, slug, table, text
 from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.timestamps import utc_now
+from prefect_builders.stores.generations import LIVE
 from prefect_builders.stores.maggma.adapter import as_store
 
 KEY_START = "status-"
@@ -104,11 +105,15 @@ class _Page:
 
 
 def post(builder: str, targets: Iterable[Any], notice: Notice, run: FlowRun) -> None:
-    """Put a notice on the page of each of a builder's targets. `run` gets the new versions."""
+    """Put a notice on the page of each of a builder's targets. `run` gets the new versions.
+
+    A staged target has no page, because its readers are to come.
+    """
+    live = [target for target in targets if as_store(target).generation == LIVE]
 
     def requests(client: SyncPrefectClient) -> None:
         with _posting:
-            for target in targets:
+            for target in live:
                 _save(client, _page_of(client, target, run), [builder], notice, run)
 
     server.save("the status page", requests)

@@ -58,7 +58,7 @@ def summary_of(report: Report, inputs: Inputs, notes: list[str]) -> str:
     """Return the whole summary. The other functions here each give the paragraphs of a section."""
     paragraphs = [
         counts_of(report),
-        *map(sentence, notes),
+        *map(sentence, filter(None, [report.release, *notes])),
         *_steps(report),
         *problems_of(report),
         *_causes(report),

@@ -20,6 +20,7 @@ from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.incremental.target.orphans import OrphanPolicy
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.generations import LIVE
 
 Check = Callable[..., Any]
 
@@ -70,6 +71,8 @@ class Definition:
         The builder's `build_mode`.
     is_incremental : bool
         Whether the planner chooses its items. Otherwise its own `get_items` does.
+    staged : bool
+        Whether each new fingerprint is staged and published, and never built in place.
     find_inputs : callable
         Returns every store whose changes can make the target stale, including those that the
         builder's code reads by itself.
@@ -88,11 +91,16 @@ class Definition:
     overrides: frozenset[str]
     declared_mode: str | None
     is_incremental: bool
+    staged: bool = False
     find_inputs: Callable[[], list[Store]]
 
     @property
     def stores(self) -> tuple[Store, ...]:
         return self.sources + self.targets
+
+    @property
+    def writes_a_staged_target(self) -> bool:
+        return any(target.generation != LIVE for target in self.targets)
 
     @property
     def item_sources(self) -> list[Store]:
@@ -131,7 +139,6 @@ class IncrementalDefinition(Definition):
     max_delete: float
     expires: Expires | None
     compare_content: bool | None
-    staged: bool = False
     new_lineage: Callable[[], Lineage]
     new_target: Callable[[], Target]
     result_settings: Callable[[], Document]

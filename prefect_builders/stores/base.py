@@ -67,6 +67,8 @@ class Store(BulkAccess):
 
     generation: int = LIVE
     """Which generation of the collection it reads and writes. See `Generations.open`."""
+    live: Store | None = None
+    """The store that it was opened as a generation of, if that gives its documents an `_id`."""
 
     _lock: threading.RLock
     _keywords: dict[str, Any]

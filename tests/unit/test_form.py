@@ -102,7 +102,8 @@ def test_an_option_of_one_run_is_not_a_setting_of_the_flow(builder):
 
 
 def test_no_field_is_a_secret_a_place_or_code(builder):
-    own = set(builder_flow(builder).parameters.properties) - {*RUN_FIELDS, "plan_only"}
+    ours = {*RUN_FIELDS, "plan_only", "release_action"}
+    own = set(builder_flow(builder).parameters.properties) - ours
     assert own == {"multiplier", "rounding", "label", "exact", "field", "region"}
 
 

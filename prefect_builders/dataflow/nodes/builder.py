@@ -13,6 +13,7 @@ from prefect_builders.engine.door import define
 from prefect_builders.engine.report import BuildFailed
 from prefect_builders.engine.start import run_serially
 from prefect_builders.incremental.fingerprint.declarations import tracked_entries
+from prefect_builders.releases.automatic import run_or_release
 
 
 class BuilderNode(ComputationalNode):
@@ -48,7 +49,7 @@ class BuilderNode(ComputationalNode):
         self.builder = builder
 
     def execute(self) -> None:
-        self.report = run_serially(self.builder, Options(retries=0, workers=1))
+        self.report = run_or_release(self.builder, Options(retries=0, workers=1), run_serially)
         if not self.report.ok:
             raise BuildFailed(self.report)
 

@@ -91,6 +91,11 @@ def _was_written_from(store: Store, stored: Document, result: Document) -> bool:
     return marks.is_as_written(store.as_stored(stored))
 
 
+def field_changes(store: Store, old: Document, new: Document) -> Iterator[FieldChange]:
+    """Yield each field in which two of a store's documents differ, apart from the bookkeeping."""
+    return _changes("", _content(store, old), _content(store, new))
+
+
 def _compared(
     key: Any, kind: Literal["differs", "missing"], old: Document, new: Document
 ) -> Difference | None:

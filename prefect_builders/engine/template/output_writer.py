@@ -11,6 +11,7 @@ from prefect_builders.engine.template.messages import Progress
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.target.keyed import Output, Target
+from prefect_builders.incremental.target.live_ids import insert_with_live_ids
 from prefect_builders.incremental.target.unique_values import (
     DUPLICATE_ADVICE,
     remove_blocking_leftovers,
@@ -90,7 +91,10 @@ class OutputWriter:
     def _put(self, rows: list[Encoded], new: bool) -> Mapping[int, str]:
         """Write rows, and say why the store refused some, by their numbers."""
         try:
-            self._target.store.put(rows, new=new)
+            if new:
+                insert_with_live_ids(self._target.store, rows)
+            else:
+                self._target.store.put(rows, new=False)
         except Refused as error:
             return error.reasons
         return {}

@@ -9,7 +9,7 @@ from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.engine.template.policy import PEAK_MINUTES, RecentPeaks, RunPolicy
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.manifest.record import refuse_other_version
-from prefect_builders.incremental.manifest.release_note import NeedsRelease
+from prefect_builders.incremental.manifest.release_note import NeedsRelease, no_longer_staged
 from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE, too_many_removals
@@ -34,6 +34,9 @@ def refuse_unsafe_plan(definition: TemplateDefinition, plan: RunPlan, policy: Ru
 def _refuse_to_bypass_releases(records: Records) -> None:
     """Raise if the run would write what only a release may, or would undo one."""
     name = records.manifest.given_name
+    store = records.target.store
+    if store.live is not None and not store.exists():
+        raise no_longer_staged(name)
     if records.needs_release:
         raise NeedsRelease(
             f"{name} has staged=True and a new fingerprint, so it is not built in place. Release "

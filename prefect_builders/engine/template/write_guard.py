@@ -11,8 +11,10 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.incremental.manifest.release_note import no_longer_staged
 from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.stores import Store
+from prefect_builders.stores.generations import LIVE
 
 
 class WriteGuard:
@@ -25,6 +27,7 @@ class WriteGuard:
         self, definition: TemplateDefinition, lineage: Lineage, spec: TemplateSpec, beside: Store
     ) -> None:
         self._max_delete = definition.max_delete
+        self._name = definition.name
         self._spec = spec
         self._manifests = beside.sibling(manifest.SUFFIX, manifest.KEY)
         self._inputs = lineage.followed() if spec.input_sizes else []
@@ -36,6 +39,8 @@ class WriteGuard:
             latest, _ = manifest.stored_manifest(self._manifests, self._spec.tag.owner)
             if latest:
                 manifest.refuse_other_version(latest, [self._spec.version])
+            elif self._manifests.generation != LIVE:
+                raise no_longer_staged(self._name)
         for followed in self._inputs:
             if followed.role in self._spec.input_sizes:
                 self._check_size(followed, items)

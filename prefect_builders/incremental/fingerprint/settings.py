@@ -30,6 +30,7 @@ OPERATIONAL = frozenset(
         "shares_target",
         "source",
         "sources",
+        "staged",
         "store_process_time",
         "target",
         "targets",

@@ -212,7 +212,7 @@ def _path_to_the_item(name: str, lookups: Mapping[str, Lookup]) -> list[str]:
 
 def lookups_of(builder: Any) -> dict[str, Lookup]:
     """Return a builder's look-ups, sorted by name. Its `lookups` may hold other things too."""
-    given = getattr(builder, "lookups", None)
+    given = getattr(builder, "build_staged_lookups", None) or getattr(builder, "lookups", None)
     if not isinstance(given, Mapping):
         return {}
     lookups = {name: value for name, value in given.items() if isinstance(value, Lookup)}

@@ -16,6 +16,11 @@ class NeedsRelease(ConfigurationError):
     """A builder with `staged=True` has a new fingerprint, and was about to be built in place."""
 
 
+def no_longer_staged(name: str) -> Superseded:
+    """Return the error for a run whose staged target has been taken away."""
+    return Superseded(f"another run has published or discarded the staged release of {name}.")
+
+
 class Standing(StrEnum):
     """Why a version of a builder may not write the live target."""
 

@@ -19,6 +19,7 @@ from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.pages import pages
 from prefect_builders.stores.adapters.marks_apart import MarksApart
 from prefect_builders.stores.adapters.mirror import Mirror
+from prefect_builders.stores.adapters.sink_generations import SinkGenerations
 from prefect_builders.stores.base import Store
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.documents.encoding import Encoded, Refused
@@ -39,6 +40,7 @@ class SinkStore(MarksApart):
         self._state = state
         self.mirror = Mirror(sink, state)
         self._was_claimed = False
+        self.generation = state.generation
         super().__init__(sink.key, sink.last_updated_field, validator=sink.validator)
 
     @property
@@ -95,6 +97,19 @@ class SinkStore(MarksApart):
         self._marks.prepare(covering, unique=unique)
 
     # Whose rows the sink holds
+
+    def side_suffixes(self) -> list[str]:
+        return self._state.side_suffixes()
+
+    def side_store(self, suffix: str) -> Store:
+        return self._state.side_store(suffix)
+
+    def generations(self) -> SinkGenerations | None:
+        of_sink = self.wrapped.generations()
+        of_state = self._state.generations()
+        if of_sink is None or of_state is None:
+            return None
+        return SinkGenerations(of_sink, of_state, SinkStore)
 
     def check_as_target(self) -> None:
         self._state.check_as_target()

@@ -255,8 +255,9 @@ class SQLiteStore(LocalStore):
         twin = copy.copy(self)
         twin.collection_name = generation_name(self.collection_name, number)
         twin.generation = number
-        twin._database = Database(self.path)
-        twin._beside = None
+        twin.live = self
+        if self._beside is None:
+            twin._database = Database(self.path)
         return twin
 
 
@@ -272,8 +273,6 @@ class MemoryStore(LocalStore):
     **kwargs
         The arguments of `Store`.
     """
-
-    _live: MemoryStore | None = None  # For a generation, the store that it is a generation of.
 
     def __init__(self, collection_name: str = "memory_db", **kwargs: Any) -> None:
         self.collection_name = collection_name
@@ -295,9 +294,9 @@ class MemoryStore(LocalStore):
         """There is no connection to close, and the documents stay."""
 
     def sibling(self, suffix: str, key: str) -> Store:
-        if self._live is None:
+        if self.live is None:
             return super().sibling(suffix, key)
-        side = self._live.sibling(suffix, key)
+        side = self.live.sibling(suffix, key)
         assert isinstance(side, MemoryStore)
         return side if is_shared(suffix) else side._open_generation(self.generation)
 
@@ -309,7 +308,8 @@ class MemoryStore(LocalStore):
         twin.collection_name = generation_name(self.collection_name, number)
         twin.generation = number
         twin._memory = Collection(self._memory.database, generation_name(self._memory.name, number))
-        twin._live = self
+        twin.live = self
+        twin._siblings = {}
         return twin
 
     def __copy__(self) -> Self:

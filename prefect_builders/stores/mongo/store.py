@@ -223,6 +223,9 @@ class MongoStore(EngineStore):
         twin = copy.copy(self)
         twin.collection_name = generation_name(self.collection_name, number)
         twin.generation = number
+        twin.live = self
+        if self._is_sibling:
+            twin._connector = self._connector
         return twin
 
 

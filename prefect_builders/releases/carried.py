@@ -1,0 +1,82 @@
+"""Carrying over the live documents that no build could make again, so that a swap loses none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import closing
+
+from prefect_builders.incremental import marks
+from prefect_builders.incremental.streams import side_by_side
+from prefect_builders.incremental.target.keyed import Target
+from prefect_builders.pages import pages
+from prefect_builders.releases.survey import Phase
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.encoding import Encoded, to_bson
+from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.values import Document, among, order_key
+
+# The links are asked for because they have an index of their own.
+_UNMARKED: Document = {marks.LINKS: None, marks.TAG: None}
+_KEPT_ORPHANS: Document = {marks.TAG: {"$regex": ":(orphan|archived)$"}}
+
+
+def mirror_unmarked(live: Store, incoming: Store) -> None:
+    """Make the documents that no builder wrote the same in `incoming` as they are in `live`."""
+    held = (document.get("_id") for document in incoming.query(_UNMARKED, ["_id"]))
+    for ids in pages(held):
+        remaining = {order_key(each["_id"]) for each in live.by_id(ids, _UNMARKED, ["_id"])}
+        if deleted := [each for each in ids if order_key(each) not in remaining]:
+            incoming.remove_docs(among("_id", deleted))
+    carry_unmarked(live, incoming)
+
+
+def carry_unmarked(live: Store, incoming: Store) -> None:
+    """Copy the documents that no builder wrote, unless `incoming` has a result in their place."""
+    for page in pages(live.query(_UNMARKED)):
+        ids = [document["_id"] for document in page]
+        copies = {order_key(each["_id"]): each for each in incoming.by_id(ids, _UNMARKED)}
+        changed = [each for each in page if copies.get(order_key(each["_id"])) != each]
+        if outdated := [each["_id"] for each in changed if order_key(each["_id"]) in copies]:
+            incoming.remove_docs(among("_id", outdated))
+        _insert_missing(incoming, changed)
+
+
+def carry_kept_orphans(live: Store, incoming: Store) -> None:
+    """Copy the documents that have outlived their sources, unless `incoming` has their keys."""
+    _insert_missing(incoming, live.query(_KEPT_ORPHANS))
+
+
+def carry_unknown_items(live: Phase, staged: Phase) -> None:
+    """Copy the items that only the live target has, if the builder keeps its orphans.
+
+    The source of one may have come and gone since the staging. The next run on the staged target
+    then keeps it, and rebuilds any other.
+    """
+    if staged.definition.orphan_policy.removes or live.before.keys != staged.now.keys:
+        return
+    with closing(_target_of(live)) as old, closing(_target_of(staged)) as new:
+        pairs = side_by_side(old.built(), new.built())
+        for keys in pages(in_old[0] for in_old, in_new in pairs if in_old and not in_new):
+            documents = (document for _, document in old.documents(keys))
+            own = (each for each in documents if marks.owner_of(each) == old.owner)
+            _insert_missing(new.store, (each for each in own if not marks.is_placeholder(each)))
+
+
+def _target_of(phase: Phase) -> Target:
+    target = phase.definition.new_target()
+    target.owner = phase.before.owner
+    return target
+
+
+def _insert_missing(store: Store, documents: Iterable[Document]) -> None:
+    """Insert those documents whose keys the store lacks. They are not validated again."""
+    for page in pages(documents):
+        keys = [get_path(document, store.key) for document in page]
+        found = store.fetch([key for key in keys if key is not None], None, [store.key])
+        present = {order_key(get_path(document, store.key)) for document, _ in found}
+        rows = [
+            Encoded(key, to_bson(document, codec=store.codec))
+            for key, document in zip(keys, page, strict=True)
+            if order_key(key) not in present
+        ]
+        store.put(rows, new=True)
