@@ -59,7 +59,12 @@ CHUNK_DOCUMENTS = 50_000
 LARGEST_CALL_CHUNK = 100_000
 """Items at which a chunk is cut even if that splits a batch, or the items of one input."""
 COMBINE_EVERY = 1_000
-"""Values of one key that a map-reduce holds before it calls the combiner."""
+"""Values of one key that a map-reduce holds before it calls the combiner. A key with this many
+pairs is combined in buckets. This and the next decide how a combiner's floats are rounded."""
+BUCKET_SIZE = 200
+"""The pairs in an average leaf of those buckets, and the leaves in an average branch."""
+BUCKET_BYTES = 8 * MEGABYTE
+"""The partial results that one stored bucket holds."""
 PARQUET_PART_ROWS = 20_000
 PARQUET_PART_BYTES = 16 * MEGABYTE
 """What one file of a `ParquetSink` is filled to, and so what one edit rewrites."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
+from json.encoder import encode_basestring
 from operator import add
 from types import NoneType
 from typing import Any
@@ -76,14 +77,20 @@ def values_in(key: Any, properties: Sequence[str], key_field: str) -> Document:
     return {key_field: key} if key_field in properties else {}
 
 
-def _number(digits: str) -> int | Decimal:
-    """Read a whole number. One that is too large for 64 bits can only have been a decimal."""
+def _number(digits: str) -> int | float | Decimal:
+    """Read a whole number. One that is too large for 64 bits was a float or a decimal."""
     number = int(digits)
-    return number if abs(number) < 2**63 else Decimal(digits)
+    if abs(number) < 2**63:
+        return number
+    return float(digits) if float(digits) == number else Decimal(digits)
 
 
 def _as_json(value: Any) -> str:
-    return str(value) if type(value) is int else _encode(_canonical(value))
+    if type(value) is int:  # The two usual types come first, as this runs for every key.
+        return str(value)
+    if type(value) is str:
+        return encode_basestring(value)
+    return _encode(_canonical(value))
 
 
 def _canonical(value: Any) -> Any:

@@ -17,6 +17,7 @@ from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.manifest.identity import DIGEST_LENGTH, Identity
 from prefect_builders.incremental.moving_query import declared_query
 from prefect_builders.incremental.records import Records
+from prefect_builders.mapreduce.pairs import PAIRS_PREFIX
 from prefect_builders.mapreduce.phases import Mapper, MapPhase, ReducePhase, Reducer
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.seams import BaseSink, Source
@@ -37,7 +38,8 @@ class MapReduceBuilder(IncrementalBuilder):
         order of the source's keys.
     combiner : callable, optional
         `combiner(key, values)` returns one value that can stand in for those, such as their sum.
-        A key's values are then never held all at once.
+        A key's values are then never held all at once, and an edit combines only a few of them
+        again.
     **kwargs
         As for every `IncrementalBuilder`.
     """
@@ -57,53 +59,64 @@ class MapReduceBuilder(IncrementalBuilder):
             raise ConfigurationError("the reducer and the combiner must be functions.")
         source_code.remember_behind(*mappers, reducer, combiner)
         self.source = cast(Store, source)
-        self.mappers, self.reducer, self.combiner = list(mappers), reducer, combiner
+        self.mappers = list(mappers)
+        self.reducer = reducer
+        self.combiner = combiner
         super().__init__(source, target, **kwargs)
 
     def build_identities(self) -> list[Identity]:
         scope = [(as_store(self.source).identity, declared_query(self.query))]
         whole = self.build_identity_over(scope)
-        return [replace(whole, name=f"{self.name} {at}", phase=at) for at in ("map", "reduce")]
+        return [
+            replace(whole, name=f"{self.name} {phase}", phase=phase) for phase in ("map", "reduce")
+        ]
 
     def _phases(self, take_over: bool = False) -> tuple[MapPhase, ReducePhase]:
+        """Make the two phases. The second reads those pairs that belong to the first."""
         if as_store(self.source).identity == as_store(self.target).identity:
             raise ConfigurationError(f"{self.name} needs a target other than its source.")
-        maps, reduces = self.build_identities()
-        suffix = self._pairs_suffix(reduces)
+        map_identity, reduce_identity = self.build_identities()
+        suffix = self._pairs_suffix(reduce_identity)
         with closing(as_store(self.target).sibling(suffix, "_id")) as pairs:
             mapping = MapPhase(self.source, pairs, self.mappers, self.combiner)
-            mapping.join(self, maps)
+            mapping.join(self, map_identity)
             with Records(mapping.build_described(), take_over=take_over) as records:
                 owner = records.target.owner
-                is_known = records.before.name == maps.name
+                has_run_before = records.before.name == map_identity.name
         reducing = ReducePhase(pairs, self.target, self.reducer, self.combiner)
-        reducing.join(self, replace(reduces, part_of=owner, pairs=suffix))
-        if not is_known:
+        reducing.join(self, replace(reduce_identity, part_of=owner, pairs=suffix))
+        if not has_run_before:
+            # Opening the records refuses another builder's target, before anything is mapped.
             with Records(reducing.build_described(), take_over=take_over):
-                pass  # so that a target with another builder is refused before any mapping
+                pass
         return mapping, reducing
 
     def _pairs_suffix(self, identity: Identity) -> str:
-        """The store of pairs is named after the builder, and keeps that name through a rename."""
-        target, own = as_store(self.target), f"_pairs_{digest(self.name, DIGEST_LENGTH)}"
-        records = []
-        with (
-            suppress(StoreConfigurationError),
-            closing(target.sibling(manifest.SUFFIX, manifest.KEY)) as store,
-        ):
-            records = [record for record in manifest.read_manifests(store) if record.pairs]
-        if namesakes := [record.pairs for record in records if record.name == identity.name]:
-            return namesakes[0]
-        with closing(target.sibling(own, "_id")) as store:
+        """Name the store of pairs after the builder. It keeps that name through a rename."""
+        records = self._records_of_map_reduces()
+        for record in records:
+            if record.name == identity.name:
+                return record.pairs
+        own_suffix = PAIRS_PREFIX + digest(self.name, DIGEST_LENGTH)
+        with closing(as_store(self.target).sibling(own_suffix, "_id")) as store:
             if store.query_one(properties=["_id"]):
-                return own
-        # The map phase can tell a rename from a second builder only among that one's pairs.
+                return own_suffix
+        # This may be a renamed builder, which the map phase can tell only among the old pairs.
         listed = {each.given_name for each in self.build_listed()}
         unlisted = [record for record in records if record.given_name not in listed]
         predecessors = [each for each in unlisted if each.scope_digest == identity.scope_digest]
         if not self.shares_target:
             predecessors += unlisted
-        return predecessors[0].pairs if predecessors else own
+        return predecessors[0].pairs if predecessors else own_suffix
+
+    def _records_of_map_reduces(self) -> list[manifest.Manifest]:
+        """Return them from the target's manifest, or none if the login may not read that."""
+        with (
+            suppress(StoreConfigurationError),
+            closing(as_store(self.target).sibling(manifest.SUFFIX, manifest.KEY)) as store,
+        ):
+            return [record for record in manifest.read_manifests(store) if record.pairs]
+        return []
 
     def build_definition(self, common: Definition) -> MapReduceDefinition:
         """Add a map-reduce's facts to those that every builder has."""

@@ -1,4 +1,4 @@
-"""A row of mappers and one reducer."""
+"""`ChainReducer`, which passes data in memory through a row of mappers and one reducer."""
 
 from __future__ import annotations
 
@@ -19,16 +19,19 @@ class StageFailed(BuildersError, ValueError):
 
 @dataclass(frozen=True)
 class Stage:
-    """A class with `run()`, or a plain function."""
+    """One step of a chain, numbered from 1. `service` is a class with `run()`, or a function."""
 
     service: Callable[..., Any]
     number: int
 
     @property
     def name(self) -> str:
+        """The service's name, without that of any function in which it was defined."""
         service = self.service.func if isinstance(self.service, partial) else self.service
-        names = (getattr(service, name, "") for name in ("__qualname__", "__name__"))
-        return next(filter(None, names), type(service).__name__).rpartition("<locals>.")[2]
+        name = getattr(service, "__qualname__", "") or getattr(service, "__name__", "")
+        if not name:
+            return type(service).__name__
+        return name.split("<locals>.")[-1]
 
     def __call__(self, *arguments: Any) -> Any:
         try:
@@ -74,6 +77,7 @@ class ChainReducer:
         reducer: Callable[..., Any],
         map_args: tuple[Any, ...] | None = None,
     ) -> Self:
+        """Make a whole chain, as the constructor does."""
         return cls(chain_map, reducer, map_args)
 
     def add_data(self, data_tuple: tuple[Any, ...]) -> Self:
@@ -87,10 +91,12 @@ class ChainReducer:
         return self.reset()
 
     def add_mapper(self, map_function: Callable[..., Any]) -> Self:
+        """Add a stage after the other mappers."""
         self._mappers.append(_checked(map_function))
         return self.reset()
 
     def set_reducer(self, reducer: Callable[..., Any]) -> Self:
+        """Set the last stage."""
         self._reducer = _checked(reducer)
         return self.reset()
 
@@ -101,21 +107,25 @@ class ChainReducer:
 
     def reset(self) -> Self:
         """Go back to before the first step. The data and the stages stay."""
-        self._steps_taken, self._state = 0, None
+        self._steps_taken = 0
+        self._state = None
         return self
 
     def stages(self) -> list[Stage]:
+        """Return the mappers and then the reducer."""
         if self._reducer is None:
             raise ConfigurationError("the chain has no reducer. Call set_reducer.")
-        return [Stage(service, n) for n, service in enumerate([*self._mappers, self._reducer], 1)]
+        services = [*self._mappers, self._reducer]
+        return [Stage(service, number) for number, service in enumerate(services, 1)]
 
     def arguments(self) -> tuple[Any, ...]:
-        """A copy of the data, so that a stage which alters its input cannot spoil the next run."""
+        """Return a copy of the data, so that a stage which alters it cannot spoil the next run."""
         if self._data is None:
             raise ConfigurationError("the chain has no data. Call add_data.")
         data = tuple(map(copied, self._data))
-        # With no mapper's output to hand over, `Consumer` hands over all the arguments.
-        return (data,) if self._reducer is Consumer and not self._mappers else data
+        if self._reducer is Consumer and not self._mappers:
+            return (data,)  # With no mapper's output to hand over, it hands over all the arguments.
+        return data
 
     def run_step(self) -> Any:
         """Run the next stage and return its output. After the reducer, return the result again."""
@@ -129,7 +139,9 @@ class ChainReducer:
 
     def run(self) -> Any:
         """Run all the stages from the start, and return the result. A next step is the first."""
-        stages, arguments = self.reset().stages(), self.arguments()
+        self.reset()
+        stages = self.stages()
+        arguments = self.arguments()
         for stage in stages:
             arguments = (stage(*arguments),)
         self._state = arguments[0]

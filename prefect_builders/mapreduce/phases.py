@@ -1,52 +1,71 @@
-"""The two templates behind `MapReduceBuilder`."""
+"""The two templates behind `MapReduceBuilder`.
+
+The map phase writes each source document's pairs to a store beside the target. The reduce phase
+reads that store, and writes the target.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, Self, cast
 
-from prefect_builders import limits
 from prefect_builders.builders.base import Builder
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.copies import as_it_is_now
-from prefect_builders.incremental.group_key import group_key
-from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.manifest.identity import Identity
-from prefect_builders.mapreduce.pairs import ByEmittedKey, Emitted, PairsTarget, as_emitted
+from prefect_builders.mapreduce import partials
+from prefect_builders.mapreduce.buckets import Bucket, BucketCombiner, Combine, hold
+from prefect_builders.mapreduce.decimals import with_decimals, with_stand_ins
+from prefect_builders.mapreduce.lineage import ByEmittedKey
+from prefect_builders.mapreduce.pairs import Codecs, PairRun, stored_key_of, with_tuples
+from prefect_builders.mapreduce.partials import PartialsStore
+from prefect_builders.mapreduce.reader import Emitted
+from prefect_builders.mapreduce.revisions import is_bucketed
 from prefect_builders.mapreduce.shapes import PairsShape, ReducedShape
+from prefect_builders.mapreduce.targets import PairsTarget, TotalsTarget
 from prefect_builders.stores import Store, as_store
-from prefect_builders.stores.documents.codec_options import recoded, with_standard_uuids
-from prefect_builders.stores.documents.conversion import CODEC, Codec
+from prefect_builders.stores.documents.codec_options import with_standard_uuids
+from prefect_builders.stores.documents.conversion import Codec
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
-from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.documents.values import Document, equality_key
 
 Mapper = Callable[..., Iterable[tuple[Any, Any]] | None]
 Reducer = Callable[[Any, list[Any]], Any]
-_stored_key = group_key(["key"], "key")
 
 
 class Phase(Template):
-    """It takes its settings from the `MapReduceBuilder` that it is a part of."""
+    """One phase of a map-reduce. It takes its settings from `whole`, the user's builder."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return Builder.__new__(cls, *args, **kwargs)  # the whole has watched its constructor
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # This skips the watch on the constructor's reads, which `whole` has had already.
+        return Builder.__new__(cls, *args, **kwargs)
 
     def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
-        self.whole, self._identity, self.name = whole, identity, identity.name
-        shared = "timeout chunk_size retry_failed store_process_time max_delete version logger"
-        for setting in [*shared.split(), "track", "untracked", "build_mode"]:
-            setattr(self, setting, getattr(whole, setting))
+        """Become a part of the user's builder, under this identity."""
+        self.whole = whole
+        self._identity = identity
+        self.name = identity.name
+        self.timeout = whole.timeout
+        self.chunk_size = whole.chunk_size
+        self.retry_failed = whole.retry_failed
+        self.store_process_time = whole.store_process_time
+        self.max_delete = whole.max_delete
+        self.version = whole.version
+        self.logger = whole.logger
+        self.track = whole.track
+        self.untracked = whole.untracked
+        self.build_mode = whole.build_mode
 
     def connect(self) -> None:
         self.whole.connect()
 
-    def _codecs(self, pairs: Store) -> tuple[Codec, Codec]:
-        """Return the codecs of the source, whose values the user's functions see, and the pairs."""
+    def _codecs(self, pairs: Store) -> Codecs:
         source = as_store(self.whole.sources[0])
-        return with_standard_uuids(source.codec), with_standard_uuids(as_store(pairs).codec)
+        return Codecs(with_standard_uuids(source.codec), with_standard_uuids(as_store(pairs).codec))
 
     def build_identity(self) -> Identity:
         return self._identity
@@ -59,45 +78,32 @@ class Phase(Template):
 
 
 class MapPhase(Phase, FlatMapBuilder):
+    """Passes each source document through the mappers, and stores a pair for each key."""
+
     def __init__(
         self, source: Store, pairs: Store, mappers: Sequence[Mapper], combiner: Reducer | None
     ) -> None:
-        self.mappers, self.combiner = mappers, combiner
+        self.mappers = mappers
+        self.combiner = combiner
         super().__init__(source, pairs)
 
     def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
         super().join(whole, identity)
-        self.query, self.projection = whole.query, whole.projection
+        self.query = whole.query
+        self.projection = whole.projection
         self.compare_content = whole.compare_content
-        if isinstance(whole.expires, timedelta):  # a function is asked about the reducer's results
+        self.archive = whole.archive
+        self.delete_orphans = not whole.archive
+        if isinstance(whole.expires, timedelta):  # A function is asked about the reducer's results.
             self.expires = whole.expires
         if lookups := whole.build_lookups():
-            self.lookups, self.sources = lookups, whole.sources
-        self.archive, self.delete_orphans = whole.archive, not whole.archive
+            self.lookups = lookups
+            self.sources = whole.sources
 
     def build_target(self) -> PairsTarget:
         pairs = PairsTarget(self.target)
-        pairs.name = as_store(self.whole.target).name  # the user made no store of pairs
+        pairs.name = as_store(self.whole.target).name  # Messages name the store that the user made.
         return pairs
-
-    def unary_function(self, item: Document, **answers: Any) -> list[Document]:
-        emitted = _mapped(self.mappers[0], [item], **answers)
-        for mapper in self.mappers[1:]:
-            emitted = _mapped(mapper, emitted)
-        by_key: dict[Any, Document] = {}
-        as_read, in_pairs = self._codecs(self.target)
-        for key, value in emitted:
-            if type(key) not in (str, int):
-                # As the reducer will see it.
-                key = from_bson(to_bson({"key": key}, codec=as_read), as_read)["key"]
-            stored = _stored_key([key])
-            pair = by_key.setdefault(order_key(stored), {"key": stored, "values": []})
-            if stored is not key:
-                pair["emitted"] = key
-            _add(pair["values"], as_it_is_now(value), key, self.combiner)
-        if as_read != in_pairs:
-            return [recoded(pair, as_read, in_pairs) for pair in by_key.values()]
-        return list(by_key.values())
 
     def build_shape(self) -> PairsShape:
         return PairsShape(
@@ -105,31 +111,62 @@ class MapPhase(Phase, FlatMapBuilder):
             target=as_store(self.target),
             store_process_time=self.store_process_time,
             expires=self.expires,
+            codecs=self._codecs(self.target),
         )
+
+    def unary_function(self, item: Document, **answers: Any) -> tuple[tuple[Any, Document], ...]:
+        """Return each key that the document emits, with the fields of its pair."""
+        emitted = _mapped(self.mappers[0], [item], **answers)
+        for mapper in self.mappers[1:]:
+            emitted = _mapped(mapper, emitted)
+        pairs: dict[Any, tuple[Any, Document]] = {}
+        for key, value in emitted:
+            if type(key) in (str, int):
+                storable_key = key
+            else:
+                storable_key, key = _as_stored_and_seen(key, self._codecs(self.target).as_read)
+            stored_key = stored_key_of([storable_key])
+            comparable = equality_key(stored_key)
+            if comparable not in pairs:
+                pairs[comparable] = (key, {"key": stored_key, "values": [as_it_is_now(value)]})
+            else:
+                _, pair = pairs[comparable]
+                hold(pair["values"], [as_it_is_now(value)], _for_key(self.combiner, key))
+            if stored_key is not storable_key:
+                pairs[comparable][1]["emitted"] = storable_key
+        return tuple(pairs.values())
 
 
 def _mapped(mapper: Mapper, inputs: Iterable[Any], /, **answers: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield all that the mapper emits for the inputs, and refuse anything that is not a pair."""
     for given in inputs:
         for pair in mapper(given, **answers) or ():
-            if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
                 name = getattr(mapper, "__name__", "a mapper")
-                raise TypeError(
-                    f"{name} must yield (key, value) pairs, not a {type(pair).__name__}"
-                )
+                kind = type(pair).__name__
+                raise TypeError(f"{name} must yield (key, value) pairs, not a {kind}")
             yield pair[0], pair[1]
 
 
-def _add(values: list[Any], value: Any, key: Any, combiner: Reducer | None) -> None:
-    values.append(value)
-    if combiner and len(values) >= limits.COMBINE_EVERY:
-        values[:] = [combiner(as_emitted(key), values.copy())]
+def _as_stored_and_seen(key: Any, codec: Codec) -> tuple[Any, Any]:
+    """Return an emitted key as BSON gives it back, and as the reducer will see it."""
+    forms = {"stored": key, "seen": with_stand_ins(key, codec)}
+    forms = from_bson(to_bson(forms, codec=codec), codec)
+    return forms["stored"], with_tuples(with_decimals(forms["seen"]))
+
+
+def _for_key(combiner: Reducer | None, key: Any) -> Combine | None:
+    return partial(combiner, key) if combiner else None
 
 
 class ReducePhase(Phase):
+    """Gives each key's values to the reducer. With a combiner, it keeps partial results."""
+
     def __init__(
         self, pairs: Store, target: Store, reducer: Reducer, combiner: Reducer | None
     ) -> None:
-        self.reducer, self.combiner = reducer, combiner
+        self.reducer = reducer
+        self.combiner = combiner
         super().__init__(pairs, target)
 
     def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
@@ -141,8 +178,22 @@ class ReducePhase(Phase):
     def build_stores(self) -> list[Any]:
         return [*super().build_stores(), self.whole.sources[0]]
 
-    def build_lineage(self) -> Lineage:
-        return ByEmittedKey(self.sources[0], self._identity.part_of)
+    def _partials(self) -> PartialsStore:
+        suffix = partials.suffix_beside(self._identity.pairs)
+        store = as_store(self.target).sibling(suffix, partials.KEY)
+        return PartialsStore(store, self._identity.part_of)
+
+    def build_lineage(self) -> ByEmittedKey:
+        return ByEmittedKey(
+            self.sources[0],
+            self._identity.part_of,
+            self._partials(),
+            has_combiner=self.combiner is not None,
+            keeps_buckets=self.expires is None,  # With `expires`, the combiner may read the clock.
+        )
+
+    def build_target(self) -> TotalsTarget:
+        return TotalsTarget(self.target, self._partials())
 
     def build_shape(self) -> ReducedShape:
         return ReducedShape(
@@ -152,12 +203,18 @@ class ReducePhase(Phase):
         )
 
     def unary_function(self, item: Emitted) -> Any:
-        as_read, in_pairs = self._codecs(self.sources[0])
-        key = as_emitted(recoded(item.key, in_pairs, as_read))
-        emitted = item.values
-        if as_read is not CODEC or in_pairs is not CODEC:
-            emitted = (recoded(value, in_pairs, as_read) for value in emitted)
+        codecs = self._codecs(self.sources[0])
+        item.key = codecs.key_of(item.sample)
+        combine = _for_key(self.combiner, item.key)
+        if combine and is_bucketed(item.checksum.count, has_combiner=True):
+            keep = item.buckets.keep if item.buckets else _discard
+            buckets = BucketCombiner(combine, codecs, keep)
+            return self.reducer(item.key, buckets.values_for_reducer(item.pieces))
         values: list[Any] = []
-        for value in emitted:
-            _add(values, value, key, self.combiner)
-        return self.reducer(key, values)
+        for run in cast(Iterable[PairRun], item.pieces):
+            hold(values, codecs.values_of(run), combine)
+        return self.reducer(item.key, values)
+
+
+def _discard(bucket: Bucket) -> None:
+    """Stand in for `StoredBuckets.keep`, where buckets are not stored."""

@@ -39,26 +39,31 @@ class ReducerService(MapperService, Protocol):
 
 
 def has_run(value: Any) -> bool:
-    # On the class, because a DataFrame has an attribute for each of its columns.
+    """Return whether the value has a `run` method."""
+    # The class is asked, because a DataFrame has an attribute for each of its columns.
     return callable(getattr(type(value), "run", None))
 
 
 def is_service(value: Any) -> bool:
-    """`isinstance` with the protocol would evaluate `data`, which may do the stage's work."""
+    """Return whether the value has `data` and `run`."""
+    # `isinstance` with the protocol would evaluate `data`, which may do the stage's work.
     return has_run(value) and "data" in dir(value)
 
 
 def materialized(value: Any) -> Any:
-    """An iterator as a list, which can be read again and has no errors left to raise.
+    """Return an iterator as a list, which can be read again and has no errors left to raise.
 
     The iterators that it yields are read as they come, or `groupby` would leave empty groups.
     """
     if not isinstance(value, Iterator):
         return value
-    return [
-        tuple(map(materialized, item)) if type(item) is tuple else materialized(item)
-        for item in value
-    ]
+    items = []
+    for item in value:
+        if type(item) is tuple:
+            items.append(tuple(map(materialized, item)))
+        else:
+            items.append(materialized(item))
+    return items
 
 
 class Consumer:
@@ -102,30 +107,33 @@ class Each:
     ) -> None:
         check_number("workers", workers, least=1, most=MAX_WORKERS)
         check_number("timeout", timeout, least=0, whole=False)
-        self.function, self.workers, self.timeout = function, workers, timeout
+        self.function = function
+        self.workers = workers
+        self.timeout = timeout
         self.__name__ = f"Each({getattr(function, '__name__', type(function).__name__)})"
 
     def __call__(self, elements: Iterable[Any]) -> list[Any]:
-        def process(worker: Worker, numbered: list[tuple[int, Any]]) -> list[Any]:
-            try:
-                results = worker.call(_apply, numbered, supervision=Supervision(self.timeout))
-            except WorkerLost as error:
-                if error.position is not None:
-                    error.add_note(f"at element {error.position}")
-                raise
-            if isinstance(results, Exception):
-                raise results
-            return results
+        budget = Budget(self.workers or cores())
+        with closing(ProcessPool(PickledPayload(self.function), budget)) as pool:
+            return map_on_workers(pool, list(elements), {}, self._apply_on)
 
-        with closing(
-            ProcessPool(PickledPayload(self.function), Budget(self.workers or cores()))
-        ) as pool:
-            return map_on_workers(pool, list(elements), {}, process)
+    def _apply_on(self, worker: Worker, numbered: list[tuple[int, Any]]) -> list[Any]:
+        """Have one worker apply the function to some elements, each given with its position."""
+        try:
+            results = worker.call(_apply, numbered, supervision=Supervision(self.timeout))
+        except WorkerLost as error:
+            if error.position is not None:
+                error.add_note(f"at element {error.position}")
+            raise
+        if isinstance(results, Exception):
+            raise results
+        return results
 
 
 def _apply(context: WorkerContext, numbered: list[tuple[int, Any]]) -> list[Any] | Exception:
-    """The results, or the function's own exception if that can make the trip back."""
-    function, results = context.payload, []
+    """Return the results, or the function's own exception if that can be sent back."""
+    function = context.payload
+    results = []
     for position, element in numbered:
         context.current_item.begin(position)
         try:

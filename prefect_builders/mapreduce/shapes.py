@@ -8,7 +8,8 @@ from typing import Any
 
 from prefect_builders.engine.shapes.map import FlatMapShape
 from prefect_builders.engine.shapes.shape import Documents, Shape
-from prefect_builders.mapreduce.pairs import Emitted, pair_id
+from prefect_builders.mapreduce.pairs import Codecs, pair_id
+from prefect_builders.mapreduce.reader import Emitted
 from prefect_builders.stores.documents.values import Document
 
 
@@ -19,11 +20,17 @@ class PairsShape(FlatMapShape):
     Only the reduce phase reads the pairs, so they go without a state and timings.
     """
 
+    codecs: Codecs
+
     def documents(self, result: Any, envelope: Document, seconds: float) -> list[Document]:
         source_key = envelope["_id"]
         # The source's key is part of the content, since it decides the order of a key's values.
         common = envelope | {"source": source_key}
-        return [{**common, **pair, "_id": pair_id([source_key, pair["key"]])} for pair in result]
+        documents = []
+        for key, fields in result:
+            pair = self.codecs.to_store(fields, key)
+            documents.append({**common, **pair, "_id": pair_id([source_key, pair["key"]])})
+        return documents
 
 
 @dataclass(frozen=True, kw_only=True)

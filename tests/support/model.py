@@ -90,10 +90,13 @@ def Words(source, target, factor, delete_orphans, **kwargs):
         out = value(doc, factor) + extra(extras)
         return [(n, out) for n in range(doc["a"])]
 
-    def collect(word, values):
-        return dict(by="words", item=word, out=sorted(values))
+    def join(word, values):
+        return [n for value in values for n in (value if type(value) is list else [value])]
 
-    return MapReduceBuilder(source, target, [emit], collect, **kwargs)
+    def collect(word, values):
+        return dict(by="words", item=word, out=sorted(join(word, values)))
+
+    return MapReduceBuilder(source, target, [emit], collect, join, **kwargs)
 """
 ROLES = {
     "scale": ("source", "scaled"),

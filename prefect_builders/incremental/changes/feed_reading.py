@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -190,7 +191,8 @@ def _basis(records: Records, followed: list[Followed]) -> str:
     # A look-up's query and its store's key decide its answers, and are not in the fingerprint.
     views = [[each.role, declared.get(each.role, each.query), each.store.key] for each in followed]
     settings = [records.fingerprint.digest, builder.archive, builder.delete_orphans]
-    return marks.content_digest({"": [*settings, records.manifest.keys, views]})
+    # What counts as stale can differ from one format to the next, so an upgrade scans once.
+    return marks.content_digest({"": [marks.FORMAT, *settings, records.manifest.keys, views]})
 
 
 def _read_all(records: Records, options: PlanOptions) -> FeedReading:
@@ -208,10 +210,13 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
     for each in followed:
         changed_ids = _read(reading, each.role, each.store, is_target=False)
         _trace(records, reading, each, changed_ids)
+    if not reading.feedless:
+        records.lineage.take_baseline(records.fingerprint.digest, partial(_good_revisions, records))
     stores = stores_with_marks(records.target)
     _check_for_dropped_stores(reading, stores)
     for role, store in stores.items():
         if ids := _read(reading, role, store, is_target=True):
+            records.lineage.drop_baseline()
             because = f"{store.name} was written by something other than a finished run"
             reading.scan(because, sources_known=True)
             reading.content_keys |= _by_order(records.target.keys_of_ids(store, ids))
@@ -221,7 +226,19 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
     _check_basis(records, reading, followed, options)
     _trace_window(records, reading, followed)
     _add_expired(records, reading)
+    if reading.scan_because:
+        records.lineage.drop_baseline()
     return reading
+
+
+def _good_revisions(records: Records, keys: list[Any]) -> dict[Any, Any]:
+    """Return the stored revisions of those of the items that were built, and have not failed."""
+    failed = {order_key(entry["key"]) for entry in records.failure_log.entries_for(keys)}
+    return {
+        order_key(key): revision
+        for key, revision, tag in records.target.built_for(keys)
+        if tag.endswith(f":{marks.State.OK}") and order_key(key) not in failed
+    }
 
 
 def stores_with_marks(target: Target) -> dict[str, Store]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -34,6 +34,8 @@ ReadItem = tuple[Any, Document, Any, str]
 
 The stamp is the part of the mark that says what was read: `rev`, `read` and the links, `from`.
 """
+StoredRevisions = Callable[[list[Any]], dict[Any, Any]]
+"""Given keys, it returns the revisions of those that have a good result, by their `order_key`."""
 
 
 class Lineage(ABC):
@@ -132,6 +134,16 @@ class Lineage(ABC):
         """
         keys = self.sources[number].changed(ids)
         return Touched(keys, links_from(source_role(number), ids))
+
+    def take_baseline(self, code: str, stored_revisions: StoredRevisions) -> None:  # noqa: B027
+        """Note what the `touched` items were built from, so as to read only what has changed since.
+
+        `code` is the builder's fingerprint. The target's feed is read afterwards, and
+        `drop_baseline` follows unless the checkpoint vouches for what was noted.
+        """
+
+    def drop_baseline(self) -> None:  # noqa: B027
+        """Forget the revisions that `take_baseline` has noted."""
 
     def leftover_stamp(self, document: Document) -> Document:
         """Return the fields to change in the mark of a document that becomes an orphan."""
