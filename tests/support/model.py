@@ -37,7 +37,7 @@ def worth(doc):
 """
 BUILDERS = """
 import model_helpers
-from prefect_builders import FlatMapBuilder, GroupBuilder, MapBuilder, ProjectionBuilder
+from prefect_builders import SKIP, FlatMapBuilder, GroupBuilder, MapBuilder, ProjectionBuilder
 from prefect_builders.mapreduce import MapReduceBuilder
 
 def value(doc, factor):
@@ -46,14 +46,18 @@ def value(doc, factor):
 def extra(extras):
     return sum(doc["a"] for doc in extras)
 
+def unless_skipped(extras, result):
+    return SKIP if any(doc.get("skip") for doc in extras) else result
+
 class Scale(MapBuilder):
     def __init__(self, source, target, factor, role="scale", **kwargs):
         self.factor, self.role = factor, role
         super().__init__(source, target, **kwargs)
 
-    def unary_function(self, item, extras=()):
+    def unary_function(self, item, extras=(), **_):
         a = value(item, self.factor) + extra(extras)
-        return dict(by=self.role, item=item["slot"], out=a, slot=item["slot"], a=a, g=item["g"])
+        result = dict(by=self.role, item=item["slot"], out=a, slot=item["slot"], a=a, g=item["g"])
+        return unless_skipped(extras, result)
 
 def Rest(*arguments, **kwargs):
     return Scale(*arguments, role="rest", **kwargs)
@@ -63,18 +67,18 @@ class Total(GroupBuilder):
         self.factor = factor
         super().__init__(source, target, ["g"], **kwargs)
 
-    def unary_function(self, items, extras=()):
+    def unary_function(self, items, extras=(), **_):
         total = sum(value(item, self.factor) for item in items) + extra(extras)
-        return dict(by="total", item=repr(items[0]["g"]), out=total)
+        return unless_skipped(extras, dict(by="total", item=repr(items[0]["g"]), out=total))
 
 class Repeat(FlatMapBuilder):
     def __init__(self, source, target, factor, **kwargs):
         self.factor = factor
         super().__init__(source, target, **kwargs)
 
-    def unary_function(self, item, extras=()):
+    def unary_function(self, item, extras=(), **_):
         out = value(item, self.factor) + extra(extras)
-        return [dict(by="repeat", item=item["slot"], out=out)] * item["a"]
+        return unless_skipped(extras, [dict(by="repeat", item=item["slot"], out=out)] * item["a"])
 
 class Join(ProjectionBuilder):
     def __init__(self, sources, target, factor, **kwargs):
@@ -86,9 +90,9 @@ class Join(ProjectionBuilder):
         return dict(by="join", item=found[0]["slot"], out=[value(d, self.factor) for d in found])
 
 def Words(source, target, factor, delete_orphans, **kwargs):
-    def emit(doc, extras=()):
+    def emit(doc, extras=(), **_):
         out = value(doc, factor) + extra(extras)
-        return [(n, out) for n in range(doc["a"])]
+        return unless_skipped(extras, [(n, out) for n in range(doc["a"])])
 
     def join(word, values):
         return [n for value in values for n in (value if type(value) is list else [value])]
@@ -233,9 +237,19 @@ class Project:
         """What the look-ups add to the result of an item with these documents."""
         return 0
 
+    def is_skipped(self, docs):
+        """Whether the look-ups have the item with these documents skipped."""
+        return False
+
+    def lacks_an_answer(self, docs):
+        """Whether a required look-up fails the item with these documents."""
+        return False
+
     def builder(self, role):
         sources, target = ROLES[role]
         settings = {n: v for n, v in self.settings[role].items() if n != "window"}
+        if settings.get("version"):  # It stands in for the code, so it must change when that does.
+            settings["version"] = f"{settings['version']} of {self.version}"
         if role == "join":
             source = [self.stores[name] for name in sources]
         else:
@@ -339,6 +353,9 @@ class Project:
         for doc in (doc for store in stores for doc in store.query(query) if is_live(doc)):
             items[repr(doc["g"]) if role == "total" else doc["slot"]].append(doc)
         bad = {item for item, docs in items.items() if any(doc["a"] is None for doc in docs)}
+        if role != "join":
+            bad |= {item for item, docs in items.items() if self.lacks_an_answer(docs)}
+            items = {item: docs for item, docs in items.items() if not self.is_skipped(docs)}
         (code, helper), factor = self.version, self.settings[role]["factor"]
         clean = defaultdict(list)
         for item, docs in (pair for pair in items.items() if pair[0] not in bad):

@@ -44,7 +44,7 @@ def in_batches(kind):
     """A class of the same name, whose function takes batches."""
     one = kind.unary_function
 
-    def batch_function(self, items, extras=None):
+    def batch_function(self, items, extras=None, **_):
         return [one(self, item, extras[n] if extras else ()) for n, item in enumerate(items)]
 
     members = {"batch_function": batch_function, "__module__": kind.__module__}

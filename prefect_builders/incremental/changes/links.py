@@ -69,8 +69,13 @@ def links_from(role: str, values: Sequence[Any]) -> list[Link]:
 
 
 def folded(links: list[Link]) -> list[Link]:
-    """Return the links if they are few enough for a mark, and else the names of lists of them."""
-    while len(links) > limits.LINKS_IN_A_MARK:
+    """Return the links if they are few enough for a mark, and else the name of one list.
+
+    That list holds the links, or if they are many, the names of further lists.
+    """
+    if len(links) <= limits.LINKS_IN_A_MARK:
+        return links
+    while len(links) > 1:
         links = [_link_list(part) for part in _parts(set(links))]
     return links
 

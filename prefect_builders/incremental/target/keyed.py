@@ -382,6 +382,9 @@ def _with_skipped(documents: Iterator[Built], skipped: Iterator[Built]) -> Itera
 
 
 def _cut_short(document: Built) -> Built:
-    """Return the row of an item that has both a document and a placeholder, and so is stale."""
+    """Return the row of an item that has both a document and a placeholder, and so is stale.
+
+    A document without a mark never was the item's, so it must not pass for one that needs repair.
+    """
     key, _, tag = document
-    return key, None, tag
+    return key, None, tag or DUPLICATED

@@ -1,8 +1,8 @@
 """The store of a target's link lists, `<target>._links`. `changes/links.py` says what they are.
 
-    _id     the name of the list, which is a digest of its links
-    format  1
-    links   links, and names of other lists
+    _id          the name of the list, which is a digest of its links
+    format       1
+    _build.from  links, and names of other lists, as in a mark
 
 A list never changes, so all marks and builders share it. It is written before any mark that names
 it, and removed once none does. A removal can race with another run's new mark. But runs follow the
@@ -13,7 +13,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from typing import Any
 
 from prefect_builders import limits
 from prefect_builders.errors import StoreConfigurationError
@@ -29,7 +28,6 @@ from prefect_builders.stores.documents.values import Document
 FORMAT = 1
 SUFFIX = "_links"
 KEY = "_id"
-_LINKS = "links"
 
 
 class LinkLists:
@@ -58,15 +56,18 @@ class LinkLists:
         for some in grouper(self.lacking(stamps).items(), limits.LINK_LISTS_PER_WRITE):
             if not self._is_prepared:
                 self.store.prepare([KEY])
-                self.store.prepare([_LINKS], unique=False)
+                self.store.prepare([marks.LINKS], unique=False)
                 self._is_prepared = True
-            documents = [{KEY: name, "format": FORMAT, _LINKS: each.links} for name, each in some]
+            documents = [
+                {KEY: name, "format": FORMAT, marks.FIELD: {"from": each.links}}
+                for name, each in some
+            ]
             self.store.put(list(map(self.store.encode, documents)))
 
     def holding(self, links: Sequence[Link]) -> Iterator[list[str]]:
         """Yield pages of the names of the lists that hold any of the links, at any depth."""
         with suppress(StoreConfigurationError):
-            found = self.store.query({_LINKS: {"$in": list(links)}}, [KEY, "format"])
+            found = self.store.query({marks.LINKS: {"$in": list(links)}}, [KEY, "format"])
             for names in pages(checked(each, self.store.name, FORMAT)[KEY] for each in found):
                 yield names
                 yield from self.holding(names)
@@ -84,27 +85,29 @@ class LinkLists:
                 self._remove_unused(set(page), stores_with_marks)
 
     def _remove_unused(self, names: set[str], stores_with_marks: Sequence[Store]) -> None:
-        for store in stores_with_marks:
-            names = _not_named_in(store, marks.LINKS, names)
-        unused = list(_not_named_in(self.store, _LINKS, names))
-        inside = {name for found, _ in self.store.fetch(unused) for name in names_in(found[_LINKS])}
+        for store in [*stores_with_marks, self.store]:
+            names = _not_named_in(store, names)
+        unused = list(names)
+        inside = _names_in(found for found, _ in self.store.fetch(unused))
         self.store.delete(unused)
         for page in pages(inside):
             self._remove_unused(set(page), stores_with_marks)
 
 
-def _not_named_in(store: Store, field: str, names: set[str]) -> set[str]:
-    """Return the names that no document has in the field.
+def _not_named_in(store: Store, names: set[str]) -> set[str]:
+    """Return the names that no mark or list of this store has.
 
     A million marks may name one list. So each query stops early, and the next leaves out the names
     that it has found.
     """
     while names:
-        found: Iterable[Any] = store.query({field: {"$in": list(names)}}, [field], limit=len(names))
-        used = names.intersection(
-            name for each in found for name in names_in(get_path(each, field))
-        )
+        found = store.query({marks.LINKS: {"$in": list(names)}}, [marks.LINKS], limit=len(names))
+        used = names & _names_in(found)
         if not used:
             break
         names = names - used
     return names
+
+
+def _names_in(documents: Iterable[Document]) -> set[str]:
+    return {name for document in documents for name in names_in(get_path(document, marks.LINKS))}

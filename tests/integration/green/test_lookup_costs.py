@@ -5,11 +5,13 @@ import random
 import bson
 import pytest
 
-from prefect_builders import FlatMapBuilder, Lookup, MapBuilder, limits
+from prefect_builders import SKIP, FlatMapBuilder, Lookup, MapBuilder, limits
 from prefect_builders.engine.local import run_locally
 from prefect_builders.engine.options import Options
 from prefect_builders.stores import SQLiteStore
 from tests.integration.stores.test_indexes import examined
+from tests.integration.test_watch import watching
+from tests.support.shop import column
 
 
 def stars(product, reviews):
@@ -49,12 +51,12 @@ def test_a_mark_does_not_grow_with_the_matches_and_items_share_their_links(sqlit
     shop = Reviews(sqlite, 2_500, variants=3)
     shop.builder.run()
     assert max(len(bson.encode(view["_build"])) for view in shop.views.query()) < 1_000
-    assert sum(len(each["links"]) for each in shop.lists.query()) == 5_000
+    assert size_of(shop.lists) < 15 * 5_000
 
     before = set(shop.lists.distinct("_id"))
     shop.reviews.update({"k": -1, "sku": 0, "stars": 1})
     assert shop.follow() == [2_501, 2_500]
-    assert len(before ^ set(shop.lists.distinct("_id"))) == 2
+    assert len(before ^ set(shop.lists.distinct("_id"))) == 4  # a part and its parent, old and new
 
 
 def test_each_kind_of_change_to_one_of_many_matches_is_followed(with_feeds):
@@ -74,7 +76,7 @@ def test_each_kind_of_change_to_one_of_many_matches_is_followed(with_feeds):
 
     shop.products.delete([1])
     assert shop.follow() == [27]
-    assert sum(len(each["links"]) for each in shop.lists.query()) <= 27 + 28
+    assert sum(len(each["_build"]["from"]) for each in shop.lists.query()) <= 27 + 28
 
 
 def test_an_edit_reads_only_the_matches_of_its_own_reference(replicated):
@@ -100,6 +102,28 @@ def test_lists_that_were_lost_are_written_again(replicated, loss):
     assert shop.builder.run().built == 1
     shop.reviews.delete([0])
     assert shop.follow() == [29, 29]
+
+
+def test_a_watch_follows_a_second_hop_with_many_matches_and_skips(with_feeds):
+    def if_reviewed(order, product, reviews):
+        return stars(product, reviews) if len(reviews) >= 30 else SKIP
+
+    shop = Reviews(with_feeds, 30)
+    orders = with_feeds("orders", key="k")
+    orders.update([{"k": k, "product": k} for k in range(2)])
+    lookups = {
+        "product": Lookup(shop.products, on="product"),
+        "reviews": Lookup(shop.reviews, on="sku", to="sku", via="product", many=True),
+    }
+    builder = MapBuilder.from_function(if_reviewed, orders, shop.views, lookups=lookups)
+    with watching(builder) as until:
+        until(lambda: column(shop.views, "reviews") == {0: 30, 1: 30})
+        shop.reviews.delete([0])
+        until(lambda: column(shop.views, "reviews") == {1: 30})
+        shop.reviews.update({"k": 1, "sku": 0, "stars": 1})
+        until(lambda: column(shop.views, "reviews") == {0: 30})
+        shop.products.update({"k": 1, "sku": 0})
+        until(lambda: column(shop.views, "reviews") == {0: 30, 1: 30})
 
 
 def test_without_feeds_no_list_is_stored(mongo):

@@ -7,6 +7,7 @@ import pytest
 from prefect_builders import FlatMapBuilder, GroupBuilder, Lookup, MapBuilder
 from prefect_builders.mapreduce import MapReduceBuilder
 from tests.support import model
+from tests.support.model_with_lookups import ProjectWithHops
 
 SKUS = ["a", "b", "c"]
 built = []
@@ -206,3 +207,10 @@ def test_lookups_stay_right_through_outages_renames_and_edits(sqlite, tmp_path):
     endings = model.live(sqlite, tmp_path, 250, project=ProjectWithLookups)
     assert endings["green"]
     assert endings["red"]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_so_do_hops_limits_and_skips_with_and_without_feeds(sqlite, tmp_path, seed):
+    endings = model.live(sqlite, tmp_path, 100, seed, project=ProjectWithHops)
+    assert endings["green"]
+    assert endings["skipped"]

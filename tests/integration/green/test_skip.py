@@ -5,7 +5,14 @@ from datetime import timedelta
 
 import pytest
 
-from prefect_builders import SKIP, FlatMapBuilder, GroupBuilder, Lookup, MapBuilder
+from prefect_builders import (
+    SKIP,
+    ConfigurationError,
+    FlatMapBuilder,
+    GroupBuilder,
+    Lookup,
+    MapBuilder,
+)
 from prefect_builders.engine.inspection.audit import verify
 from prefect_builders.engine.inspection.explain import explain
 from prefect_builders.engine.local import run_locally
@@ -111,6 +118,16 @@ def test_a_kill_between_the_placeholder_and_the_deletion_is_mended(store):
     assert shop.keys() == []
     shop.views.update(document)
     assert (shop.builder.run().built, shop.keys()) == (1, [])
+
+
+def test_someone_elses_document_under_a_skipped_key_is_not_deleted(store):
+    shop = Shop(store)
+    shop.builder.run()
+    shop.views.update({"k": 1, "total": "by hand"})
+    with pytest.raises(ConfigurationError, match="--take-over"):
+        shop.builder.run()
+    assert shop.keys() == [0, 1, 2]
+    assert (shop.builder.run(take_over=True).ok, shop.keys()) == (True, [0, 2])
 
 
 def test_placeholders_that_were_dropped_are_made_again(replicated):
