@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import sys
 
+from prefect_builders import withholding
 from prefect_builders.workers.pickling import PickledPayload
 from prefect_builders.workers.process import WorkerProcess
 
@@ -20,5 +21,6 @@ class SpareWorker(WorkerProcess):
         if not self.alive or pickled.environment != self._pickled.environment:
             return False
         self._pickled = pickled
-        self._setup = pickle.dumps((sys.path, log_levels, pickled.data))
+        setup = (sys.path, log_levels, withholding.state_for_worker(), pickled.data)
+        self._setup = pickle.dumps(setup)
         return True
