@@ -13,6 +13,7 @@ if sys.platform == "win32":
 from prefect_builders.builders import (
     Builder,
     CopyBuilder,
+    EnrichBuilder,
     FlatMapBuilder,
     GroupBuilder,
     Lookup,
@@ -43,6 +44,7 @@ __all__ = [
     "BuildersError",
     "ConfigurationError",
     "CopyBuilder",
+    "EnrichBuilder",
     "FlatMapBuilder",
     "GroupBuilder",
     "Lookup",

@@ -1,6 +1,7 @@
 """What users subclass: `Builder` and its templates, with the values that a run takes and gives."""
 
 from prefect_builders.builders.base import Builder
+from prefect_builders.builders.templates.enrich import EnrichBuilder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.group import GroupBuilder
 from prefect_builders.builders.templates.map import CopyBuilder, MapBuilder
@@ -15,6 +16,7 @@ from prefect_builders.pages import grouper
 __all__ = [
     "Builder",
     "CopyBuilder",
+    "EnrichBuilder",
     "Failure",
     "FlatMapBuilder",
     "GroupBuilder",

@@ -27,7 +27,7 @@ from prefect_builders.engine.template.refusals import TooMuchLost
 from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.errors import BuildersError, HeldBack
 from prefect_builders.incremental.definition import Definition
-from prefect_builders.incremental.manifest.check_results import check_records_on
+from prefect_builders.incremental.manifest.check_results import check_records_for_reader
 from prefect_builders.incremental.reads.frozen_query import refuse_frozen_query
 from prefect_builders.stores import Store
 from prefect_builders.watch.carryover import Carryover
@@ -173,16 +173,18 @@ class BuilderLoop:
 
     def _await_checks(self) -> None:
         """Wait for the checks of another run's writes, of which a feed tells at once."""
-        own = {target.identity for target in self._definition.targets}
-        inputs = [each.store for each in self.listeners if each.store.identity not in own]
         deadline = time.monotonic() + CHECKS_SECONDS
-        for store in inputs:
-            while writers := [each.builder for each in check_records_on(store) if each.unchecked]:
+        for store in [listener.store for listener in self.listeners]:
+            while writers := self._unchecked_writers(store):
                 if time.monotonic() > deadline or self._stopped.wait(0.05):
                     raise HeldBack(
                         f"{self.name} is held back until a run of {writers[0]} has ended, and has "
                         f"checked what was written to {store.name}."
                     )
+
+    def _unchecked_writers(self, store: Store) -> list[str]:
+        records = check_records_for_reader(store, self._definition.targets)
+        return [record.builder for record in records if record.unchecked]
 
     def _run_stage(self, stage: Definition, options: Options) -> Report:
         if stage.is_incremental:

@@ -20,6 +20,7 @@ from prefect_builders.incremental.lineages.with_lookups import with_lookups
 from prefect_builders.incremental.lookups.lookup import Lookup, check_lookups
 from prefect_builders.incremental.manifest.identity import Identity
 from prefect_builders.incremental.planner.foreign_fields import builders_target
+from prefect_builders.incremental.target.enriched import EnrichedTarget
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.adapters.enriched.store import EnrichedStore
 from prefect_builders.stores.documents.values import Document
@@ -92,10 +93,12 @@ class EnrichBuilder(MapBuilder):
                 f"{self.name} has its own update_targets, which could undo the application's "
                 "writes. Return the fields from the function."
             )
-        if self.shares_target or self.archive:
-            declarations.check_keywords(
-                {"shares_target" if self.shares_target else "archive": True}
-            )
+        attributes = {
+            "archive": self.archive,
+            "shares_target": self.shares_target,
+            "staged": self.staged,
+        }
+        declarations.check_keywords(name for name, is_set in attributes.items() if is_set)
         declarations.check_cached_fields(self.cache_on, self.reads, self.source.key)
         if isinstance(self.target, EnrichedStore):  # A worker may have a stand-in for it.
             self._check_target_is_current(self.target)
@@ -119,6 +122,9 @@ class EnrichBuilder(MapBuilder):
         reads = self.build_inputs_read
         source = SourceView(self.source, self.query, reads, compare_content=True)
         return with_lookups(EnrichedItems(source, reads, self.writes), self.build_lookups())
+
+    def build_target(self) -> EnrichedTarget:
+        return EnrichedTarget(self.target)
 
     def build_shape(self) -> EnrichShape:  # type: ignore[override]
         return EnrichShape(

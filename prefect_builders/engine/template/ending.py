@@ -20,7 +20,7 @@ from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.incremental.reads.tracking import versions_after
 from prefect_builders.incremental.spool import Spool
-from prefect_builders.incremental.target.live_view import LiveView
+from prefect_builders.incremental.target.live_view import view_for_checks
 from prefect_builders.stores.documents.timestamps import to_datetime, utc_now
 
 
@@ -113,7 +113,8 @@ class Ending:
         return bookkeeping.remove_leftovers(self._plan, keys, holding)
 
     def _run_checks(self) -> None:
-        view = LiveView(self._plan.records.target.store)
+        records = self._plan.records
+        view = view_for_checks(records.target.store, records.lineage.sources[0].query)
         self.counts += Counts(checks=self._checks.run([view], self._plan.options.take_over))
 
     def record(self, run_id: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
+from prefect_builders.stores.adapters.enriched.store import EnrichedStore
 from prefect_builders.stores.documents.arguments import Criteria, Properties
 from prefect_builders.stores.documents.values import Document, both
 
@@ -21,8 +22,9 @@ class LiveView(Store):
     Attributes that the view lacks, such as `_collection`, come from the whole store.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, shown: Criteria = _LIVE) -> None:
         self._whole = store
+        self._shown = shown
         super().__init__(store.key, store.last_updated_field, store.last_updated_type)
 
     def __getattr__(self, name: str) -> Any:
@@ -39,10 +41,10 @@ class LiveView(Store):
         """The run closes the store."""
 
     def count(self, criteria: Criteria = None) -> int:
-        return self._whole.count(both(criteria, _LIVE))
+        return self._whole.count(both(criteria, self._shown))
 
     def distinct(self, field: str, criteria: Criteria = None, all_exist: bool = False) -> list[Any]:
-        return self._whole.distinct(field, both(criteria, _LIVE), all_exist)
+        return self._whole.distinct(field, both(criteria, self._shown), all_exist)
 
     def query(  # type: ignore[override]
         self,
@@ -51,10 +53,17 @@ class LiveView(Store):
         sort: Any = None,
         **more: Any,
     ) -> Iterator[Document]:
-        live = both(criteria, _LIVE)
+        live = both(criteria, self._shown)
         return self._whole.query(criteria=live, properties=properties, sort=sort, **more)
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise StoreConfigurationError(f"a check may only read {self.name}.")
 
     update = remove_docs = ensure_index = _refuse
+
+
+def view_for_checks(target: Store, query: Document | None) -> LiveView:
+    """Return what a template's checks see. An enricher's see the whole documents in its query."""
+    if isinstance(target, EnrichedStore):
+        return LiveView(target.collection, query)
+    return LiveView(target)

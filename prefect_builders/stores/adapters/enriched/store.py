@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
-from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.pages import pages
 from prefect_builders.stores.adapters.enriched.claims import Claim, find_claim, save_claim
 from prefect_builders.stores.adapters.enriched.fields import SEEN, EnrichedFields
@@ -100,6 +100,13 @@ class EnrichedStore(MarksApart):
         if not is_kept_open(self):
             self._claim = None
         self.collection.close()
+
+    def generations(self) -> NoReturn:
+        raise ConfigurationError(
+            f"{self.name} cannot be part of a release: the application writes the same documents, "
+            "so there is no copy to swap in. Leave the enricher out with --select, or run without "
+            "staging. `plan --diff` shows what it would change."
+        )
 
     def deferred(self) -> AbstractContextManager[None]:
         return self.collection.deferred()
