@@ -5,7 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from prefect_builders import CopyBuilder
+import pytest
+
+from prefect_builders import ConfigurationError, CopyBuilder
 from prefect_builders.stores import BaseSink, Encoded, MemoryStore
 from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.values import Document
@@ -83,3 +85,32 @@ class SinkContract(Samples, ABC):
         assert (report.built, report.deleted) == (1, 1)
         sink.connect()
         assert_holds(self.read(sink), [edited, third], sink.key)
+
+    def test_a_release_is_staged_published_and_rolled_back_or_refused(self, sink: Any) -> None:
+        old = self.documents(sink.key, 3)
+        source = MemoryStore(key=sink.key)
+        source.update(old)
+        CopyBuilder(source, sink, version=1).run()
+        new = [old[0], self.document(sink.key, 1, version=1), self.document(sink.key, 3)]
+        source.remove_docs({})
+        source.update(new)
+        builder = CopyBuilder(source, sink, version=2)
+        if sink.generations() is None:
+            with pytest.raises(ConfigurationError):
+                builder.run(stage=True)
+            return
+
+        def assert_live(documents: list[Document]) -> None:
+            sink.connect()
+            assert_holds(self.read(sink), documents, sink.key)
+
+        assert builder.run(stage=True).ok
+        assert_live(old)
+        assert builder.publish().ok
+        assert_live(new)
+        report = builder.run()
+        assert (report.ok, report.built) == (True, 0)
+        assert builder.rollback().ok
+        assert_live(old)
+        assert CopyBuilder(source, sink, version=1).run().built == 2
+        assert_live(new)

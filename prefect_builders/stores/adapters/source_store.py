@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, starmap
 from typing import Any, NoReturn
 
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
@@ -30,7 +30,7 @@ from prefect_builders.stores.documents.encoding import (
     to_bson,
 )
 from prefect_builders.stores.documents.paths import get_path, set_path
-from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.documents.values import Document, equality_keys, order_key
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.local.matcher import matcher
 from prefect_builders.stores.local.projection import projector, sort_key
@@ -38,6 +38,7 @@ from prefect_builders.stores.local.sqlite_indexes import lookups
 from prefect_builders.stores.seams import Source, SourceRevision
 
 _MARK = "_build"
+_REVISION = "_build.out"
 _LOGICAL_OPERATORS = ("$and", "$or", "$nor")
 
 
@@ -99,12 +100,14 @@ class SourceStore(Store):
         projection = as_projection(properties)
         order = as_order(sort)
 
+        documents: Iterator[Document]
         if (keys := self._keys_named_by(criteria)) is not None:
-            documents = self._fetched(pages(keys))
+            documents = (document for document, _ in self._fetched(pages(keys)))
         elif order or self._needs_content(criteria, projection):
-            documents = self._fetched(_growing_pages(key for key, _ in self.wrapped.revisions()))
+            key_pages = _growing_pages(key for key, _ in self.wrapped.revisions())
+            documents = (document for document, _ in self._fetched(key_pages))
         else:
-            documents = self._keys_with_revisions()
+            documents = starmap(self._stub_maker(), self.wrapped.revisions())
 
         documents = filter(matcher(criteria), documents)
         if order:
@@ -112,19 +115,31 @@ class SourceStore(Store):
         stop = skip + limit if limit else None
         return map(projector(projection), islice(documents, skip, stop))
 
+    def scan(
+        self, by: str, fields: Sequence[str], criteria: Criteria = None, *, few: bool = False
+    ) -> Iterator[Document]:
+        if criteria or by != self.key or not {self.key, _REVISION}.issuperset(fields):
+            return super().scan(by, fields, criteria, few=few)
+        # Every plan asks for this, and pairs are much quicker to sort than documents.
+        pairs = sort_on_disk(self.wrapped.revisions(), key=lambda pair: order_key(pair[0]))
+        return starmap(self._stub_maker(), pairs)
+
+    def fetch_pages(
+        self,
+        keys: Sequence[Any],
+        criteria: Criteria = None,
+        properties: Sequence[str] | None = None,
+    ) -> Iterator[Page]:
+        if criteria or properties is not None:
+            yield from super().fetch_pages(keys, criteria, properties)
+            return
+        wanted = set(equality_keys(keys))
+        for page in _in_pages_until_unreadable(self._fetched(pages(_distinct(keys)))):
+            yield self._with_exact_keys(page, wanted)
+
     def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
-        errors: list[Unreadable] = []
-
-        def readable() -> Iterator[tuple[Document, bytes]]:
-            try:
-                for document in self.query(criteria, paths):
-                    yield document, to_bson(document)
-            except Unreadable as error:  # It waits until the last page has been given.
-                errors.append(error)
-
-        yield from in_pages(readable())
-        if errors:
-            raise errors[0]
+        found = self.query(criteria, paths)
+        return _in_pages_until_unreadable((document, to_bson(document)) for document in found)
 
     def _keys_named_by(self, criteria: Document) -> list[Any] | None:
         """Return the keys outside which nothing matches, or None if the criteria list no keys."""
@@ -149,40 +164,53 @@ class SourceStore(Store):
     def _has_feed(self) -> bool:
         return isinstance(self.feed(), Feed)
 
-    def _keys_with_revisions(self) -> Iterator[Document]:
-        for key, revision in self.wrapped.revisions():
-            yield self._stub(key, revision)
+    def _stub_maker(self) -> Callable[[Any, SourceRevision], Document]:
+        """Return a function that makes a document with only a key and a revision."""
+        # Another source may count in the same way, so its revisions must not pass for these.
+        seed = xxh3_64_intdigest(self.identity.encode())
+        key_field = self.key
+        is_dotted = "." in key_field
 
-    def _stub(self, key: Any, revision: SourceRevision) -> Document:
-        """Return a document that has only a key and a revision."""
+        def stub(key: Any, revision: SourceRevision) -> Document:
+            if type(revision) is not str:
+                self._check_revision(key, revision)
+            mark = {"out": xxh3_64_hexdigest(repr(revision).encode(), seed)}
+            if not is_dotted:
+                return {_MARK: mark, key_field: key}
+            document = {_MARK: mark}
+            set_path(document, key_field, key)
+            return document
+
+        return stub
+
+    def _check_revision(self, key: Any, revision: object) -> None:
         if not isinstance(revision, SourceRevision):
             raise StoreConfigurationError(
                 f"source {self.name}: the revision of {key!r} is a {type(revision).__name__}. "
                 "Give text, bytes, a number or a datetime."
             )
-        # Another source may count in the same way, so its revisions must not pass for these.
-        digest = xxh3_64_hexdigest(repr((self.identity, revision)).encode())
-        stub: Document = {_MARK: {"out": digest}}
-        set_path(stub, self.key, key)
-        return stub
 
-    def _fetched(self, key_pages: Iterable[list[Any]]) -> Iterator[Document]:
-        """Yield copies of the documents. Raise `Unreadable` at the end if BSON cannot hold some."""
+    def _fetched(self, key_pages: Iterable[list[Any]]) -> Iterator[tuple[Document, bytes]]:
+        """Yield copies of the documents with their BSON.
+
+        Raise `Unreadable` at the end if BSON cannot hold some.
+        """
         has_feed = self._has_feed()
+        make_stub = self._stub_maker()
         unreadable = []
         for page in key_pages:
             for revision, given in self.wrapped.fetch_documents(page):
                 key = self._key_of(given)
-                stub = self._stub(key, revision)
+                stub = make_stub(key, revision)
+                marked = {**given, _MARK: stub[_MARK]}
+                if has_feed:
+                    self._give_id(marked, key)
                 try:
-                    document = from_bson(to_bson(given))
+                    data = to_bson(marked)
                 except InvalidDocument as error:
                     unreadable.append((stub, f"{self.name} cannot give its document: {error}"))
                     continue
-                document[_MARK] = stub[_MARK]
-                if has_feed:
-                    self._give_id(document, key)
-                yield document
+                yield from_bson(data), data
         if unreadable:
             raise Unreadable(unreadable)
 
@@ -221,8 +249,24 @@ class SourceStore(Store):
         )
 
 
+def _in_pages_until_unreadable(found: Iterable[tuple[Document, bytes]]) -> Iterator[Page]:
+    """Gather documents into pages. An `Unreadable` waits until the last page has been given."""
+    errors: list[Unreadable] = []
+
+    def readable() -> Iterator[tuple[Document, bytes]]:
+        try:
+            yield from found
+        except Unreadable as error:
+            errors.append(error)
+
+    yield from in_pages(readable())
+    if errors:
+        raise errors[0]
+
+
 def _distinct(keys: Iterable[Any]) -> list[Any]:
-    return list({order_key(key): key for key in keys}.values())
+    listed = list(keys)
+    return list(dict(zip(equality_keys(listed), listed, strict=True)).values())
 
 
 def _paths_in(criteria: Document) -> Iterator[str]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
+import copy
 import random
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Self
 
 import orjson
 from opensearchpy import RequestError
@@ -21,7 +22,9 @@ from prefect_builders.stores.adapters.saved import SavedEndpoint
 from prefect_builders.stores.documents.encoding import Encoded, Refused
 from prefect_builders.stores.documents.paths import get_path, set_path
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.generations import LIVE, generation_name
 from prefect_builders.stores.opensearch.cluster import Cluster, Throttled, reason_in
+from prefect_builders.stores.opensearch.generations import IndexGenerations
 from prefect_builders.stores.seams import BaseSink, StateStore
 from prefect_builders.stores.secrets import Secret
 
@@ -74,10 +77,11 @@ class OpenSearchSink(BaseSink, SavedEndpoint):
         self.body = dict(body or {})
         self.client_options = dict(client_options or {})
         self._cluster = Cluster(url, self.client_options, index)
+        self._generation = LIVE
 
     @property
     def name(self) -> str:
-        return self.index
+        return generation_name(self.index, self._generation)
 
     @property
     def identity(self) -> str:
@@ -94,9 +98,17 @@ class OpenSearchSink(BaseSink, SavedEndpoint):
     def close(self) -> None:
         self._cluster.close()
 
+    def generations(self) -> IndexGenerations:
+        return IndexGenerations(self._cluster, self.index, self.body, self._on_generation)
+
+    def _on_generation(self, number: int) -> Self:
+        twin = copy.copy(self)
+        twin._generation = number
+        return twin
+
     def _exists(self) -> bool:
         with self._cluster.using() as client:
-            return bool(client.indices.exists(index=self.index))
+            return bool(client.indices.exists(index=self.name))
 
     # Writing
 
@@ -105,14 +117,14 @@ class OpenSearchSink(BaseSink, SavedEndpoint):
             return
         with self._cluster.using() as client:
             try:
-                client.indices.create(index=self.index, body=self.body)
+                client.indices.create(index=self.name, body=self.body)
             except RequestError as error:
                 if error.error != "resource_already_exists_exception":  # Another run was first.
                     raise
 
     def end_writing(self) -> None:
         with self._cluster.using() as client:
-            client.indices.refresh(index=self.index)
+            client.indices.refresh(index=self.name)
 
     def put(self, rows: Sequence[Encoded]) -> None:
         actions = {}
@@ -150,7 +162,7 @@ class OpenSearchSink(BaseSink, SavedEndpoint):
     def _bulk(self, waiting: dict[int, bytes], refused: dict[int, str]) -> None:
         """Make one request. Take each action that is done or refused out of `waiting`."""
         with self._cluster.using() as client:
-            reply = client.bulk(body=b"".join(waiting.values()), index=self.index)
+            reply = client.bulk(body=b"".join(waiting.values()), index=self.name)
         trouble = None
         for position, item in zip(list(waiting), reply["items"], strict=True):
             [result] = item.values()
@@ -170,14 +182,14 @@ class OpenSearchSink(BaseSink, SavedEndpoint):
         if not self._exists():
             return 0
         with self._cluster.using() as client:
-            return int(client.count(index=self.index)["count"])
+            return int(client.count(index=self.name)["count"])
 
     def read_rows(self) -> Iterator[Document]:
         if not self._exists():
             return
         try:
             with self._cluster.using() as client:
-                for hit in scan(client, index=self.index, size=limits.FETCH_BATCH):
+                for hit in scan(client, index=self.name, size=limits.FETCH_BATCH):
                     yield self._as_row(hit["_id"], hit.get("_source"))
         except ScanError as error:
             raise StoreUnavailable(f"some shards of {self.index} do not answer: {error}") from None

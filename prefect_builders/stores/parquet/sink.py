@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -17,7 +18,9 @@ from prefect_builders.errors import InvalidDocument, StoreConfigurationError, St
 from prefect_builders.stores.adapters.saved import SavedEndpoint
 from prefect_builders.stores.documents.encoding import Encoded
 from prefect_builders.stores.documents.values import Document, order_key
+from prefect_builders.stores.generations import LIVE, generation_name
 from prefect_builders.stores.parquet import tables
+from prefect_builders.stores.parquet.generations import FolderGenerations, folder_of
 from prefect_builders.stores.parquet.parts import Part, Parts
 from prefect_builders.stores.seams import BaseSink, StateStore
 
@@ -48,10 +51,11 @@ class ParquetSink(BaseSink, SavedEndpoint):
         self.key = key
         self.state = state
         self._parts = Parts(self.folder, key)
+        self._generation = LIVE
 
     @property
     def name(self) -> str:
-        return self.folder.name
+        return generation_name(self.folder.name, self._generation)
 
     @property
     def identity(self) -> str:
@@ -60,6 +64,15 @@ class ParquetSink(BaseSink, SavedEndpoint):
     @property
     def shared(self) -> bool:
         return True
+
+    def generations(self) -> FolderGenerations:
+        return FolderGenerations(self.folder, self.key, self._on_generation)
+
+    def _on_generation(self, number: int) -> Self:
+        twin = copy.copy(self)
+        twin._generation = number
+        twin._parts = Parts(folder_of(self.folder, number), self.key)
+        return twin
 
     @contextmanager
     def _locked(self, *, to_write: bool) -> Iterator[list[Part]]:

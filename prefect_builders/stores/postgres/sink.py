@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from psycopg import sql
 
@@ -12,8 +13,10 @@ from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.adapters.saved import SavedEndpoint
 from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refused
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.generations import LIVE, generation_name
 from prefect_builders.stores.postgres import models, tables
 from prefect_builders.stores.postgres.database import BadValue, Connection, Database
+from prefect_builders.stores.postgres.generations import TableGenerations
 from prefect_builders.stores.postgres.tables import Column, as_parameter, given_rows, listed
 from prefect_builders.stores.seams import BaseSink, StateStore
 from prefect_builders.stores.secrets import Secret
@@ -63,10 +66,11 @@ class PostgresSink(BaseSink, SavedEndpoint):
         self.column_types = dict(column_types or {})
         models.check_model(model, key, self.column_types)
         self._database = Database(uri, table)
+        self._generation = LIVE
 
     @property
     def name(self) -> str:
-        return self.table
+        return generation_name(self.table, self._generation)
 
     @property
     def identity(self) -> str:
@@ -83,6 +87,16 @@ class PostgresSink(BaseSink, SavedEndpoint):
     def close(self) -> None:
         self._database.close()
 
+    def generations(self) -> TableGenerations:
+        fields = list(self.model.model_fields) if self.model else None
+        return TableGenerations(self._database, self.table, self.key, fields, self._on_generation)
+
+    def _on_generation(self, number: int) -> Self:
+        twin = copy.copy(self)
+        twin._generation = number
+        twin._table = tables.table_name(self.table, number)
+        return twin
+
     # The table
 
     def _exists(self) -> bool:
@@ -97,7 +111,7 @@ class PostgresSink(BaseSink, SavedEndpoint):
         columns = tables.columns_of(connection, self._table)
         if not columns:
             raise StoreConfigurationError(
-                f"{self._database.address} has no table {self.table!r}. Create it, or give the "
+                f"{self._database.address} has no table {self.name!r}. Create it, or give the "
                 "sink a pydantic model as model=."
             )
         wanted = list(self.model.model_fields if self.model else columns)

@@ -91,10 +91,9 @@ class PostgresSource(Source, SavedEndpoint):
     def revisions(self) -> Iterator[tuple[Any, str]]:
         self._columns()
         query = sql.SQL("SELECT source.{}, {} FROM {} AS source")
-        for key, revision in self._rows(
-            query.format(sql.Identifier(self.key), _REVISION, self._relation)
-        ):
-            yield key if type(key) in (int, str) else self._as_key(key), revision
+        rows = self._rows(query.format(sql.Identifier(self.key), _REVISION, self._relation))
+        for key, revision in rows:
+            yield self._as_key(key), revision
 
     def fetch_documents(self, keys: Sequence[Any]) -> Iterator[tuple[str, Document]]:
         columns = self._columns()
@@ -153,6 +152,8 @@ class PostgresSource(Source, SavedEndpoint):
 
     def _as_key(self, value: Any) -> Any:
         """Return a value of the key column as a document holds it, if that loses nothing."""
+        if type(value) in (int, str):
+            return value
         is_too_exact = isinstance(value, datetime) and value.microsecond % 1000
         if value is not None and not is_too_exact:
             with suppress(InvalidDocument):

@@ -14,11 +14,12 @@ from psycopg import sql
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.adapters.plain import as_json
 from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.generations import LIVE, generation_name
 from prefect_builders.stores.postgres.database import Connection, Database
 
 _COLUMNS = sql.SQL("""
     SELECT attname, format_type(atttypid, atttypmod), atthasdef OR attidentity <> '',
-        attgenerated <> '' OR pg_get_serial_sequence($1, attname) IS NOT NULL
+        attgenerated <> '', pg_get_serial_sequence($1, attname) IS NOT NULL
     FROM pg_attribute
     WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
     ORDER BY attnum
@@ -39,8 +40,13 @@ class Column(NamedTuple):
     name: str
     type: str
     has_default: bool = False
-    is_automatic: bool = False
-    """Whether it is generated or numbered by the server, and so keeps its value in an update."""
+    is_generated: bool = False
+    is_numbered: bool = False
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the server gives the column its value, which an update must then leave alone."""
+        return self.is_generated or self.is_numbered
 
 
 class UniqueIndex(NamedTuple):
@@ -51,12 +57,13 @@ class UniqueIndex(NamedTuple):
     columns: list[str]
 
 
-def table_name(table: str) -> sql.Identifier:
+def table_name(table: str, generation: int = LIVE) -> sql.Identifier:
     """Return `name` or `schema.name` as SQL. Both parts are taken as they are spelled."""
     parts = table.split(".", 1) if isinstance(table, str) else []
     if not (parts and all(parts)) or "\0" in table:
         raise StoreConfigurationError(f"{table!r} is not a table. Give 'name' or 'schema.name'.")
-    return sql.Identifier(*parts)
+    *schema, name = parts
+    return sql.Identifier(*schema, generation_name(name, generation))
 
 
 def columns_of(connection: Connection, table: sql.Identifier) -> dict[str, Column]:

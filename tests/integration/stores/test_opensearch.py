@@ -138,3 +138,20 @@ def test_an_outage_is_transient_and_shows_no_password(dead_port, caplog):
         copier(sink, {"id": 1}).run()
     shown = [str(caught.value), caplog.text, repr(sink), sink.identity, json.dumps(sink.as_dict())]
     assert "hunter" not in "".join(shown)
+
+
+def test_a_release_can_change_the_mappings_and_keeps_other_aliases(sink, http):
+    builder = copier(sink, {"id": 1, "n": 1})
+    builder.run()
+    http.put(f"/{sink.index}/_alias/also-{sink.index}")
+    sink.body = {"mappings": {"properties": {"n": {"type": "keyword"}}}}
+    builder = CopyBuilder(builder.source, sink, version=2)
+    builder.run(stage=True)
+    assert builder.publish().ok
+    [live] = http.get(f"/also-{sink.index}").json().values()
+    assert live["mappings"]["properties"]["n"] == {"type": "keyword"}
+    assert set(live["aliases"]) == {sink.index, f"also-{sink.index}"}
+
+    through_alias = OpenSearchSink(sink.url, f"also-{sink.index}", state=MemoryStore())
+    with pytest.raises(ConfigurationError, match="it is an alias"):
+        CopyBuilder(builder.source, through_alias).run(stage=True)

@@ -339,3 +339,39 @@ def test_the_flow_and_the_commands_that_look(postgres, prefect, tmp_path):
     postgres.execute("DELETE FROM items WHERE id = 7")
     assert [exit_code("status"), exit_code("verify")] == [1, 1]
     assert len(rows(postgres)) == 299
+
+
+def test_a_release_keeps_views_and_other_columns_and_writes_only_what_differs(postgres, table):
+    class Item(BaseModel):
+        id: int
+        n: int
+
+    sink = table("id int PRIMARY KEY, n int, note text, number serial", model=Item)
+    source = memory(*({"id": n, "n": n} for n in range(2)))
+    CopyBuilder(source, sink, name="items").run()
+    postgres.execute("CREATE VIEW seen AS SELECT id, n, note FROM items")
+    builder = MapBuilder.from_function(lambda item: {"n": -item["n"]}, source, sink, name="items")
+    builder.run(stage=True)
+    postgres.execute("UPDATE items SET note = 'theirs'")
+    version_of_first = "SELECT xmin::text FROM items WHERE id = 0"
+    before = rows(postgres, version_of_first)
+    assert builder.publish().ok
+    assert rows(postgres, "SELECT * FROM seen ORDER BY id") == [
+        {"id": n, "n": -n, "note": "theirs"} for n in range(2)
+    ]
+    assert rows(postgres, version_of_first) == before
+
+
+def test_a_first_release_makes_the_table_and_one_that_would_renumber_is_refused(postgres, sqlite):
+    class Item(BaseModel):
+        id: int
+
+    sink = PostgresSink(postgres.uri, "public.items", state=sqlite("state"), model=Item)
+    builder = CopyBuilder(memory({"id": 1}), sink)
+    builder.run(stage=True)
+    assert builder.publish().ok
+    assert rows(postgres) == [{"id": 1}]
+    postgres.execute("ALTER TABLE items ADD number serial")
+    sink = PostgresSink(postgres.uri, "public.items", state=sqlite("state"))
+    with pytest.raises(ConfigurationError, match="new numbers in 'number'"):
+        CopyBuilder(builder.source, sink, version=2).run(stage=True)
