@@ -9,7 +9,7 @@ export PREFECT_SERVER_ANALYTICS_ENABLED := false
 # Every worker process would compile this package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo help test oldest newest quick lint format bench chaos chaos-watch mongod postgresql opensearch
+.PHONY: demo help test oldest newest quick lint format bench chaos chaos-watch chaos-sink bench-sink mongod postgresql opensearch
 
 demo: .venv/installed  ## Build the airport example into SQLite
 	$(BIN)/prefect-builders run examples/airports.py
@@ -54,6 +54,12 @@ chaos: .venv/installed-dev mongod  ## Inject faults into builds, and check the r
 
 chaos-watch: .venv/installed-dev mongod  ## The same for a watch, on a replica set of three
 	$(BIN)/python -m benchmarks.watch_chaos $(ARGS)
+
+chaos-sink: .venv/installed-dev mongod postgresql  ## The same for a watch that writes to PostgreSQL
+	$(BIN)/python -m benchmarks.sink_chaos $(ARGS)
+
+bench-sink: .venv/installed-dev postgresql  ## Measure the speed into PostgreSQL
+	$(BIN)/python -m benchmarks.sinks $(ARGS)
 
 # Without a server or a way to install one, the tests say what they skipped.
 mongod:
