@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import psutil
 
-from benchmarks import calls, lookups, reruns, totals, watch
+from benchmarks import calls, enrich, lookups, reruns, totals, watch
 from benchmarks.bench import BY_HAND, EMPTY_FLOW, MAGGMA, OURS, SERIAL, Bench, document
 from benchmarks.chart import draw
 from benchmarks.table import HEAD, compared, row
@@ -126,8 +126,9 @@ def local(bench, size):
 
 STANDALONE = [build, update, group, cpu, idle, large, local, calls.paid_calls]
 REPLICATED = [reruns.rerun, reruns.group_edits, reruns.flat_edits, reruns.mapreduce]
-STANDALONE += [lookups.lookups_by_scan]
+STANDALONE += [lookups.lookups_by_scan, enrich.enrich_by_scan]
 REPLICATED += [lookups.lookups, lookups.one_customer_for_all, watch.watch]
+REPLICATED += [enrich.enrich]
 REPLICATED += [totals.totals, totals.totals_in_tiny_buckets]
 ON_REQUEST = [totals.total_of_ten_million, reruns.ten_million]
 WORKLOADS = {each.__name__: each for each in STANDALONE + REPLICATED + ON_REQUEST}
