@@ -250,6 +250,9 @@ class Project:
         settings = {n: v for n, v in self.settings[role].items() if n != "window"}
         if settings.get("version"):  # It stands in for the code, so it must change when that does.
             settings["version"] = f"{settings['version']} of {self.version}"
+            if role == "words":  # Its factor is a variable of its code, and no parameter.
+                factor = settings["factor"]
+                settings["version"] += f" by {factor if isinstance(factor, int) else 'the rate'}"
         if role == "join":
             source = [self.stores[name] for name in sources]
         else:
