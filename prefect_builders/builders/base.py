@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any, ClassVar, Self, Unpack
 
 from prefect_builders.engine.checks import validate_checks
+from prefect_builders.engine.indexes import GivenIndex, as_indexes
 from prefect_builders.engine.options import Options, RunOptions
 from prefect_builders.engine.protocol import CHUNK_SIZE
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.start import run_serially
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.definition import Index
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.incremental.fingerprint.parameters import arguments, is_secret, parameters
 from prefect_builders.releases import staging
@@ -39,6 +41,9 @@ class Builder(ABC):
     error_details : bool
         False keeps the messages of errors, and the keys of items, from Prefect. It then gets only
         an error's type, file and line. A template's failure log has the rest.
+    indexes : list, optional
+        The indexes that the target's readers need. Every run makes those that are missing. Each is
+        a field, a list of fields, or a dict of fields with 1 or -1 for their directions.
 
     Attributes
     ----------
@@ -58,6 +63,7 @@ class Builder(ABC):
     timeout: float | None = None
     error_details: bool = True
     build_mode: str | None = None
+    build_indexes: tuple[Index, ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         builder = super().__new__(cls)
@@ -77,6 +83,7 @@ class Builder(ABC):
         timeout: float | None = None,
         checks: Sequence[Callable[..., Any]] | None = None,
         error_details: bool | None = None,
+        indexes: Sequence[GivenIndex] | None = None,
     ) -> None:
         self.sources = list(sources) if isinstance(sources, Iterable) else [sources]
         self.targets = list(targets) if isinstance(targets, Iterable) else [targets]
@@ -88,6 +95,8 @@ class Builder(ABC):
         if checks is not None:
             validate_checks(checks, self.targets)
             self.checks = checks
+        if indexes is not None:
+            self.build_indexes = as_indexes(indexes, self.targets)
         if error_details is not None:
             if not isinstance(error_details, bool):
                 raise ConfigurationError(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
+from prefect_builders.engine.indexes import GivenIndex
 from prefect_builders.incremental.expiry import Expires
 from prefect_builders.incremental.lookups.lookup import Lookup
 from prefect_builders.incremental.moving_query import Query
@@ -21,6 +22,7 @@ class BuilderSettings(TypedDict, total=False):
     chunk_size: int
     checks: Sequence[Callable[..., Any]] | None
     error_details: bool | None
+    indexes: Sequence[GivenIndex] | None
 
 
 class IncrementalSettings(BuilderSettings, total=False):

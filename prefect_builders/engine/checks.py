@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from prefect_builders.engine.ready_checks import CheckFeeds, CheckHistory, ReadyCheck
 from prefect_builders.errors import ConfigurationError, HeldBack, StoreConfigurationError
 from prefect_builders.incremental.definition import Check, Definition
 from prefect_builders.incremental.fingerprint import digest
@@ -20,35 +23,53 @@ from prefect_builders.incremental.manifest.check_results import (
 )
 from prefect_builders.stores import Store
 from prefect_builders.stores.adapters.enriched.store import EnrichedStore, whole_collection
+from prefect_builders.stores.documents.values import Document
 from prefect_builders.workers.faults import headline, user_traceback
 
 _BY_NAME = "name:"
+"""How the id of a hand-written builder begins."""
+_BOOLEAN_TYPES = ("bool", "bool_")  # The second is NumPy's.
 
 
 def validate_checks(given: Any, targets: Sequence[Any]) -> None:
+    """Raise `ConfigurationError` unless the user's `checks` can be run on these targets."""
     if not (isinstance(given, list | tuple) and all(map(callable, given))):
         raise ConfigurationError(f"checks must be a list of functions, not {given!r}.")
-    for check in given:
-        if inspect.iscoroutinefunction(check) or inspect.isgeneratorfunction(check):
-            raise ConfigurationError(f"the check {_name(check)} must be a plain function.")
     if given and not targets:
         raise ConfigurationError("checks are given the builder's targets, and it has none.")
+    for check in given:
+        if inspect.iscoroutinefunction(check) or inspect.isgeneratorfunction(check):
+            raise ConfigurationError(f"the check {_name_of(check)} must be a plain function.")
+        if isinstance(check, ReadyCheck) and len(targets) > 1:
+            raise ConfigurationError(
+                f"the check {check} is for one target, and the builder has {len(targets)}. Say "
+                "which, as in `lambda first, second: check(second)`."
+            )
 
 
 def checks_of(builder: object) -> dict[str, Check]:
-    """By name. A user's class may have other things in its `checks`, and so may maggma's."""
-    given = getattr(builder, "checks", ()) if hasattr(builder, "build_takes_checks") else ()
-    listed = list(filter(callable, given)) if isinstance(given, list | tuple) else []
-    names = list(map(_name, listed))
-    return {
-        f"{name} {names[: at + 1].count(name)}" if names.count(name) > 1 else name: listed[at]
-        for at, name in enumerate(names)
-    }
+    """Return a builder's checks by name. Those that have the same name are numbered.
+
+    A user's class may have an attribute `checks` for another purpose, and so may one of maggma's.
+    """
+    given = getattr(builder, "checks", ())
+    if not (hasattr(builder, "build_takes_checks") and isinstance(given, list | tuple)):
+        return {}
+    functions = list(filter(callable, given))
+    uses = Counter(map(_name_of, functions))
+    numbers = Counter[str]()
+    checks = {}
+    for function in functions:
+        name = _name_of(function)
+        numbers[name] += 1
+        checks[f"{name} {numbers[name]}" if uses[name] > 1 else name] = function
+    return checks
 
 
-def _name(check: Check) -> str:
-    inner = getattr(check, "func", check)  # of a partial
-    return getattr(inner, "__name__", type(inner).__name__).strip("<>")
+def _name_of(check: Check) -> str:
+    function = check.func if isinstance(check, partial) else check
+    name: str = getattr(function, "__name__", type(function).__name__)
+    return name.strip("<>")  # as of "<lambda>"
 
 
 def owner_by_name(definition: Definition) -> str:
@@ -82,7 +103,13 @@ def hold_back(name: str, sources: Sequence[Store], targets: Sequence[Store] = ()
 
 
 class Checks:
-    """One builder's checks, with their record beside each of its targets."""
+    """One builder's checks, with their record beside each of its targets.
+
+    Attributes
+    ----------
+    listed : mapping
+        The checks, by name.
+    """
 
     def __init__(self, definition: Definition, owner: str) -> None:
         self.listed = definition.checks
@@ -91,40 +118,81 @@ class Checks:
         for target in definition.targets:
             if isinstance(target, EnrichedStore):  # Its `owner` is unique only in its own records.
                 self._blank = CheckRecord(target.claim.id, definition.name, fields=target.writes)
+        self._owner = self._blank.owner
 
     def last(self) -> CheckRecord:
-        """What is recorded. With no record, it has no results."""
-        found = (record for target in self._targets[:1] for record in check_records_on(target))
-        for record in found:
-            if record.owner == self._blank.owner:
-                return replace(record, checks=[check.as_reported() for check in record.checks])
-        return self._blank
+        """Return the builder's record, or one without results if there is none."""
+        return self._stored() or self._blank
 
-    def begin(self, will_write: bool) -> None:
-        """Before the writes: a run that is killed must not leave them looking checked."""
-        if not self.listed and self.last() is not self._blank:
+    def _stored(self) -> CheckRecord | None:
+        records = check_records_on(self._targets[0]) if self._targets else []
+        for record in records:
+            if record.owner == self._owner:
+                return replace(record, checks=[check.as_reported() for check in record.checks])
+        return None
+
+    def begin(self, will_write: bool, allow_deletes: bool = False) -> None:
+        """Note that writes are coming, so that a run that is killed does not look checked.
+
+        With `allow_deletes`, the ready-made checks forget the past, and so accept a lower count.
+        If the builder no longer has any checks, its record goes.
+        """
+        if self.listed:
+            if will_write or allow_deletes:
+                last = self.last()
+                memories = {} if allow_deletes else last.memories
+                record = replace(self._blank, checks=last.checks, memories=memories)
+                self._save(replace(record, unchecked=will_write or last.unchecked))
+        elif self._stored():
             for target in self._targets:
-                forget_check_records(target, [self._blank.owner])
-        elif self.listed and will_write:
-            self._save(replace(self._blank, checks=self.last().checks, unchecked=True))
+                forget_check_records(target, [self._owner])
 
     def run(self, stores: Sequence[Any], take_over: bool) -> tuple[CheckResult, ...]:
-        """Call each check with the stores, and record the results."""
-        results = tuple(_result(name, check, stores) for name, check in self.listed.items())
-        if results:
-            self._save(replace(self._blank, checks=results))
-        for target in self._targets if results or take_over else ():
-            replaced = (v for v in check_records_on(target) if self._replaces(v, take_over))
-            forget_check_records(target, [record.owner for record in replaced])
-        return results
+        """Call each check, and record the results. The user's own checks are given `stores`."""
+        has_ready_made = any(isinstance(check, ReadyCheck) for check in self.listed.values())
+        old_memories = self.last().memories if has_ready_made else {}
+        memories: dict[str, Document] = {}
+        feeds = CheckFeeds()
 
-    def _replaces(self, other: CheckRecord, take_over: bool) -> bool:
-        """A hand-written builder that was renamed or moved leaves a record under its old id."""
-        if other.owner == self._blank.owner or not other.owner.startswith(_BY_NAME):
-            return False
-        names = {check.name for check in other.checks}
-        anonymous = any(name.partition(" ")[0] == "lambda" for name in names)
-        return take_over or (names <= self.listed.keys() and not anonymous)
+        def examine(check: ReadyCheck) -> None:
+            memories[check.id] = old_memories.get(check.id, {})  # It stays unless the check passes.
+            history = CheckHistory(
+                memory=dict(memories[check.id]),
+                feeds=feeds,
+                owns_target=not self._blank.fields,
+            )
+            check.examine(self._targets[0], history)
+            memories[check.id] = history.after_passing()
+
+        results = []
+        for name, check in self.listed.items():
+            if isinstance(check, ReadyCheck) and len(self._targets) == 1:
+                results.append(_result_of(name, partial(examine, check)))
+            else:
+                results.append(_result_of(name, partial(check, *stores)))
+        if results:
+            self._save(replace(self._blank, checks=results, memories=memories))
+        if results or take_over:
+            self._forget_replaced(take_over)
+        return tuple(results)
+
+    def _forget_replaced(self, take_over: bool) -> None:
+        """Remove the record that a hand-written builder left before it was renamed or moved."""
+        for target in self._targets:
+            replaced = [
+                record.owner
+                for record in check_records_on(target)
+                if record.owner != self._owner
+                and record.owner.startswith(_BY_NAME)
+                and (take_over or self._has_every_check_of(record))
+            ]
+            forget_check_records(target, replaced)
+
+    def _has_every_check_of(self, record: CheckRecord) -> bool:
+        names = {check.name for check in record.checks}
+        # Two lambdas have the same name without being the same check.
+        has_lambda = any(name.split(" ")[0] == "lambda" for name in names)
+        return names <= self.listed.keys() and not has_lambda
 
     def _save(self, record: CheckRecord) -> None:
         for target in self._targets:
@@ -137,14 +205,16 @@ class Checks:
                 ) from None
 
 
-def _result(name: str, check: Check, stores: Sequence[Any]) -> CheckResult:
+def _result_of(name: str, call: Callable[[], object]) -> CheckResult:
+    """Call one check. It passes by returning None or True."""
     try:
-        answer = check(*stores)
+        answer = call()
     except (Exception, SystemExit) as error:  # noqa: BLE001
         return CheckResult(name, headline(error), user_traceback(error))
     if answer is None:
         return CheckResult(name)
-    if (kind := type(answer).__name__) in ("bool", "bool_"):  # NumPy's too
+    kind = type(answer).__name__
+    if kind in _BOOLEAN_TYPES:
         return CheckResult(name, "" if answer else "it returned False")
     # A count or a list may be of what is good or of what is bad.
     return CheckResult(name, f"it returned a value of type {kind}, and not True, False or None")

@@ -83,6 +83,7 @@ def _common_facts(builder: UserBuilder) -> Definition:
         timeout=family.timeout,
         idempotent=family.idempotent,
         checks=checks_of(builder),
+        indexes=getattr(builder, "build_indexes", ()),
         overrides=frozenset(overrides),
         declared_mode=getattr(builder, "build_mode", None),
         is_incremental=is_incremental(builder),

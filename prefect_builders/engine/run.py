@@ -126,7 +126,7 @@ class Run(ABC):
         hold_back(self.name, self.definition.sources, self.definition.targets)
         self._plan()
         _, total = self.progress()
-        self.checks.begin(will_write=total != 0)
+        self.checks.begin(will_write=total != 0, allow_deletes=self.options.allow_deletes)
 
     @property
     def checks(self) -> Checks:

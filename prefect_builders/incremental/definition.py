@@ -23,6 +23,8 @@ from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.generations import LIVE
 
 Check = Callable[..., Any]
+Index = tuple[tuple[str, int], ...]
+"""The fields of an index, each with its direction: 1 or -1."""
 
 
 class UserBuilder(Protocol):
@@ -65,6 +67,8 @@ class Definition:
         Whether a write may be repeated.
     checks : mapping
         The functions that judge its targets after a run, by name.
+    indexes : tuple
+        The indexes that its target's readers need.
     overrides : frozenset of str
         The names of the standard methods that the user has written, such as "update_targets".
     declared_mode : str, optional
@@ -88,6 +92,7 @@ class Definition:
     timeout: float | None
     idempotent: bool
     checks: Mapping[str, Check]
+    indexes: tuple[Index, ...]
     overrides: frozenset[str]
     declared_mode: str | None
     is_incremental: bool

@@ -172,6 +172,7 @@ class ReducePhase(Phase):
     def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
         super().join(whole, identity)
         self.checks = getattr(whole, "checks", ())
+        self.build_indexes = whole.build_indexes
         if whole.expires is not None:
             self.expires = whole.expires
 

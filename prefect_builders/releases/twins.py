@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from prefect_builders.engine.door import describe
+from prefect_builders.engine.ready_checks import ReadyCheck
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint.parameters import clone
@@ -62,6 +63,10 @@ class Twins:
             return self._staged(value)
         if isinstance(value, Lookup):
             return replace(value, store=self._staged(value.store))
+        if isinstance(value, ReadyCheck):
+            return value.with_stores(self._staged)
+        if type(value) in (list, tuple) and any(isinstance(each, ReadyCheck) for each in value):
+            return [self._replaced(each) for each in value]
         if type(value) is list and any(map(is_store, value)):
             return [self._replaced(each) for each in value]
         if type(value) is dict and any(map(_holds_a_store, value.values())):

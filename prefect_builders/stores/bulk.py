@@ -329,6 +329,14 @@ class BulkAccess(Source, BaseSink, StateStore):
         for field in dict.fromkeys(fields):
             self.ensure_index(field)
 
+    def ensure_readers_index(self, index: Sequence[tuple[str, int]]) -> str:
+        """Make an index of fields with their directions, unless it exists. Return any refusal.
+
+        This default indexes the first field, which is all that most stores can use.
+        """
+        first_field, _ = index[0]
+        return "" if self.ensure_index(first_field) else "the store does not allow it"
+
     def prepare_as_source(self, fields: Sequence[str]) -> None:
         """Index each of these fields, but only if that cannot hinder another program's writes."""
 

@@ -22,6 +22,7 @@ from prefect_builders.engine.handwritten.run_notes import (
     save_note,
     simple_parameters,
 )
+from prefect_builders.engine.indexes import ensure_indexes
 from prefect_builders.engine.modes import Mode, without_chunks
 from prefect_builders.engine.protocol import items_of, stores_of
 from prefect_builders.engine.report import Counts, Report
@@ -226,9 +227,10 @@ class HandWrittenRun(Run):
         super().finalize()
         checks = self.checks
         targets = self.builder.targets
-        if checks.listed:
+        if checks.listed or self.definition.indexes:
             for target in targets:
                 as_store(target).connect()
+        ensure_indexes(self.definition)  # only now, as the builder may have dropped its target
         self.counts += Counts(checks=checks.run(targets, self.options.take_over))
         self._note_the_end()
         return self.report()

@@ -12,6 +12,7 @@ from typing import Any
 from prefect_builders.engine.checks import Checks, hold_back
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.definition import TemplateDefinition
+from prefect_builders.engine.indexes import ensure_indexes
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.overlaps import Disturbance, Disturbed
 from prefect_builders.engine.report import Counts, Report
@@ -75,6 +76,7 @@ class TemplateRun(Run):
         )
         prepare_calls(self.definition, plan)
         self._follow(self._begin_writing(plan))
+        ensure_indexes(self.definition)
 
         has_trials = needs_trials(plan.findings, plan.failures_allowed)
         specs = specs_for(self.plan, chunks, self.setting.remote)

@@ -19,6 +19,7 @@ OPERATIONAL = frozenset(
         "delete_orphans",
         "error_details",
         "idempotent",
+        "indexes",
         "kwargs",
         "logger",
         "max_delete",

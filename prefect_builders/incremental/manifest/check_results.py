@@ -1,15 +1,16 @@
 """What a builder's checks last said of a target. It is kept in the manifest, for all to read.
 
 Format 1 has one document for each builder with checks: `format`, `owner` (`checks:` and the
-builder's id), `builder`, `checks` (each with `name`, `error` and `traceback`), `unchecked`, `at`
-and `fields`. An enricher's is beside the collection that it enriches, where readers look for it.
+builder's id), `builder`, `checks` (each with `name`, `error` and `traceback`), `unchecked`, `at`,
+`fields` and `memories`. An enricher's is beside the collection that it enriches, where readers look
+for it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,6 +20,7 @@ from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.adapters.enriched.store import EnrichedStore
+from prefect_builders.stores.documents.values import Document
 
 FORMAT = 1
 PREFIX = "checks:"
@@ -44,6 +46,7 @@ class CheckRecord:
     """One builder's last results. `unchecked` says that a run has begun to write since.
 
     `fields` are those that an enricher writes. Any other builder has none, and writes them all.
+    `memories` has what each ready-made check noted when it last passed, by the check's id.
     """
 
     owner: str
@@ -51,6 +54,7 @@ class CheckRecord:
     checks: Sequence[CheckResult] = ()
     unchecked: bool = False
     fields: Sequence[str] = ()
+    memories: Mapping[str, Document] = field(default_factory=dict)
 
     @property
     def failed(self) -> list[CheckResult]:
@@ -89,7 +93,12 @@ def _read(records: Store) -> Iterator[CheckRecord]:
         checks = [CheckResult(**each) for each in entry["checks"]]
         owner = entry[manifest.KEY].removeprefix(PREFIX)
         yield CheckRecord(
-            owner, entry["builder"], checks, entry["unchecked"], entry.get("fields", ())
+            owner,
+            entry["builder"],
+            checks,
+            entry["unchecked"],
+            entry.get("fields", ()),
+            entry.get("memories", {}),
         )
 
 

@@ -126,6 +126,22 @@ class Indexes:
             return True
         return self._create([field])
 
+    def ensure_for_readers(self, pattern: Sequence[tuple[str, int]]) -> str:
+        """Try to have an index with just these fields and directions. Return any refusal.
+
+        One that the application has made will do, whatever its options.
+        """
+        for index in self.all:
+            is_alike = list(index["key"].items()) == list(pattern)
+            if is_alike and not index["name"].startswith(OUR_PREFIX):
+                return ""
+        try:
+            self._send(IndexModel(list(pattern)))
+        except OperationFailure as error:
+            raise_if_transient(error)
+            return str((error.details or {}).get("errmsg", error))
+        return ""
+
     def ensure_for_queries(self, field: str) -> None:
         """Try to have an index that serves queries, which use the collection's collation."""
         if not self.starting_with([field], self.default_collation):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -200,6 +200,10 @@ class MongoStore(EngineStore):
     def ensure_index(self, key: str, unique: bool = False) -> bool:
         with self._using() as collection:
             return Indexes(collection, self._connected()).ensure(as_fields([key])[0], unique)
+
+    def ensure_readers_index(self, index: Sequence[tuple[str, int]]) -> str:
+        with self._using() as collection:
+            return Indexes(collection, self._connected()).ensure_for_readers(index)
 
     def sibling(self, suffix: str, key: str) -> MongoStore:
         database = self._connector.database_name(self)
