@@ -36,6 +36,7 @@ class Connection:
         self, client: Client, release: Callable[[], None], is_shared: bool = False
     ) -> None:
         self.client = client
+        self.is_shared = is_shared
         self._holders = 1
         self._holders_lock = threading.Lock()
         self.decrypts = client.options.auto_encryption_opts is not None
@@ -58,6 +59,10 @@ class Connection:
         threading.Thread(
             target=_refresh, args=arguments, name="mongo-sessions", daemon=True
         ).start()
+
+    @property
+    def sees_a_primary(self) -> bool:
+        return self.client.topology_description.has_writable_server()
 
     def hold(self) -> None:
         with self._holders_lock:

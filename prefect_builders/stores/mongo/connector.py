@@ -60,12 +60,17 @@ class Connector:
             return self._connection
 
     def connect(self, settings: Settings) -> None:
-        """Prove that the server answers and accepts the login, even if it did before."""
+        """Prove that the server answers and accepts the login, even if it did before.
+
+        A watch connects in every round, so on a shared connection it is enough that the client's
+        own monitor sees a primary.
+        """
         with self._lock:
-            if self._connection:
-                self._check_access(self._connection.client, settings)
-            else:
+            connection = self._connection
+            if connection is None:
                 self.connection(settings)
+            elif not (connection.is_shared and connection.sees_a_primary):
+                self._check_access(connection.client, settings)
 
     def close(self) -> None:
         with self._lock:

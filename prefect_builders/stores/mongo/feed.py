@@ -27,6 +27,7 @@ from prefect_builders.stores.mongo.history import (
     catalog_entry,
     history_of,
     just_before,
+    uuid_in,
     uuid_of,
     why_lost,
 )
@@ -57,11 +58,12 @@ def open_feed(using: Opener, streams: SharedStreams | None = None) -> Feed | NoF
     """
     with using() as collection:
         if streams and (shared := streams.following(collection)):  # so the rest was tried out
-            return _unfit_kind(collection) or ChangeStreamFeed(using, shared)
+            described = catalog_entry(collection)
+            return _unfit_kind(described) or ChangeStreamFeed(using, shared, uuid_in(described))
         hello = replies.hello(collection.database)
         if not (replies.is_router(hello) or "lastWrite" in hello):
             return NoFeed("its server is not part of a replica set")
-        if unfit := _unfit_kind(collection):
+        if unfit := _unfit_kind(catalog_entry(collection)):
             return unfit
         try:
             _try_out(collection, hello)
@@ -80,8 +82,7 @@ def open_feed(using: Opener, streams: SharedStreams | None = None) -> Feed | NoF
         return ChangeStreamFeed(using, streams.follow(collection) if streams else None)
 
 
-def _unfit_kind(collection: Collection[Document]) -> NoFeed | None:
-    described = catalog_entry(collection)
+def _unfit_kind(described: Document) -> NoFeed | None:
     if described.get("type", "collection") != "collection":
         return NoFeed(f"it is a {described['type']}, which has no change stream")
     if described.get("options", {}).get("capped"):
@@ -104,10 +105,12 @@ class ChangeStreamFeed(Feed):
     """The feed of a collection on a replica set or behind mongos.
 
     With a `shared` stream, it asks the server only for the writes that the stream's log lacks.
+    `opened_uuid` is then the collection's UUID when the feed was opened, if it had one.
     """
 
     using: Opener
     shared: SharedStream | None = None
+    opened_uuid: str | None = None
 
     def now(self) -> Position:
         with self.using() as collection:
@@ -117,6 +120,9 @@ class ChangeStreamFeed(Feed):
     def read(self, position: Position, limit: int, seconds: float = 30) -> Changes | PositionLost:
         with self.using() as collection:
             history = history_of(collection)
+            if logged := self._witnessed_writes(collection, position, history):
+                first_writes = _first_writes(logged, limit, collection.name)
+                return self._changes(first_writes, history, self.opened_uuid)
             uuid = uuid_of(collection)
             if lost := why_lost(collection, position, history, uuid):
                 if self.shared and lost is ROLLED_BACK:
@@ -132,10 +138,40 @@ class ChangeStreamFeed(Feed):
                 return _refusal(error)
             except UnknownReply as unknown:
                 return PositionLost(str(unknown))
+        return self._changes(found, history, uuid)
+
+    def _changes(
+        self, found: _Stretch | PositionLost, history: ServerHistory, uuid: str | None
+    ) -> Changes | PositionLost:
         if isinstance(found, PositionLost):
             return found
-        reached = history.position(found.reached, uuid, found.name)
+        reached = self._position(history, found.reached, uuid, found.name)
         return Changes(found.ids, reached, found.reached >= history.last, found.only_edits)
+
+    def _position(
+        self, history: ServerHistory, at: Timestamp, uuid: str | None, name: str
+    ) -> Position:
+        position = history.position(at, uuid, name)
+        return position | {"stream": self.shared.id} if self.shared else position
+
+    def _is_witnessed(self, position: Position, history: ServerHistory) -> bool:
+        """Say whether the position is known to hold, without asking the catalog or the oplog."""
+        if self.shared is None or self.opened_uuid is None:
+            return False
+        return position.get("uuid") == self.opened_uuid and self.shared.has_witnessed(
+            position, history
+        )
+
+    def _witnessed_writes(
+        self, collection: Collection[Document], position: Position, history: ServerHistory
+    ) -> LoggedWrites | None:
+        """Return the writes since a position, if the shared stream has seen all that happened."""
+        if not (self.shared and self._is_witnessed(position, history)):
+            return None
+        if position.get("name") != collection.name:
+            return None
+        logged = self.shared.writes_after(namespace_of(collection), position["at"], history)
+        return logged if logged and logged.reached >= history.last else None
 
     def _read_since(
         self,
@@ -165,12 +201,14 @@ class ChangeStreamFeed(Feed):
     def confirm(self, position: Position) -> Position | PositionLost:
         with self.using() as collection:
             history = history_of(collection)
-            uuid = uuid_of(collection)
+            # If the collection has been replaced since, the next reading finds another UUID.
+            is_witnessed = self._is_witnessed(position, history)
+            uuid = self.opened_uuid if is_witnessed else uuid_of(collection)
         if not history.has_primary_of(position):
             return PositionLost("an election may have rolled back what was read")
         if position["uuid"] not in (None, uuid):
             return OTHER_COLLECTION
-        return history.position(position["at"], uuid, position.get("name", collection.name))
+        return self._position(history, position["at"], uuid, position.get("name", collection.name))
 
     def wait(self, position: Position, seconds: float) -> bool:
         if position.get("kind") != KIND:

@@ -146,7 +146,12 @@ def catalog_entry(collection: Collection[Document]) -> Any:
 
 def uuid_of(collection: Collection[Document]) -> str | None:
     """Return the collection's UUID, which changes when it is dropped and made again."""
-    uuid = catalog_entry(collection).get("info", {}).get("uuid")
+    return uuid_in(catalog_entry(collection))
+
+
+def uuid_in(entry: Document) -> str | None:
+    """Return the UUID in a collection's catalog entry."""
+    uuid = entry.get("info", {}).get("uuid")
     if isinstance(uuid, UUID):
         return uuid.hex
     if isinstance(uuid, bytes):  # The client's UUID representation is not the standard one.

@@ -8,6 +8,7 @@ log. Feeds then read from the server, from their own positions, until a new stre
 from __future__ import annotations
 
 import logging
+import secrets
 import threading
 import time
 from collections import defaultdict
@@ -20,7 +21,7 @@ from pymongo.database import Database
 from pymongo.errors import OperationFailure
 
 from prefect_builders.stores.documents.values import Document
-from prefect_builders.stores.feed import Subscription
+from prefect_builders.stores.feed import Position, Subscription
 from prefect_builders.stores.mongo import replies
 from prefect_builders.stores.mongo.errors import raise_if_transient
 from prefect_builders.stores.mongo.history import ServerHistory, history_of, just_before
@@ -54,6 +55,7 @@ class SharedStream:
     def __init__(
         self, database: Database[Document], history: ServerHistory, first: Namespace
     ) -> None:
+        self.id = secrets.token_hex(8)
         self._primary = history.primary
         self._cursor = WideCursor(database, history.settled)
         self._cursor_lock = threading.Lock()
@@ -81,6 +83,14 @@ class SharedStream:
 
     def subscribe(self, namespace: Namespace, on_change: Callable[[], None]) -> Subscription:
         return self._log.subscribe(namespace, on_change)
+
+    def has_witnessed(self, position: Position, history: ServerHistory) -> bool:
+        """Say whether the position was taken in the history that this stream is still reading.
+
+        An election, a restart or a restore would have ended its cursor.
+        """
+        is_own = position.get("stream") == self.id and position["seen"] <= history.last
+        return is_own and not self.has_ended and history.primary == self._primary
 
     def writes_after(
         self, namespace: Namespace, after: Timestamp, history: ServerHistory
