@@ -47,6 +47,8 @@ class Checkpoint:
     window : bytes
         If a query is a function of the time: what each source's query was, as BSON. The claim is
         made for those queries.
+    handovers : str
+        What `handovers_of_others` gave. The tally holds only for as long as that stays the same.
     """
 
     basis: str
@@ -54,6 +56,7 @@ class Checkpoint:
     logged: int
     tally: Tally | None
     window: bytes = b""
+    handovers: str = ""
 
     @classmethod
     def from_stored(cls, stored: Document) -> Checkpoint | None:

@@ -18,6 +18,7 @@ from prefect_builders.incremental.changes.followed import (
     Touched,
     source_role,
 )
+from prefect_builders.incremental.changes.other_writes import handovers_of_others, keys_rewritten
 from prefect_builders.incremental.changes.steady_queries import unsteady_parts
 from prefect_builders.incremental.expiry import expired_keys
 from prefect_builders.incremental.lineages.lineage import Lineage
@@ -56,7 +57,7 @@ class FeedReading:
 
     Attributes
     ----------
-    basis, window
+    basis, window, handovers
         As in `Checkpoint`, for this run.
     before : Checkpoint, optional
         The checkpoint that the last run left.
@@ -64,6 +65,8 @@ class FeedReading:
         Where each feed stood when this run began.
     changed : dict
         The number of documents that each store's feed has named, by the store's role.
+    only_edited : set of str
+        The roles of the stores in which no document was inserted or deleted.
     feedless : bool
         Whether a source or the target has no feed, so that only their content shows every edit.
     needs_link_lists : bool
@@ -89,12 +92,14 @@ class FeedReading:
     before: Checkpoint | None
     feed_starts: list[FeedStart] = field(default_factory=list)
     changed: dict[str, int] = field(default_factory=dict)
+    only_edited: set[str] = field(default_factory=set)
     feedless: bool = False
     needs_link_lists: bool = False
     by_content: bool = False
     touched: dict[Any, Any] = field(default_factory=dict)
     content_keys: dict[Any, Any] = field(default_factory=dict)
     window: bytes = b""
+    handovers: str = ""
     scan_because: str = ""
     compare_all_because: str = ""
     lost: bool = False
@@ -201,6 +206,7 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
     sources = records.lineage.sources
     checkpoint = Checkpoint.from_stored(records.before.checkpoint)
     reading = FeedReading(_basis(records, followed), checkpoint)
+    reading.handovers = handovers_of_others(records)
     if any(callable(source.given_query) for source in sources):
         reading.window = window.packed([source.query for source in sources])
     if not records.lasting:
@@ -217,9 +223,7 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
     for role, store in stores.items():
         if ids := _read(reading, role, store, is_target=True):
             records.lineage.drop_baseline()
-            because = f"{store.name} was written by something other than a finished run"
-            reading.scan(because, sources_known=True)
-            reading.content_keys |= _by_order(records.target.keys_of_ids(store, ids))
+            _trace_target(records, reading, role, store, ids)
     has_every_feed = len(reading.feed_starts) == len(followed) + len(stores)
     if records.definition.lookups and has_every_feed:
         _follow_link_lists(records, reading)
@@ -297,6 +301,8 @@ def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> lis
     if isinstance(answer, Changes) and answer.complete:
         reading.feed_starts.append(FeedStart(role, store, feed, answer.position, is_target))
         reading.changed[role] = len(answer.ids)
+        if answer.only_edits:
+            reading.only_edited.add(role)
         return answer.ids
     if isinstance(answer, PositionLost):
         reading.lost = True
@@ -332,6 +338,23 @@ def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list
                 f"the changes in {followed.store.name} concern too many items to list"
             )
             return
+
+
+def _trace_target(
+    records: Records, reading: FeedReading, role: str, store: Store, ids: list[Any]
+) -> None:
+    """Note the items whose documents have changed. Unless runs did that, have this one scan."""
+    tally = reading.tally
+    keys = None
+    if tally and not reading.scan_because:
+        keys = keys_rewritten(records, store, ids, role in reading.only_edited, tally)
+    if keys is None:
+        because = f"{store.name} was written by something other than a finished run"
+        reading.scan(because, sources_known=True)
+        reading.content_keys |= _by_order(records.target.keys_of_ids(store, ids))
+    else:
+        reading.touched |= _by_order(keys)
+        reading.content_keys |= _by_order(keys)
 
 
 def _trace_window(records: Records, reading: FeedReading, followed: list[Followed]) -> None:
@@ -382,6 +405,8 @@ def _check_basis(
         reading.compare_all("the failure log has lost entries")
     elif logged > before.logged:
         reading.scan("a run that did not finish has recorded failures")
+    if before.handovers != reading.handovers:
+        reading.scan("another builder of the target has taken over some keys", sources_known=True)
     if not before.tally:
         reading.scan("the last run left items without a document")
     elif logged > limits.MOST_CHANGES:

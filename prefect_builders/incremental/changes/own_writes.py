@@ -164,7 +164,12 @@ class OwnWrites:
                 return None
             stored.append({"role": role, "store": store.identity, "position": confirmed})
         return Checkpoint(
-            basis=reading.basis, positions=stored, logged=logged, tally=tally, window=reading.window
+            basis=reading.basis,
+            positions=stored,
+            logged=logged,
+            tally=tally,
+            window=reading.window,
+            handovers=reading.handovers,
         )
 
     def _is_own(self, text: str) -> bool:

@@ -117,6 +117,8 @@ class Manifest:
         The end of the last run that built or removed something.
     last_right : datetime, optional
         The start of the last run that succeeded and left nothing stale.
+    took_keys : datetime, optional
+        When a run last planned to replace documents of another builder.
     release : ReleaseNote
         What releases have to tell its runs.
     """
@@ -149,6 +151,7 @@ class Manifest:
     last_run: Document = field(default_factory=dict)
     last_built: datetime | None = None
     last_right: datetime | None = None
+    took_keys: datetime | None = None
     release: ReleaseNote = field(default_factory=ReleaseNote)
 
     @classmethod

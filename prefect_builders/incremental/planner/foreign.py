@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from prefect_builders.errors import ConfigurationError
@@ -21,6 +22,7 @@ from prefect_builders.incremental.protocol import PlanOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.pages import pages
+from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.stores.documents.values import order_key
 
 NO_ONE = ""
@@ -128,6 +130,7 @@ class ForeignDocuments:
 
     def _settle_marked(self, page: list[tuple[Expected, int, Tag]], build: Build) -> None:
         """Rebuild other builders' documents. Each is a clash if its builder still makes the key."""
+        self._records.manifest = replace(self._records.manifest, took_keys=utc_now())
         keys_by_owner = defaultdict[str, list[Any]](list)
         for expected, flags, tag in page:
             build(expected, Reason.BUILDER_CHANGED, flags)
