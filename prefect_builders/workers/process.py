@@ -89,9 +89,7 @@ class WorkerProcess:
 
     def __init__(self, pickled: PickledPayload, log_levels: dict[str, int]) -> None:
         self.prepared: object = None
-        self._pickled = pickled
-        setup = (sys.path, log_levels, withholding.state_for_worker(), pickled.data)
-        self._setup: bytes | None = pickle.dumps(setup)
+        self._set_payload(pickled, log_levels)
         self._cancelled = False
         self._reaping = threading.Lock()
         self._pipe, far_end = Pipe()
@@ -107,6 +105,12 @@ class WorkerProcess:
                 pass_fds=descriptors,
                 start_new_session=True,
             )
+
+    def _set_payload(self, pickled: PickledPayload, log_levels: dict[str, int]) -> None:
+        """Prepare the message that goes ahead of the first call."""
+        self._pickled = pickled
+        setup = (sys.path, log_levels, withholding.state_for_worker(), pickled.data)
+        self._setup: bytes | None = pickle.dumps(setup)
 
     @property
     def alive(self) -> bool:

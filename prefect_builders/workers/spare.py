@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
-import sys
-
-from prefect_builders import withholding
 from prefect_builders.workers.pickling import PickledPayload
 from prefect_builders.workers.process import WorkerProcess
 
@@ -20,7 +16,5 @@ class SpareWorker(WorkerProcess):
         """Give the worker its object, before any call. Return False if it cannot take this one."""
         if not self.alive or pickled.environment != self._pickled.environment:
             return False
-        self._pickled = pickled
-        setup = (sys.path, log_levels, withholding.state_for_worker(), pickled.data)
-        self._setup = pickle.dumps(setup)
+        self._set_payload(pickled, log_levels)
         return True

@@ -11,7 +11,7 @@ SIZE = 200
 @pytest.fixture
 def pair(replicated):
     source, target = replicated("s", key="k"), replicated("t", key="k")
-    source.update([{"k": k, "a": k, "side": k % 2, "last_updated": 1} for k in range(SIZE)])
+    source.update([{"k": k, "a": k, "g": 0, "side": k % 2, "last_updated": 1} for k in range(SIZE)])
     source.ensure_index("k")
     return source, target
 
@@ -36,7 +36,7 @@ def halves(pair):
 def test_a_builder_passes_over_the_writes_of_one_that_shares_its_target(pair):
     even, odd = halves(pair)
     edit(pair[0], 1, a=-1)
-    pair[0].update({"k": SIZE + 1, "a": 0, "side": 1, "last_updated": 1})
+    pair[0].update({"k": SIZE + 1, "a": 0, "g": 0, "side": 1, "last_updated": 1})
     assert odd.run().built == 2
     edit(pair[0], 0, a=-1)
     before = entries_read(pair[0])
@@ -67,7 +67,7 @@ def test_another_run_of_the_same_builder_that_left_no_checkpoint(pair, change):
     old = target._collection.find_one({"k": 5})
     edit(source, 5, a=-1)
     if change == "insert":
-        source.update({"k": SIZE, "a": 0, "last_updated": 1})
+        source.update({"k": SIZE, "a": 0, "g": 0, "last_updated": 1})
     builder.run()
     if change == "older result":
         target._collection.replace_one({"k": 5}, old)
