@@ -5,7 +5,7 @@ from itertools import count
 
 from benchmarks.table import row
 
-PRODUCTS = 100_000
+PRODUCTS = 30_000
 SCRIPT = [sys.executable, "slugs.py"]
 
 

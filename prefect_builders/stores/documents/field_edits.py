@@ -42,7 +42,7 @@ class FieldEdit(NamedTuple):
 class EditOutcome(NamedTuple):
     """How many edits were made, and why the store refused some, by their positions.
 
-    Any other edit found its document changed or gone.
+    Any other edit found its document changed or gone, or was made before a connection was lost.
     """
 
     made: int

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
-from pymongo import UpdateOne
-from pymongo.errors import BulkWriteError
+from pymongo import UpdateMany, UpdateOne
+from pymongo.errors import AutoReconnect, BulkWriteError
 
 from prefect_builders.stores.documents.field_edits import EditOutcome, FieldEdit
 from prefect_builders.stores.documents.values import Document
@@ -14,6 +15,18 @@ from prefect_builders.stores.mongo.writer import Writer, document_errors, reason
 
 def edit_fields(writer: Writer, edits: Sequence[FieldEdit]) -> EditOutcome:
     """Make the edits in one batch. The server tests and writes each document in one step."""
+    if not writer.connection.is_router:
+        # An `_id` matches one document anyway, and `UpdateMany` spares the server its records of
+        # a retryable write, which are a third of its work. If the batch is cut off, sending it
+        # again does no harm: an edit that was made no longer finds its document as it was seen.
+        with suppress(AutoReconnect, BulkWriteError):
+            return _send(writer, edits, UpdateMany)
+    return _send(writer, edits, UpdateOne)
+
+
+def _send(
+    writer: Writer, edits: Sequence[FieldEdit], request: type[UpdateOne | UpdateMany]
+) -> EditOutcome:
     exact = writer.indexes.exact
     requests = []
     for edit in edits:
@@ -21,7 +34,7 @@ def edit_fields(writer: Writer, edits: Sequence[FieldEdit]) -> EditOutcome:
         is_collated = exact is not None and isinstance(edit.seen["_id"], str | dict)
         condition = _condition(edit, is_collated)
         collation = None if is_collated else exact
-        requests.append(UpdateOne(condition, _operators(edit), collation=collation))
+        requests.append(request(condition, _operators(edit), collation=collation))
     try:
         result = writer.collection.bulk_write(requests, ordered=False)
     except BulkWriteError as failure:
@@ -39,13 +52,16 @@ def _condition(edit: FieldEdit, is_collated: bool) -> Document:
     condition: Document = {"_id": {"$eq": edit.seen["_id"]}}
     comparisons: list[Document] = []
     for name in edit.compared:
+        if name == "_id":
+            continue
         if name not in edit.seen:
             condition[name] = {"$exists": False}
-        elif name != "_id":
-            value = edit.seen[name]
-            comparisons.append({"$eq": [f"${name}", {"$literal": value}]})
-            if is_collated and isinstance(value, str):
-                comparisons.append(_has_same_bytes(name, value))
+        elif type(edit.seen[name]) is not str:
+            comparisons.append({"$eq": [f"${name}", {"$literal": edit.seen[name]}]})
+        else:  # Text is the usual case, and is quicker to compare without an expression.
+            condition[name] = {"$eq": edit.seen[name], "$not": {"$type": "array"}}
+            if is_collated:
+                comparisons.append(_has_same_bytes(name, edit.seen[name]))
     if comparisons:
         condition["$expr"] = {"$and": comparisons}
     return condition

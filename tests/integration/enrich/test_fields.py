@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 from prefect_builders import SKIP, EnrichBuilder, Lookup
 from prefect_builders.engine.inspection.audit import verify
 from prefect_builders.errors import StoreError
-from prefect_builders.stores import JSONStore, MemoryStore
+from prefect_builders.stores import JSONStore, MemoryStore, MongoStore
+from tests.support.clusters import FAIL_POINTS, ReplicaSet, fail_point
 from tests.support.tiny import tiny_limits
 
 
@@ -337,3 +338,16 @@ def test_a_subclass_can_be_driven_by_hand(local):
     builder.update_targets([builder.process_item(item) for item in builder.get_items()])
     assert local.distinct("slug") == ["jam", "tea"]
     assert builder.run().built == 0
+
+
+@pytest.mark.usefixtures("needs_mongod")
+def test_a_lost_connection_costs_nothing(tmp_path):
+    cut = {"failCommands": ["update"], "closeConnection": True, "namespace": "shop.products"}
+    with (
+        ReplicaSet(tmp_path, *FAIL_POINTS) as cluster,
+        MongoStore("shop", "products", uri=cluster.uri, key="k") as products,
+    ):
+        filled(products)
+        with fail_point(cluster.primary(), "failCommand", {"times": 1}, **cut):
+            assert enricher(products).run().built == 2
+        assert products.distinct("slug") == ["jam", "tea"]
