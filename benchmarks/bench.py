@@ -102,11 +102,11 @@ class Bench:
         memory = max(map(sum, samples)), max(map(max, samples))
         return Timing(seconds, *memory, float(told[1]) if told else seconds)
 
-    def race(self, job="map", before=lambda target: None, **commands):
+    def race(self, job="map", before=lambda target: None, check=None, **commands):
         """The median for each command, whose keyword names its target.
 
         They take turns, so that a change in the machine's speed meets them all. One that takes
-        over `LONG_SECONDS` runs once.
+        over `LONG_SECONDS` runs once. `check` takes the place of the usual look at the output.
         """
         timings = {target: [] for target in commands}
         for _ in range(self.repeats):
@@ -114,7 +114,9 @@ class Bench:
                 if not (runs and runs[0].seconds > LONG_SECONDS):
                     before(target)
                     runs.append(self.once(commands[target], target, job))
-                    if len(runs) == 1:
+                    if len(runs) == 1 and check:
+                        check(target)
+                    elif len(runs) == 1:
                         self.check(target, job)
                     if len(runs) == 1 and commands[target] is MAGGMA:
                         commands[target], runs[0] = self._faster_maggma(runs[0], job, before)

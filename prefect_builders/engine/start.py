@@ -18,6 +18,7 @@ from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.stages import RunStage, run_phases
 from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.incremental.definition import Definition
+from prefect_builders.workers.tuning import collecting_rarely
 
 
 def start(stage: Definition, options: Options, setting: Setting) -> Run:
@@ -42,7 +43,7 @@ def in_stages(definition: Definition, options: Options, run: RunStage) -> Report
 def run_serially(builder: object, options: Options, log_level: int | None = None) -> Report:
     """Run a builder one chunk after another. An error that ends a chunk is raised."""
     definition = define(builder)
-    with _printing_logs(definition.logger, log_level):
+    with _printing_logs(definition.logger, log_level), collecting_rarely():
         return in_stages(definition, options, _run_stage)
 
 

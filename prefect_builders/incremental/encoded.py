@@ -9,7 +9,11 @@ last, so its content is the bytes in between.
 from __future__ import annotations
 
 import struct
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
+
+from bson.errors import InvalidBSON
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
@@ -18,6 +22,7 @@ from prefect_builders.stores.documents.raw_fields import (
     AFTER_OBJECT_ID,
     OBJECT_ID_FIRST,
     end_of_element,
+    framed,
 )
 from prefect_builders.stores.documents.values import Document
 
@@ -38,6 +43,9 @@ _UNSET = "?" * 16
 """Holds the place of a digest, which is put into the bytes once it is known."""
 _ENDING = _UNSET.encode() + bytes(3)  # A zero each closes the text, the mark and the document.
 _BEFORE_ENDING = -len(_ENDING)
+_OUT = b"\x02out\0"
+_BEFORE_OUT = _BEFORE_ENDING - len(_OUT) - 4  # A text begins with four bytes of length.
+_REVISION = b"rev\0"
 _USUAL_LAST_NAMES = ["_bt", "_process_time", marks.FIELD]
 _length_at = struct.Struct("<i").unpack_from
 
@@ -122,6 +130,47 @@ def has_id_of(stored: bytes, new: bytes) -> bool:
         return True
     id_element = new[_FIRST_ELEMENT : end_of_element(new, _FIRST_ELEMENT)]
     return stored.startswith(id_element, _FIRST_ELEMENT)
+
+
+def result_digest(data: bytes) -> bytes:
+    """Return the `out` in the mark of a document that `with_digest` has encoded."""
+    if data.startswith(_OUT, _BEFORE_OUT):
+        return data[_BEFORE_ENDING:-3]
+    return str(mark_of(data)["out"]).encode()
+
+
+def tag_if_repeated(stored: bytes, new: bytes) -> str:
+    """Return the stored document's tag, if the new one has the same content and the same input.
+
+    The two may differ in their times, their tags and their versions, and in the `_id` that a store
+    adds. This is a short cut for the usual layout, so an empty answer proves nothing.
+    """
+    mark = new.rfind(_MARK)
+    times = mark - _BOTH_TIMES_BYTES
+    seconds = mark - _SECONDS_BYTES
+    shift = 0 if new.startswith(_ID, _FIRST_NAME) else AFTER_OBJECT_ID - _FIRST_ELEMENT
+    stamp = new[new.find(_REVISION, mark) - 1 :]
+    if (
+        new.startswith(_BUILT_AT, times)
+        and new.startswith(_SECONDS, seconds)
+        and (not shift or stored.startswith(OBJECT_ID_FIRST, _FIRST_ELEMENT))
+        and stored.startswith(new[_FIRST_ELEMENT:times] + _BUILT_AT, _FIRST_ELEMENT + shift)
+        and stored.startswith(_SECONDS, seconds + shift)
+        and stored.startswith(_MARK, mark + shift)
+        and stored.endswith(stamp)
+    ):
+        return _tag_in(stored[mark + shift + len(_MARK) + _FIRST_ELEMENT : -len(stamp)])
+    return ""
+
+
+@lru_cache(maxsize=4096)
+def _tag_in(elements: bytes) -> str:
+    """Return the tag in the first elements of a mark, if these are just its tag and version."""
+    with suppress(InvalidBSON):
+        fields = from_bson(framed(elements))
+        if list(fields) == ["tag", "version"] and isinstance(fields["tag"], str):
+            return fields["tag"]
+    return ""
 
 
 def with_digest(store: Store, document: Document) -> Encoded:

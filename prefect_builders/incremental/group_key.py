@@ -36,6 +36,8 @@ def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[A
     prefix = "{" + "".join(labels[:1])
 
     def as_text(values: Sequence[Any]) -> str:
+        if len(values) == 1:  # the same text, in half the time
+            return f"{prefix}{_as_json(values[0])}}}"
         return "{" + ",".join(map(add, labels, map(_as_json, values))) + "}"
 
     def as_value(values: Sequence[Any]) -> Any:

@@ -195,11 +195,11 @@ def can_stand_for(own: Document, new: Document) -> bool:
         return False
     if "source" in new and order_key(own.get("source")) != order_key(new["source"]):
         return False
-    return _have_owner_and_result(own.get("tag"), new["tag"])
+    return are_results_of_one_builder(own.get("tag"), new["tag"])
 
 
 @lru_cache(maxsize=4096)
-def _have_owner_and_result(own_tag: str | None, new_tag: str) -> bool:
+def are_results_of_one_builder(own_tag: str | None, new_tag: str) -> bool:
     """Return whether both tags are those of good results of one builder, in today's format."""
     if not own_tag or not own_tag.startswith(f"{FORMAT}:"):
         return False

@@ -22,6 +22,20 @@ def tune_process() -> None:
     skip_wait_at_exit()
 
 
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Make the garbage collector run rarely during a block, in a process that is the user's."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < ALLOCATIONS_PER_COLLECTION:  # Another block may have done it already.
+        yield
+        return
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 def collect_garbage_if_due() -> None:
     """Free the cycles that finished work has left, unless that was done a moment ago.
 

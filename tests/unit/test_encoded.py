@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.encoded import digest_of, mark_of, with_digest
+from prefect_builders.incremental.encoded import digest_of, mark_of, tag_if_repeated, with_digest
 from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 
@@ -31,3 +31,23 @@ def test_a_written_document_has_its_digest_wherever_its_mark_is():
     for document in ({"k": 1, "_build": {"tag": "t"}}, {"_build": {"tag": "t"}, "k": 1}):
         stored = from_bson(with_digest(MemoryStore(key="k"), document).data)
         assert stored == {"k": 1, "_build": {"tag": "t", "out": marks.content_digest({"k": 1})}}
+
+
+def result(content, tag, read="r", **more):
+    times = {"_bt": datetime(2024, 1, len(tag)), "_process_time": len(tag) / 2}
+    mark = {"tag": tag, "version": tag, "rev": 1, "read": read, **more}
+    return with_digest(MemoryStore(key="k"), {"k": 1, **content, **times, "_build": mark}).data
+
+
+CONTENT = st.dictionaries(st.sampled_from(["a", "b", "x_bt", "x_build"]), VALUES, max_size=2)
+
+
+@given(CONTENT, CONTENT, st.booleans(), st.sampled_from([{}, {"read": "other"}, {"intent": "x"}]))
+def test_a_result_is_repeated_only_with_equal_content_and_input(old, other, is_edited, changes):
+    stored = {"_id": bson.ObjectId(), **from_bson(result(old, "earlier", **changes))}
+    if is_edited:
+        stored = {name: other.get(name, value) for name, value in stored.items()}
+    content = {name: stored[name] for name in old}
+    is_repeated = to_bson(content) == to_bson(old) and not changes
+    expected = "earlier" if is_repeated else ""
+    assert tag_if_repeated(to_bson(stored), result(old, "new")) == expected

@@ -42,6 +42,9 @@ def key_function(properties: tuple[str, ...], key_field: str) -> Callable[[Docum
     """Return a function from a source document to the key of its group."""
     getters = [getter(path) for path in properties]
     key = group_key(properties, key_field)
+    if len(getters) == 1:  # This runs twice for every document, so the usual case has no loop.
+        (get,) = getters
+        return lambda document: key((get(document),))
     return lambda document: key([get(document) for get in getters])
 
 
@@ -89,13 +92,30 @@ class ManyToOne(Lineage):
         self, fields: Sequence[str], by_content: bool, near: list[Any] | None
     ) -> Iterator[tuple[Expected, Sequence[Any]]]:
         """Yield each row of `expected`, with these fields of each of the group's members."""
+        for group, keys, revisions, documents in self._groups(fields, by_content, near):
+            revision = _read_of(keys, revisions) if by_content else marks.combined(keys, revisions)
+            yield (group, revision, keys), documents
+
+    def expected_keys(self) -> Iterator[Expected]:
+        for group, keys, _, _ in self._groups((), False, None, with_revisions=False):
+            yield group, "", keys
+
+    def _groups(
+        self,
+        fields: Sequence[str],
+        by_content: bool,
+        near: list[Any] | None,
+        with_revisions: bool = True,
+    ) -> Iterator[tuple[Any, Sequence[Any], Sequence[Any], Sequence[Any]]]:
+        """Yield each group's key, in order, with its members' keys, revisions and fields."""
         only = group_criteria(self.properties, self.key_field, near) if near else None
 
         def in_group_order() -> Iterator[tuple[Any, ...]]:
             rows = SourceScan(self.source, [*self.properties, *fields], only).rows(by_content)
-            # A document goes through the sort only if the caller needs fields of it.
+            # Only what the caller needs goes through the sort.
+            group_of = self.group_of
             members = (
-                (self.group_of(document), key, revision, document if fields else None)
+                (group_of(document), key, with_revisions and revision, document if fields else None)
                 for key, revision, document in rows
             )
             ordered = sort_on_disk(members, _by_group)
@@ -105,8 +125,7 @@ class ManyToOne(Lineage):
 
         for _, members in groupby(self.source.at_moment_or_now(in_group_order), _by_group):
             group_keys, keys, revisions, documents = zip(*members, strict=True)
-            revision = _read_of(keys, revisions) if by_content else marks.combined(keys, revisions)
-            yield (group_keys[0], revision, keys), documents
+            yield group_keys[0], keys, revisions, documents
 
     def selected(self, query: Document) -> Iterator[Any]:
         matching = self.source.matching(query, self.properties)

@@ -17,6 +17,7 @@ from prefect_builders.pages import grouper
 from prefect_builders.stores.documents.arguments import projectable
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.paths import column
+from prefect_builders.stores.documents.raw_fields import with_fields
 from prefect_builders.stores.documents.values import Document, both, order_key
 
 SourceRow = tuple[Any, Revision, Document]
@@ -99,18 +100,27 @@ class SourceScan:
     def _content_pages(self) -> Iterator[Iterable[SourceRow]]:
         properties = self._source.properties
         paths = projectable(properties) if properties else None
-        if not (self._bookkeeping_fields() or self._fields):
-            # Nothing but the key has to be decoded. A store that cannot do that gives no page.
+        if not self._bookkeeping_fields():
+            # Only the key and the caller's fields are decoded. A store that cannot gives no page.
             has_given_pages = False
             for keys, encoded in self._store.encoded_by_key(self._criteria, paths):
                 has_given_pages = True
                 self._source.check_keys(keys)
-                yield zip(keys, reads_of(encoded, self._revisions.id_is_content), repeat({}))
+                reads = reads_of(encoded, self._revisions.id_is_content)
+                yield zip(keys, reads, self._fields_in(encoded), strict=False)
             if has_given_pages:
                 return
         rows = chain.from_iterable(self._unsorted_content_pages(paths))
         ordered = sort_on_disk(rows, lambda row: order_key(row[0]))
         yield from grouper(ordered, limits.SOURCE_PAGE)
+
+    def _fields_in(self, encoded: list[bytes]) -> Iterable[Document]:
+        if not self._fields:
+            return repeat({})
+        codec = self._store.codec
+        if codec.unicode_decode_error_handler == "strict":  # Bad text fails only its own item.
+            codec = codec.with_options(unicode_decode_error_handler="replace")
+        return with_fields(encoded, self._fields, codec)
 
     def _unsorted_content_pages(self, paths: list[str] | None) -> Iterator[Iterable[SourceRow]]:
         names = {path.partition(".")[0] for path in self._fields}

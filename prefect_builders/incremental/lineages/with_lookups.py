@@ -73,7 +73,7 @@ class WithLookups(Lineage):
             yield key, f"#{revision}{self._digests(answers)}", hint
 
     def expected_keys(self) -> Iterator[Expected]:
-        return self._inner.expected()
+        return self._inner.expected_keys()
 
     def differing_lookups(self, expected: Revision, stored: Any) -> list[str]:
         source_now, *answers_now = str(expected).split(SEPARATOR)

@@ -6,7 +6,13 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.encoded import digest_of, has_id_of, mark_of
+from prefect_builders.incremental.encoded import (
+    digest_of,
+    has_id_of,
+    mark_of,
+    result_digest,
+    tag_if_repeated,
+)
 from prefect_builders.incremental.target.keyed import Output, Target
 from prefect_builders.incremental.target.new_marks import MarkChange, NewMarks
 from prefect_builders.incremental.target.renewals import in_force
@@ -30,13 +36,34 @@ class EqualResults:
         self._target = target
         self._outputs = outputs
         self._equal: dict[int, list[MarkChange]] = {}
+        self._new_marks = NewMarks(target)
+        self._new_tag = ""
         self.differing = dict(outputs)
         compared = {index: output for index, output in outputs.items() if not output.new}
         keys = [row.key for output in compared.values() for row in output.rows]
         self._stored = target.store.fetch_encoded(keys)
         self._renewed = target.renewals.encoded_marks(keys)
         for index, output in compared.items():
-            self._compare(index, output)
+            if not self._is_repeated(index, output):
+                self._compare(index, output)
+
+    def _is_repeated(self, index: int, output: Output) -> bool:
+        """Confirm an item if that needs no decoding, as for nearly all items of a refactoring."""
+        if len(output.rows) != 1:
+            return False
+        key, data = output.rows[0]
+        comparable = equality_key(key)
+        if comparable not in self._stored or comparable in self._renewed:
+            return False
+        old_tag = tag_if_repeated(self._stored[comparable], data)
+        if not old_tag:
+            return False
+        self._new_tag = self._new_tag or mark_of(data)["tag"]
+        if not marks.are_results_of_one_builder(old_tag, self._new_tag):
+            return False
+        self._new_marks.confirm(output.key, old_tag, self._new_tag)
+        del self.differing[index]
+        return True
 
     def _compare(self, index: int, output: Output) -> None:
         equal = []
@@ -56,7 +83,7 @@ class EqualResults:
     def _as_equal(self, row: Encoded) -> MarkChange | None:
         comparable = equality_key(row.key)
         stored = self._stored.get(comparable)
-        if stored is None:
+        if stored is None or result_digest(row.data) not in stored:
             return None
         new_mark = mark_of(row.data)
         if digest_of(stored) != new_mark["out"] or not has_id_of(stored, row.data):
@@ -72,7 +99,7 @@ class EqualResults:
 
         `refused` has the indexes of the outputs that could not be written.
         """
-        new_marks = NewMarks(self._target)
+        new_marks = self._new_marks
         for index, changes in self._equal.items():
             if index not in self.differing:
                 new_marks.add_item(self._outputs[index].key, changes)

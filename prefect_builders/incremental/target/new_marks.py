@@ -38,7 +38,11 @@ class NewMarks:
             if old_mark["tag"] != old_tag or not marks.same_input(old_mark, new_mark):
                 self.add_documents(changes)
                 return
-        self._tag = changes[0].new_mark["tag"]
+        self.confirm(key, old_tag, changes[0].new_mark["tag"])
+
+    def confirm(self, key: Any, old_tag: str, new_tag: str) -> None:
+        """Add an item whose marks need only another tag."""
+        self._tag = new_tag
         self._confirmed[old_tag].append(key)
 
     def add_documents(self, changes: list[MarkChange]) -> None:

@@ -5,6 +5,7 @@ its name with a zero byte, and its value.
 """
 
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 import bson
@@ -61,11 +62,29 @@ def raw_column(documents: list[bytes], field: str, codec: CodecOptions[Any]) -> 
         else:  # The zero that ends the document has been reached.
             elements.append(_NULL)
     # The names in an array mean nothing, so the elements make one as they are.
-    array = _framed(b"".join(elements))
-    values: list[Any] = bson.decode(_framed(b"\x04values\0" + array), codec)["values"]
+    array = framed(b"".join(elements))
+    values: list[Any] = bson.decode(framed(b"\x04values\0" + array), codec)["values"]
     return values
 
 
-def _framed(elements: bytes) -> bytes:
+def with_fields(
+    encoded: list[bytes], paths: Iterable[str], codec: CodecOptions[Any]
+) -> list[dict[str, Any]]:
+    """Decode only the top-level fields of these paths. One that a document lacks is None."""
+    names = {path.partition(".")[0] for path in paths}
+    documents: list[dict[str, Any]] = [{} for _ in encoded]
+    for name in names:
+        for document, value in zip(documents, raw_column(encoded, name, codec), strict=True):
+            document[name] = value
+    return documents
+
+
+def raw_ids(documents: list[bytes], codec: CodecOptions[Any]) -> dict[int, Any]:
+    """Return the `_id` of each document that has one, by position. It is always encoded first."""
+    having = {at: data for at, data in enumerate(documents) if data.startswith(b"_id\0", 5)}
+    return dict(zip(having, raw_column(list(having.values()), "_id", codec), strict=True))
+
+
+def framed(elements: bytes) -> bytes:
     """Return a document that has these elements: its length, the elements and a zero byte."""
     return struct.pack("<i", len(elements) + 5) + elements + b"\0"

@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import bson
@@ -12,10 +13,13 @@ from xxhash import xxh3_128_digest
 
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
+from prefect_builders.pages import by_size
 from prefect_builders.stores.bson_store import Row
-from prefect_builders.stores.documents.encoding import Duplicate, from_bson, to_bson
+from prefect_builders.stores.documents.conversion import CODEC
+from prefect_builders.stores.documents.encoding import Duplicate, Page, from_bson, to_bson
 from prefect_builders.stores.documents.field_edits import EditOutcome, FieldEdit
 from prefect_builders.stores.documents.paths import MISSING, get_path
+from prefect_builders.stores.documents.raw_fields import with_fields
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.change_log import logged
 from prefect_builders.stores.local.matcher import matcher
@@ -29,11 +33,14 @@ from prefect_builders.stores.local.sqlite_indexes import (
     token,
     token_of,
 )
+from prefect_builders.stores.local.sqlite_inserts import add_entries, batches, insert_if_all_new
 
 OWN_ID = "(SELECT id FROM collections WHERE name = ?)"
 
 Found = tuple[int, Document, bytes]
 """A row's id, its document, and that document's BSON."""
+RowPage = list[tuple[int, bytes]]
+"""The id and the BSON of some rows."""
 
 
 class StoredDocument(NamedTuple):
@@ -71,13 +78,26 @@ class Collection:
         """The matching documents in order of insertion, by the index on `preferred` if it helps."""
         match = matcher(criteria)
         candidates = self._by_date(criteria) or self._candidates(dict(lookups(criteria)), preferred)
-        for row, data in candidates:
-            doc = from_bson(data)
-            if not criteria or match(doc):
-                yield row, doc, data
+        for page in candidates:
+            encoded = [data for _, data in page]
+            docs = chain.from_iterable(each.documents for each in decoded(encoded))
+            for (row, data), doc in zip(page, docs, strict=True):
+                if not criteria or match(doc):
+                    yield row, doc, data
 
     def encoded(self) -> Iterator[bytes]:
-        return (data for _, data in self._candidates({}, ""))
+        return chain.from_iterable(self.encoded_pages("", None))
+
+    def first_and_last(self) -> list[Document]:
+        """Return the oldest and the newest document, if there are any."""
+        sql = f"SELECT data FROM documents WHERE collection = {OWN_ID} ORDER BY id {{}} LIMIT 1"
+        ends = [self._select(sql.format(way), self.name) for way in ("ASC", "DESC")]
+        return [from_bson(data) for (data,) in chain.from_iterable(ends)]
+
+    def encoded_pages(self, field: str, values: list[Any] | None) -> Iterator[list[bytes]]:
+        """Yield the BSON of the documents that may have one of these values, or else of all."""
+        for page in self._candidates({} if values is None else {field: values}, field):
+            yield [data for _, data in page]
 
     def replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
         """Replace or insert each row, and give the reasons for those refused, by position."""
@@ -86,6 +106,10 @@ class Collection:
             own_id = self._ensure_collection(connection)
             by_key = self._ensure_index(connection, tuple(fields), unique=False)
             indexes = list(self.indexes().values())
+            new_id = self._id_for if self.adds_ids else None
+            if inserted := insert_if_all_new(connection, own_id, indexes, by_key, rows, new_id):
+                ids += inserted
+                return {}
             for position, (values, data) in enumerate(rows):
                 old = _find_exact(connection, by_key, values)
                 try:
@@ -194,7 +218,7 @@ class Collection:
         with self.database.reading() as connection:
             return connection.execute(sql, parameters).fetchall() if connection else []
 
-    def _by_date(self, criteria: Document) -> Iterator[Any] | None:
+    def _by_date(self, criteria: Document) -> Iterator[RowPage] | None:
         """The candidates from an index of dates, or None if the criteria can use none."""
         for field, first, last in date_ranges(criteria):
             if index := self.indexes().get((field, DATES)):
@@ -202,7 +226,7 @@ class Collection:
                 return self._rows({row for (row,) in self._select(sql, index.id, first, last)})
         return None
 
-    def _candidates(self, options: dict[str, list[Any]], preferred: str) -> Iterator[Any]:
+    def _candidates(self, options: dict[str, list[Any]], preferred: str) -> Iterator[RowPage]:
         """Yield the rows that may match. `options` has the values that some fields must have."""
         indexes = self.indexes() if options else {}
         if preferred in options and (preferred,) not in indexes and self.exists():
@@ -218,16 +242,16 @@ class Collection:
                 yield from self._pages(f"collection = {OWN_ID} AND id <= ?", self.name, last)
             return
         rows: set[int] = set()
-        for tokens, placeholders in _batches(list(map(token, options[usable[0]]))):
+        for tokens, placeholders in batches(list(map(token, options[usable[0]]))):
             sql = f"SELECT document FROM entries WHERE index_id = ? AND token IN ({placeholders})"
             rows.update(row for (row,) in self._select(sql, indexes[(usable[0],)].id, *tokens))
         yield from self._rows(rows)
 
-    def _rows(self, rows: set[int]) -> Iterator[Any]:
-        for some, placeholders in _batches(sorted(rows)):
+    def _rows(self, rows: set[int]) -> Iterator[RowPage]:
+        for some, placeholders in batches(sorted(rows)):
             yield from self._pages(f"id IN ({placeholders})", *some)
 
-    def _pages(self, where: str, *parameters: Any) -> Iterator[tuple[int, bytes]]:
+    def _pages(self, where: str, *parameters: Any) -> Iterator[RowPage]:
         """Yield the id and the BSON of the rows that meet an SQL condition, a page at a time."""
         sql = f"SELECT id, data FROM documents WHERE {where} AND id > ? ORDER BY id"
         last_row = 0
@@ -246,7 +270,7 @@ class Collection:
                         if len(page) > limits.SQLITE_PAGE_ROWS or size > limits.SQLITE_PAGE_BYTES:
                             is_full = True
                             break
-            yield from page
+            yield page
 
     def _ensure_collection(self, connection: sqlite3.Connection) -> int:
         """Create the collection if it is new, and return its id."""
@@ -264,8 +288,9 @@ class Collection:
             sql = f"INSERT INTO indexes (collection, fields, is_unique) VALUES ({OWN_ID}, ?, 0)"
             cursor = connection.execute(sql, (self.name, json.dumps(fields)))
             index = Index(cursor.lastrowid or 0, fields, unique=False)
-            for row, data in self._pages(f"collection = {OWN_ID}", self.name):
-                _update_entries(connection, row, set(), _entries([index], from_bson(data)))
+            for page in self._pages(f"collection = {OWN_ID}", self.name):
+                documents = with_fields([data for _, data in page], set(fields) - {DATES}, CODEC)
+                add_entries(connection, index, index.entries(documents), [row for row, _ in page])
         if unique and not index.unique:
             sql = "SELECT 1 FROM entries WHERE index_id = ? GROUP BY token HAVING count(*) > 1"
             if self._select(f"{sql} LIMIT 1", index.id):
@@ -313,16 +338,28 @@ class Collection:
     def _new_id(
         self, connection: sqlite3.Connection, indexes: list[Index], key: Sequence[Any]
     ) -> bson.ObjectId:
-        """Make an `_id`. In memory it comes from the key, so it is the same in every process."""
+        """Make an `_id` that no document has."""
+        wanted = self._id_for(key)
         if self.database.path is not None:
-            return bson.ObjectId()
-        wanted = bson.ObjectId(xxh3_128_digest(to_bson({"": list(key)}))[:12])
+            return wanted
         by_id = [index for index in indexes if index.fields == ("_id",)]
         is_taken = any(_find_exact(connection, index, [wanted]) for index in by_id)
         return bson.ObjectId() if is_taken else wanted
 
+    def _id_for(self, key: Sequence[Any]) -> bson.ObjectId:
+        """Make an `_id`. In memory it comes from the key, so it is the same in every process."""
+        if self.database.path is not None:
+            return bson.ObjectId()
+        return bson.ObjectId(xxh3_128_digest(to_bson({"": list(key)}))[:12])
+
 
 Entries = set[tuple[Index, Token]]
+
+
+def decoded(encoded: list[bytes]) -> Iterator[Page]:
+    """Decode documents a page at a time, which is quicker than one by one."""
+    for some in by_size(encoded, limits.DECODED_PAGE_BYTES):
+        yield Page(bson.decode_all(b"".join(some), CODEC), some)
 
 
 def _entries(indexes: Iterable[Index], doc: Document) -> Entries:
@@ -360,10 +397,3 @@ def _find_exact(
         if MISSING not in held and order_key(held) == order_key(list(values)):
             return StoredDocument(row, doc)
     return None
-
-
-def _batches(values: list[Any]) -> Iterator[tuple[list[Any], str]]:
-    """Slices short enough for one statement, each with its placeholders."""
-    for start in range(0, len(values), limits.SQLITE_PAGE_ROWS):
-        some = values[start : start + limits.SQLITE_PAGE_ROWS]
-        yield some, ",".join("?" * len(some))

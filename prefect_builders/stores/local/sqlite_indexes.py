@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import bson
 
-from prefect_builders.stores.documents.paths import get_path, reach, unwound
+from prefect_builders.stores.documents.paths import column, get_path, reach, unwound
 from prefect_builders.stores.documents.values import NUMBER, OBJECT_ID, TEXT, Document, order_key
 from prefect_builders.stores.local.matcher import is_operators
 
@@ -18,6 +18,7 @@ MAX_TOKEN_LENGTH = 100
 DECIMAL128_DIGITS = 34
 DATES = "$dates"
 """As an index's second field, it says that the index has the first field's dates, in order."""
+_SINGLE_VALUES = {int, bson.Int64, str, bson.ObjectId}
 
 
 class Index(NamedTuple):
@@ -41,6 +42,14 @@ class Index(NamedTuple):
         found = unwound(reach(doc, self.fields[0].split(".")))
         return {token_of(values), *map(token, found)}
 
+    def entries(self, docs: list[Document]) -> list[tuple[Token, int]]:
+        """Return the tokens of all the documents, each with its document's position."""
+        if len(self.fields) == 1:
+            values = column(docs, self.fields[0])
+            if _SINGLE_VALUES.issuperset(map(type, values)):  # the usual case, which is quicker
+                return list(zip(map(token, values), range(len(docs)), strict=True))
+        return [(each, at) for at, doc in enumerate(docs) for each in self.tokens(doc)]
+
 
 def token_of(values: Sequence[Any]) -> Token:
     """The token for a document's whole values in an index's fields."""
@@ -49,6 +58,11 @@ def token_of(values: Sequence[Any]) -> Token:
 
 def token(value: Any) -> Token:
     """Return a value's entry in an index. Values that MongoDB holds equal have the same token."""
+    kind = type(value)
+    if kind is bson.ObjectId:
+        return value.binary  # type: ignore[no-any-return]
+    if (kind is int or kind is bson.Int64) and abs(value) < 2**63:
+        return int(value)
     key = order_key(value)
     rank = key[0]
     plain = key[-1]

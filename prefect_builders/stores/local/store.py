@@ -40,6 +40,7 @@ from prefect_builders.stores.generations import (
     suffixes_among,
 )
 from prefect_builders.stores.keep_open import is_kept_open
+from prefect_builders.stores.local.bulk_reads import BulkReads
 from prefect_builders.stores.local.change_log import ChangeLog
 from prefect_builders.stores.local.generations import SQLiteGenerations, collection_names
 from prefect_builders.stores.local.projection import projector, sort_key
@@ -169,7 +170,7 @@ def _sorted(
     return (from_bson(data) for _, data in ordered)
 
 
-class SQLiteStore(LocalStore):
+class SQLiteStore(BulkReads, LocalStore):
     """A collection in a SQLite file, which many processes can use at once.
 
     Parameters
@@ -261,7 +262,7 @@ class SQLiteStore(LocalStore):
         return twin
 
 
-class MemoryStore(LocalStore):
+class MemoryStore(BulkReads, LocalStore):
     """A collection in this process's memory. Each instance has its own documents.
 
     A pickle or a deep copy takes a snapshot of them; a shallow copy shares them.

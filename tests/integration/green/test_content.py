@@ -120,7 +120,7 @@ def test_the_times_of_an_upstream_build_are_given_only_if_they_count(pair, store
     asked = MapBuilder.from_function(seen, pair[1], store("asked", key="k"), projection=["_bt"])
     hidden.run(), asked.run()
     assert (hidden.target.query_one()["seen"], asked.target.query_one()["seen"]) == ([], ["_bt"])
-    Multiply(*pair).run(full=True)
+    pair[1].update([doc | {"_bt": THEN} for doc in pair[1].query()])
     assert (hidden.run().built, asked.run().built) == (0, 6)
 
 
