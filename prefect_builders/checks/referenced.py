@@ -27,7 +27,7 @@ from prefect_builders.checks.documents import (
     require_fields,
     values_at,
 )
-from prefect_builders.engine.ready_checks import CheckHistory, ReadyCheck
+from prefect_builders.engine.ready_checks import NOTES_SUFFIX, CheckHistory, ReadyCheck
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.formats import checked
@@ -39,7 +39,6 @@ from prefect_builders.stores.documents.values import Document, among, order_key
 from prefect_builders.stores.seams import Source
 
 FORMAT = 1
-SUFFIX = "_references"
 _holder_text = group_key(["check", "id"], "")
 _note_text = group_key(["check", "id", "value"], "")
 
@@ -129,7 +128,7 @@ class _References(ReadyCheck):
             return
         own_ids = history.changed_ids(target)
         other_ids = history.changed_ids(self._other)
-        with closing(target.sibling(SUFFIX, "_id")) as store:
+        with closing(target.sibling(NOTES_SUFFIX, "_id")) as store:
             notes = _Notes(store, self.id)
             doubtful = list(notes.about(other_ids or []))
             if own_ids is None or other_ids is None or not notes.are_complete():

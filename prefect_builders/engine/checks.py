@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from prefect_builders.engine.ready_checks import CheckFeeds, CheckHistory, ReadyCheck
+from prefect_builders.engine.ready_checks import CheckFeeds, CheckHistory, ReadyCheck, forget_notes
 from prefect_builders.errors import ConfigurationError, HeldBack, StoreConfigurationError
 from prefect_builders.incremental.definition import Check, Definition
 from prefect_builders.incremental.fingerprint import digest
@@ -140,17 +140,17 @@ class Checks:
         if self.listed:
             if will_write or allow_deletes:
                 last = self.last()
-                memories = {} if allow_deletes else last.memories
+                memories = {key: {} for key in last.memories} if allow_deletes else last.memories
                 record = replace(self._blank, checks=last.checks, memories=memories)
                 self._save(replace(record, unchecked=will_write or last.unchecked))
-        elif self._stored():
+        elif stored := self._stored():
             for target in self._targets:
+                forget_notes(target, list(stored.memories))
                 forget_check_records(target, [self._owner])
 
     def run(self, stores: Sequence[Any], take_over: bool) -> tuple[CheckResult, ...]:
         """Call each check, and record the results. The user's own checks are given `stores`."""
-        has_ready_made = any(isinstance(check, ReadyCheck) for check in self.listed.values())
-        old_memories = self.last().memories if has_ready_made else {}
+        old_memories = self.last().memories if self.listed else {}
         memories: dict[str, Document] = {}
         feeds = CheckFeeds()
 
@@ -171,6 +171,7 @@ class Checks:
             else:
                 results.append(_result_of(name, partial(check, *stores)))
         if results:
+            forget_notes(self._targets[0], list(old_memories.keys() - memories.keys()))
             self._save(replace(self._blank, checks=results, memories=memories))
         if results or take_over:
             self._forget_replaced(take_over)

@@ -8,16 +8,30 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from prefect_builders import limits
+from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, PositionLost
 
 FEED_SECONDS = 1.0
+NOTES_SUFFIX = "_references"
+"""The store beside a target for what is too large for a memory. Each note names its `check`."""
+
+
+def forget_notes(target: Store, check_ids: list[str]) -> None:
+    """Remove the notes of checks that a builder no longer has, as they hold users' values."""
+    if check_ids:
+        with (
+            suppress(StoreConfigurationError),
+            closing(target.sibling(NOTES_SUFFIX, "_id")) as notes,
+        ):
+            notes.remove_docs({"check": {"$in": check_ids}})
 
 
 @dataclass(frozen=True)

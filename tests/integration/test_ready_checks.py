@@ -155,6 +155,22 @@ def test_a_round_of_a_watch_reads_only_what_changed(replicated, replica_set):
     assert rows_scanned() - before < 5_000
 
 
+@pytest.mark.parametrize("other_checks", [[], [not_null("k")]])
+def test_no_note_outlives_its_value_or_its_check(sqlite, other_checks):
+    source, target, products = (sqlite(name, key="k") for name in ("s", "t", "products"))
+    source.update([order(k) for k in range(3)])
+    products.update([{"k": k} for k in range(3)])
+    notes = target.sibling("_references", "_id")
+    builder = CopyBuilder(source, target, checks=[references("product", products)])
+    builder.run()
+    source.delete([2])
+    products.delete([2])
+    assert builder.run().ok
+    assert notes.distinct("value") == [0, 1]
+    CopyBuilder(source, target, checks=other_checks).run()
+    assert not notes.count()
+
+
 def test_small_falls_add_up_for_ten_minutes(sqlite, monkeypatch):
     source, target = sqlite("s", key="k"), sqlite("t", key="k")
     source.update([order(k) for k in range(300)])
