@@ -177,17 +177,23 @@ class Cache:
         if entries:
             self.store.delete(entries)
 
-    def prune(self, needed: Iterable[str]) -> int:
-        """Remove all the builder's entries but those that are needed, and return their number."""
+    def prune(self, needed: Iterable[str], before: datetime | None = None) -> int:
+        """Remove the builder's entries that are not needed, and return their number.
+
+        Those that were made from the time `before` on are kept.
+        """
         removed = 0
-        for page in pages(self._unneeded(needed)):
+        for page in pages(self._unneeded(needed, before)):
             self.remove(page)
             removed += len(page)
         return removed
 
-    def _unneeded(self, needed: Iterable[str]) -> Iterator[str]:
+    def _unneeded(self, needed: Iterable[str], before: datetime | None) -> Iterator[str]:
         """Compare the two sorted streams of entries, as neither need fit in memory."""
-        documents = self.store.scan(KEY, ["format"], {"owner": self._tag.owner})
+        criteria: Document = {"owner": self._tag.owner}
+        if before:
+            criteria["at"] = {"$lt": before}
+        documents = self.store.scan(KEY, ["format"], criteria)
         stored_rows = ((checked(document, "the cache", FORMAT)[KEY],) for document in documents)
         needed_rows = ((entry,) for entry in sort_on_disk(needed, str))
         for needed_row, stored_row in side_by_side(needed_rows, stored_rows):

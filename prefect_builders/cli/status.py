@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from datetime import datetime
 
@@ -9,11 +10,13 @@ from rich.cells import cell_len, set_cell_size
 
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.cli.exit import FAILED
-from prefect_builders.cli.looking import looking_into
+from prefect_builders.cli.looking import Builders, looking_into
 from prefect_builders.durations import seconds_in
+from prefect_builders.engine.door import define
 from prefect_builders.engine.inspection.status import statuses_of
 from prefect_builders.engine.inspection.verdict import Status
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.housekeeping.finding import builders_lacking
 
 HEADINGS = ["builder", "target", "last built", "last run", "lag", "status"]
 
@@ -39,6 +42,9 @@ def status(
     allowed_lag = None if max_age is None else _seconds(max_age)
     with looking_into(file, as_json, select, upstream, downstream) as builders:
         statuses = list(statuses_of(builders.by_name, builders.before).values())
+        unlisted = _unlisted_builders(builders, file)
+    for line in unlisted:
+        terminal.note(line)
     if as_json:
         terminal.say_json(statuses)
     else:
@@ -49,6 +55,18 @@ def status(
     if outside:
         terminal.note(f"At fault, or not known to be right within {max_age}: {', '.join(outside)}")
     return FAILED if outside else 0
+
+
+def _unlisted_builders(builders: Builders, file: str) -> list[str]:
+    """Return a sentence about each builder that has written one of the targets, and is not here."""
+    definitions = [define(builder) for builder in builders.by_name.values()]
+    lines = {}
+    for target, name in builders_lacking(definitions):
+        lines[target, name] = (
+            f"{target} is also written by {name}, which {file} does not have. If that builder is "
+            f"no longer used: prefect-builders retire {shlex.quote(file)} {shlex.quote(name)}"
+        )
+    return list(lines.values())
 
 
 def _seconds(max_age: str) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
+from datetime import datetime
 from itertools import chain
 
 from prefect_builders.calls import cache
@@ -15,6 +16,7 @@ from prefect_builders.engine.encrypted_fields import refuse_if_decrypting
 from prefect_builders.engine.template.call_plan import entries_of, opened_cache, vouched_versions
 from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.gone_items import forget_gone_items
 from prefect_builders.incremental.reads.helper_versions import HELPER_PART
 from prefect_builders.stores import MemoryStore
 
@@ -78,10 +80,13 @@ def _carry_over(definition: TemplateDefinition, plan: RunPlan, known: Cache) -> 
         copy_entries(known.store, keys, {})
 
 
-def prune(definition: TemplateDefinition, plan: RunPlan) -> int:
-    """Remove the entries that a build from nothing would not use, and return their number."""
+def prune(definition: TemplateDefinition, plan: RunPlan, before: datetime | None = None) -> int:
+    """Remove the entries that a build from nothing would not use, and return their number.
+
+    Those that were made from the time `before` on are kept.
+    """
     with opened_cache(definition, plan) as known:
-        return known.prune(_needed_entries(definition, plan, known))
+        return known.prune(_needed_entries(definition, plan, known), before)
 
 
 def _needed_entries(definition: TemplateDefinition, plan: RunPlan, known: Cache) -> Iterator[str]:
@@ -92,6 +97,7 @@ def _needed_entries(definition: TemplateDefinition, plan: RunPlan, known: Cache)
     versions = plan.records.fingerprint.permit.helpers
     helpers = HelperEntries(known.store, plan.tag.owner)
     with closing(uses.uses_store(plan.records.target.store)) as store:
+        forget_gone_items(plan.records, store, {"owner": plan.tag.owner}, "key")
         for call in uses.UseLog(store, plan.tag.owner).calls_in_use():
             if call.helper in versions:
                 yield helpers.key_of(call, versions[call.helper].digest)

@@ -33,7 +33,7 @@ class LogState(NamedTuple):
 
 UNWRITTEN = LogState(0, 0)
 OWN = "collection = (SELECT id FROM collections WHERE name = ?)"
-REPLACED = PositionLost("its file was restored or replaced")
+REPLACED = PositionLost("its file was restored or replaced, or has been pruned")
 TRIMMED = PositionLost(f"its log keeps only the last {limits.KEPT_WRITES:,} writes")
 BYPASSED = PositionLost("another program wrote to its file")
 

@@ -131,6 +131,27 @@ class Database:
                 connection.execute("BEGIN IMMEDIATE")
                 yield connection
 
+    def scrub(self) -> bool:
+        """Rewrite the file without the bytes of deleted rows. Return False if it cannot be written.
+
+        The change log is emptied too, as it names deleted documents. Writers wait meanwhile.
+        """
+        if not (
+            self.path and os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
+        ):
+            return False
+        with self._lock, self._translated():
+            with self.writing() as connection:
+                connection.execute("DELETE FROM changes")
+            connection.execute("VACUUM")
+            is_busy, _, _ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if is_busy:
+            raise StoreUnavailable(
+                f"another program keeps reading {self.path}, so its log may hold deleted bytes. "
+                "Try again when that has ended."
+            )
+        return True
+
     def close(self) -> None:
         """Close a file. A database in memory stays open, since closing would empty it."""
         with self._lock:

@@ -79,6 +79,20 @@ def save_claim(collection: Store, claim: Claim, writes: Sequence[str]) -> None:
     raise StoreUnavailable(f"other runs keep changing the enrichers of {collection.name}.")
 
 
+def give_up_claim(collection: Store, claim: Claim) -> None:
+    """Record that an enricher which has been retired has no fields."""
+    save_claim(collection, claim, [])
+    claims, version = _stored_claims(collection)
+    if not any(claims.values()):
+        with closing(collection.sibling(SUFFIX, _KEY)) as records:
+            records.remove_docs({"version": version})
+
+
+def stored_claims(collection: Store) -> Claims:
+    claims, _ = _stored_claims(collection)
+    return claims
+
+
 def _stored_claims(collection: Store) -> tuple[Claims, int]:
     """Return the claims, and the version of their document, which is 0 if there is none."""
     with closing(collection.sibling(SUFFIX, _KEY)) as records:

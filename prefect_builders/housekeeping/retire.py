@@ -1,0 +1,142 @@
+"""Removing a builder: its documents, and all its records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+from prefect_builders.errors import ConfigurationError
+from prefect_builders.housekeeping import ledgers, side_stores
+from prefect_builders.housekeeping.finding import Found, manifests_of
+from prefect_builders.housekeeping.side_stores import SIDE_STORES, SideStore
+from prefect_builders.incremental import ledger, marks
+from prefect_builders.incremental.manifest import check_results
+from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.releases.staging import discard
+from prefect_builders.releases.target import ReleasedTarget
+from prefect_builders.stores import Store
+from prefect_builders.stores.adapters.enriched import claims
+from prefect_builders.stores.adapters.enriched.store import EnrichedStore
+from prefect_builders.stores.adapters.sink_store import SinkStore
+from prefect_builders.stores.documents.values import Document
+
+
+@dataclass(frozen=True)
+class Removal:
+    """One step of retiring a builder. `whole` says that the store goes, and not only documents."""
+
+    store: str
+    documents: int
+    whole: bool
+    carry_out: Callable[[], None]
+
+
+def removals_for(found: Found) -> list[Removal]:
+    """List all that retiring a builder would remove, in the order to do it. Nothing is written.
+
+    The manifest comes last, so a retirement that is cut short can be finished by another.
+    """
+    target = found.target
+    _refuse_state_without_sink(found)
+    owners = [record.owner for record in found.records]
+    removals = list(_releases(target))
+    if owners:
+        own = {"$or": [marks.owned_by(owner) for owner in owners]}
+        carry_out = partial(_remove_documents, target, own)
+        removals.append(Removal(target.name, target.count(own), False, carry_out))
+    for suffix in found.pairs:
+        removals += removals_of_map_reduce(target, suffix)
+    is_last = not _has_other_builders(found)
+    for kind in SIDE_STORES:
+        store = kind.beside(target)
+        removals += _whole(store) if is_last else _own_part(found, kind, store)
+    return removals
+
+
+def retire(found: Found, removals: list[Removal]) -> None:
+    """Carry out the removals that `removals_for` has listed."""
+    for removal in removals:
+        removal.carry_out()
+    if isinstance(found.target, EnrichedStore) and not manifests_of(found.target):
+        claims.give_up_claim(found.target.collection, found.target.claim)
+        with closing(found.target.collection.sibling(claims.SUFFIX, "_id")) as store:
+            if not store.count():
+                side_stores.drop(store)
+
+
+def removals_of_map_reduce(target: Store, pairs_suffix: str) -> Iterator[Removal]:
+    """Yield the removal of a map-reduce's pairs, of their records, and of its partial results."""
+    pairs, partials = side_stores.stores_of_map_reduce(target, pairs_suffix)
+    yield from _whole(partials)
+    for kind in SIDE_STORES:
+        yield from _whole(kind.beside(pairs))
+    yield from _whole(pairs)
+
+
+def _releases(target: Store) -> Iterator[Removal]:
+    """The staged and the previous release go whole, as a swap would bring the builder back."""
+    released = ReleasedTarget(target)
+    for number in released.generations.numbers() if released.record.save else ():
+        with closing(released.open(number)) as release:
+            yield Removal(release.name, release.count(), True, partial(_discard_releases, target))
+
+
+def _discard_releases(target: Store) -> None:
+    discard(target, staged=True, previous=True)
+
+
+def _refuse_state_without_sink(found: Found) -> None:
+    with closing(found.target.sibling("_sink", "entry")) as store:
+        if store.query_one() and not isinstance(found.target, SinkStore):
+            raise ConfigurationError(
+                f"{found.name} writes to a sink, and only its state, {found.target.name}, was "
+                "found. Put the builder back in the file, so that its rows can be deleted."
+            )
+
+
+def _remove_documents(target: Store, own: Document) -> None:
+    with target.deferred():
+        target.remove_docs(own)
+    if isinstance(target, SinkStore):
+        target.mirror.settle_intents()
+        target.mirror.sink.end_writing()
+
+
+def _has_other_builders(found: Found) -> bool:
+    """Say whether any other builder has a record beside the target, or a document in it."""
+    target = found.target
+    if any(record.given_name != found.name for record in manifests_of(target)):
+        return True
+    if any(record.builder != found.name for record in check_results.check_records_on(target)):
+        return True
+    with closing(target.sibling(ledger.SUFFIX, ledger.KEY)) as store:
+        if store.count({"builder": {"$exists": True}}) > len(ledgers.runs_of(store, found.name)):
+            return True
+    foreign: Document = {marks.TAG: {"$exists": True}}
+    if found.records:
+        foreign["$nor"] = [marks.owned_by(record.owner) for record in found.records]
+    return target.query_one(foreign, [marks.TAG]) is not None
+
+
+def _whole(store: Store) -> Iterator[Removal]:
+    if store.exists() and (store.count() or not store.in_memory):
+        yield Removal(store.name, store.count(), True, partial(side_stores.drop, store))
+
+
+def _own_part(found: Found, kind: SideStore, store: Store) -> Iterator[Removal]:
+    """Yield the removal of the builder's documents from a side store that it shares."""
+    if kind.suffix == "_marks":  # They go with the target's documents.
+        return
+    owners = [record.owner for record in found.records]
+    choices = [side_stores.owned_by(owner) for owner in owners]
+    if kind.suffix == ledger.SUFFIX:
+        runs = [run["run"] for run in ledgers.runs_of(store, found.name)]
+        choices.append({"run": {"$in": runs}})
+        choices += [{ledger.KEY: {"$regex": f"^full/{owner}/"}} for owner in owners]
+    if kind.suffix == manifest.SUFFIX:
+        choices.append({"builder": found.name})  # A hand-written builder's checks have no other id.
+    criteria = {"$or": choices}
+    if choices and (count := store.count(criteria)):
+        yield Removal(store.name, count, False, partial(store.remove_docs, criteria))
