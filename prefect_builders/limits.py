@@ -113,3 +113,10 @@ KEPT_WRITES = 100_000
 """Writes that the change log of a SQLite collection remembers."""
 COUNTED_PER_CHANGE = 10
 """Documents of an input that a run will count for each change to it, or for each item it builds."""
+
+# Releases.
+
+DIFF_PAGE = 500
+"""Keys whose live and staged documents `diff` holds at once."""
+DIFF_FIELDS = 1_000
+"""Fields that `diff` counts by name. Any others are counted together."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Self
 
@@ -13,6 +13,7 @@ from prefect_builders.incremental.definition import IncrementalDefinition
 from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
 from prefect_builders.incremental.manifest import check_results
 from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.incremental.manifest.fence import fenced
 from prefect_builders.incremental.manifest.ownership import Ownership
 from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.manifest.release_note import BarredVersion, Standing
@@ -177,10 +178,15 @@ class Records:
         self.manifest = record
         self.amend(unless_superseded)
 
-    def check_version(self) -> None:
-        """Raise `Superseded` as `claim` would, and write nothing."""
+    def check_version(self) -> Manifest | None:
+        """Raise `Superseded` as `claim` would, and write nothing. Return the stored record."""
         latest, _ = manifest.stored_manifest(self._manifests, self.target.owner)
         self._refuse_other_version(latest or self.before)
+        return latest
+
+    def fenced(self) -> AbstractContextManager[None]:
+        """Check the version, and keep the block's writes out of any release that comes later."""
+        return fenced(self.target.store, self.check_version)
 
     def _refuse_other_version(self, latest: Manifest) -> None:
         manifest.refuse_other_version(latest, [self.before.version, self.manifest.version])

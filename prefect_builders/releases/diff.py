@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.engine.inspection.differences import (
     MAX_FIELDS,
     Difference,
@@ -30,8 +31,6 @@ from prefect_builders.stores.documents.encoding import from_bson
 from prefect_builders.stores.documents.values import Document, equality_key, order_key
 
 SAMPLES = 5
-DIFF_PAGE = 500
-DIFF_FIELDS = 1_000
 OTHER_FIELDS = "(other fields)"
 _KINDS = ("differs", "missing", "extra", "failed")
 
@@ -104,7 +103,7 @@ def _diff_of(target: ReleasedTarget, samples: int) -> Diff:
         tally = _Tally(Diff(live.name, staged.name, _is_complete(target)), live, samples)
         pairs = side_by_side(_keys(live), _keys(staged))
         keys = (row[0] for in_live, in_staged in pairs if (row := in_live or in_staged))
-        for page in grouper(keys, DIFF_PAGE):
+        for page in grouper(keys, limits.DIFF_PAGE):
             old = live.fetch_encoded(page)
             new = staged.fetch_encoded(page)
             for key in page:
@@ -174,7 +173,7 @@ class _Tally:
         counted = set()
         for change in changes:
             path = _without_positions(change.path)
-            if path not in self._fields and len(self._fields) >= DIFF_FIELDS:
+            if path not in self._fields and len(self._fields) >= limits.DIFF_FIELDS:
                 path = OTHER_FIELDS
             if path not in self._fields:
                 self._fields[path] = FieldCount(path, key, change)

@@ -41,7 +41,8 @@ def start_afresh(target: ReleasedTarget, number: int) -> None:
 
 def admit_any_version(target: ReleasedTarget, number: int) -> None:
     """Let any version of the builders write a staged generation."""
-    _amend_all(target, number, lambda record: replace(record, release=ReleaseNote()))
+    note = ReleaseNote(has_releases=True)
+    _amend_all(target, number, lambda record: replace(record, release=note))
 
 
 def bar_staged_version(manifests: Store, staged: Manifest) -> None:
@@ -50,7 +51,7 @@ def bar_staged_version(manifests: Store, staged: Manifest) -> None:
     def changed(live: Manifest) -> Manifest:
         others = [each for each in _without_staged(live) if not staged.has_version(each)]
         barred = others + _bar(staged, Standing.STAGED, in_favour_of=live)
-        return replace(live, release=replace(live.release, barred=barred))
+        return replace(live, release=replace(live.release, barred=barred, has_releases=True))
 
     _amend(manifests, staged.owner, changed)
 
@@ -77,12 +78,12 @@ def hand_over(target: ReleasedTarget, incoming: int, outgoing_standing: Standing
 def _succeeding(live: Manifest | None, standing: Standing, record: Manifest) -> Manifest:
     """Return the record as it is to be once it has taken the place of `live`."""
     if live is None:
-        return replace(record, release=ReleaseNote(swapping=True))
+        return replace(record, release=ReleaseNote(has_releases=True, swapping=True))
     barred = [each for each in live.release.barred if not record.has_version(each)]
     barred += _bar(live, standing, in_favour_of=record)
     return replace(
         record,
-        release=ReleaseNote(swapping=True, barred=barred[-MOST_BARRED:]),
+        release=ReleaseNote(has_releases=True, swapping=True, barred=barred[-MOST_BARRED:]),
         # A run that was planned on the outgoing documents stops, even if it has the same code.
         edits=max(live.edits, record.edits) + 1,
     )

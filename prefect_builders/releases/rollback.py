@@ -27,11 +27,12 @@ def roll_back(selection: Selection) -> Report:
         targets = list(survey.targets.values())
         release = _latest_release(targets)
         publishing = [target for target in targets if target.record.is_publishing]
-        called_off = [target for target in publishing if swapping.call_off(target)]
-        swapping.finish(publishing)
+        called_off = [target for target in publishing if target.has(target.record.staged)]
+        swapping.finish([target for target in publishing if target not in called_off])
 
-        chosen = [target for target in targets if _can_roll_back(target, release)]
-        if not (chosen or called_off):
+        others = [target for target in targets if target not in called_off]
+        chosen = [target for target in others if _can_roll_back(target, release)]
+        if not (chosen or publishing):
             _let_runs_go_on(targets)
             raise ConfigurationError(f"{selection.name} has no previous release to go back to.")
         undecided = [target for target in chosen if not target.record.swap]
@@ -39,10 +40,14 @@ def roll_back(selection: Selection) -> Report:
         for target in undecided:
             swapping.decide_to_roll_back(target)
         swapping.finish(chosen)
+        for target in called_off:  # Last, or its runs would read the release that is undone.
+            swapping.call_off(target)
     if called_off:
         lines.insert(0, f"Called off the publishing of {_names(called_off)}.")
     if chosen:
         lines.insert(0, f"Rolled back {_names(chosen)}.")
+    if first := [each for each in publishing if each not in chosen + called_off]:
+        lines.append(f"The first release of {_names(first)} stays, as there is no earlier one.")
     seconds = time.monotonic() - started
     return Report(builder=selection.name, seconds=seconds, release=" ".join(lines))
 

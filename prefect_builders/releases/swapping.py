@@ -92,15 +92,11 @@ def _record_the_end(target: ReleasedTarget, swap: Swap) -> None:
     target.save(record)
 
 
-def call_off(target: ReleasedTarget) -> bool:
-    """End a `publish` that readers have yet to see, and return whether there was one.
-
-    The release stays staged.
-    """
+def call_off(target: ReleasedTarget) -> None:
+    """End any `publish` that readers have yet to see. The release stays staged."""
     record = target.record
     if not record.is_publishing or not target.has(record.staged):
-        return False
+        return
     notes.set_swapping(target, record.staged, False)
     notes.set_swapping(target, LIVE, False)
     target.save(replace(record, swap=None, reserved=0))
-    return True

@@ -31,6 +31,7 @@ from prefect_builders.stores.documents.validation import check_validator
 from prefect_builders.stores.documents.values import Document, both, order_key
 from prefect_builders.stores.generations import LIVE
 from prefect_builders.stores.last_updated import latest, newer_keys
+from prefect_builders.stores.pins import Pin
 from prefect_builders.stores.secrets import remember
 from prefect_builders.stores.specs import from_spec, to_spec
 
@@ -245,6 +246,10 @@ class Store(BulkAccess):
     def _new_sibling(self, suffix: str) -> Store:
         """Make a sibling. By default it is in memory, and lasts as long as this object."""
         return Store._default_sibling(suffix)
+
+    def pin(self) -> Pin | None:
+        """Return a pin for the collection that has this store's name now, if it can be pinned."""
+        return None
 
     def side_suffixes(self) -> list[str]:
         """Return the suffix of each side store that exists beside a live store, in any generation.

@@ -20,6 +20,7 @@ from prefect_builders.engine.definition import (
 from prefect_builders.engine.door import define
 from prefect_builders.engine.local import run_chunks
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.overlaps import joined
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.start import in_stages, start
@@ -28,7 +29,9 @@ from prefect_builders.engine.template.run import TemplateRun
 from prefect_builders.errors import BuildersError, HeldBack
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.manifest.check_results import check_records_for_reader
+from prefect_builders.incremental.manifest.release_note import NeedsRelease
 from prefect_builders.incremental.reads.frozen_query import refuse_frozen_query
+from prefect_builders.releases.automatic import run_or_release
 from prefect_builders.stores import Store
 from prefect_builders.watch.carryover import Carryover
 from prefect_builders.watch.listener import Listener
@@ -137,7 +140,7 @@ class BuilderLoop:
             self._await_checks()
             # It is defined anew, as a builder's own code may have changed its attributes.
             definition = define(self._definition.builder)
-            report = in_stages(definition, self._options_for_round(), self._run_stage)
+            report = self._build_or_release(definition, self._options_for_round())
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the next round may do better
             self.error = explain(error)
             return Report(builder=self.name, ok=False, errors=(str(self.error),))
@@ -145,6 +148,21 @@ class BuilderLoop:
         if not (definition.is_incremental or report.ok or report.errors):
             report += Counts(errors=("the run failed",))  # so that it is run again
         return report
+
+    def _build_or_release(self, definition: Definition, options: Options) -> Report:
+        """Build in place, after a release if the builder has `staged=True` and needs one."""
+        try:
+            return in_stages(definition, options, self._run_stage)
+        except NeedsRelease:
+            released = run_or_release(definition.builder, options, self._run_by_itself)
+        if not released.ok:
+            return released + Counts(errors=(released.release,))  # so that it is tried again
+        self._logger.info("%s", released.release)
+        return joined(released, in_stages(definition, options, self._run_stage))
+
+    def _run_by_itself(self, builder: object, options: Options) -> Report:
+        """Run a builder without the warm workers, which know only its live stores."""
+        return in_stages(define(builder), options, self._run_stage_afresh)
 
     def _options_for_round(self) -> Options:
         """Until it has caught up, a watch also takes up a full rebuild that was left unfinished."""
@@ -189,6 +207,9 @@ class BuilderLoop:
     def _run_stage(self, stage: Definition, options: Options) -> Report:
         if stage.is_incremental:
             return self._run_template(require_template(stage), options)
+        return self._run_stage_afresh(stage, options)
+
+    def _run_stage_afresh(self, stage: Definition, options: Options) -> Report:
         with start(stage, options, Setting()) as run:
             run.connect()
             run.prechunk()

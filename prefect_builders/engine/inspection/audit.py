@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from prefect_builders.engine.definition import TemplateDefinition
@@ -77,8 +77,7 @@ def verify(
         last.new_lineage().check()
         wanted: Iterable[Wanted] = _everything(last, records)
         if sample:
-            chosen = heapq.nsmallest(sample, wanted, key=lambda _: random.random())
-            wanted = sorted(chosen, key=lambda each: order_key(each[0]))
+            wanted = _sample(wanted, sample, random.Random())
         auditor.compare(last, records, wanted)
         for difference in differences_in_sink(records.target.store):
             auditor.add([difference])
@@ -86,7 +85,7 @@ def verify(
 
 
 def preview(builder: object, options: Options, count: int, show: Display | None = None) -> Audit:
-    """Compare the first `count` of the items that a run would build or remove."""
+    """Compare `count` of the items that a run would build or remove, taken from all over."""
     definition = define(builder)
     auditor = _Auditor(definition.name, None, show)
     *earlier, (last, last_options) = templates_of(definition, options)
@@ -97,8 +96,15 @@ def preview(builder: object, options: Options, count: int, show: Display | None 
                 fresh = auditor.all_outputs(stage, records, chain([first], wanted), on_top=True)
                 last = replacing(last, stage.target, stack.enter_context(fresh))
         records, wanted = stack.enter_context(_as_planned(last, last_options))
-        auditor.compare(last, records, islice(wanted, count))
+        # The same plan gives the same sample, so that two looks can be compared.
+        auditor.compare(last, records, _sample(wanted, count, random.Random(0)))
     return auditor.audit
+
+
+def _sample(wanted: Iterable[Wanted], count: int, chance: random.Random) -> list[Wanted]:
+    """Return so many of the items, each as likely as any other, in the order of their keys."""
+    chosen = heapq.nsmallest(count, wanted, key=lambda _: chance.random())
+    return sorted(chosen, key=lambda each: order_key(each[0]))
 
 
 def _everything(template: TemplateDefinition, records: Records) -> Iterator[Wanted]:

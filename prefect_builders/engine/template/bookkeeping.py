@@ -44,7 +44,8 @@ def prepare_stores(definition: TemplateDefinition, plan: RunPlan) -> None:
     elif len(findings.kept) or len(findings.relinked):
         records.check_version()
     for keys in pages(findings.duplicated):
-        target.delete(keys)
+        with records.fenced():
+            target.delete(keys)
     # A build with no results leaves an empty target, which the next builder then finds.
     writes = len(findings.work) + len(findings.kept) + len(findings.relinked)
     if writes or not target.store.exists():
@@ -58,9 +59,10 @@ def prepare_stores(definition: TemplateDefinition, plan: RunPlan) -> None:
         inherit(target, owner)
         records.forget(owner)
     for expected in pages(chain(findings.kept, findings.relinked)):
-        findings.links_are_whole &= keep(
-            records, expected, plan.tag, plan.reading.by_content, plan.reading.needs_link_lists
-        )
+        with records.fenced():
+            findings.links_are_whole &= keep(
+                records, expected, plan.tag, plan.reading.by_content, plan.reading.needs_link_lists
+            )
     for keys in pages(findings.needless_failures):
         records.failure_log.remove(keys)
 
@@ -82,7 +84,8 @@ def remove_leftovers(plan: RunPlan, keys: Iterable[Any], holding: bool = False) 
         absent = lineage.absent(page)
         if lineage.forms_groups:  # a group that has come back still has its old document
             regrouped += len(page) - len(absent)
-        fates += settle_leftovers(plan.records, absent, plan.tag, holding)
+        with plan.records.fenced():
+            fates += settle_leftovers(plan.records, absent, plan.tag, holding)
     deleted = fates[Fate.DELETE] + fates[Fate.MOVE] + fates[Fate.DISCARD]
     return Counts(
         deleted=deleted,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from prefect_builders import limits
 from prefect_builders.engine.definition import TemplateDefinition
@@ -11,6 +13,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.incremental.manifest.fence import fenced
 from prefect_builders.incremental.manifest.release_note import no_longer_staged
 from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.stores import Store
@@ -29,21 +32,29 @@ class WriteGuard:
         self._max_delete = definition.max_delete
         self._name = definition.name
         self._spec = spec
+        self._beside = beside
         self._manifests = beside.sibling(manifest.SUFFIX, manifest.KEY)
         self._inputs = lineage.followed() if spec.input_sizes else []
         self._items_since_count = Counter[str]()
 
-    def check(self, items: int) -> None:
-        """Raise if the results of so many items must not be written."""
-        if self._spec.version:
-            latest, _ = manifest.stored_manifest(self._manifests, self._spec.tag.owner)
-            if latest:
-                manifest.refuse_other_version(latest, [self._spec.version])
-            elif self._manifests.generation != LIVE:
-                raise no_longer_staged(self._name)
-        for followed in self._inputs:
-            if followed.role in self._spec.input_sizes:
-                self._check_size(followed, items)
+    @contextmanager
+    def allowing(self, items: int) -> Iterator[None]:
+        """Surround the writing of so many items' results. Raise if they must not be written."""
+        with fenced(self._beside, self._checked_record):
+            for followed in self._inputs:
+                if followed.role in self._spec.input_sizes:
+                    self._check_size(followed, items)
+            yield
+
+    def _checked_record(self) -> manifest.Manifest | None:
+        if not self._spec.version:
+            return None
+        latest, _ = manifest.stored_manifest(self._manifests, self._spec.tag.owner)
+        if latest:
+            manifest.refuse_other_version(latest, [self._spec.version])
+        elif self._manifests.generation != LIVE:
+            raise no_longer_staged(self._name)
+        return latest
 
     def _check_size(self, followed: Followed, items: int) -> None:
         """Raise if an input has shrunk too much.

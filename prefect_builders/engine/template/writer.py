@@ -81,7 +81,10 @@ class ResultWriter:
 
     def store(self, results: Sequence[ItemResult]) -> set[int]:
         """Write a batch, and then tell the supervisor. Return the positions of the failed items."""
-        self._guard.check(len(results))
+        with self._guard.allowing(len(results)):
+            return self._store(results)
+
+    def _store(self, results: Sequence[ItemResult]) -> set[int]:
         self._note_regrouping()
         failed = [_FailedItem(result, result.failure) for result in results if result.failure]
         good = [result for result in results if not result.failure]

@@ -66,10 +66,21 @@ class BarredVersion:
 
 @dataclass(frozen=True)
 class ReleaseNote:
-    """Whether the builder's target is being swapped, and which versions may not write it."""
+    """What a builder's runs must know of its target's releases.
+
+    Attributes
+    ----------
+    swapping : bool
+        Whether a release is taking the target's place just now.
+    barred : list of BarredVersion
+        The versions of the builder that may not write the target.
+    has_releases : bool
+        Whether a release has ever been staged, so that one may be published at any moment.
+    """
 
     swapping: bool = False
     barred: list[BarredVersion] = field(default_factory=list)
+    has_releases: bool = False
 
     @classmethod
     def from_stored(cls, stored: Document) -> ReleaseNote:
@@ -77,7 +88,7 @@ class ReleaseNote:
             BarredVersion(**entry | {"standing": Standing(entry["standing"])})
             for entry in stored.get("barred", ())
         ]
-        return cls(stored.get("swapping", False), barred)
+        return cls(stored.get("swapping", False), barred, stored.get("has_releases", False))
 
     def refuse_during_swap(self, name: str) -> None:
         """Raise `HeldBack` while the target of the builder with this name is being swapped."""

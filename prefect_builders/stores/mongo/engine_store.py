@@ -25,8 +25,10 @@ from prefect_builders.stores.mongo.connected_store import ConnectedStore
 from prefect_builders.stores.mongo.errors import translated, unless_refused
 from prefect_builders.stores.mongo.feed import open_feed
 from prefect_builders.stores.mongo.indexes import Indexes, with_id
+from prefect_builders.stores.mongo.pinned import PinnedCollection, binary_uuid
 from prefect_builders.stores.mongo.reader import Reader
 from prefect_builders.stores.mongo.writer import Writer
+from prefect_builders.stores.pins import Pin, pinned_id
 
 
 class EngineStore(ConnectedStore, FieldEditor):
@@ -41,6 +43,8 @@ class EngineStore(ConnectedStore, FieldEditor):
     def _writing(self) -> Iterator[Writer]:
         with translated(self.name, writing=True):
             collection = self._with_codec(without_zone(self.codec))
+            if uuid := pinned_id(self.collection_name):
+                collection = PinnedCollection(collection, uuid)
             yield Writer(collection, self._connected(), self.name, self.key, self.fetch)
 
     def scan(
@@ -115,6 +119,10 @@ class EngineStore(ConnectedStore, FieldEditor):
     def edit_fields(self, edits: Sequence[FieldEdit]) -> EditOutcome:
         with self._writing() as writer:
             return field_editor.edit_fields(writer, edits)
+
+    def pin(self) -> Pin | None:
+        with self._using() as collection:
+            return Pin(self.collection_name, binary_uuid(collection))
 
     def feed(self) -> Feed | NoFeed:
         return open_feed(self._using, self._connected().streams)

@@ -23,6 +23,7 @@ from prefect_builders.stores.mongo.current import plain
 from prefect_builders.stores.mongo.errors import DUPLICATE_KEY, UNAUTHORIZED, raise_if_transient
 from prefect_builders.stores.mongo.feed import Opener
 from prefect_builders.stores.mongo.layout import Layout, has_marks, is_ours
+from prefect_builders.stores.mongo.pinned import can_pin
 
 NAMESPACE_NOT_FOUND = 26
 
@@ -38,7 +39,7 @@ class MongoGenerations(Generations[Store]):
     def check(self) -> None:
         with self.using() as live:
             connection = self.connected()
-            reason = Layout(live, connection).obstacle() or _why_no_rename(live)
+            reason = Layout(live, connection).obstacle() or _why_no_swap(live)
             if connection.decrypts:
                 reason = "its client encrypts fields by the name of their collection"
             if reason:
@@ -132,8 +133,8 @@ def _rename_if_present(collection: Collection[Document], new_name: str) -> None:
             raise
 
 
-def _why_no_rename(live: Collection[Document]) -> str:
-    """Ask to rename a collection that is not there. The server checks the login's rights first."""
+def _why_no_swap(live: Collection[Document]) -> str:
+    """Try the commands on a collection that is not there. The server checks the login first."""
     missing = f"{live.name}._missing_{secrets.token_hex(4)}"
     try:
         _rename_if_present(live.database[missing], f"{missing}_too")
@@ -142,4 +143,6 @@ def _why_no_rename(live: Collection[Document]) -> str:
         if error.code == UNAUTHORIZED:
             return "the login may not rename collections, which the readWrite role allows"
         return f"its server refuses to rename collections, with error {error.code}"
+    if not can_pin(live.database[missing]):
+        return "that takes MongoDB 6.0 or later, and a client that is not held to the Stable API"
     return ""

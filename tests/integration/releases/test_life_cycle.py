@@ -3,10 +3,9 @@
 import pytest
 from maggma import stores as maggma
 
-from prefect_builders import Builder, ConfigurationError, CopyBuilder, MapBuilder
+from prefect_builders import Builder, ConfigurationError, CopyBuilder, MapBuilder, limits
 from prefect_builders.dataflow import Pipeline
 from prefect_builders.errors import Superseded
-from prefect_builders.releases import diff as comparing
 from prefect_builders.releases.staging import discard
 from prefect_builders.stores import JSONStore, MemoryStore
 from tests.support.templates import KINDS, MAKERS, Map, total
@@ -220,7 +219,7 @@ def test_a_diff_counts_by_field_and_samples_from_all_over(source, target, monkey
         n = 1 + (doc["k"] >= 100)
         return {"same": 1, "rows": [{"n": n}, {"n": n}], **({"new": 1} if doc["k"] == 9 else {})}
 
-    monkeypatch.setattr(comparing, "DIFF_PAGE", 64)
+    monkeypatch.setattr(limits, "DIFF_PAGE", 64)
     source.update([{"k": k} for k in range(300)])
     MapBuilder.from_function(before, source, target, name="m", query={"k": {"$gte": 2}}).run()
     new = MapBuilder.from_function(after, source, target, name="m", query={"k": {"$lt": 299}})
@@ -233,7 +232,7 @@ def test_a_diff_counts_by_field_and_samples_from_all_over(source, target, monkey
     keys = [each.key for each in diff.samples if each.kind == "differs"]
     assert len(keys) == 20
     assert min(keys) < 150 < 250 < max(keys)
-    monkeypatch.setattr(comparing, "DIFF_FIELDS", 2)
+    monkeypatch.setattr(limits, "DIFF_FIELDS", 2)
     assert new.diff().fields[0].path == "(other fields)"
 
 

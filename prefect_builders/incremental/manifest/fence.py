@@ -1,0 +1,32 @@
+"""Keeping a run's writes out of a release that is published while the run is writing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from prefect_builders.errors import StoreUnavailable
+from prefect_builders.incremental.manifest.record import Manifest
+from prefect_builders.stores import Store
+from prefect_builders.stores.pins import pinned
+
+
+@contextmanager
+def fenced(target: Store, checked_record: Callable[[], Manifest | None]) -> Iterator[None]:
+    """Let the block write only to the collection for which the run's version was checked.
+
+    `checked_record` returns the builder's stored record, and raises if the run may not write. A
+    swap shows in that record before it happens. So a collection that was pinned before a check
+    that passed is still the run's own, however long the block takes.
+    """
+    latest = checked_record()
+    if latest is None or not latest.release.has_releases:
+        yield
+        return
+    with pinned(target.pin()):
+        checked_record()
+        try:
+            yield
+        except StoreUnavailable:
+            checked_record()  # If a swap is the cause, this says so.
+            raise
