@@ -53,6 +53,9 @@ class IncrementalBuilder(Builder):
         By default, a source without a change feed is read in full to find what changed. False
         vouches that every edit moves `last_updated`, so that the dates are enough. True puts the
         content into every revision, with a feed too.
+    ignore_last_updated : bool
+        The function is not given the source's `last_updated`, and the results do not get it. So an
+        edit that moves only that date builds nothing, and one with an equal result writes nothing.
     lookups : dict of Lookup, optional
         The documents that an item refers to in other stores. The function gets each as a keyword.
     expires : timedelta or callable, optional
@@ -116,6 +119,7 @@ class IncrementalBuilder(Builder):
         store_process_time: bool = True,
         retry_failed: bool = True,
         compare_content: bool | None = None,
+        ignore_last_updated: bool = False,
         lookups: Mapping[str, Lookup] | None = None,
         expires: Expires | None = None,
         archive: bool | None = None,
@@ -140,6 +144,7 @@ class IncrementalBuilder(Builder):
         self.store_process_time = store_process_time
         self.retry_failed = retry_failed
         self.compare_content = compare_content
+        self.ignore_last_updated = ignore_last_updated
         self.kwargs = getattr(self, "kwargs", kwargs)
         self.build_override(
             archive=archive,

@@ -29,6 +29,7 @@ class IncrementalSettings(BuilderSettings, total=False):
     """The keywords that a `Template` passes on to `IncrementalBuilder`."""
 
     compare_content: bool | None
+    ignore_last_updated: bool
     lookups: Mapping[str, Lookup] | None
     expires: Expires | None
     archive: bool | None

@@ -92,6 +92,7 @@ class MapPhase(Phase, FlatMapBuilder):
         self.query = whole.query
         self.projection = whole.projection
         self.compare_content = whole.compare_content
+        self.ignore_last_updated = whole.ignore_last_updated
         self.archive = whole.archive
         self.delete_orphans = not whole.archive
         if isinstance(whole.expires, timedelta):  # A function is asked about the reducer's results.

@@ -103,7 +103,13 @@ class GroupBuilder(Template):
 
     def build_lineage(self) -> Lineage:
         projection = self.projection and [*self.projection, *self.grouping_properties]
-        source = SourceView(self.source, self.query, projection, self.compare_content)
+        source = SourceView(
+            self.source,
+            self.query,
+            projection,
+            self.compare_content,
+            ignores_date=self.ignore_last_updated,
+        )
         groups = ManyToOne(source, self.grouping_properties, self.target.key)
         return with_lookups(groups, self.build_lookups())
 

@@ -140,7 +140,13 @@ class MapBuilder(Template):
         return settings
 
     def build_lineage(self) -> Lineage:
-        source = SourceView(self.source, self.query, self.projection, self.compare_content)
+        source = SourceView(
+            self.source,
+            self.query,
+            self.projection,
+            self.compare_content,
+            ignores_date=self.ignore_last_updated,
+        )
         return with_lookups(OneToOne(source), self.build_lookups())
 
     def build_shape(self) -> MapShape:

@@ -73,7 +73,14 @@ class ProjectionBuilder(Template):
             query = {store.key: {"$in": list(self.query_by_key)}} if self.query_by_key else None
             # A builder's `state` must not hide a field of that name from another source.
             fields = list(mapping.values())
-            return SourceView(store, query, fields, self.compare_content, without_state=not mapping)
+            return SourceView(
+                store,
+                query,
+                fields,
+                self.compare_content,
+                without_state=not mapping,
+                ignores_date=self.ignore_last_updated,
+            )
 
         return Join(list(map(view, self.sources, self.mappings)))
 

@@ -166,6 +166,8 @@ class Template(IncrementalBuilder):
         ends = (*self.sources[:1], self.target)
         fields = [[store.key, store.last_updated_field] for store in ends]
         settings: Document = {"projection": sorted(self.projection or ()), "fields": fields}
+        if self.ignore_last_updated:
+            settings["ignore_last_updated"] = True
         if self.expires is not None:  # the marks hold what it gave, so an edit has to rebuild
             check_expires(self.expires)
             settings["expires"] = getattr(self.expires, "__func__", self.expires)

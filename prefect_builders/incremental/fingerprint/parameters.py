@@ -17,6 +17,7 @@ _OPERATIONAL = {
     "chunk_size",
     "compare_content",
     "delete_orphans",
+    "ignore_last_updated",
     "query",
     "query_by_key",
     "retry_failed",

@@ -19,6 +19,7 @@ OPERATIONAL = frozenset(
         "delete_orphans",
         "error_details",
         "idempotent",
+        "ignore_last_updated",
         "indexes",
         "kwargs",
         "logger",

@@ -75,6 +75,7 @@ class ManyToOne(Lineage):
 
     def __init__(self, source: SourceView, properties: Sequence[str], key_field: str) -> None:
         super().__init__([source])
+        source.require(properties)
         self.properties = properties
         self.key_field = key_field
         self.group_of = key_function(tuple(properties), key_field)

@@ -40,9 +40,12 @@ class Revisions:
         Whether `_id` is the key or is in the projection, and so counts like any other field.
     """
 
-    def __init__(self, store: Store, projection: Sequence[str], compare_content: bool) -> None:
+    def __init__(
+        self, store: Store, projection: Sequence[str], compare_content: bool, ignores_date: bool
+    ) -> None:
         self._store = store
         self._compare_content = compare_content
+        self._ignores_date = ignores_date
         self._date_of = getter(store.last_updated_field)
         self.declared = store.declares_revisions
 
@@ -59,6 +62,8 @@ class Revisions:
         if self.declared:
             return f"#{result}"
 
+        if self._ignores_date:  # The digest of an upstream result covers its date.
+            return self._with_content(None, "", document)
         date = self._date_of(document)
         if date is None:
             return self._with_content(None, result, document)

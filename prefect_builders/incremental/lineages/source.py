@@ -17,8 +17,8 @@ from prefect_builders.incremental.moving_query import Query, query_at
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.pages import grouper
 from prefect_builders.stores import Source, as_store
-from prefect_builders.stores.documents.encoding import Page, Unreadable
-from prefect_builders.stores.documents.paths import column, get_path, getter
+from prefect_builders.stores.documents.encoding import Page, Unreadable, to_bson
+from prefect_builders.stores.documents.paths import column, get_path, getter, remove_path
 from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document, both, order_key
 from prefect_builders.stores.finder import KeyFinder
@@ -51,6 +51,8 @@ class SourceView:
     ----------
     without_state : bool
         Hide the `state` that a builder upstream has written, like the rest of its bookkeeping.
+    ignores_date : bool
+        Show the documents without their `last_updated`. Their content is then their revision.
 
     Attributes
     ----------
@@ -77,6 +79,7 @@ class SourceView:
         projection: Iterable[str] | None,
         compare_content: bool | None,
         without_state: bool = False,
+        ignores_date: bool = False,
     ) -> None:
         self.present_store = as_store(store)
         self.store = self.present_store
@@ -84,10 +87,11 @@ class SourceView:
         self.given_query = query
         self.query = query_at(query, present.now())
         self.projection = list(projection or ())
-        self.compare_content = bool(compare_content)
+        self.compare_content = bool(compare_content) or ignores_date
+        self.ignores_date = ignores_date
         self.key_of = getter(store.key)
         self.finder = KeyFinder(self.store)
-        self.revisions = Revisions(self.store, self.projection, self.compare_content)
+        self.revisions = Revisions(self.store, self.projection, self.compare_content, ignores_date)
         self.properties: list[str] | None = None
         if self.projection:
             needed = [store.key, store.last_updated_field, marks.TAG, marks.WRITTEN]
@@ -98,6 +102,7 @@ class SourceView:
         self._without_state = without_state
         self._has_changed = False
         self._has_new_failures = False
+        self.require(self.projection)
 
     def read_as_of(self, moment: Any) -> None:
         """From now on, read the store as it was at that moment, or as it is if that is None."""
@@ -117,8 +122,27 @@ class SourceView:
 
     def also_read(self, fields: Sequence[str]) -> None:
         """Have `read` give these fields too, whatever the projection."""
+        self.require(fields)
         if self.properties:
             self.properties = [*self.properties, *fields]
+
+    def require(self, fields: Sequence[str]) -> None:
+        """Raise `ConfigurationError` if the builder needs a field that it has asked to ignore."""
+        date_field = self.store.last_updated_field
+        if self.ignores_date and date_field in fields:
+            raise ConfigurationError(
+                f"ignore_last_updated=True hides the field {date_field!r} of {self.store.name}, "
+                "but the projection, a grouping property or a look-up names it. Leave one out."
+            )
+
+    def as_given(self, page: Page) -> Page:
+        """Return a page that was just read, without the dates if those are ignored."""
+        if not self.ignores_date:
+            return page
+        for document in page.documents:
+            remove_path(document, self.store.last_updated_field)
+        encoded = [to_bson(document, repr, self.store.codec) for document in page.documents]
+        return Page(page.documents, encoded)
 
     def check_keys(self, keys: list[Any]) -> None:
         """Raise `ConfigurationError` if a key is missing or is a list."""
@@ -145,6 +169,7 @@ class SourceView:
     def _source_documents(self, page: Page, unreadable: str) -> Iterator[SourceDocument]:
         # Every document of a build passes here. Working a column at a time, and making the named
         # tuples without their constructor, keeps the loops in C.
+        page = self.as_given(page)
         has_marks = has_bookkeeping(page)
         if has_marks:
             page = page.where(map(marks.is_live, page.documents))

@@ -100,7 +100,7 @@ class SourceScan:
     def _content_pages(self) -> Iterator[Iterable[SourceRow]]:
         properties = self._source.properties
         paths = projectable(properties) if properties else None
-        if not self._bookkeeping_fields():
+        if not (self._bookkeeping_fields() or self._source.ignores_date):
             # Only the key and the caller's fields are decoded. A store that cannot gives no page.
             has_given_pages = False
             for keys, encoded in self._store.encoded_by_key(self._criteria, paths):
@@ -124,7 +124,8 @@ class SourceScan:
 
     def _unsorted_content_pages(self, paths: list[str] | None) -> Iterator[Iterable[SourceRow]]:
         names = {path.partition(".")[0] for path in self._fields}
-        for page, unreadable in with_unreadable(self._store.with_bson(self._criteria, paths)):
+        for stored, unreadable in with_unreadable(self._store.with_bson(self._criteria, paths)):
+            page = self._source.as_given(stored)
             has_marks = has_bookkeeping(page)
             if has_marks:
                 self._count_failures(page.documents)

@@ -96,6 +96,16 @@ def set_path(doc: dict[str, Any], path: str, value: Any) -> None:
     doc[last] = value
 
 
+def remove_path(doc: dict[str, Any], path: str) -> None:
+    """Remove the field at a path of `doc`, if it is there and only documents lead to it."""
+    *parents, last = path.split(".")
+    inner: Any = doc
+    for part in parents:
+        inner = inner.get(part) if isinstance(inner, dict) else None
+    if isinstance(inner, dict):
+        inner.pop(last, None)
+
+
 def with_paths(doc: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of `doc` in which each path of `values` is set. Neither argument is altered."""
     if "." not in "".join(values):
