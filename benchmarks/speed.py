@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import psutil
 
-from benchmarks import calls, enrich, lookups, reruns, totals, watch
+from benchmarks import calls, enrich, lookups, reruns, totals, watch, watch_cost
 from benchmarks.bench import BY_HAND, EMPTY_FLOW, MAGGMA, OURS, SERIAL, Bench, document
 from benchmarks.chart import draw
 from benchmarks.table import HEAD, compared, row
@@ -130,7 +130,8 @@ STANDALONE += [lookups.lookups_by_scan, enrich.enrich_by_scan]
 REPLICATED += [lookups.lookups, lookups.one_customer_for_all, watch.watch]
 REPLICATED += [enrich.enrich]
 REPLICATED += [totals.totals, totals.totals_in_tiny_buckets]
-ON_REQUEST = [totals.total_of_ten_million, reruns.ten_million]
+REPLICATED += [watch_cost.idle_watch, watch_cost.watches_side_by_side]
+ON_REQUEST = [totals.total_of_ten_million, reruns.ten_million, watch_cost.long_watch]
 WORKLOADS = {each.__name__: each for each in STANDALONE + REPLICATED + ON_REQUEST}
 
 

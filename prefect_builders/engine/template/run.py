@@ -147,7 +147,9 @@ class TemplateRun(Run):
         bookkeeping.prepare_stores(self.definition, plan)
         if self.options.full and not self.options.limit:
             plan.full_run.begin(plan.tag.run)
-        if findings.unchanged and len(findings.work):
+        # If the next run comes at once and reads the target's feed, that tells of any loss.
+        has_lookout = self.policy.is_followed_by_another and not plan.reading.scan_because
+        if findings.unchanged and len(findings.work) and not has_lookout:
             plan = replace(plan, witnesses=tuple(records.target.some_items()))
         return plan
 
