@@ -9,7 +9,7 @@ export PREFECT_SERVER_ANALYTICS_ENABLED := false
 # Every worker process would compile this package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo help test oldest newest quick lint format bench chaos chaos-watch chaos-sink bench-sink mongod postgresql opensearch
+.PHONY: demo help test oldest newest quick lint format bench chaos chaos-watch chaos-release bench-release chaos-sink bench-sink mongod postgresql opensearch
 
 demo: .venv/installed  ## Build the airport example into SQLite
 	$(BIN)/prefect-builders run examples/airports.py
@@ -54,6 +54,12 @@ chaos: .venv/installed-dev mongod  ## Inject faults into builds, and check the r
 
 chaos-watch: .venv/installed-dev mongod  ## The same for a watch, on a replica set of three
 	$(BIN)/python -m benchmarks.watch_chaos $(ARGS)
+
+chaos-release: .venv/installed-dev mongod  ## The same for releases, with a reader that checks them
+	$(BIN)/python -m benchmarks.release_chaos $(ARGS)
+
+bench-release: .venv/installed-dev mongod  ## Time staging, publishing and rolling back
+	$(BIN)/python -m benchmarks.releases $(ARGS)
 
 chaos-sink: .venv/installed-dev mongod postgresql  ## The same for a watch that writes to PostgreSQL
 	$(BIN)/python -m benchmarks.sink_chaos $(ARGS)

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import chaos, watch_chaos
+from benchmarks import chaos, release_chaos, watch_chaos
 
 
 @pytest.mark.usefixtures("needs_mongod")
@@ -15,4 +15,11 @@ def test_a_watch_rides_out_kills_and_elections_on_a_replica_set_of_three(tmp_pat
     result = watch_chaos.run(tmp_path, documents=400, faults=7, seed=1)
     assert set(result.faults) == set(watch_chaos.FAULTS)
     assert result.edits
+    assert not result.wrong
+
+
+@pytest.mark.usefixtures("needs_mongod")
+def test_a_reader_sees_only_whole_releases_while_their_commands_are_killed(tmp_path):
+    result = release_chaos.run(tmp_path, 300, ["undone", "finished"], seed=1)
+    assert result.readings
     assert not result.wrong

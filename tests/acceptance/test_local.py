@@ -144,7 +144,8 @@ __builders__ = [MapBuilder.from_function(ratio, source, target), CopyBuilder(tar
     job(code % 0)
     before = (tmp_path / "shop.db").read_bytes()
     assert [ask(name)[0] for name in ("status", "verify")] == [1, 1]
-    failing, changing = ask("plan", "--diff", 2, "--select", "ratio")[1][0]["diff"]["differences"]
+    [step] = ask("plan", "--diff", 4, "--select", "ratio")[1]
+    failing, changing, *_ = step["diff"]["differences"]
     assert failing["error"].startswith("ZeroDivisionError")
     assert changing["fields"] == [{"path": "r", "change": "changed", "stored": 3.0, "built": 6.0}]
     assert [each["state"] for each in ask("explain", "1")[1]] == ["waiting", "stale"]

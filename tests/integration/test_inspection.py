@@ -65,7 +65,7 @@ def test_a_diff_shows_what_an_edit_would_do(stores, kind):
     before = list(target.query())
     assert preview(MAKERS[kind](source, target), Options(), 2).compared == 0
     edited = MAKERS[kind](source, target, factor=10)
-    assert changes(preview(edited, Options(), 2)) == [(1, 10), (2, 20)]
+    assert changes(preview(edited, Options(), 2)) == [(4, 40), (6, 60)]  # not the first two
     assert changes(preview(edited, Options(query={"k": 3}), 9)) == [(4, 40)]
     source.remove_docs({"k": 5})
     removal = preview(MAKERS[kind](source, target), Options(), 9)

@@ -12,7 +12,7 @@ import bson
 from xxhash import xxh3_128_digest
 
 from prefect_builders import limits
-from prefect_builders.errors import InvalidDocument, StoreConfigurationError
+from prefect_builders.errors import InvalidDocument, StoreConfigurationError, StoreUnavailable
 from prefect_builders.pages import by_size
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.documents.conversion import CODEC
@@ -34,6 +34,7 @@ from prefect_builders.stores.local.sqlite_indexes import (
     token_of,
 )
 from prefect_builders.stores.local.sqlite_inserts import add_entries, batches, insert_if_all_new
+from prefect_builders.stores.pins import pinned_id
 
 OWN_ID = "(SELECT id FROM collections WHERE name = ?)"
 
@@ -63,6 +64,11 @@ class Collection:
 
     def exists(self) -> bool:
         return bool(self._select("SELECT 1 FROM collections WHERE name = ?", self.name))
+
+    def id(self) -> int | None:
+        """Return the number that the collection keeps through a rename, if it exists."""
+        rows = self._select(f"SELECT {OWN_ID}", self.name)
+        return rows[0][0] if rows else None
 
     def size(self) -> int:
         sql = f"SELECT count(*) FROM documents WHERE collection = {OWN_ID}"
@@ -208,6 +214,9 @@ class Collection:
     def _changing(self) -> Iterator[tuple[sqlite3.Connection, list[Any]]]:
         """A transaction, and a list that takes the `_id` of each document that it writes."""
         with self.database.writing() as connection:
+            expected_id = pinned_id(self.name)
+            if expected_id is not None and expected_id != self.id():
+                raise StoreUnavailable(f"another collection has taken the place of {self.name}")
             if self.adds_ids:
                 with logged(connection, self.name) as ids:
                     yield connection, ids
@@ -238,8 +247,9 @@ class Collection:
         ]
         if not usable:
             # Later rows are left out, so that a reader that also writes comes to an end.
-            for (last,) in self._select("SELECT max(id) FROM documents"):
-                yield from self._pages(f"collection = {OWN_ID} AND id <= ?", self.name, last)
+            # The name is looked up once, so that a reader stays with one release through a swap.
+            for own_id, last in self._select(f"SELECT {OWN_ID}, max(id) FROM documents", self.name):
+                yield from self._pages("collection = ? AND id <= ?", own_id, last)
             return
         rows: set[int] = set()
         for tokens, placeholders in batches(list(map(token, options[usable[0]]))):

@@ -128,7 +128,7 @@ def test_steps_and_the_commands_that_look(collection, tmp_path):
         return done.stdout
 
     application = Application(collection, 4)
-    assert "product 1" in run("plan", "shop.py:slugs", "--diff", 2)
+    assert "product 1" in run("plan", "shop.py:slugs", "--diff", 4)
     staged = command("run", "shop.py", "--local", "--stage", cwd=tmp_path)
     assert staged.returncode != 0
     assert "no copy to swap in" in staged.stderr

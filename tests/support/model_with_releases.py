@@ -1,0 +1,205 @@
+"""The model's project with releases, which are staged, published, rolled back and killed.
+
+A reader looks at the targets before each write of a release. It must see a target as it was, or as
+a clean build gives it. `python -m tests.support.model_with_releases STEPS` gives a long run.
+"""
+
+import copy
+import os
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+from prefect_builders import ConfigurationError
+from prefect_builders.dataflow import Pipeline
+from prefect_builders.errors import Superseded
+from prefect_builders.releases.record import read_record
+from tests.support import model
+from tests.support.kills import killed_after
+from tests.support.model_with_feeds import FollowedProject
+
+NEVER = 10**6
+TARGETS = dict.fromkeys(target for _, target in model.ROLES.values())
+EXPECTED_REFUSALS = ("has not been staged", "no staged release", "--take-over")
+
+
+class Barred(Exception):
+    """A release has kept a version from being built in place."""
+
+
+class ReleasedProject(FollowedProject):
+    compares_plans = 0.1
+
+    def prepare(self, make, seed):
+        self.staged_code = None
+        self.previous = {}
+        """For each target of the last release, the results that it held before."""
+
+    def step(self):
+        weights = {super().step: 40, self.stage: 3, self.publish: 3, self.roll_back: 2}
+        weights[self.discard] = 0.5
+        self.random.choices(list(weights), list(weights.values()))[0]()
+
+    # Runs in place
+
+    def attempt(self, role, from_file, **options):
+        try:
+            return super().attempt(role, from_file, **options)
+        except Superseded as error:
+            raise Barred from error
+        except ConfigurationError as error:
+            if "is staged" in str(error):
+                raise Barred from error
+            raise
+
+    def run(self, role=None, renamed=False):
+        before = self.seen()
+        try:
+            super().run(role, renamed)
+        except Barred:
+            self.endings["barred"] += 1
+            assert self.seen() == before
+            if self.random.random() < 0.5:
+                self.stage(edits=0)
+                self.publish()
+
+    def run_in_part(self):
+        with suppress(Barred):
+            super().run_in_part()
+
+    # Releases
+
+    def seen(self):
+        """What a reader sees of each role's results."""
+        targets = {role: self.stores[target] for role, (_, target) in model.ROLES.items()}
+        return {role: model.results(store.query(), role) for role, store in targets.items()}
+
+    def records(self):
+        return {name: read_record(self.stores[name]) for name in TARGETS}
+
+    def roles_of(self, targets):
+        return [role for role, (_, target) in model.ROLES.items() if target in targets]
+
+    @contextmanager
+    def pipeline(self):
+        sys.modules.update(self.code[self.version])
+        path = [str(Path(sys.modules["model_helpers"].__file__).parent), *sys.path]
+        environment = {"OUTAGE": " ".join(map(str, self.outage))}
+        with mock.patch.dict(os.environ, environment), mock.patch.object(sys, "path", path):
+            yield Pipeline(self.builder(role) for role in model.ROLES)
+
+    def writes_until_a_kill(self, most):
+        return self.random.randrange(1, most) if self.random.random() < 0.4 else NEVER
+
+    def stage(self, edits=0.7):
+        if self.random.random() < edits:
+            self.edit_code()
+        before = self.seen()
+
+        def reader():
+            assert self.seen() == before
+
+        with (
+            self.pipeline() as pipeline,
+            killed_after(self.writes_until_a_kill(80), reader) as kill,
+        ):
+            pipeline.run(stage=True, take_over=True)
+            self.staged_code = self.version, copy.deepcopy(self.settings)
+        reader()
+        self.endings["staging killed" if kill.happened else "staged"] += 1
+
+    def publish(self):
+        if self.staged_code and self.random.random() < 0.9:
+            self.version, self.settings = copy.deepcopy(self.staged_code)
+            self.settled.clear()
+        records = self.records()
+        staged = [name for name, record in records.items() if record.staged]
+        before = self.seen()
+
+        def reader():
+            now = self.seen()
+            for role in self.roles_of(staged):
+                if now[role] != before[role]:
+                    assert (now[role], set()) == self.clean_build(role), role
+
+        report = None
+        with self.pipeline() as pipeline:
+            try:
+                with killed_after(self.writes_until_a_kill(160), reader) as kill:
+                    report = pipeline.publish(take_over=True)
+            except ConfigurationError as error:
+                assert any(each in str(error) for each in EXPECTED_REFUSALS), error  # noqa: PT017
+                self.endings["publishing refused"] += 1
+                return
+            if any(record.is_publishing for record in self.records().values()):
+                assert kill.happened
+                if self.random.random() < 0.5:
+                    self.undo(pipeline, staged, before)
+                    return
+                self.endings["publishing finished"] += 1
+                with killed_after(NEVER, reader):
+                    report = pipeline.publish(take_over=True)
+        self.check_published(report, staged, records, before)
+
+    def undo(self, pipeline, staged, before):
+        self.endings["publishing undone"] += 1
+        pipeline.rollback()
+        self.previous = {}
+        now = self.seen()
+        for role in self.roles_of(staged):
+            assert now[role] == before[role] or not before[role], role
+        self.note_built()
+
+    def check_published(self, report, staged, records, before):
+        now = self.records()
+        published = [name for name in staged if now[name].published != records[name].published]
+        assert published in ([], staged)
+        self.note_built()
+        if published:
+            kept = [name for name in published if now[name].previous]
+            self.previous = {role: before[role] for role in self.roles_of(kept)}
+        else:
+            assert not (report and report.ok)
+            assert all(self.seen()[role] == before[role] for role in self.roles_of(staged))
+        if report:
+            self.endings["published" if report.ok else "publishing red"] += 1
+        if report and report.ok:
+            for role in model.ROLES:
+                assert (self.seen()[role], set()) == self.clean_build(role), role
+                self.check_what_readers_see(role)
+
+    def note_built(self):
+        for store in (self.stores[name] for name in TARGETS):
+            built = store.query({"_build": {"$exists": True}})
+            self.once_built |= {(store.name, repr(doc[store.key])) for doc in built}
+
+    def roll_back(self):
+        if not self.previous:
+            return
+        before = self.seen()
+
+        def reader():
+            for role, results in self.seen().items():
+                assert results in (before[role], self.previous.get(role)), role
+
+        with self.pipeline() as pipeline:
+            with killed_after(self.writes_until_a_kill(80), reader) as kill:
+                pipeline.rollback()
+            if kill.happened:
+                pipeline.rollback()
+        assert self.seen() == before | self.previous
+        self.previous = {}
+        self.settled.clear()
+        self.endings["rolled back"] += 1
+
+    def discard(self):
+        if any(record.staged for record in self.records().values()):
+            before = self.seen()
+            with self.pipeline() as pipeline:
+                pipeline.rollback(staged=True)
+            assert self.seen() == before
+
+
+if __name__ == "__main__":
+    model.main(ReleasedProject)
