@@ -57,6 +57,8 @@ def removals_for(found: Found) -> list[Removal]:
 
 def retire(found: Found, removals: list[Removal]) -> None:
     """Carry out the removals that `removals_for` has listed."""
+    if isinstance(found.target, EnrichedStore):  # A failed check would go on holding readers back.
+        check_results.forget_check_records(found.target.collection, [found.target.claim.id])
     for removal in removals:
         removal.carry_out()
     if isinstance(found.target, EnrichedStore) and not manifests_of(found.target):

@@ -30,10 +30,10 @@ from prefect_builders.incremental.planner.findings import Work, WorkFlag
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.streams import side_by_side
+from prefect_builders.incremental.target.enriched import with_results
 from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 from prefect_builders.pages import grouper
 from prefect_builders.stores import Store
-from prefect_builders.stores.adapters.enriched.store import EnrichedStore
 from prefect_builders.stores.documents.values import Document, get_path, order_key
 
 PAGE = 200  # items whose whole documents are held at once
@@ -195,17 +195,11 @@ class _Auditor:
 def _live(target: Target, keys: Sequence[Any]) -> dict[Any, list[Document]]:
     """The items' documents that count downstream, by the `order_key` of the item."""
     found = defaultdict[Any, list[Document]](list)
-    for key, document in _whole_documents(target, keys):
+    for key, document in with_results(target, target.documents(keys)):
         is_placeholder = get_path(document, "_build.of") == 0
         if marks.is_live(document) and not is_placeholder:
             found[order_key(key)].append(document)
     return found
-
-
-def _whole_documents(target: Target, keys: Sequence[Any]) -> Iterator[tuple[Any, Document]]:
-    if isinstance(target.store, EnrichedStore):  # Its marks do not hold the results.
-        return ((target.key_of(document), document) for document in target.store.as_held(keys))
-    return target.documents(keys)
 
 
 def _failed(scratch: Target, keys: Sequence[Any]) -> Iterator[Difference]:

@@ -24,6 +24,7 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.lookups.answers import answers_of
 from prefect_builders.incremental.plan import show_key
+from prefect_builders.incremental.target.enriched import with_results
 from prefect_builders.pages import grouper
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.encoding import parse_json
@@ -156,7 +157,8 @@ def _explained(
 def _stored_documents(plan: RunPlan, keys: list[Any]) -> defaultdict[Any, list[Document]]:
     """Return the items' documents, with the marks and the tags that are in force."""
     target = plan.records.target
-    found = sorted(target.renewed_documents(keys), key=lambda pair: order_key(pair[0]))
+    whole = with_results(target, target.renewed_documents(keys))
+    found = sorted(whole, key=lambda pair: order_key(pair[0]))
     rows = ((key, document, marks.tag_of(document)) for key, document in found)
     documents = defaultdict[Any, list[Document]](list)
     for key, document, tag in target.confirmations.applied(rows, plan.tag):

@@ -32,6 +32,8 @@ class EnrichedItems(OneToOne):
     nothing stale, and anyone else's change to an input or to an output does.
     """
 
+    projection_name = "reads="
+
     def __init__(self, source: SourceView, reads: Sequence[str], writes: Sequence[str]) -> None:
         super().__init__(source)
         self._reads = reads

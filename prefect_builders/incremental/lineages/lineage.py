@@ -44,6 +44,8 @@ class Lineage(ABC):
     revision_is_content = False
     """Whether no edit can hide behind a revision, so that reading an item would tell no more."""
 
+    projection_name = "the projection"
+    """What a message calls the list of the fields that are read."""
     outlives_documents = False
     """Whether an item can lose some of its source documents, and still be built."""
     forms_groups = False
@@ -173,8 +175,9 @@ class Lineage(ABC):
             for path in source.projection:
                 if fields := fields_instead_of(source.store, path):
                     yield (
-                        f"no document in {source.store.name} has {path!r}, which the projection "
-                        f"names (the fields of one: {fields}). Check its spelling."
+                        f"no document in {source.store.name} has {path!r}, which "
+                        f"{self.projection_name} names (the fields of one: {fields}). Check its "
+                        "spelling."
                     )
 
     def look_again(self) -> None:

@@ -6,7 +6,7 @@ They are those of any target, and `_marks`, which has the key and the mark of ea
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
@@ -148,13 +148,13 @@ class EnrichedStore(MarksApart):
         self._claim = Claim(self.claim.id, frozenset(self.writes), frozenset())
         self._marks.prepare(covering, unique=unique)
 
-    def as_held(self, keys: Sequence[Any]) -> Iterator[Document]:
-        """Yield each marked item that still has a document: its key, its mark and its outputs."""
+    def outputs_by_key(self, keys: Sequence[Any]) -> dict[Any, Document]:
+        """Return the outputs that these keys' documents have now, by each key's `order_key`."""
         fields = self._fields()
-        marked = {order_key(get_path(doc, self.key)): doc for doc, _ in self._marks.fetch(keys)}
-        for document in documents_with_outputs(self._key_finder(), keys, fields):
-            if mark := marked.get(order_key(get_path(document, self.key))):
-                yield mark | fields.outputs_of(document)
+        return {
+            order_key(get_path(document, self.key)): fields.outputs_of(document)
+            for document in documents_with_outputs(self._key_finder(), keys, fields)
+        }
 
     # Writing
 
