@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.report import Counts
+from prefect_builders.engine.retries import retried_write
 from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Tally
@@ -85,7 +87,8 @@ def remove_leftovers(plan: RunPlan, keys: Iterable[Any], holding: bool = False) 
         if lineage.forms_groups:  # a group that has come back still has its old document
             regrouped += len(page) - len(absent)
         with plan.records.fenced():
-            fates += settle_leftovers(plan.records, absent, plan.tag, holding)
+            settle = partial(settle_leftovers, plan.records, absent, plan.tag, holding)
+        fates += retried_write(settle, plan.options)
     deleted = fates[Fate.DELETE] + fates[Fate.MOVE] + fates[Fate.DISCARD]
     return Counts(
         deleted=deleted,

@@ -219,7 +219,11 @@ def _read_all(records: Records, options: PlanOptions) -> FeedReading:
     if not reading.feedless:
         records.lineage.take_baseline(records.fingerprint.digest, partial(_good_revisions, records))
     stores = stores_with_marks(records.target)
-    _check_for_dropped_stores(reading, stores)
+    # In a scan, a target's feed only finds edits by hand, and a sink's state has none.
+    if reading.feedless and records.target.store.reads_a_copy:
+        stores = {}
+    else:
+        _check_for_dropped_stores(reading, stores)
     for role, store in stores.items():
         if ids := _read(reading, role, store, is_target=True):
             records.lineage.drop_baseline()

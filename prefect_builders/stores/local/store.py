@@ -7,12 +7,14 @@ import heapq
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
+from prefect_builders import limits
 from prefect_builders.errors import StoreConfigurationError
+from prefect_builders.pages import grouper
 from prefect_builders.stores.base import Store
 from prefect_builders.stores.bson_store import BSONStore, Row
 from prefect_builders.stores.documents.arguments import (
@@ -29,7 +31,7 @@ from prefect_builders.stores.documents.arguments import (
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page, from_bson, in_pages, to_bson
 from prefect_builders.stores.documents.field_edits import EditOutcome, FieldEdit, FieldEditor
-from prefect_builders.stores.documents.paths import MISSING, get_path
+from prefect_builders.stores.documents.paths import MISSING, column, get_path
 from prefect_builders.stores.documents.values import Document, among, order_key
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.generations import (
@@ -140,6 +142,18 @@ class LocalStore(BSONStore, FieldEditor):
             if (field,) not in documents.indexes():
                 raise StoreConfigurationError(f"{self.name}: the hint {field!r} names no index")
         return documents.find(as_criteria(criteria), field)
+
+    def columns(
+        self, fields: Sequence[str], criteria: Criteria = None
+    ) -> Iterator[list[list[Any]]]:
+        # Tuples are much quicker to make and to sort than documents with only these fields.
+        rows = chain.from_iterable(
+            zip(*(column(page.documents, field) for field in fields), strict=True)
+            for page in self.with_bson(as_criteria(criteria), None)
+        )
+        ordered = sort_on_disk(rows, key=lambda row: order_key(row[0]))
+        for page in grouper(ordered, limits.COLUMN_ROWS):
+            yield [list(values) for values in zip(*page, strict=True)]
 
     def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
         if paths is None:

@@ -103,13 +103,13 @@ def test_a_batch_that_is_refused_as_a_whole_is_halved(service, monkeypatch):
     assert set(service.rows) == set(range(20)) - {3, 17}
 
 
-def test_outages_are_retried(service):
+def test_outages_are_retried_for_puts_and_for_deletions(service):
     source = numbers(5)
     builder = CopyBuilder(source, service.sink())
     builder.run()
     source.delete([0])
     source.update({"k": 1, "n": 10})
-    fails = iter([True])
+    fails = iter([True, False, False, True])
 
     def flaky(moment):
         if next(fails, False):
