@@ -9,7 +9,17 @@ from uuid import uuid4
 
 import psutil
 
-from benchmarks import calls, enrich, lookups, reruns, totals, watch, watch_cost
+from benchmarks import (
+    calls,
+    enrich,
+    lookups,
+    rebuilds,
+    reruns,
+    small_rows,
+    totals,
+    watch,
+    watch_cost,
+)
 from benchmarks.bench import BY_HAND, EMPTY_FLOW, MAGGMA, OURS, SERIAL, Bench, document
 from benchmarks.chart import draw
 from benchmarks.table import HEAD, compared, row
@@ -19,6 +29,7 @@ from tests.support.clusters import ReplicaSet
 from tests.support.servers import Mongod, PrefectServer
 
 ALL = {"ours": OURS, "maggma": MAGGMA, "by_hand": BY_HAND}
+BY_DATES = ["env", "BENCH_BY_DATES=1", *OURS]
 
 
 def build(bench, size):
@@ -38,17 +49,25 @@ def update(bench, size):
     bench.once(BY_HAND, "by_hand")
     bench.copy_for_maggma()
     row(f"nothing changed, {count:,}", *bench.race("idle", **ALL))
-    with_dates = ["env", "BENCH_BY_DATES=1", *OURS]
-    bench.once(with_dates, "dates")
-    content, dates = bench.race("idle", ours=OURS, dates=with_dates)
-    note = f"comparing content takes {content.seconds / dates.seconds:.2f}× as long ({content})"
-    row("the same with `compare_content=False`", dates, note=note)
 
     def edit(target):
         change = {"$set": {"last_updated": datetime.now(UTC)}, "$inc": {"a": 1}}
         bench.database.source.update_many({"k": {"$in": list(range(0, count, 100))}}, change)
 
     row(f"1% changed, {count:,}", *bench.race(before=edit, **ALL))
+
+
+def scans(bench, size):
+    bench.load(count := int(1_000_000 * size))
+    bench.once(OURS, "ours")
+    bench.once(BY_DATES, "dates")
+    race_scans(bench, count)
+
+
+def race_scans(bench, count):
+    content, dates = bench.race("idle", ours=OURS, dates=BY_DATES)
+    note = f"{content.seconds / dates.seconds:.2f}× the time with `compare_content=False` ({dates})"
+    row(f"nothing changed, compared by content, {count:,}", content, note=note)
 
 
 def growth(bench, size, job):
@@ -131,6 +150,8 @@ REPLICATED += [lookups.lookups, lookups.one_customer_for_all, watch.watch]
 REPLICATED += [enrich.enrich]
 REPLICATED += [totals.totals, totals.totals_in_tiny_buckets]
 REPLICATED += [watch_cost.idle_watch, watch_cost.watches_side_by_side]
+STANDALONE += [rebuilds.rebuilds, small_rows.small_rows, scans]
+REPLICATED += [rebuilds.replicated_rebuilds]
 ON_REQUEST = [totals.total_of_ten_million, reruns.ten_million, watch_cost.long_watch]
 WORKLOADS = {each.__name__: each for each in STANDALONE + REPLICATED + ON_REQUEST}
 

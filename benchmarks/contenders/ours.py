@@ -1,6 +1,17 @@
 """For `prefect-builders run`, or as a script for the serial `run()`."""
 
-from work import COMPARE_CONTENT, JOB, PORT, SOURCE, TARGET, split, summarise, timed_run, transform
+from work import (
+    COMPARE_CONTENT,
+    JOB,
+    PORT,
+    SOURCE,
+    TARGET,
+    VERSION,
+    split,
+    summarise,
+    timed_run,
+    transform,
+)
 
 from prefect_builders import FlatMapBuilder, GroupBuilder, MapBuilder
 from prefect_builders.stores import MongoStore
@@ -23,7 +34,7 @@ elif JOB == "flat":
     __builder__ = Split(source, target)
 else:
     __builder__ = MapBuilder.from_function(
-        transform, source, target, compare_content=COMPARE_CONTENT
+        transform, source, target, compare_content=COMPARE_CONTENT, version=VERSION
     )
 
 if __name__ == "__main__":

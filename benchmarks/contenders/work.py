@@ -6,6 +6,8 @@ import time
 PORT = int(os.environ["BENCH_PORT"])
 SOURCE, TARGET, JOB = (os.environ[f"BENCH_{name}"] for name in ("SOURCE", "TARGET", "JOB"))
 COMPARE_CONTENT = False if "BENCH_BY_DATES" in os.environ else None
+VERSION = os.environ.get("BENCH_VERSION")
+FACTOR = int(os.environ.get("BENCH_FACTOR", "2"))
 BUSY = JOB == "cpu"  # A function that read JOB itself would be other code in a rerun.
 
 
@@ -14,7 +16,7 @@ def transform(doc):
         end = time.thread_time() + 0.005
         while time.thread_time() < end:
             sum(range(200))
-    return {"a": doc["a"] * 2, "g": doc["g"], "rows": doc["rows"]}
+    return {"a": doc["a"] * FACTOR, "g": doc["g"], "rows": doc["rows"]}
 
 
 def split(doc):
