@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
+from prefect_builders.engine.ready_checks import NOTES_SUFFIX
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.housekeeping import ledgers, side_stores
 from prefect_builders.housekeeping.finding import Found, manifests_of
@@ -18,7 +19,7 @@ from prefect_builders.releases.staging import discard
 from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.stores import Store
 from prefect_builders.stores.adapters.enriched import claims
-from prefect_builders.stores.adapters.enriched.store import EnrichedStore
+from prefect_builders.stores.adapters.enriched.store import EnrichedStore, whole_collection
 from prefect_builders.stores.adapters.sink_store import SinkStore
 from prefect_builders.stores.documents.values import Document
 
@@ -49,6 +50,8 @@ def removals_for(found: Found) -> list[Removal]:
     for suffix in found.pairs:
         removals += removals_of_map_reduce(target, suffix)
     is_last = not _has_other_builders(found)
+    if isinstance(target, EnrichedStore) or not is_last:
+        removals += _records_of_checks(found)
     for kind in SIDE_STORES:
         store = kind.beside(target)
         removals += _whole(store) if is_last else _own_part(found, kind, store)
@@ -122,6 +125,26 @@ def _has_other_builders(found: Found) -> bool:
     return target.query_one(foreign, [marks.TAG]) is not None
 
 
+def _records_of_checks(found: Found) -> Iterator[Removal]:
+    """Yield the removal of what a builder's checks keep. An enricher's is beside its collection."""
+    target = whole_collection(found.target)
+    records = [
+        each for each in check_results.check_records_on(target) if each.builder == found.name
+    ]
+    check_ids = [check_id for record in records for check_id in record.memories]
+    keys = [check_results.PREFIX + record.owner for record in records]
+    own_parts = [
+        (target.sibling(NOTES_SUFFIX, "_id"), {"check": {"$in": check_ids}}),
+        (target.sibling(manifest.SUFFIX, manifest.KEY), {manifest.KEY: {"$in": keys}}),
+    ]
+    for store, criteria in own_parts:
+        count = store.count(criteria)
+        if count and count == store.count():
+            yield from _whole(store)
+        elif count:
+            yield Removal(store.name, count, False, partial(store.remove_docs, criteria))
+
+
 def _whole(store: Store) -> Iterator[Removal]:
     if store.exists() and (store.count() or not store.in_memory):
         yield Removal(store.name, store.count(), True, partial(side_stores.drop, store))
@@ -137,8 +160,6 @@ def _own_part(found: Found, kind: SideStore, store: Store) -> Iterator[Removal]:
         runs = [run["run"] for run in ledgers.runs_of(store, found.name)]
         choices.append({"run": {"$in": runs}})
         choices += [{ledger.KEY: {"$regex": f"^full/{owner}/"}} for owner in owners]
-    if kind.suffix == manifest.SUFFIX:
-        choices.append({"builder": found.name})  # A hand-written builder's checks have no other id.
     criteria = {"$or": choices}
     if choices and (count := store.count(criteria)):
         yield Removal(store.name, count, False, partial(store.remove_docs, criteria))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from prefect_builders.calls import cache, usage
 from prefect_builders.calls.helpers import uses
+from prefect_builders.engine.ready_checks import NOTES_SUFFIX
 from prefect_builders.housekeeping import trimming
 from prefect_builders.incremental import failures, ledger, marks
 from prefect_builders.incremental.manifest import record as manifest
@@ -63,6 +64,7 @@ SIDE_STORES = (
     SideStore(skips.SUFFIX, "the marks of skipped items"),
     SideStore("_marks", "the copies of rows and the marks"),
     SideStore(link_lists.SUFFIX, "the lists of links", link_lists.KEY),
+    SideStore(NOTES_SUFFIX, "the notes of checks", "_id"),
     SideStore(intents.SUFFIX, "the unfinished writes", intents.KEY),
     # `ledgers.py` trims this one, which knows builders by name.
     SideStore(ledger.SUFFIX, "the ledger", ledger.KEY),
@@ -91,10 +93,9 @@ def pairs_suffixes(target: Store) -> list[str]:
 def owned_by(owner: str) -> Document:
     """Return a query for one builder's documents in any side store.
 
-    A document names its builder in its mark, or in `owner`. That may have a prefix that ends in a
-    colon, or a suffix that starts with a slash.
+    A document names its builder in its mark, or in `owner`. That may go on after a slash.
     """
-    pattern = f"^([a-z]+:)?{re.escape(owner)}(/|$)"
+    pattern = f"^{re.escape(owner)}(/|$)"
     return {"$or": [{"owner": {"$regex": pattern}}, marks.owned_by(owner)]}
 
 

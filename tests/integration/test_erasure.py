@@ -26,6 +26,7 @@ from pathlib import Path
 
 from prefect_builders import SKIP, CopyBuilder, EnrichBuilder, FlatMapBuilder, GroupBuilder
 from prefect_builders import Lookup, MapBuilder, cached
+from prefect_builders.checks import not_null, references
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import MongoStore, Sink, SQLiteStore
 
@@ -67,9 +68,10 @@ people, profiles = store("people"), store("profiles")
 sink = Sink(keep_rows, drop_rows, key="email", state=store("state"))
 __builders__ = [
     EnrichBuilder.from_function(
-        lambda p: {"tag": p["name"]}, people, ["name"], ["tag"], name="tag", cache_on=["name"]
+        lambda p: {"tag": p["name"]}, people, ["name"], ["tag"], name="tag", cache_on=["name"],
+        checks=[not_null("tag")],
     ),
-    MapBuilder.from_function(profile, people, profiles),
+    MapBuilder.from_function(profile, people, profiles, checks=[references("email", people)]),
     MapBuilder.from_batch_function(batched, profiles, store("batched")),
     MapBuilder.from_function(lambda p: {"t": 1}, people, store("same"), name="same"),
     MapBuilder.from_function(lambda p: SKIP, people, store("skipped"), name="skipped"),
@@ -178,7 +180,15 @@ def test_a_run_and_prune_leave_no_trace(project, capsys):
     holders = project.holders_of(ERASED)
     kinds = {re.sub(r"_[0-9a-f]+$", "", name.rpartition(".")[2]) for name in holders}
     assert kinds >= {"_pairs", "_partials", "_release", "_runs", "_confirmations", "_renewals"}
-    assert kinds >= {"_cache", "_uses", "_failures", "_skipped", "_sources", "_marks"}
+    assert kinds >= {
+        "_cache",
+        "_uses",
+        "_failures",
+        "_skipped",
+        "_sources",
+        "_marks",
+        "_references",
+    }
 
     project.people.remove_docs({"email": ERASED})
     project.run()
