@@ -207,9 +207,9 @@ class ByEmittedKey(Lineage):
             order_key(key): hint["code"] for key, hint in to_read_whole if isinstance(hint, dict)
         }
         for bundle in self._bundles(to_read_whole):
-            # Any old buckets are of no more use, and may hold the values of deleted documents.
-            self._partials.forget(bundle)
+            with_buckets = set(map(order_key, self._partials.with_buckets(bundle)))
             for item in self._pairs.whole(bundle):
+                item.has_old_buckets = order_key(item.stored_key) in with_buckets
                 if code := codes.get(order_key(item.stored_key)):
                     item.buckets = StoredBuckets(self._partials, item.stored_key, code)
                 yield self._stamped(item)

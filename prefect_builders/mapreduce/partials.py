@@ -108,6 +108,17 @@ class PartialsStore:
         }
         return self.store.encode(document)
 
+    def with_buckets(self, keys: Sequence[Any]) -> list[Any]:
+        """Return those of the keys that have any stored bucket."""
+        found = []
+        with suppress(StoreConfigurationError):
+            if keys and self.store.exists():
+                by_text = {_key_text([self._owner, key]): key for key in keys}
+                for texts in key_lists(list(by_text)):
+                    stored = self.store.distinct("of", among("of", texts))
+                    found += [by_text[text] for text in stored]
+        return found
+
     def forget(self, keys: Sequence[Any]) -> None:
         """Remove all the buckets of these keys."""
         with suppress(StoreConfigurationError):
@@ -146,11 +157,13 @@ class StoredBuckets:
         self._code = code
         self._outdated: set[str] = set()
         """The buckets that were opened, and have not been made anew."""
+        self._was_opened = False
         self._unwritten: list[Encoded] = []
         self._unwritten_bytes = 0
 
     def opened(self, root: Bucket, changed: list[ChangedPair]) -> Iterator[Partial | ChangedLeaf]:
         """Yield the results that the changes leave alone, and the leaves that they do not."""
+        self._was_opened = True
         return self._opened(root, sorted(changed), end=None)
 
     def _opened(
@@ -194,7 +207,8 @@ class StoredBuckets:
         with under(None), suppress(StoreConfigurationError):
             if is_last and self._outdated:
                 store.delete(list(self._outdated))
-            store.prepare(["of"])
+            if not self._was_opened:
+                store.prepare(["of"])
             store.put(self._unwritten)
         self._unwritten = []
         self._unwritten_bytes = 0

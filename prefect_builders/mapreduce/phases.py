@@ -17,6 +17,7 @@ from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.copies import as_it_is_now
 from prefect_builders.incremental.manifest.identity import Identity
+from prefect_builders.incremental.reads.active_guard import under
 from prefect_builders.mapreduce import partials
 from prefect_builders.mapreduce.buckets import Bucket, BucketCombiner, Combine, hold
 from prefect_builders.mapreduce.decimals import with_decimals, with_stand_ins
@@ -205,6 +206,9 @@ class ReducePhase(Phase):
         )
 
     def unary_function(self, item: Emitted) -> Any:
+        if item.has_old_buckets:  # They may hold the values of deleted documents.
+            with under(None):  # This is no read by the user's code.
+                self._partials().forget([item.stored_key])
         codecs = self._codecs(self.sources[0])
         item.key = codecs.key_of(item.sample)
         combine = _for_key(self.combiner, item.key)

@@ -14,11 +14,12 @@ from typing import Any
 from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.mapreduce.buckets import Bucket, Partial
-from prefect_builders.mapreduce.pairs import PairRun, newest_of
+from prefect_builders.mapreduce.pairs import Codecs, PairRun, newest_of
 from prefect_builders.mapreduce.partials import ChangedLeaf, ChangedPair, StoredBuckets
 from prefect_builders.mapreduce.revisions import Checksum
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import key_lists
+from prefect_builders.stores.documents.conversion import CODEC
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import Page
 from prefect_builders.stores.documents.paths import column
@@ -50,6 +51,8 @@ class Emitted:
         read from a temporary file, and only until the next item is read.
     buckets : StoredBuckets, optional
         Where to keep the key's buckets.
+    has_old_buckets : bool
+        Whether there are stored buckets of the key that were not used, and have to go.
     key
         The key as the user's functions see it, once it has been reduced.
     came_in_order : bool
@@ -62,9 +65,20 @@ class Emitted:
     newest: datetime | None = None
     pieces: Iterable[PairRun | Partial] = ()
     buckets: StoredBuckets | None = None
+    has_old_buckets: bool = False
     key: Any = None
     came_in_order: bool = True
     _last_place: Any = ()
+
+    def as_shown(self) -> Document:
+        """Return what `explain` shows: the key, and the first of the values that were read."""
+        as_stored = Codecs(CODEC, CODEC)
+        first_run = next((piece for piece in self.pieces if isinstance(piece, PairRun)), None)
+        return {
+            "key": as_stored.key_of(self.sample),
+            "documents": self.checksum.count,
+            "values": as_stored.values_of(first_run) if first_run else [],
+        }
 
     def take_in(self, pairs: list[Document]) -> PairRun:
         """Count some of the key's pairs, and return them as a run."""

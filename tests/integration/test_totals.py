@@ -16,6 +16,7 @@ from prefect_builders import limits
 from prefect_builders.engine.dispatch import run_chunk
 from prefect_builders.engine.door import define
 from prefect_builders.engine.inspection.audit import preview, verify
+from prefect_builders.engine.inspection.explain import explain
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting
 from prefect_builders.engine.start import in_stages, start
@@ -270,6 +271,10 @@ def test_looking_neither_trusts_nor_writes_buckets(shop):
     source, _ = shop
     before = buckets_in(revenue(*shop))
     assert verify(revenue(*shop)).differing == 0
+    key, *_ = explain({"revenue": revenue(*shop)}, ["a"])
+    first = source.query_one({"shop": "a"}, sort={"k": 1})
+    assert key.source["documents"] == source.count({"shop": "a"})
+    assert key.source["values"][0] == [first["amount"], str(first["k"])]
     source.update(sale(5, seed=1) | {"shop": "a", "amount": 1e12})
     assert preview(revenue(*shop), Options(), 10).differing
     assert buckets_in(revenue(*shop)) == before

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from prefect_builders.engine.report import place_in
 from prefect_builders.incremental import expiry, marks
@@ -97,12 +97,19 @@ def explanation(records: Records, facts: Facts) -> Explanation:
     )
 
 
+@runtime_checkable
+class Showable(Protocol):
+    """An item that is no document, such as a map-reduce's key with its values."""
+
+    def as_shown(self) -> Document: ...
+
+
 def shown(value: Any) -> Any:
     """Return a document without our bookkeeping, or the first documents of a list."""
     if isinstance(value, list | tuple | Iterator):
         return [shown(member) for member in islice(value, MEMBERS_SHOWN)]
-    if is_dataclass(value):  # a map-reduce's key, with its values
-        return {each.name: shown(getattr(value, each.name)) for each in fields(value)}
+    if isinstance(value, Showable):
+        return {name: shown(each) for name, each in value.as_shown().items()}
     if isinstance(value, dict):
         return {name: each for name, each in value.items() if name not in marks.BOOKKEEPING}
     return value
