@@ -3,12 +3,18 @@
 `python -m tests.support.model_with_lookups STEPS` gives a long run.
 """
 
-from prefect_builders import Lookup
+from unittest import mock
+
+from prefect_builders import Lookup, limits
 from tests.support import model
 from tests.support.model_at_the_limits import ProjectAtTheLimits
 
 SLOTS = range(len(model.KEYS))
 EXTRAS = range(6)
+# With these tiny too, most runs would scan, and never follow a link.
+LIMITS_OF_FEEDS = {
+    name: getattr(limits, name) for name in ("KEPT_WRITES", "LEAST_CHANGES", "MOST_CHANGES")
+}
 
 
 class ProjectWithHops(ProjectAtTheLimits):
@@ -17,8 +23,11 @@ class ProjectWithHops(ProjectAtTheLimits):
     An item is skipped if one of those two says so, and fails if one of its slots has no permit.
     """
 
+    compares_plans = 0.3
+
     def prepare(self, make, seed):
         super().prepare(make, seed)
+        self.patches.enter_context(mock.patch.multiple(limits, **LIMITS_OF_FEEDS))
         self.shelves = make(f"shelves{seed}", key="k")
         self.permits = make(f"permits{seed}", key="k")
         self.permits.update([{"k": slot} for slot in SLOTS])
@@ -59,7 +68,7 @@ class ProjectWithHops(ProjectAtTheLimits):
         self.extras.update(documents)
 
     def change_permits(self):
-        if self.permits.count() == len(SLOTS):
+        if self.permits.count() == len(SLOTS) and self.random.random() < 0.4:
             self.permits.delete([self.random.choice(SLOTS)])
         else:
             self.permits.update([{"k": slot} for slot in SLOTS])

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from prefect_builders import FlatMapBuilder, GroupBuilder, Lookup, MapBuilder
+from prefect_builders import FlatMapBuilder, GroupBuilder, Lookup, MapBuilder, limits
 from prefect_builders.mapreduce import MapReduceBuilder
 from tests.support import model
 from tests.support.model_with_lookups import ProjectWithHops
@@ -171,7 +171,10 @@ class Shop:
     ("kind", "other_kind", "steps"),
     [("sqlite", "sqlite", 400), ("mongo", "sqlite", 100), ("replicated", "replicated", 60)],
 )
-def test_exactly_the_items_whose_answers_changed_are_rebuilt(request, kind, other_kind, steps):
+def test_exactly_the_items_whose_answers_changed_are_rebuilt(
+    request, kind, other_kind, steps, monkeypatch
+):
+    monkeypatch.setattr(limits, "LINKS_IN_A_MARK", 2)
     shop = Shop(request.getfixturevalue(kind), request.getfixturevalue(other_kind), seed=steps)
     for step in range(steps):
         shop.run() if step % 3 == 0 else shop.edit()
@@ -209,7 +212,7 @@ def test_lookups_stay_right_through_outages_renames_and_edits(sqlite, tmp_path):
     assert endings["red"]
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [1, 2])
 def test_so_do_hops_limits_and_skips_with_and_without_feeds(sqlite, tmp_path, seed):
     endings = model.live(sqlite, tmp_path, 100, seed, project=ProjectWithHops)
     assert endings["green"]
