@@ -5,7 +5,7 @@ from datetime import datetime
 import pandas as pd
 import pytest
 
-from prefect_builders import MapBuilder
+from prefect_builders import FlatMapBuilder, MapBuilder
 from prefect_builders.stores import MemoryStore
 
 DAY = datetime(2024, 1, 2)
@@ -55,6 +55,15 @@ def test_each_row_is_a_result(library, function, options):
     assert (report.ok, report.calls) == (True, 1)
     assert documents == ITEMS
     assert type(documents[0]["n"]) is int
+
+
+def test_a_flat_maps_table_has_a_row_for_each_output():
+    source, target = MemoryStore(key="k"), MemoryStore(key="id")
+    source.update(ITEMS)
+    FlatMapBuilder.from_function(
+        lambda doc: pd.DataFrame({"tag": doc["tags"]}), source, target
+    ).run()
+    assert sorted(doc["tag"] for doc in target.query()) == ["x", "x", "y"]
 
 
 def test_a_named_index_is_a_column():

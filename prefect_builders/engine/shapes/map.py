@@ -12,6 +12,7 @@ from prefect_builders.incremental.lineages.source import date_of
 from prefect_builders.incremental.target.flat import output_key
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.tables import table_rows
 from prefect_builders.stores.documents.values import Document
 
 
@@ -83,4 +84,6 @@ def _outputs(result: Any) -> Iterable[Any]:
         raise TypeError("the function must yield dicts or return a list, and it returned a dict")
     if isinstance(result, Iterator):
         return map(as_it_is_now, result)
+    if (rows := table_rows(result)) is not None:
+        return rows
     return result or ()
