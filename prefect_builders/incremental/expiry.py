@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, date, datetime, time, timedelta
 from itertools import chain, groupby
 from typing import Any
@@ -15,6 +15,7 @@ from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.pages import pages
 from prefect_builders.stores import SQLiteStore, Store
 from prefect_builders.stores.documents.paths import get_path
+from prefect_builders.stores.documents.timestamps import to_datetime
 from prefect_builders.stores.documents.values import Document, order_key
 
 Expires = timedelta | Callable[[Any, Any], datetime | date | None]
@@ -57,9 +58,16 @@ def note_expiry(stamp: Document, moment: datetime | None) -> None:
         stamp[FIELD] = min(moment, stamp.get(FIELD, moment))
 
 
-def expired_keys(target: Target, now: datetime) -> Iterator[Any]:
-    """The keys of the items whose documents have expired, once each, in order."""
-    criteria = {PATH: {"$lte": as_stored(now)}, **marks.owned_by(target.owner, State.OK)}
+def expired_keys(target: Target, now: datetime, after: datetime | None = None) -> Iterator[Any]:
+    """The keys of the items whose documents have expired, once each, in order.
+
+    `after` is a time by which none had. A renewed document keeps its old moment for good, so
+    without it every run would read all of those.
+    """
+    period = {"$lte": as_stored(now)}
+    if after:
+        period["$gt"] = as_stored(after)
+    criteria = {PATH: period, **marks.owned_by(target.owner, State.OK)}
     field = target.item_field
     stores = _stores(target)
     found = [store.scan(field, [field], criteria, few=True) for store in stores]
@@ -68,6 +76,18 @@ def expired_keys(target: Target, now: datetime) -> Iterator[Any]:
     if target.renewals.store not in stores:
         return distinct
     return chain.from_iterable(_still_expired(target, page, now) for page in pages(distinct))
+
+
+def unexpired_as_of(target: Target, built: Iterable[Any], now: datetime) -> datetime | None:
+    """Return the `after` for the run that follows one which has `built` all that expired by `now`.
+
+    It is None if it is of no use, or if one of those items has expired again already.
+    """
+    if not target.renewals.exists():
+        return None
+    if any(_still_expired(target, page, now) for page in pages(built)):
+        return None
+    return to_datetime(now)
 
 
 def _stores(target: Target) -> list[Store]:

@@ -16,7 +16,7 @@ from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Tally
 from prefect_builders.incremental.changes.own_writes import OwnWrites
-from prefect_builders.incremental.expiry import prepare_for_expiry
+from prefect_builders.incremental.expiry import prepare_for_expiry, unexpired_as_of
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.planner import input_sizes
 from prefect_builders.incremental.target.flat import OVERWRITTEN
@@ -131,6 +131,9 @@ def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: i
         and findings.links_are_whole
     )
     made = own_writes.checkpoint(tally if exact else None, logged, counts.same)
+    if made and records.definition.expires is not None:
+        built = (key for key, _, _ in findings.work)
+        made = replace(made, unexpired_as_of=unexpired_as_of(records.target, built, records.now))
     return made.as_stored() if made else records.manifest.checkpoint
 
 

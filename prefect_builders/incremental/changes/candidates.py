@@ -108,7 +108,7 @@ def from_feeds(records: Records, reading: FeedReading, findings: Findings) -> Ca
     return Candidates(pairs(), by_content=False)
 
 
-def with_expired(candidates: Candidates, records: Records) -> Candidates:
+def with_expired(candidates: Candidates, records: Records, reading: FeedReading) -> Candidates:
     """Return the candidates, with `EXPIRED` for the stored revision of each that has expired."""
     if records.definition.expires is None:
         return candidates
@@ -120,7 +120,8 @@ def with_expired(candidates: Candidates, records: Records) -> Candidates:
             yield row[0], expected, stored
 
     def pairs() -> Iterator[Candidate]:
-        expired = ((key,) for key in expired_keys(records.target, records.now))
+        keys = expired_keys(records.target, records.now, reading.unexpired_as_of)
+        expired = ((key,) for key in keys)
         for candidate, has_expired in side_by_side(keyed(), expired):
             if not candidate:
                 continue

@@ -8,6 +8,7 @@ claim false, whoever makes it, and overlapping runs may save their checkpoints i
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
+from datetime import datetime
 
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.feed import Position
@@ -47,6 +48,8 @@ class Checkpoint:
     window : bytes
         If a query is a function of the time: what each source's query was, as BSON. The claim is
         made for those queries.
+    unexpired_as_of : datetime, optional
+        A time by which no item had expired, apart from those in the failure log.
     handovers : str
         What `handovers_of_others` gave. The tally holds only for as long as that stays the same.
     """
@@ -56,6 +59,7 @@ class Checkpoint:
     logged: int
     tally: Tally | None
     window: bytes = b""
+    unexpired_as_of: datetime | None = None
     handovers: str = ""
 
     @classmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -108,6 +109,11 @@ class FeedReading:
     @property
     def tally(self) -> Tally | None:
         return self.before.tally if self.before else None
+
+    @property
+    def unexpired_as_of(self) -> datetime | None:
+        """A time by which no item had expired, if the run can go by its checkpoint."""
+        return self.before.unexpired_as_of if self.before and not self.scan_because else None
 
     @property
     def known_items(self) -> int:
@@ -384,7 +390,8 @@ def _add_expired(records: Records, reading: FeedReading) -> None:
     """Note the items that have expired, which no feed names."""
     if records.definition.expires is None or reading.scan_because:
         return
-    keys = list(islice(expired_keys(records.target, records.now), limits.MOST_CHANGES + 1))
+    expired = expired_keys(records.target, records.now, reading.unexpired_as_of)
+    keys = list(islice(expired, limits.MOST_CHANGES + 1))
     if len(keys) > limits.MOST_CHANGES:
         reading.scan("too many items have expired to list", sources_known=True)
     else:

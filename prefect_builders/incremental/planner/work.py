@@ -71,7 +71,7 @@ def _candidates(
         candidates = changes.scan(records, tag, options.query, reading.by_content)
     else:
         candidates = changes.from_feeds(records, reading, findings)
-    candidates = changes.with_expired(candidates, records)
+    candidates = changes.with_expired(candidates, records, reading)
     return ContentComparison(records, reading, tag, options, findings).corrected(candidates)
 
 

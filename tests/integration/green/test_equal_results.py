@@ -5,6 +5,7 @@ import signal
 import sys
 from contextlib import closing, contextmanager
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.steps.finalize import finalize
 from prefect_builders.engine.steps.prechunk import prechunk
 from prefect_builders.engine.steps.process import process
+from prefect_builders.incremental import expiry
 from tests.integration.stores.test_seams import DictSink
 from tests.support.clock import Clock
 from tests.support.command import command
@@ -174,6 +176,24 @@ def test_an_expired_result_that_is_the_same_gets_a_new_term(pair, monkeypatch):
         assert builder.run().same == 6
         clock.advance(timedelta(minutes=30))
         assert builder.run().built == 0
+
+
+def test_renewed_documents_are_not_read_again_for_their_old_expiry(sqlite, monkeypatch):
+    source, target = sqlite("source", key="k"), sqlite("target", key="k")
+    source.update(docs())
+    clock = Clock(monkeypatch)
+    hourly = Map(source, target, expires=timedelta(hours=1))
+    hourly.run()
+    clock.advance(timedelta(hours=2))
+    assert hourly.run().same == 6
+    with mock.patch.object(expiry, "_still_expired", wraps=expiry._still_expired) as looked_at:
+        assert hourly.plan().to_build == 0
+    assert not looked_at.called
+
+    builder = Map(source, target, expires=lambda item, result: item.get("until"))
+    assert builder.run().same == 6
+    edit_quietly(source, 1, a=9, until=THEN)
+    assert [builder.run().built for _ in range(3)] == [1, 1, 1]
 
 
 def test_a_flat_map_writes_only_the_outputs_that_differ(pair):
