@@ -81,6 +81,31 @@ def measure(uri, count, make):
     return seconds
 
 
+def padded_rollback(count):
+    """Time a rollback of small documents. The server fills both releases, to spare two builds."""
+    built = 1_000
+    copies = [
+        {"$set": {"copy": {"$range": [1, count // built]}}},
+        {"$unwind": "$copy"},
+        {"$set": {"k": {"$add": ["$k", {"$multiply": ["$copy", built]}]}}},
+        {"$unset": ["_id", "copy"]},
+    ]
+    with tempfile.TemporaryDirectory() as folder, ReplicaSet(folder) as cluster:
+        project = Project(folder, cluster.uri)
+        with project.source, project.target, cluster.client() as client:
+            project.load(built, small)
+            project.seconds(2, "run", "--local")
+            project.seconds(3, "run", "--local", "--stage")
+            project.seconds(3, "publish")
+            [previous] = project.target.generations().numbers()
+            for name in ("target", f"target._release_{previous}"):
+                insert = {"$merge": {"into": name, "whenMatched": "fail"}}
+                client.bench[name].aggregate([{"$match": {"k": {"$lt": built}}}, *copies, insert])
+            seconds = project.seconds(3, "rollback")
+            project.check(2, count)
+    return seconds
+
+
 def on_a_new_server(count, make):
     options = ("--wiredTigerCacheSizeGB", 2, "--oplogSize", 10_000)
     with tempfile.TemporaryDirectory() as folder, ReplicaSet(folder, *options) as cluster:
@@ -89,7 +114,8 @@ def on_a_new_server(count, make):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--documents", type=int, default=200_000, help="1000000 for the rollback")
+    parser.add_argument("--documents", type=int, default=200_000)
+    parser.add_argument("--rollback-of", type=int, default=1_000_000, help="0 leaves it out")
     parser.add_argument("--small", action="store_true", help="documents without their ten rows")
     parser.add_argument("--sqlite", action="store_true")
     parser.add_argument("--repeats", type=int, default=3)
@@ -108,6 +134,9 @@ def main():
     row(f"{where}: new logic, staged and published, {count:,}", parts, note=note)
     row(f"{where}: the run after `publish`, {count:,}", f"{seconds['next run']:.1f} s")
     row(f"{where}: `rollback`, {count:,}", f"{seconds['rollback']:.1f} s")
+    if options.rollback_of and not options.sqlite:
+        padded = f"{padded_rollback(options.rollback_of):.1f} s"
+        row(f"{where}: `rollback`, {options.rollback_of:,} small documents", padded)
 
 
 if __name__ == "__main__":

@@ -17,24 +17,26 @@ from prefect_builders.stores.documents.values import Document, among, order_key
 
 # The links are asked for because they have an index of their own.
 _UNMARKED: Document = {marks.LINKS: None, marks.TAG: None}
+_BY_HAND: Document = _UNMARKED | {"_bt": None}
+"""The unmarked documents but for maggma's results, which a run adopts or removes."""
 _KEPT_ORPHANS: Document = {marks.TAG: {"$regex": ":(orphan|archived)$"}}
 
 
 def mirror_unmarked(live: Store, incoming: Store) -> None:
     """Make the documents that no builder wrote the same in `incoming` as they are in `live`."""
-    held = (document.get("_id") for document in incoming.query(_UNMARKED, ["_id"]))
+    held = (document.get("_id") for document in incoming.query(_BY_HAND, ["_id"]))
     for ids in pages(held):
-        remaining = {order_key(each["_id"]) for each in live.by_id(ids, _UNMARKED, ["_id"])}
+        remaining = {order_key(each["_id"]) for each in live.by_id(ids, _BY_HAND, ["_id"])}
         if deleted := [each for each in ids if order_key(each) not in remaining]:
             incoming.remove_docs(among("_id", deleted))
-    carry_unmarked(live, incoming)
+    carry_unmarked(live, incoming, _BY_HAND)
 
 
-def carry_unmarked(live: Store, incoming: Store) -> None:
+def carry_unmarked(live: Store, incoming: Store, criteria: Document = _UNMARKED) -> None:
     """Copy the documents that no builder wrote, unless `incoming` has a result in their place."""
-    for page in pages(live.query(_UNMARKED)):
+    for page in pages(live.query(criteria)):
         ids = [document["_id"] for document in page]
-        copies = {order_key(each["_id"]): each for each in incoming.by_id(ids, _UNMARKED)}
+        copies = {order_key(each["_id"]): each for each in incoming.by_id(ids, criteria)}
         changed = [each for each in page if copies.get(order_key(each["_id"])) != each]
         if outdated := [each["_id"] for each in changed if order_key(each["_id"]) in copies]:
             incoming.remove_docs(among("_id", outdated))

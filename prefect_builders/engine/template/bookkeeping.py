@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -82,13 +82,16 @@ def remove_leftovers(plan: RunPlan, keys: Iterable[Any], holding: bool = False) 
     fates = Counter[Fate]()
     lineage = plan.records.lineage
     regrouped = 0
+
+    def settle(absent: Sequence[Any]) -> Counter[Fate]:
+        with plan.records.fenced():
+            return settle_leftovers(plan.records, absent, plan.tag, holding)
+
     for page in pages(keys):
         absent = lineage.absent(page)
         if lineage.forms_groups:  # a group that has come back still has its old document
             regrouped += len(page) - len(absent)
-        with plan.records.fenced():
-            settle = partial(settle_leftovers, plan.records, absent, plan.tag, holding)
-        fates += retried_write(settle, plan.options)
+        fates += retried_write(partial(settle, absent), plan.options)
     deleted = fates[Fate.DELETE] + fates[Fate.MOVE] + fates[Fate.DISCARD]
     return Counts(
         deleted=deleted,

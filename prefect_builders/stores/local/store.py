@@ -48,6 +48,7 @@ from prefect_builders.stores.local.generations import SQLiteGenerations, collect
 from prefect_builders.stores.local.projection import projector, sort_key
 from prefect_builders.stores.local.sqlite_collection import Collection, Found
 from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.pins import Pin
 
 FEW = 100  # Up to this many sorted documents are picked without sorting the rest.
 
@@ -110,6 +111,10 @@ class LocalStore(BSONStore, FieldEditor):
 
     def edit_fields(self, edits: Sequence[FieldEdit]) -> EditOutcome:
         return self._documents.edit_fields(self.key, edits, self._checked_bson)
+
+    def pin(self) -> Pin | None:
+        documents = self._documents
+        return Pin(documents.name, documents.id())
 
     def feed(self) -> Feed | NoFeed:
         documents = self._documents

@@ -8,6 +8,7 @@ from prefect_builders.dataflow import Pipeline
 from prefect_builders.errors import Superseded
 from prefect_builders.releases.staging import discard
 from prefect_builders.stores import JSONStore, MemoryStore
+from tests.support.shop import THEN
 from tests.support.templates import KINDS, MAKERS, Map, total
 
 EVERYWHERE = pytest.mark.parametrize("store", ["sqlite", "mongo", "replicated"], indirect=True)
@@ -145,6 +146,12 @@ def test_documents_that_no_builder_wrote_survive(source, target):
     target.update({"k": "last", "note": "last"})
     new.rollback()
     assert notes() == ["early", "edited", "last", "late"]
+
+
+def test_the_orphans_that_maggma_left_do_not_come_back(source, target):
+    target.update([{"k": k, "a": 100, "_bt": THEN, "state": "successful"} for k in (0, 99)])
+    assert Map(source, target, staged=True).run().ok
+    assert total(target) == 21
 
 
 @pytest.mark.parametrize("kind", ["map", "flat map", "map-reduce"])
