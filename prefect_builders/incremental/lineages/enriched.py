@@ -84,15 +84,15 @@ class EnrichedItems(OneToOne):
             pages = source.finder.fetch_pages(some, source.query, fields.names)
             for page, unreadable in with_unreadable(pages):
                 source.bytes_read += sum(map(len, page.encoded))
-                for document in page.documents:
-                    stamp = _stamp(document, fields.revision_of(document))
+                for document, data in zip(*page, strict=True):
+                    stamp = _stamp(document, fields.revision_of(document), len(data))
                     yield source.key_of(document), stamp, fields.inputs_of(document), unreadable
 
 
-def _stamp(document: Document, revision: str) -> Document:
+def _stamp(document: Document, revision: str, size: int) -> Document:
     identifier = document.get("_id")
     stamp: Document = {"rev": revision, "read": revision}
     if identifier is not None:
         stamp["from"] = _link(identifier)
-    stamp[SEEN] = {"rev": revision, "id": identifier}
+    stamp[SEEN] = {"rev": revision, "id": identifier, "size": size}
     return stamp

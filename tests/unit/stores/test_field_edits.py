@@ -47,6 +47,17 @@ def test_a_refused_edit_leaves_the_others_made(any_store):
     assert store.distinct("slug") == [1, 3, 4]
 
 
+def test_a_value_that_fills_a_document_can_be_compared_and_replaced(mongo):
+    store = mongo("items", key="_id")
+    store.update([{"_id": 1}, {"_id": 2, "a": "x" * 16_000_000}, {"_id": 3}])
+    edits = [
+        FieldEdit(seen, ["a"], {"a": seen.get("a", "") + "y"}, [])
+        for seen in store.query(sort={"_id": 1})
+    ]
+    assert store.edit_fields(edits) == (3, {})
+    assert store.distinct("_id", {"a": {"$regex": "y$"}}) == [1, 2, 3]
+
+
 @pytest.mark.parametrize("identifier", [1, "one"])
 def test_a_change_of_case_is_a_change_under_a_collation(mongo, mongod, database, identifier):
     with mongod.client() as client:

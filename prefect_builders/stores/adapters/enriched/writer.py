@@ -19,6 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreUnavailable
 from prefect_builders.stores.adapters.enriched.fields import SEEN, EnrichedFields
 from prefect_builders.stores.base import Store
@@ -77,7 +78,19 @@ class FieldWriter:
         A result whose document has changed or gone is dropped, and the next run sees the change.
         `new` says that the items probably have no marks yet.
         """
-        results = [self._result(position, document) for position, document in documents.items()]
+        refused: dict[int, str] = {}
+        part: list[_Result] = []
+        size = 0
+        for position, document in documents.items():
+            part.append(self._result(position, document))
+            size += document[MARK][SEEN]["size"]
+            if size >= limits.BATCH_BYTES:  # Small results may come from large inputs.
+                refused |= self._write_part(part, new)
+                part = []
+                size = 0
+        return refused | self._write_part(part, new)
+
+    def _write_part(self, results: list[_Result], new: bool) -> dict[int, str]:
         pending, written, outdated = self._sort_out(results)
         self._mark_outdated(outdated)
         intents = [self._marked(result, result.document) for result in pending + written]
