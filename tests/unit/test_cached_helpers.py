@@ -17,6 +17,7 @@ from bson import ObjectId
 
 from prefect_builders import ConfigurationError, GroupBuilder, MapBuilder, RetryLater, cached
 from prefect_builders.engine.template import needless_rebuilds
+from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import MemoryStore
 from tests.support.shop import column, docs, edit
 
@@ -264,6 +265,14 @@ def test_any_template_may_use_a_helper(pair):
     )
     report = builder.run()
     assert (report.built, report.calls, report.saved) == (2, 1, 1)
+
+
+def test_both_phases_of_a_map_reduce_may_use_a_helper(pair):
+    def total(key, values):
+        return {"total": double(sum(values))}
+
+    report = MapReduceBuilder(*pair, [lambda item: [("all", double(item["g"]))]], total).run()
+    assert (report.calls, report.saved, column(pair[1], "total")) == (3, 8, {"all": 20})
 
 
 def test_the_helpers_calls_keep_to_the_rate(pair):

@@ -44,7 +44,7 @@ def prepare_calls(definition: TemplateDefinition, plan: RunPlan) -> None:
         if has_helpers:
             with closing(uses.uses_store(target)) as store:
                 store.prepare([uses.KEY])
-        if isinstance(known.store, MemoryStore) and not isinstance(target, MemoryStore):
+        if isinstance(known.store, MemoryStore) and not target.in_memory:
             message = "The cache ends with this process, as %s has no place for it."
             definition.logger.warning(message, target.name)
         if plan.options.keep_results and not plan.options.full:

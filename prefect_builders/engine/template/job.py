@@ -104,10 +104,12 @@ class TemplateJob:
         route = Route(self._definition, self._encoder)
         run_limits = self._new_limits(self._spec.tag.owner, self._definition.function.concurrency)
         current_item = self._context.current_item
-        if self._definition.function.is_plain and not self._helpers:
-            return DirectProcessor(route, run_limits, current_item, self._reader.items)
-        around = self._helpers.calling_for if self._helpers else nullcontext
-        in_flight = InFlight(current_item, lambda note: self._context.notify(note), around)
+        around = self._helpers.calling_for if self._helpers else None
+        if self._definition.function.is_plain:
+            return DirectProcessor(route, run_limits, current_item, self._reader.items, around)
+        in_flight = InFlight(
+            current_item, lambda note: self._context.notify(note), around or nullcontext
+        )
         logger = self._definition.logger
         if not self._definition.function.cache_on:
             return ScheduledProcessor(route, run_limits, in_flight, self._is_blocked, logger)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from prefect_builders.calls.event_loop import wait_for
@@ -27,6 +27,7 @@ class DirectProcessor(Processor):
     """Calls the function in this thread, with the item itself and not a copy.
 
     `read` gives the items at some positions afresh, for a call that has to be repeated.
+    `around` is given an item's position, and returns a context in which to make its call.
     """
 
     def __init__(
@@ -35,12 +36,14 @@ class DirectProcessor(Processor):
         limits: Limits,
         current_item: CurrentItem,
         read: Callable[[Sequence[int]], Iterator[PlacedItem]],
+        around: Callable[[Sequence[int]], AbstractContextManager[object]] | None = None,
     ) -> None:
         super().__init__()
         self._route = route
         self._limits = limits
         self._current_item = current_item
         self._read = read
+        self._around = around
         self._next_pause_check = 0.0
         self._refused_in_a_row = 0
 
@@ -53,6 +56,7 @@ class DirectProcessor(Processor):
         route = self._route
         call = route.function.call
         current_item = self._current_item
+        around = self._around
         now = time.monotonic()
         for task in map(route.start, items):
             if self._is_stopped:
@@ -64,9 +68,13 @@ class DirectProcessor(Processor):
                 self._wait_out_pause()
             started = current_item.begin(task.position)
             try:
-                returned = call(task.item, **task.answers)
-                if type(returned) is not dict:
-                    returned = _completed(returned)
+                if around:
+                    with around([task.position]):
+                        returned = _completed(call(task.item, **task.answers))
+                else:
+                    returned = call(task.item, **task.answers)
+                    if type(returned) is not dict:
+                        returned = _completed(returned)
             except (Exception, SystemExit) as error:  # noqa: BLE001
                 returned = pause_asked_by(error) or error
             now = time.monotonic()
