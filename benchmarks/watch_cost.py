@@ -112,9 +112,10 @@ def watches_side_by_side(bench, size):
         with ExitStack() as watches:
             for file in files:
                 watches.enter_context(watching(bench, file, builders=1))
-            _edit(bench, range(2))  # which has each watch pass over the other's first build
+            for first in (0, 2):  # so that each watch has passed over the other's first build
+                _edit(bench, range(first, first + 2))
             before = _entries_read(_status(bench))
-            _edit(bench, range(2, 42))
+            _edit(bench, range(4, 44))
             read = _entries_read(_status(bench)) - before
         bench.check("ours", "map")
         row(f"`watch`, 40 edits in {count:,}, {case}", f"{read:,} entries read")
@@ -124,4 +125,5 @@ def _edit(bench, keys):
     for k in keys:
         bench.database.source.update_one({"k": k}, {"$set": {"a": -1}})
         time.sleep(0.3)
-    wait_for(lambda: bench.database.ours.find_one({"k": keys[-1]})["a"] == -2)
+    last_two = {"k": {"$in": list(keys[-2:])}, "a": -2}  # one for each half
+    wait_for(lambda: bench.database.ours.count_documents(last_two) == 2)
