@@ -111,6 +111,8 @@ MANY_WRITES = 5_000
 """Writes beyond which a run checks its target by reading it, and not by reading its feed."""
 KEPT_WRITES = 100_000
 """Writes that the change log of a SQLite collection remembers."""
+SHARED_STREAM_WRITES = 50_000
+"""Writes that a watch's shared change stream remembers. Older ones are read from the server."""
 COUNTED_PER_CHANGE = 10
 """Documents of an input that a run will count for each change to it, or for each item it builds."""
 

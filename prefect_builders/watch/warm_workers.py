@@ -32,8 +32,6 @@ KEPT_WORKERS = 3
 IDLE_SECONDS = 20.0
 """How long any other worker may be idle. One that has only caught up ends at once."""
 TIDY_SECONDS = 0.5
-START_SECONDS = 30.0
-"""The longest that a new worker waits for others to finish starting."""
 
 
 class WorkerReserve:
@@ -52,15 +50,12 @@ class WorkerReserve:
             self._users.append(user)
             return len(self._users) <= KEPT_WORKERS
 
-    @contextmanager
-    def turn_to_start(self) -> Iterator[None]:
-        """Wait for a free core, so that a hundred builders do not start their workers at once."""
-        has_turn = self._starting.acquire(timeout=START_SECONDS)
-        try:
-            yield
-        finally:
-            if has_turn:
-                self._starting.release()
+    def turn_to_start(self) -> AbstractContextManager[object]:
+        """Wait for a free core, so that a hundred builders do not start their workers at once.
+
+        None of the user's code runs in the block, so no builder can keep the others waiting.
+        """
+        return self._starting
 
     def new_worker(self, pickled: PickledPayload, log_levels: dict[str, int]) -> WorkerProcess:
         """Return the spare worker if there is one, or else start another."""

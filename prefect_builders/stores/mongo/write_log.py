@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from bson import Timestamp
 
+from prefect_builders import limits
 from prefect_builders.stores.feed import Subscription
 
-MOST_WRITES = 50_000
 KEPT_SECONDS = 60
 """How long a write is remembered. Every builder of a watch reads its feeds more often than this."""
 
@@ -96,7 +96,7 @@ class WriteLog:
             for log in logs:
                 while log.writes and log.writes[0].at.time < now.time - KEPT_SECONDS:
                     log.drop_oldest()
-            excess = sum(len(log.writes) for log in logs) - MOST_WRITES
+            excess = sum(len(log.writes) for log in logs) - limits.SHARED_STREAM_WRITES
             for log in sorted(logs, key=lambda log: len(log.writes), reverse=True):
                 while log.writes and excess > 0:
                     log.drop_oldest()

@@ -12,7 +12,6 @@ from prefect_builders import limits
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores import MongoStore
 from prefect_builders.stores.feed import Changes, NoFeed, PositionLost
-from prefect_builders.stores.mongo import write_log
 from prefect_builders.stores.mongo.sharing import sharing_connections
 from tests.support.clusters import ReplicaSet
 from tests.support.servers import wait_for
@@ -80,7 +79,7 @@ def test_a_change_wakes_only_its_own_subscribers_and_needs_no_new_stream(replica
 def test_no_write_is_lost_among_transactions_trimming_and_killed_cursors(
     replicated, monkeypatch, kept
 ):
-    monkeypatch.setattr(write_log, "MOST_WRITES", kept)
+    monkeypatch.setattr(limits, "SHARED_STREAM_WRITES", kept)
     monkeypatch.setattr(limits, "SCAN_BATCH", 4)  # which cuts transactions in two
     dice = random.Random(kept)
     stores = [replicated(name) for name in "abcdef"]
