@@ -77,6 +77,11 @@ class Twins:
         store = as_store(given)
         if store.identity not in self._numbers:
             return given
+        if store.generations() is None:
+            raise ConfigurationError(
+                f"a builder reads the staged target {store.name} through a {type(given).__name__}, "
+                "which would see the live rows. Give it that target itself as its source."
+            )
         if id(store) not in self._opened:
             opened = generations_of(store).open(self._numbers[store.identity])
             self._cleanup.callback(opened.close)

@@ -13,6 +13,7 @@ from psycopg.rows import dict_row
 from pydantic import BaseModel
 
 from prefect_builders import CopyBuilder, GroupBuilder, Lookup, MapBuilder, limits
+from prefect_builders.dataflow import Pipeline
 from prefect_builders.engine.inspection.audit import verify
 from prefect_builders.errors import ConfigurationError, StoreUnavailable
 from prefect_builders.stores import EnvSecret, MemoryStore, PostgresSink, PostgresSource
@@ -375,3 +376,17 @@ def test_a_first_release_makes_the_table_and_one_that_would_renumber_is_refused(
     sink = PostgresSink(postgres.uri, "public.items", state=sqlite("state"))
     with pytest.raises(ConfigurationError, match="new numbers in 'number'"):
         CopyBuilder(builder.source, sink, version=2).run(stage=True)
+
+
+def test_a_staged_table_is_read_through_its_sink_and_not_through_a_source(postgres, table, sqlite):
+    sink = table("id int PRIMARY KEY")
+    first = CopyBuilder(memory({"id": 1}), sink, name="first")
+    copies = sqlite("copies", key="id")
+
+    def stage(source):
+        return Pipeline([first, CopyBuilder(source, copies, name="second")]).run(stage=True)
+
+    with pytest.raises(ConfigurationError, match="through a PostgresSource"):
+        stage(PostgresSource(postgres.uri, "items"))
+    assert stage(sink).ok
+    assert (rows(postgres), copies.generations().open(1).distinct("id")) == ([], [1])
