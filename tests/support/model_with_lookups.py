@@ -35,6 +35,9 @@ class ProjectWithHops(ProjectAtTheLimits):
         for _ in range(4):
             self.write_shelf()
             self.write_extra()
+        # Whatever the seed, a project starts with items to skip.
+        self.shelves.update({"k": 0, "slots": list(SLOTS[::2]), "extras": ["0"]})
+        self.extras.update({"k": 0, "a": 10, "rank": 3, "skip": 1})
 
     def step(self):
         weights = {super().step: 85, self.write_shelf: 4, self.delete_shelf: 1}
