@@ -37,7 +37,16 @@ from prefect_builders.stores.specs import from_spec, to_spec
 
 # For each public method, the members of `BulkAccess` with which our back ends bypass it.
 SHORTCUTS = {
-    "query": ("scan", "columns", "with_bson", "sweep", "encoded", "encoded_by_key", "feed"),
+    "query": (
+        "scan",
+        "columns",
+        "with_bson",
+        "sweep",
+        "fetch_encoded",
+        "encoded",
+        "encoded_by_key",
+        "feed",
+    ),
     "update": ("put", "replace_if"),
     "remove_docs": ("delete",),
     "sibling": ("generations",),
