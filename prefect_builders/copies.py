@@ -20,31 +20,35 @@ _UNCHANGING = frozenset([str, int, float, bool, bytes, NoneType, datetime, Int64
 
 
 def deep_copy(value: Any) -> Any:
-    """A copy that shares only stores and code with the original. Raises if there can be none.
+    """Return a copy that shares only stores and code with the original, or else raise.
 
     With `copy.deepcopy`, two DataFrames would share the lists in their cells, and what is written
     to the copy of a `MemoryStore` would be lost.
     """
-    file, shared = io.BytesIO(), list[Any]()
+    file = io.BytesIO()
+    shared: list[Any] = []
     _Pickler(file, shared).dump(value)
     file.seek(0)
     return _Unpickler(file, shared).load()
 
 
 def copied(value: Any) -> Any:
-    """As `deep_copy`, but what cannot be copied, such as a connection, is shared too."""
+    """Return a deep copy in which any part that cannot be copied, like a connection, is shared."""
     try:
         return deep_copy(value)
     except Exception:  # noqa: BLE001 - each class refuses in its own way
         if type(value) is dict:
             return {key: copied(item) for key, item in value.items()}
-        return type(value)(map(copied, value)) if type(value) in (list, tuple, set) else value
+        if type(value) in (list, tuple, set):
+            return type(value)(map(copied, value))
+        return value
 
 
 def as_it_is_now(value: Any) -> Any:
     """Copy what a function has yielded or returned, as it may go on to change that very object.
 
-    For plain data this is several times quicker than `copied`.
+    An iterator, at any depth, is read into a list. For plain data this is several times quicker
+    than `copied`.
     """
     kind = type(value)
     if kind is dict:

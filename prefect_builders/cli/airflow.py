@@ -163,7 +163,7 @@ def airflow(
     options = Options(**given)
     check_number("chunks", options.chunks, least=1, most=MOST_CHUNKS)
     check_number("task_timeout", task_timeout, least=1)
-    if name is not None and not re.fullmatch(r"[\w-][\w.-]{0,249}", name.replace("..", "/")):
+    if name is not None and (".." in name or not re.fullmatch(r"[\w-][\w.-]{0,249}", name)):
         raise ConfigurationError(f"a DAG's name has letters, digits, - _ and ., unlike {name!r}.")
     if cron is not None:
         from prefect_builders.deployments.schedules import schedule_of
@@ -220,6 +220,6 @@ def _builds(runnable: Any) -> Iterator[str]:
             id += "_"
         ids[name] = id
         assets = [quote(as_store(target).name.replace(":", "/")) for target in builder.targets]
-        phases = ", phases=2" * is_staged(builder)
+        phases = ", phases=2" if is_staged(builder) else ""
         yield f"builds[{id!r}] = build({id!r}, {name!a}, {assets!r}{phases})"
         yield from (f"builds[{ids[before]!r}] >> builds[{id!r}]" for before in earlier)

@@ -35,7 +35,7 @@ def refuse_unfinished_swap(target: ReleasedTarget) -> None:
 
 
 def decide_to_publish(target: ReleasedTarget) -> None:
-    """Record that the staged generation is to be live, and the live one the reserved one."""
+    """Record that the staged generation is to go live. The old one will get the reserved number."""
     record = target.record
     swap = Swap(
         is_rollback=False,

@@ -42,7 +42,7 @@ class Budget:
         self._slots = threading.Semaphore(size)
 
     def slot(self) -> AbstractContextManager[object]:
-        """Return a block that waits for a free slot, and holds it until the block ends."""
+        """Return a context that waits for a free slot, and holds it until the block ends."""
         return self._slots
 
 
@@ -107,6 +107,8 @@ class ProcessPool(Pool):
 
     def warm(self, count: int) -> None:
         with self._lock:
+            if self.closed:
+                return
             for _ in range(min(count, self.budget.size) - self.size):
                 self._idle.append(self._start_worker())
 

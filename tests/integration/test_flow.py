@@ -127,7 +127,19 @@ class ClearsOnce(ChunkedDouble):
         super().update_targets(items)
 
 
-@pytest.mark.parametrize("kind", [OnTheClass, Numbers, ClearsOnce])
+class UsesUp(Double):
+    def get_items(self):
+        self.bonus = 100
+        return super().get_items()
+
+    def process_item(self, item):
+        result = {"k": item["k"], "a": getattr(self, "bonus", 0)}
+        if hasattr(self, "bonus"):
+            del self.bonus
+        return result
+
+
+@pytest.mark.parametrize("kind", [OnTheClass, Numbers, ClearsOnce, UsesUp])
 def test_hidden_state_gives_the_serial_result(pair, sqlite, kind):
     builder_flow(kind(*pair, chunk_size=5), workers=2)()
     kind(pair[0], serial := sqlite("serial", key="k"), chunk_size=5).run()

@@ -28,84 +28,121 @@ from prefect_builders.workers import (
     map_on_workers,
 )
 
+_NOT_SENT = b""
+"""Stands for the pickle of an attribute that has none, and that each worker makes for itself."""
 
-class _Stateful(Exception):
-    """`process_item` changed attributes in a way that its code does not show."""
+
+class _UnforeseenChange(Exception):
+    """`process_item` changed these attributes in a way that its code does not show."""
+
+    def __init__(self, names: set[str]) -> None:
+        super().__init__(names)
+        self.names = names
 
 
 class BatchProcessor:
-    """Runs `process_item` over a batch on the workers, and keeps their builders' state in step."""
+    """Runs `process_item` over a batch on the workers, as a serial run would have run it.
+
+    Each worker has a copy of the builder. Before a slice of items, it is sent the attributes that
+    have changed here. If `process_item` changes attributes itself, one worker takes the whole batch
+    in order, and those attributes are copied back afterwards.
+    """
 
     def __init__(self, definition: Definition, pool: Pool, mode: Mode) -> None:
         builder = definition.builder
         self.builder = builder
         self.pool = pool
         self.logger = definition.logger
-        self._needed = attribute_use.mentioned(builder, *attribute_use.PROCESSING)
         self._in_order = mode is not Mode.BATCHES
-        changed = attribute_use.changed(builder, *attribute_use.PROCESSING)
-        self._carried_back = changed if self._in_order else set()
+        self._attributes_used = attribute_use.mentioned(builder, *attribute_use.PROCESSING)
+        self._copied_back: set[str] = set()
+        if self._in_order:
+            self._copied_back = attribute_use.changed(builder, *attribute_use.PROCESSING)
         # A builder that declares batches vouches that what its workers change does not matter.
-        self._watched = set() if declared_mode(definition) is Mode.BATCHES else self._needed
+        self._looks_for_changes = declared_mode(definition) is not Mode.BATCHES
         self._as_connected = dict(vars(builder))
-        self._state: dict[str, bytes] = {}
+        self._pickles: dict[str, bytes] = {}
+        """The latest pickle of each of the builder's attributes."""
 
     def process(
         self, batch: Batch, done: dict[int, Any], supervision: Supervision
     ) -> list[tuple[Any, float]]:
-        """The timed results of the batch. `done` keeps those of earlier attempts."""
+        """Return each item's result and seconds. `done` keeps those of earlier attempts."""
 
         def process_slice(worker: Worker, pairs: list[tuple[int, Any]]) -> list[Any]:
             numbered = [(batch.first + position, item) for position, item in pairs]
-            known = worker.prepared if isinstance(worker.prepared, dict) else {}
-            news = {name: data for name, data in state.items() if known.get(name) is not data}
-            worker.prepared = None  # in doubt until the call has returned
-            # A worker's first slice is watched. Pickling large state for each would cost too much.
-            watched = set() if known else (self._watched & set(state)) - self._carried_back
-            arguments = (news, numbered, self._carried_back, watched)
-            timed, changed = worker.call(_process, *arguments, supervision=supervision)
-            if unforeseen := set(changed) - arguments[2]:
-                raise _Stateful(unforeseen)
-            vars(self.builder).update(changed)
-            worker.prepared = {n: data for n, data in state.items() if n not in self._carried_back}
-            return timed
+            return self._process_on(worker, numbered, pickles, supervision)
 
         try:
-            state = self._refreshed_state()
-            workers = 1 if self._in_order or self._carried_back else None
+            pickles = self._refreshed_pickles()
+            workers = 1 if self._in_order or self._copied_back else None
             return map_on_workers(self.pool, batch.items, done, process_slice, workers)
         except NotPortable as error:
             self._use_this_process(error, supervision)
-        except _Stateful as found:
-            self._carried_back = self._carried_back | found.args[0]
-            self._state.clear()
+        except _UnforeseenChange as change:
+            self._copied_back = self._copied_back | change.names
+            self._pickles.clear()
             done.clear()
         return self.process(batch, done, supervision)
 
-    def _refreshed_state(self) -> dict[str, bytes]:
-        """Every attribute at first, and later those that `process_item` names."""
+    def _process_on(
+        self,
+        worker: Worker,
+        numbered: list[tuple[int, Any]],
+        pickles: dict[str, bytes],
+        supervision: Supervision,
+    ) -> list[Any]:
+        """Bring a worker's builder up to date, and have it process a slice of items."""
+        copied_back = self._copied_back
+        already_sent = worker.prepared if isinstance(worker.prepared, dict) else {}
+        to_send = {
+            name: data for name, data in pickles.items() if already_sent.get(name) is not data
+        }
+        checked_for_changes = set()
+        # Only a worker's first slice is checked, as pickling large attributes costs too much.
+        if self._looks_for_changes and not already_sent:
+            checked_for_changes = (self._attributes_used & set(pickles)) - copied_back
+
+        worker.prepared = None  # Its attributes are unknown until the call has returned.
+        timed, changed = worker.call(
+            _process, to_send, numbered, copied_back, checked_for_changes, supervision=supervision
+        )
+        if unforeseen := set(changed) - copied_back:
+            raise _UnforeseenChange(unforeseen)
+        vars(self.builder).update(changed)
+        for deleted in copied_back - set(changed):
+            vars(self.builder).pop(deleted, None)
+            self._pickles.pop(deleted, None)
+        worker.prepared = {name: data for name, data in pickles.items() if name not in copied_back}
+        return list(timed)
+
+    def _refreshed_pickles(self) -> dict[str, bytes]:
+        """Pickle every attribute once, and those that `process_item` uses for each batch.
+
+        An unchanged attribute keeps its old pickle, so that workers can be compared by identity.
+        """
         if not isinstance(self.pool, ProcessPool):
             return {}
         for name, value in vars(self.builder).items():
-            if name in self._needed or name not in self._state:
-                try:
-                    data = self.pool.pickled.dumps(value)
-                except NotPortable:
-                    # What `connect` made, each worker's own `connect` makes too.
-                    if name in self._needed and value is not self._as_connected.get(name):
-                        raise
-                    data = b""
-                if data != self._state.get(name):
-                    self._state[name] = data
-        return dict(self._state)
+            if name in self._attributes_used or name not in self._pickles:
+                data = self._pickle_of(name, value, self.pool)
+                if data != self._pickles.get(name):
+                    self._pickles[name] = data
+        return dict(self._pickles)
+
+    def _pickle_of(self, name: str, value: Any, pool: ProcessPool) -> bytes:
+        try:
+            return pool.pickled.dumps(value)
+        except NotPortable:
+            # What `connect` made, each worker's own `connect` makes too.
+            if name in self._attributes_used and value is not self._as_connected.get(name):
+                raise
+            return _NOT_SENT
 
     def _use_this_process(self, error: NotPortable, supervision: Supervision) -> None:
         reason = f"an item, a result or the builder's state {error}"
-        if (
-            supervision.item_timeout
-            or supervision.chunk_timeout
-            or isinstance(self.pool, LocalPool)
-        ):
+        has_timeout = supervision.item_timeout or supervision.chunk_timeout
+        if has_timeout or isinstance(self.pool, LocalPool):
             raise ConfigurationError(f"a timeout needs worker processes, but {reason}.")
         self.logger.warning("Processing in one process, because %s.", reason)
         self.pool = LocalPool(self.builder)
@@ -113,26 +150,37 @@ class BatchProcessor:
 
 def _process(
     context: WorkerContext,
-    state: dict[str, bytes],
+    pickles: dict[str, bytes],
     numbered: list[tuple[int, Any]],
-    wanted: set[str],
-    watched: set[str],
+    copied_back: set[str],
+    checked_for_changes: set[str],
 ) -> tuple[list[tuple[Any, float]], dict[str, Any]]:
-    """The timed results, and the attributes that are `wanted`, or `watched` and changed."""
+    """In a worker, take on the pickled attributes and process the items.
+
+    Returns the timed results, and the attributes that are to be copied back or have changed.
+    """
     builder = context.connected_payload()
     attributes = vars(builder)
-    attributes.update({name: pickle.loads(data) for name, data in state.items() if data})
-    watched = {name for name in watched if state.get(name) and not is_store(attributes[name])}
-    before = {name: _snapshot(attributes[name]) for name in watched}
+    received = {name: pickle.loads(data) for name, data in pickles.items() if data != _NOT_SENT}
+    attributes.update(received)
+    before = {
+        name: _snapshot(value)
+        for name, value in received.items()
+        if name in checked_for_changes and not is_store(value)
+    }
     timed = process(builder, context, numbered)
-    changed = {name for name in watched if _snapshot(attributes.get(name)) != before[name]}
-    return timed, {name: attributes[name] for name in wanted | changed if name in attributes}
+    changed = {name for name in before if _snapshot(attributes.get(name)) != before[name]}
+    return timed, {name: attributes[name] for name in copied_back | changed if name in attributes}
 
 
 def _snapshot(value: Any) -> bytes:
-    """Equal for equal contents: without the memo, which depends on reference counts."""
-    pickler = cloudpickle.Pickler(file := io.BytesIO())
-    pickler.fast = True
-    with suppress(Exception):  # a cycle or a connection, of which the start is still compared
+    """Return bytes that are equal for equal contents.
+
+    If pickling fails midway, as at a cycle or a connection, the bytes so far are returned.
+    """
+    file = io.BytesIO()
+    pickler = cloudpickle.Pickler(file)
+    pickler.fast = True  # This leaves out the memo, which depends on reference counts.
+    with suppress(Exception):
         pickler.dump(value)
     return file.getvalue()

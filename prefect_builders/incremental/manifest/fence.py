@@ -16,8 +16,8 @@ def fenced(target: Store, checked_record: Callable[[], Manifest | None]) -> Iter
     """Let the block write only to the collection for which the run's version was checked.
 
     `checked_record` returns the builder's stored record, and raises if the run may not write. A
-    swap shows in that record before it happens. So a collection that was pinned before a check
-    that passed is still the run's own, however long the block takes.
+    swap shows in that record before it happens. So the collection is pinned first, and the record
+    is checked again. If that passes, no later swap can redirect the block's writes.
     """
     latest = checked_record()
     if latest is None or not latest.release.has_releases:
