@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 
 class Pin(NamedTuple):
-    """A collection's name, and the id that its database has for the collection with that name."""
+    """A collection's address, and the id that its database has for the collection there.
 
-    name: str
+    The address names the database too, so that a namesake in another one is not pinned.
+    """
+
+    address: str
     collection_id: Any
 
 
@@ -28,7 +31,7 @@ def pinned(pin: Pin | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def pinned_id(name: str) -> Any:
-    """Return the id that the collection with this name must have, or None if any will do."""
+def pinned_id(address: str) -> Any:
+    """Return the id that the collection at this address must have, or None if any will do."""
     pin = _current.get()
-    return pin.collection_id if pin and pin.name == name else None
+    return pin.collection_id if pin and pin.address == address else None

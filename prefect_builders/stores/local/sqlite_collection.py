@@ -65,6 +65,11 @@ class Collection:
     def exists(self) -> bool:
         return bool(self._select("SELECT 1 FROM collections WHERE name = ?", self.name))
 
+    @property
+    def address(self) -> str:
+        """The collection's name, together with its file or its database in memory."""
+        return f"{self.database.path or id(self.database)} {self.name}"
+
     def id(self) -> int | None:
         """Return the number that the collection keeps through a rename, if it exists."""
         rows = self._select(f"SELECT {OWN_ID}", self.name)
@@ -214,7 +219,7 @@ class Collection:
     def _changing(self) -> Iterator[tuple[sqlite3.Connection, list[Any]]]:
         """A transaction, and a list that takes the `_id` of each document that it writes."""
         with self.database.writing() as connection:
-            expected_id = pinned_id(self.name)
+            expected_id = pinned_id(self.address)
             if expected_id is not None and expected_id != self.id():
                 raise StoreUnavailable(f"another collection has taken the place of {self.name}")
             if self.adds_ids:

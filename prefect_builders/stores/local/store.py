@@ -114,7 +114,7 @@ class LocalStore(BSONStore, FieldEditor):
 
     def pin(self) -> Pin | None:
         documents = self._documents
-        return Pin(documents.name, documents.id())
+        return Pin(documents.address, documents.id())
 
     def feed(self) -> Feed | NoFeed:
         documents = self._documents

@@ -43,7 +43,7 @@ class EngineStore(ConnectedStore, FieldEditor):
     def _writing(self) -> Iterator[Writer]:
         with translated(self.name, writing=True):
             collection = self._with_codec(without_zone(self.codec))
-            if uuid := pinned_id(self.collection_name):
+            if uuid := pinned_id(self._pin_address):
                 collection = PinnedCollection(collection, uuid)
             yield Writer(collection, self._connected(), self.name, self.key, self.fetch)
 
@@ -120,9 +120,14 @@ class EngineStore(ConnectedStore, FieldEditor):
         with self._writing() as writer:
             return field_editor.edit_fields(writer, edits)
 
+    @property
+    def _pin_address(self) -> str:
+        # All generations of a store have one identity, but each has its own collection.
+        return f"{self.identity} {self.collection_name}"
+
     def pin(self) -> Pin | None:
         with self._using() as collection:
-            return Pin(self.collection_name, binary_uuid(collection))
+            return Pin(self._pin_address, binary_uuid(collection))
 
     def feed(self) -> Feed | NoFeed:
         return open_feed(self._using, self._connected().streams)

@@ -4,8 +4,9 @@ import pickle
 
 import pytest
 
-from prefect_builders.errors import StoreConfigurationError
-from prefect_builders.stores import JSONStore, MemoryStore, PositionLost, SQLiteStore
+from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
+from prefect_builders.stores import JSONStore, MemoryStore, MongoStore, PositionLost, SQLiteStore
+from prefect_builders.stores.pins import pinned
 
 
 @pytest.fixture(params=["memory", "sqlite", "mongo"])
@@ -138,3 +139,24 @@ def test_a_position_in_a_generation_s_feed_holds_after_the_swap(kind, request):
     rest = feed.read(feed.confirm(first.position), 10)
     assert (sorted(rest.ids), rest.complete) == (list("bcd"), True)
     assert feed.read(rest.position, 10).ids == []
+
+
+def test_a_pin_stops_writes_after_a_swap_but_not_those_to_a_namesake(live, tmp_path):
+    if isinstance(live, MongoStore):
+        namesake = MongoStore(f"{live.database}_2", "views", live.host, live.port, key="k")
+    elif isinstance(live, SQLiteStore):
+        namesake = SQLiteStore(tmp_path / "other.db", "views", key="k")
+    else:
+        namesake = MemoryStore("views", key="k")
+    generations = live.generations()
+    generations.create(1, empty=True)
+    with generations.open(1) as staged:
+        staged.update({"k": 7, "v": "new"})
+    with namesake, pinned(live.pin()):
+        generations.keep_live(2)
+        generations.swap(1, 2)
+        namesake.put([namesake.encode({"k": 1, "v": "own"})])
+        assert values(namesake) == {1: "own"}
+        with pytest.raises(StoreUnavailable):
+            live.put([live.encode({"k": 1, "v": "late"})])
+    assert values(live) == {7: "new"}
