@@ -1,15 +1,11 @@
-"""Carrying over the live documents that no build could make again, so that a swap loses none."""
+"""Carrying over the live documents that no builder wrote, so that a swap loses none."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import closing
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.streams import side_by_side
-from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.pages import pages
-from prefect_builders.releases.survey import Phase
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import Encoded, to_bson
 from prefect_builders.stores.documents.paths import get_path
@@ -19,7 +15,6 @@ from prefect_builders.stores.documents.values import Document, among, order_key
 _UNMARKED: Document = {marks.LINKS: None, marks.TAG: None}
 _BY_HAND: Document = _UNMARKED | {"_bt": None}
 """The unmarked documents but for maggma's results, which a run adopts or removes."""
-_KEPT_ORPHANS: Document = {marks.TAG: {"$regex": ":(orphan|archived)$"}}
 
 
 def mirror_unmarked(live: Store, incoming: Store) -> None:
@@ -40,37 +35,10 @@ def carry_unmarked(live: Store, incoming: Store, criteria: Document = _UNMARKED)
         changed = [each for each in page if copies.get(order_key(each["_id"])) != each]
         if outdated := [each["_id"] for each in changed if order_key(each["_id"]) in copies]:
             incoming.remove_docs(among("_id", outdated))
-        _insert_missing(incoming, changed)
+        insert_missing(incoming, changed)
 
 
-def carry_kept_orphans(live: Store, incoming: Store) -> None:
-    """Copy the documents that have outlived their sources, unless `incoming` has their keys."""
-    _insert_missing(incoming, live.query(_KEPT_ORPHANS))
-
-
-def carry_unknown_items(live: Phase, staged: Phase) -> None:
-    """Copy the items that only the live target has, if the builder keeps its orphans.
-
-    The source of one may have come and gone since the staging. The next run on the staged target
-    then keeps it, and rebuilds any other.
-    """
-    if staged.definition.orphan_policy.removes or live.before.keys != staged.now.keys:
-        return
-    with closing(_target_of(live)) as old, closing(_target_of(staged)) as new:
-        pairs = side_by_side(old.built(), new.built())
-        for keys in pages(in_old[0] for in_old, in_new in pairs if in_old and not in_new):
-            documents = (document for _, document in old.documents(keys))
-            own = (each for each in documents if marks.owner_of(each) == old.owner)
-            _insert_missing(new.store, (each for each in own if not marks.is_placeholder(each)))
-
-
-def _target_of(phase: Phase) -> Target:
-    target = phase.definition.new_target()
-    target.owner = phase.before.owner
-    return target
-
-
-def _insert_missing(store: Store, documents: Iterable[Document]) -> None:
+def insert_missing(store: Store, documents: Iterable[Document]) -> None:
     """Insert those documents whose keys the store lacks. They are not validated again."""
     for page in pages(documents):
         keys = [get_path(document, store.key) for document in page]

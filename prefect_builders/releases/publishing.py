@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
@@ -12,9 +13,10 @@ from prefect_builders.engine.report import Report
 from prefect_builders.errors import ConfigurationError, StoreUnavailable
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE, IF_MEANT
 from prefect_builders.releases import notes, swapping
-from prefect_builders.releases.carried import carry_unknown_items, mirror_unmarked
+from prefect_builders.releases.carried import mirror_unmarked
+from prefect_builders.releases.orphans import carry_unknown_items, save_removed_orphans
 from prefect_builders.releases.record import read_record
-from prefect_builders.releases.survey import Member, Selection, Survey, surveyed
+from prefect_builders.releases.survey import Member, Phase, Selection, Survey, surveyed
 from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.releases.twins import Twins
 from prefect_builders.stores.generations import LIVE
@@ -79,6 +81,9 @@ def _catch_up_and_swap(selection: Selection, survey: Survey, options: Options) -
         for target in targets:
             _last_look(target, survey.writers_of(target), options)
         for target in targets:
+            for live, twin in _phases(survey.writers_of(target), twins):
+                save_removed_orphans(live, twin)
+        for target in targets:
             if target.store.reads_a_copy:  # A sink and its state must be kept as of one moment.
                 notes.set_swapping(target, LIVE, True)
                 target.keep_live(target.record.reserved)
@@ -140,9 +145,14 @@ def _match_live(target: ReleasedTarget) -> None:
 def _carry_over(target: ReleasedTarget, writers: list[Member], twins: dict[str, Member]) -> None:
     with closing(target.open(target.record.staged)) as staged:
         mirror_unmarked(target.store, staged)
+    for live, twin in _phases(writers, twins):
+        carry_unknown_items(live, twin)
+
+
+def _phases(writers: list[Member], twins: dict[str, Member]) -> Iterator[tuple[Phase, Phase]]:
+    """Yield each phase of these builders, together with that of its staged twin."""
     for writer in writers:
-        for live, twin in zip(writer.phases, twins[writer.name].phases, strict=True):
-            carry_unknown_items(live, twin)
+        yield from zip(writer.phases, twins[writer.name].phases, strict=True)
 
 
 def _refuse_large_loss(target: ReleasedTarget, remaining: int, writers: list[Member]) -> None:

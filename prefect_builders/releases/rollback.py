@@ -6,17 +6,17 @@ import time
 from contextlib import closing
 from datetime import datetime
 
-from prefect_builders.engine.definition import MapReduceDefinition
+from prefect_builders.engine.definition import MapReduceDefinition, TemplateDefinition
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.stages import templates_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.releases import notes, swapping
-from prefect_builders.releases.carried import carry_kept_orphans, carry_unmarked
+from prefect_builders.releases.carried import carry_unmarked
+from prefect_builders.releases.orphans import carry_orphans_back
 from prefect_builders.releases.staging import discard
 from prefect_builders.releases.survey import Member, Selection, Survey, surveyed
-from prefect_builders.releases.target import ReleasedTarget, generations_of
-from prefect_builders.stores import Store
+from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.stores.generations import LIVE
 
 
@@ -96,16 +96,15 @@ def _prepare(target: ReleasedTarget, survey: Survey) -> list[str]:
     with closing(target.open(number)) as previous:
         carry_unmarked(target.store, previous)
     for writer in survey.writers_of(target):
-        for store in _stores_with_kept_orphans(writer):
-            with closing(generations_of(store).open(number)) as previous:
-                carry_kept_orphans(store, previous)
+        for template in _templates_that_keep_orphans(writer):
+            carry_orphans_back(template, number)
     problems = target.generations.match_live(number)
     return [f"Not carried over to {target.store.name}: {problem}" for problem in problems]
 
 
-def _stores_with_kept_orphans(member: Member) -> list[Store]:
+def _templates_that_keep_orphans(member: Member) -> list[TemplateDefinition]:
     definition = member.definition
     if isinstance(definition, MapReduceDefinition) and not definition.archive:
         return []  # Finding its phases would take a fingerprint of code that may be broken.
     templates = [template for template, _ in templates_of(definition, Options())]
-    return [template.target for template in templates if not template.orphan_policy.removes]
+    return [template for template in templates if not template.orphan_policy.removes]

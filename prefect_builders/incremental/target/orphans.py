@@ -58,15 +58,19 @@ def move_out(target: Target, keys: Sequence[Any]) -> None:
 
     They are copied first and deleted afterwards, so a kill in between loses nothing.
     """
-    if not keys:
-        return
+    if keys:
+        copy_out(target, keys)
+        target.delete(keys)
+
+
+def copy_out(target: Target, keys: Sequence[Any]) -> None:
+    """Copy the documents of these items to `<target>._removed`."""
     with closing(target.store.sibling(SUFFIX, target.store.key)) as removed:
         try:
             _copy(target, keys, removed)
         except InvalidDocument as error:
             message = f"an orphan of {target.name} cannot be moved to {removed.name}: {error}."
             raise ConfigurationError(f"{message} {REMEDY}") from None
-    target.delete(keys)
 
 
 def _copy(target: Target, keys: Sequence[Any], removed: Store) -> None:
