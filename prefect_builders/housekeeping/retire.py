@@ -48,7 +48,7 @@ def removals_for(found: Found) -> list[Removal]:
         carry_out = partial(_remove_documents, target, own)
         removals.append(Removal(target.name, target.count(own), False, carry_out))
     for suffix in found.pairs:
-        removals += removals_of_map_reduce(target, suffix)
+        removals += _own_pairs(found, suffix)
     is_last = not _has_other_builders(found)
     if isinstance(target, EnrichedStore) or not is_last:
         removals += _records_of_checks(found)
@@ -78,6 +78,23 @@ def removals_of_map_reduce(target: Store, pairs_suffix: str) -> Iterator[Removal
     for kind in SIDE_STORES:
         yield from _whole(kind.beside(pairs))
     yield from _whole(pairs)
+
+
+def _own_pairs(found: Found, pairs_suffix: str) -> Iterator[Removal]:
+    """Yield the removal of a map-reduce's pairs, from a store that others may have theirs in."""
+    pairs, partials = side_stores.stores_of_map_reduce(found.target, pairs_suffix)
+    all_records = manifests_of(pairs)
+    records = [record for record in all_records if record.given_name == found.name]
+    if len(records) == len(all_records):
+        yield from removals_of_map_reduce(found.target, pairs_suffix)
+        return
+    yield from _whole(partials)  # The others make theirs again when they need them.
+    if records:
+        own = {"$or": [marks.owned_by(record.owner) for record in records]}
+        yield Removal(pairs.name, pairs.count(own), False, partial(pairs.remove_docs, own))
+    mapping = Found(found.name, pairs, records, [])
+    for kind in SIDE_STORES:
+        yield from _own_part(mapping, kind, kind.beside(pairs))
 
 
 def _releases(target: Store) -> Iterator[Removal]:
