@@ -373,6 +373,28 @@ def test_a_helper_that_reads_the_clock_is_refused_even_with_expires(pair):
         builder.run()
 
 
+def test_with_expires_a_helper_must_say_that_its_answers_last(pair):
+    @cached
+    def ask(group):  # stands in for a service whose answers may change
+        return group
+
+    @cached(untracked=["clock"])
+    def ask_once(group):
+        return group
+
+    def builder(helper):
+        return MapBuilder.from_function(
+            lambda d: {"a": helper(d["g"])}, *pair, expires=lambda item, result: datetime.min
+        )
+
+    with pytest.raises(ConfigurationError, match="is @cached, so its own never do"):
+        builder(ask).run()
+    lasting = builder(ask_once)
+    lasting.run()
+    report = lasting.run()
+    assert (report.built, report.calls) == (10, 0)
+
+
 @pytest.mark.parametrize(
     ("decorate", "error"),
     [

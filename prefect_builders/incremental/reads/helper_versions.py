@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.fingerprint.declarations import CLOCK
 from prefect_builders.incremental.fingerprint.helpers import (
     Helper,
     HelperWalk,
@@ -37,6 +38,7 @@ def helper_versions(whole: Walk, store_digests: Mapping[str, str]) -> dict[str, 
             )
         walk = walk_of_helper(helper, whole)
         _refuse_clock(helper, walk)
+        _refuse_to_outlive_results(helper, whole)
         identities = [as_store(store).identity for store in walk.stores.values()]
         stores = [store_digests[each] for each in identities if each in store_digests]
         functions = [*walk.functions, *walk.setters]
@@ -57,3 +59,14 @@ def _refuse_clock(helper: Helper, walk: HelperWalk) -> None:
             "expire. Pass it the date as an argument. If the time decides no result, write "
             '@cached(untracked=["clock"]).'
         )
+
+
+def _refuse_to_outlive_results(helper: Helper, whole: Walk) -> None:
+    """A builder's `expires` may be meant for the very service that the helper calls."""
+    if getattr(whole.builder, "expires", None) is None or CLOCK in helper.untracked:
+        return
+    raise ConfigurationError(
+        f"the results of {whole.name} expire, but {helper.name} is @cached, so its own never do. "
+        "If its answers change with time, take @cached off it, and use cache_on, which expires. "
+        f'If they depend only on its arguments, write @cached(untracked=["{CLOCK}"]).'
+    )
