@@ -115,6 +115,8 @@ def _left_in_target(plan: RunPlan) -> list[str]:
     left = []
     if stale := len(findings.work) + findings.removals:
         left.append(f"{stale:,} items are not up to date. Run it, and prune again.")
+    elif plan.records.before.name and plan.records.has_new_fingerprint:
+        left.append("this is not the version that ran last. Run it, and prune again.")
     if failed := findings.failed_earlier:
         left.append(f"{failed:,} items have failed, and keep their old documents. See `failures`.")
     if plan.records.definition.orphan_policy.removes:

@@ -58,6 +58,8 @@ def entries_of_gone_items(trimming: Trimming, store: Store) -> int:
 def unneeded_results(trimming: Trimming, store: Store) -> int:
     if not store.query_one({"owner": trimming.owner}, [store.key]):
         return 0  # This spares reading the sources.
+    if trimming.plan.records.has_new_fingerprint:
+        return 0  # The results that are in use would all look like another version's.
     return cache_upkeep.prune(trimming.definition, trimming.plan, trimming.before)
 
 
