@@ -9,7 +9,7 @@ from unittest import mock
 
 from prefect_builders import ConfigurationError
 from prefect_builders.engine.template import planning
-from prefect_builders.incremental.changes.feed_reading import read_feeds
+from prefect_builders.incremental.changes.read_feeds import read_feeds
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.stores.feed import PositionLost
 from tests.support import model

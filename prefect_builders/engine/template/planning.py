@@ -11,12 +11,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from prefect_builders.engine.options import Options
-from prefect_builders.incremental.changes.feed_reading import (
-    FeedReading,
-    changed_while_planning,
-    read_feeds,
-)
+from prefect_builders.incremental.changes.feed_reading import FeedReading
 from prefect_builders.incremental.changes.own_writes import RemovableIds
+from prefect_builders.incremental.changes.read_feeds import changed_while_planning, read_feeds
 from prefect_builders.incremental.definition import IncrementalDefinition
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun

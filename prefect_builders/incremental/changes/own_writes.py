@@ -17,13 +17,15 @@ from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.checkpoint import Checkpoint, Tally
 from prefect_builders.incremental.changes.feed_reading import (
     LINK_LISTS_ROLE,
-    RENEWALS_ROLE,
     SECONDS_PER_ITEM,
     FeedReading,
     FeedStart,
-    stores_with_marks,
 )
 from prefect_builders.incremental.changes.links import names_in
+from prefect_builders.incremental.changes.read_feeds import (
+    RENEWALS_ROLE,
+    stores_with_marks,
+)
 from prefect_builders.incremental.encoded import digest_of, mark_of
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.planner.findings import Findings, WorkFlag

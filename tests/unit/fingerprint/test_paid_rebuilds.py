@@ -89,6 +89,6 @@ def test_it_counts_calls_and_not_items(make):
 
 def test_results_that_the_cache_still_has_cost_nothing(make):
     make(old, cache_on=["a"]).run()
-    make(new, cache_on=["a"]).run(full=True)
+    make(lambda doc: {"b": -1}, cache_on=["a"]).run(full=True)
     report = make(old, cache_on=["a"]).run()
     assert (report.built, report.calls) == (6, 0)
