@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import tempfile
 import uuid
 
@@ -26,6 +27,14 @@ settings.load_profile("seeded")
 
 def pytest_unconfigure():
     HOME.cleanup()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_loaded_folders():
+    """Loading a builder's file puts its folder on the path, where later tests must not find it."""
+    before = list(sys.path)
+    yield
+    sys.path[:] = before
 
 
 @pytest.fixture(scope="session")

@@ -75,13 +75,14 @@ def submit(page, deployment, folder, multiplier=None, query=None, retry_failed=N
     return created.value.json()["id"]
 
 
-def see_summary(page, run, built, failed):
+def see_summary(page, run, built, failed, same=0):
     page.goto(f"/v2/runs/flow-run/{run}?tab=Artifacts")
     expect(page.get_by_role("link", name=re.compile("^PROGRESS")).first).to_be_visible()
     page.get_by_role("link", name=re.compile("multiply-summary")).first.click()
     counts = page.get_by_role("table").filter(has_text="items a second")
-    expect(counts).to_contain_text("built unchanged failed deleted", use_inner_text=True)
-    expect(counts.get_by_role("row", name=re.compile(f"^{built} 0 {failed} 0 "))).to_be_visible()
+    heading, numbers = ("built same", f"{built} {same}") if same else ("built", built)
+    expect(counts).to_contain_text(f"{heading} unchanged failed deleted", use_inner_text=True)
+    expect(counts.get_by_role("row", name=re.compile(f"^{numbers} 0 {failed} 0 "))).to_be_visible()
 
 
 def test_change_the_multiplier_see_the_summary_and_retry_one_chunk(api, project, tmp_path):
@@ -100,7 +101,7 @@ def test_change_the_multiplier_see_the_summary_and_retry_one_chunk(api, project,
         sent = api.get(f"flow_runs/{run}")["parameters"]
         assert (sent["query"], sent["retry_failed"]) == ({"k": {"$gte": 0}}, True)
         assert api.ending(run)["type"] == "FAILED"
-        see_summary(page, run, built=11, failed=1)
+        see_summary(page, run, built=11, failed=1, same=1)  # 0 times anything is 0
         expect(page.get_by_role("row", name="7 ValueError: no price")).to_be_visible()
         page.screenshot(path=tmp_path / "summary.png")
         page.goto(f"/v2/deployments/deployment/{made.id}?tab=Description")

@@ -8,20 +8,21 @@ from tests.support.templates import Map, total
 pytestmark = pytest.mark.usefixtures("prefect")
 
 
-def pages(prefect):
-    return [each for each in prefect.post("artifacts/filter") if "status" in (each["key"] or "")]
+def pages(prefect, target):
+    of_target = {"key": {"like_": f"status-{target.collection_name}"}}
+    return prefect.post("artifacts/filter", artifacts=of_target)
 
 
 def test_each_step_is_an_answer_on_a_builder_s_form(source, target, prefect):
     Map(source, target).run()
     flow = builder_flow(Map(source, target, 2), workers=1)
-    before = pages(prefect)
+    before = pages(prefect, target)
     assert flow(release_action="stage").built == 6
     assert [each.changed for each in flow(release_action="diff")] == [6]
-    assert (total(target), pages(prefect)) == (21, before)
+    assert (total(target), pages(prefect, target)) == (21, before)
     flow(release_action="publish")
     assert total(target) == 42
-    assert "Fresh" in max(pages(prefect), key=lambda page: page["created"])["data"]
+    assert "Fresh" in max(pages(prefect, target), key=lambda page: page["created"])["data"]
     flow(release_action="rollback")
     assert total(target) == 21
 
