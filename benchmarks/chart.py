@@ -1,4 +1,4 @@
-"""The README's chart."""
+"""A chart of our times beside maggma's."""
 
 
 def draw(rows, path):
