@@ -16,7 +16,9 @@ from bson import Int64, ObjectId
 from prefect_builders.stores import is_store
 
 _NOT_DATA = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, io.TextIOWrapper)
-_UNCHANGING = frozenset([str, int, float, bool, bytes, NoneType, datetime, Int64, ObjectId, UUID])
+_IMMUTABLE_TYPES = frozenset(
+    [str, int, float, bool, bytes, NoneType, datetime, Int64, ObjectId, UUID]
+)
 
 
 def deep_copy(value: Any) -> Any:
@@ -27,49 +29,51 @@ def deep_copy(value: Any) -> Any:
     """
     file = io.BytesIO()
     shared: list[Any] = []
-    _Pickler(file, shared).dump(value)
+    _SharingPickler(file, shared).dump(value)
     file.seek(0)
-    return _Unpickler(file, shared).load()
+    return _SharingUnpickler(file, shared).load()
 
 
-def copied(value: Any) -> Any:
+def copy_where_possible(value: Any) -> Any:
     """Return a deep copy in which any part that cannot be copied, like a connection, is shared."""
     try:
         return deep_copy(value)
     except Exception:  # noqa: BLE001 - each class refuses in its own way
         if type(value) is dict:
-            return {key: copied(item) for key, item in value.items()}
+            return {key: copy_where_possible(item) for key, item in value.items()}
         if type(value) in (list, tuple, set):
-            return type(value)(map(copied, value))
+            return type(value)(map(copy_where_possible, value))
         return value
 
 
-def as_it_is_now(value: Any) -> Any:
+def copy_result(value: Any) -> Any:
     """Copy what a function has yielded or returned, as it may go on to change that very object.
 
     An iterator, at any depth, is read into a list. For plain data this is several times quicker
-    than `copied`.
+    than `copy_where_possible`.
     """
     kind = type(value)
     if kind is dict:
         return {
-            name: each if type(each) in _UNCHANGING else as_it_is_now(each)
+            name: each if type(each) in _IMMUTABLE_TYPES else copy_result(each)
             for name, each in value.items()
         }
     if kind is list or kind is tuple:
-        return kind([each if type(each) in _UNCHANGING else as_it_is_now(each) for each in value])
-    if kind in _UNCHANGING or isinstance(value, BaseException):
+        return kind(
+            [each if type(each) in _IMMUTABLE_TYPES else copy_result(each) for each in value]
+        )
+    if kind in _IMMUTABLE_TYPES or isinstance(value, BaseException):
         return value
     if isinstance(value, Iterator):
-        return [as_it_is_now(each) for each in value]
-    return copied(value)
+        return [copy_result(each) for each in value]
+    return copy_where_possible(value)
 
 
 class _SharedValue:
     """In a pickle, `_SharedValue(n)` stands for the nth of the values that are not copied."""
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _SharingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, shared: list[Any]) -> None:
         super().__init__(file)
         self.shared = shared
@@ -83,7 +87,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _SharedValue, (len(self.shared) - 1,)
 
 
-class _Unpickler(pickle.Unpickler):
+class _SharingUnpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, shared: list[Any]) -> None:
         super().__init__(file)
         self.shared = shared

@@ -34,7 +34,7 @@ class Request(NamedTuple):
     data: bytes
 
 
-class Answer(NamedTuple):
+class CallResult(NamedTuple):
     """The result for a request, or the exception in its place, and its part of the call's time."""
 
     position: int
@@ -83,7 +83,7 @@ class Backlog:
 
     def __init__(self, batch_size: int | None, limits: Limits, logger: logging.Logger) -> None:
         self.complete = False
-        self._answers: list[Answer] = []
+        self._answers: list[CallResult] = []
         self._refused_in_a_row = 0
         self._is_batched = batch_size is not None
         self._batch_size = batch_size or 1
@@ -98,7 +98,7 @@ class Backlog:
     def add(self, request: Request) -> None:
         self._new.append(request)
 
-    def take_answers(self) -> list[Answer]:
+    def take_answers(self) -> list[CallResult]:
         """Remove and return the answers that have come since this was last called."""
         answers = self._answers
         self._answers = []
@@ -180,7 +180,7 @@ class Backlog:
                 later.append(request)
                 pauses.append(pause)
             else:
-                self._answers.append(Answer(request.position, result, seconds / len(results)))
+                self._answers.append(CallResult(request.position, result, seconds / len(results)))
         if not all(isinstance(result, BaseException) for result in results):
             self._limits.note_success()
             self._last_tries = LAST_TRIES
@@ -206,7 +206,7 @@ class Backlog:
             self._halve(call.requests, error)
         else:
             [request] = call.requests
-            self._answers.append(Answer(request.position, error, seconds))
+            self._answers.append(CallResult(request.position, error, seconds))
             if self._is_batched:
                 self._limits.note_failure()
 
@@ -230,13 +230,13 @@ class Backlog:
         while waiting > keeping:
             half = self._halves.popleft()
             waiting -= len(half.requests)
-            self._answers += [Answer(request.position, half.error) for request in half.requests]
+            self._answers += [CallResult(request.position, half.error) for request in half.requests]
 
     def _postpone(self, call: Call, pause: RetryLater) -> None:
         """Pause the run and queue the call again, or fail it if it has waited too long already."""
         if error := call.waits.refusal(pause):
             self._refused_in_a_row += 1
-            self._answers += [Answer(request.position, error) for request in call.requests]
+            self._answers += [CallResult(request.position, error) for request in call.requests]
         else:
             self._put_off.append(call)
             self._limits.pause(call.waits.seconds)

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from prefect_builders.calls import event_loop
-from prefect_builders.calls.backlog import Answer, Backlog, Call
+from prefect_builders.calls.backlog import Backlog, Call, CallResult
 from prefect_builders.calls.function import MAX_CONCURRENCY, Function
 from prefect_builders.calls.in_flight import InFlight
 from prefect_builders.calls.limits import SYNC_SECONDS, Limits
@@ -50,7 +50,7 @@ class Caller:
 
     def answers(
         self, supply: Callable[[], None], must_wait: Callable[[], bool]
-    ) -> Iterator[list[Answer]]:
+    ) -> Iterator[list[CallResult]]:
         """Make calls, and yield the new answers several times a second, even if there are none.
 
         `supply` is to add a few requests to the backlog, or to say that it is complete. While
@@ -72,7 +72,7 @@ class Caller:
 
     def _work(
         self, supply: Callable[[], None], must_wait: Callable[[], bool]
-    ) -> Iterator[list[Answer]]:
+    ) -> Iterator[list[CallResult]]:
         backlog = self._backlog
         calls_leave_thread = self._threads is not None or self._function.is_async
         delay = 0.0

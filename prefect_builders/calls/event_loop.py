@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
 
-from prefect_builders.copies import as_it_is_now
+from prefect_builders.copies import copy_result
 
 T = TypeVar("T")
 THREAD_NAME = "prefect-builders event loop"
@@ -40,7 +40,7 @@ async def awaited(value: Any) -> Any:
     if isinstance(value, Awaitable):
         value = await value
     if isinstance(value, AsyncIterator):
-        return [as_it_is_now(each) async for each in value]
+        return [copy_result(each) async for each in value]
     return value
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from prefect_builders.calls.event_loop import awaited, wait_for
-from prefect_builders.copies import as_it_is_now
+from prefect_builders.copies import copy_result
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.stores.documents.arguments import as_fields, projectable
 from prefect_builders.stores.documents.paths import get_path
@@ -101,16 +101,16 @@ class Function:
 
     def results(self, inputs: Sequence[Input]) -> list[Any]:
         """Make one call, and return a result or an exception for each input."""
-        call = _Call(self, inputs)
+        call = _Invocation(self, inputs)
         return call.results(wait_for(call.begin()))
 
     async def results_async(self, inputs: Sequence[Input]) -> list[Any]:
         """Do what `results` does, on the event loop."""
-        call = _Call(self, inputs)
+        call = _Invocation(self, inputs)
         return call.results(await awaited(call.begin()))
 
 
-class _Call:
+class _Invocation:
     """One call of the function. It remembers the items, since the function may alter its list."""
 
     def __init__(self, function: Function, inputs: Sequence[Input]) -> None:
@@ -131,7 +131,7 @@ class _Call:
     def results(self, returned: Any) -> list[Any]:
         """Turn what the function returned into one result for each item."""
         if not self._function.batch_size:
-            return [as_it_is_now(returned)]
+            return [copy_result(returned)]
         if has_shuffled_rows(returned):
             raise ValueError(f"batch_function has reordered the rows of its DataFrame. {IN_ORDER}")
         if (rows := table_rows(returned)) is not None:
@@ -142,7 +142,7 @@ class _Call:
                 f"batch_function must return a list of results or a table, and it returned {what}"
             )
         # A generator does its work as it is read, and that is part of the call.
-        results = [as_it_is_now(each) for each in returned]
+        results = [copy_result(each) for each in returned]
         if len(results) != len(self._inputs):
             raise ValueError(
                 f"batch_function must return one result for each item, in order. It was given "

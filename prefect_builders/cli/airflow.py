@@ -15,7 +15,7 @@ from prefect_builders.cli import arguments, terminal
 from prefect_builders.deployments.options import DeploymentOptions
 from prefect_builders.engine.door import define
 from prefect_builders.engine.options import Options, check_number
-from prefect_builders.engine.protocol import is_builder, is_staged, name_of
+from prefect_builders.engine.protocol import is_builder, is_map_reduce, name_of
 from prefect_builders.engine.steps.plan import check_shareable
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import load, split_name
@@ -220,6 +220,6 @@ def _builds(runnable: Any) -> Iterator[str]:
             id += "_"
         ids[name] = id
         assets = [quote(as_store(target).name.replace(":", "/")) for target in builder.targets]
-        phases = ", phases=2" if is_staged(builder) else ""
+        phases = ", phases=2" if is_map_reduce(builder) else ""
         yield f"builds[{id!r}] = build({id!r}, {name!a}, {assets!r}{phases})"
         yield from (f"builds[{ids[before]!r}] >> builds[{id!r}]" for before in earlier)

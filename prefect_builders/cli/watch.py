@@ -19,10 +19,10 @@ from prefect_builders.errors import Cancelled
 from prefect_builders.loading.files import load
 from prefect_builders.loading.runnables import is_flow, runnable_of
 from prefect_builders.watch.bulletins import Bulletins
-from prefect_builders.watch.progress import Snapshot
+from prefect_builders.watch.progress import WatchSnapshot
 from prefect_builders.watch.watcher import POLL_SECONDS, Watcher, watchable
 
-Show = Callable[[list[Snapshot]], None]
+Show = Callable[[list[WatchSnapshot]], None]
 DISPLAY_SECONDS = 0.5
 
 
@@ -98,7 +98,7 @@ def _with_bulletins(draw: Show | None, options: Options, verbose: int, local: bo
     """A flow logs its bulletins. This prints those that the logs will not show."""
     bulletins = Bulletins(options)
 
-    def show(snapshots: list[Snapshot]) -> None:
+    def show(snapshots: list[WatchSnapshot]) -> None:
         for bulletin in bulletins.due(snapshots):
             logged = not local and (verbose or bulletin.level >= logging.WARNING)
             if bulletin.has_news and not logged:
@@ -122,7 +122,7 @@ def _live_table() -> Iterator[Show | None]:
 
     with Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False) as live:
 
-        def draw(snapshots: list[Snapshot]) -> None:
+        def draw(snapshots: list[WatchSnapshot]) -> None:
             numbers = (Column(title, justify="right") for title in ("lag", "rate", "built"))
             table = Table("builder", *numbers, "state", box=None)
             for each in snapshots:

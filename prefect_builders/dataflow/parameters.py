@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError
 
-from prefect_builders.copies import copied
+from prefect_builders.copies import copy_where_possible
 from prefect_builders.dataflow.type_checks import describe
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.secrets import conceal, redact, remember
@@ -108,7 +108,9 @@ class KeyValueParameter(SimpleParameter):
 def _is_used_up_by_reading(value: Any) -> bool:
     """Return whether a value is a generator, a cursor or an input file that cannot be copied."""
     is_for_writing = isinstance(value, IOBase) and value.writable()
-    return isinstance(value, Iterator) and not is_for_writing and copied(value) is value
+    return (
+        isinstance(value, Iterator) and not is_for_writing and copy_where_possible(value) is value
+    )
 
 
 class Parameters:
@@ -160,7 +162,7 @@ class Parameters:
         originals = [(vars(each), dict(vars(each))) for each in self._parameters.values()]
         try:
             for attributes, original in originals:
-                attributes.update(copied(original))
+                attributes.update(copy_where_possible(original))
             yield
         finally:
             for attributes, original in originals:

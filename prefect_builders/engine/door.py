@@ -11,7 +11,7 @@ from prefect_builders.engine import validation
 from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.checks import checks_of
 from prefect_builders.engine.handwritten import attribute_use, method_calls
-from prefect_builders.engine.protocol import is_staged, is_template, name_of
+from prefect_builders.engine.protocol import is_map_reduce, is_template, name_of
 from prefect_builders.incremental.definition import Definition, UserBuilder
 from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.stores import as_store
@@ -52,7 +52,7 @@ def describe(builder: object) -> Definition:
 
 def is_incremental(builder: object) -> bool:
     """Say whether a builder leaves the choice of its items to the planner."""
-    if is_staged(builder):
+    if is_map_reduce(builder):
         return True
     if not is_template(builder):
         return False

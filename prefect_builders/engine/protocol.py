@@ -21,7 +21,7 @@ def is_template(builder: object) -> bool:
     return hasattr(type(builder), "build_lineage")
 
 
-def is_staged(builder: object) -> bool:
+def is_map_reduce(builder: object) -> bool:
     """Say whether a builder is a map-reduce, which is two templates in a row."""
     return hasattr(type(builder), "build_phases")
 

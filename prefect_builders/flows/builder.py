@@ -25,7 +25,7 @@ from prefect_builders.flows.fan_out import FanOut
 from prefect_builders.flows.flow_run import run_to_end
 from prefect_builders.flows.form import PLAN_ONLY, Form
 from prefect_builders.flows.monitor import monitoring
-from prefect_builders.flows.plan_only import Look, plan_only
+from prefect_builders.flows.plan_only import FlowBuilder, plan_only
 from prefect_builders.flows.publishing import publish, show
 from prefect_builders.flows.releasing import release_step
 from prefect_builders.flows.summary import Inputs
@@ -105,7 +105,7 @@ def builder_flow(builder: Any, *, max_jobs: int = 0, **settings: Any) -> Flow[..
     def run_builder(**answers: Any) -> Any:
         def work(setting: Setting) -> tuple[Any, str]:
             chosen, inputs = form.builder(answers), form.inputs(answers)
-            looks = {name: Look(builder, chosen, name)}
+            looks = {name: FlowBuilder(builder, chosen, name)}
             if action := form.release_action(answers):
                 selection = selection_of(chosen, partial(_run, setting=setting))
                 return release_step(action, selection, looks, inputs)

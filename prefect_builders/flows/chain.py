@@ -7,7 +7,7 @@ from typing import Any
 from prefect import Flow
 
 from prefect_builders.builders import Options
-from prefect_builders.copies import copied
+from prefect_builders.copies import copy_where_possible
 from prefect_builders.engine.run import Setting
 from prefect_builders.errors import TerminalError
 from prefect_builders.flows.builder import flow_name
@@ -19,7 +19,7 @@ from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers.faults import user_traceback
 
 
-class _Sealed:
+class _OpaqueData:
     """Data that Prefect neither walks through nor sees."""
 
     def __init__(self, *values: Any) -> None:
@@ -45,9 +45,11 @@ def chain_flow(
     """
     options, stages = Options(retries=retries, retry_delay=retry_delay), chain.stages()
 
-    def run_stage(stage: Stage, given: _Sealed) -> _Sealed:
+    def run_stage(stage: Stage, given: _OpaqueData) -> _OpaqueData:
         try:
-            return _Sealed(stage(*(map(copied, given.values) if retries else given.values)))
+            return _OpaqueData(
+                stage(*(map(copy_where_possible, given.values) if retries else given.values))
+            )
         except StageFailed as error:
             cause = error.__cause__ or error
             failed = TerminalError if isinstance(cause, TerminalError) else StageFailed
@@ -55,7 +57,7 @@ def chain_flow(
             raise failed(f"{error}\n{user_traceback(cause)}".rstrip()) from None
 
     def work(setting: Setting) -> tuple[Any, str]:
-        data = _Sealed(*chain.arguments())
+        data = _OpaqueData(*chain.arguments())
         for stage in stages:
             name = flow_name(stage.name)
             data = as_task(run_stage, options, _may_heal, name=name)(stage, data)

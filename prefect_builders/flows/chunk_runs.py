@@ -56,7 +56,7 @@ class PoolAccess:
 
 
 @dataclass
-class _Job:
+class _ChunkRun:
     """One chunk's flow run: its last known state, and since when it has had that state."""
 
     chunk: int
@@ -79,7 +79,7 @@ class ChunkRuns:
         self._plan = plan
         self._arguments = arguments
         self._waiting = deque(range(1, plan.chunks + 1))
-        self._jobs: dict[UUID, _Job] = {}
+        self._jobs: dict[UUID, _ChunkRun] = {}
         self._local_build: Future[Any] | None = None
         self._losses = Counter[int]()
         self._no_slot_after = math.inf
@@ -167,7 +167,7 @@ class ChunkRuns:
             raise ConfigurationError(
                 f"the deployment {self._pool.deployment} has gone. Deploy again."
             ) from None
-        self._jobs[run.id] = _Job(chunk)
+        self._jobs[run.id] = _ChunkRun(chunk)
 
     def _read_states(self) -> dict[UUID, State[Any] | None]:
         """Return the states of the parent run and of its chunks in flight."""

@@ -22,7 +22,7 @@ from prefect_builders.flows.fan_out import FanOut
 from prefect_builders.flows.flow_run import run_to_end
 from prefect_builders.flows.form import PLAN_ONLY, Form
 from prefect_builders.flows.graph_run import GraphRun, labels_of
-from prefect_builders.flows.plan_only import Look, plan_only
+from prefect_builders.flows.plan_only import FlowBuilder, plan_only
 from prefect_builders.flows.publishing import publish
 from prefect_builders.flows.releasing import release_step
 
@@ -90,12 +90,12 @@ def dataflow_flow(
     return flow
 
 
-def _looks(dataflow: DataFlow) -> dict[str, Look]:
+def _looks(dataflow: DataFlow) -> dict[str, FlowBuilder]:
     graph, builders, labels = dataflow.graph(), dataflow.builders(), labels_of(dataflow)
     looks = {}
     for name, builder in builders.items():
         after = frozenset(graph.upstream(graph.needs[name]) & builders.keys())
-        looks[name] = Look(builder, builder, labels[name], after)
+        looks[name] = FlowBuilder(builder, builder, labels[name], after)
     return looks
 
 

@@ -18,7 +18,7 @@ from prefect_builders.stores.maggma.adapter import as_store
 
 
 @dataclass(frozen=True)
-class Part:
+class FlowPart:
     """A builder, a node or a chain's stage, with the object that holds the user's code."""
 
     name: str
@@ -27,18 +27,18 @@ class Part:
     writes: list[Any]
 
 
-def parts_of(runnable: Any) -> list[Part]:
+def parts_of(runnable: Any) -> list[FlowPart]:
     if is_builder(runnable):
         return [_builder_part(name_of(runnable), runnable)]
     if is_chain(runnable):
-        return [Part(stage.name, stage, [], []) for stage in runnable.stages()]
+        return [FlowPart(stage.name, stage, [], []) for stage in runnable.stages()]
     if not is_graph(runnable):
         return []
     builders, nodes = runnable.builders(), runnable.nodes
     return [
         _builder_part(name, builders[name])
         if name in builders
-        else Part(name, node, list(node._reads()), list(node._writes()))
+        else FlowPart(name, node, list(node._reads()), list(node._writes()))
         for name, node in ((name, nodes[name]) for name in runnable.graph().order())
     ]
 
@@ -58,11 +58,11 @@ def describe(runnable: Any) -> str:
     return "\n\n".join(sections)
 
 
-def _builder_part(name: str, builder: Any) -> Part:
+def _builder_part(name: str, builder: Any) -> FlowPart:
     stores = {id(store): store for store in stores_used(builder)}
     only_written = {*map(id, builder.targets)} - {*map(id, builder.sources)}
     reads = [store for key, store in stores.items() if key not in only_written]
-    return Part(name, builder, reads, list(builder.targets))
+    return FlowPart(name, builder, reads, list(builder.targets))
 
 
 def _names(stores: list[Any]) -> str:

@@ -24,7 +24,7 @@ HAND_WRITTEN = "It finds its own items, so this is the verdict as of its last ru
 
 
 @dataclass(frozen=True)
-class Look:
+class FlowBuilder:
     """A builder to look at.
 
     Attributes
@@ -43,7 +43,9 @@ class Look:
     after: frozenset[str] = frozenset()
 
 
-def plan_only(name: str, looks: Mapping[str, Look], inputs: Inputs) -> tuple[dict[str, Plan], str]:
+def plan_only(
+    name: str, looks: Mapping[str, FlowBuilder], inputs: Inputs
+) -> tuple[dict[str, Plan], str]:
     """Return the plans by name, and the verdicts in words. `looks` is in the order of a run."""
     options = {option: getattr(inputs.options, option) for option in options_in(Scope.PLAN)}
     plans: dict[str, Plan] = {}
@@ -72,7 +74,7 @@ def plan_only(name: str, looks: Mapping[str, Look], inputs: Inputs) -> tuple[dic
     return plans, message
 
 
-def _plan(look: Look, options: dict[str, Any], waits: bool) -> Plan | None:
+def _plan(look: FlowBuilder, options: dict[str, Any], waits: bool) -> Plan | None:
     """Return the plan, or None if the builder is hand-written or its sources are yet to be made."""
     definition = define(look.chosen)
     if not definition.is_incremental:

@@ -11,7 +11,7 @@ from prefect_builders.engine.inspection.verdict import Status
 from prefect_builders.flows.cards import save_summary
 from prefect_builders.flows.form import FormAction
 from prefect_builders.flows.markdown import table, text
-from prefect_builders.flows.plan_only import Look
+from prefect_builders.flows.plan_only import FlowBuilder
 from prefect_builders.flows.publishing import publish, show
 from prefect_builders.flows.summary import Inputs
 from prefect_builders.flows.verdicts import VerdictReporter
@@ -25,7 +25,7 @@ FIELDS_SHOWN = 30
 
 
 def release_step(
-    action: FormAction, selection: Selection, looks: Mapping[str, Look], inputs: Inputs
+    action: FormAction, selection: Selection, looks: Mapping[str, FlowBuilder], inputs: Inputs
 ) -> tuple[Any, str]:
     """Return the step's result with a message for the run's state, or raise `BuildFailed`."""
     with explained():
@@ -37,7 +37,7 @@ def release_step(
     return publish(report, _post_verdicts(looks), inputs, resumed=True)
 
 
-def _post_verdicts(looks: Mapping[str, Look]) -> list[Status | None]:
+def _post_verdicts(looks: Mapping[str, FlowBuilder]) -> list[Status | None]:
     statuses: dict[str, Status | None] = {}
     for name, look in looks.items():
         earlier = {each: status for each, status in statuses.items() if each in look.after}

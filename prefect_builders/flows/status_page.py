@@ -84,7 +84,7 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class _Row:
+class _BuilderRow:
     """What the page remembers of one builder. Format 1 has only the first three fields."""
 
     verdict: str
@@ -95,7 +95,7 @@ class _Row:
 
 
 @dataclass(frozen=True)
-class _Page:
+class _StatusPage:
     """A target's page: its key, the target's long and short names, and the latest version."""
 
     key: str
@@ -129,7 +129,7 @@ def post_for_deployment(client: SyncPrefectClient, notice: Notice, run: FlowRun)
         builders = [name for name, row in rows.items() if row.deployment in own_rows]
         names = own.metadata_ or {}
         latest = _latest(client, key)
-        page = _Page(key, names.get(_TARGET, key), names.get(_COLLECTION, key), latest)
+        page = _StatusPage(key, names.get(_TARGET, key), names.get(_COLLECTION, key), latest)
         _save(client, page, builders, notice, run)
 
 
@@ -146,7 +146,7 @@ def links_to(targets: Iterable[Any]) -> str:
 
 
 def _save(
-    client: SyncPrefectClient, page: _Page, builders: list[str], notice: Notice, run: FlowRun
+    client: SyncPrefectClient, page: _StatusPage, builders: list[str], notice: Notice, run: FlowRun
 ) -> None:
     """Save a version of the page with the notice in these builders' rows, and the rest kept."""
     rows = _rows_in(page.latest)
@@ -191,10 +191,10 @@ def _remove_other_cards(client: SyncPrefectClient, card: Artifact) -> None:
             client.delete_artifact(other.id)
 
 
-def _updated(row: _Row | None, notice: Notice, run: FlowRun) -> _Row:
+def _updated(row: _BuilderRow | None, notice: Notice, run: FlowRun) -> _BuilderRow:
     """Return the builder's row after the notice. Times that the notice lacks are kept."""
     row = replace(
-        row or _Row(verdict="", as_of=""),
+        row or _BuilderRow(verdict="", as_of=""),
         verdict=notice.verdict[:_LONGEST_VERDICT],
         as_of=_in_words(notice.as_of),
         deployment=str(run.deployment_id or "none"),
@@ -206,7 +206,7 @@ def _updated(row: _Row | None, notice: Notice, run: FlowRun) -> _Row:
     return row
 
 
-def _table_of(rows: dict[str, _Row]) -> str:
+def _table_of(rows: dict[str, _BuilderRow]) -> str:
     missing = "not recorded"
     cells = [
         [text(name), row.verdict, row.as_of, row.last_fresh or missing, row.last_built or missing]
@@ -219,14 +219,14 @@ def _in_words(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _rows_in(version: Artifact | ArtifactCollection | None) -> dict[str, _Row]:
+def _rows_in(version: Artifact | ArtifactCollection | None) -> dict[str, _BuilderRow]:
     """Return the rows in the metadata of a page's version, by the builder's name."""
     metadata = (version and version.metadata_) or {}
     rows = {}
     for key, value in metadata.items():
         row_format, _, builder = key.partition(":")
         if row_format in _ROW_FORMATS:
-            rows[builder] = _Row(**json.loads(value))
+            rows[builder] = _BuilderRow(**json.loads(value))
     return rows
 
 
@@ -234,7 +234,7 @@ def _start_of_key(target: Any) -> str:
     return f"{KEY_START}{slug(collection_name(target))[:_LONGEST_NAME_IN_KEY]}-"
 
 
-def _page_of(client: SyncPrefectClient, target: Any, run: FlowRun) -> _Page:
+def _page_of(client: SyncPrefectClient, target: Any, run: FlowRun) -> _StatusPage:
     """Find a target's page. Its key ends in a digest, as two databases may share a name."""
     store = as_store(target)
     start = _start_of_key(target)
@@ -243,7 +243,7 @@ def _page_of(client: SyncPrefectClient, target: Any, run: FlowRun) -> _Page:
         key = start + short_digest(address)
     except BuildersError:  # the address is a secret that cannot be read, which will fail the run
         key = _key_used_before(client, start, run.flow_id)
-    return _Page(key, store.name, collection_name(target), _latest(client, key))
+    return _StatusPage(key, store.name, collection_name(target), _latest(client, key))
 
 
 def _key_used_before(client: SyncPrefectClient, start: str, flow_id: UUID) -> str:

@@ -25,13 +25,15 @@ from prefect_builders.flows.watch_reports import REPLACED, WatchReporter
 from prefect_builders.loading.runnables import is_graph, runnable_of
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.watch.bulletins import PERIOD_SECONDS
-from prefect_builders.watch.progress import Snapshot
+from prefect_builders.watch.progress import WatchSnapshot
 from prefect_builders.watch.watcher import POLL_SECONDS, Watcher, watchable
 from prefect_builders.workers import explain
 
 DISPLAY_SECONDS = 0.5
 
-display: ContextVar[Callable[[list[Snapshot]], None] | None] = ContextVar("display", default=None)
+display: ContextVar[Callable[[list[WatchSnapshot]], None] | None] = ContextVar(
+    "display", default=None
+)
 """Set it to be shown each builder's lag and rate."""
 
 

@@ -20,7 +20,7 @@ from prefect_builders.flows.status_page import Notice
 from prefect_builders.flows.summary import problems_of
 from prefect_builders.stores.secrets import redact
 from prefect_builders.watch.bulletins import Bulletin, Bulletins, Occasion
-from prefect_builders.watch.progress import Snapshot
+from prefect_builders.watch.progress import WatchSnapshot
 from prefect_builders.watch.verdict import status_in
 from prefect_builders.watch.watcher import Watcher
 
@@ -86,7 +86,7 @@ class WatchReporter:
                 if not self._has_ended:
                     self._report_on(snapshot, due.get(snapshot.name))
 
-    def _report_on(self, snapshot: Snapshot, bulletin: Bulletin | None) -> None:
+    def _report_on(self, snapshot: WatchSnapshot, bulletin: Bulletin | None) -> None:
         name = snapshot.name
         earlier = self._graph.upstream(self._graph.needs[name])
         waiting_on = [
@@ -127,7 +127,7 @@ class WatchReporter:
         status_page.post(self._labels[name], targets, notice, server.this_run())
 
 
-def _details_of(snapshot: Snapshot) -> list[str]:
+def _details_of(snapshot: WatchSnapshot) -> list[str]:
     """Return the paragraphs for a status page: the watch's figures, and its failures."""
     figures = {
         "seconds behind": f"{snapshot.lag:,.1f}",

@@ -7,7 +7,7 @@ from typing import Protocol
 from prefect_builders.stores.documents.values import Document
 
 
-class PlanOptions(Protocol):
+class PlannerOptions(Protocol):
     @property
     def full(self) -> bool: ...
 

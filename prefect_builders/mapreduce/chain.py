@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from prefect_builders.copies import copied
+from prefect_builders.copies import copy_where_possible
 from prefect_builders.errors import BuildersError, ConfigurationError
 from prefect_builders.mapreduce.services import Consumer, has_run, is_service, materialized
 from prefect_builders.workers.faults import headline
@@ -122,7 +122,7 @@ class ChainReducer:
         """Return a copy of the data, so that a stage which alters it cannot spoil the next run."""
         if self._data is None:
             raise ConfigurationError("the chain has no data. Call add_data.")
-        data = tuple(map(copied, self._data))
+        data = tuple(map(copy_where_possible, self._data))
         if self._reducer is Consumer and not self._mappers:
             return (data,)  # With no mapper's output to hand over, it hands over all the arguments.
         return data
@@ -132,7 +132,9 @@ class ChainReducer:
         stages = self.stages()
         if self._steps_taken < len(stages):
             # A copy, because the caller holds the last output, and may try a failed step again.
-            arguments = (copied(self._state),) if self._steps_taken else self.arguments()
+            arguments = (
+                (copy_where_possible(self._state),) if self._steps_taken else self.arguments()
+            )
             self._state = stages[self._steps_taken](*arguments)
             self._steps_taken += 1
         return self._state

@@ -15,7 +15,7 @@ from prefect_builders.builders.base import Builder
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.template import Template
-from prefect_builders.copies import as_it_is_now
+from prefect_builders.copies import copy_result
 from prefect_builders.incremental.manifest.identity import Identity
 from prefect_builders.incremental.reads.active_guard import under
 from prefect_builders.mapreduce import partials
@@ -130,10 +130,10 @@ class MapPhase(Phase, FlatMapBuilder):
             stored_key = stored_key_of([storable_key])
             comparable = equality_key(stored_key)
             if comparable not in pairs:
-                pairs[comparable] = (key, {"key": stored_key, "values": [as_it_is_now(value)]})
+                pairs[comparable] = (key, {"key": stored_key, "values": [copy_result(value)]})
             else:
                 _, pair = pairs[comparable]
-                hold(pair["values"], [as_it_is_now(value)], _for_key(self.combiner, key))
+                hold(pair["values"], [copy_result(value)], _for_key(self.combiner, key))
             if stored_key is not storable_key:
                 pairs[comparable][1]["emitted"] = storable_key
         return tuple(pairs.values())

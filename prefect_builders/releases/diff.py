@@ -100,7 +100,7 @@ def diff(selection: Selection, samples: int = SAMPLES) -> list[Diff]:
 def _diff_of(target: ReleasedTarget, samples: int) -> Diff:
     live = target.store
     with closing(target.open(target.record.staged)) as staged:
-        tally = _Tally(Diff(live.name, staged.name, _is_complete(target)), live, samples)
+        tally = _DiffCounter(Diff(live.name, staged.name, _is_complete(target)), live, samples)
         pairs = side_by_side(_keys(live), _keys(staged))
         keys = (row[0] for in_live, in_staged in pairs if (row := in_live or in_staged))
         for page in grouper(keys, limits.DIFF_PAGE):
@@ -129,7 +129,7 @@ def _keys(store: Store) -> Iterator[tuple[Any]]:
                 yield (key,)
 
 
-class _Tally:
+class _DiffCounter:
     """Counts the differences, and keeps an even sample of each kind."""
 
     def __init__(self, counts: Diff, store: Store, samples: int) -> None:

@@ -14,7 +14,7 @@ from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.incremental.target.orphans import OrphanPolicy, copy_out
 from prefect_builders.pages import pages
 from prefect_builders.releases.carried import insert_missing
-from prefect_builders.releases.survey import Phase
+from prefect_builders.releases.survey import SurveyedTemplate
 from prefect_builders.releases.target import generations_of
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, order_key
@@ -22,7 +22,7 @@ from prefect_builders.stores.documents.values import Document, order_key
 _KEPT_ORPHANS: Document = {marks.TAG: {"$regex": ":(orphan|archived)$"}}
 
 
-def carry_unknown_items(live: Phase, staged: Phase) -> None:
+def carry_unknown_items(live: SurveyedTemplate, staged: SurveyedTemplate) -> None:
     """Give the staged target what only the live one knows, if the builder keeps its orphans.
 
     The source of an item may have come and gone since the staging. The next run on the staged
@@ -36,7 +36,7 @@ def carry_unknown_items(live: Phase, staged: Phase) -> None:
             _copy_items(old, new, keys)
 
 
-def save_removed_orphans(live: Phase, staged: Phase) -> None:
+def save_removed_orphans(live: SurveyedTemplate, staged: SurveyedTemplate) -> None:
     """Put in `<target>._removed` the items that a swap would take away, if orphans belong there."""
     moves_orphans = staged.definition.orphan_policy is OrphanPolicy.MOVE
     if not moves_orphans or live.before.keys != staged.now.keys:
@@ -59,7 +59,7 @@ def carry_orphans_back(definition: TemplateDefinition, number: int) -> None:
         insert_missing(previous, store.query(_KEPT_ORPHANS))
 
 
-def _target_of(phase: Phase) -> Target:
+def _target_of(phase: SurveyedTemplate) -> Target:
     target = phase.definition.new_target()
     target.owner = phase.before.owner
     return target

@@ -16,7 +16,7 @@ from prefect_builders.releases import notes, swapping
 from prefect_builders.releases.carried import mirror_unmarked
 from prefect_builders.releases.orphans import carry_unknown_items, save_removed_orphans
 from prefect_builders.releases.record import read_record
-from prefect_builders.releases.survey import Member, Phase, Selection, Survey, surveyed
+from prefect_builders.releases.survey import Member, Selection, Survey, SurveyedTemplate, surveyed
 from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.releases.twins import Twins
 from prefect_builders.stores.generations import LIVE
@@ -149,7 +149,9 @@ def _carry_over(target: ReleasedTarget, writers: list[Member], twins: dict[str, 
         carry_unknown_items(live, twin)
 
 
-def _phases(writers: list[Member], twins: dict[str, Member]) -> Iterator[tuple[Phase, Phase]]:
+def _phases(
+    writers: list[Member], twins: dict[str, Member]
+) -> Iterator[tuple[SurveyedTemplate, SurveyedTemplate]]:
     """Yield each phase of these builders, together with that of its staged twin."""
     for writer in writers:
         yield from zip(writer.phases, twins[writer.name].phases, strict=True)

@@ -47,7 +47,10 @@ class Swap:
 
 @dataclass(frozen=True)
 class ReleaseRecord:
-    """The roles of a target's generations. A role that none has is 0. Any other may be dropped.
+    """Which generation of a target has which role. A generation with no role may be dropped.
+
+    Generations are numbered from 1, so a 0 in `reserved`, `staged` or `previous` means that there
+    is no such generation.
 
     Attributes
     ----------

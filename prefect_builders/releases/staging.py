@@ -13,7 +13,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.releases import notes
 from prefect_builders.releases.carried import carry_unmarked
-from prefect_builders.releases.survey import Member, Phase, Selection, Survey, surveyed
+from prefect_builders.releases.survey import Member, Selection, Survey, SurveyedTemplate, surveyed
 from prefect_builders.releases.swapping import refuse_unfinished_swap
 from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.releases.twins import Twins
@@ -101,11 +101,11 @@ def _open_for_staging(
             notes.bar_staged_version(manifests, phase.now)
 
 
-def _manifests_of(phase: Phase) -> Store:
+def _manifests_of(phase: SurveyedTemplate) -> Store:
     return phase.definition.target.sibling(manifest.SUFFIX, manifest.KEY)
 
 
-def _rebuilds_all(phase: Phase, options: Options) -> bool:
+def _rebuilds_all(phase: SurveyedTemplate, options: Options) -> bool:
     """Return whether a run has no use for the live documents, so that copying them is a waste."""
     definition = phase.definition
     is_paid = definition.function.cache_on or definition.function.rate_limit

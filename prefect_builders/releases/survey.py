@@ -41,7 +41,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Phase:
+class SurveyedTemplate:
     """A template, or one phase of a map-reduce, compared with its record in the manifest.
 
     Attributes
@@ -84,14 +84,14 @@ class Member:
         return self.definition.targets[0]
 
     @cached_property
-    def phases(self) -> list[Phase]:
+    def phases(self) -> list[SurveyedTemplate]:
         """The builder's phases as they are at first use. Finding them takes its fingerprint."""
         phases = []
         for template, _ in templates_of(self.definition, self._options):
             with Records(template, take_over=self._options.take_over) as records:
                 own = records.target.owners
                 others = [each for each in records.ownership.manifests if each.owner not in own]
-                phase = Phase(
+                phase = SurveyedTemplate(
                     definition=template,
                     before=records.before,
                     now=records.manifest,

@@ -42,7 +42,7 @@ def decide_to_publish(target: ReleasedTarget) -> None:
         release=record.staged_release,
         incoming=record.staged,
         outgoing=record.reserved,
-        suffixes=target.complete(record.staged),
+        suffixes=target.add_missing_side_stores(record.staged),
     )
     target.save(replace(record, swap=swap, reserved=0))
 
@@ -55,7 +55,7 @@ def decide_to_roll_back(target: ReleasedTarget) -> None:
         release=record.live_release,
         incoming=record.previous,
         outgoing=record.last_number + 1,
-        suffixes=target.complete(record.previous),
+        suffixes=target.add_missing_side_stores(record.previous),
     )
     target.save(replace(record, swap=swap, last_number=swap.outgoing))
 

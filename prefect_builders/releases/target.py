@@ -107,7 +107,7 @@ class ReleasedTarget:
         for _, generations in self._parts():
             generations.keep_live(number)
 
-    def complete(self, number: int) -> list[str]:
+    def add_missing_side_stores(self, number: int) -> list[str]:
         """Give a generation each side store that it lacks, so that all can be swapped alike."""
         suffixes = self.suffixes()
         for suffix in suffixes:

@@ -36,7 +36,7 @@ from prefect_builders.stores import Store
 from prefect_builders.watch.carryover import Carryover
 from prefect_builders.watch.listener import Listener
 from prefect_builders.watch.pace import QUIET_SECONDS, Pace
-from prefect_builders.watch.progress import Progress, RoundSoFar, Snapshot
+from prefect_builders.watch.progress import RoundSoFar, WatchProgress, WatchSnapshot
 from prefect_builders.watch.warm_workers import WorkerReserve
 from prefect_builders.workers import explain
 from prefect_builders.workers.tuning import collect_garbage_if_due
@@ -80,7 +80,7 @@ class BuilderLoop:
         self._options = replace(options, retries=0)
         self._logger = _without_repeats(definition.logger)
         self._pace = Pace(options.retry_delay, follows)
-        self._progress = Progress(name)
+        self._progress = WatchProgress(name)
         self._random = random.Random()
         self._has_caught_up = False
         self._stopped = threading.Event()
@@ -251,7 +251,7 @@ class BuilderLoop:
             if each.no_feed:
                 self._logger.warning(message, self.name, self._poll, each.store.name, each.no_feed)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> WatchSnapshot:
         run = self._run
         if run is None:
             return self._progress.snapshot(None, 0, self.polls)

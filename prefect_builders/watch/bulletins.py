@@ -15,7 +15,7 @@ from enum import Enum, auto
 from prefect_builders.engine import retries
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts, Report
-from prefect_builders.watch.progress import Snapshot, since
+from prefect_builders.watch.progress import WatchSnapshot, since
 
 PERIOD_SECONDS = 60.0
 
@@ -36,7 +36,7 @@ class Bulletin:
 
     Attributes
     ----------
-    snapshot : Snapshot
+    snapshot : WatchSnapshot
         The builder now, with its round in progress.
     report : Report, optional
         The work of the rounds that have ended since the last bulletin, with the failures of the
@@ -44,7 +44,7 @@ class Bulletin:
     """
 
     occasion: Occasion
-    snapshot: Snapshot
+    snapshot: WatchSnapshot
     report: Report | None
 
     @property
@@ -99,7 +99,7 @@ class Bulletins:
         self._started = time.monotonic()
         self._last: dict[str, _LastBulletin] = {}
 
-    def due(self, snapshots: Iterable[Snapshot]) -> Iterator[Bulletin]:
+    def due(self, snapshots: Iterable[WatchSnapshot]) -> Iterator[Bulletin]:
         """Yield a bulletin for each of the builders that is due for one."""
         for snapshot in snapshots:
             now = time.monotonic()
@@ -120,7 +120,9 @@ class Bulletins:
                 new_work = replace(since(last.report or Counts(), snapshot.report), seconds=seconds)
             yield Bulletin(occasion, snapshot, new_work)
 
-    def _occasion(self, snapshot: Snapshot, last: _LastBulletin, now: float) -> Occasion | None:
+    def _occasion(
+        self, snapshot: WatchSnapshot, last: _LastBulletin, now: float
+    ) -> Occasion | None:
         """Return why the builder is due for a bulletin, or None if it is not."""
         if last.ok and not snapshot.ok:
             return Occasion.FAILING if snapshot.trouble_seconds >= self._seconds_to_heal else None

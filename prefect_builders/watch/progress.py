@@ -58,7 +58,7 @@ class RoundSoFar:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Snapshot:
+class WatchSnapshot:
     """A builder at one moment.
 
     Attributes
@@ -134,13 +134,13 @@ class _Sample(NamedTuple):
     built: int
 
 
-class Progress:
-    """Records one builder's changes and rounds, and gives a `Snapshot` of them to any thread.
+class WatchProgress:
+    """Records one builder's changes and rounds, and gives a `WatchSnapshot` of them to any thread.
 
     Attributes
     ----------
     report : Report, optional
-        As in `Snapshot`.
+        As in `WatchSnapshot`.
     """
 
     def __init__(self, name: str) -> None:
@@ -185,7 +185,7 @@ class Progress:
             self.report = report + work_in(self.report or Counts())
             self._as_of = self._round_began_utc
 
-    def snapshot(self, round: RoundSoFar | None, built_in_round: int, polls: bool) -> Snapshot:
+    def snapshot(self, round: RoundSoFar | None, built_in_round: int, polls: bool) -> WatchSnapshot:
         """Return the builder's state now. `round` is the round in progress, if there is one."""
         with self._lock:
             now = time.monotonic()
@@ -196,7 +196,7 @@ class Progress:
                 behind_since = min(behind_since, self._round_began)
             built_before = self.report.built if self.report else 0
             built = max(self._samples[-1].built, built_before + built_in_round)
-            return Snapshot(
+            return WatchSnapshot(
                 name=self._name,
                 lag=now - behind_since,
                 rate=self._rate_after(_Sample(now, built)),

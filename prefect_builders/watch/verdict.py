@@ -10,10 +10,12 @@ from prefect_builders.engine.inspection.verdict import Status
 from prefect_builders.engine.report import Report
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.stores.documents.timestamps import to_datetime, utc_now
-from prefect_builders.watch.progress import Snapshot
+from prefect_builders.watch.progress import WatchSnapshot
 
 
-def status_in(snapshot: Snapshot, definition: Definition, waiting_on: Sequence[str] = ()) -> Status:
+def status_in(
+    snapshot: WatchSnapshot, definition: Definition, waiting_on: Sequence[str] = ()
+) -> Status:
     """Return the status of a watched builder.
 
     A watch that keeps up is judged by its last round, as of the time when that round began.

@@ -22,7 +22,7 @@ from prefect_builders.stores import as_store
 from prefect_builders.stores.keep_open import keep_open
 from prefect_builders.stores.mongo.sharing import sharing_connections
 from prefect_builders.watch.builder_loop import BuilderLoop
-from prefect_builders.watch.progress import Snapshot
+from prefect_builders.watch.progress import WatchSnapshot
 from prefect_builders.watch.turns import Turns
 from prefect_builders.watch.warm_workers import WorkerReserve
 from prefect_builders.workers import explained
@@ -127,7 +127,7 @@ class Watcher:
         """Have `wait` raise `Cancelled`. Any thread may call it."""
         self._end(Cancelled(why))
 
-    def snapshots(self) -> list[Snapshot]:
+    def snapshots(self) -> list[WatchSnapshot]:
         return [loop.snapshot() for loop in self._loops.values()]
 
     def _keep_current(self, loop: BuilderLoop) -> None:

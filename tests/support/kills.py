@@ -5,11 +5,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 from prefect_builders.stores import MongoStore
-from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.local.sqlite_database import SQLiteDatabase
 from prefect_builders.stores.mongo.generations import MongoGenerations
 
 WRITES = {
-    Database: ["writing"],
+    SQLiteDatabase: ["writing"],
     MongoGenerations: ["create", "keep_live", "swap", "drop"],
     MongoStore: ["replace_if", "put", "delete", "remove_docs"],
 }

@@ -15,7 +15,7 @@ from prefect_builders.watch import bulletins, item_retries
 from prefect_builders.watch.bulletins import Bulletins, Occasion
 from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.watch.pace import Pace
-from prefect_builders.watch.progress import RoundSoFar, Snapshot
+from prefect_builders.watch.progress import RoundSoFar, WatchSnapshot
 from prefect_builders.watch.watcher import watchable
 
 GOOD = Report(builder="b", built=1)
@@ -78,7 +78,7 @@ def test_only_a_fault_that_outlasts_the_retries_is_told():
 
     def told(report, seconds=0):
         rest = {"name": "b", "lag": 0, "rate": 0, "built": 0, "as_of": now, "polls": False}
-        due = teller.due([Snapshot(report=report, trouble_seconds=seconds, **rest)])
+        due = teller.due([WatchSnapshot(report=report, trouble_seconds=seconds, **rest)])
         return [(bulletin.occasion, bulletin.report.built) for bulletin in due]
 
     assert told(None) == []
@@ -98,7 +98,7 @@ def test_a_long_round_is_told_of_before_it_ends(monkeypatch):
         clock.now = at
         so_far = RoundSoFar(done=40, total=900, counts=Counts(failed=failed), ok=not failed)
         rest = {"name": "b", "rate": 0, "built": 0, "as_of": datetime.now(UTC), "polls": False}
-        snapshot = Snapshot(lag=lag, report=report, round=so_far, trouble_seconds=9, **rest)
+        snapshot = WatchSnapshot(lag=lag, report=report, round=so_far, trouble_seconds=9, **rest)
         return [str(bulletin).splitlines()[0] for bulletin in teller.due([snapshot])]
 
     assert told(5, lag=5) == []

@@ -18,7 +18,7 @@ from prefect_builders.incremental.reads.helper_reads import paths_read_by
 
 
 @dataclass
-class _Reader:
+class _HelperAsBuilder:
     """A helper in the role of a builder, as far as a `FileLog` needs one."""
 
     name: str
@@ -37,7 +37,9 @@ class HelperFiles:
 
     def __init__(self, helper: str, guard: Guard, owner: str) -> None:
         builder = guard.builder
-        reader = _Reader(f"{builder.name}/{helper}", builder.target, untracked_entries(builder))
+        reader = _HelperAsBuilder(
+            f"{builder.name}/{helper}", builder.target, untracked_entries(builder)
+        )
         self._guard = guard
         self._functions = guard.permit.helpers[helper].functions
         self._log = FileLog(reader, f"{owner}/{helper}", guard.permit)

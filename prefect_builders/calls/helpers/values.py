@@ -38,7 +38,7 @@ class NotData(Exception):
 
 
 def encode_result(result: Any) -> bytes:
-    return _as_json(_Encoder().encode(result))
+    return _as_json(_ResultEncoder().encode(result))
 
 
 def encode_argument(value: Any, untracked: Set[str], is_users: Callable[[type], bool]) -> bytes:
@@ -61,7 +61,7 @@ def _as_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-class _Encoder:
+class _ResultEncoder:
     """Turns a result into plain lists."""
 
     def encode(self, value: Any) -> Any:
@@ -107,7 +107,7 @@ class _Encoder:
         raise NotData(type(value).__name__)
 
 
-class _ArgumentEncoder(_Encoder):
+class _ArgumentEncoder(_ResultEncoder):
     """Turns an argument into plain lists, without the attributes that are untracked."""
 
     def __init__(self, untracked: Set[str], is_users: Callable[[type], bool]) -> None:

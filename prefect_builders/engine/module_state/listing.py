@@ -16,7 +16,7 @@ from prefect_builders.engine.module_state.parts import (
     Inspected,
     Inspector,
     Kind,
-    Part,
+    ModulePart,
     cells_of,
     value_at,
 )
@@ -52,7 +52,7 @@ class PartList:
         untracked: Set[str],
         is_fingerprinted: bool,
     ) -> None:
-        self.parts: list[Part] = []
+        self.parts: list[ModulePart] = []
         self.ignored = frozenset(untracked).union(*tracked.left_out.values())
         """The attributes that the fingerprint leaves out of objects."""
         self._tracked = tracked
@@ -61,7 +61,7 @@ class PartList:
         self._inspector = Inspector(modules, self.ignored)
         self._assigned = assigned_names(whole.origins, modules)
         self._variables = _variables_reached([whole, tracked])
-        self._values: list[tuple[Part, Any, Inspected]] = []
+        self._values: list[tuple[ModulePart, Any, Inspected]] = []
         self._nodes: list[Any] = []
         self._numbers: dict[int, int] = {}
         for name in modules:
@@ -97,7 +97,7 @@ class PartList:
         key = _key_in_walk(holder, address)
         is_tracked = key in self._tracked.counted
         found = self._inspector.inspect(holder, address, is_tracked and self._is_fingerprinted)
-        part = Part(address, label, found.signature, list(map(self._number, found.code)))
+        part = ModulePart(address, label, found.signature, list(map(self._number, found.code)))
         self.parts.append(part)
         if not address.is_value:
             return

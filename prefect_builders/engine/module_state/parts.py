@@ -25,7 +25,12 @@ from prefect_builders.incremental.fingerprint.origins import (
     title_of,
 )
 from prefect_builders.incremental.fingerprint.plain import hashed
-from prefect_builders.incremental.fingerprint.values import ABSENT, TOO_LARGE, Snapshot, ValueReader
+from prefect_builders.incremental.fingerprint.values import (
+    ABSENT,
+    TOO_LARGE,
+    ValueReader,
+    ValueSnapshot,
+)
 from prefect_builders.stores import as_store
 from prefect_builders.stores.secrets import Reference
 
@@ -66,7 +71,7 @@ class Signature(NamedTuple):
 
 
 @dataclass
-class Part:
+class ModulePart:
     """One part, as the run's process has it.
 
     Attributes
@@ -98,7 +103,7 @@ class Part:
 
 class Inspected(NamedTuple):
     signature: Signature
-    reading: Snapshot
+    reading: ValueSnapshot
     """The exact one, which is `TOO_LARGE` unless the value is small."""
     code: tuple[Any, ...]
 
@@ -120,7 +125,7 @@ class Inspector:
             self._origins, folders, frozenset(), looks_into_clients=False, max_objects=SMALL
         )
         exact = reader.read(value)
-        counted = Snapshot("")
+        counted = ValueSnapshot("")
         if counts:
             counted = ValueReader(self._origins, folders, self._untracked).read(value)
         code = (*exact.code, *counted.code)

@@ -17,7 +17,7 @@ from prefect_builders.engine.module_state.parts import (
     Address,
     Inspector,
     Kind,
-    Part,
+    ModulePart,
     Signature,
     assign,
     value_at,
@@ -34,14 +34,14 @@ class Imports:
 
     builder: str
     modules: list[str]
-    parts: list[Part]
+    parts: list[ModulePart]
     ignored: Set[str]
 
 
 class Own(NamedTuple):
     """A worker's counterpart of a part."""
 
-    part: Part
+    part: ModulePart
     holder: Any
     signature: Signature
 
@@ -77,11 +77,11 @@ class Proof:
             for address, own in self.found.items()
             if own.signature != own.part.signature
         }
-        self._stuck: list[Part] = []
+        self._stuck: list[ModulePart] = []
 
     def _find_parts(self) -> dict[Address, Own]:
         """Go from the modules' variables to the code in them, wherever both sides agree."""
-        parts = defaultdict[str | int, list[Part]](list)
+        parts = defaultdict[str | int, list[ModulePart]](list)
         for part in self._imports.parts:
             parts[part.address.holder].append(part)
         # A module that is not here was copied, with its values.

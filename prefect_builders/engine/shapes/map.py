@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prefect_builders.copies import as_it_is_now
+from prefect_builders.copies import copy_result
 from prefect_builders.engine.shapes.shape import Documents, Shape, as_fields
 from prefect_builders.incremental.lineages.source import date_of
 from prefect_builders.incremental.target.flat import output_key
@@ -83,7 +83,7 @@ def _outputs(result: Any) -> Iterable[Any]:
     if isinstance(result, Mapping):
         raise TypeError("the function must yield dicts or return a list, and it returned a dict")
     if isinstance(result, Iterator):
-        return map(as_it_is_now, result)
+        return map(copy_result, result)
     if (rows := table_rows(result)) is not None:
         return rows
     return result or ()

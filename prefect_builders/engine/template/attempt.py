@@ -10,7 +10,7 @@ from prefect_builders.calls.suspects import Suspects
 from prefect_builders.engine.chunk import Attempt, LoadedBuilder, Outcome, Writer
 from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts
 from prefect_builders.engine.template.job import TemplateJob
-from prefect_builders.engine.template.messages import Assignment, Progress, TemplateSpec
+from prefect_builders.engine.template.messages import Assignment, ProgressNote, TemplateSpec
 from prefect_builders.errors import TerminalError, WorkerLost
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
@@ -115,9 +115,9 @@ class TemplateAttempt(Attempt[TemplateSpec]):
             on_trial=self._on_trial(),
         )
 
-    def _receive(self, progress: Progress | CallBegan | CallEnded) -> None:
+    def _receive(self, progress: ProgressNote | CallBegan | CallEnded) -> None:
         """Take in a note from the worker."""
-        if not isinstance(progress, Progress):
+        if not isinstance(progress, ProgressNote):
             self._suspects.note(progress)
             return
         self._gave_up = self._gave_up or progress.gave_up

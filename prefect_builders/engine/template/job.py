@@ -22,7 +22,12 @@ from prefect_builders.engine.protocol import CHUNK_SIZE
 from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
 from prefect_builders.engine.template.call_plan import entries_of
 from prefect_builders.engine.template.connection import connected
-from prefect_builders.engine.template.messages import Assignment, ItemFailure, ItemResult, Progress
+from prefect_builders.engine.template.messages import (
+    Assignment,
+    ItemFailure,
+    ItemResult,
+    ProgressNote,
+)
 from prefect_builders.engine.template.outbox import Outbox
 from prefect_builders.engine.template.processor.cached import CachedProcessor
 from prefect_builders.engine.template.processor.direct import DirectProcessor
@@ -228,7 +233,7 @@ class TemplateJob:
             yield  # The results so far may have been paid for, so they are written first.
             raise
         if processor.has_given_up:
-            self._notify(Progress(gave_up=GAVE_UP))
+            self._notify(ProgressNote(gave_up=GAVE_UP))
 
     def _judge_trial(self, result: ItemResult) -> None:
         """End the trial at the first success. Stop if as many items have failed as are on trial."""
@@ -245,7 +250,7 @@ class TemplateJob:
             for seconds, position in self._slowest
             if position != _NO_POSITION
         )
-        self._notify(Progress(counts=Counts(slowest=timings)))
+        self._notify(ProgressNote(counts=Counts(slowest=timings)))
 
     def _store(self, results: Sequence[ItemResult]) -> None:
         """Write a batch of results. The outbox calls this, perhaps on its own thread."""
@@ -260,15 +265,15 @@ class TemplateJob:
             self._processor.before_write()
             failed = self._writer.store(results)
             if saved := self._processor.after_write(results, failed):
-                self._notify(Progress(counts=Counts(saved=saved)))
+                self._notify(ProgressNote(counts=Counts(saved=saved)))
             if self._helpers:
                 calls, saved = self._helpers.after_write(positions)
-                self._notify(Progress(counts=Counts(calls=calls, saved=saved)))
+                self._notify(ProgressNote(counts=Counts(calls=calls, saved=saved)))
 
     def _is_blocked(self) -> bool:
         return self._outbox.blocked
 
-    def _notify(self, progress: Progress) -> None:
+    def _notify(self, progress: ProgressNote) -> None:
         postponed = {at: failure.as_reported() for at, failure in progress.postponed.items()}
         counts = as_reported(progress.counts)
         self._context.notify(replace(progress, counts=counts, postponed=postponed))

@@ -138,7 +138,7 @@ class ItemResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
+class ProgressNote:
     """A note from a worker to its supervisor, about the items that it has dealt with.
 
     Attributes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.report import Counts
-from prefect_builders.engine.template.messages import Progress
+from prefect_builders.engine.template.messages import ProgressNote
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.target.keyed import Output, Target
@@ -39,7 +39,7 @@ class OutputWriter:
         definition: TemplateDefinition,
         lineage: Lineage,
         target: Target,
-        notify: Callable[[Progress], None],
+        notify: Callable[[ProgressNote], None],
     ) -> None:
         self._definition = definition
         self._lineage = lineage
@@ -104,7 +104,7 @@ class OutputWriter:
         duplicates = [(each.row, each.reason) for each in blocked]
         policy = self._definition.orphan_policy
         room = remove_blocking_leftovers(self._target, self._lineage, duplicates, policy)
-        self._notify(Progress(counts=Counts(deleted=room.removed, moved=room.moved)))
+        self._notify(ProgressNote(counts=Counts(deleted=room.removed, moved=room.moved)))
         return room.was_made
 
     def _put_through_builder(self, outputs: Sequence[tuple[int, Output]]) -> Refusals:

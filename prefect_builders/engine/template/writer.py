@@ -10,7 +10,7 @@ from prefect_builders.engine.report import Counts
 from prefect_builders.engine.template.messages import (
     ItemFailure,
     ItemResult,
-    Progress,
+    ProgressNote,
     TemplateSpec,
 )
 from prefect_builders.engine.template.output_writer import OutputWriter, Refusals
@@ -64,7 +64,7 @@ class ResultWriter:
         definition: TemplateDefinition,
         lineage: Lineage,
         spec: TemplateSpec,
-        notify: Callable[[Progress], None],
+        notify: Callable[[ProgressNote], None],
     ) -> None:
         self.target = definition.new_target()
         self.target.owner = spec.tag.owner
@@ -115,20 +115,22 @@ class ResultWriter:
         counts = Counts(built=built, gone=len(good) - built, failed=len(settled), failures=listed)
         counts = Counts(same=same) + counts  # Adding cuts the list of failures to its limit.
         witnesses = self._witnesses(good)
-        self._notify(Progress(counts=counts, done=done, postponed=postponed, witnesses=witnesses))
+        self._notify(
+            ProgressNote(counts=counts, done=done, postponed=postponed, witnesses=witnesses)
+        )
         return {item.result.position for item in failed}
 
     def note_built(self, positions: Sequence[int]) -> None:
         """Count items that an earlier start of the chunk wrote."""
         self._forget_failures(positions)
-        self._notify(Progress(counts=Counts(built=len(positions)), done=positions))
+        self._notify(ProgressNote(counts=Counts(built=len(positions)), done=positions))
 
     def note_gone(self, positions: Sequence[int]) -> None:
         """Count items that the sources no longer have."""
         self._note_regrouping()
         self._forget_failures(positions)
         counts = Counts(gone=len(positions))
-        self._notify(Progress(counts=counts, done=positions, vanished=positions))
+        self._notify(ProgressNote(counts=counts, done=positions, vanished=positions))
 
     def _write(self, outputs: Sequence[Output]) -> tuple[Refusals, int]:
         """Write what differs. Say why some outputs were refused, and how many needed no write."""
@@ -167,7 +169,7 @@ class ResultWriter:
         source = self._lineage.sources[0]
         if regrouped := source.regrouped:
             source.regrouped -= regrouped  # The reader's thread may be counting more meanwhile.
-            self._notify(Progress(counts=Counts(regrouped=regrouped)))
+            self._notify(ProgressNote(counts=Counts(regrouped=regrouped)))
 
     def _gets_another_attempt(self, item: _FailedItem) -> bool:
         _, flags, _ = self._spec.work[item.result.position]

@@ -22,7 +22,7 @@ from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.older_formats.marks import upgraded_read
 from prefect_builders.incremental.older_formats.scans import with_missing_reads
 from prefect_builders.incremental.planner.findings import Findings
-from prefect_builders.incremental.protocol import PlanOptions
+from prefect_builders.incremental.protocol import PlannerOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.stores.documents.encoding import Unreadable
@@ -47,7 +47,7 @@ class ContentComparison:
         records: Records,
         reading: FeedReading,
         tag: Tag,
-        options: PlanOptions,
+        options: PlannerOptions,
         findings: Findings,
     ) -> None:
         self._records = records

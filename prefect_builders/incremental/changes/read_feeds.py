@@ -27,7 +27,7 @@ from prefect_builders.incremental.changes.steady_queries import unsteady_parts
 from prefect_builders.incremental.expiry import expired_keys
 from prefect_builders.incremental.lineages.lineage import Lineage
 from prefect_builders.incremental.moving_query import declared_query
-from prefect_builders.incremental.protocol import PlanOptions
+from prefect_builders.incremental.protocol import PlannerOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.pages import pages
@@ -41,7 +41,9 @@ _TARGET_ROLE = "target "
 RENEWALS_ROLE = "renewals"
 
 
-def read_feeds(records: Records, options: PlanOptions, at_one_moment: bool = False) -> FeedReading:
+def read_feeds(
+    records: Records, options: PlannerOptions, at_one_moment: bool = False
+) -> FeedReading:
     """Read the builder's feeds, and choose how to find the candidates.
 
     This must come before any document is read, or a change in between would be lost. With
@@ -98,7 +100,7 @@ def _basis(records: Records, followed: list[Followed]) -> str:
     return marks.content_digest({"": [marks.FORMAT, *settings, records.manifest.keys, views]})
 
 
-def _read_all(records: Records, options: PlanOptions) -> FeedReading:
+def _read_all(records: Records, options: PlannerOptions) -> FeedReading:
     """Read the feed of every followed store, and of the target."""
     followed = records.lineage.followed()
     sources = records.lineage.sources
@@ -291,7 +293,7 @@ def _add_expired(records: Records, reading: FeedReading) -> None:
 
 
 def _check_basis(
-    records: Records, reading: FeedReading, followed: list[Followed], options: PlanOptions
+    records: Records, reading: FeedReading, followed: list[Followed], options: PlannerOptions
 ) -> None:
     """Note what else can make items stale, or the counts wrong, without a change in any feed."""
     before = reading.before

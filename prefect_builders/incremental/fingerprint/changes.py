@@ -16,7 +16,7 @@ from types import CellType
 from typing import Any, NamedTuple
 
 from prefect_builders.incremental.fingerprint.plain import hashed
-from prefect_builders.incremental.fingerprint.values import Snapshot
+from prefect_builders.incremental.fingerprint.values import ValueSnapshot
 
 SlotKey = tuple[int, str]
 """The `id` of a slot's holder, and the slot's name."""
@@ -64,7 +64,7 @@ class _Effect:
 
     subject: Any  # it is held, so that no other object can take its id
     after: Any
-    before: Snapshot
+    before: ValueSnapshot
     authors: frozenset[str] = frozenset()
     """The names of the builders whose runs made the change."""
 
@@ -77,7 +77,7 @@ def _key_of_value(value: object) -> SlotKey:
     return id(value), ""
 
 
-def _effect_on(slot: Slot, present: Snapshot) -> _Effect | None:
+def _effect_on(slot: Slot, present: ValueSnapshot) -> _Effect | None:
     """Return what runs did to the slot, unless something else has changed the slot since."""
     for key in (slot.key, _key_of_value(slot.value)):
         effect = _effects.get(key)
@@ -86,20 +86,20 @@ def _effect_on(slot: Slot, present: Snapshot) -> _Effect | None:
     return None
 
 
-def discounted(slot: Slot, present: Snapshot) -> Snapshot:
+def discounted(slot: Slot, present: ValueSnapshot) -> ValueSnapshot:
     """Return the snapshot from before the runs, if the value is as the last run left it."""
     effect = _effect_on(slot, present)
     return effect.before if effect else present
 
 
-def authors_of(slot: Slot, present: Snapshot) -> frozenset[str]:
+def authors_of(slot: Slot, present: ValueSnapshot) -> frozenset[str]:
     """Return the names of the builders whose runs have made the value what it is."""
     effect = _effect_on(slot, present)
     return effect.authors if effect else frozenset()
 
 
 def note_change(
-    old: Slot, new: Slot, before: Snapshot, after: Snapshot, authors: frozenset[str]
+    old: Slot, new: Slot, before: ValueSnapshot, after: ValueSnapshot, authors: frozenset[str]
 ) -> None:
     """Remember what a run did to a slot. If the slot is as it was at first, forget it."""
     if new.value is old.value and new.key not in _effects:
@@ -142,13 +142,13 @@ def with_history(key: Any, digest: str) -> str:
 def forget_unused() -> None:
     """Let go of the lists, dicts and cells that nothing but an effect holds."""
     # Python versions count references differently, so compare with a list that is surely unused.
-    unused = _Effect([], None, Snapshot(""))
+    unused = _Effect([], None, ValueSnapshot(""))
     for key, effect in list(_effects.items()):
         weak = isinstance(effect.subject, weakref.ref)
         if not weak and sys.getrefcount(effect.subject) <= sys.getrefcount(unused.subject):
             _effects.pop(key, None)
 
 
-def _contents(present: Snapshot) -> Any:
+def _contents(present: ValueSnapshot) -> Any:
     """Return something that is equal for two snapshots only if the value has not changed."""
     return present.digest, list(map(id, present.code))

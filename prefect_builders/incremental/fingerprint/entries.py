@@ -17,7 +17,7 @@ from prefect_builders.incremental.fingerprint.origins import (
 )
 from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.fingerprint.settings import is_builder_class, is_connection
-from prefect_builders.incremental.fingerprint.values import ABSENT, Snapshot, ValueReader
+from prefect_builders.incremental.fingerprint.values import ABSENT, ValueReader, ValueSnapshot
 from prefect_builders.stores import is_store
 
 
@@ -46,15 +46,15 @@ class CountedValue(NamedTuple):
 
     Attributes
     ----------
-    present : Snapshot
+    present : ValueSnapshot
         What the slot holds now.
-    original : Snapshot
+    original : ValueSnapshot
         What the slot held before any run in this process changed it. The fingerprint uses this.
     """
 
     slot: Slot
-    present: Snapshot
-    original: Snapshot
+    present: ValueSnapshot
+    original: ValueSnapshot
 
     @property
     def was_changed_by_a_run(self) -> bool:
@@ -127,7 +127,7 @@ class EntryRecorder:
         """The user's functions that were found."""
         return [node for node in self.nodes if isinstance(node, FunctionType)]
 
-    def read(self, slot: Slot) -> Snapshot:
+    def read(self, slot: Slot) -> ValueSnapshot:
         """Take a snapshot of a value, without counting it."""
         if slot.value is MISSING:
             return ABSENT
@@ -155,7 +155,7 @@ class EntryRecorder:
 
     def _count(
         self, label: str, slot: Slot, key: str = "", is_code: bool = True, sets_up: bool = False
-    ) -> Snapshot:
+    ) -> ValueSnapshot:
         """Count a value unless it is untracked, and return the snapshot that counts.
 
         Parameters
@@ -211,7 +211,7 @@ class EntryRecorder:
         return node.__name__ if isinstance(node, FunctionType | type) else ""
 
 
-def _only_leads_on(value: object, snapshot: Snapshot, is_code: bool) -> bool:
+def _only_leads_on(value: object, snapshot: ValueSnapshot, is_code: bool) -> bool:
     """Return whether a change in the value is reported under another entry's label."""
     if isinstance(value, ModuleType) or is_store(value):
         return True

@@ -46,7 +46,7 @@ _PLAIN = (*_FLAT, PurePath, Enum, list, tuple, dict, set, frozenset)
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ValueSnapshot:
     """A value as it was at one moment."""
 
     digest: str
@@ -61,8 +61,8 @@ class Snapshot:
     """Those whose objects it holds, without those that such an object holds in turn."""
 
 
-ABSENT = Snapshot("absent")
-TOO_LARGE = Snapshot("too large")
+ABSENT = ValueSnapshot("absent")
+TOO_LARGE = ValueSnapshot("too large")
 
 
 class _TooLarge(BaseException):
@@ -122,7 +122,7 @@ class ValueReader:
         self.secrets: list[Any] = []
         """The secrets in the value, which its digest leaves out."""
 
-    def read(self, value: Any) -> Snapshot:
+    def read(self, value: Any) -> ValueSnapshot:
         """Return a snapshot of the value, or `TOO_LARGE`."""
         try:
             digest = hashed(self._describe(value))
@@ -130,7 +130,7 @@ class ValueReader:
             return TOO_LARGE
         code = tuple(each for _, each in self._code.values())
         stores = tuple(self._stores)
-        return Snapshot(digest, code, stores, self._complete, self._texts, self._libraries)
+        return ValueSnapshot(digest, code, stores, self._complete, self._texts, self._libraries)
 
     def _spend(self, objects: int) -> None:
         self._objects_left -= objects

@@ -18,7 +18,7 @@ from prefect_builders.incremental.lineages.source_scan import SourceScan
 from prefect_builders.stores.documents.values import Document, among, order_key
 
 
-class _Part(NamedTuple):
+class _SourceDocument(NamedTuple):
     """One document of an item, with the number of its source."""
 
     number: int
@@ -62,18 +62,18 @@ class Join(Lineage):
 
     def read(self, wanted: Wanted) -> Iterator[ReadItem]:
         for _, parts in in_bundles(wanted, self.weight, self._read_parts):
-            by_key: dict[Any, list[_Part]] = {}
+            by_key: dict[Any, list[_SourceDocument]] = {}
             for part in parts:
                 by_key.setdefault(order_key(part.found.key), []).append(part)
             yield from map(self._item, by_key.values())
 
-    def _read_parts(self, bundle: Wanted) -> Iterator[_Part]:
+    def _read_parts(self, bundle: Wanted) -> Iterator[_SourceDocument]:
         keys = [key for key, _ in bundle]
         for number, source in enumerate(self.sources):
             for found in source.read(keys):
-                yield _Part(number, found, found.size)
+                yield _SourceDocument(number, found, found.size)
 
-    def _item(self, parts: list[_Part]) -> ReadItem:
+    def _item(self, parts: list[_SourceDocument]) -> ReadItem:
         documents: list[Document | None] = [None] * len(self.sources)
         numbers = [part.number for part in parts]
         revisions = []

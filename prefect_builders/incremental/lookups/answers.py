@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from prefect_builders.copies import as_it_is_now
+from prefect_builders.copies import copy_result
 from prefect_builders.stores.documents.values import Document
 
 _current: ContextVar[Document | None] = ContextVar("current_answers", default=None)
@@ -39,5 +39,5 @@ def answering(answers: Document) -> Iterator[None]:
 
 def current_answers() -> Document | None:
     """Return a copy of the answers for the item that a run is processing, or None outside a run."""
-    answers: Document | None = as_it_is_now(_current.get())
+    answers: Document | None = copy_result(_current.get())
     return answers

@@ -10,10 +10,10 @@ from prefect_builders.incremental.lineages.bundles import Wanted, in_bundles
 from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.incremental.lookups.matches import Fetched
 from prefect_builders.incremental.lookups.references import References
-from prefect_builders.incremental.lookups.table import Answer, LookupTable, Question
+from prefect_builders.incremental.lookups.table import LookupAnswer, LookupTable, Question
 
 Row = TypeVar("Row")
-Answers = dict[str, Answer]
+Answers = dict[str, LookupAnswer]
 """One item's answers, by the name of each look-up."""
 _Entry = tuple[Any, Any, Answers]
 """The caller's row, its item, and the answers that the item has so far."""

@@ -39,7 +39,7 @@ class Question(NamedTuple):
     problem: str = ""
 
 
-class Answer(NamedTuple):
+class LookupAnswer(NamedTuple):
     """The documents that a look-up gives one item, with a digest that changes when they do.
 
     `links` let a change feed find the item: from each match by its `_id`, and from any future
@@ -75,11 +75,11 @@ class LookupTable:
         self._with_documents = with_documents
         self._converters = lookup.converters
         self._link = linker(reader.role)
-        self._answers: dict[Reference, Answer] = {}
+        self._answers: dict[Reference, LookupAnswer] = {}
         self._bytes = 0
         self._types_agree = False  # Whether the references have a type that the documents have.
 
-    def question(self, item: Any, earlier: Mapping[str, Answer]) -> Question:
+    def question(self, item: Any, earlier: Mapping[str, LookupAnswer]) -> Question:
         """Return what an item asks of the look-up. `earlier` includes the answer of its `via`."""
         if self.lookup.via is None:
             return self.question_with(self.references_of(item))
@@ -133,11 +133,11 @@ class LookupTable:
             self._answers[reference] = self._answer([values], found, links, unmatched)
         self._bytes += ENTRY_BYTES * len(wanted)
 
-    def answer(self, question: Question) -> Answer:
+    def answer(self, question: Question) -> LookupAnswer:
         """Return the answer for an item whose references have been fetched and kept."""
         references, problem = question
         if problem:
-            return Answer(UNCONVERTIBLE, (), [], problem)
+            return LookupAnswer(UNCONVERTIBLE, (), [], problem)
         if len(references) == 1:
             return self._answers[next(iter(references))]
         matches = []
@@ -161,21 +161,21 @@ class LookupTable:
         matches: list[Match],
         links: list[Link],
         unmatched: list[tuple[Any, ...]],
-    ) -> Answer:
+    ) -> LookupAnswer:
         """Make the answer to the references `asked`, of which `unmatched` found nothing."""
         links = in_order(links)
         matches.sort(key=place_in_answer)
         matches = matches[: self.lookup.limit]
         if self.lookup.required and (unmatched or not asked):
-            return Answer(UNMATCHED, matches, links, self._lack(unmatched))
+            return LookupAnswer(UNMATCHED, matches, links, self._lack(unmatched))
         if not matches:
-            return Answer("", matches, links)
+            return LookupAnswer("", matches, links)
         if len(matches) == 1:
-            return Answer(matches[0].digest, matches, links)
+            return LookupAnswer(matches[0].digest, matches, links)
         if not self.lookup.many:
-            return Answer(SEVERAL, matches, links, self._ambiguity(asked))
+            return LookupAnswer(SEVERAL, matches, links, self._ambiguity(asked))
         digest = marks.content_digest({"": [match.digest for match in matches]})
-        return Answer(digest, matches, links)
+        return LookupAnswer(digest, matches, links)
 
     def _ambiguity(self, asked: list[tuple[Any, ...]]) -> str:
         values = list(chain.from_iterable(asked))
@@ -196,7 +196,7 @@ class LookupTable:
         reference = f"{paths} = {show_key(_as_one(first))}"
         return f"{start} finds no document in {self.store.name} for {reference}{more}."
 
-    def value(self, answer: Answer) -> Document | list[Document] | None:
+    def value(self, answer: LookupAnswer) -> Document | list[Document] | None:
         """Return the answer as the function gets it: a new copy, which the function may alter."""
         if self.lookup.many:
             return [pickle.loads(match.data) for match in answer.matches]

@@ -20,7 +20,7 @@ from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner.findings import Findings, WorkFlag
 from prefect_builders.incremental.planner.foreign import NO_ONE, ForeignDocuments
-from prefect_builders.incremental.protocol import PlanOptions
+from prefect_builders.incremental.protocol import PlannerOptions
 from prefect_builders.incremental.target.keyed import DUPLICATED
 from prefect_builders.stores.documents.values import Document
 
@@ -44,7 +44,7 @@ class Comparison:
         self,
         lineage: Lineage,
         tag: Tag,
-        options: PlanOptions,
+        options: PlannerOptions,
         findings: Findings,
         foreign: ForeignDocuments,
         should_retry: Callable[[Any], bool],

@@ -18,7 +18,7 @@ from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import Reason, show_key
 from prefect_builders.incremental.planner.findings import SAMPLES, Findings
 from prefect_builders.incremental.planner.foreign_fields import refuse_foreign_fields
-from prefect_builders.incremental.protocol import PlanOptions
+from prefect_builders.incremental.protocol import PlannerOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.pages import pages
@@ -39,7 +39,7 @@ class ForeignDocuments:
     A clash is a document that the run would replace although its writer may still need it.
     """
 
-    def __init__(self, records: Records, options: PlanOptions, findings: Findings) -> None:
+    def __init__(self, records: Records, options: PlannerOptions, findings: Findings) -> None:
         self._records = records
         self._options = options
         self._findings = findings

@@ -15,7 +15,7 @@ from prefect_builders.incremental.plan import Plan, Reason, first_few
 from prefect_builders.incremental.planner.comparison import Comparison
 from prefect_builders.incremental.planner.findings import Findings, WorkFlag
 from prefect_builders.incremental.planner.foreign import ForeignDocuments
-from prefect_builders.incremental.protocol import PlanOptions
+from prefect_builders.incremental.protocol import PlannerOptions
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.target.leftovers import Fate, sort_leftovers, too_many_removals
 from prefect_builders.incremental.target.orphans import no_place_for_orphans
@@ -24,7 +24,7 @@ from prefect_builders.pages import pages
 
 def find_work(
     records: Records,
-    options: PlanOptions,
+    options: PlannerOptions,
     tag: Tag,
     reading: FeedReading,
     on_work: Callable[[int], None] = lambda count: None,
@@ -64,7 +64,7 @@ def find_work(
 
 
 def _candidates(
-    records: Records, options: PlanOptions, tag: Tag, reading: FeedReading, findings: Findings
+    records: Records, options: PlannerOptions, tag: Tag, reading: FeedReading, findings: Findings
 ) -> changes.Candidates:
     """Return the keys that may be stale, each with what is expected and what is stored."""
     if reading.scan_because:
@@ -75,7 +75,7 @@ def _candidates(
     return ContentComparison(records, reading, tag, options, findings).corrected(candidates)
 
 
-def _has_other_keys(records: Records, options: PlanOptions) -> bool:
+def _has_other_keys(records: Records, options: PlannerOptions) -> bool:
     """Return whether the builder's documents have another key field, so that none can be kept."""
     target = records.target
     keys = records.manifest.keys

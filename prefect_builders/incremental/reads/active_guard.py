@@ -70,7 +70,7 @@ class Permit:
     helpers: Mapping[str, HelperVersion] = field(default_factory=dict)
 
 
-class Refused(BaseException):
+class ReadRefused(BaseException):
     """Not an `Exception`, so that the user's code cannot swallow it and go on with a default."""
 
 
@@ -92,7 +92,7 @@ class Guard:
         self._refusal = self._refusal or message
         # Ending a thread that the user's code started could leave that code waiting for ever.
         if _guard.get(None) is self:
-            raise Refused
+            raise ReadRefused
 
     def raise_if_refused(self) -> None:
         if self._refusal:

@@ -27,7 +27,7 @@ from prefect_builders.incremental.reads.active_guard import (
     frames_from,
 )
 from prefect_builders.incremental.reads.callers import UsersCall, users_call
-from prefect_builders.incremental.reads.file_versions import Look
+from prefect_builders.incremental.reads.file_versions import FileAccess
 from prefect_builders.incremental.reads.helper_reads import note_path
 
 MOST_FILES = 10_000
@@ -36,7 +36,11 @@ MOST_MEMBERS = 100
 """The members of one argument, such as a list, in which to look for a path."""
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev/fd", *zoneinfo.TZPATH)
 _LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-_LOOKS = {"os.listdir": Look.LISTING, "os.scandir": Look.LISTING, "os.stat": Look.PRESENCE}
+_LOOKS = {
+    "os.listdir": FileAccess.LISTING,
+    "os.scandir": FileAccess.LISTING,
+    "os.stat": FileAccess.PRESENCE,
+}
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "shutil.rmtree"}
 """The last argument of each is a folder's descriptor, if the path is relative to that."""
 _EVENTS = frozenset({"open", "sqlite3.connect", "tempfile.mkdtemp", *_LOOKS, *_CHANGES})
@@ -99,7 +103,7 @@ def _note(guard: Guard, call: UsersCall, event: str, arguments: tuple[Any, ...])
         "shutil.rmtree": files.note_folder_removal,
         "tempfile.mkdtemp": files.note_write,
     }
-    look = _LOOKS.get(event, Look.CONTENT)
+    look = _LOOKS.get(event, FileAccess.CONTENT)
     if not path or (event in _CHANGES and arguments[-1] not in (None, -1)):
         return
     if event in note_change:
@@ -141,7 +145,7 @@ def _spelt_plainly(path: str) -> str:
     return str(Path(path))
 
 
-def _is_an_input(guard: Guard, call: UsersCall, path: Path, look: Look) -> bool:
+def _is_an_input(guard: Guard, call: UsersCall, path: Path, look: FileAccess) -> bool:
     """Say whether the user's code chose this file, by opening it or by naming it to a library."""
     if _is_under(path, _SYSTEM_FOLDERS) or _is_under(path, guard.declared_paths):
         return False
@@ -154,7 +158,7 @@ def _is_an_input(guard: Guard, call: UsersCall, path: Path, look: Look) -> bool:
         return False
     # The code may have named a folder, as for a model, or a file in a folder of templates.
     folders = [Path(text).expanduser().absolute() for text in named]
-    if look is Look.LISTING:
+    if look is FileAccess.LISTING:
         folders += [_before_pattern(folder) for folder in folders]
     is_near = _is_under(path, [guard.permit.project or Path.cwd(), Path.cwd()])
     is_named_in_part = any(str(path).endswith(os.sep + text) for text in named)

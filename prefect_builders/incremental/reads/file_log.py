@@ -26,7 +26,7 @@ from prefect_builders.incremental.fingerprint.plain import hashed
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.reads.active_guard import Permit
 from prefect_builders.incremental.reads.declared import untracked_paths
-from prefect_builders.incremental.reads.file_versions import FileVersion, Look, version_now
+from prefect_builders.incremental.reads.file_versions import FileAccess, FileVersion, version_now
 from prefect_builders.incremental.reads.files_read import News, files_read_by
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
@@ -178,4 +178,4 @@ class FileLog:
         path = os.fsdecode(entry["path"])
         if entry["from_project"]:
             path = os.path.normpath(Path(self._permit.folder, path))
-        return FileVersion(path, Look(entry["look"]), entry["digest"], entry["signature"])
+        return FileVersion(path, FileAccess(entry["look"]), entry["digest"], entry["signature"])

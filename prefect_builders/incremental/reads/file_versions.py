@@ -24,7 +24,7 @@ SETTLE_SECONDS = 2
 """The coarsest clock of a common file system. A second edit within it may leave the same times."""
 
 
-class Look(StrEnum):
+class FileAccess(StrEnum):
     """What the code wanted to know of a path."""
 
     CONTENT = "content"
@@ -44,7 +44,7 @@ class FileVersion(NamedTuple):
     """
 
     path: str
-    look: Look
+    look: FileAccess
     digest: str
     signature: str = ""
 
@@ -52,13 +52,13 @@ class FileVersion(NamedTuple):
         return self.digest in (NOT_READ_AGAIN, version_now(self.path, self.look, self).digest)
 
 
-def version_now(path: str, look: Look, known: FileVersion | None = None) -> FileVersion:
+def version_now(path: str, look: FileAccess, known: FileVersion | None = None) -> FileVersion:
     """Look at the path. Its content is not read again if `known` has its signature."""
     try:
         status = unobserved_stat(path)
     except OSError:
         return FileVersion(path, look, MISSING)
-    if look is Look.PRESENCE:
+    if look is FileAccess.PRESENCE:
         # An empty file is a lock or a signal to pause, which decides when work is done and no more.
         has_content = status.st_size or stat.S_ISDIR(status.st_mode)
         return FileVersion(path, look, PRESENT if has_content else MISSING)
@@ -80,9 +80,9 @@ def _signature(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
-def _digest(path: str, look: Look, status: os.stat_result) -> str:
+def _digest(path: str, look: FileAccess, status: os.stat_result) -> str:
     try:
-        if look is Look.LISTING:
+        if look is FileAccess.LISTING:
             names = (each.name for each in Path(path).iterdir())
             return hashed(sorted(name for name in names if name != "__pycache__"))
         if not stat.S_ISREG(status.st_mode):  # reading a pipe would take its data from the user

@@ -15,8 +15,8 @@ from prefect_builders.incremental.reads.file_versions import (
     MISSING,
     NOT_READ_AGAIN,
     UNSTEADY,
+    FileAccess,
     FileVersion,
-    Look,
     signature_now,
     version_now,
 )
@@ -42,7 +42,7 @@ class FilesRead:
     def __init__(self) -> None:
         self.emptied_caches: Mapping[str, int] = {}
         self._lock = threading.RLock()
-        self._versions: dict[str, dict[tuple[Look, str], FileVersion]] = {}
+        self._versions: dict[str, dict[tuple[FileAccess, str], FileVersion]] = {}
         """By path, and then by look and digest, with the latest last."""
         self._scratch: set[str] = set()
         """The files and folders that the code made without looking for them first."""
@@ -61,12 +61,12 @@ class FilesRead:
         with self._lock:
             return [each for versions in self._versions.values() for each in versions.values()]
 
-    def note_look(self, path: str, look: Look, cached_functions: Iterable[str]) -> None:
+    def note_look(self, path: str, look: FileAccess, cached_functions: Iterable[str]) -> None:
         """Note what the path holds, just before the code finds that out inside these functions."""
         with self._lock:
             if self._is_scratch(path):
                 return
-            if look is Look.CONTENT:
+            if look is FileAccess.CONTENT:
                 self._opened.setdefault(path, signature_now(path))
             earlier = [each for each in self._versions.get(path, {}).values() if each.look is look]
             version = version_now(path, look, earlier[-1] if earlier else None)
@@ -142,7 +142,7 @@ class FilesRead:
             self.add_what_caches_hold()
             for path, signature in self._opened.items():
                 if signature_now(path) != signature:
-                    self.add([FileVersion(path, Look.CONTENT, UNSTEADY)])
+                    self.add([FileVersion(path, FileAccess.CONTENT, UNSTEADY)])
             read, withdrawn = self._news
             if recorded_for != self._recorded_for:
                 read = self.versions()

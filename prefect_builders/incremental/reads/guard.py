@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from prefect_builders.incremental.reads.active_guard import Guard, Refused, active_guards, under
+from prefect_builders.incremental.reads.active_guard import Guard, ReadRefused, active_guards, under
 from prefect_builders.incremental.reads.callers import follow_threads
 from prefect_builders.incremental.reads.file_events import watch_files, watch_presence
 from prefect_builders.incremental.reads.kept_values import clear_caches
@@ -30,7 +30,7 @@ def guarded_by(guard: Guard) -> Iterator[None]:
         watch_presence(on=True)
         active_guards.append(guard)
     try:
-        with under(guard), suppress(Refused):
+        with under(guard), suppress(ReadRefused):
             yield
     finally:
         with _lock:

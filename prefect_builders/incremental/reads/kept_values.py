@@ -15,7 +15,7 @@ from prefect_builders.incremental.fingerprint.changes import MISSING, Slot, auth
 from prefect_builders.incremental.fingerprint.source_code import function_behind
 from prefect_builders.incremental.fingerprint.walk import Walk, walk_of
 from prefect_builders.incremental.reads.active_guard import code_name
-from prefect_builders.incremental.reads.file_versions import NOT_READ_AGAIN, FileVersion, Look
+from prefect_builders.incremental.reads.file_versions import NOT_READ_AGAIN, FileAccess, FileVersion
 from prefect_builders.incremental.reads.files_read import (
     any_file_was_read,
     files_in_cache,
@@ -58,9 +58,9 @@ def drop_outdated_files(builder: Any) -> None:
         forget_or_refuse(builder, changed[0].path)
         files.forget()
         # If the code does not open one again, the next process has to rebuild.
-        paths = {each.path for each in changed if each.look is Look.CONTENT}
+        paths = {each.path for each in changed if each.look is FileAccess.CONTENT}
         present = (path for path in paths if Path(path).exists())
-        files.add(FileVersion(path, Look.CONTENT, NOT_READ_AGAIN) for path in present)
+        files.add(FileVersion(path, FileAccess.CONTENT, NOT_READ_AGAIN) for path in present)
 
 
 def forget_or_refuse(builder: Any, changed: str) -> None:

@@ -10,7 +10,7 @@ NONCE_BYTES = 12
 _KEY = os.urandom(32)  # It is never stored, so what stays on the disk cannot be read afterwards.
 
 
-class _Sealed(NamedTuple):
+class _EncryptedBlock(NamedTuple):
     """A block that was encrypted, because it may hold the values of encrypted fields."""
 
     nonce: bytes
@@ -22,14 +22,14 @@ def write_block(block: Any, file: IO[bytes]) -> None:
     if may_hold_decrypted_values():
         nonce = os.urandom(NONCE_BYTES)
         data = pickle.dumps(block, pickle.HIGHEST_PROTOCOL)
-        block = _Sealed(nonce, _cipher().encrypt(nonce, data, None))
+        block = _EncryptedBlock(nonce, _cipher().encrypt(nonce, data, None))
     pickle.dump(block, file, pickle.HIGHEST_PROTOCOL)
 
 
 def read_block(file: IO[bytes]) -> Any:
     """Read the value that `write_block` wrote at the file's present position."""
     block = pickle.load(file)
-    if isinstance(block, _Sealed):
+    if isinstance(block, _EncryptedBlock):
         return pickle.loads(_cipher().decrypt(block.nonce, block.data, None))
     return block
 

@@ -18,7 +18,7 @@ from prefect_builders import limits
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import order_key
 from prefect_builders.stores.feed import Changes, Feed, Position, PositionLost
-from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.local.sqlite_database import SQLiteDatabase
 
 POLL_SECONDS = 0.01
 KIND = "sqlite/1"
@@ -59,7 +59,7 @@ def logged(connection: sqlite3.Connection, name: str) -> Iterator[list[Any]]:
 class ChangeLog(Feed):
     """The feed of one collection."""
 
-    database: Database
+    database: SQLiteDatabase
     name: str
 
     def now(self) -> Position:

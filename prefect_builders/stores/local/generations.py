@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from prefect_builders.stores.base import Store
 from prefect_builders.stores.generations import Generations, generation_name, numbers_among
 from prefect_builders.stores.local.sqlite_collection import Collection
-from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.local.sqlite_database import SQLiteDatabase
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class SQLiteGenerations(Generations[Store]):
                 connection.execute(f"DELETE FROM {table} WHERE collection = ?", (own_id,))
 
 
-def collection_names(database: Database) -> list[str]:
+def collection_names(database: SQLiteDatabase) -> list[str]:
     """Return the names of all the collections in a database."""
     with database.reading() as connection:
         rows = connection.execute("SELECT name FROM collections") if connection else ()

@@ -22,7 +22,7 @@ from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.feed import NoFeed
 from prefect_builders.stores.local import bson_files, json_files
 from prefect_builders.stores.local.sqlite_collection import Collection
-from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.local.sqlite_database import SQLiteDatabase
 from prefect_builders.stores.local.store import LocalStore, SQLiteStore
 
 SAVE_SECONDS = 3
@@ -249,7 +249,7 @@ class JSONStore(LocalStore):
     def _load(self) -> None:
         versions = self._file_versions()
         indexes = self._loaded.indexes().values() if self._loaded else ()
-        loaded = Collection(Database(), "json", adds_ids=False)
+        loaded = Collection(SQLiteDatabase(), "json", adds_ids=False)
         loaded.load(self._read(), indexes)
         self._loaded = loaded
         self._versions = versions

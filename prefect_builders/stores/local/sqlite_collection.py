@@ -23,7 +23,7 @@ from prefect_builders.stores.documents.raw_fields import with_fields
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.local.change_log import logged
 from prefect_builders.stores.local.matcher import matcher
-from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.local.sqlite_database import SQLiteDatabase
 from prefect_builders.stores.local.sqlite_indexes import (
     DATES,
     Index,
@@ -58,7 +58,7 @@ class Collection:
     A read takes a page at a time and holds no lock in between. Each write is one transaction.
     """
 
-    database: Database
+    database: SQLiteDatabase
     name: str
     adds_ids: bool = True
 

@@ -50,7 +50,7 @@ MIGRATIONS = (DOCUMENTS, CHANGE_LOG)
 FORMAT = len(MIGRATIONS)
 
 
-class Database:
+class SQLiteDatabase:
     """A connection that opens on first use and that threads take turns on."""
 
     def __init__(self, path: Path | None = None, image: bytes | None = None) -> None:
@@ -167,9 +167,9 @@ class Database:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path:
-            return Database, (self.path,)
+            return SQLiteDatabase, (self.path,)
         with self.reading() as connection:
-            return Database, (None, connection.serialize() if connection else None)
+            return SQLiteDatabase, (None, connection.serialize() if connection else None)
 
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:

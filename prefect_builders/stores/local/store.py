@@ -47,7 +47,7 @@ from prefect_builders.stores.local.change_log import ChangeLog
 from prefect_builders.stores.local.generations import SQLiteGenerations, collection_names
 from prefect_builders.stores.local.projection import projector, sort_key
 from prefect_builders.stores.local.sqlite_collection import Collection, Found
-from prefect_builders.stores.local.sqlite_database import Database
+from prefect_builders.stores.local.sqlite_database import SQLiteDatabase
 from prefect_builders.stores.pins import Pin
 
 FEW = 100  # Up to this many sorted documents are picked without sorting the rest.
@@ -210,7 +210,7 @@ class SQLiteStore(BulkReads, LocalStore):
         if not isinstance(collection_name, str) or not collection_name:
             raise StoreConfigurationError(f"{collection_name!r} is not a collection name")
         # Resolved now, because a worker process may have another working directory.
-        self._database = Database(Path(path).expanduser().resolve())
+        self._database = SQLiteDatabase(Path(path).expanduser().resolve())
         self.collection_name = collection_name
         super().__init__(**kwargs)
 
@@ -277,7 +277,7 @@ class SQLiteStore(BulkReads, LocalStore):
         twin.generation = number
         twin.live = self
         if self._beside is None:
-            twin._database = Database(self.path)
+            twin._database = SQLiteDatabase(self.path)
         return twin
 
 
@@ -296,7 +296,7 @@ class MemoryStore(BulkReads, LocalStore):
 
     def __init__(self, collection_name: str = "memory_db", **kwargs: Any) -> None:
         self.collection_name = collection_name
-        self._memory = Collection(Database(), "memory")
+        self._memory = Collection(SQLiteDatabase(), "memory")
         super().__init__(**kwargs)
 
     @property

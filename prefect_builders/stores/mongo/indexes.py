@@ -80,7 +80,7 @@ class Indexes:
             for index in self.starting_with([field], collation)
         )
 
-    def complete(self, fields: Sequence[str]) -> list[Any]:
+    def listing_all_documents(self, fields: Sequence[str]) -> list[Any]:
         """Return the indexes that start with `fields` and list every document."""
         return [
             index
@@ -90,7 +90,7 @@ class Indexes:
 
     def ordering(self, by: str, paths: Sequence[str]) -> str | None:
         """Name an index in the order of whole values of `by`, if possible one with `paths`."""
-        candidates = self.complete([by])
+        candidates = self.listing_all_documents([by])
         if not candidates:
             return None
         covering = [index for index in candidates if set(paths) <= set(index["key"])]

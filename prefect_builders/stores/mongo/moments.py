@@ -12,7 +12,7 @@ from prefect_builders.stores.documents.values import Document
 MAJORITY_WAIT_MILLISECONDS = 5_000
 
 
-class _Snapshot(ReadConcern):
+class _SnapshotConcern(ReadConcern):
     """pymongo's own snapshots belong to one session, and a run's workers have to share theirs."""
 
     def __init__(self, moment: Timestamp) -> None:
@@ -26,7 +26,7 @@ class _Snapshot(ReadConcern):
 
 def as_of(collection: Collection[Document], moment: Timestamp) -> Collection[Document]:
     """Return the collection with reads that see it as it was at `moment`."""
-    return collection.with_options(read_concern=_Snapshot(moment))
+    return collection.with_options(read_concern=_SnapshotConcern(moment))
 
 
 def present_moment(collection: Collection[Document]) -> Timestamp | None:

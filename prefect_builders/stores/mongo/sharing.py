@@ -20,7 +20,7 @@ _PLAIN = (str, bytes, int, float, bool, type(None))
 
 
 @dataclass
-class _Slot:
+class _ConnectionSlot:
     """The place of one login's connection. Its lock lets only one thread open that."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -39,7 +39,7 @@ class _Registry:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.users = 0
-        self.slots: dict[Hashable, _Slot] = {}
+        self.slots: dict[Hashable, _ConnectionSlot] = {}
 
 
 _registry = _Registry()
@@ -73,7 +73,11 @@ def shared_connection(arguments: object, open_new: Callable[[], Connection]) -> 
     """Hold and return the connection that was made with exactly these arguments, or open it."""
     key = (os.getpid(), _exactly(arguments))  # A client does not survive a fork.
     with _registry.lock:
-        slot = _registry.slots.setdefault(key, _Slot()) if _registry.users else _Slot()
+        slot = (
+            _registry.slots.setdefault(key, _ConnectionSlot())
+            if _registry.users
+            else _ConnectionSlot()
+        )
     with slot.lock:
         connection = slot.connection or open_new()
         connection.hold()
@@ -89,10 +93,10 @@ def _exactly(value: object) -> Hashable:
         return dict, frozenset((name, _exactly(member)) for name, member in value.items())
     if isinstance(value, list | tuple) and type(value) in (list, tuple):
         return list, tuple(map(_exactly, value))
-    return _Identity(value)
+    return _ObjectKey(value)
 
 
-class _Identity:
+class _ObjectKey:
     """Stands for one object in a key, and keeps it alive so that its `id` is not used again."""
 
     def __init__(self, value: object) -> None:
@@ -102,4 +106,4 @@ class _Identity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, _ObjectKey) and other.value is self.value

@@ -191,7 +191,7 @@ class Writer:
         indexes = self.indexes
         if unique and not (self._make_key_unique() or indexes.starting_with([self.key])):
             indexes.create_exact([self.key])
-        if fields and fields != ["_id"] and not indexes.complete(fields):
+        if fields and fields != ["_id"] and not indexes.listing_all_documents(fields):
             indexes.create_exact(fields)
         if indexes.exact:
             for field in dict.fromkeys([self.key, *fields[:1]] if unique else fields[:1]):

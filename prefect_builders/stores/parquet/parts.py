@@ -24,7 +24,7 @@ _PART = re.compile(r"part-(\d{6,})\.parquet")
 _UNFINISHED = ".unfinished"  # Readers pass over a name that starts with a dot.
 
 
-class Part(NamedTuple):
+class PartFile(NamedTuple):
     """What one file holds. `least` and `greatest` are keys, and None if it has no rows."""
 
     path: Path
@@ -45,14 +45,14 @@ class Parts:
     def __init__(self, folder: Path, key: str) -> None:
         self._folder = folder
         self._key = key
-        self._known: dict[tuple[str, int, int, int], Part] = {}
+        self._known: dict[tuple[str, int, int, int], PartFile] = {}
         """The parts that were listed last, by name, inode, size and time of change."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parts, (self._folder, self._key)
 
     @contextmanager
-    def locked(self, *, to_write: bool) -> Iterator[list[Part]]:
+    def locked(self, *, to_write: bool) -> Iterator[list[PartFile]]:
         """Give the parts, and keep other writers out. The lock ends with its process."""
         if to_write:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ class Parts:
         finally:
             os.close(descriptor)
 
-    def listed(self) -> list[Part]:
+    def listed(self) -> list[PartFile]:
         """Return the parts in order. Only a file that has changed is opened."""
         known = {}
         for path in sorted(self._folder.iterdir()):
@@ -85,7 +85,7 @@ class Parts:
         self._known = known
         return list(known.values())
 
-    def _describe(self, path: Path, size: int) -> Part:
+    def _describe(self, path: Path, size: int) -> PartFile:
         try:
             with pq.ParquetFile(path) as file:
                 schema = file.schema_arrow
@@ -96,8 +96,8 @@ class Parts:
                 "next run writes its rows again."
             ) from None
         if not len(keys):
-            return Part(path, schema, 0, size, None, None)
-        return Part(path, schema, len(keys), size, pc.min(keys).as_py(), pc.max(keys).as_py())
+            return PartFile(path, schema, 0, size, None, None)
+        return PartFile(path, schema, len(keys), size, pc.min(keys).as_py(), pc.max(keys).as_py())
 
     def new_path(self) -> Path:
         """Return the path for one more part."""

@@ -21,7 +21,7 @@ from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.generations import LIVE, generation_name
 from prefect_builders.stores.parquet import tables
 from prefect_builders.stores.parquet.generations import FolderGenerations, folder_of
-from prefect_builders.stores.parquet.parts import Part, Parts
+from prefect_builders.stores.parquet.parts import PartFile, Parts
 from prefect_builders.stores.seams import BaseSink, StateStore
 
 
@@ -75,7 +75,7 @@ class ParquetSink(BaseSink, SavedEndpoint):
         return twin
 
     @contextmanager
-    def _locked(self, *, to_write: bool) -> Iterator[list[Part]]:
+    def _locked(self, *, to_write: bool) -> Iterator[list[PartFile]]:
         try:
             with self._parts.locked(to_write=to_write) as parts:
                 yield parts
@@ -103,7 +103,7 @@ class ParquetSink(BaseSink, SavedEndpoint):
             if waiting:
                 self._add(table.take(list(waiting.values())))
 
-    def _widen(self, parts: list[Part], schema: pa.Schema) -> list[Part]:
+    def _widen(self, parts: list[PartFile], schema: pa.Schema) -> list[PartFile]:
         """Give every part the schema, unless one has a value that the schema cannot hold."""
         narrow = [part for part in parts if part.schema != schema]
         for part in narrow:
@@ -112,7 +112,9 @@ class ParquetSink(BaseSink, SavedEndpoint):
             self._parts.save(part.path, tables.conformed(part.read(), schema))
         return self._parts.listed()
 
-    def _parts_with(self, parts: list[Part], keys: list[Any]) -> Iterator[tuple[Part, set[Any]]]:
+    def _parts_with(
+        self, parts: list[PartFile], keys: list[Any]
+    ) -> Iterator[tuple[PartFile, set[Any]]]:
         """Yield each part that has some of these keys, with those keys."""
         places = sorted(map(_place, keys))
         wanted = set(keys)
@@ -125,7 +127,7 @@ class ParquetSink(BaseSink, SavedEndpoint):
                 if found := wanted.intersection(held):
                     yield part, found
 
-    def _without(self, part: Part, keys: set[Any]) -> pa.Table:
+    def _without(self, part: PartFile, keys: set[Any]) -> pa.Table:
         table = part.read()
         return table.filter([key not in keys for key in table[self.key].to_pylist()])
 
@@ -177,7 +179,7 @@ class ParquetSink(BaseSink, SavedEndpoint):
         return converted
 
 
-def _schemas_in_use(parts: list[Part]) -> list[pa.Schema]:
+def _schemas_in_use(parts: list[PartFile]) -> list[pa.Schema]:
     """Return the schemas of the parts that have rows. An empty part binds no column to a type."""
     return [part.schema for part in parts if part.rows]
 

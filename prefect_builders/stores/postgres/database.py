@@ -41,7 +41,7 @@ _SETTINGS = (
 )
 
 
-class Database:
+class PostgresDatabase:
     """Lends each transaction a connection of its own, so threads and open cursors do not meet.
 
     Statements have PostgreSQL's own placeholders, such as `$1`, so a `%` in a name is only text.
@@ -58,7 +58,7 @@ class Database:
         remember(uri)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Database, (self._uri, self._user)
+        return PostgresDatabase, (self._uri, self._user)
 
     @property
     def address(self) -> str:

@@ -13,7 +13,7 @@ from psycopg import sql
 from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.stores.generations import Generations, numbers_among
 from prefect_builders.stores.postgres import tables
-from prefect_builders.stores.postgres.database import BadValue, Connection, Database
+from prefect_builders.stores.postgres.database import BadValue, Connection, PostgresDatabase
 from prefect_builders.stores.postgres.tables import columns_of, listed
 from prefect_builders.stores.seams import BaseSink
 
@@ -36,7 +36,7 @@ class TableGenerations(Generations[BaseSink]):
 
     def __init__(
         self,
-        database: Database,
+        database: PostgresDatabase,
         table: str,
         key: str,
         fields: list[str] | None,

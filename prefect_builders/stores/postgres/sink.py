@@ -15,7 +15,7 @@ from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refus
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.generations import LIVE, generation_name
 from prefect_builders.stores.postgres import models, tables
-from prefect_builders.stores.postgres.database import BadValue, Connection, Database
+from prefect_builders.stores.postgres.database import BadValue, Connection, PostgresDatabase
 from prefect_builders.stores.postgres.generations import TableGenerations
 from prefect_builders.stores.postgres.tables import Column, as_parameter, given_rows, listed
 from prefect_builders.stores.seams import BaseSink, StateStore
@@ -65,7 +65,7 @@ class PostgresSink(BaseSink, SavedEndpoint):
         self.model = model
         self.column_types = dict(column_types or {})
         models.check_model(model, key, self.column_types)
-        self._database = Database(uri, table)
+        self._database = PostgresDatabase(uri, table)
         self._generation = LIVE
 
     @property

@@ -17,7 +17,7 @@ from prefect_builders.stores.adapters.saved import SavedEndpoint
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.postgres import tables
-from prefect_builders.stores.postgres.database import BadValue, Database
+from prefect_builders.stores.postgres.database import BadValue, PostgresDatabase
 from prefect_builders.stores.postgres.tables import Column
 from prefect_builders.stores.seams import Source
 from prefect_builders.stores.secrets import Secret
@@ -58,7 +58,7 @@ class PostgresSource(Source, SavedEndpoint):
             self._relation = sql.SQL("({}\n)").format(sql.SQL(table.rstrip("; \t\r\n")))
         else:
             self._relation = tables.table_name(table)
-        self._database = Database(uri, self.name)
+        self._database = PostgresDatabase(uri, self.name)
 
     @property
     def name(self) -> str:

@@ -15,7 +15,7 @@ from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.adapters.plain import as_json
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.generations import LIVE, generation_name
-from prefect_builders.stores.postgres.database import Connection, Database
+from prefect_builders.stores.postgres.database import Connection, PostgresDatabase
 
 _COLUMNS = sql.SQL("""
     SELECT attname, format_type(atttypid, atttypmod), atthasdef OR attidentity <> '',
@@ -101,12 +101,14 @@ def is_among_given(column: Column) -> sql.Composed:
     return sql.SQL("{0} = ANY (ARRAY(SELECT {0} FROM {1}))").format(name, given_rows([column]))
 
 
-def possible_values(database: Database, column: Column, values: Sequence[Any]) -> str:
+def possible_values(database: PostgresDatabase, column: Column, values: Sequence[Any]) -> str:
     """Return the parameter of `is_among_given`, without the values that the column cannot hold."""
     return as_parameter(_convertible(database, column, [{column.name: each} for each in values]))
 
 
-def _convertible(database: Database, column: Column, documents: list[Document]) -> list[Document]:
+def _convertible(
+    database: PostgresDatabase, column: Column, documents: list[Document]
+) -> list[Document]:
     trial = sql.SQL("SELECT count(*) FROM {}").format(given_rows([column]))
     try:
         database.fetch(trial, as_parameter(documents))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from prefect_builders import limits
-from prefect_builders.calls.backlog import Answer, Backlog, Request
+from prefect_builders.calls.backlog import Backlog, CallResult, Request
 from prefect_builders.calls.cache import Cache, expiry_of, with_expiry
 from prefect_builders.calls.function import Input
 from prefect_builders.calls.in_flight import InFlight
@@ -83,7 +83,7 @@ class CachedProcessor(ScheduledProcessor):
                 self._entry_of_request[task.position] = entry
                 backlog.add(request)
 
-    def _receive(self, answer: Answer) -> None:
+    def _receive(self, answer: CallResult) -> None:
         entry = self._entry_of_request.pop(answer.position)
         first, *others = self._tasks_awaiting.pop(entry)
         result, packed = self._finish_first(first, answer)
@@ -101,7 +101,7 @@ class CachedProcessor(ScheduledProcessor):
         for task in others:
             self._reuse(task, entry, packed)
 
-    def _finish_first(self, task: Task, answer: Answer) -> tuple[ItemResult, bytes]:
+    def _finish_first(self, task: Task, answer: CallResult) -> tuple[ItemResult, bytes]:
         """Return the result of the task that made the call, and the answer packed for the cache."""
         if isinstance(answer.result, BaseException):
             return self._route.finish(task, answer.result, answer.seconds), b""

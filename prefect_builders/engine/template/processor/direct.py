@@ -10,7 +10,7 @@ from typing import Any
 from prefect_builders.calls.event_loop import wait_for
 from prefect_builders.calls.limits import Limits
 from prefect_builders.calls.waits import REFUSED_TO_GIVE_UP, Waits
-from prefect_builders.copies import as_it_is_now
+from prefect_builders.copies import copy_result
 from prefect_builders.engine.template.messages import ItemFailure, ItemResult
 from prefect_builders.engine.template.processor.processor import Processor
 from prefect_builders.engine.template.processor.route import Route, Task
@@ -110,4 +110,4 @@ class DirectProcessor(Processor):
 def _completed(returned: Any) -> Any:
     """Run an awaitable or a generator to its end, since that work is part of the call."""
     returned = wait_for(returned)
-    return as_it_is_now(returned) if isinstance(returned, Iterator) else returned
+    return copy_result(returned) if isinstance(returned, Iterator) else returned

@@ -10,7 +10,7 @@ from itertools import islice
 
 import cloudpickle
 
-from prefect_builders.calls.backlog import Answer, Backlog, Request
+from prefect_builders.calls.backlog import Backlog, CallResult, Request
 from prefect_builders.calls.caller import Caller
 from prefect_builders.calls.function import Input
 from prefect_builders.calls.in_flight import InFlight
@@ -95,6 +95,6 @@ class ScheduledProcessor(Processor):
             task.item = None
         return request
 
-    def _receive(self, answer: Answer) -> None:
+    def _receive(self, answer: CallResult) -> None:
         task = self._requested.pop(answer.position)
         self._ready.append(self._route.finish(task, answer.result, answer.seconds))
