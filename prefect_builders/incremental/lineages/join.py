@@ -18,7 +18,7 @@ from prefect_builders.incremental.lineages.source_scan import SourceScan
 from prefect_builders.stores.documents.values import Document, among, order_key
 
 
-class _SourceDocument(NamedTuple):
+class _NumberedDocument(NamedTuple):
     """One document of an item, with the number of its source."""
 
     number: int
@@ -62,18 +62,18 @@ class Join(Lineage):
 
     def read(self, wanted: Wanted) -> Iterator[ReadItem]:
         for _, parts in in_bundles(wanted, self.weight, self._read_parts):
-            by_key: dict[Any, list[_SourceDocument]] = {}
+            by_key: dict[Any, list[_NumberedDocument]] = {}
             for part in parts:
                 by_key.setdefault(order_key(part.found.key), []).append(part)
             yield from map(self._item, by_key.values())
 
-    def _read_parts(self, bundle: Wanted) -> Iterator[_SourceDocument]:
+    def _read_parts(self, bundle: Wanted) -> Iterator[_NumberedDocument]:
         keys = [key for key, _ in bundle]
         for number, source in enumerate(self.sources):
             for found in source.read(keys):
-                yield _SourceDocument(number, found, found.size)
+                yield _NumberedDocument(number, found, found.size)
 
-    def _item(self, parts: list[_SourceDocument]) -> ReadItem:
+    def _item(self, parts: list[_NumberedDocument]) -> ReadItem:
         documents: list[Document | None] = [None] * len(self.sources)
         numbers = [part.number for part in parts]
         revisions = []
