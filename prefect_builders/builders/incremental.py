@@ -266,7 +266,8 @@ class IncrementalBuilder(Builder):
 
     def _listed_writers(self, store: Any) -> list[Identity]:
         wanted = as_store(store).identity
-        others = self.build_listing.others() if self.build_listing else []
+        listed = self.build_listing.others() if self.build_listing else []
+        others = [other for other in listed if isinstance(other, IncrementalBuilder)]
         writers = [other for other in others if _target_of(other) == wanted]
         return [identity for other in writers for identity in _identities_of(other)]
 
@@ -288,7 +289,7 @@ def _target_of(builder: IncrementalBuilder) -> str | None:
 
 
 def _identities_of(builder: IncrementalBuilder) -> list[Identity]:
-    """A builder whose source takes a login that is not set here is known by its name alone."""
+    """Return a builder's identities, or only its name if its source's login is not set here."""
     try:
         return builder.build_identities()
     except BuildersError:

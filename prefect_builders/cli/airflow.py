@@ -19,7 +19,7 @@ from prefect_builders.engine.protocol import is_builder, is_map_reduce, name_of
 from prefect_builders.engine.steps.plan import check_shareable
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.loading.files import load, split_name
-from prefect_builders.loading.runnables import is_graph, runnable_of
+from prefect_builders.loading.runnables import Runnable, is_graph, runnable_of
 from prefect_builders.stores import as_store
 from prefect_builders.workers import explained
 
@@ -198,7 +198,7 @@ def _as_id(name: str) -> str:
     return _NOT_IN_AN_ID.sub("_", name)[:LONGEST_ID]
 
 
-def _builds(runnable: Any) -> Iterator[str]:
+def _builds(runnable: Runnable) -> Iterator[str]:
     """The lines that make each builder's task group, and put the groups in order."""
     if is_builder(runnable):
         builders, needs = {name_of(runnable): runnable}, {name_of(runnable): list[str]()}

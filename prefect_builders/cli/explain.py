@@ -36,7 +36,7 @@ def explain(
     """
     keys = trail.readings_of(key)
     with looking_into(file, as_json, select, upstream, downstream) as builders:
-        templates = builders.templates()
+        templates = builders.require_templates()
         found = trail.explain(templates, keys, set(filter(builders.awaits_sources, templates)))
     if not found:
         raise BuildersError(

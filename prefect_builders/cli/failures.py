@@ -5,9 +5,9 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from prefect_builders.builders import Failure
+from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.cli import arguments, terminal
 from prefect_builders.cli.looking import all_exist, looking_into
 from prefect_builders.engine.options import check_number
@@ -42,7 +42,9 @@ def failures(
     """
     check_number("limit", limit, least=0)
     with looking_into(file, as_json, select, upstream, downstream) as builders:
-        found = [_failures_of(name, each, limit) for name, each in builders.templates().items()]
+        found = [
+            _failures_of(name, each, limit) for name, each in builders.require_templates().items()
+        ]
     if as_json:
         terminal.say_json(found if builders.dataflow else found[0].failures)
     else:
@@ -56,7 +58,7 @@ def failures(
     return int(any(each.failed for each in found))
 
 
-def _failures_of(name: str, builder: Any, limit: int) -> Failures:
+def _failures_of(name: str, builder: IncrementalBuilder, limit: int) -> Failures:
     records = builder.failures() if all_exist(builder.targets) else iter(())
     listed = list(islice(records, limit or None))
     return Failures(name, len(listed) + sum(1 for _ in records), listed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prefect_builders.cli import terminal
 from prefect_builders.engine.local import Display, run_locally
@@ -15,16 +15,19 @@ from prefect_builders.engine.queries import notes_on_query, read_query
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Setting
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.loading.runnables import is_chain, is_flow, is_graph
+from prefect_builders.loading.runnables import Runnable, is_chain, is_flow, is_graph
 from prefect_builders.releases.actions import Action, carry_out
 from prefect_builders.releases.automatic import run_or_release, selection_of
 from prefect_builders.releases.survey import Selection
 from prefect_builders.workers import explained
 
+if TYPE_CHECKING:
+    from prefect_builders.dataflow import DataFlow
+
 
 def run_here(
-    loaded: Any,
-    runnable: Any,
+    loaded: object,
+    runnable: Runnable,
     given: dict[str, Any],
     node_timeout: float | None,
     verbose: int,
@@ -66,11 +69,15 @@ def run_here(
             return report
         from prefect_builders.dataflow.local_run import LocalGraphRun
 
+        assert is_graph(runnable)
         return LocalGraphRun(runnable, options, setting, show, timeout).run()
 
 
 def selection_here(
-    runnable: Any, setting: Setting, show: Display | None = None, node_timeout: float | None = None
+    runnable: Runnable,
+    setting: Setting,
+    show: Display | None = None,
+    node_timeout: float | None = None,
 ) -> Selection:
     """Return a builder or a pipeline for a release whose runs take place on this machine."""
     if is_builder(runnable):
@@ -80,7 +87,7 @@ def selection_here(
     from prefect_builders.dataflow.local_run import LocalGraphRun
     from prefect_builders.dataflow.releasing import selection_of_graph
 
-    def run_graph(dataflow: Any, options: Options) -> Report:
+    def run_graph(dataflow: DataFlow, options: Options) -> Report:
         return LocalGraphRun(dataflow, options, setting, show, node_timeout).run()
 
     return selection_of_graph(runnable, run_graph)

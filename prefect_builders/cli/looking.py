@@ -5,24 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.cli import terminal
 from prefect_builders.engine.door import is_incremental
 from prefect_builders.engine.protocol import is_builder, name_of, stores_of
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.loading.files import load
-from prefect_builders.loading.runnables import Selection, is_graph, runnable_of
+from prefect_builders.loading.runnables import Runnable, Selection, is_graph, runnable_of
 from prefect_builders.stores import as_store
 from prefect_builders.workers import explained
+
+if TYPE_CHECKING:
+    from prefect_builders.dataflow import DataFlow
 
 
 @dataclass(frozen=True)
 class Builders:
     """A file's builders by name, in the order of a run. `dataflow` is None for a single one."""
 
-    by_name: dict[str, Any]
-    dataflow: Any = None
+    by_name: dict[str, UserBuilder]
+    dataflow: DataFlow | None = None
 
     def after(self, name: str) -> list[str]:
         """Return the builders and nodes that the named builder directly waits for."""
@@ -36,9 +41,13 @@ class Builders:
         """Say whether a source is missing that an earlier step is yet to write."""
         return bool(self.after(name)) and not all_exist(self.by_name[name].sources)
 
-    def templates(self) -> dict[str, Any]:
+    def require_templates(self) -> dict[str, IncrementalBuilder]:
         """Return the incremental builders. Raises `ConfigurationError` if the file has none."""
-        found = {name: each for name, each in self.by_name.items() if is_incremental(each)}
+        found = {
+            name: each
+            for name, each in self.by_name.items()
+            if isinstance(each, IncrementalBuilder) and is_incremental(each)
+        }
         if found:
             return found
         raise ConfigurationError(
@@ -68,7 +77,7 @@ def looking_into(
         yield builders
 
 
-def _builders_in(runnable: Any) -> Builders:
+def _builders_in(runnable: Runnable) -> Builders:
     if is_builder(runnable):
         return Builders({name_of(runnable): runnable})
     if not is_graph(runnable):

@@ -69,7 +69,7 @@ def plan(
     options["query"] = read_query(options.get("query"))
     with looking_into(file, as_json, select, upstream, downstream) as builders:
         if diff:
-            builders.templates()
+            builders.require_templates()
         steps = [_step_plan(builders, name, options, diff) for name in builders.by_name]
     if not as_json:
         terminal.say("\n".join(line for step in steps for line in _step_lines(step)))

@@ -16,7 +16,7 @@ from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Setting
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.loading.files import load
-from prefect_builders.loading.runnables import runnable_of
+from prefect_builders.loading.runnables import Runnable, runnable_of
 from prefect_builders.releases import diff as comparing
 from prefect_builders.releases.actions import Action
 from prefect_builders.workers import explained
@@ -113,7 +113,7 @@ def rollback(
 
 
 def _step(
-    action: Action, loaded: Any, runnable: Any, options: dict[str, Any], verbose: int
+    action: Action, loaded: object, runnable: Runnable, options: dict[str, Any], verbose: int
 ) -> Report:
     report: Report = run_here(loaded, runnable, options, None, verbose, False, action)
     return report

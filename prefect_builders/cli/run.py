@@ -16,7 +16,7 @@ from prefect_builders.engine.report import BuildFailed
 from prefect_builders.engine.run import Setting
 from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.loading.files import load
-from prefect_builders.loading.runnables import is_graph, runnable_of
+from prefect_builders.loading.runnables import Runnable, is_graph, runnable_of
 from prefect_builders.releases.actions import Action
 from prefect_builders.releases.survey import refuse_hand_written
 from prefect_builders.stores import as_store
@@ -94,21 +94,21 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: v for name, v in values.items() if v is not None and v is not False}
 
 
-def _stage_answer(runnable: Any) -> dict[str, Any]:
+def _stage_answer(runnable: Runnable) -> dict[str, Any]:
     """Return `--stage` as an answer on the form. Refuse it before a server is started for it."""
     refuse_hand_written(selection_here(runnable, Setting()))
     return {"release_action": "stage"}
 
 
-def _stores_to_check(runnable: Any) -> list[Any]:
+def _stores_to_check(runnable: Runnable) -> list[Any]:
     if is_graph(runnable):
         return list(runnable.outer_stores())
     return stores_of(runnable) if is_builder(runnable) else []
 
 
 def _run_flow(
-    loaded: Any,
-    runnable: Any,
+    loaded: object,
+    runnable: Runnable,
     settings: dict[str, Any],
     answers: dict[str, Any],
     verbose: int,

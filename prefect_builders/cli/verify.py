@@ -48,7 +48,7 @@ def verify(
         looking_into(file, as_json, select, upstream, downstream) as builders,
         terminal.progress_bars() as show,
     ):
-        templates = builders.templates()
+        templates = builders.require_templates()
         for name, builder in builders.by_name.items():
             if name not in templates:
                 found.append(Audit(name, note="not verified, as it finds its own items"))

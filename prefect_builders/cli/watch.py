@@ -77,7 +77,7 @@ def _watch_here(watcher: Watcher, show: Show, verbose: int) -> None:
 
 
 def _watch_as_flow(
-    loaded: Any, settings: dict[str, Any], poll: float, show: Show, verbose: int
+    loaded: object, settings: dict[str, Any], poll: float, show: Show, verbose: int
 ) -> None:
     from prefect.exceptions import CancelledRun
 

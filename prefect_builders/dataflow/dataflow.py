@@ -21,7 +21,8 @@ from prefect_builders.dataflow.type_checks import describe, fits, is_optional
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import BuildFailed, Report
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.manifest.listing import add_to_list
+from prefect_builders.incremental.manifest.listing import Listable, add_to_list
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.workers.faults import headline
 
 
@@ -42,7 +43,7 @@ class DataFlow:
         self.id = dataflow_id
         self.nodes: dict[str, Node] = {}
         self.edges: list[Edge] = []
-        self.listed_builders: list[Any] = []
+        self.listed_builders: list[Listable] = []
         self._selected: set[str] | None = None
 
     def add_node(self, node: Node) -> None:
@@ -125,7 +126,7 @@ class DataFlow:
         part._selected = self._edge_graph().upstream(chosen)
         return part
 
-    def builders(self) -> dict[str, Any]:
+    def builders(self) -> dict[str, UserBuilder]:
         """The builders that would run, in order, by the id of their node."""
         nodes = (self.nodes[name] for name in self.graph().order())
         return {node.node_id: node.builder for node in nodes if isinstance(node, BuilderNode)}

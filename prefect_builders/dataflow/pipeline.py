@@ -18,6 +18,7 @@ from prefect_builders.engine.protocol import name_of
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.run import Setting
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.releases import staging
 from prefect_builders.releases.diff import SAMPLES, Diff, diff
 from prefect_builders.releases.publishing import publish
@@ -35,14 +36,16 @@ class Pipeline(DataFlow):
         In any order, except that those with one target run in the order given.
     """
 
-    def __init__(self, builders: Iterable[Any]) -> None:
+    def __init__(self, builders: Iterable[object]) -> None:
         super().__init__("pipeline")
-        if not isinstance(builders, Iterable) or not (listed := list(builders)):
+        if not isinstance(builders, Iterable) or not (given := list(builders)):
             raise ConfigurationError("a pipeline needs a list of one or more builders.")
-        for position, builder in enumerate(listed):
-            define(builder)
-            if any(builder is earlier for earlier in listed[:position]):
+        listed: list[UserBuilder] = []
+        for each in given:
+            builder = define(each).builder
+            if any(builder is earlier for earlier in listed):
                 raise ConfigurationError(f"one {name_of(builder)} is listed twice.")
+            listed.append(builder)
         _check_told_apart(listed)
         self.add_nodes(map(BuilderNode, _distinct_names(listed), listed))
         self.graph()  # refuses a cycle
@@ -76,7 +79,7 @@ def _run_serially(dataflow: DataFlow, options: Options) -> Report:
     return LocalGraphRun(dataflow, options, Setting(serial=True)).run()
 
 
-def _check_told_apart(builders: list[Any]) -> None:
+def _check_told_apart(builders: list[UserBuilder]) -> None:
     """Two builders of a target with one name, source and query would take each other's place."""
     seen = set()
     for builder in (each for each in builders if isinstance(each, IncrementalBuilder)):
@@ -89,7 +92,7 @@ def _check_told_apart(builders: list[Any]) -> None:
         seen.add(known)
 
 
-def _distinct_names(builders: list[Any]) -> list[str]:
+def _distinct_names(builders: list[UserBuilder]) -> list[str]:
     """Those with one name are told apart by their targets, and failing that by a number.
 
     The builders keep their own names, which mark their documents in a target.

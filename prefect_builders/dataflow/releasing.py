@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from prefect_builders.dataflow.dataflow import DataFlow
 from prefect_builders.dataflow.node import Edge, Port
@@ -12,6 +11,7 @@ from prefect_builders.dataflow.nodes.builder import BuilderNode
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Report
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.releases.survey import Selection
 
 
@@ -25,13 +25,13 @@ def selection_of_graph(dataflow: DataFlow, run: Callable[[DataFlow, Options], Re
                 "templates and map-reduces, with --select, or run without staging."
             )
 
-    def run_builders(chosen: Mapping[str, Any], options: Options) -> Report:
+    def run_builders(chosen: Mapping[str, UserBuilder], options: Options) -> Report:
         return run(_with_builders(dataflow, chosen), options)
 
     return Selection(dataflow.id, builders, run_builders)
 
 
-def _with_builders(dataflow: DataFlow, builders: Mapping[str, Any]) -> DataFlow:
+def _with_builders(dataflow: DataFlow, builders: Mapping[str, UserBuilder]) -> DataFlow:
     """Return a dataflow of only these nodes, each with the builder that is given for it."""
     part = DataFlow(dataflow.id)
     for name, node in dataflow.nodes.items():

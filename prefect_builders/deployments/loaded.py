@@ -23,7 +23,7 @@ from prefect_builders.flows.deployable import find_variable
 from prefect_builders.flows.description import collection_name, describe, parts_of
 from prefect_builders.flows.status_page import links_to
 from prefect_builders.loading.files import load, split_name
-from prefect_builders.loading.runnables import is_graph, runnable_of
+from prefect_builders.loading.runnables import Runnable, is_graph, runnable_of
 from prefect_builders.stores import as_store
 from prefect_builders.watch.watcher import POLL_SECONDS
 
@@ -144,7 +144,7 @@ def _selections(loaded: object, options: DeploymentOptions) -> list[str | None]:
     return list(builders_of(loaded))
 
 
-def _check_after(after: list[str], runnable: Any, loaded: Any) -> None:
+def _check_after(after: list[str], runnable: Runnable, loaded: object) -> None:
     """Refuse a name in `after` that would start runs in a circle, or would never start one.
 
     Events carry a builder's own name, and not the one that selects it in a pipeline.
@@ -166,7 +166,7 @@ def _check_after(after: list[str], runnable: Any, loaded: Any) -> None:
             )
 
 
-def _check_targets_outside(clone: Path, runnable: object) -> None:
+def _check_targets_outside(clone: Path, runnable: Runnable) -> None:
     """Refuse a target that is a file in the temporary clone, since every run would lose it."""
     for part in parts_of(runnable):
         for store in map(as_store, part.writes):

@@ -5,10 +5,12 @@ The rest of the engine asks `adapt(builder)`, and does not know whose builder it
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from prefect_builders.engine.protocol import is_template
 from prefect_builders.incremental import marks
+from prefect_builders.incremental.user_builder import UserTemplate
+from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document
 
 LIBRARIES = ("prefect_builders", "maggma")
@@ -32,7 +34,7 @@ class Adapter:
     records_failures = False
     inherits_a_sound_prechunk = True
 
-    def __init__(self, builder: Any) -> None:
+    def __init__(self, builder: object) -> None:
         self.builder = builder
 
     @property
@@ -47,13 +49,18 @@ class Adapter:
     def is_failure(self, result: Document) -> bool:
         return False
 
+    def key_of(self, failure: Document) -> Any:
+        """Return the key in a failure record. Only templates make those, and they have `target`."""
+        return get_path(failure, cast(UserTemplate, self.builder).target.key)
+
 
 class _OurBuilder(Adapter):
     is_ours = True
 
     @property
     def timeout(self) -> float | None:
-        given = self.builder.timeout  # a pair is a ported builder's own, such as for `requests`
+        # A pair is a ported builder's own setting, such as for `requests`.
+        given: float | tuple[float, ...] | None = getattr(self.builder, "timeout", None)
         return None if isinstance(given, tuple) else given
 
 
@@ -71,13 +78,14 @@ class _MaggmaTemplate(Adapter):
 
     @property
     def timeout(self) -> float | None:
-        return self.builder.timeout + self.GRACE_SECONDS if self.builder.timeout else None
+        given: float | None = getattr(self.builder, "timeout", None)
+        return given + self.GRACE_SECONDS if given else None
 
     def is_failure(self, result: Document) -> bool:
         return result.get("state") == "failed"
 
 
-def adapt(builder: Any) -> Adapter:
+def adapt(builder: object) -> Adapter:
     bases = [(base.__module__.partition(".")[0], vars(base)) for base in type(builder).__mro__]
     if any(package == "prefect_builders" for package, _ in bases):
         return _OurTemplate(builder) if is_template(builder) else _OurBuilder(builder)

@@ -12,8 +12,9 @@ from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.checks import checks_of
 from prefect_builders.engine.handwritten import attribute_use, method_calls
 from prefect_builders.engine.protocol import is_map_reduce, is_template, name_of
-from prefect_builders.incremental.definition import Definition, UserBuilder
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.lookups.lookup import lookups_of
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores import as_store
 
 STANDARD_METHODS = (

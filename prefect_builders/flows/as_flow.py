@@ -1,4 +1,4 @@
-"""Whatever a file holds, as a flow."""
+"""Making a flow of whatever a file holds."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from prefect_builders.engine.options import Scope, options_in
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import builder_flow
 from prefect_builders.flows.description import describe
-from prefect_builders.loading.runnables import Selection, is_chain, is_graph, runnable_of
+from prefect_builders.loading.runnables import Runnable, Selection, is_chain, is_graph, runnable_of
 
-_OURS = options_in(Scope.FLOW).keys()
-_PREFECTS = inspect.signature(Flow).parameters.keys() - {"fn", *_OURS}
+_OUR_KEYWORDS = options_in(Scope.FLOW).keys()
+_PREFECTS_KEYWORDS = inspect.signature(Flow).parameters.keys() - {"fn", *_OUR_KEYWORDS}
 
 
 def as_flow(
-    obj: Any,
+    obj: object,
     *,
     select: Selection = None,
     upstream: bool = False,
     downstream: bool = False,
     **settings: Any,
 ) -> Flow[..., Any]:
-    """The flow for a builder, a list of builders, a `DataFlow`, a `ChainReducer` or a flow.
+    """Return the flow for a builder, a list of builders, a `DataFlow`, a `ChainReducer` or a flow.
 
     Parameters
     ----------
@@ -41,28 +41,38 @@ def as_flow(
         The keywords of `builder_flow`. For a flow, they override those that it was made with.
     """
     runnable = runnable_of(obj, select, upstream, downstream)
-    factory = None if isinstance(runnable, Flow) else _factory(runnable)
-    accepted = _keywords(factory) if factory else set()
-    accepted |= _OURS if factory and not is_chain(runnable) else set()
-    if unknown := sorted(settings.keys() - accepted - _PREFECTS):
-        raise ConfigurationError(f"{unknown[0]} does not apply to a {type(runnable).__name__}.")
-    if factory and not isinstance(obj, Flow):
+    if isinstance(runnable, Flow):  # the user's own
+        _refuse_unknown(settings, set(), runnable)
+        return runnable.with_options(**settings) if settings else runnable
+    factory = _factory(runnable)
+    accepted = _keywords(factory)
+    if not is_chain(runnable):
+        accepted |= _OUR_KEYWORDS
+    _refuse_unknown(settings, accepted, runnable)
+    if not isinstance(obj, Flow):
         return factory(runnable, **settings)
-    flow: Flow[..., Any] = obj if isinstance(obj, Flow) else runnable
     if not (settings or select):
-        return flow
-    flow = copy.copy(flow)
-    if factory:
-        ours = {name: settings.pop(name) for name in accepted & settings.keys()}
-        remade = factory(runnable, **_made_with(flow, accepted) | ours)
-        if flow.description == describe(runnable_of(flow)):  # and not the user's own
-            flow.description = remade.description
-        flow.fn = remade.fn
+        return obj
+    # It is one of our flows already. Its function is made again, and Prefect's settings are kept.
+    flow = copy.copy(obj)
+    ours = {name: settings.pop(name) for name in accepted & settings.keys()}
+    remade = factory(runnable, **_made_with(flow, accepted) | ours)
+    if flow.description == describe(runnable_of(flow)):  # and not the user's own
+        flow.description = remade.description
+    flow.fn = remade.fn
     return flow.with_options(**settings)
 
 
-def _factory(runnable: Any) -> Callable[..., Flow[..., Any]]:
-    """Each is imported only now, so that a builder's run loads nothing that it does not use."""
+def _refuse_unknown(settings: dict[str, Any], accepted: set[str], runnable: Runnable) -> None:
+    if unknown := sorted(settings.keys() - accepted - _PREFECTS_KEYWORDS):
+        raise ConfigurationError(f"{unknown[0]} does not apply to a {type(runnable).__name__}.")
+
+
+def _factory(runnable: Runnable) -> Callable[..., Flow[..., Any]]:
+    """Return the function that makes the flow for this kind of object.
+
+    It is imported only now, so that a builder's run loads nothing that it does not use.
+    """
     if is_chain(runnable):
         from prefect_builders.flows.chain import chain_flow
 
@@ -80,7 +90,7 @@ def _keywords(factory: Callable[..., Any]) -> set[str]:
 
 
 def _made_with(flow: Flow[..., Any], keywords: set[str]) -> dict[str, Any]:
-    """The settings that a factory left on the flow's function."""
+    """Return the settings that a factory left on the flow's function."""
     kept = vars(flow.fn)
     known = (vars(kept["options"]) if "options" in kept else {}) | kept
     return {name: known[name] for name in keywords & known.keys()}

@@ -13,10 +13,11 @@ from prefect.context import AssetContext
 from prefect.states import Completed, Failed
 from prefect.types.names import MAX_ASSET_KEY_LENGTH, RESTRICTED_ASSET_CHARACTERS
 
-from prefect_builders.engine.door import is_incremental
+from prefect_builders.engine.door import define, is_incremental
 from prefect_builders.engine.inspection.verdict import Status
 from prefect_builders.engine.report import Report
 from prefect_builders.errors import BuildersError
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores import MemoryStore, as_store
 
 TOOL = "prefect-builders"
@@ -25,15 +26,15 @@ _REFUSED = re.compile(f"[{re.escape(''.join(RESTRICTED_ASSET_CHARACTERS))}]")
 _DIGEST_LENGTH = 8
 
 
-def emit_for_builder(builder: Any, report: Report | None, status: Status | None) -> None:
-    """Tell of a builder's run. `report` is None if an error ended the run before it had one."""
-    with suppress(BuildersError):  # the run has met the same error, and tells of it
-        sources = builder.build_inputs() if is_incremental(builder) else builder.sources
+def emit_for_builder(builder: UserBuilder, report: Report | None, status: Status | None) -> None:
+    """Emit the events of a builder's run. `report` is None if an error ended it without one."""
+    with suppress(BuildersError):  # the run has met the same error, and reports it
+        sources = define(builder).find_inputs() if is_incremental(builder) else builder.sources
         emit(sources, builder.targets, bool(report and report.ok), metadata_of(report, status))
 
 
 def metadata_of(report: Report | None, status: Status | None) -> dict[str, Any]:
-    """What Cloud shows beside a materialization: the verdict, and the run's counts."""
+    """Return what Cloud shows beside a materialization: the verdict, and the run's counts."""
     verdict = status.verdict if status else "Not known"
     return {"verdict": verdict, **(report.numbers() if report else {})}
 
@@ -57,7 +58,7 @@ def emit(
 
 
 def asset_of(given: Any) -> Asset:
-    """A store's asset. Its key is the store's address, such as `mongodb://db:27017/shop/items`."""
+    """Return a store's asset, whose key is its address, as in `mongodb://db:27017/shop/items`."""
     store = as_store(given)
     # A store in memory has a new identity in each process.
     address = f"memory://{store.name}" if type(store) is MemoryStore else store.identity

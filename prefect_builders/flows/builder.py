@@ -30,6 +30,8 @@ from prefect_builders.flows.publishing import publish, show
 from prefect_builders.flows.releasing import release_step
 from prefect_builders.flows.summary import Inputs
 from prefect_builders.flows.verdicts import VerdictReporter
+from prefect_builders.incremental.definition import Definition
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.releases.automatic import run_or_release, selection_of
 from prefect_builders.releases.twins import is_twin
 from prefect_builders.tasks.build import BuildTasks
@@ -39,9 +41,9 @@ from prefect_builders.workers import explained
 
 
 def build(
-    builder: Any, reporter: VerdictReporter, inputs: Inputs, setting: Setting
+    builder: UserBuilder, reporter: VerdictReporter, inputs: Inputs, setting: Setting
 ) -> tuple[Report, str]:
-    """One run of a builder, as tasks of the flow run in progress.
+    """Run a builder once, as tasks of the flow run in progress.
 
     It returns the report with a message for the run's state, or raises `BuildFailed`.
     """
@@ -61,16 +63,17 @@ def build(
     return publish(report, [reporter.status], inputs, setting.retrying, notes)
 
 
-def _run(builder: Any, options: Options, setting: Setting) -> Report:
+def _run(builder: UserBuilder, options: Options, setting: Setting) -> Report:
     # A job would load the builder from its file, and so write the live target.
     if setting.fan_out and not is_twin(builder):
         return setting.fan_out(builder, options, setting)
     return in_stages(define(builder), options, partial(_build_stage, setting=setting))
 
 
-def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
-    tasks, setting = BuildTasks(options), fitted(builder, options, setting)
-    with start(builder, options, setting) as run, forwarding(run.logger.name):
+def _build_stage(definition: Definition, options: Options, setting: Setting) -> Report:
+    tasks = BuildTasks(options)
+    setting = fitted(definition, options, setting)
+    with start(definition, options, setting) as run, forwarding(run.logger.name):
         with explained():
             run.connect()
         tasks.prechunk(run)
@@ -80,7 +83,7 @@ def _build_stage(builder: Any, options: Options, setting: Setting) -> Report:
         return tasks.finalize(run)
 
 
-def builder_flow(builder: Any, *, max_jobs: int = 0, **settings: Any) -> Flow[..., Report]:
+def builder_flow(builder: object, *, max_jobs: int = 0, **settings: Any) -> Flow[..., Report]:
     """Make a Prefect flow that runs a builder, ours or maggma's.
 
     The flow returns a `Report`, or raises `BuildFailed`, which has one. Its parameters are the
@@ -97,20 +100,25 @@ def builder_flow(builder: Any, *, max_jobs: int = 0, **settings: Any) -> Flow[..
         `retries` applies to the tasks, not to the flow. Other keywords are passed on to
         `prefect.Flow`: `name`, `description`, `task_runner` and so on.
     """
-    define(builder)
+    return _flow_of(define(builder).builder, max_jobs, settings)
+
+
+def _flow_of(builder: UserBuilder, max_jobs: int, settings: dict[str, Any]) -> Flow[..., Report]:
     given, flow_settings = split_options(settings)
     defaults = Options(**given)
-    form, name = Form(defaults, builder), name_of(builder)
+    form = Form(defaults, builder)
+    name = name_of(builder)
 
     def run_builder(**answers: Any) -> Any:
         def work(setting: Setting) -> tuple[Any, str]:
-            chosen, inputs = form.builder(answers), form.inputs(answers)
-            looks = {name: FlowBuilder(builder, chosen, name)}
+            chosen = form.builder(answers)
+            inputs = form.inputs(answers)
+            builders = {name: FlowBuilder(builder, chosen, name)}
             if action := form.release_action(answers):
                 selection = selection_of(chosen, partial(_run, setting=setting))
-                return release_step(action, selection, looks, inputs)
+                return release_step(action, selection, builders, inputs)
             if answers.get(PLAN_ONLY):
-                plans, message = plan_only(name, looks, inputs)
+                plans, message = plan_only(name, builders, inputs)
                 return plans.get(name), message
             if max_jobs:
                 changed = {each: answers[each] for each in inputs.changed}
@@ -130,5 +138,5 @@ def builder_flow(builder: Any, *, max_jobs: int = 0, **settings: Any) -> Flow[..
 
 
 def flow_name(name: str) -> str:
-    """The name without the characters that Prefect refuses."""
+    """Return the name without the characters that Prefect refuses."""
     return re.sub(r"[/%&><]", "-", name)

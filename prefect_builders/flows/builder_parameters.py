@@ -21,6 +21,7 @@ from prefect_builders.incremental.fingerprint.parameters import (
     parameters,
     with_parameters,
 )
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores import MemoryStore, as_store, is_store
 from prefect_builders.stores.secrets import SECRET_NAME, conceal, redact
 
@@ -49,7 +50,7 @@ class BuilderParameter:
     help: str
 
 
-def own_parameters(builder: object) -> dict[str, BuilderParameter]:
+def own_parameters(builder: UserBuilder) -> dict[str, BuilderParameter]:
     """Return the parameters that the user's class adds, if they are safe to show and to change."""
     settings = _library_settings(type(builder))
     own = {name: each for name, each in declared(builder).items() if name not in settings}
@@ -75,7 +76,7 @@ def own_parameters(builder: object) -> dict[str, BuilderParameter]:
     return found
 
 
-def with_answers(builder: object, changes: Mapping[str, Any]) -> object:
+def with_answers(builder: UserBuilder, changes: Mapping[str, Any]) -> UserBuilder:
     """Return a copy of the builder with other parameters. Refuse any that would change a store."""
     stores = stores_used(builder)
     locations = [_location(store) for store in stores]
@@ -108,7 +109,7 @@ def _library_settings(kind: type) -> set[str]:
     return {name for each in constructors for name in inspect.signature(each).parameters}
 
 
-def stores_used(builder: object) -> list[Any]:
+def stores_used(builder: UserBuilder) -> list[Any]:
     """Return the builder's sources and targets, and every other store among its attributes."""
     return [*stores_of(builder), *filter(is_store, vars(builder).values())]
 

@@ -15,6 +15,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.deployable import DeployableFlow
 from prefect_builders.flows.flow_run import run_to_end
 from prefect_builders.flows.form import Form
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.workers import explained
 from prefect_builders.workers.stopper import Stopper
@@ -38,7 +39,7 @@ def chunk_flow_name(parent: str) -> str:
     return f"{parent} chunk"
 
 
-def chunk_flow(parent: str, builders: Mapping[str, Any]) -> Flow[..., Report]:
+def chunk_flow(parent: str, builders: Mapping[str, UserBuilder]) -> Flow[..., Report]:
     """Return the flow for the chunks of the flow called `parent`, which has these builders."""
 
     def run_chunk(builder: str, run: str, chunk: int, parameters: dict[str, Any]) -> Any:
@@ -64,7 +65,7 @@ def chunk_flow(parent: str, builders: Mapping[str, Any]) -> Flow[..., Report]:
     )
 
 
-def process_item(builder: Any, run: str, chunk: int, stopper: Stopper) -> Report:
+def process_item(builder: UserBuilder, run: str, chunk: int, stopper: Stopper) -> Report:
     """Build what is left of a chunk on this machine."""
     with forwarding(logger_of(builder).name), explained():
         report = process(builder, run, chunk, stopper=stopper)

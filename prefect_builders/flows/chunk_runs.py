@@ -30,6 +30,7 @@ from prefect_builders.engine.steps.plan import StoredPlan
 from prefect_builders.errors import Cancelled, ConfigurationError
 from prefect_builders.flows import server
 from prefect_builders.flows.chunk_flow import process_item
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.pages import grouper
 from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers.stopper import Stopper
@@ -72,7 +73,7 @@ class ChunkRuns:
     """
 
     def __init__(
-        self, pool: PoolAccess, builder: Any, plan: StoredPlan, arguments: Mapping[str, Any]
+        self, pool: PoolAccess, builder: UserBuilder, plan: StoredPlan, arguments: Mapping[str, Any]
     ) -> None:
         self._pool = pool
         self._builder = builder

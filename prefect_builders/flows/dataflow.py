@@ -60,9 +60,9 @@ def dataflow_flow(
             inputs = form.inputs(answers)
             if action := form.release_action(answers):
                 selection = selection_of_graph(dataflow, partial(run_part, setting=setting))
-                return release_step(action, selection, _looks(dataflow), inputs)
+                return release_step(action, selection, _flow_builders(dataflow), inputs)
             if answers.get(PLAN_ONLY):
-                return plan_only(dataflow.id, _looks(dataflow), inputs)
+                return plan_only(dataflow.id, _flow_builders(dataflow), inputs)
             if max_jobs:
                 setting = replace(setting, fan_out=FanOut(max_jobs, dataflow.builders(), {}))
             run = GraphRun(dataflow, inputs.options, node_timeout, setting)
@@ -90,13 +90,15 @@ def dataflow_flow(
     return flow
 
 
-def _looks(dataflow: DataFlow) -> dict[str, FlowBuilder]:
-    graph, builders, labels = dataflow.graph(), dataflow.builders(), labels_of(dataflow)
-    looks = {}
+def _flow_builders(dataflow: DataFlow) -> dict[str, FlowBuilder]:
+    graph = dataflow.graph()
+    builders = dataflow.builders()
+    labels = labels_of(dataflow)
+    by_name = {}
     for name, builder in builders.items():
         after = frozenset(graph.upstream(graph.needs[name]) & builders.keys())
-        looks[name] = FlowBuilder(builder, builder, labels[name], after)
-    return looks
+        by_name[name] = FlowBuilder(builder, builder, labels[name], after)
+    return by_name
 
 
 def _refuse_builder_settings(dataflow: DataFlow, options: Options, task_runner: Any) -> None:

@@ -13,7 +13,8 @@ from prefect_builders.engine.protocol import is_builder, name_of
 from prefect_builders.flows import markdown
 from prefect_builders.flows.builder_parameters import stores_used, users_classes
 from prefect_builders.incremental.fingerprint.parameters import parameters
-from prefect_builders.loading.runnables import is_chain, is_graph
+from prefect_builders.incremental.user_builder import UserBuilder
+from prefect_builders.loading.runnables import Runnable, is_chain, is_graph
 from prefect_builders.stores.maggma.adapter import as_store
 
 
@@ -27,7 +28,7 @@ class FlowPart:
     writes: list[Any]
 
 
-def parts_of(runnable: Any) -> list[FlowPart]:
+def parts_of(runnable: Runnable) -> list[FlowPart]:
     if is_builder(runnable):
         return [_builder_part(name_of(runnable), runnable)]
     if is_chain(runnable):
@@ -47,7 +48,7 @@ def collection_name(store: Any) -> str:
     return getattr(store, "collection_name", None) or as_store(store).name
 
 
-def describe(runnable: Any) -> str:
+def describe(runnable: Runnable) -> str:
     """A line for each part, and then its docstrings, whole. No store is connected."""
     sections = []
     for part in parts_of(runnable):
@@ -58,7 +59,7 @@ def describe(runnable: Any) -> str:
     return "\n\n".join(sections)
 
 
-def _builder_part(name: str, builder: Any) -> FlowPart:
+def _builder_part(name: str, builder: UserBuilder) -> FlowPart:
     stores = {id(store): store for store in stores_used(builder)}
     only_written = {*map(id, builder.targets)} - {*map(id, builder.sources)}
     reads = [store for key, store in stores.items() if key not in only_written]

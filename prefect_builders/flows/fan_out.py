@@ -21,6 +21,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows import server
 from prefect_builders.flows.chunk_flow import chunk_flow_name
 from prefect_builders.flows.chunk_runs import ChunkRuns, PoolAccess
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers import explained
@@ -34,7 +35,7 @@ class FanOut:
     """
 
     def __init__(
-        self, max_jobs: int, builders: Mapping[str, Any], parameters: Mapping[str, Any]
+        self, max_jobs: int, builders: Mapping[str, UserBuilder], parameters: Mapping[str, Any]
     ) -> None:
         context = FlowRunContext.get()
         run = server.this_run()
@@ -47,7 +48,7 @@ class FanOut:
         self._builders = builders
         self._parameters = dict(parameters)
 
-    def __call__(self, builder: Any, options: Options, setting: Setting) -> Report:
+    def __call__(self, builder: UserBuilder, options: Options, setting: Setting) -> Report:
         """Plan, build the chunks of each stage in the pool, and finalize."""
         name = next(name for name, each in self._builders.items() if each is builder)
 

@@ -22,6 +22,7 @@ from prefect_builders.flows.builder_parameters import (
 )
 from prefect_builders.flows.empty_field import LEFT_EMPTY, may_be_empty
 from prefect_builders.flows.summary import Inputs
+from prefect_builders.incremental.user_builder import UserBuilder
 
 RUN_FIELDS = options_in(Scope.RUN)
 PLAN_ONLY = "plan_only"
@@ -46,7 +47,7 @@ class Form:
     `LEFT_EMPTY` until someone fills it in.
     """
 
-    def __init__(self, defaults: Options, builder: object = None) -> None:
+    def __init__(self, defaults: Options, builder: UserBuilder | None = None) -> None:
         self._defaults = defaults
         self._builder = builder
         own = own_parameters(builder) if builder is not None else {}
@@ -107,8 +108,9 @@ class Form:
                 changes[name] = answer
         return changes
 
-    def builder(self, answers: Mapping[str, Any]) -> object:
+    def builder(self, answers: Mapping[str, Any]) -> UserBuilder:
         """Return the builder, or a copy of it if the answers change its parameters."""
+        assert self._builder is not None, "the form of a graph has no builder"
         changes = self._changes(answers)
         return with_answers(self._builder, changes) if changes else self._builder
 

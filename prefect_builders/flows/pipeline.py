@@ -9,11 +9,11 @@ from prefect import Flow
 
 from prefect_builders.dataflow import GraphReport, Pipeline
 from prefect_builders.flows.dataflow import dataflow_flow
-from prefect_builders.loading.runnables import Selection, runnable_of
+from prefect_builders.loading.runnables import Selection, is_graph, runnable_of
 
 
 def pipeline_flow(
-    builders: Iterable[Any],
+    builders: Iterable[object],
     *,
     select: Selection = None,
     upstream: bool = False,
@@ -36,4 +36,6 @@ def pipeline_flow(
     **settings
         As for `builder_flow`. The builders share the `workers`.
     """
-    return dataflow_flow(runnable_of(Pipeline(builders), select, upstream, downstream), **settings)
+    selected = runnable_of(Pipeline(builders), select, upstream, downstream)
+    assert is_graph(selected)
+    return dataflow_flow(selected, **settings)

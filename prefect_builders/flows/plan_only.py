@@ -1,4 +1,4 @@
-"""A run that only looks: it shows what a run would do, and whether each target is fresh."""
+"""A run that only builders: it shows what a run would do, and whether each target is fresh."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from prefect_builders.flows.markdown import table, text
 from prefect_builders.flows.summary import Inputs, inputs_of, sentence
 from prefect_builders.flows.verdicts import UNREACHABLE, VerdictReporter
 from prefect_builders.incremental.plan import Plan, show_key
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.workers import explained
 
 NOTHING_WRITTEN = "Nothing was written."
@@ -25,44 +26,46 @@ HAND_WRITTEN = "It finds its own items, so this is the verdict as of its last ru
 
 @dataclass(frozen=True)
 class FlowBuilder:
-    """A builder to look at.
+    """One of the builders of a flow run.
 
     Attributes
     ----------
-    builder, chosen : Builder
-        As the code has it, which the verdict is for, and with this run's parameters, to plan.
+    builder : Builder
+        The builder as the code has it. The verdict is about this one.
+    chosen : Builder
+        The builder with this run's parameters. The plan is about this one.
     label : str
         Its name on status pages.
     after : set of str
         All the builders that it waits for.
     """
 
-    builder: Any
-    chosen: Any
+    builder: UserBuilder
+    chosen: UserBuilder
     label: str
     after: frozenset[str] = frozenset()
 
 
 def plan_only(
-    name: str, looks: Mapping[str, FlowBuilder], inputs: Inputs
+    name: str, builders: Mapping[str, FlowBuilder], inputs: Inputs
 ) -> tuple[dict[str, Plan], str]:
-    """Return the plans by name, and the verdicts in words. `looks` is in the order of a run."""
+    """Return the plans by name, and the verdicts in words. `builders` is in the order of a run."""
     options = {option: getattr(inputs.options, option) for option in options_in(Scope.PLAN)}
     plans: dict[str, Plan] = {}
     not_fresh: list[str] = []
     lines = [NOTHING_WRITTEN]
     sections = [NOTHING_WRITTEN]
-    for each, look in looks.items():
-        waiting_on = [earlier for earlier in not_fresh if earlier in look.after]
-        reporter = VerdictReporter(look.builder, look.label, waiting_on)
-        details = [] if is_incremental(look.builder) else [HAND_WRITTEN]
+    for each, member in builders.items():
+        waiting_on = [earlier for earlier in not_fresh if earlier in member.after]
+        reporter = VerdictReporter(member.builder, member.label, waiting_on)
+        details = [] if is_incremental(member.builder) else [HAND_WRITTEN]
         reporter.look(details)
         status = reporter.status
         if not (status and status.fresh):
             not_fresh.append(each)
         verdict = status.verdict if status else f"Not known: {UNREACHABLE}"
         line = f"{each}: {verdict}"
-        if plan := _plan(look, options, bool(waiting_on)):
+        if plan := _plan(member, options, bool(waiting_on)):
             plans[each] = replace(plan, builder=each)
             details = _details_of(plan)
             line += f". A run would build {plan.to_build:,} and delete {plan.to_delete:,}."
@@ -74,12 +77,12 @@ def plan_only(
     return plans, message
 
 
-def _plan(look: FlowBuilder, options: dict[str, Any], waits: bool) -> Plan | None:
+def _plan(member: FlowBuilder, options: dict[str, Any], waits: bool) -> Plan | None:
     """Return the plan, or None if the builder is hand-written or its sources are yet to be made."""
-    definition = define(look.chosen)
+    definition = define(member.chosen)
     if not definition.is_incremental:
         return None
-    if look.after:  # it reads other kinds of document than the query is for
+    if member.after:  # it reads other kinds of document than the query is for
         options = options | {"query": None}
     with explained():
         if waits and not all(store.exists() for store in definition.sources):

@@ -25,7 +25,7 @@ FIELDS_SHOWN = 30
 
 
 def release_step(
-    action: FormAction, selection: Selection, looks: Mapping[str, FlowBuilder], inputs: Inputs
+    action: FormAction, selection: Selection, builders: Mapping[str, FlowBuilder], inputs: Inputs
 ) -> tuple[Any, str]:
     """Return the step's result with a message for the run's state, or raise `BuildFailed`."""
     with explained():
@@ -34,15 +34,15 @@ def release_step(
         report = carry_out(action, selection, inputs.options)
     if action in ("stage", "discard") or not report.ok:
         return show(report, inputs)  # Readers have seen no change, so followers are not told.
-    return publish(report, _post_verdicts(looks), inputs, resumed=True)
+    return publish(report, _post_verdicts(builders), inputs, resumed=True)
 
 
-def _post_verdicts(looks: Mapping[str, FlowBuilder]) -> list[Status | None]:
+def _post_verdicts(builders: Mapping[str, FlowBuilder]) -> list[Status | None]:
     statuses: dict[str, Status | None] = {}
-    for name, look in looks.items():
-        earlier = {each: status for each, status in statuses.items() if each in look.after}
+    for name, member in builders.items():
+        earlier = {each: status for each, status in statuses.items() if each in member.after}
         waiting_on = [each for each, status in earlier.items() if not (status and status.fresh)]
-        reporter = VerdictReporter(look.builder, look.label, waiting_on)
+        reporter = VerdictReporter(member.builder, member.label, waiting_on)
         reporter.look()
         statuses[name] = reporter.status
     return list(statuses.values())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from httpx import HTTPError
 from prefect.client.orchestration import get_client
@@ -23,6 +22,7 @@ from prefect_builders.flows import server, status_page
 from prefect_builders.flows.markdown import block
 from prefect_builders.flows.status_page import Notice
 from prefect_builders.flows.summary import Inputs, counts_of, inputs_of, problems_of
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.workers import explain
 
@@ -50,7 +50,7 @@ class VerdictReporter:
         The last verdict. None if it is not known.
     """
 
-    def __init__(self, builder: Any, label: str, waiting_on: Sequence[str] = ()) -> None:
+    def __init__(self, builder: UserBuilder, label: str, waiting_on: Sequence[str] = ()) -> None:
         self._builder = builder
         self._label = label
         self._waiting_on = waiting_on

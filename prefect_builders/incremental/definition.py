@@ -7,9 +7,9 @@ planning does not need to tell apart.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from prefect_builders.incremental.expiry import Expires
 from prefect_builders.incremental.lineages.lineage import Lineage
@@ -18,6 +18,7 @@ from prefect_builders.incremental.manifest.identity import Identity
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint, template_fingerprint
 from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.incremental.target.orphans import OrphanPolicy
+from prefect_builders.incremental.user_builder import UserBuilder, UserTemplate
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.generations import LIVE
@@ -25,27 +26,6 @@ from prefect_builders.stores.generations import LIVE
 Check = Callable[..., Any]
 Index = tuple[tuple[str, int], ...]
 """The fields of an index, each with its direction: 1 or -1."""
-
-
-class UserBuilder(Protocol):
-    """The user's own object, with the members that maggma gives every builder."""
-
-    sources: list[Any]
-    targets: list[Any]
-    chunk_size: int
-    total: int | None
-
-    def connect(self) -> None: ...
-
-    def ensure_indexes(self) -> None: ...
-
-    def get_items(self) -> Iterable[Any]: ...
-
-    def process_item(self, item: Any) -> Any: ...
-
-    def update_targets(self, items: list[Any]) -> None: ...
-
-    def finalize(self) -> Any: ...
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -137,6 +117,7 @@ class IncrementalDefinition(Definition):
         Says whether a source is missing only because a builder listed with it has yet to run.
     """
 
+    builder: UserTemplate
     version: Any
     retry_failed: bool
     delete_orphans: bool | None

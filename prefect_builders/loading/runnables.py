@@ -2,30 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard
 
 from prefect_builders.engine.door import define
-from prefect_builders.engine.protocol import is_builder
 from prefect_builders.errors import ConfigurationError
+from prefect_builders.incremental.user_builder import UserBuilder
+
+if TYPE_CHECKING:
+    from prefect_builders.dataflow import DataFlow
+    from prefect_builders.mapreduce.chain import ChainReducer
 
 Selection = str | Sequence[str] | None
 
 
-def is_flow(obj: Any) -> bool:
+class PrefectFlow(Protocol):
+    """The members of Prefect's `Flow` that are used before Prefect is imported."""
+
+    name: str
+    fn: Callable[..., Any]
+
+
+Runnable: TypeAlias = "UserBuilder | DataFlow | ChainReducer | PrefectFlow"
+
+
+def is_flow(obj: object) -> TypeGuard[PrefectFlow]:
     return _derives_from(obj, "prefect", "Flow")
 
 
-def is_graph(obj: Any) -> bool:
-    """Whether it is a dataflow or a pipeline."""
+def is_graph(obj: object) -> TypeGuard[DataFlow]:
+    """Say whether an object is a dataflow or a pipeline."""
     return _derives_from(obj, "prefect_builders", "DataFlow")
 
 
-def is_chain(obj: Any) -> bool:
+def is_chain(obj: object) -> TypeGuard[ChainReducer]:
     return _derives_from(obj, "prefect_builders", "ChainReducer")
 
 
-def _derives_from(obj: Any, package: str, name: str) -> bool:
+def _derives_from(obj: object, package: str, name: str) -> bool:
     """`isinstance` without the import, which a run of one builder should not pay for."""
     for base in type(obj).__mro__:
         if base.__name__ == name and base.__module__.partition(".")[0] == package:
@@ -56,33 +70,41 @@ def _builders_in(obj: Any) -> list[Any]:
     return [obj] if _derives_from(obj, "prefect_builders", "Builder") else []
 
 
-def _behind_flow(flow: Any) -> Any:
+def _behind_flow(flow: PrefectFlow) -> Any:
     """Return what one of our flows runs. Any other flow is returned as it is."""
     made_of = vars(flow.fn)
     return next((made_of[k] for k in ("builder", "dataflow", "chain") if k in made_of), flow)
 
 
 def runnable_of(
-    obj: Any, select: Selection = None, upstream: bool = False, downstream: bool = False
-) -> Any:
-    """The builder, pipeline, dataflow or chain behind `obj`, or a flow that is not one of ours."""
+    obj: object, select: Selection = None, upstream: bool = False, downstream: bool = False
+) -> Runnable:
+    """Return the builder, pipeline, dataflow or chain behind `obj`, checked for mistakes.
+
+    A flow that is not one of ours is returned as it is.
+    """
     if (upstream or downstream) and not select:
         raise ConfigurationError("upstream and downstream need a name: add --select NAME.")
     if is_flow(obj):
         obj = _behind_flow(obj)
     elif isinstance(obj, list | tuple) and len(obj) == 1:
         obj = obj[0]
-    if isinstance(obj, list | tuple) or (select and is_builder(obj)):
-        from prefect_builders.dataflow import Pipeline
-
-        whole = Pipeline([obj] if is_builder(obj) else obj)
-        part = whole.select(select, upstream=upstream, downstream=downstream) if select else whole
-        return obj if is_builder(obj) else part
+    if isinstance(obj, list | tuple):
+        obj = _pipeline_of(obj)
     if is_graph(obj):
-        obj.graph()
+        obj.graph()  # refuses a cycle
         return obj.select(select, upstream=upstream, downstream=downstream) if select else obj
-    if not (is_flow(obj) or is_chain(obj)):
-        define(obj)
-    elif select:
-        raise ConfigurationError(f"a {type(obj).__name__} has no parts to select.")
-    return obj
+    if is_flow(obj) or is_chain(obj):
+        if select:
+            raise ConfigurationError(f"a {type(obj).__name__} has no parts to select.")
+        return obj
+    builder = define(obj).builder
+    if select:
+        _pipeline_of([builder]).select(select)  # refuses any name but the builder's own
+    return builder
+
+
+def _pipeline_of(builders: Iterable[object]) -> DataFlow:
+    from prefect_builders.dataflow import Pipeline
+
+    return Pipeline(builders)

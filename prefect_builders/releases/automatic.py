@@ -4,32 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from prefect_builders.engine.door import define
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.overlaps import joined
 from prefect_builders.engine.report import Report
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.releases import swapping
 from prefect_builders.releases.publishing import publish
 from prefect_builders.releases.staging import stage
 from prefect_builders.releases.survey import Selection, surveyed
 from prefect_builders.releases.twins import is_twin
 
-RunBuilder = Callable[[Any, Options], Report]
+RunBuilder = Callable[[UserBuilder, Options], Report]
 
 
-def selection_of(builder: Any, run: RunBuilder) -> Selection:
+def selection_of(builder: UserBuilder, run: RunBuilder) -> Selection:
     """Return the selection that has only this builder."""
     name = define(builder).name
 
-    def run_the_one(builders: Mapping[str, Any], options: Options) -> Report:
+    def run_the_one(builders: Mapping[str, UserBuilder], options: Options) -> Report:
         return run(builders[name], options)
 
     return Selection(name, {name: builder}, run_the_one)
 
 
-def run_or_release(builder: Any, options: Options, run: RunBuilder) -> Report:
+def run_or_release(builder: UserBuilder, options: Options, run: RunBuilder) -> Report:
     """Run a builder in place or, if it asks for that, stage and publish its new version."""
     if not define(builder).staged or is_twin(builder):
         return run(builder, options)

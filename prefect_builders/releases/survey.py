@@ -17,6 +17,7 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.releases.notes import has_same_code
 from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.stores import Store
@@ -36,7 +37,7 @@ class Selection:
     """
 
     name: str
-    builders: Mapping[str, Any]
+    builders: Mapping[str, UserBuilder]
     run: RunBuilders
 
 
@@ -73,7 +74,7 @@ class SurveyedTemplate:
 class Member:
     """One builder of a selection."""
 
-    def __init__(self, name: str, builder: Any, options: Options) -> None:
+    def __init__(self, name: str, builder: UserBuilder, options: Options) -> None:
         self.name = name
         self.builder = builder
         self.definition = define(builder)

@@ -13,12 +13,13 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint.parameters import clone
 from prefect_builders.incremental.lookups.lookup import Lookup
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.releases.target import generations_of
 from prefect_builders.stores import Store, as_store, is_store
 from prefect_builders.stores.generations import LIVE
 
 
-def is_twin(builder: Any) -> bool:
+def is_twin(builder: UserBuilder) -> bool:
     """Return whether a builder writes a staged generation, and not its live target."""
     return any(as_store(target).generation != LIVE for target in builder.targets)
 

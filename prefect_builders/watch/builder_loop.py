@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.engine.definition import (
     MapReduceDefinition,
     TemplateDefinition,
@@ -69,8 +70,9 @@ class BuilderLoop:
         follows: bool,
         reserve: WorkerReserve,
     ) -> None:
-        if definition.is_incremental:
-            refuse_frozen_query(definition.builder)
+        builder = definition.builder
+        if definition.is_incremental and isinstance(builder, IncrementalBuilder):
+            refuse_frozen_query(builder.name, builder.query, builder.build_made_at)
         self.name = name
         self.error: BuildersError | None = None
         self._definition = definition

@@ -43,10 +43,9 @@ class BuilderNode(ComputationalNode):
     _output_vars = {"report": Report}
     report: Report
 
-    def __init__(self, node_id: str, builder: Any) -> None:
+    def __init__(self, node_id: str, builder: object) -> None:
         super().__init__(node_id)
-        define(builder)
-        self.builder = builder
+        self.builder = define(builder).builder
 
     def execute(self) -> None:
         self.report = run_or_release(self.builder, Options(retries=0, workers=1), run_serially)
@@ -54,8 +53,9 @@ class BuilderNode(ComputationalNode):
             raise BuildFailed(self.report)
 
     def _reads(self) -> Iterable[Any]:
-        incremental = isinstance(self.builder, IncrementalBuilder)
-        return list(self.builder.build_inputs() if incremental else self.builder.sources)
+        if isinstance(self.builder, IncrementalBuilder):
+            return self.builder.build_inputs()
+        return list(self.builder.sources)
 
     def _reads_files(self) -> Iterable[Any]:
         return tracked_entries(self.builder) if isinstance(self.builder, IncrementalBuilder) else ()

@@ -18,6 +18,7 @@ from prefect_builders.engine.report import MAX_SLOWEST, Counts, Timing
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.workers import WorkerContext
 from prefect_builders.workers.faults import headline
@@ -85,7 +86,7 @@ def _pickled(value: Any) -> bytes:
         return b""
 
 
-def describe(builder: Any, item: Any, number: int) -> str:
+def describe(builder: UserBuilder, item: Any, number: int) -> str:
     """Name an item by its key if it has one. Its content stays out of messages."""
     sample = item[0] if isinstance(item, list | tuple) and item else item
     if isinstance(sample, dict):
@@ -98,7 +99,7 @@ def describe(builder: Any, item: Any, number: int) -> str:
 
 
 def process(
-    builder: Any, context: WorkerContext, numbered: Sequence[tuple[int, Any]]
+    builder: UserBuilder, context: WorkerContext, numbered: Sequence[tuple[int, Any]]
 ) -> list[tuple[Any, float]]:
     """Return each item's result and its seconds. An error gets a note that names its item."""
     results = []
@@ -124,7 +125,11 @@ class Results:
     """A processed batch, ready for `update_targets`."""
 
     def __init__(
-        self, builder: Any, batch: Batch, timed: Sequence[tuple[Any, float]], keep_copy: bool
+        self,
+        builder: UserBuilder,
+        batch: Batch,
+        timed: Sequence[tuple[Any, float]],
+        keep_copy: bool,
     ) -> None:
         self.builder = builder
         self.results = [result for result, _ in timed if result is not None]
@@ -149,7 +154,7 @@ class Results:
         for result in self.results:
             if isinstance(result, dict) and adapter.is_failure(result):
                 error = headline(Exception(result.get("error") or "it failed or timed out"))
-                key = get_path(result, self.builder.target.key)
+                key = adapter.key_of(result)
                 traceback = get_path(result, f"{marks.FIELD}.traceback") or ""
                 yield Failure(key, error.removeprefix("Exception: "), traceback).as_reported()
 

@@ -17,12 +17,12 @@ _REMOVING = {"remove_docs", "delete_many", "drop", "drop_collection", "drop_data
 _COLLECTION_DROP_KEYWORDS = {"session", "comment", "encrypted_fields"}
 
 
-def reaches_inherited(builder: Any, method: str) -> bool:
+def reaches_inherited(builder: object, method: str) -> bool:
     """Say whether a call of the method arrives at its base class's, through any overrides."""
     return method not in vars(builder) and _arrives(builder, method, type(builder).__mro__)
 
 
-def _arrives(builder: Any, method: str, classes: tuple[type, ...]) -> bool:
+def _arrives(builder: object, method: str, classes: tuple[type, ...]) -> bool:
     """Say whether a call reaches a library's method when Python searches these classes."""
     owner = next((each for each in classes if method in vars(each)), None)
     if owner is None or owner.__module__.partition(".")[0] in LIBRARIES:
@@ -62,7 +62,7 @@ def _receivers(function: FunctionType, method: str) -> Iterator[ast.expr]:
         yield ast.Call(ast.Name("super"), [], [])  # typed at a prompt, so it has no source
 
 
-def _value(node: ast.expr, function: FunctionType, builder: Any) -> Any:
+def _value(node: ast.expr, function: FunctionType, builder: object) -> Any:
     """Return what a name or a chain of attributes stands for, or None if only running it tells."""
     if isinstance(node, ast.Attribute):
         return getattr(_value(node.value, function, builder), "__dict__", {}).get(node.attr)
@@ -73,7 +73,7 @@ def _value(node: ast.expr, function: FunctionType, builder: Any) -> Any:
     return source_code.closed_over(function).get(node.id, function.__globals__.get(node.id))
 
 
-def clears_targets(builder: Any) -> str:
+def clears_targets(builder: object) -> str:
     """Describe a removal of documents that is meant to happen once in a run, or return ""."""
     methods = ["connect", "get_items"]
     # A stateful `update_targets` that removes documents may do so only the first time.
@@ -82,7 +82,7 @@ def clears_targets(builder: Any) -> str:
     return removal_in(builder, *methods)
 
 
-def removal_in(builder: Any, *methods: str) -> str:
+def removal_in(builder: object, *methods: str) -> str:
     """Describe a call in these methods that removes documents, or return ""."""
     for method in methods:
         functions = {each for _, each in attribute_use.reachable(type(builder), (method,))}
@@ -107,7 +107,7 @@ def _with_globals(functions: set[FunctionType]) -> set[FunctionType]:
     return functions
 
 
-def _removals(function: FunctionType, builder: Any) -> set[str]:
+def _removals(function: FunctionType, builder: object) -> set[str]:
     """Return the names of the methods that remove documents, among those the function calls."""
     trees = source_code.definitions(function)
     if not trees:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.handwritten import attribute_use
@@ -12,6 +12,7 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.protocol import name_of
 from prefect_builders.errors import ConfigurationError, InvalidDocument
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.stores.documents.values import Document, both
 
@@ -20,7 +21,13 @@ class Unsplittable(Exception):
     """The builder's chunks would not add up to a serial run. The message says why."""
 
 
-def split(builder: Any, count: int) -> list[Document]:
+class Splittable(Protocol):
+    """A builder that has a `prechunk` method. What that returns is yet to be checked."""
+
+    def prechunk(self, number_splits: int, /) -> Any: ...
+
+
+def split(builder: Splittable, count: int) -> list[Document]:
     """Call `prechunk`, and check each chunk."""
     name = name_of(builder)
     try:
@@ -43,7 +50,7 @@ def split(builder: Any, count: int) -> list[Document]:
     return chunks
 
 
-def _check_key(builder: Any, key: str) -> None:
+def _check_key(builder: object, key: str) -> None:
     attribute = attribute_for(builder, key)
     used = attribute_use.mentioned(builder, "connect", *attribute_use.WORKING)
     if not attribute and adapt(builder).is_ours:
@@ -57,7 +64,7 @@ def _check_key(builder: Any, key: str) -> None:
         raise Unsplittable(f"prechunk sets {key!r}, which get_items does not read")
 
 
-def apply_chunk(builder: Any, changes: Mapping[str, Any]) -> None:
+def apply_chunk(builder: UserBuilder, changes: Mapping[str, Any]) -> None:
     """Set a chunk's attributes. Its `query` narrows the builder's own, and never widens it."""
     for key, value in changes.items():
         attribute = attribute_for(builder, key) or key
@@ -67,7 +74,7 @@ def apply_chunk(builder: Any, changes: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def adjusted(builder: Any, options: Options, retrying: bool = False) -> Iterator[None]:
+def adjusted(builder: UserBuilder, options: Options, retrying: bool = False) -> Iterator[None]:
     """Give the builder the run's query and its wish for failed items, for as long as the block."""
     with ExitStack() as undo:
         if options.query:
@@ -77,6 +84,10 @@ def adjusted(builder: Any, options: Options, retrying: bool = False) -> Iterator
             apply_chunk(builder, {"query": options.query})
         # A template would take the failure records that it wrote for finished work.
         if adapt(builder).records_failures and (options.retry_failed or retrying):
-            undo.callback(setattr, builder, "retry_failed", builder.retry_failed)
-            builder.retry_failed = True
+            _set_until_exit(undo, builder, "retry_failed", True)
         yield
+
+
+def _set_until_exit(undo: ExitStack, builder: object, attribute: str, value: object) -> None:
+    undo.callback(setattr, builder, attribute, getattr(builder, attribute))
+    setattr(builder, attribute, value)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sized
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
@@ -15,7 +15,7 @@ from prefect_builders.engine.handwritten import attribute_use, method_calls
 from prefect_builders.engine.handwritten.batch_processor import BatchProcessor
 from prefect_builders.engine.handwritten.batches import batches
 from prefect_builders.engine.handwritten.chunks import BatchSpec, LoadedWithLedger, PrechunkSpec
-from prefect_builders.engine.handwritten.prechunk import Unsplittable, adjusted, split
+from prefect_builders.engine.handwritten.prechunk import Splittable, Unsplittable, adjusted, split
 from prefect_builders.engine.handwritten.run_notes import (
     RunNote,
     read_note,
@@ -29,8 +29,8 @@ from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import ledger
-from prefect_builders.incremental.definition import UserBuilder
 from prefect_builders.incremental.fingerprint import digest
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores import MemoryStore, Store, as_store
 from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.stores.documents.values import Document
@@ -133,7 +133,7 @@ class HandWrittenRun(Run):
             self.pool.warm(1)
         count = self.options.chunks or CHUNKS_PER_WORKER * self.budget.size
         try:
-            chunks = split(self.builder, count)
+            chunks = split(cast(Splittable, self.builder), count)  # Its mode says that it is.
         except Unsplittable as reason:
             self._adopt(without_chunks(self.definition, str(reason), unexpected=True))
             return None

@@ -16,6 +16,7 @@ from prefect_builders.errors import StoreConfigurationError
 from prefect_builders.incremental import ledger
 from prefect_builders.incremental.fingerprint.parameters import is_operational, parameters
 from prefect_builders.incremental.ledger import Ledger
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 
@@ -56,7 +57,7 @@ class RecordedRun:
     note: RunNote | None
 
 
-def simple_parameters(builder: Any) -> dict[str, Any]:
+def simple_parameters(builder: UserBuilder) -> dict[str, Any]:
     """Return the builder's parameters that are numbers or text, and that may decide its results."""
     return {
         name: value
@@ -74,7 +75,7 @@ def save_note(run: Ledger, note: RunNote) -> None:
     run.save_value(VALUE, to_bson(asdict(note)), lasting=True)
 
 
-def recorded_runs(builder: Any) -> Generator[RecordedRun, None, None]:
+def recorded_runs(builder: UserBuilder) -> Generator[RecordedRun, None, None]:
     """Yield the builder's runs that the ledger beside its first target knows, newest first."""
     if not builder.targets:
         return

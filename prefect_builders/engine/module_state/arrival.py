@@ -40,7 +40,7 @@ def import_and_prove(imports: Imports) -> None:
 def arrive(
     _imported: None,
     subclasses: list[tuple[list[type], Slot]],
-    builder: Any,
+    builder: object,
     unnamed: list[UnnamedGlobals],
     surroundings: Surroundings | None,
 ) -> Any:

@@ -22,7 +22,7 @@ from prefect_builders.workers import PickledCall, PickledPayload
 
 
 def with_module_state(
-    builder: Any, pickled: PickledPayload, *, is_template: bool, remote: bool
+    builder: object, pickled: PickledPayload, *, is_template: bool, remote: bool
 ) -> Any:
     """Return something that is unpickled as the builder, once the worker has given its proof.
 

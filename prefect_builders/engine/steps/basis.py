@@ -8,12 +8,13 @@ from typing import Self
 
 from prefect_builders.engine.definition import require_template
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.definition import Definition, UserBuilder
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint import Fingerprint, digest, fingerprint
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.manifest.record import BuilderVersion
 from prefect_builders.incremental.records import Records
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores.documents.values import Document
 
 PARTS_NAMED = 5

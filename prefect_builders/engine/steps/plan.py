@@ -29,8 +29,9 @@ from prefect_builders.engine.stages import stages_of
 from prefect_builders.engine.steps.basis import Basis, query_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental import ledger
-from prefect_builders.incremental.definition import Definition, UserBuilder
+from prefect_builders.incremental.definition import Definition
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores.documents.values import Document
 
 _LASTING = ("plan", "report", "result")

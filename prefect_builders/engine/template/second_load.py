@@ -21,12 +21,12 @@ _loaders: dict[int, tuple[Any, Callable[[], Any]]] = {}
 """By the id of each builder that came from a file: the builder, and how to load it again."""
 
 
-def note_loader(builder: Any, load: Callable[[], Any]) -> None:
+def note_loader(builder: object, load: Callable[[], Any]) -> None:
     """Record a picklable function that gives the same builder in another process."""
     _loaders[id(builder)] = builder, load
 
 
-def unrepeatable_parts(builder: Any, own: Fingerprint, changed: list[str]) -> list[str]:
+def unrepeatable_parts(builder: object, own: Fingerprint, changed: list[str]) -> list[str]:
     """Return those of the `changed` parts that differ even between two loads of the same file.
 
     This process cannot serve as one of the two, as it may have changed a value on purpose.
@@ -49,7 +49,7 @@ def _parts(load: Callable[[], Any]) -> Mapping[str, str]:
         return fingerprint(load(), {}).parts
 
 
-def _loader_of(builder: Any) -> Callable[[], Any] | None:
+def _loader_of(builder: object) -> Callable[[], Any] | None:
     if id(builder) in _loaders:
         return _loaders[id(builder)][1]
     script = vars(sys.modules["__main__"])

@@ -210,7 +210,7 @@ def _path_to_the_item(name: str, lookups: Mapping[str, Lookup]) -> list[str]:
     return path
 
 
-def lookups_of(builder: Any) -> dict[str, Lookup]:
+def lookups_of(builder: object) -> dict[str, Lookup]:
     """Return a builder's look-ups, sorted by name. Its `lookups` may hold other things too."""
     given = getattr(builder, "build_staged_lookups", None) or getattr(builder, "lookups", None)
     if not isinstance(given, Mapping):

@@ -6,8 +6,6 @@ text, which could be a secret under any name.
 
 from __future__ import annotations
 
-from typing import Any
-
 from prefect_builders.incremental.fingerprint.parameters import is_secret, parameters
 from prefect_builders.incremental.fingerprint.parts import Fingerprint
 from prefect_builders.incremental.manifest.record import Manifest
@@ -15,7 +13,7 @@ from prefect_builders.incremental.manifest.record import Manifest
 PARAMETER = "parameter "
 
 
-def shown_values(builder: Any, fingerprint: Fingerprint) -> list[list[str]]:
+def shown_values(builder: object, fingerprint: Fingerprint) -> list[list[str]]:
     """Return the name and the value of each part that is a parameter, and a number or a flag."""
     whole = vars(builder).get("whole", builder)  # of which a map-reduce's phase is a part
     return [
@@ -27,7 +25,7 @@ def shown_values(builder: Any, fingerprint: Fingerprint) -> list[list[str]]:
     ]
 
 
-def changes_in_words(builder: Any, fingerprint: Fingerprint, before: Manifest) -> list[str]:
+def changes_in_words(builder: object, fingerprint: Fingerprint, before: Manifest) -> list[str]:
     """Name each part that differs from the record, as in "parameter factor (was 2, is 3)"."""
     old_values = {pair[0]: pair[1] for pair in before.values}
     new_values = {pair[0]: pair[1] for pair in shown_values(builder, fingerprint)}

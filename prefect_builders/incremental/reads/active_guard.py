@@ -19,6 +19,7 @@ from prefect_builders.incremental.fingerprint.homes import homes_of
 from prefect_builders.incremental.fingerprint.origins import Origins
 from prefect_builders.incremental.reads.declared import declared_paths
 from prefect_builders.incremental.reads.files_read import files_read_by
+from prefect_builders.incremental.user_builder import UserTemplate
 
 OUR_MODULES = "prefect_builders."
 
@@ -77,7 +78,7 @@ class ReadRefused(BaseException):
 class Guard:
     """Watches what one builder's code reads in this process."""
 
-    def __init__(self, permit: Permit, builder: Any) -> None:
+    def __init__(self, permit: Permit, builder: UserTemplate) -> None:
         self.permit, self.builder = permit, builder
         self.untracked = untracked_by(builder)
         self.origins = Origins(homes_of(builder), self.untracked)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
 from prefect_builders.incremental.fingerprint.declarations import tracked_entries, untracked_entries
 
 
-def untracked_paths(builder: Any) -> list[Path]:
+def untracked_paths(builder: object) -> list[Path]:
     paths = (entry for entry in untracked_entries(builder) if isinstance(entry, os.PathLike))
     return [Path(path).expanduser().absolute() for path in paths]
 
 
-def declared_paths(builder: Any) -> list[Path]:
+def declared_paths(builder: object) -> list[Path]:
     """A tracked path counts in the fingerprint already. Text that names a module is no path."""
     entries = tracked_entries(builder)
     tracked = [Path(entry).expanduser().absolute() for entry in entries if _is_a_path(entry)]

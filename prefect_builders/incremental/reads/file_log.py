@@ -28,6 +28,7 @@ from prefect_builders.incremental.reads.active_guard import Permit
 from prefect_builders.incremental.reads.declared import untracked_paths
 from prefect_builders.incremental.reads.file_versions import FileAccess, FileVersion, version_now
 from prefect_builders.incremental.reads.files_read import News, files_read_by
+from prefect_builders.incremental.user_builder import FileReader
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.documents.values import Document
 
@@ -58,7 +59,7 @@ class Generation:
         return named
 
 
-def has_file_records(builder: Any) -> bool:
+def has_file_records(builder: FileReader) -> bool:
     """Say whether any builder of this one's target has recorded a file."""
     with suppress(StoreConfigurationError), _log_beside(builder.target) as store:
         return store.query_one(properties=[KEY]) is not None
@@ -74,7 +75,7 @@ def _log_beside(target: Any) -> Iterator[Store]:
 class FileLog:
     """The entries of the builder whose id is `owner`."""
 
-    def __init__(self, builder: Any, owner: str, permit: Permit) -> None:
+    def __init__(self, builder: FileReader, owner: str, permit: Permit) -> None:
         self._builder = builder
         self._owner = owner
         self._permit = permit

@@ -20,6 +20,7 @@ from prefect_builders.incremental.reads.file_versions import (
     signature_now,
     version_now,
 )
+from prefect_builders.incremental.user_builder import FileReader
 from prefect_builders.stores import as_store
 
 
@@ -177,7 +178,7 @@ def files_in_cache(function: str) -> FilesRead:
     return _by_cache.setdefault(function, FilesRead())
 
 
-def files_read_by(builder: Any) -> FilesRead:
+def files_read_by(builder: FileReader) -> FilesRead:
     """Return the files that a builder has read in this process.
 
     A builder that is made again has the same ones, since its module's caches live on.

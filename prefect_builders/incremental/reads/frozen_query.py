@@ -19,21 +19,25 @@ MOST_CALLERS = 4
 
 
 def calling_lines() -> list[tuple[str, int]]:
-    """The file and the line of each of the innermost calls from outside this package."""
+    """Return the file and the line of each of the innermost calls from outside this package."""
     frames = frames_from(sys._getframe())
     outside = (frame for frame in frames if not module_of(frame).startswith(OUR_MODULES))
     return [(frame.f_code.co_filename, frame.f_lineno) for frame in islice(outside, MOST_CALLERS)]
 
 
-def refuse_frozen_query(builder: Any) -> None:
-    """A watch loads its file once, so a query made from `now()` would never move."""
-    if not (isinstance(builder.query, Mapping) and builder.query):
+def refuse_frozen_query(name: str, query: object, made_at: list[tuple[str, int]]) -> None:
+    """Raise `ConfigurationError` if a builder's query was made from `now()`.
+
+    A watch loads its file once, so such a query would never move. `made_at` has the
+    `calling_lines` of the builder's constructor.
+    """
+    if not (isinstance(query, Mapping) and query):
         return
-    lines = [line for line in builder.build_made_at if _passes_on_the_clock(*line)]
-    if lines or _has_fraction_of_a_second(builder.query):
-        file, number = (lines or builder.build_made_at)[0]
+    lines = [line for line in made_at if _passes_on_the_clock(*line)]
+    if lines or _has_fraction_of_a_second(query):
+        file, number = (lines or made_at)[0]
         raise ConfigurationError(
-            f"the query of {builder.name} ({file}:{number}) has a time from the moment when it was "
+            f"the query of {name} ({file}:{number}) has a time from the moment when it was "
             "made, which would stand still in a watch. Make it a function of the present time, as "
             'in query=lambda now: {"at": {"$gte": now - timedelta(days=30)}}. A function may also '
             "return a fixed query."
@@ -41,8 +45,9 @@ def refuse_frozen_query(builder: Any) -> None:
 
 
 def _passes_on_the_clock(file: str, line: int) -> bool:
-    """Whether a call on this line has a query, or else an unnamed argument, made from the clock."""
-    module, flow = source_code.module_in(file), ClockFlow()
+    """Say whether a call on this line has a query, or an unnamed argument, made from the clock."""
+    module = source_code.module_in(file)
+    flow = ClockFlow()
     flow.add(module, {})
     flow.follow_calls(module)
     calls = [

@@ -22,9 +22,10 @@ from prefect_builders.incremental.reads.files_read import (
     files_read_by,
     files_read_under,
 )
+from prefect_builders.incremental.user_builder import UserTemplate
 
 
-def forget_kept_values(builder: Any) -> list[str]:
+def forget_kept_values(builder: UserTemplate) -> list[str]:
     """Put the builder's values back as a new process would have them.
 
     Returns the names of the values that cannot be put back.
@@ -44,7 +45,7 @@ def forget_kept_values(builder: Any) -> list[str]:
     return stuck
 
 
-def drop_outdated_files(builder: Any) -> None:
+def drop_outdated_files(builder: UserTemplate) -> None:
     """Before a run, see that the builder holds nothing from an earlier state of a file."""
     if not any_file_was_read():
         return
@@ -63,7 +64,7 @@ def drop_outdated_files(builder: Any) -> None:
         files.add(FileVersion(path, FileAccess.CONTENT, NOT_READ_AGAIN) for path in present)
 
 
-def forget_or_refuse(builder: Any, changed: str) -> None:
+def forget_or_refuse(builder: UserTemplate, changed: str) -> None:
     """Empty the builder's kept values, because the store or file with this name has changed."""
     if stuck := forget_kept_values(builder):
         raise ConfigurationError(
@@ -84,7 +85,7 @@ def _name_of(cached: Any) -> str:
     return code_name(function.__code__) if function else ""
 
 
-def clear_caches(builder: Any) -> None:
+def clear_caches(builder: UserTemplate) -> None:
     for slot, _, _ in walk_of(builder).counted.values():
         _clear_cache(slot.value)
 

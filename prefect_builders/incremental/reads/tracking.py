@@ -30,6 +30,7 @@ from prefect_builders.incremental.reads.kept_values import (
 )
 from prefect_builders.incremental.reads.uses import stores_exempt, stores_read
 from prefect_builders.incremental.reads.versions import Version, has_changed, version_of
+from prefect_builders.incremental.user_builder import UserBuilder, UserTemplate
 from prefect_builders.stores import Store, as_store
 from prefect_builders.stores.adapters.enriched.store import whole_collection
 from prefect_builders.stores.documents.codec_options import choices_in
@@ -141,7 +142,7 @@ def _store_parts(parts: Mapping[str, str]) -> dict[str, str]:
     return {name: digest for name, digest in parts.items() if name.startswith(STORE_PART)}
 
 
-def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateFingerprint:
+def template_fingerprint(builder: UserTemplate, settings: Mapping[str, Any]) -> TemplateFingerprint:
     """Fingerprint a template's code and values, and the stores that its code reads.
 
     Call this before the builder's code runs, so that no read is older than the store's version.
@@ -173,7 +174,7 @@ def template_fingerprint(builder: Any, settings: Mapping[str, Any]) -> TemplateF
     )
 
 
-def _reads_of(builder: Any, walk: Walk, exempt: set[str]) -> list[Read]:
+def _reads_of(builder: UserTemplate, walk: Walk, exempt: set[str]) -> list[Read]:
     """Return each store that the code reads and that is not exempt, with its present version."""
     named_stores = {}
     for name, given in _stores(walk):
@@ -241,7 +242,7 @@ def _stores(walk: Walk) -> Iterator[tuple[str, Any]]:
     yield from stores_read(walk)
 
 
-def undeclared_stores(builder: Any) -> list[Any]:
+def undeclared_stores(builder: UserBuilder) -> list[Any]:
     """Return the stores that the builder's code reads by itself. None of them is opened."""
     found = _stores(walk_of(builder))
     return [store for _, store in found if not _is_among(store, builder.targets)]
@@ -252,13 +253,13 @@ def _is_among(store: Any, stores: list[Any]) -> bool:
     return any(whole_collection(as_store(each)).identity == identity for each in stores)
 
 
-def _constructor_reads(builder: Any) -> Any:
+def _constructor_reads(builder: object) -> Any:
     """Return the stores that the user's constructor read. A map-reduce's phase has the whole's."""
     whole = vars(builder).get("whole", builder)
     return vars(whole).get("build_constructor_reads", {})
 
 
-def _recorded_versions(builder: Any) -> dict[str, Version]:
+def _recorded_versions(builder: UserTemplate) -> dict[str, Version]:
     """Return the versions of stores that the target's builders have recorded, by identity.
 
     A store's version holds for every builder. Where several have one, this builder's own wins.
@@ -273,7 +274,7 @@ def _recorded_versions(builder: Any) -> dict[str, Version]:
     return {entry["store"]: Version(**entry) for entry in entries}
 
 
-def drop_outdated_copies(builder: Any, fingerprint: TemplateFingerprint) -> None:
+def drop_outdated_copies(builder: UserTemplate, fingerprint: TemplateFingerprint) -> None:
     """Before a run, see that the builder holds nothing from an earlier state of its inputs."""
     drop_outdated_files(builder)
     loaded = _constructor_reads(builder)
@@ -292,7 +293,9 @@ def drop_outdated_copies(builder: Any, fingerprint: TemplateFingerprint) -> None
         forget_or_refuse(builder, changed[0].name)
 
 
-def versions_after(builder: Any, fingerprint: TemplateFingerprint, run: str) -> list[Document]:
+def versions_after(
+    builder: UserTemplate, fingerprint: TemplateFingerprint, run: str
+) -> list[Document]:
     """Return the versions for the manifest to record. `run` is empty if it processed nothing."""
     if not fingerprint.reads:
         return []
