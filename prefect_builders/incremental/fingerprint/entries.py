@@ -82,6 +82,12 @@ class EntryRecorder:
         The stores in the counted values, by the name of their slot and their `id`.
     names : set of str
         The names that `untracked` may contain.
+    usage : NameUsage
+        How the visited code uses names: which it reads, alters or passes on.
+    handed_over : set
+        The keys in `counted` of the values that count as another builder's run left them.
+    documented : set of int
+        The ids of the functions, classes and modules whose documentation counts.
     home : ModuleLocation, optional
         The user's module in which the builder is defined.
     """
@@ -107,6 +113,8 @@ class EntryRecorder:
         self.libraries: set[Distribution] = set()
         self.stores: dict[tuple[str, int], object] = {}
         self.names: set[str] = set()
+        self.handed_over: set[SlotKey] = set()
+        self.documented: set[int] = set()
 
         homes = homes_of(builder)
         self.origins = Origins(homes, untracked)
@@ -114,8 +122,9 @@ class EntryRecorder:
         self._folders = folders_of(self.home or homes[0])
         self._max_objects = max_objects
         self._numbers: dict[int, int] = {}
-        self._usage = NameUsage()
-        self._top_functions = top_functions(builder)
+        self._seen: set[SlotKey] = set()
+        self.usage = NameUsage()
+        self.top_functions = top_functions(builder)
 
     @property
     def slots(self) -> list[Slot]:
@@ -146,14 +155,14 @@ class EntryRecorder:
         self.names |= reader.attributes
         return snapshot
 
-    def _number(self, node: object) -> int:
+    def number(self, node: object) -> int:
         """Return the number of a piece of code. A new one joins `nodes`, to be visited later."""
         if id(node) not in self._numbers:
             self._numbers[id(node)] = len(self.nodes)
             self.nodes.append(node)
         return self._numbers[id(node)]
 
-    def _count(
+    def count(
         self, label: str, slot: Slot, key: str = "", is_code: bool = True, sets_up: bool = False
     ) -> ValueSnapshot:
         """Count a value unless it is untracked, and return the snapshot that counts.
@@ -180,15 +189,29 @@ class EntryRecorder:
         if key and (snapshot.digest == ABSENT.digest or is_connection(slot.value)):
             return snapshot
         if is_code and slot.value is self.builder:
-            self._usage.handed_on = True
+            self.usage.handed_on = True
         if _only_leads_on(slot.value, snapshot, is_code):
             label = ""
         digest = snapshot.digest
         if snapshot.code:
             digest = hashed([digest, [self._counted_name(node) for node in snapshot.code]])
-        numbers = [self._number(node) for node in snapshot.code]
+        numbers = [self.number(node) for node in snapshot.code]
         self.entries.append(FingerprintEntry(label, digest, (key, *numbers), is_code))
         return snapshot
+
+    def texts_in_values(self) -> set[str]:
+        """Return every string that the counted values hold."""
+        return {text for value in self.counted.values() for text in value.original.texts}
+
+    def is_first_visit(self, holder: object, name: str) -> bool:
+        """Return True the first time that this is asked of a name in a holder."""
+        key = (id(holder), name)
+        is_first = key not in self._seen
+        self._seen.add(key)
+        return is_first
+
+    def is_part_of_a_builder(self, kind: type) -> bool:
+        return is_builder_class(kind) or kind in type(self.builder).__mro__
 
     def _read_once(self, slot: Slot) -> CountedValue:
         owner = slot.value if slot.holder is None else slot.holder
@@ -206,7 +229,7 @@ class EntryRecorder:
 
         The builder's own class and functions may be renamed freely, so their names do not count.
         """
-        if is_builder_class(node) or any(node is top for top in self._top_functions):
+        if is_builder_class(node) or any(node is top for top in self.top_functions):
             return ""
         return node.__name__ if isinstance(node, FunctionType | type) else ""
 

@@ -8,7 +8,12 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from prefect_builders.incremental.fingerprint import classes, definitions, source_code
+from prefect_builders.incremental.fingerprint import (
+    classes,
+    definitions,
+    process_state,
+    source_code,
+)
 from prefect_builders.incremental.fingerprint.attributes import counted_attributes, unmangled
 from prefect_builders.incremental.fingerprint.changes import Slot
 from prefect_builders.incremental.fingerprint.entries import FingerprintEntry
@@ -41,9 +46,9 @@ def helpers_in(walk: Walk) -> list[Helper]:
 def walk_of_helper(helper: Helper, whole: Walk) -> HelperWalk:
     """Find all that counts in a helper. `whole` is the walk of its builder."""
     walk = HelperWalk(helper, whole, {})
-    if left_out := walk.settings_fields_to_leave_out():
+    if left_out := process_state.settings_fields_to_leave_out(walk):
         walk = HelperWalk(helper, whole, left_out)
-    walk.count_process_state()
+    process_state.count_process_state(walk)
     return walk
 
 
@@ -71,8 +76,8 @@ class HelperWalk(Walk):
         self._variables_and_attributes_set: set[str] = set()
         for name, function in source_code.methods(type(self.builder)):
             self._method_names.setdefault(id(function), name)
-        self._top_functions = [*self._top_functions, source_code.function_behind(helper.call)]
-        self._count("", Slot(None, "", helper.call))
+        self.top_functions = [*self.top_functions, source_code.function_behind(helper.call)]
+        self.count("", Slot(None, "", helper.call))
         self._visit_everything_found()
 
     def _count_what_code_implies(self) -> None:
@@ -84,40 +89,40 @@ class HelperWalk(Walk):
             for function in self._whole.functions:
                 if id(function) not in self._numbers:
                     self._count_statements_that_set_inputs(function)
-        if self._usage.handed_on:
-            self._number(self.builder)
+        if self.usage.handed_on:
+            self.number(self.builder)
         super()._count_what_code_implies()
 
     def _count_what_self_gives(self) -> None:
-        taken = set(self._usage.own_reads)
+        taken = set(self.usage.own_reads)
         kind = type(self.builder)
         if any("super" in function.__code__.co_names for function in self.functions):
-            taken |= {name for name, _ in source_code.methods(kind)} & self._usage.words
+            taken |= {name for name, _ in source_code.methods(kind)} & self.usage.words
         for base in source_code.users_classes(kind):
             self._count_members(base, taken)
-        for role, slot in counted_attributes(self.builder, self._usage):
+        for role, slot in counted_attributes(self.builder, self.usage):
             name = unmangled(kind, slot.name)
-            if name in taken and self._is_first_visit(self.builder, slot.name):
-                self._count(f"{role} {name}", slot, name, is_code=False)
+            if name in taken and self.is_first_visit(self.builder, slot.name):
+                self.count(f"{role} {name}", slot, name, is_code=False)
 
     def _count_members_of_other_classes(self) -> None:
         for kind in self._whole.nodes:
-            is_other_class = isinstance(kind, type) and not self._is_part_of_a_builder(kind)
+            is_other_class = isinstance(kind, type) and not self.is_part_of_a_builder(kind)
             if is_other_class and id(kind) not in self._numbers:
-                self._count_members(kind, self._usage.words | _special_methods(kind))
+                self._count_members(kind, self.usage.words | _special_methods(kind))
 
     def _count_members(self, kind: type, names: Set[str]) -> None:
         for name, member in classes.members(kind):
             key = unmangled(kind, name)
-            if key in names and self._is_first_visit(kind, name):
-                self._count(f"attribute {key}", Slot(kind, name, member), key)
+            if key in names and self.is_first_visit(kind, name):
+                self.count(f"attribute {key}", Slot(kind, name, member), key)
 
     def _count_statements_that_set_inputs(self, function: FunctionType) -> None:
         method = self._method_names.get(id(function))
         if method == "__init__":  # What it has set counts by its value.
             return
         for name in sorted(self._inputs_in_reach_of(function, method)):
-            if self._is_first_visit(function, f"sets {name}"):
+            if self.is_first_visit(function, f"sets {name}"):
                 self._count_statements_that_set(name, function, method)
 
     def _inputs_in_reach_of(self, function: FunctionType, method: str | None) -> set[str]:
@@ -127,11 +132,11 @@ class HelperWalk(Walk):
         names = variables & {*function.__code__.co_names, *function.__code__.co_freevars}
         is_another_objects_method = source_code.first_parameter(function.__code__) == "self"
         if method or not is_another_objects_method:
-            names |= self._usage.own_reads
+            names |= self.usage.own_reads
         if method != "connect":
             names &= syntax.altered
         # What the helper alters by itself is its own counter or cache.
-        its_own = self._usage.altered - self._variables_and_attributes_set
+        its_own = self.usage.altered - self._variables_and_attributes_set
         return names - its_own - self.untracked
 
     def _count_statements_that_set(
@@ -140,7 +145,7 @@ class HelperWalk(Walk):
         code = function.__code__
         trees = source_code.definitions(function)
         if not trees or isinstance(trees[0], ast.Lambda) or not source_code.is_as_written(function):
-            self._number(function)
+            self.number(function)
             return
         statements = _statements_setting(
             name, trees[0].body, {*code.co_varnames, *code.co_cellvars}
@@ -152,10 +157,10 @@ class HelperWalk(Walk):
         used = _variables_in(statements)
         parameters = {node.arg for node in ast.walk(trees[0].args) if isinstance(node, ast.arg)}
         if used & (parameters - {own}):  # The value comes from a caller, which may be any code.
-            self._number(self.builder)
+            self.number(self.builder)
         syntax = Syntax((used & scope.keys()) - {"__name__"}, scope, own).read(statements)
-        self._variables_and_attributes_set |= syntax.altered - self._usage.altered
-        self._usage.add(syntax, method)
+        self._variables_and_attributes_set |= syntax.altered - self.usage.altered
+        self.usage.add(syntax, method)
         self.entries.append(FingerprintEntry(f"what sets {name}", syntax.digest))
         self._count_names_used(syntax, function.__globals__, function)
         self.setters.append(function)

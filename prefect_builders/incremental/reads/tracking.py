@@ -16,7 +16,8 @@ from prefect_builders.incremental.fingerprint.homes import homes_of
 from prefect_builders.incremental.fingerprint.origins import folders_of
 from prefect_builders.incremental.fingerprint.parts import LENGTH, Fingerprint, fingerprint_of
 from prefect_builders.incremental.fingerprint.plain import hashed
-from prefect_builders.incremental.fingerprint.walk import COMPUTED_IMPORTS, Walk, walk_of
+from prefect_builders.incremental.fingerprint.process_state import COMPUTED_IMPORTS
+from prefect_builders.incremental.fingerprint.walk import Walk, walk_of
 from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.reads.active_guard import Permit, code_name
