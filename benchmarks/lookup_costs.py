@@ -7,6 +7,7 @@ import random
 import tempfile
 from collections import Counter
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 import bson
 
@@ -106,19 +107,24 @@ def with_rate(sale, rate):
     return {"rate": rate["k"]}
 
 
-def fields(database, on, index, days):
-    """Each sale has one of the rates, of which 100 currencies have one for each day."""
+def fields(database, on, index, days, dated=False):
+    """Each sale has one of the rates, of which 100 currencies have one for each day.
+
+    Sales that are not `dated` have no `last_updated`, so the planner reads their content too.
+    """
     rows = [{"k": k, "code": k % 100, "day": k // 100} for k in range(100 * days)]
     chosen = random.Random(0).sample(rows, SALES)
+    date = {"last_updated": datetime(2024, 1, 1, tzinfo=UTC)} if dated else {}
     sales = database.store(
-        "sales", [row | {"k": k, "id": row["k"]} for k, row in enumerate(chosen)]
+        "sales", [row | {"k": k, "id": row["k"]} | date for k, row in enumerate(chosen)]
     )
     rates = database.store("rates", [row | {"id": row["k"]} for row in rows], index)
     lookups = {"rate": Lookup(rates, on=on, to=on)}
     builder = MapBuilder.from_function(with_rate, sales, database.store("rated"), lookups=lookups)
     read = database.documents_read(builder)
     print(
-        f"{SALES:,} items that look up {' and '.join(on)} in {len(rows):,} documents, with an "
+        f"{SALES:,} {'dated' if dated else 'undated'} items "
+        f"that look up {' and '.join(on)} in {len(rows):,} documents, with an "
         f"index on {' and '.join(index)}: {read['rates', True]:,} of those are read to answer, "
         f"and {read['rates', False]:,} to count them; {read.total():,} in all collections"
     )
@@ -140,6 +146,7 @@ def main():
         for days in (100, 500):
             fields(fresh(), ["id"], ["id"], days)
             fields(fresh(), ["code", "day"], ["code", "day"], days)
+            fields(fresh(), ["code", "day"], ["code", "day"], days, dated=True)
             fields(fresh(), ["code", "day"], ["code"], days)
         for items in (1, 100):
             many_matches(fresh(), items)

@@ -119,6 +119,17 @@ class BulkAccess(Source, BaseSink, StateStore):
         stored: Document = recoded(document, self.codec, CODEC)
         return stored
 
+    def stated_size(self) -> int | None:
+        """Return the number of documents that the database has on record, without counting them.
+
+        It is None if there is no such record, or if builders write here, and so may mark orphans.
+        """
+        return None
+
+    def indexed_size(self) -> int | None:
+        """Like `stated_size`, but count the entries of an index, which is exact after a crash."""
+        return None
+
     # Reading
 
     def revisions(self) -> Iterator[tuple[Any, str]]:

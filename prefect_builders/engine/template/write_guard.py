@@ -59,12 +59,18 @@ class WriteGuard:
     def _check_size(self, followed: Followed, items: int) -> None:
         """Raise if an input has shrunk too much.
 
-        An empty input is noticed at once. It is counted only when that is cheap beside the work.
+        A store that knows its size is asked before every batch. Any other is counted only when
+        that is cheap beside the work, or when it is empty.
         """
         planned, fewest = self._spec.input_sizes[followed.role]
         self._items_since_count[followed.role] += items
-        is_due = self._items_since_count[followed.role] * limits.COUNTED_PER_CHANGE >= planned
-        if not is_due and followed.store.query_one(followed.query, [followed.store.key]):
+        stated = input_sizes.stated_size(followed)
+        if stated is None:
+            affordable = self._items_since_count[followed.role] * limits.COUNTED_PER_CHANGE
+            needs_count = affordable >= planned or input_sizes.is_empty(followed)
+        else:
+            needs_count = stated < fewest
+        if not needs_count:
             return
         self._items_since_count[followed.role] = 0
         documents = input_sizes.count_documents(followed)

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from prefect_builders import limits
+from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.feed_reading import FeedReading
 from prefect_builders.incremental.changes.followed import LOOKUP_ROLE, Followed
 from prefect_builders.incremental.lineages.lineage import Lineage
@@ -39,7 +40,31 @@ def guarded_inputs(lineage: Lineage, archive: bool) -> list[Followed]:
 
 def count_documents(followed: Followed) -> int:
     """Count the documents of an input that the builder reads."""
+    if _is_read_whole(followed) and (size := followed.store.indexed_size()) is not None:
+        return size
     return followed.store.count(both(followed.query, _NOT_AN_ORPHAN))
+
+
+def stated_size(followed: Followed) -> int | None:
+    """Return the number of an input's documents, if its store knows that without counting."""
+    return followed.store.stated_size() if _is_read_whole(followed) else None
+
+
+def is_empty(followed: Followed) -> bool:
+    """Return whether the builder would read no document of an input."""
+    criteria = both(followed.query, _NOT_AN_ORPHAN)
+    return followed.store.query_one(criteria, [followed.store.key]) is None
+
+
+def _is_read_whole(followed: Followed) -> bool:
+    """Return whether an input has documents, and can lose them only by their deletion.
+
+    With a query an edit will do, and so will an orphan's mark in the target of another builder.
+    """
+    if followed.query:
+        return False
+    first = followed.store.query_one(properties=[followed.store.key, marks.FIELD])
+    return first is not None and marks.FIELD not in first
 
 
 def recorded_sizes(stored: list[Document]) -> dict[str, InputSize]:

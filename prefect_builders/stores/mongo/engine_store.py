@@ -153,6 +153,18 @@ class EngineStore(ConnectedStore, FieldEditor):
                 for field in fields:
                     writer.prepare([field], unique=False)
 
+    def stated_size(self) -> int | None:
+        with self._using() as collection, unless_refused():
+            if Indexes(collection, self._connected()).belong_to_an_application():
+                return collection.estimated_document_count()
+        return None
+
+    def indexed_size(self) -> int | None:
+        with self._using() as collection, unless_refused():
+            if Indexes(collection, self._connected()).belong_to_an_application():
+                return collection.count_documents({}, hint="_id_")
+        return None
+
     def lacks_index(self, fields: Sequence[str]) -> bool:
         with self._using() as collection, unless_refused():
             if collection.estimated_document_count() < limits.LARGE_COLLECTION:

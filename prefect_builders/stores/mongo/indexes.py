@@ -117,6 +117,11 @@ class Indexes:
         """Whether a builder has indexed its marks here, so that the collection is ours."""
         return any(field.startswith(OUR_FIELDS) for index in self.all for field in index["key"])
 
+    def belong_to_an_application(self) -> bool:
+        """Whether this is an ordinary collection, in which no builder has indexed its marks."""
+        has_id_index = any(index["name"] == "_id_" for index in self.all)
+        return has_id_index and not self.belong_to_a_target()
+
     def ensure(self, field: str, unique: bool = False) -> bool:
         """Try to have the index that a user asks for, under its usual name."""
         if unique:

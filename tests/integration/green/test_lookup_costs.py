@@ -185,12 +185,11 @@ def small_pages(monkeypatch):
     monkeypatch.setattr(limits, "LOOKUP_PAGE_ITEMS", 30)
     monkeypatch.setattr(limits, "COMBINATIONS_PER_QUERY", 20)
     monkeypatch.setattr(limits, "NEEDLESS_DOCUMENTS", 100)
-    monkeypatch.setattr(limits, "COUNTED_PER_CHANGE", 1)
 
 
 @pytest.mark.usefixtures("small_pages")
 @pytest.mark.parametrize(
-    ("index", "most"), [(["code", "day"], 700), (["day", "code", "k"], 700), (["code"], 4_000)]
+    ("index", "most"), [(["code", "day"], 700), (["day", "code", "k"], 700), (["code"], 4_800)]
 )
 def test_a_lookup_on_two_fields_reads_few_mixtures_of_their_values(mongo, index, most):
     rates = mongo("rates", key="k")
@@ -200,8 +199,7 @@ def test_a_lookup_on_two_fields_reads_few_mixtures_of_their_values(mongo, index,
     def run():
         assert builder.run(chunks=1).built == 600
 
-    counted_by_the_size_guard = 2 * 900
-    assert examined(rates, run) < most + counted_by_the_size_guard
+    assert examined(rates, run) < most
 
 
 @pytest.mark.usefixtures("small_pages")

@@ -67,6 +67,29 @@ def test_a_lookup_that_is_emptied_during_the_run_blanks_nothing(store):
     assert builder.target.count({"buyer": None}) == 0
 
 
+@pytest.mark.parametrize("loss", ["deleted", "edited out of the query", "orphaned"])
+def test_a_lookup_that_loses_most_of_its_documents_during_the_run_blanks_nothing(mongo, loss):
+    builder, customers = shop(mongo)
+    if loss == "edited out of the query":
+        builder.lookups["customer"] = Lookup(customers, on="customer", query={"closed": None})
+    if loss == "orphaned":
+        copies = mongo("copies", key="k")
+        copying = MapBuilder.from_function(dict, customers, copies, delete_orphans=False)
+        copying.run()
+        lookups = {"customer": Lookup(copies, on="customer")}
+        builder = MapBuilder.from_function(view, builder.source, builder.target, lookups=lookups)
+    builder.run()
+    plan = prechunk(builder, Options(full=True, chunks=1, workers=1, retries=0))
+    if loss == "edited out of the query":
+        customers.update([{"k": k, "closed": True} for k in range(100, 500)])
+    else:
+        customers.remove_docs({"k": {"$gte": 100}})
+    if loss == "orphaned":
+        copying.run(allow_deletes=True)
+    assert "has lost 400 of its 500" in process(builder, plan.run, 1).summary()
+    assert builder.target.count({"buyer": None}) == 0
+
+
 def test_a_source_that_is_one_percent_restored_stops_a_group(store):
     source, target = store("source", key="k"), store("target", key="g")
     source.update([{"k": k, "a": 1, "g": k % 10} for k in range(2_000)])
