@@ -61,6 +61,15 @@ class Disturbed(Report):
         return empty + report
 
 
+@dataclass(frozen=True, kw_only=True)
+class Blocked(Report):
+    """The report of a pass in which a unique index refused values that may be free by now."""
+
+    @classmethod
+    def of(cls, report: Report) -> Blocked:
+        return cls(builder=report.builder, ok=report.ok, seconds=report.seconds) + report
+
+
 class FurtherPass(Options):
     """The options of a pass that follows a disturbed one."""
 
@@ -88,10 +97,13 @@ def end_writes(records: Records, writer: str, options: Options) -> tuple[bool, t
 def caught_up(report: Report, options: Options, run: Callable[[Options], Report]) -> Report:
     """The report, once further passes have built whatever a disturbance left stale."""
     narrowed = options.query or options.limit  # so a pass might not reach what it wrote over
-    for _ in range(0 if narrowed else MOST_PASSES - 1):
-        if isinstance(report, Disturbed):
-            again = FurtherPass(**vars(replace(options, full=False, retry_failed=False)))
+    again = FurtherPass(**vars(replace(options, full=False, retry_failed=False)))
+    for _ in range(MOST_PASSES - 1):
+        if isinstance(report, Disturbed) and not narrowed:
             report = joined(report, run(again))
+        elif isinstance(report, Blocked):
+            # In one batch, a value can pass along any number of documents.
+            report = joined(report, run(replace(again, chunks=1)))
     if not isinstance(report, Disturbed):
         return report
     cause, remedy = report.disturbance.value
@@ -108,4 +120,11 @@ def joined(first: Report, last: Report) -> Report:
     """The work of both passes, and the state in which the last one left the target."""
     work = Counts(**{name: getattr(first, name) for name in _OF_EVERY_PASS})
     unchanged = max(0, last.unchanged - first.built)
-    return replace(last + work, unchanged=unchanged, seconds=first.seconds + last.seconds)
+    failed_in_first = max(0, last.failed_earlier - first.failed_earlier)
+    return replace(
+        last + work,
+        unchanged=unchanged,
+        failed=last.failed + failed_in_first,
+        failed_earlier=last.failed_earlier - failed_in_first,
+        seconds=first.seconds + last.seconds,
+    )

@@ -96,6 +96,11 @@ class FailureLog:
         self.store.prepare([KEY])
         self.store.update(entries)
 
+    def reopen(self, keys: Sequence[Any]) -> None:
+        """Drop these items' stamps, so that the next plan has them whatever `retry_failed` says."""
+        entries = [entry | {"rev": None, "read": None} for entry in self.entries_for(keys)]
+        self.store.update(entries)
+
     def remove(self, keys: Sequence[Any]) -> None:
         if keys:
             self.store.delete([self._entry_key(key) for key in keys])

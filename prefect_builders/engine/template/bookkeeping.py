@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -18,10 +19,13 @@ from prefect_builders.incremental.changes.checkpoint import Tally
 from prefect_builders.incremental.changes.own_writes import OwnWrites
 from prefect_builders.incremental.expiry import prepare_for_expiry, unexpired_as_of
 from prefect_builders.incremental.failures import Failure
+from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner import input_sizes
+from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.target.flat import OVERWRITTEN
 from prefect_builders.incremental.target.kept import inherit, keep
 from prefect_builders.incremental.target.leftovers import Fate, settle_leftovers
+from prefect_builders.incremental.target.unique_values import DUPLICATE_ADVICE
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -174,6 +178,27 @@ def _is_being_rebuilt(plan: RunPlan, key: Any, stamp: Document, was_displaced: b
         if not was_displaced and marks.parse_tag(mark["tag"]).attempt != plan.tag.attempt:
             return True
     return False
+
+
+def reopen_blocked_items(plan: RunPlan, counts: Counts) -> bool:
+    """Make the items that a unique index has refused stale again, if their values may be free now.
+
+    The document that had such a value may have been rebuilt or removed later in the run, in any
+    chunk. Returns whether there are such items.
+    """
+    findings = plan.findings
+    had_documents = len(findings.work) > findings.counts[Reason.NEW]
+    has_written = counts.built > counts.same or counts.gone
+    if not (counts.failed and (counts.deleted or (had_documents and has_written))):
+        return False
+    log = plan.records.failure_log
+    with closing(Spool[Any]()) as blocked:
+        for entry in log.entries():
+            if entry["error"].endswith(DUPLICATE_ADVICE):
+                blocked.add(entry["key"])
+        for keys in pages(blocked):
+            log.reopen(keys)
+        return len(blocked) > 0
 
 
 def has_lost_documents(plan: RunPlan, witnesses: Iterable[Any]) -> bool:

@@ -42,6 +42,8 @@ class Ending:
         The run's counts, to which each step adds.
     disturbance : Disturbance, optional
         Why the target may be wrong although no chunk has failed.
+    has_blocked_items : bool
+        Whether a further pass is to write results that a unique index has refused in this one.
     refused_removals : bool
         Whether so many items vanished during the run that none was removed.
     """
@@ -55,6 +57,7 @@ class Ending:
         self._checks = Checks(plan.records.definition, plan.records.target.owner)
         self.counts = counts
         self.disturbance: Disturbance | None = None
+        self.has_blocked_items = False
         self.refused_removals = False
 
     @property
@@ -77,6 +80,7 @@ class Ending:
         if self.counts.built:
             self.counts += bookkeeping.find_overwritten(self._plan)
         self._check_and_remove_leftovers()
+        self.has_blocked_items = bookkeeping.reopen_blocked_items(self._plan, self.counts)
 
     def _look_for_disturbances(self) -> None:
         plan = self._plan

@@ -52,7 +52,8 @@ class OutputWriter:
             return {}
         if "update_targets" in self._definition.overrides:
             return self._put_through_builder(list(outputs.items()))
-        return self._put_all(outputs, new=True) | self._put_all(outputs, new=False)
+        # The new ones go last, as the others may give up a unique value that they need.
+        return self._put_all(outputs, new=False) | self._put_all(outputs, new=True)
 
     def _put_all(self, outputs: Mapping[int, Output], new: bool) -> Refusals:
         """Write the outputs that are new to the target, or else the others.

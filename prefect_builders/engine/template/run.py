@@ -14,7 +14,7 @@ from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.indexes import ensure_indexes
 from prefect_builders.engine.options import Options
-from prefect_builders.engine.overlaps import Disturbance, Disturbed
+from prefect_builders.engine.overlaps import Blocked, Disturbance, Disturbed
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.run import Run, Setting
 from prefect_builders.engine.template import bookkeeping
@@ -185,7 +185,11 @@ class TemplateRun(Run):
 
     @property
     def complete(self) -> bool:
-        return super().complete and not self._disturbance
+        return super().complete and not (self._disturbance or self._has_blocked_items)
+
+    @property
+    def _has_blocked_items(self) -> bool:
+        return bool(self._ending and self._ending.has_blocked_items)
 
     @property
     def _disturbance(self) -> Disturbance | None:
@@ -249,4 +253,6 @@ class TemplateRun(Run):
         report = super().report()
         if self._disturbance and report.ok and not self.policy.is_followed_by_another:
             return Disturbed.of(report, self._disturbance)
+        if self._has_blocked_items:
+            return Blocked.of(report)
         return report

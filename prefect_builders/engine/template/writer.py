@@ -90,13 +90,15 @@ class ResultWriter:
         good = [result for result in results if not result.failure]
         if self._spec.needs_link_lists:
             self.target.link_lists.save(result.stamp for result in good)
+        # An item that now has no document goes first, as another may need its unique values.
+        self.target.tidy([result.output for result in good if not result.output.has_documents])
         refused, same = self._write([result.output for result in good])
         if refused:
             for index, reason in refused.items():
                 failed.append(_FailedItem(good[index], ItemFailure.unstorable(reason)))
             good = [result for index, result in enumerate(good) if index not in refused]
         outputs = [result.output for result in good]
-        self.target.tidy(outputs)
+        self.target.tidy([output for output in outputs if output.has_documents])
         done = [result.position for result in good]
         self._forget_failures(done)
 
@@ -139,7 +141,7 @@ class ResultWriter:
         wanted = {
             index: output
             for index, output in enumerate(outputs)
-            if output.rows and not output.placeholder and index not in refused
+            if output.has_documents and index not in refused
         }
         if not self._may_skip_writes:
             return refused | self._outputs.write(wanted), 0
@@ -156,7 +158,7 @@ class ResultWriter:
         """Return the position of one item of the batch that now has a document in the target."""
         for result in written:
             output = result.output
-            if output.rows and not output.placeholder:
+            if output.has_documents:
                 # The builder's own `update_targets` may write anywhere, or nowhere.
                 is_uncertain = "update_targets" in self._definition.overrides
                 if is_uncertain and not any(self.target.tags([output.key])):

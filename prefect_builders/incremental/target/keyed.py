@@ -51,6 +51,10 @@ class Output:
     placeholder: bool = False
     """Whether the row only says that the item has no documents."""
 
+    @property
+    def has_documents(self) -> bool:
+        return bool(self.rows) and not self.placeholder
+
 
 class Target:
     """A target with one document for each item, under the item's key.

@@ -1,6 +1,6 @@
 import pytest
 
-from prefect_builders import ConfigurationError, GroupBuilder, MapBuilder
+from prefect_builders import SKIP, ConfigurationError, GroupBuilder, MapBuilder
 from prefect_builders.dataflow import Pipeline
 from tests.support.shop import THEN, Sum, column, docs, edit
 from tests.support.templates import Map, total
@@ -151,3 +151,36 @@ def test_a_unique_value_passes_along_documents_in_any_order(pair):
     for k in range(6):
         edit(pair[0], k, a=k + 2)
     assert Map(*pair).run(chunks=1).built == 6
+
+
+def unless_hidden(doc):
+    if doc.get("broken"):
+        raise ValueError("broken")
+    return SKIP if doc.get("hidden") else {"a": doc["a"]}
+
+
+@pytest.mark.parametrize("chunks", [1, 3])
+@pytest.mark.parametrize("taker", [-1, 0])
+@pytest.mark.parametrize("change", [{"hidden": True}, {"a": 50}])
+def test_a_unique_value_passes_from_a_later_item_to_an_earlier_one(pair, change, taker, chunks):
+    source, target = pair
+    builder = MapBuilder.from_function(unless_hidden, *pair, retry_failed=False)
+    builder.run()
+    assert target.ensure_index("a", unique=True)
+    source.update([{"k": taker, "a": 6}, {"k": 5, "a": 6} | change])
+    report = builder.run(chunks=chunks)
+    assert (report.ok, report.built, report.failed) == (True, 2, 0)
+    assert target.distinct("k", {"a": 6}) == [taker]
+    assert builder.run().built == 0
+
+
+def test_a_further_pass_for_a_unique_value_leaves_real_failures_failed(pair):
+    source, target = pair
+    builder = MapBuilder.from_function(unless_hidden, *pair)
+    builder.run()
+    assert target.ensure_index("a", unique=True)
+    source.update([{"k": 0, "a": 6}, {"k": 1, "a": 4}, {"k": 2, "broken": True}])
+    source.update({"k": 5, "hidden": True})
+    report = builder.run(chunks=4)
+    assert (report.ok, report.built, report.failed, report.failed_earlier) == (False, 2, 2, 0)
+    assert {failure.key for failure in report.failures} == {1, 2}
