@@ -122,8 +122,7 @@ def _remove_documents(target: Store, own: Document) -> None:
     with target.deferred():
         target.remove_docs(own)
     if isinstance(target, SinkStore):
-        target.mirror.settle_intents()
-        target.mirror.sink.end_writing()
+        target.mirror.finish_writes()
 
 
 def _has_other_builders(found: Found) -> bool:

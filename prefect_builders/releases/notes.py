@@ -17,6 +17,7 @@ from prefect_builders.incremental.manifest.release_note import BarredVersion, Re
 from prefect_builders.incremental.records import MOST_SAVES
 from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.stores import Store
+from prefect_builders.stores.adapters.sink_store import SinkStore
 from prefect_builders.stores.generations import LIVE
 
 MOST_BARRED = 100
@@ -32,6 +33,17 @@ def set_swapping(target: ReleasedTarget, number: int, swapping: bool) -> None:
         return replace(record, release=replace(record.release, swapping=swapping))
 
     _amend_all(target, number, changed)
+
+
+def hold_sink(target: ReleasedTarget, take_over: bool = False) -> None:
+    """If the target is a sink, hold back its runs, and wait for the writes that they have begun.
+
+    No database can refuse such a write once it is late. If one does not end, this raises, and the
+    caller must let the runs go on.
+    """
+    if isinstance(target.store, SinkStore):
+        set_swapping(target, LIVE, True)
+        target.store.wait_for_writers(take_over)
 
 
 def start_afresh(target: ReleasedTarget, number: int) -> None:

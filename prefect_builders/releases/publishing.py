@@ -19,7 +19,6 @@ from prefect_builders.releases.record import read_record
 from prefect_builders.releases.survey import Member, Selection, Survey, SurveyedTemplate, surveyed
 from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.releases.twins import Twins
-from prefect_builders.stores.generations import LIVE
 
 NOT_PUBLISHED = "Nothing was published."
 
@@ -85,7 +84,7 @@ def _catch_up_and_swap(selection: Selection, survey: Survey, options: Options) -
                 save_removed_orphans(live, twin)
         for target in targets:
             if target.store.reads_a_copy:  # A sink and its state must be kept as of one moment.
-                notes.set_swapping(target, LIVE, True)
+                notes.hold_sink(target, options.take_over)
                 target.keep_live(target.record.reserved)
         for target in targets:
             swapping.decide_to_publish(target)

@@ -37,6 +37,7 @@ def roll_back(selection: Selection) -> Report:
             raise ConfigurationError(f"{selection.name} has no previous release to go back to.")
         undecided = [target for target in chosen if not target.record.swap]
         lines = [line for target in undecided for line in _prepare(target, survey)]
+        _hold_sinks(undecided)
         for target in undecided:
             swapping.decide_to_roll_back(target)
         swapping.finish(chosen)
@@ -86,6 +87,15 @@ def _can_roll_back(target: ReleasedTarget, release: str) -> bool:
 def _let_runs_go_on(targets: list[ReleasedTarget]) -> None:
     for target in targets:
         notes.set_swapping(target, LIVE, False)
+
+
+def _hold_sinks(targets: list[ReleasedTarget]) -> None:
+    try:
+        for target in targets:
+            notes.hold_sink(target)
+    except ConfigurationError:
+        _let_runs_go_on(targets)
+        raise
 
 
 def _prepare(target: ReleasedTarget, survey: Survey) -> list[str]:

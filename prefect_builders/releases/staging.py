@@ -92,7 +92,8 @@ def _open_for_staging(
     number = target.record.staged
     if not (number and target.has(number)):
         target.record = replace(target.record, staged=0)
-        number = _new_generation(target, all(_rebuilds_all(each, options) for each in phases))
+        empty = all(_rebuilds_all(each, options) for each in phases)
+        number = _new_generation(target, empty, options.take_over)
     target.save(replace(target.record, staged=number, staged_release=release, reserved=0))
     notes.set_swapping(target, LIVE, False)  # A killed `publish` may have left runs held back.
     notes.admit_any_version(target, number)
@@ -115,13 +116,12 @@ def _rebuilds_all(phase: SurveyedTemplate, options: Options) -> bool:
     return is_known and (phase.has_new_fingerprint or options.full)
 
 
-def _new_generation(target: ReleasedTarget, empty: bool) -> int:
+def _new_generation(target: ReleasedTarget, empty: bool, take_over: bool) -> int:
     number = target.reserve()
     target.drop_unused()
-    # A sink and its state are copied apart, so no run may write in between.
-    must_hold = target.store.reads_a_copy and not empty
-    notes.set_swapping(target, LIVE, must_hold)
     try:
+        if not empty:  # A sink and its state are copied apart, so no run may write in between.
+            notes.hold_sink(target, take_over)
         target.create(number, empty=empty)
     finally:
         notes.set_swapping(target, LIVE, False)

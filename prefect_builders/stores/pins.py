@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ class Pin(NamedTuple):
 
 
 _current: ContextVar[Pin | None] = ContextVar("pin", default=None)
+_check: ContextVar[Callable[[], object] | None] = ContextVar("check", default=None)
 
 
 @contextmanager
@@ -35,3 +36,19 @@ def pinned_id(address: str) -> Any:
     """Return the id that the collection at this address must have, or None if any will do."""
     pin = _current.get()
     return pin.collection_id if pin and pin.address == address else None
+
+
+@contextmanager
+def allowed_by(check: Callable[[], object]) -> Iterator[None]:
+    """Name the check that has allowed the block's writes, for a target that cannot be pinned."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
+
+
+def repeat_check() -> None:
+    """Raise if the present block's writes are no longer allowed."""
+    if check := _check.get():
+        check()

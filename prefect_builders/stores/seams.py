@@ -8,7 +8,7 @@ only one of the first two reaches the engine through an adapter in `stores/adapt
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -119,8 +119,8 @@ class BaseSink(Endpoint):
     A subclass sets `key` and `state`, and implements `name`, `put` and `delete`. Either method may
     be called again with the same arguments after a fault, and that must do no harm.
 
-    If the system can be read, implement `read_rows` too. Only then can a run notice that the state
-    was lost, or `verify` that someone has edited a row.
+    If the system can be read, implement `read_rows` too. Only then can `verify` find a row that
+    someone has edited, and a first run see for itself that the sink is empty.
 
     Attributes
     ----------
@@ -149,6 +149,12 @@ class BaseSink(Endpoint):
 
     def end_writing(self) -> None:
         """Make all writes visible to readers. A run calls this before it reports."""
+
+    def drop_unused_fields(self, is_used: Callable[[str], bool]) -> None:
+        """Drop the columns that only earlier rows had, if the system makes columns from its rows.
+
+        `is_used` says whether any row has a dotted path. A run calls this after `end_writing`.
+        """
 
     def read_rows(self) -> Iterable[Document] | None:
         """Return every row that the system holds, in any order, or None if it cannot be read."""

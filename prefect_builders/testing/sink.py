@@ -76,7 +76,7 @@ class SinkContract(Samples, ABC):
         source = MemoryStore(key=sink.key)
         source.update([first, second, third])
         builder = CopyBuilder(source, sink)
-        assert builder.run().built == 3
+        assert builder.run(take_over=_cannot_be_read(sink)).built == 3
         assert builder.run().built == 0
         edited = self.document(sink.key, 1, version=1)
         source.update([edited])
@@ -90,7 +90,7 @@ class SinkContract(Samples, ABC):
         old = self.documents(sink.key, 3)
         source = MemoryStore(key=sink.key)
         source.update(old)
-        CopyBuilder(source, sink, version=1).run()
+        CopyBuilder(source, sink, version=1).run(take_over=_cannot_be_read(sink))
         new = [old[0], self.document(sink.key, 1, version=1), self.document(sink.key, 3)]
         source.remove_docs({})
         source.update(new)
@@ -114,3 +114,9 @@ class SinkContract(Samples, ABC):
         assert_live(old)
         assert CopyBuilder(source, sink, version=1).run().built == 2
         assert_live(new)
+
+
+def _cannot_be_read(sink: BaseSink) -> bool:
+    """Return whether a first run has to be told that the sink is empty."""
+    sink.connect()
+    return sink.count_rows() is None

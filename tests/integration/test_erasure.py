@@ -16,6 +16,7 @@ from prefect_builders.cli.status import status
 from prefect_builders.cli.step import prechunk
 from prefect_builders.housekeeping.side_stores import SIDE_STORES
 from prefect_builders.loading.files import load
+from prefect_builders.stores import Sink, as_store
 from tests.support.command import command
 
 ERASED = "ada@erased.example"
@@ -112,6 +113,12 @@ class Project:
                 "STORE", f"MongoStore({database.name!r}, name, uri={uri!r}, key=key)"
             )
         self.edit("", "")
+        self.declare_the_sink_empty()
+
+    def declare_the_sink_empty(self):
+        for builder in self.builders.values():
+            if isinstance(getattr(builder, "target", None), Sink):
+                as_store(builder.target).claim(take_over=True)
 
     def edit(self, old, new):
         assert old in self.text
@@ -232,6 +239,7 @@ def test_retiring_every_builder_leaves_only_the_sources_and_empty_targets(projec
     with pytest.raises(ConfigurationError, match="no record of a builder 'totals'"):
         retire(project.file, "totals", yes=True)
     project.edit("", "")
+    project.declare_the_sink_empty()
     assert all(report.ok for name, report in project.run().items() if name != "fussy")
     assert len(rows_in_sink(project)) == 8
 

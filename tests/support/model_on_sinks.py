@@ -53,7 +53,10 @@ class ProjectOnSinks(model.Project):
             if self.random.random() < 0.5:
                 self.readable.add(name)
             read = (lambda: list(service.rows.values())) if name in self.readable else None
-            return as_store(Sink(service.upsert, service.delete, key=key, state=store, read=read))
+            sink = as_store(Sink(service.upsert, service.delete, key=key, state=store, read=read))
+            if read is None:
+                sink.claim(take_over=True)  # This declares that it is empty.
+            return sink
 
         super().__init__(store_or_sink, code, seed)
 

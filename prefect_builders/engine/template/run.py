@@ -143,7 +143,7 @@ class TemplateRun(Run):
 
         self._cleanup.enter_context(self._deferred_writes)
         self._deferred_writes.enter_context(records.target.store.deferred())
-        claim_sink(records.target.store, self.options)
+        claim_sink(records, self.options)
         bookkeeping.prepare_stores(self.definition, plan)
         if self.options.full and not self.options.limit:
             plan.full_run.begin(plan.tag.run)
@@ -242,7 +242,7 @@ class TemplateRun(Run):
         is_narrowed = self.options.limit or self.options.query
         is_partial = is_narrowed or ending.counts.unfinished or ending.disturbance
         is_whole = is_ok(self.plan, ending.counts) and not is_partial
-        ending.counts += SinkEnding(self.definition, self.options).settle(is_whole)
+        ending.counts += SinkEnding(self.plan.records, self.options, self.policy).settle(is_whole)
 
     def _call_finalize(self) -> None:
         if "finalize" in self.definition.overrides:

@@ -5,6 +5,7 @@ The rest of the engine sees only the sink's state. These steps make the sink its
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -12,27 +13,34 @@ from typing import Any
 from prefect_builders.engine import retries
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts
-from prefect_builders.incremental.definition import IncrementalDefinition
+from prefect_builders.engine.template.policy import RunPolicy
 from prefect_builders.incremental.plan import show_key
+from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE, IF_MEANT
 from prefect_builders.stores import Store
 from prefect_builders.stores.adapters.drift import find_drift, row_surplus
 from prefect_builders.stores.adapters.mirror import Mirror
-from prefect_builders.stores.adapters.sink_store import SinkStore
+from prefect_builders.stores.adapters.sink_store import IF_GONE, SinkStore
+from prefect_builders.stores.pins import allowed_by
+
+COUNTING_SHARE = 0.02
+"""The share of its time that a watch may spend on counting a sink's rows."""
 
 
-def claim_sink(target: Store, options: Options) -> None:
+def claim_sink(records: Records, options: Options) -> None:
     """Make a sink ready, or raise `ConfigurationError` if it has rows that its state lacks."""
+    target = records.target.store
     if isinstance(target, SinkStore):
-        target.claim(options.take_over)
+        with allowed_by(records.check_version):
+            target.claim(options.take_over)
 
 
 def unsettled_rows(target: Store) -> int:
     """Return about how many rows a run would mend in a sink. This writes nothing."""
     if not isinstance(target, SinkStore):
         return 0
-    return target.mirror.keys_in_doubt() or abs(row_surplus(target.mirror))
+    return len(target.mirror.intents.keys_in_doubt()) or abs(row_surplus(target.mirror))
 
 
 class SinkEnding:
@@ -41,26 +49,47 @@ class SinkEnding:
     A *stray* is a row of the sink that has no copy in the state.
     """
 
-    def __init__(self, definition: IncrementalDefinition, options: Options) -> None:
-        self._definition = definition
+    def __init__(self, records: Records, options: Options, policy: RunPolicy) -> None:
+        self._records = records
+        self._definition = records.definition
         self._options = options
+        self._policy = policy
 
     def settle(self, is_whole: bool) -> Counts:
         """Mend the sink. `is_whole` says that the run has built all that it should have."""
         target = self._definition.target
         if not isinstance(target, SinkStore):
             return Counts()
-        return retries.retried_write(lambda: self._settle(target.mirror, is_whole), self._options)
+        with allowed_by(self._records.check_version):
+            counts = retries.retried_write(lambda: self._settle(target, is_whole), self._options)
+        for writer in target.mirror.intents.overdue_writers()[:1]:
+            message = "a write to %s has not ended (%s), so each run sends its rows again. %s"
+            self._definition.builder.logger.warning(message, target.name, writer, IF_GONE)
+        return counts
 
-    def _settle(self, mirror: Mirror, is_whole: bool) -> Counts:
-        _finish_writes(mirror)
-        if not (is_whole and (self._options.full or row_surplus(mirror))):
+    def _settle(self, target: SinkStore, is_whole: bool) -> Counts:
+        mirror = target.mirror
+        mirror.finish_writes()
+        if not (is_whole and (self._options.full or self._has_other_count(target))):
             return Counts()
         with closing(Spool[Any]()) as suspects, closing(Spool[Any]()) as strays:
             _mend(mirror, suspects)
             if len(suspects):  # They may have been another run's rows, on their way in or out.
                 _mend(mirror, strays)
             return self._deal_with(strays, mirror) if len(strays) else Counts()
+
+    def _has_other_count(self, target: SinkStore) -> bool:
+        """Return whether the sink has more or fewer rows than its state.
+
+        The rounds of a watch ask only now and then, so that their time does not grow with the sink.
+        """
+        began = time.monotonic()
+        if self._policy.is_followed_by_another and began < target.next_count:
+            return False
+        if row_surplus(target.mirror):
+            return True
+        target.next_count = began + (time.monotonic() - began) / COUNTING_SHARE
+        return False
 
     def _deal_with(self, strays: Spool[Any], mirror: Mirror) -> Counts:
         options = self._options
@@ -78,13 +107,8 @@ class SinkEnding:
             error = f"{found}, which is more than max_delete={max_delete:g} allows. {IF_MEANT}"
             return Counts(errors=(error,))
         mirror.resend(strays)
-        _finish_writes(mirror)
+        mirror.finish_writes()
         return Counts(deleted=count)
-
-
-def _finish_writes(mirror: Mirror) -> None:
-    mirror.settle_intents()
-    mirror.sink.end_writing()
 
 
 def _mend(mirror: Mirror, strays: Spool[Any]) -> None:
@@ -98,4 +122,4 @@ def _mend(mirror: Mirror, strays: Spool[Any]) -> None:
                 yield drift.key
 
     mirror.resend(keys_to_resend())
-    _finish_writes(mirror)
+    mirror.finish_writes()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from prefect_builders.errors import StoreUnavailable
 from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.stores import Store
-from prefect_builders.stores.pins import pinned
+from prefect_builders.stores.pins import allowed_by, pinned
 
 
 @contextmanager
@@ -18,7 +18,17 @@ def fenced(target: Store, checked_record: Callable[[], Manifest | None]) -> Iter
     `checked_record` returns the builder's stored record, and raises if the run may not write. A
     swap shows in that record before it happens. So the collection is pinned first, and the record
     is checked again. If that passes, no later swap can redirect the block's writes.
+
+    A sink cannot be pinned. It repeats the check once its intent is stored, which a swap waits for.
     """
+    with allowed_by(checked_record), _pinned_if_released(target, checked_record):
+        yield
+
+
+@contextmanager
+def _pinned_if_released(
+    target: Store, checked_record: Callable[[], Manifest | None]
+) -> Iterator[None]:
     latest = checked_record()
     if latest is None or not latest.release.has_releases:
         yield

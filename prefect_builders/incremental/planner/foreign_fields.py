@@ -14,6 +14,7 @@ from prefect_builders.incremental.planner.findings import SAMPLES
 from prefect_builders.incremental.records import Records
 from prefect_builders.pages import pages
 from prefect_builders.stores import Store
+from prefect_builders.stores.adapters.enriched.claims import stored_claims
 from prefect_builders.stores.adapters.enriched.store import EnrichedStore
 from prefect_builders.stores.documents.values import order_key
 
@@ -24,12 +25,15 @@ _TAKE_OVER = "run with --take-over (take_over=True). Nothing was changed."
 def refuse_foreign_fields(records: Records, take_over: bool) -> None:
     """Stop an enricher that is about to write a field, or a document, that it has not so far.
 
-    Afterwards those fields are its own, and whatever the application puts there is replaced.
+    Afterwards those fields are its own, and whatever the application puts there is replaced. Any
+    other template is stopped before its first run on a collection that has an enricher.
     """
     store = records.target.store
-    if not isinstance(store, EnrichedStore):
-        return
     name = records.manifest.given_name
+    if not isinstance(store, EnrichedStore):
+        if not records.before.name:
+            _refuse_enriched_target(name, store)
+        return
     new_fields = set(store.writes) - store.claim.held
     if new_fields:
         _refuse_builders_target(name, store.collection)
@@ -55,6 +59,15 @@ def _refuse_builders_target(name: str, collection: Store) -> None:
         builders = manifest.read_manifests(manifests)
     if builders:
         raise builders_target(name, collection, builders[0].given_name)
+
+
+def _refuse_enriched_target(name: str, target: Store) -> None:
+    if fields := [field for writes in stored_claims(target).values() for field in writes]:
+        raise ConfigurationError(
+            f"{name} cannot build {target.name}, because an enricher writes {min(fields)!r} there, "
+            "and each would undo the other's work. Give it another target, or `retire` the "
+            "enricher first. Nothing was changed."
+        )
 
 
 def builders_target(name: str, collection: Store, builder: str) -> ConfigurationError:

@@ -38,18 +38,20 @@ class Mirror:
     ----------
     copies : Store
         Each result that the sink has taken, with its mark.
+    intents : Intents
+        The writes that are under way, or were cut short.
     """
 
     def __init__(self, sink: BaseSink, state: Store) -> None:
         self.sink = sink
         self.copies = state.sibling("_marks", sink.key)
-        self._intents = intents.Intents(state)
+        self.intents = intents.Intents(state)
         key_field, _, _ = sink.key.partition(".")
         self._hidden = [name for name in _BOOKKEEPING if name != key_field]
 
     def close(self) -> None:
         self.copies.close()
-        self._intents.store.close()
+        self.intents.store.close()
 
     # A run's writes
 
@@ -70,7 +72,7 @@ class Mirror:
         position_of = dict(zip(equality_keys(keys), rows, strict=True))
         for some in key_lists(keys):
             positions = [position_of[key] for key in equality_keys(some)]
-            with self._intents.writing(some):
+            with self.intents.writing(some):
                 refused |= self._send({position: rows[position] for position in positions})
                 taken = [results[position] for position in positions if position not in refused]
                 self._save_copies(taken, new)
@@ -102,15 +104,11 @@ class Mirror:
     def delete(self, keys: Sequence[Any]) -> None:
         """Delete these keys from the sink and from the state."""
         for some in key_lists(keys):
-            with self._intents.writing(some):
+            with self.intents.writing(some):
                 self.sink.delete(some)
                 self.copies.delete(some)
 
     # Mending
-
-    def keys_in_doubt(self) -> int:
-        """Return the number of keys that the sink may or may not hold as the state says."""
-        return sum(map(len, key_lists(_keys_of(self._intents.all()))))
 
     def settle_intents(self) -> None:
         """Send the keys of all intents again, and forget the intents whose writers have ended.
@@ -120,8 +118,8 @@ class Mirror:
         """
         dealt_with: set[str] = set()
         for _ in range(MOST_PASSES):
-            self._intents.end_abandoned()
-            found = self._intents.all()
+            self.intents.end_abandoned()
+            found = self.intents.all()
             ended = [intent for intent in found if intent["ended"]]
             # After the first pass, only a write that has overlapped it calls for another.
             waiting = ended if dealt_with else found
@@ -129,8 +127,17 @@ class Mirror:
                 return
             for keys in key_lists(_keys_of(found)):
                 dealt_with.add(self._resend(keys))
-            self._intents.forget(ended)
+            self.intents.forget(ended)
         raise StoreUnavailable(f"other runs keep writing the same rows of {self.sink.name}.")
+
+    def finish_writes(self) -> None:
+        """Leave the sink as a clean build would, and make that visible to its readers."""
+        self.settle_intents()
+        self.sink.end_writing()
+        self.sink.drop_unused_fields(self._is_used)
+
+    def _is_used(self, path: str) -> bool:
+        return self.copies.query_one({path: {"$exists": True}}, [self.copies.key]) is not None
 
     def resend(self, keys: Iterable[Any]) -> None:
         """Send the sink the copy of each key, or delete the key if it has no copy."""
@@ -140,7 +147,7 @@ class Mirror:
 
     def _resend(self, keys: list[Any]) -> str:
         """Resend keys that fit one intent, and return that intent's token."""
-        with self._intents.writing(keys) as token:
+        with self.intents.writing(keys) as token:
             found = self.copies.fetch(keys, None, [self.copies.key])
             copied = {equality_key(get_path(copy, self.copies.key)) for copy, _ in found}
             # Deletions come first, since they may free a unique value that another row needs.

@@ -28,10 +28,20 @@ from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.seams import BaseSink
 
 FORMAT = 1
+IF_GONE = (
+    "If that process has gone, and the write is five minutes old, say so by running once with "
+    "--take-over (take_over=True)."
+)
 
 
 class SinkStore(MarksApart):
-    """Sends writes to a sink, and answers every read from the state, which has a copy of each."""
+    """Sends writes to a sink, and answers every read from the state, which has a copy of each.
+
+    Attributes
+    ----------
+    next_count : float
+        The `time.monotonic()` from which a watch may count the sink's rows again.
+    """
 
     takes_bare_results = True
 
@@ -39,7 +49,7 @@ class SinkStore(MarksApart):
         self.wrapped = sink
         self._state = state
         self.mirror = Mirror(sink, state)
-        self._was_claimed = False
+        self.next_count = 0.0
         self.generation = state.generation
         super().__init__(sink.key, sink.last_updated_field, validator=sink.validator)
 
@@ -130,13 +140,14 @@ class SinkStore(MarksApart):
         if not (is_claimed or take_over):
             self._refuse_another_sink()
             self._refuse_unknown_rows()
+        if take_over:
+            self.mirror.intents.end_overdue()
         self.wrapped.begin_writing()
         if not is_claimed:
             self._marks.prepare([])
             self.mirror.resend(row.key for row in self.mirror.all_rows())
             with closing(self.sibling("_sink", "entry")) as record:
                 record.update({"entry": "sink", "format": FORMAT, "identity": self._known_as})
-        self._was_claimed = True
 
     @property
     def _known_as(self) -> str:
@@ -171,10 +182,27 @@ class SinkStore(MarksApart):
                 "those that no build gives, run with --take-over (take_over=True). Nothing was "
                 "changed."
             )
-        if count is None and (self._was_claimed or self._record()):
+        if count is None and not self._is_staged_beside_known_rows():
             raise StoreConfigurationError(
-                f"{self._state.name} has lost its record of the rows in {self.name}, so old rows "
-                "could stay for ever. Empty the sink, and run with --take-over (take_over=True)."
+                f"{self.name} cannot be read, and its state {self._state.name} has no record of "
+                "it, so rows that it has from before would stay for ever. If it is new and empty, "
+                "say so by running once with --take-over (take_over=True). If the state was lost, "
+                "empty the sink first. A sink that can be read (read=) needs neither. Nothing was "
+                "changed."
+            )
+
+    def _is_staged_beside_known_rows(self) -> bool:
+        live_state = self._state.live
+        return live_state is not None and SinkStore(self.wrapped, live_state)._is_claimed()
+
+    def wait_for_writers(self, take_over: bool) -> None:
+        """Return once no write is under way. Raise if one does not end, since it may yet land."""
+        if take_over:
+            self.mirror.intents.end_overdue()
+        if writers := self.mirror.intents.wait_for_writers():
+            raise StoreConfigurationError(
+                f"a write to {self.name} has not ended ({writers[0]}), and could land in the "
+                f"wrong release. Try again once it has. {IF_GONE} Nothing was changed."
             )
 
     # Writing

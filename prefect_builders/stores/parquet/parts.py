@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,10 @@ _UNFINISHED = ".unfinished"  # Readers pass over a name that starts with a dot.
 
 
 class PartFile(NamedTuple):
-    """What one file holds. `least` and `greatest` are keys, and None if it has no rows."""
+    """What one file holds. `least` and `greatest` are keys, and None if it has no rows.
+
+    `filled` has the dotted path of each field that is not null in every row.
+    """
 
     path: Path
     schema: pa.Schema
@@ -33,6 +37,7 @@ class PartFile(NamedTuple):
     size: int
     least: Any
     greatest: Any
+    filled: frozenset[str]
 
     def read(self, columns: list[str] | None = None) -> pa.Table:
         with pq.ParquetFile(self.path) as file:
@@ -89,6 +94,7 @@ class Parts:
         try:
             with pq.ParquetFile(path) as file:
                 schema = file.schema_arrow
+                filled = frozenset(_filled_paths(file))
                 keys = file.read([self._key], use_threads=False)[self._key]
         except (pa.ArrowInvalid, KeyError):
             raise StoreConfigurationError(
@@ -96,8 +102,10 @@ class Parts:
                 "next run writes its rows again."
             ) from None
         if not len(keys):
-            return PartFile(path, schema, 0, size, None, None)
-        return PartFile(path, schema, len(keys), size, pc.min(keys).as_py(), pc.max(keys).as_py())
+            return PartFile(path, schema, 0, size, None, None, filled)
+        least = pc.min(keys).as_py()
+        greatest = pc.max(keys).as_py()
+        return PartFile(path, schema, len(keys), size, least, greatest, filled)
 
     def new_path(self) -> Path:
         """Return the path for one more part."""
@@ -115,3 +123,12 @@ class Parts:
         unfinished.replace(path)
         # A file system may give the new file the inode and the times of an earlier one.
         self._known = {version: part for version, part in self._known.items() if part.path != path}
+
+
+def _filled_paths(file: pq.ParquetFile) -> Iterator[str]:
+    """Yield the paths that the file's statistics show to have values, and the paths above them."""
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            if column.is_stats_set and column.statistics.num_values:
+                names = column.path_in_schema.replace(".list.element", "").split(".")
+                yield from accumulate(names, "{}.{}".format)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
@@ -28,8 +28,9 @@ from prefect_builders.stores.seams import BaseSink, StateStore
 class ParquetSink(BaseSink, SavedEndpoint):
     """A folder of Parquet files as the target of a template.
 
-    All files have the same columns, which are found from the rows. A new field, or a float in a
-    column of integers, has every file rewritten once. A value of any other type fails its item.
+    All files have the same columns, which are found from the rows. A new field, a field that no row
+    has any more, or a float in a column of integers, has every file rewritten once. A value of any
+    other type fails its item.
 
     Parameters
     ----------
@@ -92,7 +93,7 @@ class ParquetSink(BaseSink, SavedEndpoint):
         documents = [row.document for row in rows]
         with self._locked(to_write=True) as parts, tables.blaming_the_rows():
             table = tables.as_table(documents, _schemas_in_use(parts))
-            parts = self._widen(parts, table.schema)
+            parts = self._conform(parts, table.schema)
             # Of two keys that are the same as Parquet has them, the later one counts.
             waiting = {key: position for position, key in enumerate(table[self.key].to_pylist())}
             for part, keys in self._parts_with(parts, list(waiting)):
@@ -103,7 +104,7 @@ class ParquetSink(BaseSink, SavedEndpoint):
             if waiting:
                 self._add(table.take(list(waiting.values())))
 
-    def _widen(self, parts: list[PartFile], schema: pa.Schema) -> list[PartFile]:
+    def _conform(self, parts: list[PartFile], schema: pa.Schema) -> list[PartFile]:
         """Give every part the schema, unless one has a value that the schema cannot hold."""
         narrow = [part for part in parts if part.schema != schema]
         for part in narrow:
@@ -156,7 +157,16 @@ class ParquetSink(BaseSink, SavedEndpoint):
             if not parts:
                 self._parts.save(self._parts.new_path(), pa.table({self.key: pa.nulls(0)}))
             elif schemas := _schemas_in_use(parts):
-                self._widen(parts, tables.widest(schemas))
+                self._conform(parts, tables.widest(schemas))
+
+    def drop_unused_fields(self, is_used: Callable[[str], bool]) -> None:
+        with self._locked(to_write=True) as parts:
+            if schemas := _schemas_in_use(parts):
+                filled = set[str]().union(*(part.filled for part in parts))
+                schema = tables.narrowed(
+                    tables.widest(schemas), lambda path: path in filled or is_used(path)
+                )
+                self._conform(parts, schema)
 
     # Reading
 

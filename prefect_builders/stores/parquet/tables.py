@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
@@ -58,8 +58,35 @@ def widest(schemas: list[pa.Schema]) -> pa.Schema:
     return pa.unify_schemas(list(dict.fromkeys(schemas)), promote_options="permissive")
 
 
+def narrowed(schema: pa.Schema, is_used: Callable[[str], bool]) -> pa.Schema:
+    """Return the schema without the fields, at any depth, whose dotted paths are not in use."""
+    return pa.schema(_used_fields(schema, "", is_used))
+
+
+def _used_fields(
+    fields: Iterable[pa.Field], prefix: str, is_used: Callable[[str], bool]
+) -> list[pa.Field]:
+    used = []
+    for field in fields:
+        path = prefix + field.name
+        if not field.name or "." in field.name or field.name.startswith("$"):  # No path names it.
+            used.append(field)
+        elif is_used(path):
+            used.append(field.with_type(_used_type(field.type, path, is_used)))
+    return used
+
+
+def _used_type(kind: pa.DataType, path: str, is_used: Callable[[str], bool]) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        members = _used_fields(kind, f"{path}.", is_used)
+        return pa.struct(members) if members else kind  # Parquet has no empty struct.
+    if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type):
+        return pa.list_(kind.value_field.with_type(_used_type(kind.value_type, path, is_used)))
+    return kind
+
+
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Return the table with a wider schema. Raise if a value would be lost."""
+    """Return the table with another schema. Raise if a field that it keeps would lose a value."""
     columns = []
     for field in schema:
         if field.name not in table.column_names:

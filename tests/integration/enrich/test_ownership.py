@@ -106,6 +106,16 @@ def test_a_templates_target_cannot_be_enriched(products):
         copier(copies, "name", "slug").run(take_over=True)
 
 
+def test_an_enriched_collection_cannot_become_a_templates_target(products):
+    copier(products, "name", "slug").run()
+    before = list(products.query())
+    others = MemoryStore("others", key="k")
+    others.update({"k": "new"})
+    with pytest.raises(ConfigurationError, match="because an enricher writes 'slug' there"):
+        CopyBuilder(others, products).run(take_over=True)
+    assert list(products.query()) == before
+
+
 def test_a_pipeline_orders_enrichers_by_their_fields(products):
     copies = MemoryStore("copies", key="k")
     pipeline = Pipeline(

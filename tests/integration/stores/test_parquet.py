@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -13,10 +14,11 @@ import pandas
 import pytest
 from bson import ObjectId
 
-from prefect_builders import CopyBuilder, limits
+from prefect_builders import CopyBuilder, MapBuilder, limits
 from prefect_builders.engine.inspection.audit import verify
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import MemoryStore, ParquetSink, as_store
+from prefect_builders.stores.adapters import intents
 from prefect_builders.testing import SinkContract
 from tests.support.command import command
 
@@ -86,6 +88,60 @@ def test_all_parts_widen_together_and_a_value_of_another_type_fails_alone(sink, 
     assert (held[1]["n"], held[5]["price"]) == (1, Decimal("10.25"))
     assert pandas.read_parquet(sink.folder).shape == (35, 6)
     assert {each.key for each in verify(builder).differences} == {1, 3, "4"}
+
+
+def test_a_field_that_no_row_has_any_more_is_dropped_at_any_depth(sink, builder):
+    kept = {"id": 3, "n": 3, "box": {"a": 1, "null": None}, "list": [{"a": 1}]}
+    wider = {"old": "x", "box": kept["box"] | {"old": 2}, "list": [{"a": 1, "old": [3]}]}
+    builder.source.update([kept | wider, {"id": 30, "n": 30, "old": "y"}])
+    builder.run()
+    builder.source.update(kept)
+    builder.run()
+    assert rows(sink.folder)[3] == kept | {"later": None, "old": None}
+    builder.source.delete([30])
+    builder.run()
+    assert rows(sink.folder)[3] == kept | {"later": None}
+    assert verify(builder).differing == 0
+    before = versions(sink.folder)
+    builder.run()
+    assert versions(sink.folder) == before
+
+
+@pytest.mark.parametrize("command", ["stage", "publish", "rollback"])
+def test_a_release_does_not_overtake_a_write_that_has_stalled(sink, builder, monkeypatch, command):
+    monkeypatch.setattr(intents, "WAIT_SECONDS", 0)
+    new = CopyBuilder(builder.source, sink, version=2)
+    steps = {"stage": lambda: builder.run(stage=True), "publish": new.publish}
+    steps["rollback"] = new.rollback
+    if command != "stage":
+        new.run(stage=True)
+    if command == "rollback":
+        new.publish()
+    live = new if command == "rollback" else builder
+    with as_store(sink).mirror.intents.writing([1]):
+        with pytest.raises(ConfigurationError, match="could land in the wrong release"):
+            steps[command]()
+        assert live.run().ok
+    assert steps[command]().ok
+
+
+def test_a_write_that_stalls_before_its_intent_does_not_land_in_a_release(
+    sink, builder, monkeypatch
+):
+    new = MapBuilder.from_function(lambda _: {"n": 0}, builder.source, sink, name=builder.name)
+    new.run(stage=True)
+    builder.source.update({"id": 1, "n": -1})
+    writing = intents.Intents.writing
+
+    def publish_first(*arguments):
+        monkeypatch.setattr(intents.Intents, "writing", writing)
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(new.publish).result().ok
+        return writing(*arguments)
+
+    monkeypatch.setattr(intents.Intents, "writing", publish_first)
+    assert "a later run has built" in builder.run().errors[0]
+    assert {row["n"] for row in rows(sink.folder)} == {0}
 
 
 def test_a_folder_with_no_rows_can_be_read_and_takes_other_types(sink, builder, tmp_path):
@@ -160,4 +216,4 @@ def test_a_kill_in_the_middle_of_widening_is_mended(tmp_path):
     for kill, code in [("", 0), ("1", -signal.SIGKILL), ("", 0)]:
         done = command("job.py", cwd=tmp_path, env={"KILL": kill}, program=sys.executable)
         assert done.returncode == code, done.stderr
-    assert rows(tmp_path / "rows") == [{"id": n, "new": None} for n in range(6)]
+    assert rows(tmp_path / "rows") == [{"id": n} for n in range(6)]

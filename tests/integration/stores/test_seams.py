@@ -147,7 +147,9 @@ def outage():
 
 @pytest.fixture(params=["sqlite", "mongo"])
 def sink(request):
-    return DictSink(request.getfixturevalue(request.param)("state"))
+    sink = DictSink(request.getfixturevalue(request.param)("state"))
+    as_store(sink).claim(take_over=True)  # It cannot be read, so it must be declared empty.
+    return sink
 
 
 class TestDictSource(SourceContract):
@@ -360,7 +362,7 @@ source = DictSource(*numbers()[int(os.environ["FIRST"]) :])
 sink = FolderSink("rows", SQLiteStore("state.db", "rows"))
 __builder__ = MapBuilder.from_function(double, source, sink)
 if __name__ == "__main__":
-    __builder__.run()
+    __builder__.run(take_over=True)
 """
 
 

@@ -3,17 +3,21 @@
 import random
 import threading
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 
 import pytest
 
 from prefect_builders import CopyBuilder, GroupBuilder, MapBuilder, limits
+from prefect_builders.engine.door import define
 from prefect_builders.engine.inspection.audit import verify
 from prefect_builders.engine.inspection.status import status_now
 from prefect_builders.engine.local import run_locally
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.run import Setting
+from prefect_builders.engine.template import sinks
+from prefect_builders.engine.template.policy import RunPolicy
 from prefect_builders.errors import ConfigurationError, InvalidDocument, StoreUnavailable
+from prefect_builders.incremental.records import Records
 from prefect_builders.stores import MemoryStore, Sink, SQLiteStore, as_store
 from prefect_builders.stores.adapters import intents
 from prefect_builders.testing import SinkContract
@@ -24,6 +28,7 @@ class Service:
 
     def __init__(self):
         self.rows = {}
+        self.readings = 0
         self.hook = lambda moment: None
 
     def upsert(self, documents):
@@ -39,9 +44,20 @@ class Service:
             self.rows.pop(key, None)
         self.hook("after")
 
-    def sink(self, state=None, readable=False):
-        read = (lambda: list(self.rows.values())) if readable else None
+    def read(self):
+        self.readings += 1
+        return list(self.rows.values())
+
+    def new_sink(self, state=None, readable=False):
+        read = self.read if readable else None
         return Sink(self.upsert, self.delete, key="k", state=state or MemoryStore(), read=read)
+
+    def sink(self, state=None, readable=False):
+        """Return a sink that needs no --take-over for its first run."""
+        sink = self.new_sink(state, readable)
+        if not readable:
+            as_store(sink).claim(take_over=True)
+        return sink
 
 
 @pytest.fixture
@@ -63,7 +79,7 @@ class TestContract(SinkContract):
     @pytest.fixture(params=[False, True])
     def sink(self, service, request):
         self.service = service
-        return service.sink(readable=request.param)
+        return service.new_sink(readable=request.param)
 
     def read(self, sink):
         return self.service.rows.values()
@@ -144,26 +160,48 @@ def test_status_knows_of_a_write_that_was_cut_short(service):
     assert (service.rows, status_now(builder).fresh) == (copies(source), True)
 
 
-def test_a_late_write_of_a_writer_that_is_then_killed_is_undone(service, monkeypatch):
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_write_may_land_however_late_before_its_writer_is_killed(
+    service, monkeypatch, caplog, is_elsewhere
+):
     source = numbers(2)
     sink = service.sink()
     builder = CopyBuilder(source, sink)
     builder.run()
-    store = as_store(sink)
-    slow_writer = intents.Intents(sink.state).writing([1, 9])
-    slow_writer.__enter__()  # It never gets to leave the block.
+    with monkeypatch.context() as patch:
+        patch.setattr(intents, "utc_now", lambda: datetime(2020, 1, 1))
+        if is_elsewhere:
+            patch.setattr(intents, "_this_machine", lambda: "another")
+        slow_writer = intents.Intents(sink.state).writing([1, 9])
+        slow_writer.__enter__()  # It never gets to leave the block.
+    assert status_now(builder).stale == 2
     source.update({"k": 1, "n": "newer"})
     assert builder.run().ok
     service.upsert([{"k": 1, "n": "older"}, {"k": 9}])
     assert builder.run().ok
-    assert service.rows == copies(source)
-    assert store.sibling(intents.SUFFIX, intents.KEY).count() == 2  # They do not pile up.
+    assert (service.rows, status_now(builder).fresh) == (copies(source), True)
+    assert "since 2020-01-01 00:00:00 UTC), so each run sends its rows again" in caplog.text
+    left = as_store(sink).mirror.intents
+    assert len(left.all()) == 2  # They do not pile up.
+    assert builder.run(take_over=True).ok
+    assert left.all() == []
 
-    monkeypatch.setattr(intents, "LONGEST_WRITE", timedelta(seconds=-1))
-    store.mirror._intents.end_abandoned()
-    monkeypatch.undo()
-    builder.run()
-    assert store.mirror.keys_in_doubt() == 0
+
+def test_an_intent_that_a_living_process_could_not_end_is_ended_later(service, monkeypatch):
+    builder = CopyBuilder(numbers(2), service.sink())
+    left = as_store(builder.target).mirror.intents
+
+    def outage(intent):
+        raise StoreUnavailable("the state is down")
+
+    with monkeypatch.context() as patch, suppress(ZeroDivisionError):
+        patch.setattr(left, "_end", outage)
+        with left.writing([9]):
+            service.upsert([{"k": 9}])
+            raise ZeroDivisionError
+    assert len(left.all()) == 1
+    assert builder.run().ok
+    assert (set(service.rows), left.all()) == ({0, 1}, [])
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -228,19 +266,48 @@ def test_an_emptied_sink_is_filled_from_the_state_without_computing(service, mon
     assert service.rows == copies(source)
 
 
-def test_an_unreadable_sink_notices_a_state_that_goes_while_the_process_lives(service, tmp_path):
-    builder = CopyBuilder(numbers(2), service.sink(SQLiteStore(tmp_path / "state.db", "s")))
-    builder.run()
+def test_an_unreadable_sink_without_a_state_must_be_declared_empty(service, tmp_path):
+    source = numbers(2)
+
+    def run(**options):
+        sink = service.new_sink(SQLiteStore(tmp_path / "state.db", "s"))
+        return CopyBuilder(source, sink).run(**options)
+
+    with pytest.raises(ConfigurationError, match=r"new and empty, say so .* --take-over"):
+        run()
+    assert service.rows == {}
+    assert run(take_over=True).ok
+    assert run().ok
     (tmp_path / "state.db").unlink()
-    with pytest.raises(ConfigurationError, match="has lost its record"):
-        builder.run()
+    source.delete([0])
+    with pytest.raises(ConfigurationError, match="If the state was lost, empty the sink first"):
+        run()
+
+
+def test_the_rounds_of_a_watch_count_the_rows_only_now_and_then(service, monkeypatch):
+    monkeypatch.setattr(sinks, "COUNTING_SHARE", 1e-12)
+    builder = CopyBuilder(numbers(3), service.sink(readable=True))
+    builder.run()
+    policy = RunPolicy(is_followed_by_another=True)
+
+    def end_a_round():
+        with Records(define(builder)) as records:
+            sinks.SinkEnding(records, Options(), policy).settle(is_whole=True)
+
+    service.rows.clear()
+    service.readings = 0
+    end_a_round()
+    assert service.readings == 0
+    as_store(builder.target).next_count = 0
+    end_a_round()
+    assert set(service.rows) == {0, 1, 2}
 
 
 def test_a_state_may_be_moved(service, tmp_path):
     source = numbers(2)
     CopyBuilder(source, service.sink(SQLiteStore(tmp_path / "a.db", "s"))).run()
     (tmp_path / "a.db").rename(tmp_path / "b.db")
-    report = CopyBuilder(source, service.sink(SQLiteStore(tmp_path / "b.db", "s"))).run()
+    report = CopyBuilder(source, service.new_sink(SQLiteStore(tmp_path / "b.db", "s"))).run()
     assert (report.ok, report.built) == (True, 0)
 
 
@@ -249,4 +316,4 @@ def test_a_function_that_only_promises_to_write_is_refused():
         pass
 
     with pytest.raises(ConfigurationError, match="has not written yet"):
-        CopyBuilder(numbers(1), Sink(upsert, print, key="k", state=MemoryStore())).run()
+        CopyBuilder(numbers(1), Sink(upsert, print, key="k", state=MemoryStore(), read=list)).run()
