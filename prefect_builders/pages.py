@@ -24,7 +24,8 @@ def pages(iterable: Iterable[T]) -> Iterator[list[T]]:
 
 def by_size(encoded: list[bytes], size: int) -> Iterator[list[bytes]]:
     """Lists that each end with the element that brings them to `size` bytes."""
-    totals, start = list(accumulate(map(len, encoded), initial=0)), 0
+    totals = list(accumulate(map(len, encoded), initial=0))
+    start = 0
     while start < len(encoded):
         end = bisect_left(totals, totals[start] + size)
         yield encoded[start:end]

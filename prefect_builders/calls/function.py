@@ -183,7 +183,7 @@ def _check_count(name: str, value: int | None, most: int) -> None:
 
 
 def is_async(function: Any) -> bool:
-    """Whether a function, or a callable object's `__call__`, is defined with `async def`."""
+    """Say whether a function, or a callable object's `__call__`, is defined with `async def`."""
     return any(
         inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
         for each in (function, type(function).__call__)

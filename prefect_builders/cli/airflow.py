@@ -199,13 +199,15 @@ def _as_id(name: str) -> str:
 
 
 def _builds(runnable: Runnable) -> Iterator[str]:
-    """The lines that make each builder's task group, and put the groups in order."""
+    """Yield the lines that make each builder's task group, and put the groups in order."""
     if is_builder(runnable):
-        builders, needs = {name_of(runnable): runnable}, {name_of(runnable): list[str]()}
+        builders = {name_of(runnable): runnable}
+        needs = {name_of(runnable): list[str]()}
     elif not is_graph(runnable):
         raise ConfigurationError(f"a DAG is made of builders, not a {type(runnable).__name__}.")
     else:
-        builders, graph = runnable.builders(), runnable.graph()
+        builders = runnable.builders()
+        graph = runnable.graph()
         if others := [name for name in graph.order() if name not in builders]:
             raise ConfigurationError(
                 f"a DAG is made of builders, and {others[0]} is another kind of node. "

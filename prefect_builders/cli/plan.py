@@ -83,7 +83,8 @@ def plan(
 def _step_plan(
     builders: Builders, name: str, options: dict[str, Any], diff: int | None
 ) -> StepPlan:
-    builder, after = builders.by_name[name], builders.after(name)
+    builder = builders.by_name[name]
+    after = builders.after(name)
     if is_incremental(builder) and builders.awaits_sources(name):
         return StepPlan(name, after, note=f"to be planned after {' and '.join(after)}")
     if builders.dataflow and not builders.dataflow.takes_query(name):

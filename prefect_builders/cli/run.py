@@ -76,7 +76,8 @@ def run(
             action: Action | None = "stage" if stage else None
             result = run_here(loaded, runnable, options, node_timeout, verbose, pdb, action)
         else:
-            answers |= _stage_answer(runnable) if stage else {}
+            if stage:
+                answers |= _stage_answer(runnable)
             result = _run_flow(loaded, runnable, settings | selection, answers, verbose, dask)
     if not isinstance(result, Report):  # a chain's, or that of a flow that is not ours
         terminal.write(json.dumps(jsonable(storable(result, fallback=repr)), indent=2))
@@ -125,11 +126,14 @@ def _run_flow(
     if dask:
         settings = settings | {"task_runner": task_runner_for(dask)}
     flow = as_flow(loaded, **settings)
-    for name in (name for name in answers if name not in flow.parameters.properties):
-        raise ConfigurationError(f"--{name.replace('_', '-')} does not apply to {flow.name}.")
-    # A wrong address should not wait for a temporary server. A real one should hear of it.
-    for store in () if has_server() else _stores_to_check(runnable):
-        as_store(store).connect_without_creating()
+    for name in answers:
+        if name not in flow.parameters.properties:
+            raise ConfigurationError(f"--{name.replace('_', '-')} does not apply to {flow.name}.")
+    # A wrong address fails here, before a temporary server is started. With a configured server,
+    # it fails inside the flow, so that the server records the failure.
+    if not has_server():
+        for store in _stores_to_check(runnable):
+            as_store(store).connect_without_creating()
     with prefect_session(verbose), terminal.progress_bars() as show, explained():
         display.set(show)
         try:

@@ -27,7 +27,7 @@ _LEAST_STARTUP_SECONDS = 180
 
 
 def has_server() -> bool:
-    """Whether the user has configured a Prefect API."""
+    """Say whether the user has configured a Prefect API."""
     return bool(settings.get_current_settings().api.url)
 
 

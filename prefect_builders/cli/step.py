@@ -148,7 +148,7 @@ def _outage_as_failure() -> Iterator[None]:
 def _loaded(
     file: str, select: str | None, as_json: bool, verbose: int
 ) -> Iterator[tuple[Any, Options]]:
-    """The builder, and the options of the flow that the file has made of it, if any."""
+    """Yield the builder, and the options of the flow that the file has made of it, if any."""
     with terminal.output_to_stderr(as_json), _outage_as_failure(), explained():
         loaded = load(file)
         builder = runnable_of(loaded, select)

@@ -43,7 +43,8 @@ def verify(
     """
     check_number("sample", sample, least=1)
     check_number("limit", limit, least=0)
-    found, unbuilt = [], False
+    found = []
+    unbuilt = False
     with (
         looking_into(file, as_json, select, upstream, downstream) as builders,
         terminal.progress_bars() as show,

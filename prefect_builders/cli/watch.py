@@ -95,7 +95,7 @@ def _watch_as_flow(
 
 
 def _with_bulletins(draw: Show | None, options: Options, verbose: int, local: bool) -> Show:
-    """A flow logs its bulletins. This prints those that the logs will not show."""
+    """Wrap `show`, so that it also prints the bulletins that the flow's logs will not show."""
     bulletins = Bulletins(options)
 
     def show(snapshots: list[WatchSnapshot]) -> None:
@@ -111,7 +111,7 @@ def _with_bulletins(draw: Show | None, options: Options, verbose: int, local: bo
 
 @contextmanager
 def _live_table() -> Iterator[Show | None]:
-    """A function that draws a row for each builder, or None if this is not a terminal."""
+    """Yield a function that draws a row for each builder, or None if this is not a terminal."""
     if not sys.stderr.isatty():
         yield None
         return

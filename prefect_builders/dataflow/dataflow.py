@@ -127,7 +127,7 @@ class DataFlow:
         return part
 
     def builders(self) -> dict[str, UserBuilder]:
-        """The builders that would run, in order, by the id of their node."""
+        """Return the builders that would run, in order, by the id of their node."""
         nodes = (self.nodes[name] for name in self.graph().order())
         return {node.node_id: node.builder for node in nodes if isinstance(node, BuilderNode)}
 
@@ -143,12 +143,15 @@ class DataFlow:
                     yield store
 
     def takes_query(self, name: str) -> bool:
-        """Whether a run's query applies to a builder. Later ones read other kinds of document."""
+        """Say whether a run's query applies to a builder.
+
+        Later ones read other kinds of document.
+        """
         graph = self.graph()
         return graph.upstream(graph.needs[name]).isdisjoint(self.builders())
 
     def options_for(self, name: str, options: Options) -> Options:
-        """A run's options as they apply to one node."""
+        """Return a run's options as they apply to one node."""
         if (retries := self.nodes[name]._retries) is not None:
             options = replace(options, retries=retries)
         if options.query and not self.takes_query(name):

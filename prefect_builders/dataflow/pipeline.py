@@ -83,7 +83,8 @@ def _check_told_apart(builders: list[UserBuilder]) -> None:
     """Two builders of a target with one name, source and query would take each other's place."""
     seen = set()
     for builder in (each for each in builders if isinstance(each, IncrementalBuilder)):
-        identity, target = builder.build_identities()[0], as_store(builder.target)
+        identity = builder.build_identities()[0]
+        target = as_store(builder.target)
         if (known := (identity.name, identity.scope_digest, target.identity)) in seen:
             raise ConfigurationError(
                 f"two builders called {builder.name} build {target.name} from the same source and "
@@ -93,7 +94,7 @@ def _check_told_apart(builders: list[UserBuilder]) -> None:
 
 
 def _distinct_names(builders: list[UserBuilder]) -> list[str]:
-    """Those with one name are told apart by their targets, and failing that by a number.
+    """Return a distinct name for each builder, adding its target, and then a number, if needed.
 
     The builders keep their own names, which mark their documents in a target.
     """

@@ -25,7 +25,7 @@ class SharedStores:
         self._users = Counter(key for stores in self._stores.values() for key in stores)
 
     def must_take_turns(self, one: str, other: str) -> bool:
-        """Whether the nodes with these ids cannot run side by side."""
+        """Say whether the nodes with these ids cannot run side by side."""
         shared = self._stores[one].keys() & self._stores[other].keys()
         return not all(can_keep_open(self._stores[one][key]) for key in shared)
 

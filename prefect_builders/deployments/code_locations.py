@@ -114,7 +114,7 @@ def where_is(file: str, pull_steps: Sequence[Mapping[str, Any]]) -> str:
 
 
 def is_installed(file: str) -> bool:
-    """Whether FILE names a module that is not in the working folder."""
+    """Say whether FILE names a module that is not in the working folder."""
     location = split_name(file).location
     top = location.partition(".")[0]
     is_module = all(part.isidentifier() for part in location.split("."))

@@ -99,7 +99,7 @@ def file_in(path: str) -> str:
 
 
 def builders_of(obj: Any) -> dict[str, Any]:
-    """The builders that a loaded object or its flow runs, by the names that select them."""
+    """Return the builders that a loaded object or its flow runs, by the names that select them."""
     runnable = runnable_of(obj)
     if is_graph(runnable):
         return dict(runnable.builders())

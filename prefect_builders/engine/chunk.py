@@ -119,7 +119,9 @@ class Attempt(ABC, Generic[S]):
     """One attempt at a chunk, on the side of the supervisor, which watches a worker do it."""
 
     def __init__(self, loaded: LoadedBuilder, spec: S, writer: Writer) -> None:
-        self.loaded, self.spec, self._writer = loaded, spec, writer
+        self.loaded = loaded
+        self.spec = spec
+        self._writer = writer
         self.counts = spec.done
         self.may_retry = True
 

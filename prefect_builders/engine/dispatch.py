@@ -64,7 +64,7 @@ def run_chunk(
 
 
 def lost_chunk(builder: LoadedBuilder, spec: ChunkSpec, error: Exception) -> Outcome:
-    """The outcome of a chunk whose supervisor was lost before it could give one."""
+    """Return the outcome of a chunk whose supervisor was lost before it could give one."""
     return _ATTEMPTS[type(spec)](builder, spec, _directly).failed(error)
 
 
@@ -80,7 +80,7 @@ def _check_fingerprint(template: TemplateDefinition, spec: TemplateSpec) -> None
 def loaded_for(
     definition: Definition, spec: ChunkSpec, budget: Budget, retrying: bool = False
 ) -> Iterator[LoadedBuilder]:
-    """The builder on workers of its own, ready for this chunk and the others of its run."""
+    """Yield the builder on workers of its own, ready for this chunk and the others of its run."""
     builder = clone(definition.builder)  # a chunk may set its attributes
     with ExitStack() as stack:
         if isinstance(spec, PrechunkSpec):

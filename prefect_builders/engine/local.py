@@ -72,7 +72,7 @@ def run_chunks(run: Run, show: Display | None = None) -> None:
 
 
 def build_chunk(loaded: LoadedBuilder, spec: ChunkSpec) -> Outcome:
-    """`run_chunk`, with the retries of a chunk and of its writes. It gives the last outcome."""
+    """Call `run_chunk`, retrying the chunk and its writes, and return the last outcome."""
 
     def stopped() -> bool:
         return loaded.pool.closed

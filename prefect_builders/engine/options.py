@@ -136,7 +136,7 @@ class Options:
             raise ConfigurationError(f'query must be like {{"type": "fruit"}}, not {self.query!r}.')
 
     def failures_allowed(self, items: int) -> int:
-        """How many of a builder's items may be failed in a successful run."""
+        """Return how many of a builder's items may have failed in a successful run."""
         limit = self.max_failures
         return int(limit if limit >= 1 else round(limit * items, 6))
 
@@ -170,9 +170,10 @@ def options_in(scope: Scope) -> dict[str, Option]:
 
 
 def split_options(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keywords that are options for every run of a flow, checked, and all the others."""
+    """Return the keywords that are options for every run of a flow, checked, and all the others."""
     ours = {name: value for name, value in keywords.items() if name in OPTIONS}
-    for name in sorted(ours.keys() - options_in(Scope.FLOW)):
+    if misplaced := ours.keys() - options_in(Scope.FLOW):
+        name = min(misplaced)
         raise ConfigurationError(
             f"{name} is chosen for each run. Give it on the form, or in the call: flow({name}=...)."
         )

@@ -75,7 +75,7 @@ class FurtherPass(Options):
 
 
 def end_writes(records: Records, writer: str, options: Options) -> tuple[bool, tuple[str, ...]]:
-    """Whether it falls to this run to mend an overlap, and an error if it is out of date.
+    """Return whether this run must mend an overlap, and an error if the run is out of date.
 
     `writer` is the id under which it noted its beginning, or empty if it did not.
     """
@@ -95,7 +95,7 @@ def end_writes(records: Records, writer: str, options: Options) -> tuple[bool, t
 
 
 def caught_up(report: Report, options: Options, run: Callable[[Options], Report]) -> Report:
-    """The report, once further passes have built whatever a disturbance left stale."""
+    """Return the report, once further passes have built whatever a disturbance left stale."""
     narrowed = options.query or options.limit  # so a pass might not reach what it wrote over
     again = FurtherPass(**vars(replace(options, full=False, retry_failed=False)))
     for _ in range(MOST_PASSES - 1):
@@ -117,7 +117,7 @@ def caught_up(report: Report, options: Options, run: Callable[[Options], Report]
 
 
 def joined(first: Report, last: Report) -> Report:
-    """The work of both passes, and the state in which the last one left the target."""
+    """Return the work of both passes, and the state in which the last one left the target."""
     work = Counts(**{name: getattr(first, name) for name in _OF_EVERY_PASS})
     unchanged = max(0, last.unchanged - first.built)
     failed_in_first = max(0, last.failed_earlier - first.failed_earlier)

@@ -144,7 +144,7 @@ class Report(Counts):
         return self.built / self.seconds if self.seconds else 0.0
 
     def summary(self) -> str:
-        """The counts on one line, and the first errors below it."""
+        """Return the counts on one line, and the first errors below it."""
         always = {"built": self.built, "unchanged": self.unchanged, "failed": self.failed}
         if_any = {
             "came out the same": self.same,
@@ -187,7 +187,7 @@ def show_rate(rate: float) -> str:
 
 
 def place_in(traceback: str) -> str:
-    """The last file and line of the user's own in a traceback, such as `shop.py:12`."""
+    """Return the last file and line of the user's own in a traceback, such as `shop.py:12`."""
     frames = _FRAME.findall(traceback)
     theirs = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
     return f"{PurePath(theirs[-1][0]).name}:{theirs[-1][1]}" if theirs else ""

@@ -18,7 +18,7 @@ POLL_SECONDS = 0.05
 
 
 def delays(options: Options) -> list[float]:
-    """The seconds to wait before each retry, without their jitter."""
+    """Return the seconds to wait before each retry, without their jitter."""
     return [min(options.retry_delay * 2**n, LONGEST_DELAY) for n in range(options.retries)]
 
 

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 from prefect_builders.calls.event_loop import wait_for
 from prefect_builders.engine.checks import Checks, hold_back, owner_by_name
@@ -22,6 +22,7 @@ from prefect_builders.engine.report import Counts, Report
 from prefect_builders.engine.withheld_counts import as_reported
 from prefect_builders.errors import Cancelled, ConfigurationError, OtherFingerprint
 from prefect_builders.incremental.definition import Definition
+from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.workers import Budget, LocalPool, Pool, ProcessPool, cores
 
 CHUNKS_PER_WORKER = 4
@@ -29,7 +30,7 @@ CHUNKS_PER_WORKER = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
-    """Where a run takes place.
+    """The circumstances of a run, which its caller supplies. The user's choices are `Options`.
 
     Attributes
     ----------
@@ -57,7 +58,7 @@ class Setting:
     in_process: bool = False
     remote: bool = False
     budget: Budget | None = None
-    fan_out: Callable[[Any, Options, Setting], Report] | None = None
+    fan_out: Callable[[UserBuilder, Options, Setting], Report] | None = None
     on_start: Callable[[Run], None] = lambda run: None
 
 
@@ -92,7 +93,9 @@ class Run(ABC):
         self._started = time.monotonic()
         self.cancelled = False
         self._misconfigured: list[str] = []
+        """The error of each chunk that found a mistake in the builder."""
         self._outdated = ""
+        """The error of a chunk that found that another version of the builder has run."""
         self._pool: Pool | None = None
         self._connections = ExitStack()
         self._cleanup = ExitStack()  # for all that planning opens
@@ -153,10 +156,10 @@ class Run(ABC):
 
     @abstractmethod
     def progress(self) -> tuple[int, int | None]:
-        """The work done, and the work in all if that is known. Any thread may ask."""
+        """Return the work done, and the work in all if that is known. Any thread may ask."""
 
     def outline(self) -> str:
-        """The plan in a few words, for the logs."""
+        """Return the plan in a few words, for the logs."""
         _, chunks = self.progress()
         if chunks:
             return f"build what get_items gives, in {chunks:,} chunks"
@@ -171,7 +174,7 @@ class Run(ABC):
         return self.counts_so_far().built
 
     def next_chunk(self) -> ChunkSpec | None:
-        """A chunk to attempt, if one is ready. More may come while others are in flight."""
+        """Return a chunk to attempt, if one is ready. More may come while others are in flight."""
         if self.cancelled:
             raise Cancelled("the run was cancelled")
         if self._outdated:

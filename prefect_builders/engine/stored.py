@@ -36,7 +36,7 @@ _RETIRED_FIELDS = {
 
 
 def dumps(value: Any, reference: Callable[[Any], Any] | None = None) -> bytes:
-    """A `Plan`, a `ChunkSpec`, an `Outcome` or the like as one BSON document.
+    """Encode a `Plan`, a `ChunkSpec`, an `Outcome` or the like as one BSON document.
 
     `reference` is asked about each object first. It answers None for one that is to be stored as it
     is. For any other it answers a list of scalars, which `loads` passes to its `resolve`.
@@ -74,7 +74,7 @@ def _encoded(value: Any, reference: Callable[[Any], Any] | None) -> Any:
 
 
 def _state(value: Any) -> dict[str, Any] | None:
-    """The keywords that make one of our values again."""
+    """Return the keywords that make one of our values again."""
     if isinstance(value, Enum):
         return {"value": value.value}
     if is_dataclass(value):

@@ -46,13 +46,13 @@ def skip_surplus_runs(client: SyncPrefectClient, running: FlowRun) -> None:
 
 
 def _is_automatic(run: FlowRun) -> bool:
-    """Whether a schedule or an automation made the run, and no person is retrying it."""
+    """Say whether a schedule or an automation made the run, and no person is retrying it."""
     triggered = bool(run.created_by and run.created_by.type == "AUTOMATION")
     is_retry = run.run_count > 0 or run.state_name == "AwaitingRetry"
     return (run.auto_scheduled or triggered) and not is_retry
 
 
 def _is_waiting(run: FlowRun, now: datetime) -> bool:
-    """Whether the run would have started by now, were the deployment free."""
+    """Say whether the run would have started by now, were the deployment free."""
     due = run.expected_start_time is not None and run.expected_start_time <= now
     return due or run.state_name == "AwaitingConcurrencySlot"

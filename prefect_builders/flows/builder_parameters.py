@@ -149,14 +149,14 @@ def _is_simple(kind: Any) -> bool:
 
 
 def _fits(value: Any, kind: Any) -> bool:
-    """Whether a field of this type can hold the value."""
+    """Say whether a field of this type can hold the value."""
     if get_origin(kind) is Literal:
         return type(value) in _SIMPLE and value in get_args(kind)
     return type(value) is kind or (kind is float and type(value) is int)
 
 
 def _is_hidden(name: str, kind: Any, value: Any) -> bool:
-    """Whether the form must leave a parameter out, as private, secret, or choosing code."""
+    """Say whether the form must leave a parameter out, as private, secret, or choosing code."""
     if name.startswith("_") or SECRET_NAME.search(name):
         return True
     if kind is not str:
@@ -167,7 +167,7 @@ def _is_hidden(name: str, kind: Any, value: Any) -> bool:
 
 
 def _is_import_path(text: str) -> bool:
-    """Whether the text is like `package.name` or `package:name`, and that package exists."""
+    """Say whether the text is like `package.name` or `package:name`, and that package exists."""
     found = re.fullmatch(r"([A-Za-z_]\w*)([.:]\w+)+", text)
     if not found:
         return False

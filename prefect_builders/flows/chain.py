@@ -43,7 +43,8 @@ def chain_flow(
     **flow_settings
         Passed on to `prefect.Flow`.
     """
-    options, stages = Options(retries=retries, retry_delay=retry_delay), chain.stages()
+    options = Options(retries=retries, retry_delay=retry_delay)
+    stages = chain.stages()
 
     def run_stage(stage: Stage, given: _OpaqueData) -> _OpaqueData:
         try:

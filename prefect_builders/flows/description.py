@@ -1,4 +1,4 @@
-"""What a flow reads and writes, and what its author says of it, for its page in the UI."""
+"""A flow's description in the UI: the stores that it reads and writes, and its docstrings."""
 
 from __future__ import annotations
 
@@ -29,19 +29,22 @@ class FlowPart:
 
 
 def parts_of(runnable: Runnable) -> list[FlowPart]:
+    """Return the builders, nodes or stages of a flow, in the order of a run."""
     if is_builder(runnable):
         return [_builder_part(name_of(runnable), runnable)]
     if is_chain(runnable):
         return [FlowPart(stage.name, stage, [], []) for stage in runnable.stages()]
     if not is_graph(runnable):
         return []
-    builders, nodes = runnable.builders(), runnable.nodes
-    return [
-        _builder_part(name, builders[name])
-        if name in builders
-        else FlowPart(name, node, list(node._reads()), list(node._writes()))
-        for name, node in ((name, nodes[name]) for name in runnable.graph().order())
-    ]
+    builders = runnable.builders()
+    parts = []
+    for name in runnable.graph().order():
+        if name in builders:
+            parts.append(_builder_part(name, builders[name]))
+        else:
+            node = runnable.nodes[name]
+            parts.append(FlowPart(name, node, list(node._reads()), list(node._writes())))
+    return parts
 
 
 def collection_name(store: Any) -> str:
@@ -49,13 +52,14 @@ def collection_name(store: Any) -> str:
 
 
 def describe(runnable: Runnable) -> str:
-    """A line for each part, and then its docstrings, whole. No store is connected."""
+    """Return a line for each part, followed by its docstrings. No store is connected."""
     sections = []
     for part in parts_of(runnable):
         uses = [("reads", part.reads), ("writes", part.writes)]
         does = " and ".join(f"{verb} {_names(stores)}" for verb, stores in uses if stores)
         sections.append(f"{markdown.text(part.name)} {does}".rstrip())
-        sections += map(markdown.block, dict.fromkeys(_docstrings(part.code)))
+        distinct_docstrings = dict.fromkeys(_docstrings(part.code))
+        sections += map(markdown.block, distinct_docstrings)
     return "\n\n".join(sections)
 
 
@@ -71,11 +75,13 @@ def _names(stores: list[Any]) -> str:
 
 
 def _docstrings(code: Any) -> Iterator[str]:
-    """That of the user's class, and those of the functions that the object was given."""
+    """Yield the docstring of the user's class, and those of the functions that it was given."""
     if documented := [kind for kind in users_classes(type(code)) if kind.__doc__]:
         yield inspect.cleandoc(documented[0].__doc__ or "")
-    for value in (parameters(code) if is_builder(code) else vars(code)).values():
-        for given in value if isinstance(value, list | tuple) else [value]:
+    arguments = parameters(code) if is_builder(code) else vars(code)
+    for value in arguments.values():
+        members = value if isinstance(value, list | tuple) else [value]
+        for given in members:
             function = given.func if isinstance(given, partial) else given
             if _is_users_function(function) and function.__doc__:
                 yield inspect.cleandoc(function.__doc__)

@@ -62,7 +62,7 @@ def _verdict(statuses: Sequence[Status | None]) -> str:
 
 
 def _may_have_unannounced_writes() -> bool:
-    """Whether followers have yet to hear of what an earlier run wrote before it failed.
+    """Say whether followers have yet to hear of what an earlier run wrote before it failed.
 
     If the server does not answer, assume so: a needless run of a follower does no harm.
     """
@@ -71,7 +71,7 @@ def _may_have_unannounced_writes() -> bool:
 
 
 def _follows_bad_run(client: SyncPrefectClient) -> bool:
-    """Whether the last run of this flow, or of this deployment, failed or was cut short."""
+    """Say whether the last run of this flow, or of this deployment, failed or was cut short."""
     this = server.this_run()
     ended: dict[str, Any] = {
         "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]}},

@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
@@ -26,12 +27,20 @@ from prefect_builders.tasks.logs import forwarding
 from prefect_builders.tasks.policy import as_task
 from prefect_builders.workers import explained
 
+T = TypeVar("T")
+
 
 class FanOut:
-    """Builds a builder with each chunk as a flow run. Make it in the deployment's own run.
+    """Runs a builder with each chunk as a flow run. Make it inside the deployment's own run.
 
-    The run's builders share the `max_jobs`. `builders` has them by the names that the chunks' flow
-    knows. `parameters` are the builder's parameters that this run changes.
+    Parameters
+    ----------
+    max_jobs : int
+        The most chunks that are flow runs at once, over all of the run's builders.
+    builders : mapping
+        The run's builders, by the names under which the chunks' flow knows them.
+    parameters : mapping
+        The builder's parameters that this run changes.
     """
 
     def __init__(
@@ -50,28 +59,30 @@ class FanOut:
 
     def __call__(self, builder: UserBuilder, options: Options, setting: Setting) -> Report:
         """Plan, build the chunks of each stage in the pool, and finalize."""
-        name = next(name for name, each in self._builders.items() if each is builder)
-
-        def step(title: str, call: Callable[[], Any]) -> Any:
-            def work() -> Any:
-                with explained():
-                    return call()
-
-            return as_task(work, options, name=title, task_run_name=title)()
-
-        def build_chunks(plan: StoredPlan) -> None:
-            get_run_logger().info("The plan for %s: %d chunks.", name_of(builder), plan.chunks)
-            arguments = {"builder": name, "run": plan.run, "parameters": self._parameters}
-            runs = ChunkRuns(self._pool, builder, plan, arguments)
-            setting.on_start(runs)  # type: ignore[arg-type]  # it is cancelled as a run is
-            runs.build_all()
-
         with forwarding(logger_of(builder).name):
-            plan = step("prechunk", lambda: prechunk(builder, options, setting, self._max_jobs))
-            build_chunks(plan)
+            first = partial(prechunk, builder, options, setting, self._max_jobs)
+            plan = _run_as_task("prechunk", first, options)
+            self._build_chunks(builder, plan, setting)
             with suppress(BuildFailed):  # a chunk is not done, which `finalize` will report
                 while plan.stage < plan.stages:
-                    plan = step("prechunk", lambda: prechunk_next(builder, plan.run))  # noqa: B023
-                    build_chunks(plan)
-            report: Report = step("finalize", lambda: finalize(builder, plan.run))
-            return report
+                    following = partial(prechunk_next, builder, plan.run)
+                    plan = _run_as_task("prechunk", following, options)
+                    self._build_chunks(builder, plan, setting)
+            return _run_as_task("finalize", partial(finalize, builder, plan.run), options)
+
+    def _build_chunks(self, builder: UserBuilder, plan: StoredPlan, setting: Setting) -> None:
+        get_run_logger().info("The plan for %s: %d chunks.", name_of(builder), plan.chunks)
+        name = next(name for name, each in self._builders.items() if each is builder)
+        arguments = {"builder": name, "run": plan.run, "parameters": self._parameters}
+        runs = ChunkRuns(self._pool, builder, plan, arguments)
+        setting.on_start(runs)  # type: ignore[arg-type]  # it is cancelled as a run is
+        runs.build_all()
+
+
+def _run_as_task(title: str, step: Callable[[], T], options: Options) -> T:
+    def work() -> T:
+        with explained():
+            return step()
+
+    task = as_task(work, options, name=title, task_run_name=title)
+    return task()

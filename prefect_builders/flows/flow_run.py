@@ -89,7 +89,7 @@ def _skip_surplus() -> None:
 
 
 def _holds_lease() -> bool:
-    """Whether this is the run of a deployment that limits how many run at once."""
+    """Say whether this is the run of a deployment that limits how many run at once."""
     state = server.this_run().state
     return bool(state and state.state_details.deployment_concurrency_lease_id)
 

@@ -68,7 +68,7 @@ def _health_of(url: str | None) -> _Health:
 
 
 def _answers(timeout: float) -> bool:
-    """Whether the server answers a health check, with no retry, within the timeout."""
+    """Say whether the server answers a health check, with no retry, within the timeout."""
     with (
         temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
         get_client({"timeout": timeout}, sync_client=True) as client,
@@ -79,7 +79,7 @@ def _answers(timeout: float) -> bool:
 
 
 def is_lost() -> bool:
-    """Whether the configured server has been silent for `PATIENCE_SECONDS`."""
+    """Say whether the configured server has been silent for `PATIENCE_SECONDS`."""
     return _health_of(get_current_settings().api.url).is_lost()
 
 

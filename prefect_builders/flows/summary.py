@@ -170,7 +170,10 @@ def _slowest(report: Report) -> list[str]:
 
 
 def _has_steps(report: Report) -> TypeGuard[GraphReport]:
-    """Whether it is a `GraphReport`. A run of one builder should not wait to import that class."""
+    """Say whether it is a `GraphReport`.
+
+    A run of one builder should not wait to import that class.
+    """
     return hasattr(report, "steps")
 
 

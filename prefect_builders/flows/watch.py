@@ -38,7 +38,10 @@ display: ContextVar[Callable[[list[WatchSnapshot]], None] | None] = ContextVar(
 
 
 def watch_flow(flow: Flow[..., Any], poll: float = POLL_SECONDS) -> Flow[[], None]:
-    """A flow that keeps current what one of our flows builds, with that flow's name and options."""
+    """Return a flow that keeps current what one of our flows builds.
+
+    It has that flow's name and options.
+    """
     runnable = runnable_of(flow)
     dataflow = watchable(runnable)
     options: Options = vars(flow.fn)["options"]
@@ -73,7 +76,9 @@ def _watch(watcher: Watcher, reporter: WatchReporter) -> str:
             reporter.started()
             stack.enter_context(watcher)
             stack.enter_context(server.repeating(reporter.report, lambda: 1))
-            stack.enter_context(server.repeating(reporter.end_if_told, lambda: server.POLL_SECONDS))
+            stack.enter_context(
+                server.repeating(reporter.stop_if_run_has_ended, lambda: server.POLL_SECONDS)
+            )
             while True:
                 watcher.wait(DISPLAY_SECONDS)
                 if show:

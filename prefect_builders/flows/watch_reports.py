@@ -37,6 +37,8 @@ REPLACED = "Replaced"
 class WatchReporter:
     """Turns bulletins into logs, events and status pages, without delaying a round.
 
+    A bulletin is the state of one builder, at a moment when the user should hear of it.
+
     Attributes
     ----------
     replaced : bool
@@ -47,7 +49,7 @@ class WatchReporter:
         self._watcher = watcher
         self._graph = dataflow.graph()
         self._labels = labels_of(dataflow)
-        # Found now, since that reads the builder's attributes, which a round may be changing.
+        # Listing the sources reads a builder's attributes, so it is done before any round starts.
         self._sources = {name: list(node._reads()) for name, node in dataflow.nodes.items()}
         self._bulletins = Bulletins(options)
         self._posted: dict[str, Status] = {}
@@ -55,7 +57,7 @@ class WatchReporter:
         self._has_ended = False
         self.replaced = False
 
-    def end_if_told(self) -> None:
+    def stop_if_run_has_ended(self) -> None:
         """Stop the watch if its run was cancelled, replaced, or marked as crashed by Prefect."""
         state = server.run_client().read_flow_run(server.this_run().id).state
         if state and (state.is_cancelling() or state.is_final()):
@@ -63,13 +65,14 @@ class WatchReporter:
             self._watcher.cancel(state.message or "the run was cancelled")
 
     def started(self) -> None:
+        """Post on every status page that the watch has started."""
         for name in self._watcher.definitions:
             self._post(name, Notice.not_known(STARTED))
 
     def ended(self, details: Sequence[str]) -> None:
-        """Write the last notices. No report that is still on its way may land on top of them."""
+        """Post on every status page that the watch has ended. No report is posted after this."""
         self._has_ended = True
-        if self.replaced:  # so the pages are the next run's
+        if self.replaced:  # The newer run owns the status pages now.
             return
         with self._reporting:
             snapshots = {snapshot.name: snapshot for snapshot in self._watcher.snapshots()}
@@ -87,6 +90,7 @@ class WatchReporter:
                     self._report_on(snapshot, due.get(snapshot.name))
 
     def _report_on(self, snapshot: WatchSnapshot, bulletin: Bulletin | None) -> None:
+        """Update one builder's page, if a bulletin is due or it waits on other builders now."""
         name = snapshot.name
         earlier = self._graph.upstream(self._graph.needs[name])
         waiting_on = [
@@ -108,7 +112,7 @@ class WatchReporter:
         report = bulletin.report
         words = redact(str(bulletin))
         get_run_logger().log(bulletin.level, "%s", words)
-        if report:  # What a round in progress wrote is not yet whole, or checked.
+        if report:  # A round in progress has no report, as its writes are not yet checked.
             emit_finished(report, [status], resumed=True)
             targets = self._watcher.definitions[snapshot.name].builder.targets
             metadata = assets.metadata_of(report, status)

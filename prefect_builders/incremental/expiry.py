@@ -33,11 +33,12 @@ def check_expires(expires: Any) -> None:
 
 
 def moment_of_expiry(expires: Expires | None, item: Any, result: Any) -> datetime | None:
-    """When a result that was built just now expires, in UTC without a zone, as stores keep it."""
+    """Return when a result that was built just now expires, in UTC without a zone."""
     if expires is None:
         return None
-    is_a_duration = isinstance(expires, timedelta)
-    moment = present.now() + expires if is_a_duration else expires(item, result)  # type: ignore[operator]
+    if isinstance(expires, timedelta):
+        return as_stored(present.now() + expires)
+    moment = expires(item, result)
     if moment is None:
         return None
     if isinstance(moment, datetime):
@@ -48,21 +49,22 @@ def moment_of_expiry(expires: Expires | None, item: Any, result: Any) -> datetim
 
 
 def as_stored(moment: datetime) -> datetime:
-    """A time without a zone is in UTC already, like every date that a store gives."""
+    """Return a time in UTC without a zone, as stores keep it. One without a zone is in UTC."""
     return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
 
 
 def note_expiry(stamp: Document, moment: datetime | None) -> None:
-    """Put the moment into an item's stamp, unless that has an earlier one."""
+    """Record a moment of expiry in an item's stamp, unless the stamp has an earlier one."""
     if moment:
         stamp[FIELD] = min(moment, stamp.get(FIELD, moment))
 
 
 def expired_keys(target: Target, now: datetime, after: datetime | None = None) -> Iterator[Any]:
-    """The keys of the items whose documents have expired, once each, in order.
+    """Yield the keys of the items whose documents have expired, once each, in order.
 
-    `after` is a time by which none had. A renewed document keeps its old moment for good, so
-    without it every run would read all of those.
+    `after` is an earlier time at which no item had expired, and older moments are not searched.
+    That saves work: when an item is rebuilt with an equal result, its new moment is stored in the
+    renewals, and its document keeps the old one, which every later search would find again.
     """
     period = {"$lte": as_stored(now)}
     if after:
@@ -79,9 +81,10 @@ def expired_keys(target: Target, now: datetime, after: datetime | None = None) -
 
 
 def unexpired_as_of(target: Target, built: Iterable[Any], now: datetime) -> datetime | None:
-    """Return the `after` for the run that follows one which has `built` all that expired by `now`.
+    """Return the time that the next run may give to `expired_keys` as `after`.
 
-    It is None if it is of no use, or if one of those items has expired again already.
+    `built` has the keys of all items that had expired by `now`, which this run has rebuilt. The
+    time is None if the target has no renewals, or if one of those items has expired again already.
     """
     if not target.renewals.exists():
         return None
@@ -98,7 +101,7 @@ def _stores(target: Target) -> list[Store]:
 
 
 def _still_expired(target: Target, keys: list[Any], now: datetime) -> list[Any]:
-    """Return those of the keys that have expired by the marks that are in force."""
+    """Return those of the keys that have expired when their renewals are taken into account."""
     expired = set()
     for key, document in target.renewed_documents(keys, [marks.TAG, PATH]):
         moment = get_path(document, PATH)
@@ -108,7 +111,7 @@ def _still_expired(target: Target, keys: list[Any], now: datetime) -> list[Any]:
 
 
 def next_expiry(target: Target, now: datetime, horizon: timedelta) -> datetime | None:
-    """When a document next expires, if one does within the horizon."""
+    """Return when a document next expires, if one does within the horizon."""
     soon = {"$gt": as_stored(now), "$lte": as_stored(now + horizon)}
     criteria = {PATH: soon, **marks.owned_by(target.owner, State.OK)}
     moments = [

@@ -15,7 +15,7 @@ REFERENCE_TIME = datetime(2025, 1, 15, 12, tzinfo=UTC)
 
 
 def query_at(query: Query, now: datetime) -> Document | None:
-    """What the query selects at a time. An empty one is None."""
+    """Return what the query selects at a time. An empty one is None."""
     if not callable(query):
         return query or None
     try:
@@ -31,7 +31,7 @@ def query_at(query: Query, now: datetime) -> Document | None:
 
 
 def declared_query(query: Query) -> Document | None:
-    """The query in a form that stays the same as time passes, so that only an edit changes it."""
+    """Return the query in a form that only an edit changes, and not the passing of time."""
     found = query_at(query, REFERENCE_TIME)
     if callable(query) and query_at(query, REFERENCE_TIME) != found:
         raise ConfigurationError(

@@ -7,6 +7,6 @@ from datetime import UTC, datetime
 
 
 def now() -> datetime:
-    """In whole milliseconds, so that it is the same after it has been stored."""
+    """Return the present time in whole milliseconds, so that storing does not change it."""
     moment = datetime.now(UTC)
     return moment.replace(microsecond=moment.microsecond // 1000 * 1000)

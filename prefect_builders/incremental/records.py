@@ -25,7 +25,7 @@ from prefect_builders.stores.generations import LIVE
 
 
 def whole_fingerprint(definition: IncrementalDefinition, take_over: bool) -> TemplateFingerprint:
-    """The builder's fingerprint, with the state of the files that its code has read."""
+    """Return the builder's fingerprint, with the state of the files that its code has read."""
     fingerprint = definition.take_fingerprint()
     if not has_file_records(definition.builder):
         return fingerprint.with_files(Generation())
@@ -120,7 +120,8 @@ class Records:
         self.failure_log = FailureLog(self._beside(failures.SUFFIX, failures.KEY), owner)
 
     def _dates_may_be_of_other_sources(self) -> bool:
-        before, now = self.before, self.manifest
+        before = self.before
+        now = self.manifest
         if before.name:
             return before.compared_with != now.sources
         # Other code means a rebuild anyway, or results that the user vouches for.
@@ -215,7 +216,10 @@ class Records:
         self.file_log.inherit(owner, self.fingerprint.generation)
 
     def failures(self) -> Iterator[Failure]:
-        """In key order. The target's own failure records stand in where the log has no entry."""
+        """Yield the failed items in key order.
+
+        The target's own failure records stand in where the log has no entry.
+        """
         logged = ((entry["key"], as_failure(entry)) for entry in self.failure_log.entries())
         recorded = ((failure.key, failure) for failure in self.target.failure_records())
         for pair in side_by_side(logged, recorded):

@@ -40,7 +40,7 @@ def is_chain(obj: object) -> TypeGuard[ChainReducer]:
 
 
 def _derives_from(obj: object, package: str, name: str) -> bool:
-    """`isinstance` without the import, which a run of one builder should not pay for."""
+    """Do what `isinstance` does, without an import that a run of one builder would pay for."""
     for base in type(obj).__mro__:
         if base.__name__ == name and base.__module__.partition(".")[0] == package:
             return True

@@ -171,12 +171,12 @@ class Store(BulkAccess):
     def query_one(
         self, criteria: Criteria = None, properties: Properties = None, sort: Order = None
     ) -> Document | None:
-        """The first matching document, or None."""
+        """Return the first matching document, or None."""
         docs = self.query(criteria=criteria, properties=properties, sort=sort, limit=1)
         return next(iter(docs), None)
 
     def distinct(self, field: str, criteria: Criteria = None, all_exist: bool = False) -> list[Any]:
-        """The distinct values of a field, counting each item of a list as a value.
+        """Return the distinct values of a field, counting each item of a list as a value.
 
         With `all_exist`, a matching document that lacks the field is an error.
         """
@@ -234,7 +234,7 @@ class Store(BulkAccess):
     def newer_in(
         self, target: Any, criteria: Criteria = None, exhaustive: bool = False
     ) -> list[Any]:
-        """The keys of the documents in `target`, among those matching `criteria`, that are newer.
+        """Return the keys of the documents in `target` that match `criteria` and are newer.
 
         Newer than this store's `last_updated`; or, if `exhaustive`, than this store's document
         with the same key, or without one here.
@@ -242,7 +242,7 @@ class Store(BulkAccess):
         return newer_keys(self, target, criteria, exhaustive)
 
     def sibling(self, suffix: str, key: str) -> Store:
-        """A store beside this one, for bookkeeping. Only a write creates it.
+        """Return a store beside this one, for bookkeeping. Only a write creates it.
 
         It must last as long as this store's documents do, and be another one for each `suffix`.
         """

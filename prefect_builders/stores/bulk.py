@@ -101,7 +101,7 @@ class BulkAccess(Source, BaseSink, StateStore):
         return False
 
     def first_encrypted(self, paths: Sequence[str]) -> str | None:
-        """In a store that decrypts, the first of these fields that some document has encrypted."""
+        """Return the first of these fields that some document has encrypted, if this decrypts."""
         return None
 
     @property
@@ -352,11 +352,11 @@ class BulkAccess(Source, BaseSink, StateStore):
         """Index each of these fields, but only if that cannot hinder another program's writes."""
 
     def lacks_index(self, fields: Sequence[str]) -> bool:
-        """Whether the store is large, and can find documents by `_id` but not by these fields."""
+        """Say whether the store is large, and finds documents by `_id` but not by these fields."""
         return False
 
     def has_compound_index(self, fields: Sequence[str]) -> bool:
-        """Whether one index has all these fields, and serves each clause of a long `$or`."""
+        """Say whether one index has all these fields, and serves each clause of a long `$or`."""
         return False
 
     def index_advice(self, fields: Sequence[str]) -> str:

@@ -172,7 +172,7 @@ class Watcher:
         )
 
     def _reads_checked(self, reader: str, writer: str) -> bool:
-        """Whether one must not see the other's writes until their checks have run."""
+        """Say whether one must not see the other's writes until their checks have run."""
         return writer in self._graph.needs[reader] and bool(self.definitions[writer].checks)
 
     def _start(self, work: Callable[[], None]) -> None:

@@ -38,7 +38,7 @@ _open_stores: dict[int, Any] = {}
 
 @functools.lru_cache(maxsize=1024)
 def _travels_by_value(module: ModuleType) -> bool:
-    """Whether this is a loose file of the user's, or a module of theirs that uses Prefect."""
+    """Say whether this is a loose file of the user's, or a module of theirs that uses Prefect."""
     file = getattr(module, "__file__", None)
     package, _, _ = module.__name__.partition(".")
     if not file or package in ("prefect", "prefect_builders"):
@@ -51,7 +51,7 @@ def _travels_by_value(module: ModuleType) -> bool:
 
 
 def _is_from_prefect(value: Any) -> bool:
-    """Whether Prefect or our flows define this class or function, or this object's class."""
+    """Say whether Prefect or our flows define this class or function, or this object's class."""
     defined = value if isinstance(value, type | FunctionType) else type(value)
     return str(defined.__module__).startswith(_PREFECT)
 
@@ -88,7 +88,7 @@ class PickledPayload:
             self.data = packed()
 
     def copies(self, module: ModuleType | None) -> bool:
-        """Whether a worker gets a copy of the module's code, and does not import it."""
+        """Say whether a worker gets a copy of the module's code, and does not import it."""
         if module is None or module.__name__ == "__main__":
             return True
         return self._by_value and _travels_by_value(module)
@@ -212,7 +212,7 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_importable(module: ModuleType) -> bool:
-    """Whether a module is named after its file, so that a worker can import it by that name."""
+    """Say whether a module is named after its file, so that a worker can import it by that name."""
     _, _, name = module.__name__.rpartition(".")
     return Path(module.__file__ or "").name in (f"{name}.py", "__init__.py")
 

@@ -22,7 +22,7 @@ _CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
 
 
 def owner_of(builder: object, method: str) -> str:
-    """The top-level package whose class defines the method that the builder uses."""
+    """Return the top-level package whose class defines the method that the builder uses."""
     if method in vars(builder):
         return ""
     bases = (base for base in type(builder).__mro__ if method in vars(base))
@@ -30,7 +30,7 @@ def owner_of(builder: object, method: str) -> str:
 
 
 def overrides(builder: object, method: str) -> bool:
-    """Whether the method is the user's, and not a library's."""
+    """Say whether the method is the user's, and not a library's."""
     return owner_of(builder, method) not in (*LIBRARIES, "builtins")
 
 
@@ -71,7 +71,7 @@ def state_outside(builder: object) -> str:
 
 
 def is_stateful(builder: object) -> bool:
-    """Whether processing or writing one batch leaves something behind for the next."""
+    """Say whether processing or writing one batch leaves something behind for the next."""
     return bool(changed(builder, *PROCESSING, "update_targets"))
 
 
@@ -108,7 +108,8 @@ def _changes_shared_state(mutation: Mutation, function: FunctionType, builder: o
 def reachable(kind: type, methods: tuple[str, ...]) -> Iterator[tuple[str, FunctionType]]:
     """Yield the name and function of each of these methods, and of each one that they may call."""
     defined = list(source_code.methods(kind))
-    seen, waiting = set(methods), list(methods)
+    seen = set(methods)
+    waiting = list(methods)
     while waiting:
         wanted = waiting.pop()
         for name, function in defined:

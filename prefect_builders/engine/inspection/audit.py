@@ -108,7 +108,7 @@ def _sample(wanted: Iterable[Wanted], count: int, chance: random.Random) -> list
 
 
 def _everything(template: TemplateDefinition, records: Records) -> Iterator[Wanted]:
-    """Each item of a clean build, and each that the target has though a clean build would not."""
+    """Yield each item of a clean build, and each other item that the target has."""
     for wants, has in side_by_side(template.new_lineage().expected_keys(), records.target.built()):
         if wants:
             yield wants[0], wants[2], True
@@ -130,7 +130,9 @@ def _as_planned(
 
 class _Auditor:
     def __init__(self, name: str, limit: int | None, show: Display | None) -> None:
-        self.audit, self._limit, self._show = Audit(name), limit, show
+        self.audit = Audit(name)
+        self._limit = limit
+        self._show = show
 
     def compare(
         self, template: TemplateDefinition, records: Records, wanted: Iterable[Wanted]
@@ -139,7 +141,8 @@ class _Auditor:
         with with_scratch_target(template) as twin, closing(Spool[Any]()) as keys:
             scratch = self._build(twin, records, wanted, keys, _NEW)
             for page in grouper(keys, PAGE):
-                stored, built = _live(records.target, page), _live(scratch, page)
+                stored = _live(records.target, page)
+                built = _live(scratch, page)
                 errors = {order_key(failed.key): failed for failed in _failed(scratch, page)}
                 for place in map(order_key, page):
                     found = differences(records.target.store, stored[place], built[place])
@@ -149,7 +152,7 @@ class _Auditor:
     def all_outputs(
         self, template: TemplateDefinition, records: Records, wanted: Iterable[Wanted], on_top: bool
     ) -> Iterator[Store]:
-        """A store with an earlier stage's results, built afresh or `on_top` of the stored ones."""
+        """Yield a store of an earlier stage's results, built anew or `on_top` of stored ones."""
         with with_scratch_target(template) as twin, closing(Spool[Any]()) as keys:
             stored = records.target.store.query(marks.owned_by(records.target.owner))
             for page in grouper(stored if on_top else (), PAGE):
@@ -169,7 +172,8 @@ class _Auditor:
         status: int,
     ) -> Target:
         scratch: Target = twin.new_target()
-        scratch.owner, weight = records.target.owner, twin.new_lineage().weight
+        scratch.owner = records.target.owner
+        weight = twin.new_lineage().weight
         with closing(Spool[Work]()) as work:
             for page in grouper(wanted, PAGE):
                 scratch.delete([key for key, _, made in page if not made])
@@ -193,7 +197,7 @@ class _Auditor:
 
 
 def _live(target: Target, keys: Sequence[Any]) -> dict[Any, list[Document]]:
-    """The items' documents that count downstream, by the `order_key` of the item."""
+    """Return the items' documents that count downstream, by the `order_key` of the item."""
     found = defaultdict[Any, list[Document]](list)
     for key, document in with_results(target, target.documents(keys)):
         is_placeholder = get_path(document, "_build.of") == 0

@@ -84,7 +84,7 @@ def differences_in_sink(store: Store) -> Iterator[Difference]:
 
 
 def _was_written_from(store: Store, stored: Document, result: Document) -> bool:
-    """Whether the builder's own `update_targets` made the stored document from an equal result."""
+    """Say whether the builder's `update_targets` made the stored document from an equal result."""
     given = get_path(stored, GIVEN)
     if not given or given != get_path(result, GIVEN):
         return False
@@ -104,7 +104,10 @@ def _compared(
 
 
 def _content(store: Store, document: Document) -> Document:
-    """Without the key and the bookkeeping. Some stores hand the date back in another form."""
+    """Return a document without its key and bookkeeping, for comparing.
+
+    Some stores hand the date back in another form.
+    """
     if (date := get_path(document, store.last_updated_field)) is not None:
         with suppress(ValueError):
             set_path(document, store.last_updated_field, to_datetime(date))

@@ -47,7 +47,10 @@ _READINGS: list[Callable[[str], Any]] = [
 
 
 def readings_of(text: str) -> list[Any]:
-    """Each key that the text may stand for: `3` is a number or text, and 24 digits an ObjectId."""
+    """Return each key that the text may stand for.
+
+    `3` is a number or text, and 24 digits may be an ObjectId.
+    """
     keys = {}
     for read in _READINGS:
         with suppress(ValueError, SyntaxError, OverflowError, InvalidId, InvalidDocument):
@@ -60,7 +63,9 @@ def readings_of(text: str) -> list[Any]:
 def explain(
     builders: Mapping[str, object], keys: Sequence[Any], awaiting: Container[str] = ()
 ) -> list[Explanation]:
-    """Each item with one of these keys, and those that it is built from. The last builder is first.
+    """Explain each item with one of these keys, and the items that it is built from.
+
+    The last builder comes first.
 
     `builders` are templates, in the order of a run. `awaiting` names those with a source that an
     earlier step is yet to write. For any other, a missing source is an error.
@@ -85,7 +90,8 @@ class _Trail:
     def visit(self, name: str, plan: RunPlan, typed: Sequence[Any]) -> None:
         target = plan.records.target
         keys = _by_order([*typed, *_items_of(plan, typed)])
-        shown, readers = set(keys), defaultdict[Any, list[Explanation]](list)
+        shown = set(keys)
+        readers = defaultdict[Any, list[Explanation]](list)
         for reader, inputs in self._inputs[target.store.identity]:
             items = _by_order(inputs if target.keyed_by_item else _items_of(plan, inputs))
             keys |= items
@@ -99,7 +105,8 @@ class _Trail:
             # Of a large group's members, only the first few that need attention are shown.
             if place not in shown and (settled or (others := others + 1) > MAX_FOLLOWED):
                 continue
-            each.builder, self._readers[id(each)] = name, readers[place]
+            each.builder = name
+            self._readers[id(each)] = readers[place]
             each.reasons += held
             self.found.append(each)
             if not settled:
@@ -120,7 +127,10 @@ def _by_order(keys: Sequence[Any]) -> dict[Any, Any]:
 
 
 def _items_of(plan: RunPlan, keys: Sequence[Any]) -> list[Any]:
-    """The items that made the target's documents with these keys. A flat map's have others."""
+    """Return the items that made the target's documents with these keys.
+
+    A flat map's have others.
+    """
     target = plan.records.target
     found = target.store.fetch(keys, None, [marks.FIELD])
     return [key for document, _ in found if (key := target.item_of(document)) is not None]
@@ -129,8 +139,10 @@ def _items_of(plan: RunPlan, keys: Sequence[Any]) -> list[Any]:
 def _explained(
     plan: RunPlan, keys: list[Any], typed: Sequence[Any]
 ) -> Iterator[tuple[Explanation, bool, list[tuple[Store, list[Any]]]]]:
-    """Each item, whether a run leaves it as its readers see it now, and what it is built from."""
-    records, lineage, wanted = plan.records, plan.records.lineage, _by_order(keys)
+    """Yield each item's explanation, whether a run leaves it as readers see it, and its inputs."""
+    records = plan.records
+    lineage = plan.records.lineage
+    wanted = _by_order(keys)
     to_build = {place for key, _, _ in plan.findings.work if (place := order_key(key)) in wanted}
     hints = {order_key(key): (key, hint) for key, _, hint in lineage.current(keys)}
     for page in grouper(keys, PAGE):
@@ -146,7 +158,8 @@ def _explained(
             stored = documents[place]
             facts = Facts(key, stamp, stored, entries.get(place), place in to_build, item)
             if stamp:
-                found, inputs = explanation(records, facts), _inputs_of(plan, *hints[place], stamp)
+                found = explanation(records, facts)
+                inputs = _inputs_of(plan, *hints[place], stamp)
                 yield found, found.state == "up to date", list(inputs)
             elif any(marks.owner_of(document) == records.target.owner for document in stored):
                 yield explanation(records, facts), not is_leaving(records, facts), []
@@ -171,7 +184,8 @@ def _stored_documents(plan: RunPlan, keys: list[Any]) -> defaultdict[Any, list[D
 def _inputs_of(
     plan: RunPlan, key: Any, hint: Any, stamp: Document
 ) -> Iterator[tuple[Store, list[Any]]]:
-    lineage, lookups = plan.records.lineage, plan.records.definition.lookups
+    lineage = plan.records.lineage
+    lookups = plan.records.definition.lookups
     yield from ((source.store, lineage.source_keys(key, hint)) for source in lineage.sources)
     for name, answer in answers_of(stamp).items():
         store = as_store(lookups[name].store)

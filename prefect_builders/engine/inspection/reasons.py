@@ -70,12 +70,14 @@ class Facts:
 def explanation(records: Records, facts: Facts) -> Explanation:
     state: State
     if not facts.stamp:
-        state, reasons = "orphan", ["no source document gives it any more", _fate(records, facts)]
+        state = "orphan"
+        reasons = ["no source document gives it any more", _fate(records, facts)]
     else:
         reasons = list(_changes(records, facts))
         state = "stale" if reasons or facts.planned else "up to date"
         if failure := facts.failure or ("error" in facts.mark and facts.mark):
-            state, reasons = "failed", [*_failure(failure, facts), *reasons]
+            state = "failed"
+            reasons = [*_failure(failure, facts), *reasons]
         elif state == "up to date":
             reasons = ["built by the present code, from its source as it is now"]
         elif not facts.planned:
@@ -116,7 +118,7 @@ def shown(value: Any) -> Any:
 
 
 def is_leaving(records: Records, facts: Facts) -> bool:
-    """Whether an orphan still counts downstream, and will not after the next run."""
+    """Say whether an orphan still counts downstream, and will not after the next run."""
     counts = any(map(marks.is_live, facts.documents))
     return counts and (not records.definition.archive or _will_be_deleted(records, facts))
 
@@ -146,7 +148,8 @@ def _failure(failure: Document, facts: Facts) -> Iterator[str]:
 
 
 def _changes(records: Records, facts: Facts) -> Iterator[str]:
-    mark, stamp = facts.mark, facts.stamp
+    mark = facts.mark
+    stamp = facts.stamp
     if not facts.documents:
         yield "the target has no document for it"
         return
@@ -172,7 +175,8 @@ def _changes(records: Records, facts: Facts) -> Iterator[str]:
 
 
 def _source_change(stored: Any, present: Any) -> str:
-    was, now = _date_in(stored), _date_in(present)
+    was = _date_in(stored)
+    now = _date_in(present)
     if was and now and was != now:
         return f"built when its source had the date {was}, and its source now has {now}"
     return "its source has changed since it was built"

@@ -30,8 +30,8 @@ def rehearse(
     with _Rehearsal(twin, setting, records, work) as run:
         run.prechunk()
         run_chunks(run, show)
-    for error in run.counts.errors:
-        raise CodeError(f"{run.name} could not be computed: {error}")
+    if run.counts.errors:
+        raise CodeError(f"{run.name} could not be computed: {run.counts.errors[0]}")
 
 
 class _Rehearsal(Run):
@@ -43,7 +43,8 @@ class _Rehearsal(Run):
         self, twin: TemplateDefinition, setting: Setting, records: Records, work: Spool[Work]
     ) -> None:
         super().__init__(twin, Options(retries=0), setting)
-        self._fingerprint, self._work = records.fingerprint, work
+        self._fingerprint = records.fingerprint
+        self._work = work
         self._tag = Tag(records.target.owner, self._fingerprint.digest, "rehearsal", "0")
 
     def prechunk(self) -> None:

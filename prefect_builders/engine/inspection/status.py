@@ -75,7 +75,7 @@ def status_now(builder: object, waiting_on: Sequence[str] = ()) -> Status:
 
 
 def settles_status(builder: object, report: Report, options: Options) -> bool:
-    """Whether a run of the builder, as the code has it, found all that a new plan would find."""
+    """Say whether a run of the unchanged builder found all that a new plan would find."""
     if options.query or options.limit or report.errors or report.unfinished:
         return False
     if not define(builder).is_incremental:

@@ -109,7 +109,7 @@ class Status:
         return f"Not fresh: {', '.join(briefs)}"
 
     def is_within(self, max_age: float) -> bool:
-        """Whether nothing is at fault, and no change can have waited for more seconds than that."""
+        """Say whether nothing is at fault, and no change has waited over `max_age` seconds."""
         if self.lag_seconds is None or self.lag_seconds > max_age:
             return False
         return all(problem.is_delay for problem in problems_of(self))

@@ -113,7 +113,8 @@ class Inspector:
 
     def __init__(self, modules: list[str], untracked: Set[str]) -> None:
         homes = [location_of(sys.modules[name]) for name in modules]
-        self._origins, self._untracked = Origins(homes), untracked
+        self._origins = Origins(homes)
+        self._untracked = untracked
 
     def inspect(self, holder: Any, address: Address, counts: bool) -> Inspected:
         value = value_at(holder, address)

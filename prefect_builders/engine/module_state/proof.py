@@ -143,7 +143,8 @@ class Proof:
         return in_new_process(_signatures, replace(self._imports, parts=parts))
 
     def _restore(self, own: Own) -> bool:
-        copy, address = own.part.copy, own.part.address
+        copy = own.part.copy
+        address = own.part.address
         try:
             data = copy if copy is None or isinstance(copy, bytes) else copy.pickle()
             if data is None:

@@ -87,7 +87,7 @@ class Shape(ABC):
 
 
 def is_failure_record(processed: Any) -> bool:
-    """Whether a value that `process_item` returned was made by `Shape.failure_record`."""
+    """Say whether a value that `process_item` returned was made by `Shape.failure_record`."""
     return isinstance(processed, dict) and "error" in processed.get(marks.FIELD, ())
 
 

@@ -79,7 +79,7 @@ class StoredPlan:
     failures_allowed: int | None = None
 
     def accepts(self, counts: Counts) -> bool:
-        """Whether the run can still end well, with a chunk that has these counts."""
+        """Say whether the run can still end well, with a chunk that has these counts."""
         if isinstance(counts, Report):
             return counts.ok
         allowed = self.failures_allowed
@@ -119,7 +119,7 @@ def step_ledger(definition: Definition, run: str) -> Iterator[StepLedger]:
 
 @contextmanager
 def resumed(definition: Definition, run: str) -> Iterator[tuple[StoredPlan, StepLedger]]:
-    """A run that `prechunk` planned. For as long as the block, the builder has the plan's query."""
+    """Yield a run that `prechunk` planned. Inside the block, the builder has the plan's query."""
     with step_ledger(definition, run) as values:
         plan = values.read("plan") if re.fullmatch(r"\w{1,64}", run) else None
         if not plan:
@@ -161,7 +161,7 @@ def check_shareable(definition: Definition) -> None:
 def planned_stage(
     definition: Definition, plan: StoredPlan, has_run: bool = False
 ) -> tuple[Definition, Options]:
-    """The plan's stage of the builder, with its options, if the plan still holds.
+    """Return the plan's stage of the builder, with its options, if the plan still holds.
 
     The stages before it are checked too, since it builds on what they wrote. A stage that is
     `whole` is not in the manifest until it `has_run`.

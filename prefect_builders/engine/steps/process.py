@@ -133,7 +133,7 @@ def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[O
 
 
 def _overtaken(stage: TemplateDefinition, spec: TemplateSpec) -> bool:
-    """Whether another run has built an item that was new when the chunk was planned."""
+    """Say whether another run has built an item that was new when the chunk was planned."""
     new = (key for key, status, _ in spec.work if status & WorkFlag.NEW.value)
     with closing(stage.new_target()) as target:
         target.owner = spec.tag.owner

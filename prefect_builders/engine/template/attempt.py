@@ -100,7 +100,7 @@ class TemplateAttempt(Attempt[TemplateSpec]):
         )
 
     def _on_trial(self) -> bool:
-        """Whether the chunk has a trial, and none of its items has succeeded yet."""
+        """Say whether the chunk has a trial, and none of its items has succeeded yet."""
         return bool(self.spec.trial) and not (self.counts.built or self.counts.gone)
 
     def _failed_its_trial(self) -> bool:

@@ -32,7 +32,9 @@ from prefect_builders.stores.documents.values import Document, order_key
 
 def prepare_stores(definition: TemplateDefinition, plan: RunPlan) -> None:
     """Record who the builder is, make its indexes, and do all that needs no processing."""
-    records, findings, target = plan.records, plan.findings, plan.records.target
+    records = plan.records
+    findings = plan.findings
+    target = plan.records.target
     target.store.check_as_target()
     if records.fingerprint.files:
         records.file_log.begin(records.fingerprint.files)
@@ -116,8 +118,10 @@ def settle_standing_orphans(plan: RunPlan) -> Counts:
 
 
 def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: int) -> Document:
-    """The checkpoint to store after a run that built or logged every item that it planned."""
-    records, findings, reading = plan.records, plan.findings, plan.reading
+    """Return the checkpoint for a run that built or logged every item that it planned."""
+    records = plan.records
+    findings = plan.findings
+    reading = plan.reading
     if not reading.feed_starts:
         return {}
     if reading.scan_because:  # Made only now, since an index is quicker to build than to keep up.
@@ -146,8 +150,11 @@ def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: i
 
 def find_overwritten(plan: RunPlan) -> Counts:
     """Two items that give an output the same key overwrite each other. The loser has failed."""
-    records, work, counts = plan.records, plan.findings.work, Counts()
-    log, target = records.failure_log, records.target
+    records = plan.records
+    work = plan.findings.work
+    counts = Counts()
+    log = records.failure_log
+    target = records.target
     if not target.may_collide(key for key, _, _ in work):
         return counts
     planned = (key for key, _, _ in work)
@@ -170,7 +177,7 @@ def find_overwritten(plan: RunPlan) -> Counts:
 
 
 def _is_being_rebuilt(plan: RunPlan, key: Any, stamp: Document, was_displaced: bool) -> bool:
-    """Whether an item lacks outputs because it is stale, or another run is writing it just now."""
+    """Say whether an item lacks outputs because it is stale, or another run is writing it."""
     for _, output in plan.records.target.renewed_documents([key], [marks.TAG, marks.READ]):
         mark = output[marks.FIELD]
         if "read" in mark and not marks.same_revision(stamp["read"], mark["read"]):
@@ -202,7 +209,7 @@ def reopen_blocked_items(plan: RunPlan, counts: Counts) -> bool:
 
 
 def has_lost_documents(plan: RunPlan, witnesses: Iterable[Any]) -> bool:
-    """Whether items that had documents earlier in the run have none now, though they should."""
+    """Say whether items that had documents earlier in the run have none now, though they should."""
     target = plan.records.target
     for keys in pages(witnesses):
         present = {order_key(key) for key, _ in target.documents(keys, [marks.TAG])}

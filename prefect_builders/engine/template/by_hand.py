@@ -27,7 +27,8 @@ class ItemsInHand:
     def stale_items(self, template: TemplateDefinition) -> Iterator[Any]:
         """Documents with no mark are among them, as nothing says what code built those."""
         with planned(template, Options()) as plan:
-            findings, mark = plan.findings, marks.new_mark(plan.tag, template.version)
+            findings = plan.findings
+            mark = marks.new_mark(plan.tag, template.version)
             if template.expires is not None:  # it is not asked here, so the next run has to ask it
                 expiry.note_expiry(mark, expiry.as_stored(plan.records.now))
             template.builder.total = len(findings.work) + len(findings.kept)
@@ -48,7 +49,7 @@ class ItemsInHand:
             self._skipped = []
 
     def to_write(self, results: list[Any], target: Target) -> list[Any]:
-        """The results with their marks, less failure records that would replace good documents."""
+        """Return the marked results, without failure records that would replace good documents."""
         failed = [target.key_of(result) for result in results if _failed(result)]
         lacking = set(map(order_key, target.lacking_a_result(failed) if failed else ()))
         written = []

@@ -26,7 +26,8 @@ def refuse_needless_rebuild(definition: TemplateDefinition, plan: RunPlan) -> No
     stale = plan.findings.counts[Reason.BUILDER_CHANGED]
     if not stale or plan.options.full or plan.options.keep_results:
         return
-    before, fingerprint = plan.records.before, plan.records.fingerprint
+    before = plan.records.before
+    fingerprint = plan.records.fingerprint
     changed = before.changed_parts(fingerprint)
     if unrepeatable := unrepeatable_parts(definition.builder, fingerprint, changed):
         raise differs_between_loads(definition.name, unrepeatable[0])

@@ -58,9 +58,9 @@ class OutputWriter:
     def _put_all(self, outputs: Mapping[int, Output], new: bool) -> Refusals:
         """Write the outputs that are new to the target, or else the others.
 
-        A row that a unique index refuses is tried again, as the document that held its value may
-        have gone. That goes on while the blocked rows become fewer, and once more after leftovers
-        were removed.
+        A row that a unique index refuses is tried again, since another row of the batch may have
+        just given up that value. If an attempt writes no row at all, the leftovers that hold the
+        values are removed. If the next attempt writes none either, the rows are refused.
         """
         rows: list[Encoded] = []
         owners: list[int] = []

@@ -72,7 +72,7 @@ class RunPlan:
         return self.options.failures_allowed(self.findings.items)
 
     def shrinkage(self, before: Mapping[str, InputSize] | None = None) -> str:
-        """Why the inputs have lost too much since the last run, or since `before`, if they have."""
+        """Say why the inputs have lost too much since the last run or `before`, if they have."""
         before = before or input_sizes.recorded_sizes(self.records.before.sizes)
         return input_sizes.shrinkage(self.records, before, self.sizes, len(self.findings.work))
 

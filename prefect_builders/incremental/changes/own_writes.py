@@ -138,7 +138,9 @@ class OwnWrites:
             lists.remove_unused(self._old_link_lists, list(stores))
 
     def checkpoint(self, tally: Tally | None, logged: int, same: int) -> Checkpoint | None:
-        """For a run that has built or logged all it planned. None if a store lost its history.
+        """Return the checkpoint of a run that has built or logged all that it planned.
+
+        It is None if a store has lost its history.
 
         `same` is the number of results that needed no write.
         """
@@ -239,7 +241,7 @@ class OwnWrites:
         return changes.position if whole == len(keys) else None
 
     def _after_sweep(self, expected: int) -> dict[str, Position]:
-        """The present positions, if the target holds just what this run built.
+        """Return the present positions, if the target holds just what this run built.
 
         Reading all of it takes a fraction of the time that reading its feed would.
         """

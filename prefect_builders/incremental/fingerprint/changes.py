@@ -130,7 +130,7 @@ def _keep(key: tuple[int, str], effect: _Effect) -> None:
 
 
 def with_history(key: Any, digest: str) -> str:
-    """The digest of something on disk that the process may have loaded long ago.
+    """Return the digest of something on disk that the process may have loaded long ago.
 
     Once that has changed, results may come from the old or the new. They then get a digest of
     both, which rebuilds them now and again in the next process.

@@ -98,7 +98,7 @@ def _pick(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, list[Any]
 
 
 def evaluated(annotation: Any, module: str) -> Any:
-    """The annotation with each quoted name replaced by what the module has under it."""
+    """Return the annotation with each quoted name replaced by what the module has under it."""
     with suppress(Exception):
         holder = SimpleNamespace(__annotations__={"": annotation})
         # With locals of its own, `typing` does not reuse what the name meant in another module.

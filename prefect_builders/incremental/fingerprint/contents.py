@@ -26,7 +26,7 @@ _VERSION_FIELDS = ("@version", "_sklearn_version")
 
 
 def known_contents(value: Any) -> list[Any] | None:
-    """The parts of an object of a kind whose inner layout changes from version to version."""
+    """Return the parts of an object whose inner layout changes from version to version."""
     match value:
         case Enum():
             return [type(value), value.name, value.value]

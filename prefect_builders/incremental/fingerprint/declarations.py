@@ -52,7 +52,7 @@ class Tracked:
 
 
 def untracked_by(builder: object) -> frozenset[str]:
-    """The names in `untracked`, without its paths."""
+    """Return the names in `untracked`, without its paths."""
     return frozenset(entry for entry in untracked_entries(builder) if isinstance(entry, str))
 
 
@@ -140,7 +140,7 @@ def _add_package(name: str, tracked: Tracked) -> bool:
 
 
 def _files_of(module: str) -> list[Path]:
-    """The code of a module, or of a package with all its modules."""
+    """Return the code of a module, or of a package with all its modules."""
     try:
         spec = importlib.util.find_spec(module)
     except (ImportError, ValueError):

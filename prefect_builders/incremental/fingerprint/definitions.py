@@ -103,12 +103,12 @@ def _signature(given: ast.arguments, settings: Set[str]) -> list[list[str]]:
 
 
 def of_file(file: str) -> str:
-    """A digest of a whole module's code."""
+    """Return a digest of a whole module's code."""
     return Syntax(set(), {}).read(source_code.module_in(file)).digest
 
 
 def statements_making(name: str, body: list[ast.stmt], scope: Mapping[str, Any]) -> Syntax:
-    """The statements that assign or set up a variable whose value cannot be looked into."""
+    """Return the statements that assign or set up a variable whose value cannot be looked into."""
     found = [statement for statement in _top_level(body) if name in _variables_set_up_by(statement)]
     names = {n.id for each in found for n in ast.walk(each) if isinstance(n, ast.Name)}
     return Syntax((names & scope.keys()) - {"__name__"}, scope).read(found)

@@ -38,7 +38,7 @@ def _written(builder: object) -> list[Any]:
 
 
 def _given(builder: object) -> Iterator[Any]:
-    """The callables that a builder was made from, if it has no class of the user's."""
+    """Yield the callables that a builder was made from, if it has no class of the user's."""
     for name in _OWN_FUNCTIONS:
         held = vars(builder).get(name)
         for each in held if isinstance(held, list) else [held]:

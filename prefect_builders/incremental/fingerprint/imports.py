@@ -48,7 +48,7 @@ def imported(syntax: Syntax, scope: dict[str, Any], origins: Origins) -> Iterato
 
 
 def followed(slot: Slot, path: Dotted, origins: Origins) -> Slot:
-    """The variable that `a.b.c` ends in, or the whole module if that cannot be told."""
+    """Return the variable that `a.b.c` ends in, or the whole module if that cannot be told."""
     for name in path:
         module = slot.value
         if not (isinstance(module, ModuleType) and origins.is_users(location_of(module))):

@@ -33,13 +33,13 @@ def _subclasses(kind: type) -> list[type]:
 
 
 def names_after_at(texts: Iterable[str]) -> list[Dotted]:
-    """The variables in a pandas expression, such as `x > @config.LIMIT`."""
+    """Return the variables in a pandas expression, such as `x > @config.LIMIT`."""
     found = {name for text in texts if "@" in text for name in _AT_NAME.findall(text)}
     return [tuple(name.split(".")) for name in sorted(found)]
 
 
 def decimal_context() -> Slot:
-    """The precision and rounding of all arithmetic on decimals, unless they are Python's own."""
+    """Return the precision and rounding of decimals, unless they are Python's defaults."""
 
     def settings() -> Any:
         found = decimal.getcontext().prec, decimal.getcontext().rounding

@@ -53,7 +53,7 @@ class Distribution(NamedTuple):
 
 
 def location_of(thing: Any) -> ModuleLocation:
-    """Where a function, class or module was defined, or whose globals a dict holds."""
+    """Return where a function, class or module was defined, or whose globals a dict holds."""
     if isinstance(thing, FunctionType):
         thing = thing.__globals__  # `functools.wraps` overwrites `__module__`
     elif isinstance(thing, ModuleType):
@@ -77,7 +77,7 @@ def title_of(node: Any) -> str:
 
 
 def find(package: str) -> ModuleLocation | None:
-    """Where a top-level module is, without importing it."""
+    """Return where a top-level module is, without importing it."""
     if module := sys.modules.get(package):
         return location_of(module)
     spec = importlib.util.find_spec(package) if package.isidentifier() else None
@@ -136,7 +136,10 @@ class Origins:
 
 
 def public_name(thing: Any) -> str:
-    """The name of a library's function or class. Python moves its own among private modules."""
+    """Return the name of a library's function or class.
+
+    Python moves its own among private modules.
+    """
     location = location_of(thing)
     first, *rest = location.name.split(".")
     if first == "prefect_builders":  # our own layout is free to change
@@ -146,7 +149,7 @@ def public_name(thing: Any) -> str:
 
 
 def distribution_of(location: ModuleLocation) -> Distribution | None:
-    """The installed distribution that lists the module's file. An editable one does not."""
+    """Return the installed distribution that lists the module's file. An editable one does not."""
     root = _import_root(location) if location.file else None
     if not (root and root.is_dir()):
         return None

@@ -37,7 +37,7 @@ def is_secret(name: str, value: Any = None) -> bool:
 
 
 def is_operational(name: str, value: Any = None) -> bool:
-    """Whether a parameter stays off the form and out of the ledger's name.
+    """Say whether a parameter stays off the form and out of the ledger's name.
 
     Fingerprints do not ask this: they never go by spelling.
     """
@@ -45,7 +45,7 @@ def is_operational(name: str, value: Any = None) -> bool:
 
 
 def declared(builder: object) -> dict[str, inspect.Parameter]:
-    """The named parameters of the builder's own constructor."""
+    """Return the named parameters of the builder's own constructor."""
     _, *named = inspect.signature(type(builder).__init__).parameters.values()
     return {parameter.name: parameter for parameter in named if parameter.kind not in _VARIADIC}
 
@@ -70,19 +70,19 @@ def arguments(builder: object) -> dict[str, Any]:
 
 
 def attribute_for(builder: object, name: str) -> str | None:
-    """The attribute that holds a parameter, by monty's convention."""
+    """Return the attribute that holds a parameter, by monty's convention."""
     return next((kept for kept in (name, f"_{name}") if hasattr(builder, kept)), None)
 
 
 def parameters(builder: object) -> dict[str, Any]:
-    """Each parameter's present value: its attribute if it has one, else its argument."""
+    """Return each parameter's present value: its attribute if it has one, else its argument."""
     defaults = {n: p.default for n, p in declared(builder).items() if p.default is not p.empty}
     values = defaults | arguments(builder)
     return {name: vars(builder).get(name, value) for name, value in values.items()}
 
 
 def clone(builder: B) -> B:
-    """A shallow copy. `copy.copy` would rerun the constructor of a maggma builder."""
+    """Return a shallow copy. `copy.copy` would rerun the constructor of a maggma builder."""
     twin = object.__new__(type(builder))
     vars(twin).update(vars(builder))
     copy_effects(builder, twin)
@@ -90,7 +90,7 @@ def clone(builder: B) -> B:
 
 
 def with_parameters(builder: B, changes: Mapping[str, Any]) -> B:
-    """The builder as its constructor would have made it with these other arguments.
+    """Return the builder as its constructor would have made it with these other arguments.
 
     Attributes that the changes do not affect keep their values, even if assigned afterwards.
     """

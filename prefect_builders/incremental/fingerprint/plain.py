@@ -20,12 +20,12 @@ _SCALARS = (type(None), int, float, complex, str, bytes, date, time, timedelta, 
 
 
 def digest(value: Any, length: int = 12) -> str:
-    """A short digest that is the same for equal values in any process on any machine."""
+    """Return a short digest that is the same for equal values in any process on any machine."""
     return hashed(_describe(value), length)
 
 
 def hashed(description: Any, length: int = 24) -> str:
-    """A digest of nested lists of text and numbers, just as they are."""
+    """Return a digest of nested lists of text and numbers, just as they are."""
     return hashlib.sha256(ascii(description).encode()).hexdigest()[:length]
 
 

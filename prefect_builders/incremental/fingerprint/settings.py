@@ -62,7 +62,7 @@ LOGIN = frozenset({"credentials", "password", "username"})
 
 
 def is_connection(value: Any) -> bool:
-    """Whether it is a logger, a store or a list of stores."""
+    """Say whether it is a logger, a store or a list of stores."""
     several = value if isinstance(value, list | tuple) and value else [value]
     return isinstance(value, logging.Logger) or all(map(is_store, several))
 

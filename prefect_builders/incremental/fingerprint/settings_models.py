@@ -37,7 +37,7 @@ def variable_for(model: Any, name: str) -> str:
 
 
 def own_texts(model: Any) -> set[str]:
-    """The names and the prefix by which the model finds its variables, secret ones too."""
+    """Return the names and the prefix by which the model finds its variables, secret ones too."""
     aliases = (field.validation_alias for field in model.model_fields.values())
     paths = [each for alias in aliases for each in getattr(alias, "choices", [alias])]
     names = [getattr(each, "path", [each])[0] for each in paths if each]
@@ -56,7 +56,7 @@ def _sources(model: Any) -> list[Any]:
 
 
 def given_to(model: Any, name: str, sources: list[Any] | None = None) -> list[Any]:
-    """What the environment and then the files have for a field, apart from secrets."""
+    """Return what the environment and then the files have for a field, apart from secrets."""
     field = model.model_fields[name]
     values = []
     for source in sources or _sources(model):

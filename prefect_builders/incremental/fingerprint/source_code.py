@@ -60,7 +60,7 @@ def module_in(file: str) -> ast.Module:
 
 
 def is_as_written(function: FunctionType) -> bool:
-    """Whether the remembered text is that of the running code, and not of a later edit."""
+    """Say whether the remembered text is that of the running code, and not of a later edit."""
     code = function.__code__
     if not Path(code.co_filename).is_file():  # a notebook's cell, which is never edited in place
         return True
@@ -79,7 +79,7 @@ def _compiled(text: str) -> dict[tuple[str, int], list[CodeType]]:
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of the functions and classes inside it."""
+    """Yield the code, and that of the functions and classes inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -119,13 +119,13 @@ def _definitions_by_place(text: str) -> dict[tuple[str, int], list[FunctionNode]
 
 
 def place_of_definition(node: FunctionNode) -> tuple[str, int]:
-    """The name and the first line that its compiled code has."""
+    """Return the name and the first line that its compiled code has."""
     line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
     return getattr(node, "name", "<lambda>"), line
 
 
 def function_behind(member: Any) -> FunctionType | None:
-    """The plain function under a method, a property or a decorator."""
+    """Return the plain function under a method, a property or a decorator."""
     if isinstance(member, property):
         member = member.fget
     elif isinstance(member, cached_property):
@@ -136,7 +136,7 @@ def function_behind(member: Any) -> FunctionType | None:
 
 
 def users_classes(kind: type) -> list[type]:
-    """The class and its bases, without those of this package and of Python."""
+    """Return the class and its bases, without those of this package and of Python."""
     return [base for base in kind.__mro__ if not _is_ours_or_pythons(base)]
 
 
@@ -149,7 +149,7 @@ def _is_ours_or_pythons(kind: type) -> bool:
 
 
 def methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
-    """Every method that the user's classes define, overridden ones too."""
+    """Yield every method that the user's classes define, overridden ones too."""
     for base in users_classes(kind):
         for name, member in vars(base).items():
             if function := function_behind(member):

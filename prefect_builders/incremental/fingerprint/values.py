@@ -245,7 +245,7 @@ class ValueReader:
         return ["opaque" if location_of(kind).is_standard else self._describe(kind), kept]
 
     def _attempt(self, describe: Callable[[], Any], in_library: bool = False) -> Any:
-        """The description, or None if it meets a lock, a socket or the like."""
+        """Return the description, or None if it meets a lock, a socket or the like."""
         was_in_library = self._in_library
         objects_before = len(self._done)
         code_before = len(self._code)
@@ -310,7 +310,7 @@ class ValueReader:
         return [{name: each for name, each in fields.items() if name not in left_out}, given]
 
     def _is_transparent(self, base: type) -> bool:
-        """Whether all that this base adds to an object is in the object's attributes."""
+        """Say whether all that this base adds to an object is in the object's attributes."""
         empty = base is object or base.__module__ in ("abc", "typing", "collections.abc")
         compiled = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
         return empty or (self._origins.is_users_class(base) and not compiled)
@@ -320,7 +320,7 @@ class ValueReader:
         return {n: attributes[n] for n in sorted(attributes) if n not in self._untracked}
 
     def _constant(self, value: Any) -> str | None:
-        """The name under which a library itself keeps the object, such as `os.environ`."""
+        """Return the name under which a library itself keeps the object, such as `os.environ`."""
         kind = type(value)
         if kind not in self._constants:
             names = dict(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
@@ -329,7 +329,7 @@ class ValueReader:
         return self._constants[kind].get(id(value))
 
     def _callable(self, value: Any) -> list[Any] | None:
-        """A library's function by its name, with whatever it was given to wrap."""
+        """Return a library's function by its name, with whatever it was given to wrap."""
         location = location_of(value if isinstance(value, FunctionType) else type(value))
         wrapped = getattr(value, "__wrapped__", None)
         if location.is_standard and wrapped:  # what such a decorator adds differs between versions
@@ -358,7 +358,7 @@ def _closure(value: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
 
 
 def _order(member: Any) -> str:
-    """A key to sort a set by, which holds no address in memory."""
+    """Return a key to sort a set by, which holds no address in memory."""
     if isinstance(member, tuple | frozenset):
         keys = map(_order, member)
         return ascii(sorted(keys) if isinstance(member, frozenset) else list(keys))

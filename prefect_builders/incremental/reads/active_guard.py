@@ -79,7 +79,8 @@ class Guard:
     """Watches what one builder's code reads in this process."""
 
     def __init__(self, permit: Permit, builder: UserTemplate) -> None:
-        self.permit, self.builder = permit, builder
+        self.permit = permit
+        self.builder = builder
         self.untracked = untracked_by(builder)
         self.origins = Origins(homes_of(builder), self.untracked)
         self.files = files_read_by(builder)
@@ -108,7 +109,7 @@ started_for: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
 
 
 def current_guard() -> Guard | None:
-    """The guard of the builder that this thread is working for, if any."""
+    """Return the guard of the builder that this thread is working for, if any."""
     if not active_guards:
         return None
     try:
@@ -130,7 +131,8 @@ def under(guard: Guard | None) -> Iterator[None]:
 
 def _guard_of_users_thread() -> Guard | None:
     """A thread works for the builder that started it, or else for the one whose code it runs."""
-    thread, guards = threading.current_thread(), list(active_guards)
+    thread = threading.current_thread()
+    guards = list(active_guards)
     for guard in guards:
         if started_for.get(thread) == id(guard.builder):
             return guard
@@ -146,7 +148,7 @@ def _guard_of_users_thread() -> Guard | None:
 
 
 def code_name(code: CodeType) -> str:
-    """A name for a function's code that is the same in a worker."""
+    """Return a name for a function's code that is the same in a worker."""
     return f"{code.co_filename}:{code.co_firstlineno}"
 
 
@@ -155,7 +157,7 @@ def module_of(frame: FrameType) -> str:
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    """The frame, and then its callers."""
+    """Yield the frame, and then its callers."""
     while frame:
         yield frame
         frame = frame.f_back

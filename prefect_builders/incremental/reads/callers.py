@@ -49,7 +49,7 @@ class UsersCall(NamedTuple):
 
 
 def users_call(guard: Guard, innermost: FrameType) -> UsersCall | None:
-    """The call behind a read. None if the engine, a store or an import reads for itself."""
+    """Return the call behind a read. None if the engine, a store or an import reads for itself."""
     library = None
     for frame in frames_from(innermost):
         if is_submitted_call(frame):
@@ -63,7 +63,7 @@ def users_call(guard: Guard, innermost: FrameType) -> UsersCall | None:
 
 
 def is_inside_a_store(innermost: FrameType) -> bool:
-    """Whether the code is running for a method of a store, such as one of the user's own class."""
+    """Say whether the code is running for a method of a store, which may be the user's own."""
     for frame in frames_from(innermost):
         if module_of(frame).startswith(OUR_MODULES):
             return False
@@ -83,7 +83,7 @@ def first_argument(frame: FrameType) -> Any:
 
 
 def is_submitted_call(frame: FrameType) -> bool:
-    """Whether the frame stands for the user's code, which has handed a call to a thread pool."""
+    """Say whether the frame stands for a call that the user's code gave to a thread pool."""
     return frame.f_code is _call_submitted.__code__
 
 
@@ -95,7 +95,8 @@ def _call_submitted(guard: Guard, call: Callable[[], Any]) -> Any:
 @functools.cache
 def follow_threads() -> None:
     """Have the guard go with the user's code into the threads and pools that this code uses."""
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    start = threading.Thread.start
+    submit = ThreadPoolExecutor.submit
 
     @functools.wraps(start)
     def start_guarded(thread: threading.Thread) -> None:

@@ -23,7 +23,8 @@ NO_RESULTS = frozenset({"__init__", "disconnect", "ensure_indexes", "finalize", 
 def refuse_undeclared_clock(walk: Walk) -> None:
     if getattr(walk.builder, "expires", None) is not None:
         return
-    for place in undeclared_readings(walk):
+    if places := undeclared_readings(walk):
+        place = places[0]
         raise ConfigurationError(
             f"{walk.name} reads the clock {place}, so its results would go stale as time passes. "
             "Say when to build an item again, as in expires=timedelta(days=1) or "
@@ -40,11 +41,13 @@ def undeclared_readings(walk: Walk) -> list[str]:
 
 
 def _deciding_readings(walk: Walk) -> Iterator[str]:
-    """The place of each reading of the clock that may decide a result."""
+    """Yield the place of each reading of the clock that may decide a result."""
     functions = [node for node in walk.nodes if isinstance(node, FunctionType)]
     methods = {function: name for name, function in source_code.methods(type(walk.builder))}
     harmless = _computing_no_result(functions, methods)
-    flow, readings, helpers = ClockFlow(), [], []
+    flow = ClockFlow()
+    readings = []
+    helpers = []
     called_by_the_engine = {*methods, *filter(inspect.isfunction, top_functions(walk.builder))}
     for function in functions:
         scope = function.__globals__ | source_code.closed_over(function)
@@ -66,7 +69,7 @@ def _deciding_readings(walk: Walk) -> Iterator[str]:
 def _computing_no_result(
     functions: list[FunctionType], methods: dict[FunctionType, str]
 ) -> set[FunctionType]:
-    """The methods in `NO_RESULTS`, and the functions that only they call."""
+    """Return the methods in `NO_RESULTS`, and the functions that only they call."""
     harmless = {function for function, name in methods.items() if name in NO_RESULTS}
     names = {function: set(_names_in(function)) for function in functions}
     while True:
@@ -86,7 +89,7 @@ def _names_in(function: FunctionType) -> Iterator[str]:
 
 
 def _default_factories(walk: Walk) -> Iterator[str]:
-    """The fields of dataclasses and pydantic models whose default is the present time."""
+    """Yield the fields of dataclasses and pydantic models whose default is the present time."""
     for kind in (node for node in walk.nodes if isinstance(node, type)):
         fields: dict[str, Any] = {}
         for table in ("__dataclass_fields__", "__pydantic_fields__", "model_fields"):

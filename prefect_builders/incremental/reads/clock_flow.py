@@ -38,7 +38,8 @@ class ClockFlow:
 
     def add(self, tree: ast.AST, scope: Mapping[str, Any], decides: bool = True) -> list[ast.Call]:
         """Return the code's readings. Unless it `decides` results, all that it does is harmless."""
-        scope, readings = {**scope, **imported_in(tree)}, []
+        scope = {**scope, **imported_in(tree)}
+        readings = []
         nodes = list(ast.walk(tree))
         for node in nodes:
             self._parents |= dict.fromkeys(ast.iter_child_nodes(node), node)
@@ -74,7 +75,7 @@ class ClockFlow:
             self._readings.update(calls)
 
     def may_decide(self, node: ast.AST, seen: set[Variable]) -> bool:
-        """Whether the value of an expression may get into a result, or choose one."""
+        """Say whether the value of an expression may get into a result, or choose one."""
         while node not in self._harmless and (parent := self._parents.get(node)):
             if self._is_timing(parent) or _is_logging(parent):
                 return False
@@ -105,14 +106,14 @@ class ClockFlow:
         return any(self.may_decide(load, seen) for load in self._loads[variable])
 
     def _is_timing(self, node: ast.AST) -> bool:
-        """Whether it subtracts or compares readings, so that the date cancels out."""
+        """Say whether it subtracts or compares readings, so that the date cancels out."""
         match node:
             case ast.BinOp(left, ast.Sub(), right) | ast.Compare(left, _, [right]):
                 return self._is_moment(left, ()) and self._is_moment(right, ())
         return False
 
     def _is_moment(self, node: ast.AST, seen: tuple[Variable, ...]) -> bool:
-        """Whether the expression is a reading, give or take some amount."""
+        """Say whether the expression is a reading, give or take some amount."""
         match node:
             case ast.Call(ast.Attribute(moment, "timestamp")) | ast.NamedExpr(_, moment):
                 return self._is_moment(moment, seen)
@@ -131,7 +132,7 @@ class ClockFlow:
         return bool(values) and all(self._is_moment(each, (*seen, variable)) for each in values)
 
     def comes_from_the_clock(self, expression: ast.AST, seen: set[Variable]) -> bool:
-        """Whether a reading is in the expression, or in a variable or a function that it uses."""
+        """Say whether the expression, or a variable or function in it, reads the clock."""
         for node in ast.walk(expression):
             if node in self._readings:
                 return True
@@ -150,7 +151,7 @@ class ClockFlow:
 
 
 def _assigned_by(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
-    """The targets of an assignment, each with the value that it gets."""
+    """Yield the targets of an assignment, each with the value that it gets."""
     match node:
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
             yield from zip(targets, values, strict=True)
@@ -161,7 +162,7 @@ def _assigned_by(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
 
 
 def _writes_to_logs(nodes: list[ast.AST], scope: Mapping[str, Any]) -> Iterator[ast.AST]:
-    """The calls that write to the terminal, or to a file that the code opens for appending."""
+    """Yield the calls that write to the terminal, or to a file that is opened for appending."""
     appended = set()
     for node in nodes:
         match node:

@@ -30,12 +30,13 @@ _DATE_LIBRARIES = frozenset({"arrow", "django", "numpy", "pandas", "pendulum"})
 
 
 def is_clock(function: Any, arguments: list[ast.expr]) -> bool:
-    """Whether calling the function with these arguments reads the clock."""
+    """Say whether calling the function with these arguments reads the clock."""
     if any(function is each and len(arguments) <= most for each, most in _MOST_ARGUMENTS):
         return True
     if not (inspect.isroutine(function) or isinstance(function, type)):
         return False
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    owner = getattr(function, "__self__", None)
+    name = getattr(function, "__name__", "")
     if isinstance(owner, type) and issubclass(owner, date):
         return name in _PRESENT
     if str(getattr(function, "__module__", "")).partition(".")[0] not in _DATE_LIBRARIES:
@@ -47,7 +48,10 @@ def is_clock(function: Any, arguments: list[ast.expr]) -> bool:
 
 
 def resolved(expression: ast.expr, scope: Mapping[str, Any]) -> Any:
-    """What a dotted name such as `dt.datetime.now` stands for, or None. No property is run."""
+    """Return what a dotted name such as `dt.datetime.now` stands for, or None.
+
+    No property is run.
+    """
     base, path = split_dotted(expression)
     found = scope.get(base.id) if isinstance(base, ast.Name) else None
     for name in path:
@@ -61,7 +65,7 @@ def resolved(expression: ast.expr, scope: Mapping[str, Any]) -> Any:
 
 
 def imported_in(tree: ast.AST) -> dict[str, Any]:
-    """What the import statements in a piece of code bind, from the modules that are loaded."""
+    """Return what the imports in a piece of code bind, from the modules that are loaded."""
     _load_date_libraries(tree)
     names: dict[str, Any] = {}
     for node in ast.walk(tree):
@@ -77,7 +81,8 @@ def imported_in(tree: ast.AST) -> dict[str, Any]:
 
 def _load_date_libraries(tree: ast.AST) -> None:
     """Import those that the code will import by itself, if it may ask them for the present."""
-    modules, words = set[str](), set[str]()
+    modules = set[str]()
+    words = set[str]()
     for node in ast.walk(tree):
         match node:
             case ast.Import(aliases):
@@ -86,7 +91,9 @@ def _load_date_libraries(tree: ast.AST) -> None:
                 modules.update([module, *(f"{module}.{alias.name}" for alias in aliases)])
             case ast.Attribute(_, word) | ast.Name(word) | ast.Constant(str(word)):
                 words.add(word)
-    for module in sorted(modules) if words & _PRESENT else ():
+    if not words & _PRESENT:
+        return
+    for module in sorted(modules):
         if module.partition(".")[0] in _DATE_LIBRARIES:
             with suppress(ImportError):  # what is taken from a module need not be a module
                 importlib.import_module(module)

@@ -14,7 +14,7 @@ def untracked_paths(builder: object) -> list[Path]:
 
 
 def declared_paths(builder: object) -> list[Path]:
-    """A tracked path counts in the fingerprint already. Text that names a module is no path."""
+    """Return the paths in `track` and `untracked`. Text that names a module is not a path."""
     entries = tracked_entries(builder)
     tracked = [Path(entry).expanduser().absolute() for entry in entries if _is_a_path(entry)]
     return [*tracked, *untracked_paths(builder)]

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from prefect_builders.incremental.fingerprint.plain import hashed
 
-MISSING, PRESENT, UNREADABLE = "missing", "present", "unreadable"
+MISSING = "missing"
+PRESENT = "present"
+UNREADABLE = "unreadable"
 UNSTEADY = "changed while it was read"
 """A digest that no file has."""
 NOT_READ_AGAIN = f"changed, and not read again by process {secrets.token_hex(8)}"

@@ -53,9 +53,9 @@ def helper_versions(whole: Walk, store_digests: Mapping[str, str]) -> dict[str, 
 
 def _refuse_clock(helper: Helper, walk: HelperWalk) -> None:
     """A builder's `expires` would build an item again, but from the helper's old result."""
-    for place in undeclared_readings(walk):
+    if places := undeclared_readings(walk):
         raise ConfigurationError(
-            f"{helper.name} is @cached and reads the clock {place}, so its results would never "
+            f"{helper.name} is @cached and reads the clock {places[0]}, so its results would never "
             "expire. Pass it the date as an argument. If the time decides no result, write "
             '@cached(untracked=["clock"]).'
         )

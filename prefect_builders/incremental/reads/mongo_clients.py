@@ -65,13 +65,16 @@ def _reporting(method: Callable[..., Any], is_command: bool) -> Callable[..., An
 
 
 def _read_by_command(database: Any, /, command: Any, value: Any = 1, *_: Any, **__: Any) -> Any:
-    """The collection that a command reads, or None for one such as `ping`."""
+    """Return the collection that a command reads, or None for one such as `ping`."""
     if isinstance(command, Mapping):
         command, value = next(iter(command.items()), ("", ""))
     return database[value] if command in READING_COMMANDS and isinstance(value, str) else None
 
 
 def _is_tracked(guard: Guard, collection: Any) -> bool:
-    """Whether it belongs to a store that the code may read, as in maggma's `store._collection`."""
+    """Say whether a collection is that of a store that the code may read.
+
+    One example is maggma's `store._collection`.
+    """
     ending = f"/{collection.database.name}/{collection.name}"
     return any(identity.endswith(ending) for identity in guard.permit.stores)

@@ -26,7 +26,8 @@ from prefect_builders.stores.documents.encoding import Encoded, to_bson
 from prefect_builders.stores.documents.paths import get_path, set_path
 from prefect_builders.stores.documents.values import Document, among, order_key
 
-ORIGIN, COUNT = "_build.source", "_build.of"
+ORIGIN = "_build.source"
+COUNT = "_build.of"
 PLANNED = [ORIGIN, marks.REVISION, marks.TAG, COUNT]
 PLANNED_BY_CONTENT = [ORIGIN, marks.READ, marks.TAG, COUNT]
 OVERWRITTEN = "another document's output has the same key"
@@ -35,7 +36,7 @@ _GENERATED = '{"source":'
 
 
 def output_key(source_key: Any, number: int) -> str:
-    """The key of an output that did not choose one."""
+    """Return the key of an output that did not choose one."""
     if type(source_key) is int:  # the same text, several times sooner
         return f'{{"source":{source_key},"n":{number}}}'
     text: str = _as_text([source_key, number])
@@ -76,7 +77,7 @@ class FlatTarget(Target):
         return bool(tag and marks.parse_tag(tag).owner in self.owners)
 
     def built(self, by_content: bool = False) -> Iterator[Built]:
-        """Only this builder's items. One that lacks some of its outputs has no revision."""
+        """Yield this builder's items. An item that lacks some of its outputs has no revision."""
         fields = PLANNED_BY_CONTENT if by_content else PLANNED
 
         def rows_in(store: Store) -> Iterator[tuple[Any, ...]]:
@@ -107,7 +108,7 @@ class FlatTarget(Target):
     def _made_from(
         self, keys: Sequence[Any], store: Store, fields: Sequence[str] | None = ()
     ) -> Iterator[tuple[Any, Document]]:
-        """This builder's documents for these sources, each with the key of its source."""
+        """Yield this builder's documents for these sources, each with the key of its source."""
         properties = None if fields is None else projectable([store.key, *PLANNED, *fields])
         for page in pages(keys):
             wanted = set(map(order_key, page))
@@ -133,7 +134,10 @@ class FlatTarget(Target):
         return _by_source(sorted(rows, key=itemgetter(0)))
 
     def tags(self, keys: Sequence[Any]) -> Iterator[tuple[Any, str]]:
-        """The tag of each item. It is empty while the item's outputs disagree or some are lost."""
+        """Yield the tag of each item.
+
+        It is empty while the item's outputs disagree or some are lost.
+        """
         return ((key, "" if rev is None else tag) for key, rev, tag in self.built_for(keys))
 
     def documents_for(self, key: Any, processed: Any, mark: Document) -> list[Document]:
@@ -168,7 +172,8 @@ class FlatTarget(Target):
         displaced: dict[Any, Any] = {}
         fields = [self.store.key, ORIGIN, *marks.STATE_FIELDS]
         for held, _ in self.store.fetch([key for _, key in keys], None, fields):
-            at, source = writers[order_key(self.key_of(held))], get_path(held, ORIGIN)
+            at = writers[order_key(self.key_of(held))]
+            source = get_path(held, ORIGIN)
             if not marks.is_live(held):
                 continue
             if self._is_ours(marks.tag_of(held)):

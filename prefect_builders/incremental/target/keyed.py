@@ -115,7 +115,7 @@ class Target:
     # Reading
 
     def built(self, by_content: bool = False) -> Iterator[Built]:
-        """What the target holds, in key order. `by_content` gives `read` for the revision."""
+        """Yield what the target holds, in key order. `by_content` gives `read` for the revision."""
         revision = marks.READ if by_content else marks.REVISION
         rows = (
             zip(keys, revisions, [tag or "" for tag in tags], strict=True)
@@ -141,7 +141,7 @@ class Target:
                 yield row
 
     def built_for(self, keys: Sequence[Any]) -> Iterator[Built]:
-        """What `built` has for these keys, in any order."""
+        """Yield what `built` has for these keys, in any order."""
         rows: dict[Any, Built] = {}
         for key, document in self.renewed_documents(
             keys, [marks.REVISION, marks.TAG, marks.OUTPUTS]
@@ -156,7 +156,9 @@ class Target:
     def documents(
         self, keys: Sequence[Any], fields: Sequence[str] | None = None
     ) -> Iterator[tuple[Any, Document]]:
-        """The items' documents, each with its item's key. They are whole unless given `fields`.
+        """Yield the items' documents, each with its item's key.
+
+        They are whole unless given `fields`.
 
         The placeholders of skipped items come last.
         """
@@ -166,7 +168,7 @@ class Target:
     def renewed_documents(
         self, keys: Sequence[Any], fields: Sequence[str] | None = None
     ) -> Iterator[tuple[Any, Document]]:
-        """Like `documents`, but each has the mark that is in force. `fields` must have the tag."""
+        """Yield what `documents` does, but with the marks in force. `fields` must have the tag."""
         return self.renewals.applied(self.documents(keys, fields))
 
     @property
@@ -175,11 +177,11 @@ class Target:
         return self._indexed()[0]
 
     def item_of(self, document: Document) -> Any:
-        """The key of the item that a document belongs to."""
+        """Return the key of the item that a document belongs to."""
         return get_path(document, self._indexed()[0])
 
     def linked(self, links: list[Link]) -> Iterator[Any]:
-        """The keys of the items whose marks have any of these links. Some may come twice."""
+        """Yield the keys of the items whose marks have any of these links. Some may come twice."""
         yield from self._naming(links)
         for names in self.link_lists.holding(links):
             yield from self._naming(list(names))
@@ -195,7 +197,10 @@ class Target:
             )
 
     def items_of(self, owner: str, state: str = "") -> Iterator[Any]:
-        """The keys of a builder's items, which may be written meanwhile. Some may come twice."""
+        """Yield the keys of a builder's items, which may be written meanwhile.
+
+        Some may come twice.
+        """
         with closing(Spool[Any]()) as keys:
             for store in self.stores():
                 for document in store.query(marks.owned_by(owner, state), [self._indexed()[0]]):
@@ -203,24 +208,24 @@ class Target:
             yield from (key for key in keys if key is not None)
 
     def some_items(self) -> list[Any]:
-        """The keys of a few of the builder's items."""
+        """Return the keys of a few of the builder's items."""
         found = self.store.query(marks.owned_by(self.owner), [self._indexed()[0]], limit=3)
         return [key for key in map(self.item_of, found) if key is not None]
 
     def keys_of_ids(self, store: Store, ids: list[Any]) -> Iterator[Any]:
-        """The keys of the items that these documents, in one of `stores`, belong to."""
+        """Yield the keys of the items that these documents, in one of `stores`, belong to."""
         return map(self.item_of, store.by_id(ids, None, [self._indexed()[0]]))
 
     def tags(self, keys: Sequence[Any]) -> Iterator[tuple[Any, str]]:
-        """The tag of each document under these keys."""
+        """Yield the tag of each document under these keys."""
         return ((key, marks.tag_of(found)) for key, found in self.documents(keys, [marks.TAG]))
 
     def stores(self) -> list[Store]:
-        """The stores that hold marks."""
+        """Return the stores that hold marks."""
         return [self.store, self.skips.store] if self.skips.exists() else [self.store]
 
     def all_tags(self) -> set[Tag]:
-        """The tags of every builder's documents."""
+        """Return the tags of every builder's documents."""
         texts = {
             tag
             for store in self.stores()
@@ -233,12 +238,15 @@ class Target:
         return [self.store.key, marks.REVISION, marks.TAG]
 
     def has_unreachable(self) -> bool:
-        """Whether a document of this builder lacks the key, as after a change of the key field."""
+        """Say whether a document of this builder lacks the key, as after the key field changed."""
         criteria = {self.store.key: None, **marks.owned_by(self.owner)}
         return self.store.query_one(criteria, [marks.TAG]) is not None
 
     def unmarked(self, keys: Sequence[Any]) -> Iterator[tuple[Any, bool, datetime | None, bool]]:
-        """For documents with no tag: key, whether maggma built it, its date, and if it failed."""
+        """Yield each untagged document's key and date, and whether it is maggma's or failed.
+
+        The order is: key, built by maggma, date, failed.
+        """
         fields = [self.store.key, self.store.last_updated_field, *marks.STATE_FIELDS]
         for doc, _ in self.store.fetch(keys, None, fields):
             if not marks.tag_of(doc):
@@ -246,7 +254,7 @@ class Target:
                 yield self.key_of(doc), "_bt" in doc, date, marks.is_failure(doc)
 
     def failure_records(self) -> Iterator[Failure]:
-        """In key order."""
+        """Yield the builder's failure records, in key order."""
         store = self.store if self.keyed_by_item else self.stores()[-1]
         criteria = marks.owned_by(self.owner, State.FAILED)
         by = self._indexed()[0]
@@ -257,7 +265,7 @@ class Target:
     # Writing
 
     def documents_for(self, key: Any, processed: Any, mark: Document) -> list[Document]:
-        """The documents to write for what `process_item` returned."""
+        """Return the documents to write for what `process_item` returned."""
         if processed is None or processed is SKIP:
             return []
         if not (isinstance(processed, dict) and same_key(self.key_of(processed), key)):
@@ -270,13 +278,19 @@ class Target:
         return [document]
 
     def placeholder(self, key: Any, mark: Document, is_skipped: bool) -> Encoded | None:
-        """A row that records an item with no documents. One that was only dropped has none."""
+        """Return a row that records an item with no documents.
+
+        One that was only dropped has none.
+        """
         return self.skips.placeholder(key, mark) if is_skipped else None
 
     def in_the_way(
         self, outputs: Sequence[Output], take_over: bool, log: FailureLog, tag: Tag
     ) -> dict[int, str]:
-        """Why some outputs must not be written, by index. Here the planner has seen to that."""
+        """Return why some outputs must not be written, by index.
+
+        There are none here, because the planner has checked their keys.
+        """
         return {}
 
     def tidy(self, written: Sequence[Output]) -> None:
@@ -292,7 +306,7 @@ class Target:
         self.skips.forget([each.key for each in written if not (each.placeholder or each.new)])
 
     def lacking_a_result(self, keys: Sequence[Any]) -> list[Any]:
-        """Those of the keys whose failure record would replace nothing of worth."""
+        """Return the keys for which a failure record would not replace a good result."""
         found = self.documents(keys, marks.STATE_FIELDS)
         good = {order_key(key) for key, document in found if not marks.is_failure(document)}
         return [key for key in keys if order_key(key) not in good]
@@ -348,7 +362,8 @@ class Target:
                 rows.append(Encoded(self.key_of(document), data))
                 if (size := size + len(rows[-1].data)) > limits.BATCH_BYTES:
                     store.put(rows)
-                    rows, size = [], 0
+                    rows = []
+                    size = 0
         store.put(rows)
 
     def delete(self, keys: Sequence[Any]) -> None:
@@ -368,11 +383,11 @@ class Target:
             self.confirmations.clear(owner)
 
     def may_collide(self, keys: Iterator[Any]) -> bool:
-        """Whether the outputs of these items, which were just built, can have replaced others."""
+        """Say whether the outputs of these newly built items can have replaced others."""
         return False
 
     def overwritten(self, keys: Sequence[Any]) -> list[Any]:
-        """Those of the items just built that have lost a document to another item."""
+        """Return the items, of those just built, that have lost a document to another item."""
         return []
 
 

@@ -51,7 +51,7 @@ def sort_leftovers(
 def _own_states(
     target: Target, keys: Sequence[Any], also_ours: Container[str]
 ) -> Iterable[tuple[Any, set[State]]]:
-    """Each key with the states of its documents. One without a mark counts as built."""
+    """Return each key with the states of its documents. One without a mark counts as built."""
     found: dict[Any, tuple[Any, set[State]]] = {}
     for key, document in target.documents(keys, [marks.TAG, marks.OUTPUTS]):
         text = marks.tag_of(document)
@@ -106,8 +106,10 @@ def settle_leftovers(
 
 
 def too_many_removals(records: Records, findings: Findings, gone: int = 0) -> str:
-    """Why a run must not remove so much, if that is so. `gone` items vanished while it ran."""
-    builder, name, counts = records.definition, records.manifest.given_name, findings.counts
+    """Say why a run must not remove so much, if that is so. `gone` items vanished while it ran."""
+    builder = records.definition
+    name = records.manifest.given_name
+    counts = findings.counts
     removals = findings.removals + gone * (not builder.archive)
     documents = findings.items + findings.removals - (0 if gone else counts[Reason.NEW])
     if records.by_content and documents and (empty := _new_and_empty_source(records)):

@@ -47,7 +47,7 @@ class OrphanPolicy(Enum):
 
 
 def no_place_for_orphans(target: Target) -> ConfigurationError:
-    """The refusal for a target beside which nothing can be stored."""
+    """Return the refusal for a target beside which nothing can be stored."""
     return ConfigurationError(
         f"{target.name} has orphans, and they cannot be moved to a collection beside it. {REMEDY}"
     )

@@ -55,7 +55,8 @@ def remove_blocking_leftovers(
 
     absent = lineage.absent(holders) if holders else []
     superseded = set(map(order_key, lineage.superseded(absent, target.store)))
-    doomed, orphans = [], []
+    doomed = []
+    orphans = []
     for key in absent:
         if policy is OrphanPolicy.DELETE or order_key(key) in superseded:
             doomed.append(key)

@@ -42,7 +42,7 @@ def to_datetime(value: Any) -> datetime:
 
 
 def utc_now() -> datetime:
-    """The present time, in the form that `to_datetime` gives and a store hands back."""
+    """Return the present time, in the form that `to_datetime` gives and a store hands back."""
     return to_datetime(datetime.now(UTC))
 
 

@@ -102,7 +102,7 @@ class ChangeLog(Feed):
     def _check(
         self, connection: sqlite3.Connection | None, position: Position
     ) -> PositionLost | None:
-        """Why the collection's history does not pass through the states of `position`, if so."""
+        """Say why the collection's history does not pass through `position`, if it does not."""
         if position.get("kind") != KIND:
             return PositionLost("it was another kind of store")
         last = _state(connection, self.name)

@@ -152,7 +152,7 @@ def _from_pairs(pairs: list[tuple[str, Any]]) -> Any:
 
 
 def is_lines(text: str, path: Path) -> bool:
-    """Whether a file is JSON Lines. One that does not show it goes by its name."""
+    """Say whether a file is JSON Lines. One that does not show it goes by its name."""
     is_named_so = ".jsonl" in path.suffixes or ".ndjson" in path.suffixes
     if not text.strip():
         return is_named_so

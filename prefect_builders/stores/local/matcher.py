@@ -53,7 +53,7 @@ TYPES = {
 
 
 def matcher(criteria: Any) -> Matcher:
-    """A function that says whether a document matches `criteria`, given as `as_criteria` does."""
+    """Return a test of whether a document matches `criteria`, which come from `as_criteria`."""
     _require(isinstance(criteria, dict), f"{criteria!r} is not a dict of conditions")
     clauses = [_clause(name, value) for name, value in criteria.items() if name != "$comment"]
     return clauses[0] if len(clauses) == 1 else lambda doc: all(match(doc) for match in clauses)

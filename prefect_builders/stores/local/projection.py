@@ -27,7 +27,7 @@ EMPTY_LIST = (NULL - 1,)  # In a sort, an empty list comes before null.
 
 
 def projector(projection: Document | None) -> Callable[[Document], Document]:
-    """A function that applies a projection: fields kept or dropped, `$slice` and `$elemMatch`."""
+    """Return a function that applies a projection, which may use `$slice` and `$elemMatch`."""
     if not projection:
         return lambda doc: doc
     if len(outermost(projection)) < len(projection):
@@ -107,7 +107,7 @@ class Reversed:
 
 
 def sort_key(doc: Document, order: list[tuple[str, int]]) -> list[Any]:
-    """Where a document goes in a sort. A list counts as its least item, or its greatest."""
+    """Return where a document goes in a sort. A list counts as its least item, or its greatest."""
     key = []
     for field, direction in order:
         keys = []

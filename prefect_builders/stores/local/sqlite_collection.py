@@ -86,7 +86,7 @@ class Collection:
         return {index.fields: index for index in found}
 
     def find(self, criteria: Document, preferred: str) -> Iterator[Found]:
-        """The matching documents in order of insertion, by the index on `preferred` if it helps."""
+        """Yield the matches in order of insertion, using the index on `preferred` if it helps."""
         match = matcher(criteria)
         candidates = self._by_date(criteria) or self._candidates(dict(lookups(criteria)), preferred)
         for page in candidates:
@@ -130,7 +130,7 @@ class Collection:
         return reasons
 
     def replace_if(self, field: str, row: Row, condition: Document | None) -> bool:
-        """`Store.replace_if`, for a row that is matched on `field`."""
+        """Do `Store.replace_if` for a row that is matched on `field`."""
         values, _ = row
         match = matcher(condition or {})
         with self._changing() as (connection, ids):
@@ -150,7 +150,7 @@ class Collection:
     def edit_fields(
         self, key: str, edits: Sequence[FieldEdit], encode: Callable[[Document], bytes]
     ) -> EditOutcome:
-        """`Store.edit_fields`, for documents that are found by their `_id`, or else by `key`."""
+        """Do `Store.edit_fields` for documents that are found by their `_id`, or else by `key`."""
         if not self.exists():
             return EditOutcome(0, {})
         field = "_id" if self.adds_ids else key
@@ -217,7 +217,7 @@ class Collection:
 
     @contextmanager
     def _changing(self) -> Iterator[tuple[sqlite3.Connection, list[Any]]]:
-        """A transaction, and a list that takes the `_id` of each document that it writes."""
+        """Begin a transaction, and yield a list for the `_id` of each document that it writes."""
         with self.database.writing() as connection:
             expected_id = pinned_id(self.address)
             if expected_id is not None and expected_id != self.id():
@@ -233,7 +233,7 @@ class Collection:
             return connection.execute(sql, parameters).fetchall() if connection else []
 
     def _by_date(self, criteria: Document) -> Iterator[RowPage] | None:
-        """The candidates from an index of dates, or None if the criteria can use none."""
+        """Yield the candidates from an index of dates, or None if the criteria can use none."""
         for field, first, last in date_ranges(criteria):
             if index := self.indexes().get((field, DATES)):
                 sql = "SELECT document FROM entries WHERE index_id = ? AND token BETWEEN ? AND ?"

@@ -66,7 +66,7 @@ class SQLiteDatabase:
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection | None]:
-        """The connection, or None while nothing was ever written."""
+        """Yield the connection, or None while nothing was ever written."""
         with self._lock, self._translated():
             if self._frozen and self._frozen != self._frozen_state():
                 self.close()
@@ -80,7 +80,7 @@ class SQLiteDatabase:
 
     @contextmanager
     def snapshot(self) -> Iterator[sqlite3.Connection | None]:
-        """Like `reading`, but on the file as it is now, and blind to writes during the block."""
+        """Yield a connection to the file as it is now, which sees no write during the block."""
         with self._lock:
             self.follow_path()
             with self.reading() as connection, connection or nullcontext():
@@ -116,7 +116,7 @@ class SQLiteDatabase:
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """The connection, inside a transaction that no other process writes during."""
+        """Yield the connection, inside a transaction that no other process writes during."""
         with self._lock, self._translated():
             self.follow_path()
             if self.path and self._connection is None:
@@ -203,7 +203,7 @@ class SQLiteDatabase:
         return found.st_ino, found.st_size, found.st_mtime_ns
 
     def _format_of(self, connection: sqlite3.Connection) -> int:
-        """The version of the file's format, or 0 while the file is empty."""
+        """Return the version of the file's format, or 0 while the file is empty."""
         if self._version == FORMAT:
             return FORMAT
         application, version, tables = connection.execute(

@@ -65,7 +65,7 @@ class OpenFile:
         return _inode_of(self._path) != self._inode
 
     def was_overwritten(self) -> bool:
-        """Whether something other than SQLite, such as `cp`, has written to the resting file."""
+        """Say whether a program other than SQLite, such as `cp`, has written to the idle file."""
         if self._resting is None or self._resting.size_and_time == _size_and_time(self._path):
             return False
         try:
@@ -87,12 +87,12 @@ class OpenFile:
                 self._checkpoint("TRUNCATE")  # It has nothing to copy, and empties the log.
 
     def _own_log_files(self) -> list[Path]:
-        """All the files of the log, or none if any at its path has become another's."""
+        """Return all the files of the log, or none if any at its path has become another's."""
         found = {file: _inode_of(file) for file in self._log_inodes}
         return list(found) if found == self._log_inodes else []
 
     def _commits(self) -> int:
-        """A number that changes when another connection commits."""
+        """Return a number that changes when another connection commits."""
         return int(self._connection.execute("PRAGMA data_version").fetchone()[0])
 
     def _checkpoint(self, mode: str) -> bool:

@@ -52,7 +52,7 @@ class Index(NamedTuple):
 
 
 def token_of(values: Sequence[Any]) -> Token:
-    """The token for a document's whole values in an index's fields."""
+    """Return the token for a document's whole values in an index's fields."""
     return token(values[0] if len(values) == 1 else list(values))
 
 

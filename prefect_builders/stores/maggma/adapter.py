@@ -60,7 +60,10 @@ def is_store(obj: Any) -> bool:
 
 
 def as_store(obj: Any) -> Store:
-    """One of our stores as it is, or a foreign one in a wrapper, which is the same each time."""
+    """Return one of our stores as it is, or a foreign one in a wrapper.
+
+    A foreign store gets the same wrapper each time.
+    """
     if isinstance(obj, Store):
         return obj
     if not is_store(obj):

@@ -73,7 +73,7 @@ class GridFSWrapper(MethodWrapper):
         return None
 
     def _split(self, criteria: Criteria) -> tuple[Document, Document]:
-        """The conditions that the server can test, and those left to test here."""
+        """Return the conditions that the server can test, and those left to test here."""
         known = {self.key, self.last_updated_field, *self.wrapped.searchable_fields}
         searchable = {}
         rest = {}

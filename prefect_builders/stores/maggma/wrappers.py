@@ -28,7 +28,7 @@ from prefect_builders.stores.secrets import conceal
 
 
 def _wrapped_attribute(name: str, default: Any = None) -> Any:
-    """An attribute that lives on the wrapped store, where builders assign it."""
+    """Return an attribute that lives on the wrapped store, where builders assign it."""
 
     def read(self: Any) -> Any:
         return getattr(self.wrapped, name, default)

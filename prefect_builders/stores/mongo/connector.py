@@ -85,7 +85,7 @@ class Connector:
         return self.resolved(settings).servers
 
     def resolved(self, settings: Settings) -> Login:
-        """The login, with its references read if they have not been."""
+        """Return the login, with its references read if they have not been."""
         return self.login or self._resolve(settings)
 
     def database_name(self, settings: Settings) -> str:
@@ -174,7 +174,7 @@ class Connector:
 
 
 def login_arguments(settings: Settings) -> Document:
-    """The arguments of `Login` as the user gave them, with their references unread."""
+    """Return the arguments of `Login` as the user gave them, with their references unread."""
     return {field.name: getattr(settings, field.name) for field in fields(Login)}
 
 

@@ -79,7 +79,7 @@ class CurrentCollection(Collection[Document]):
         write_concern: WriteConcern | None = None,
         read_concern: ReadConcern | None = None,
     ) -> Collection[Document]:
-        """A copy that reads in the same way, unless it is told how to read."""
+        """Return a copy that reads in the same way, unless it is told how to read."""
         copy = super().with_options(codec_options, read_preference, write_concern, read_concern)
         return copy if read_preference or read_concern else CurrentCollection(copy)
 

@@ -21,7 +21,7 @@ CIPHERTEXT = 6
 def first_encrypted(
     collection: Collection[Document], connection: Connection, paths: Sequence[str]
 ) -> str | None:
-    """The first of these paths that leads to or into ciphertext in some document, if any does.
+    """Return the first of these paths that leads to or into ciphertext in any document.
 
     The server may have to read every document, so a connection remembers the paths that do not.
     """
@@ -55,7 +55,7 @@ def _is_encrypted(as_stored: Collection[Document], path: str) -> bool:
 
 
 def _values(collection: Collection[Document], parts: list[str], types: list[str]) -> Iterator[Any]:
-    """The values at a path, in the documents where one of them has one of these BSON types."""
+    """Yield the values at a path, from the documents where one has one of these BSON types."""
     path = ".".join(parts)
     with collection.find({path: {"$type": types}}, projectable([path])) as documents:
         for document in documents:

@@ -89,7 +89,7 @@ def without_context() -> Iterator[None]:
 
 
 def is_transient(error: Exception) -> bool:
-    """Whether the same request may succeed later, by the error's code or the server's labels."""
+    """Say whether the same request may succeed later, going by the error's code and labels."""
     if not isinstance(error, errors.PyMongoError):
         return False
     if error.timeout or any(map(error.has_error_label, TRANSIENT_LABELS)):

@@ -62,7 +62,7 @@ class Indexes:
     def starting_with(
         self, fields: Sequence[str], collation: Document | None = SIMPLE
     ) -> list[Any]:
-        """The ordinary indexes that serve any lookup on `fields`, under one collation or any."""
+        """Return the ordinary indexes that serve searches on `fields`, in one collation or any."""
         return [
             index
             for index in self.all
@@ -101,7 +101,7 @@ class Indexes:
         return best["name"] if scans and not any(lists) else None
 
     def plan(self, **options: Any) -> list[Document]:
-        """The stages of a `find`. There are none if, say, its index is still being built."""
+        """Return the stages of a `find`. There are none if, say, its index is still being built."""
         find = {"find": self.collection.name, **options}
         with unless_refused():
             plan = self.collection.database.command("explain", find, verbosity="queryPlanner")
@@ -109,12 +109,12 @@ class Indexes:
         return []
 
     def would_scan(self, fields: Sequence[str]) -> bool:
-        """Whether the server plans to read every document to find values of these fields."""
+        """Say whether the server plans to read every document to find values of these fields."""
         stages = self.plan(filter={field: {"$in": ["a", "b"]} for field in fields})
         return any(stage["stage"] == "COLLSCAN" for stage in stages)
 
     def belong_to_a_target(self) -> bool:
-        """Whether a builder has indexed its marks here, so that the collection is ours."""
+        """Say whether a builder has indexed its marks here, so that the collection is ours."""
         return any(field.startswith(OUR_FIELDS) for index in self.all for field in index["key"])
 
     def belong_to_an_application(self) -> bool:
@@ -200,7 +200,7 @@ class Indexes:
 
 
 def with_id(fields: Sequence[str]) -> list[str]:
-    """The fields of an index that does the work of one on `fields`, and can exist beside it."""
+    """Return the fields of an index that can exist beside one on `fields`, and does its work."""
     return list(dict.fromkeys([*fields, "_id"]))
 
 

@@ -96,12 +96,12 @@ class Login:
         return (self._address or "").partition("?")[2]
 
     def sets(self, option: str) -> bool:
-        """Whether the user chose a client option, in the URI or beside it."""
+        """Say whether the user chose a client option, in the URI or beside it."""
         in_uri = re.findall(r"[?&;](\w+)=", self._address or "")
         return option.lower() in map(str.lower, [*self.mongoclient_kwargs, *in_uri])
 
     def client(self, name: str, database: str) -> pymongo.MongoClient[Document]:
-        """A client for the store called `name`. It has not yet reached the server."""
+        """Return a client for the store called `name`. It has not yet reached the server."""
         if MASK in f"{self.password}{self._address}{self.mongoclient_kwargs}":
             raise StoreConfigurationError(
                 f"{name}: the store was saved without its password. "

@@ -19,7 +19,7 @@ def skip_wait_at_exit() -> None:
 
 
 def without_encryption(client: MongoClient[Any]) -> MongoClient[Any]:
-    """A new client with the same address and login, which shows ciphertext as it is stored.
+    """Return a new client with the same address and login, which shows ciphertext as it is stored.
 
     pymongo makes one in this way for its key vault. It has no public way to copy a client.
     """

@@ -150,7 +150,7 @@ class Reader:
     def encoded_by_key(
         self, criteria: Document, paths: list[str] | None
     ) -> Iterator[tuple[list[Any], list[bytes]]]:
-        """`Store.encoded_by_key`. It yields nothing unless an index gives the order."""
+        """Do `Store.encoded_by_key`. Nothing is yielded unless an index gives the order."""
         if self.connection.decrypts or "." in self.key or not self.indexes.ordering(self.key, []):
             return
         options = self._server_sort(self.key, [], criteria)
@@ -225,12 +225,12 @@ class Reader:
     def encoded(
         self, criteria: Document, paths: list[str] | None, ahead: bool
     ) -> Iterator[list[bytes]]:
-        """The BSON of the matching documents, one reply of the server's at a time."""
+        """Yield the BSON of the matching documents, one reply of the server's at a time."""
         for part in as_seeks(as_criteria(criteria, self.codec), self.collection, self.connection):
             yield from self._replies(part, paths, ahead)
 
     def fetch_encoded(self, keys: Sequence[Any]) -> dict[Any, bytes]:
-        """`Store.fetch_encoded`, for a key that is a top-level field. Only that is decoded."""
+        """Do `Store.fetch_encoded` for a key that is a top-level field. Only that is decoded."""
         found: dict[Any, bytes] = {}
         for some in key_lists(keys):
             for batch in self.encoded(among(self.key, some), None, ahead=False):
@@ -283,7 +283,7 @@ class Reader:
 
 
 def prefixes(path: str) -> list[str]:
-    """The places along a path where a list makes its whole value a list."""
+    """Return the places along a path where a list makes its whole value a list."""
     parts = path.split(".")
     inner = [depth for depth in range(1, len(parts)) if not is_position(parts[depth])]
     return [*(".".join(parts[:depth]) for depth in inner), path]

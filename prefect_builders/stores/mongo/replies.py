@@ -76,7 +76,7 @@ def kind_of_event(event: Document) -> str:
 
 
 def id_of_event(event: Document) -> Any:
-    """The `_id` of the document that an event says was written."""
+    """Return the `_id` of the document that an event says was written."""
     return _field(event, "documentKey._id", object, "change event")
 
 

@@ -31,7 +31,7 @@ def read_launchpad_file(lp_file: str | Path) -> Document:
 
 
 def _read(path: str | Path) -> Document:
-    """The settings in a JSON or YAML file."""
+    """Return the settings in a JSON or YAML file."""
     from monty.serialization import loadfn
     from ruamel.yaml.error import YAMLError
 

@@ -115,23 +115,26 @@ class MongoStore(EngineStore):
     def from_uri(
         cls, uri: Secret, collection_name: str, database: str | None = None, **kwargs: Any
     ) -> Self:
-        """A store from a connection string."""
+        """Return a store from a connection string."""
         return cls(uri=uri, collection_name=collection_name, database=database, **kwargs)
 
     @classmethod
     def from_db_file(cls, filename: str | Path, **kwargs: Any) -> Self:
-        """A store from a JSON or YAML file of its arguments, which `kwargs` override."""
+        """Return a store from a JSON or YAML file of its arguments, which `kwargs` override."""
         return cls.from_dict(read_db_file(filename) | kwargs)
 
     @classmethod
     def from_launchpad_file(cls, lp_file: str | Path, collection_name: str, **kwargs: Any) -> Self:
-        """A store in the database that a FireWorks launchpad file describes."""
+        """Return a store in the database that a FireWorks launchpad file describes."""
         settings = read_launchpad_file(lp_file)
         return cls(**{"database": None, "collection_name": collection_name, **settings, **kwargs})
 
     @classmethod
     def from_collection(cls, collection: Collection[Document], **kwargs: Any) -> Self:
-        """A store on a pymongo collection. It stays in one process, and never closes the client."""
+        """Return a store on a pymongo collection.
+
+        It stays in one process, and never closes the client.
+        """
         if not isinstance(collection, Collection):
             raise StoreConfigurationError(
                 f"from_collection needs a pymongo collection, not {type(collection).__module__}."
@@ -148,7 +151,7 @@ class MongoStore(EngineStore):
         return spec
 
     def count(self, criteria: Criteria = None, hint: Order = None) -> int:
-        """The number of matching documents. `hint` names an index by its fields."""
+        """Return the number of matching documents. `hint` names an index by its fields."""
         options: Document = {"hint": as_order(hint)} if hint else {}
         with self._using() as collection:
             return collection.count_documents(self._criteria(criteria), **options)
@@ -163,7 +166,10 @@ class MongoStore(EngineStore):
         limit: int = 0,
         **kwargs: Any,
     ) -> Iterator[Document]:
-        """The matching documents. `hint` names an index, and `kwargs` go to pymongo's `find`."""
+        """Yield the matching documents.
+
+        `hint` names an index, and `kwargs` go to pymongo's `find`.
+        """
         check_window(skip, limit)
         with translated(self.name), ExitStack() as stack:
             if "session" not in kwargs:

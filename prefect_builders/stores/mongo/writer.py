@@ -65,7 +65,7 @@ class Writer:
         return as_criteria(criteria, self.collection.codec_options)
 
     def _exact_collation(self, fields: Sequence[str]) -> Document | None:
-        """The collation under which a write finds only these very values.
+        """Return the collation under which a write finds only these very values.
 
         `_id` has no index but under the collection's own. There the server itself refuses to put
         "A" in place of "a".
@@ -224,7 +224,10 @@ class Writer:
 
 
 def _equal(value: Any) -> Any:
-    """The condition for a key, which must not be read as an operator or match a missing field."""
+    """Return the condition for a key.
+
+    It is not read as an operator, nor matches a missing field.
+    """
     if type(value) in (int, str):
         return value
     return {"$type": "null"} if value is None else {"$eq": value}
@@ -240,7 +243,7 @@ def document_errors(failure: BulkWriteError) -> list[Document]:
 
 
 def _split_duplicates(errors: list[Document]) -> tuple[list[int], dict[int, str]]:
-    """The positions refused for a duplicate key, and the reasons for the others."""
+    """Return the positions refused for a duplicate key, and the reasons for the others."""
     duplicates = [error["index"] for error in errors if error["code"] == DUPLICATE_KEY]
     return duplicates, {e["index"]: reason_of(e) for e in errors if e["code"] != DUPLICATE_KEY}
 

@@ -1,8 +1,8 @@
 """A Parquet folder's generations, which are hidden folders beside it.
 
 No part is ever changed in place, so a copy of a folder consists of hard links. A swap exchanges two
-folders in one step. Each generation has its number in the file `.release`, by which a folder that
-has been exchanged is known to hold the former live parts.
+folders in one step. Each generation has its number in the file `.release`. If the live folder has
+the number 3, then generation 3 was swapped in, and a folder with its name holds the old live parts.
 """
 
 from __future__ import annotations
@@ -30,7 +30,10 @@ def folder_of(live: Path, number: int) -> Path:
 
 
 class FolderGenerations(Generations[BaseSink]):
-    """`key` is the key of the sink, and `opener` is `open`."""
+    """The generations of the folder `live`, whose rows have the key field `key`.
+
+    `opener` takes a generation's number, and returns a sink that writes that generation.
+    """
 
     def __init__(self, live: Path, key: str, opener: Callable[[int], BaseSink]) -> None:
         self._live = live
