@@ -51,7 +51,10 @@ def pause_asked_by(error: object) -> RetryLater | None:
 
 
 def _pause_of_group(group: ExceptionGroup[Exception]) -> RetryLater | None:
-    """A task group asks for the longest pause of its errors, if each of them asks for one."""
+    """Return the pause that a group of errors asks for, or None.
+
+    A task group asks for the longest pause of its errors, if each of them asks for one.
+    """
     pauses = []
     for error in group.exceptions:
         pause = pause_asked_by(error)

@@ -14,7 +14,7 @@ from prefect_builders.engine.protocol import is_builder, name_of, stores_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.loading.files import load
-from prefect_builders.loading.runnables import Runnable, Selection, is_graph, runnable_of
+from prefect_builders.loading.runnables import Runnable, SelectedNames, is_graph, runnable_of
 from prefect_builders.stores import as_store
 from prefect_builders.workers import explained
 
@@ -62,7 +62,7 @@ def all_exist(stores: list[Any]) -> bool:
 
 @contextmanager
 def looking_into(
-    file: str, as_json: bool, select: Selection, upstream: bool, downstream: bool
+    file: str, as_json: bool, select: SelectedNames, upstream: bool, downstream: bool
 ) -> Iterator[Builders]:
     """Yield a file's builders, connected in a way that creates no missing file.
 

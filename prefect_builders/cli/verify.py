@@ -70,7 +70,10 @@ def verify(
 
 
 def difference_lines(found: Audit, words: Mapping[str, str]) -> Iterator[str]:
-    """`words` say what each kind of difference means."""
+    """Yield the lines that show an audit's differences.
+
+    `words` say what each kind of difference means.
+    """
     for each in found.differences:
         error = f": {each.error}" if each.error else ""
         yield f"  key {show_key(each.key)} {words[each.kind]}{error}"

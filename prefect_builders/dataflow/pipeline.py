@@ -80,7 +80,10 @@ def _run_serially(dataflow: DataFlow, options: Options) -> Report:
 
 
 def _check_told_apart(builders: list[UserBuilder]) -> None:
-    """Two builders of a target with one name, source and query would take each other's place."""
+    """Refuse builders that a target's manifest could not tell apart.
+
+    Two builders of a target with one name, source and query would take each other's place.
+    """
     seen = set()
     for builder in (each for each in builders if isinstance(each, IncrementalBuilder)):
         identity = builder.build_identities()[0]

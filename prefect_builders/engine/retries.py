@@ -35,7 +35,10 @@ def node_may_heal(error: BaseException) -> bool:
 
 
 def pauses(options: Options, stopped: Callable[[], bool]) -> Iterator[bool]:
-    """Each `next` waits out the delay before a retry. It ends early once `stopped` is true."""
+    """Yield once for each retry.
+
+    Each `next` waits out the delay before a retry. It ends early once `stopped` is true.
+    """
     for delay in delays(options):
         until = time.monotonic() + delay * random.uniform(1 - JITTER, 1 + JITTER)
         while not stopped() and (left := until - time.monotonic()) > 0:

@@ -106,7 +106,10 @@ def _paths_overlap(first: str, second: str) -> bool:
 
 
 def _check_spelling(definition: Definition) -> None:
-    """The inherited `process_item` copies its item, so a misspelt one must not go unnoticed."""
+    """Refuse a method that is never called and whose name is close to `process_item`.
+
+    The inherited `process_item` copies its item, so a misspelt one must not go unnoticed.
+    """
     if "process_item" in definition.overrides:
         return
     called = attribute_use.mentioned(definition.builder, *attribute_use.WORKING)

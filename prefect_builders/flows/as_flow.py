@@ -13,7 +13,13 @@ from prefect_builders.engine.options import Scope, options_in
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.flows.builder import builder_flow
 from prefect_builders.flows.description import describe
-from prefect_builders.loading.runnables import Runnable, Selection, is_chain, is_graph, runnable_of
+from prefect_builders.loading.runnables import (
+    Runnable,
+    SelectedNames,
+    is_chain,
+    is_graph,
+    runnable_of,
+)
 
 _OUR_KEYWORDS = options_in(Scope.FLOW).keys()
 _PREFECTS_KEYWORDS = inspect.signature(Flow).parameters.keys() - {"fn", *_OUR_KEYWORDS}
@@ -22,7 +28,7 @@ _PREFECTS_KEYWORDS = inspect.signature(Flow).parameters.keys() - {"fn", *_OUR_KE
 def as_flow(
     obj: object,
     *,
-    select: Selection = None,
+    select: SelectedNames = None,
     upstream: bool = False,
     downstream: bool = False,
     **settings: Any,

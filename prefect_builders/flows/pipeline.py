@@ -9,13 +9,13 @@ from prefect import Flow
 
 from prefect_builders.dataflow import GraphReport, Pipeline
 from prefect_builders.flows.dataflow import dataflow_flow
-from prefect_builders.loading.runnables import Selection, is_graph, runnable_of
+from prefect_builders.loading.runnables import SelectedNames, is_graph, runnable_of
 
 
 def pipeline_flow(
     builders: Iterable[object],
     *,
-    select: Selection = None,
+    select: SelectedNames = None,
     upstream: bool = False,
     downstream: bool = False,
     **settings: Any,

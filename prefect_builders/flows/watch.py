@@ -97,7 +97,9 @@ def _watch(watcher: Watcher, reporter: WatchReporter) -> str:
 
 
 def _replace_older_runs(client: SyncPrefectClient) -> None:
-    """Of a deployment's watches only the newest stays, which has loaded the newest code.
+    """Cancel the deployment's unfinished runs that are older than this one.
+
+    Of a deployment's watches only the newest stays, which has loaded the newest code.
 
     A concurrency limit cannot do this: its leases do not outlast a restart of the server.
     """

@@ -21,7 +21,10 @@ def runs_of(store: Store, name: str) -> list[Document]:
 
 
 def _name_in(builder: str) -> str:
-    """The ledger knows a builder as `steps:<name>`, or as `<name>:<a digest of its scope>`."""
+    """Return the builder's name, given its id in the ledger.
+
+    The ledger knows a builder as `steps:<name>`, or as `<name>:<a digest of its scope>`.
+    """
     if builder.startswith(_IN_STEPS):
         return builder.removeprefix(_IN_STEPS)
     name, _, _ = builder.rpartition(":")

@@ -62,7 +62,10 @@ def prune(definition: Definition, before: datetime | None = None) -> Pruned:
 
 
 def _refuse_if_a_source_has_shrunk(plan: RunPlan) -> None:
-    """A source that is only half loaded must not cost the results that were paid for."""
+    """Raise `ConfigurationError` if the builder has lost most of its input.
+
+    A source that is only half loaded must not cost the results that were paid for.
+    """
     if too_many_removals(plan.records, plan.findings) or plan.shrinkage():
         raise ConfigurationError(
             f"{plan.records.manifest.given_name} has lost most of its input since its last run, so "
@@ -128,7 +131,10 @@ def _left_in_target(plan: RunPlan) -> list[str]:
 
 
 def _drop_releases(target: Store, before: datetime | None, pruned: Pruned) -> None:
-    """A release is a whole copy of the target, which no run brings up to date."""
+    """Discard the staged and the previous release, unless `before` spares them.
+
+    A release is a whole copy of the target, which no run brings up to date.
+    """
     record = read_record(target)
     is_old = before is None or (record.published or datetime.min) < before
     pruned.releases += discard(target, staged=before is None, previous=is_old)

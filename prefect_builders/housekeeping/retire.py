@@ -98,7 +98,10 @@ def _own_pairs(found: Found, pairs_suffix: str) -> Iterator[Removal]:
 
 
 def _releases(target: Store) -> Iterator[Removal]:
-    """The staged and the previous release go whole, as a swap would bring the builder back."""
+    """Yield a removal for each of the target's releases.
+
+    The staged and the previous release go whole, as a swap would bring the builder back.
+    """
     released = ReleasedTarget(target)
     for number in released.generations.numbers() if released.record.save else ():
         with closing(released.open(number)) as release:

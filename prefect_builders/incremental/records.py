@@ -17,7 +17,7 @@ from prefect_builders.incremental.manifest.fence import fenced
 from prefect_builders.incremental.manifest.ownership import Ownership
 from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.manifest.release_note import BarredVersion, Standing
-from prefect_builders.incremental.reads.file_log import FileLog, Generation, has_file_records
+from prefect_builders.incremental.reads.file_log import FileGeneration, FileLog, has_file_records
 from prefect_builders.incremental.reads.tracking import TemplateFingerprint
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.stores import MemoryStore, Store
@@ -28,7 +28,7 @@ def whole_fingerprint(definition: IncrementalDefinition, take_over: bool) -> Tem
     """Return the builder's fingerprint, with the state of the files that its code has read."""
     fingerprint = definition.take_fingerprint()
     if not has_file_records(definition.builder):
-        return fingerprint.with_files(Generation())
+        return fingerprint.with_files(FileGeneration())
     with Records(definition, fingerprint, take_over) as records:
         return records.fingerprint
 

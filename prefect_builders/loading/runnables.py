@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from prefect_builders.dataflow import DataFlow
     from prefect_builders.mapreduce.chain import ChainReducer
 
-Selection = str | Sequence[str] | None
+SelectedNames = str | Sequence[str] | None
 
 
 class PrefectFlow(Protocol):
@@ -77,7 +77,7 @@ def _behind_flow(flow: PrefectFlow) -> Any:
 
 
 def runnable_of(
-    obj: object, select: Selection = None, upstream: bool = False, downstream: bool = False
+    obj: object, select: SelectedNames = None, upstream: bool = False, downstream: bool = False
 ) -> Runnable:
     """Return the builder, pipeline, dataflow or chain behind `obj`, checked for mistakes.
 

@@ -82,7 +82,10 @@ class Finder:
         return narrowings
 
     def _is_time_for_the_pass(self) -> bool:
-        """A few slow queries cost less than the pass, so the pass waits until there are more."""
+        """Say whether to stop querying, and read the whole store once instead.
+
+        A few slow queries cost less than the pass, so the pass waits until there are more.
+        """
         if self._queries == limits.UNINDEXED_QUERIES + 1 and self._store.lacks_index(self._fields):
             return True
         if self._needless < self._needless_allowed:

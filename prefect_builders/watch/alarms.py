@@ -42,7 +42,7 @@ class Alarms:
         if self.due and self.due <= present.now():
             return True
         # With the newest signatures, the next look need not read the files again.
-        versions = [version_now(each.path, each.look, each) for each in self.files]
+        versions = [version_now(each.path, each.access, each) for each in self.files]
         if [each.digest for each in versions] != [each.digest for each in self.files]:
             return True
         self.files = versions

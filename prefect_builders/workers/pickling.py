@@ -199,7 +199,10 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         return True
 
     def _reduce_store(self, store: Any) -> Any:
-        """A store that lives in this process becomes a proxy. Any other is opened by the worker."""
+        """Return how to pickle a store.
+
+        A store that lives in this process becomes a proxy. Any other is opened by the worker.
+        """
         fields = {"key": store.key, "last_updated_field": store.last_updated_field}
         if not as_store(store).shared:
             return StoreProxy, (self.store_server.token_for_proxy(store), fields, store.validator)

@@ -115,7 +115,10 @@ class _ArgumentEncoder(_ResultEncoder):
         self._is_users = is_users
 
     def _module(self, kind: type) -> str:
-        """The name of a user's module depends on how the file is run, so it does not count."""
+        """Return the module of a library's class, or "" for one of the user's.
+
+        The name of a user's module depends on how the file is run, so it does not count.
+        """
         return "" if self._is_users(kind) else kind.__module__
 
     def _state(self, value: Any) -> Any:

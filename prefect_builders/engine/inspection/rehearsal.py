@@ -25,7 +25,10 @@ FEW = 20  # not worth starting workers for
 def rehearse(
     twin: TemplateDefinition, records: Records, work: Spool[Work], show: Display | None
 ) -> None:
-    """`twin` has a scratch target, and `records` are those of the builder that it copies."""
+    """Build these items with a copy of a builder, and raise `CodeError` if a chunk fails.
+
+    `twin` has a scratch target, and `records` are those of the builder that it copies.
+    """
     setting = Setting(serial=len(work) <= FEW)
     with _Rehearsal(twin, setting, records, work) as run:
         run.prechunk()
@@ -35,7 +38,10 @@ def rehearse(
 
 
 class _Rehearsal(Run):
-    """It has no plan and no end: it makes no index, runs no check and calls no `finalize`."""
+    """A run that only computes the items that it is given.
+
+    It has no plan and no end: it makes no index, runs no check and calls no `finalize`.
+    """
 
     definition: TemplateDefinition
 

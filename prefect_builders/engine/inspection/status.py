@@ -154,7 +154,9 @@ def _with_history(status: Status, manifests: list[Manifest]) -> Status:
 
 
 def _with_recorded_runs(status: Status, definition: Definition) -> Status:
-    """Only a run can tell what a hand-written builder has to do, so its last one must stand in.
+    """Return a hand-written builder's status, completed from its recorded runs.
+
+    Only a run can tell what a hand-written builder has to do, so its last one must stand in.
 
     A run that only built a few documents, as the code would, leaves the verdict as it was.
     """

@@ -44,7 +44,7 @@ def _assigned_in(text: str, is_imported: bool) -> frozenset[str]:
     trees: list[ast.AST] = [module]
     if is_imported:
         # A worker runs the top level of the module too, so only its functions make a difference.
-        trees = [node for node in ast.walk(module) if isinstance(node, source_code.FunctionNode)]
+        trees = [node for node in ast.walk(module) if isinstance(node, source_code.FunctionSyntax)]
     names: set[str] = set()
     for mutation in chain.from_iterable(map(mutations_in, trees)):
         if mutation.called and mutation.kind is MutationKind.ASSIGNS:

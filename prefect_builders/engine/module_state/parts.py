@@ -140,7 +140,10 @@ class Inspector:
 
 
 def _statements_making(holder: Any, name: str) -> str:
-    """The fingerprint counts these for a variable whose value it cannot look into."""
+    """Return a digest of the statements that make a module's variable.
+
+    The fingerprint counts these for a variable whose value it cannot look into.
+    """
     if not isinstance(holder, ModuleType):
         return ""
     body = source_code.module_in(holder.__file__ or "").body
@@ -148,7 +151,10 @@ def _statements_making(holder: Any, name: str) -> str:
 
 
 def _revealed(secret: Any) -> str:
-    """A reference to a secret is left unresolved, as each machine looks it up for itself."""
+    """Return the text by which two processes compare a secret.
+
+    A reference to a secret is left unresolved, as each machine looks it up for itself.
+    """
     return repr(secret if isinstance(secret, Reference) else secret.get_secret_value())
 
 

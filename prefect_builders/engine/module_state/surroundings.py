@@ -106,7 +106,10 @@ def _version_of(library: str) -> str:
 
 
 def _tracked(entries: list[Any]) -> dict[str, str]:
-    """A machine may lack a tracked file, as when its content travels in a variable."""
+    """Return a digest of each entry of `track` that this machine has.
+
+    A machine may lack a tracked file, as when its content travels in a variable.
+    """
     found = {}
     for entry in entries:
         with suppress(ConfigurationError):

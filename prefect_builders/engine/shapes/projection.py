@@ -18,7 +18,10 @@ class ProjectionShape(Shape):
     sources: tuple[Store, ...]
 
     def envelope(self, item: list[Document | None]) -> Document:
-        """The item has each source's document, or None where a source lacks the key."""
+        """Return the key and the newest date of a joined item.
+
+        The item has each source's document, or None where a source lacks the key.
+        """
         keys = []
         dates = []
         for source, document in zip(self.sources, item, strict=True):

@@ -113,7 +113,10 @@ def _keep_whole(stage: Definition, options: Options, plan: StoredPlan) -> Stored
 
 
 def _basis_of_phase(stage: Definition, options: Options) -> Basis:
-    """The phases run in different steps, even if none of them can be split."""
+    """Return the `Basis` of one phase of a map-reduce, with its records.
+
+    The phases run in different steps, even if none of them can be split.
+    """
     basis = Basis.of(stage)
     with Records(require_template(stage), take_over=options.take_over) as records:
         return basis.with_records(records)
@@ -166,7 +169,10 @@ class _SplittingRun(HandWrittenRun):
 def _split_hand_written(
     stage: Definition, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
 ) -> StoredPlan:
-    """One of `prechunk`'s chunks keeps one core busy, so each job gets several of them."""
+    """Plan a hand-written builder's run, and share its chunks among the jobs.
+
+    One of `prechunk`'s chunks keeps one core busy, so each job gets several of them.
+    """
     jobs = options.chunks or plan.jobs
     basis = Basis.of(stage)
     setting = replace(setting, budget=Budget(jobs * (options.workers or cores())))

@@ -141,7 +141,10 @@ def _overtaken(stage: TemplateDefinition, spec: TemplateSpec) -> bool:
 
 
 def _repeated(spec: TemplateSpec) -> TemplateSpec:
-    """By now any of its items may have a document, or an entry in the failure log."""
+    """Return a chunk's spec for another attempt.
+
+    By now any of its items may have a document, or an entry in the failure log.
+    """
     new = WorkFlag.NEW.value
     logged = WorkFlag.LOGGED.value
     work = [(key, (flags & ~new) | logged, hint) for key, flags, hint in spec.work]

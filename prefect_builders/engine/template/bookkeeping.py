@@ -149,7 +149,10 @@ def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: i
 
 
 def find_overwritten(plan: RunPlan) -> Counts:
-    """Two items that give an output the same key overwrite each other. The loser has failed."""
+    """Record the items whose outputs were overwritten, and return their counts.
+
+    Two items that give an output the same key overwrite each other. The loser has failed.
+    """
     records = plan.records
     work = plan.findings.work
     counts = Counts()

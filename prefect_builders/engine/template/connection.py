@@ -29,7 +29,10 @@ def connected(definition: TemplateDefinition) -> Iterator[None]:
 
 
 def _call(method: Callable[[], object], on_the_loop: bool) -> None:
-    """Some async clients can be made only on the event loop, even by code that is not async."""
+    """Call a method of the builder and wait for it, on the event loop if asked.
+
+    Some async clients can be made only on the event loop, even by code that is not async.
+    """
 
     async def call_on_the_loop() -> None:
         await awaited(method())

@@ -83,7 +83,10 @@ class TemplateJob:
         self._steps = self._process_all()
 
     def _lineage_after(self, previous: TemplateJob | None) -> Lineage:
-        """A worker's chunks of one run share a lineage, and so the documents it has looked up."""
+        """Return the previous job's lineage if that job was of this run, or else a new one.
+
+        A worker's chunks of one run share a lineage, and so the documents it has looked up.
+        """
         if previous and previous._spec.tag == self._spec.tag:
             lineage = previous._lineage
         else:

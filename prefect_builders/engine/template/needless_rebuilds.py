@@ -36,7 +36,10 @@ def refuse_needless_rebuild(definition: TemplateDefinition, plan: RunPlan) -> No
 
 
 def _only_code_has_changed(plan: RunPlan, changed: list[str]) -> bool:
-    """`changed` is empty if no run has got as far as to record the parts."""
+    """Say whether the fingerprint differs only in code, and not in an input or the version.
+
+    `changed` is empty if no run has got as far as to record the parts.
+    """
     fingerprint = plan.records.fingerprint
     if fingerprint.reads_changed(plan.records.before.parts):
         return False

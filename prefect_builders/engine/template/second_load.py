@@ -60,7 +60,10 @@ def _loader_of(builder: object) -> Callable[[], Any] | None:
 
 
 def _has_main_guard(file: str) -> bool:
-    """By Python's convention, `if __name__ == "__main__"` says that a script may be imported."""
+    """Say whether a script is safe to import.
+
+    By Python's convention, `if __name__ == "__main__"` says that a script may be imported.
+    """
     statements = source_code.module_in(file).body
     tests = [ast.unparse(each.test) for each in statements if isinstance(each, ast.If)]
     return "__name__ == '__main__'" in tests

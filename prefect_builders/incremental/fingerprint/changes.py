@@ -116,7 +116,10 @@ def note_change(
 
 
 def copy_effects(original: Any, copy: Any) -> None:
-    """A shallow copy has the attributes that runs gave to its original."""
+    """Record for a copy the changes that runs have made to its original.
+
+    A shallow copy has the attributes that runs gave to its original.
+    """
     for (holder, name), effect in list(_effects.items()):
         if holder == id(original):
             _keep((id(copy), name), replace(effect, subject=copy))

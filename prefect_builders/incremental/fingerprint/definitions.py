@@ -59,7 +59,7 @@ def _read(function: FunctionType, settings: frozenset[str]) -> Syntax:
 
 def _read_source(
     syntax: Syntax,
-    nodes: list[source_code.FunctionNode],
+    nodes: list[source_code.FunctionSyntax],
     values: Mapping[str, Any],
     settings: Set[str],
 ) -> None:

@@ -124,7 +124,10 @@ class Origins:
         return False
 
     def is_users_class(self, kind: type) -> bool:
-        """A class that a library made to order, as `make_dataclass` does, is the user's too."""
+        """Say whether a class is the user's.
+
+        A class that a library made to order, as `make_dataclass` does, is the user's too.
+        """
         if id(kind) not in self._known:
             users = self.is_users(location_of(kind))
             found: Any = sys.modules.get(kind.__module__)

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 from prefect_builders.incremental.fingerprint.mutations import Mutation, mutations_in
 
-FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+FunctionSyntax = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _texts: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
 
 
@@ -96,7 +96,7 @@ def bytecode(code: Any) -> Any:
     return [code.co_code, code.co_exceptiontable, names, list(map(bytecode, code.co_consts))]
 
 
-def definitions(function: FunctionType) -> list[FunctionNode]:
+def definitions(function: FunctionType) -> list[FunctionSyntax]:
     """Return the syntax tree of a function, in a list.
 
     The list is empty for a function without source. It has several trees for a lambda that cannot
@@ -110,15 +110,15 @@ def definitions(function: FunctionType) -> list[FunctionNode]:
 
 
 @lru_cache(maxsize=32)
-def _definitions_by_place(text: str) -> dict[tuple[str, int], list[FunctionNode]]:
-    places: dict[tuple[str, int], list[FunctionNode]] = {}
+def _definitions_by_place(text: str) -> dict[tuple[str, int], list[FunctionSyntax]]:
+    places: dict[tuple[str, int], list[FunctionSyntax]] = {}
     for node in ast.walk(parse(text)):
-        if isinstance(node, FunctionNode):
+        if isinstance(node, FunctionSyntax):
             places.setdefault(place_of_definition(node), []).append(node)
     return places
 
 
-def place_of_definition(node: FunctionNode) -> tuple[str, int]:
+def place_of_definition(node: FunctionSyntax) -> tuple[str, int]:
     """Return the name and the first line that its compiled code has."""
     line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
     return getattr(node, "name", "<lambda>"), line
@@ -141,7 +141,10 @@ def users_classes(kind: type) -> list[type]:
 
 
 def _is_ours_or_pythons(kind: type) -> bool:
-    """A class that is made by calling `type` may claim to be from `abc`."""
+    """Say whether a class is one of this package or of Python itself.
+
+    A class that is made by calling `type` may claim to be from `abc`.
+    """
     package = kind.__module__.partition(".")[0]
     if package in ("builtins", "abc", "typing"):
         return hasattr(sys.modules[package], kind.__name__)

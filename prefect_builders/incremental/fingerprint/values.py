@@ -66,7 +66,10 @@ TOO_LARGE = ValueSnapshot("too large")
 
 
 class _TooLarge(BaseException):
-    """Not an `Exception`, which here means that an object cannot be looked into."""
+    """Raised when a value has too many objects to read.
+
+    It is not an `Exception`, since those mean that an object cannot be looked into.
+    """
 
 
 class ValueReader:
@@ -155,7 +158,10 @@ class ValueReader:
         return [self._done[id(value)][1]]
 
     def _text(self, text: str) -> Any:
-        """A path inside the project counts from its module, so that the project can move."""
+        """Describe a string, leaving out any login in it.
+
+        A path inside the project counts from its module, so that the project can move.
+        """
         if text.startswith(os.sep):
             for folder, relative in self._folders.items():
                 if f"{text}{os.sep}".startswith(f"{folder}{os.sep}"):

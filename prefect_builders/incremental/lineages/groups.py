@@ -248,7 +248,10 @@ class ManyToOne(Lineage):
         return Touched(groups, links_from(source_role(0), ids) + links_from(FORMER_MEMBER, keys))
 
     def leftover_stamp(self, document: Document) -> Document:
-        """A member that comes back, under any `_id` and in any group, supersedes the orphan."""
+        """Return a stamp that links an orphaned group to its former members.
+
+        A member that comes back, under any `_id` and in any group, supersedes the orphan.
+        """
         members = self._members_in(document)
         return {"from": links_to(FORMER_MEMBER, members)} if isinstance(members, list) else {}
 
@@ -268,7 +271,10 @@ class ManyToOne(Lineage):
             yield advice
 
     def superseded(self, keys: Sequence[Any], target: Store) -> list[Any]:
-        """A group is superseded if another one now has any of its members."""
+        """Return the keys of the groups that are superseded.
+
+        A group is superseded if another one now has any of its members.
+        """
         fields = [target.key, members_field(self.source.store), MEMBERS]
         members_by_group = []
         for document, _ in target.fetch(keys, None, fields):

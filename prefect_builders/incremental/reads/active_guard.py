@@ -72,7 +72,10 @@ class Permit:
 
 
 class ReadRefused(BaseException):
-    """Not an `Exception`, so that the user's code cannot swallow it and go on with a default."""
+    """Raised inside a builder's code when it makes a read that cannot be tracked.
+
+    It is not an `Exception`, so that the user's code cannot swallow it and go on with a default.
+    """
 
 
 class Guard:
@@ -130,7 +133,10 @@ def under(guard: Guard | None) -> Iterator[None]:
 
 
 def _guard_of_users_thread() -> Guard | None:
-    """A thread works for the builder that started it, or else for the one whose code it runs."""
+    """Return the guard for a thread that we did not start, if it works for a builder.
+
+    A thread works for the builder that started it, or else for the one whose code it runs.
+    """
     thread = threading.current_thread()
     guards = list(active_guards)
     for guard in guards:

@@ -36,14 +36,14 @@ MOST_MEMBERS = 100
 """The members of one argument, such as a list, in which to look for a path."""
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev/fd", *zoneinfo.TZPATH)
 _LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-_LOOKS = {
+_ACCESS_BY_EVENT = {
     "os.listdir": FileAccess.LISTING,
     "os.scandir": FileAccess.LISTING,
     "os.stat": FileAccess.PRESENCE,
 }
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "shutil.rmtree"}
 """The last argument of each is a folder's descriptor, if the path is relative to that."""
-_EVENTS = frozenset({"open", "sqlite3.connect", "tempfile.mkdtemp", *_LOOKS, *_CHANGES})
+_EVENTS = frozenset({"open", "sqlite3.connect", "tempfile.mkdtemp", *_ACCESS_BY_EVENT, *_CHANGES})
 _CREATING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _real_stat = os.stat
 _this_thread = threading.local()
@@ -59,7 +59,10 @@ def watch_files() -> None:
 
 
 def watch_presence(on: bool) -> None:
-    """`Path.exists` and its like raise no audit event, so `os.stat` is wrapped while needed."""
+    """Start or stop noting the files whose presence the code tests.
+
+    `Path.exists` and its like raise no audit event, so `os.stat` is wrapped while needed.
+    """
     if os.stat in (_real_stat, _observed_stat):
         os.stat = _observed_stat if on else _real_stat
 
@@ -103,17 +106,17 @@ def _note(guard: Guard, call: UsersCall, event: str, arguments: tuple[Any, ...])
         "shutil.rmtree": files.note_folder_removal,
         "tempfile.mkdtemp": files.note_write,
     }
-    look = _LOOKS.get(event, FileAccess.CONTENT)
+    access = _ACCESS_BY_EVENT.get(event, FileAccess.CONTENT)
     if not path or (event in _CHANGES and arguments[-1] not in (None, -1)):
         return
     if event in note_change:
         note_change[event](path)
     elif event == "open" and arguments[2] & _CREATING:
         files.note_write(path)
-    elif path in files or _is_an_input(guard, call, Path(path).absolute(), look):
+    elif path in files or _is_an_input(guard, call, Path(path).absolute(), access):
         running = frames_from(call.caller) if guard.permit.caches else ()
         cached = guard.permit.caches.keys() & {code_name(frame.f_code) for frame in running}
-        files.note_look(path, look, cached)
+        files.note_access(path, access, cached)
         if guard.permit.helpers:
             note_path(guard.permit, path, call.caller)
         if len(files) > MOST_FILES:
@@ -145,7 +148,7 @@ def _spelt_plainly(path: str) -> str:
     return str(Path(path))
 
 
-def _is_an_input(guard: Guard, call: UsersCall, path: Path, look: FileAccess) -> bool:
+def _is_an_input(guard: Guard, call: UsersCall, path: Path, access: FileAccess) -> bool:
     """Say whether the user's code chose this file, by opening it or by naming it to a library."""
     if _is_under(path, _SYSTEM_FOLDERS) or _is_under(path, guard.declared_paths):
         return False
@@ -158,7 +161,7 @@ def _is_an_input(guard: Guard, call: UsersCall, path: Path, look: FileAccess) ->
         return False
     # The code may have named a folder, as for a model, or a file in a folder of templates.
     folders = [Path(text).expanduser().absolute() for text in named]
-    if look is FileAccess.LISTING:
+    if access is FileAccess.LISTING:
         folders += [_before_pattern(folder) for folder in folders]
     is_near = _is_under(path, [guard.permit.project or Path.cwd(), Path.cwd()])
     is_named_in_part = any(str(path).endswith(os.sep + text) for text in named)

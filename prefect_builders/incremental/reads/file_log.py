@@ -39,7 +39,7 @@ FILES_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Generation:
+class FileGeneration:
     """A stretch of time in which none of the files that a builder reads has changed.
 
     `name` sorts after the names of earlier generations. `changed` has the paths whose change began
@@ -96,18 +96,18 @@ class FileLog:
         ]
         return name, followed
 
-    def generation_now(self) -> Generation:
+    def generation_now(self) -> FileGeneration:
         """Return the generation that results would belong to now. Nothing is written."""
         name, versions = self.latest()
         changed = [version for version in versions if not version.is_current()]
         if not changed:
-            return Generation(name)
+            return FileGeneration(name)
         number = int(name.partition("-")[0] or 0) + 1
-        contents = sorted(version_now(each.path, each.look).digest for each in changed)
+        contents = sorted(version_now(each.path, each.access).digest for each in changed)
         paths = sorted({version.path for version in changed})
-        return Generation(f"{number:09}-{hashed([name, contents], 12)}", tuple(paths))
+        return FileGeneration(f"{number:09}-{hashed([name, contents], 12)}", tuple(paths))
 
-    def begin(self, generation: Generation) -> None:
+    def begin(self, generation: FileGeneration) -> None:
         """Before a run writes, open its generation and record what this process has read."""
         if generation.changed:
             opening = self._entry(generation.name, {})
@@ -168,7 +168,7 @@ class FileLog:
         if from_project:
             path = os.path.relpath(path, self._permit.folder)
         fields = {"path": os.fsencode(path), "from_project": from_project}
-        fields |= {"look": str(version.look), "digest": version.digest}
+        fields |= {"look": str(version.access), "digest": version.digest}
         return self._entry(generation, fields) | {"signature": version.signature}
 
     def _entry(self, generation: str, fields: Document) -> Document:

@@ -46,29 +46,31 @@ class FileVersion(NamedTuple):
     """
 
     path: str
-    look: FileAccess
+    access: FileAccess
     digest: str
     signature: str = ""
 
     def is_current(self) -> bool:
-        return self.digest in (NOT_READ_AGAIN, version_now(self.path, self.look, self).digest)
+        return self.digest in (NOT_READ_AGAIN, version_now(self.path, self.access, self).digest)
 
 
-def version_now(path: str, look: FileAccess, known: FileVersion | None = None) -> FileVersion:
+def version_now(path: str, access: FileAccess, known: FileVersion | None = None) -> FileVersion:
     """Look at the path. Its content is not read again if `known` has its signature."""
     try:
         status = unobserved_stat(path)
     except OSError:
-        return FileVersion(path, look, MISSING)
-    if look is FileAccess.PRESENCE:
+        return FileVersion(path, access, MISSING)
+    if access is FileAccess.PRESENCE:
         # An empty file is a lock or a signal to pause, which decides when work is done and no more.
         has_content = status.st_size or stat.S_ISDIR(status.st_mode)
-        return FileVersion(path, look, PRESENT if has_content else MISSING)
+        return FileVersion(path, access, PRESENT if has_content else MISSING)
     signature = _signature(status)
     if known and known.signature == signature:
         return known
     has_settled = time.time() - status.st_ctime > SETTLE_SECONDS
-    return FileVersion(path, look, _digest(path, look, status), signature if has_settled else "")
+    return FileVersion(
+        path, access, _digest(path, access, status), signature if has_settled else ""
+    )
 
 
 def signature_now(path: str) -> str:
@@ -82,9 +84,9 @@ def _signature(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
-def _digest(path: str, look: FileAccess, status: os.stat_result) -> str:
+def _digest(path: str, access: FileAccess, status: os.stat_result) -> str:
     try:
-        if look is FileAccess.LISTING:
+        if access is FileAccess.LISTING:
             names = (each.name for each in Path(path).iterdir())
             return hashed(sorted(name for name in names if name != "__pycache__"))
         if not stat.S_ISREG(status.st_mode):  # reading a pipe would take its data from the user

@@ -44,7 +44,7 @@ class FilesRead:
         self.emptied_caches: Mapping[str, int] = {}
         self._lock = threading.RLock()
         self._versions: dict[str, dict[tuple[FileAccess, str], FileVersion]] = {}
-        """By path, and then by look and digest, with the latest last."""
+        """By path, and then by access and digest, with the latest last."""
         self._scratch: set[str] = set()
         """The files and folders that the code made without looking for them first."""
         self._opened: dict[str, str] = {}
@@ -62,15 +62,17 @@ class FilesRead:
         with self._lock:
             return [each for versions in self._versions.values() for each in versions.values()]
 
-    def note_look(self, path: str, look: FileAccess, cached_functions: Iterable[str]) -> None:
+    def note_access(self, path: str, access: FileAccess, cached_functions: Iterable[str]) -> None:
         """Note what the path holds, just before the code finds that out inside these functions."""
         with self._lock:
             if self._is_scratch(path):
                 return
-            if look is FileAccess.CONTENT:
+            if access is FileAccess.CONTENT:
                 self._opened.setdefault(path, signature_now(path))
-            earlier = [each for each in self._versions.get(path, {}).values() if each.look is look]
-            version = version_now(path, look, earlier[-1] if earlier else None)
+            earlier = [
+                each for each in self._versions.get(path, {}).values() if each.access is access
+            ]
+            version = version_now(path, access, earlier[-1] if earlier else None)
             self.add([version])
         for name in cached_functions:
             files_in_cache(name).add([version])
@@ -79,11 +81,11 @@ class FilesRead:
         with self._lock:
             for version in versions:
                 known = self._versions.setdefault(version.path, {})
-                if placeholder := known.pop((version.look, NOT_READ_AGAIN), None):
+                if placeholder := known.pop((version.access, NOT_READ_AGAIN), None):
                     self._news.withdrawn.append(placeholder)
-                if not known.pop((version.look, version.digest), None):
+                if not known.pop((version.access, version.digest), None):
                     self._news.read.append(version)
-                known[version.look, version.digest] = version
+                known[version.access, version.digest] = version
 
     def add_what_caches_hold(self) -> None:
         """Add the files that the builder's caches have read.
@@ -153,7 +155,7 @@ class FilesRead:
             return News([each for each in read if self._holds(each)], withdrawn)
 
     def _holds(self, version: FileVersion) -> bool:
-        return (version.look, version.digest) in self._versions.get(version.path, {})
+        return (version.access, version.digest) in self._versions.get(version.path, {})
 
     def start_over(self) -> None:
         """Treat everything as unrecorded, as for a new run or after a failed write."""

@@ -52,7 +52,10 @@ def helper_versions(whole: Walk, store_digests: Mapping[str, str]) -> dict[str, 
 
 
 def _refuse_clock(helper: Helper, walk: HelperWalk) -> None:
-    """A builder's `expires` would build an item again, but from the helper's old result."""
+    """Refuse a cached helper that reads the clock.
+
+    A builder's `expires` would build an item again, but from the helper's old result.
+    """
     if places := undeclared_readings(walk):
         raise ConfigurationError(
             f"{helper.name} is @cached and reads the clock {places[0]}, so its results would never "
@@ -62,7 +65,10 @@ def _refuse_clock(helper: Helper, walk: HelperWalk) -> None:
 
 
 def _refuse_to_outlive_results(helper: Helper, whole: Walk) -> None:
-    """A builder's `expires` may be meant for the very service that the helper calls."""
+    """Refuse a cached helper in a builder whose results expire, unless that is declared.
+
+    A builder's `expires` may be meant for the very service that the helper calls.
+    """
     if getattr(whole.builder, "expires", None) is None or CLOCK in helper.untracked:
         return
     raise ConfigurationError(

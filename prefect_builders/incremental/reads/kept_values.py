@@ -59,7 +59,7 @@ def drop_outdated_files(builder: UserTemplate) -> None:
         forget_or_refuse(builder, changed[0].path)
         files.forget()
         # If the code does not open one again, the next process has to rebuild.
-        paths = {each.path for each in changed if each.look is FileAccess.CONTENT}
+        paths = {each.path for each in changed if each.access is FileAccess.CONTENT}
         present = (path for path in paths if Path(path).exists())
         files.add(FileVersion(path, FileAccess.CONTENT, NOT_READ_AGAIN) for path in present)
 

@@ -22,7 +22,7 @@ from prefect_builders.incremental.lookups.lookup import lookups_of
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.reads.active_guard import Permit, code_name
 from prefect_builders.incremental.reads.clock import refuse_undeclared_clock
-from prefect_builders.incremental.reads.file_log import Generation
+from prefect_builders.incremental.reads.file_log import FileGeneration
 from prefect_builders.incremental.reads.helper_versions import HELPER_PART, helper_versions
 from prefect_builders.incremental.reads.kept_values import (
     cache_ids,
@@ -70,7 +70,7 @@ class TemplateFingerprint(Fingerprint):
     """
     reads: list[Read] = field(compare=False)
     permit: Permit = field(compare=False)
-    files: Generation | None = field(default=None, compare=False)
+    files: FileGeneration | None = field(default=None, compare=False)
     """The state of the files that it reads. It is None until `Records` knows who the builder is."""
 
     @property
@@ -78,7 +78,7 @@ class TemplateFingerprint(Fingerprint):
         """The name under which the files that the code reads are recorded."""
         return self.files.name if self.files else ""
 
-    def with_files(self, files: Generation) -> TemplateFingerprint:
+    def with_files(self, files: FileGeneration) -> TemplateFingerprint:
         if not files.name:
             return replace(self, files=files)
         digest = hashed([self.digest, files.name], LENGTH)

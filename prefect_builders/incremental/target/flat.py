@@ -48,7 +48,9 @@ def _is_generated(key: Any) -> bool:
 
 
 class FlatTarget(Target):
-    """Each output's mark names its source, and says how many outputs that gave.
+    """The target of a flat map, where one item has any number of documents.
+
+    Each output's mark names its source, and says how many outputs that gave.
 
     So a source counts as built only while all its outputs are there and agree, and a write cut
     short heals. A source with no output has a placeholder in a store beside the target.
@@ -164,7 +166,10 @@ class FlatTarget(Target):
     def in_the_way(
         self, outputs: Sequence[Output], take_over: bool, log: FailureLog, tag: Tag
     ) -> dict[int, str]:
-        """An output's key is known only now, so this is where others' documents are spared."""
+        """Return why some outputs must not be written, by index.
+
+        An output's key is known only now, so this is where others' documents are spared.
+        """
         keys = [(at, row.key) for at, output in enumerate(outputs) for row in output.rows]
         keys = [(at, key) for at, key in keys if self.shared or not _is_generated(key)]
         writers = {order_key(key): at for at, key in keys}
@@ -217,7 +222,10 @@ class FlatTarget(Target):
             self.renewals.forget(removed)
 
     def may_collide(self, keys: Iterator[Any]) -> bool:
-        """Only keys that the function chose can. For many items, it is quicker to scan for one."""
+        """Say whether the outputs of these items can have replaced others.
+
+        Only keys that the function chose can. For many items, it is quicker to scan for one.
+        """
         first = list(islice(keys, limits.KEYS_PER_PAGE + 1))
         if len(first) <= limits.KEYS_PER_PAGE:
             outputs = (output for _, output in self._made_from(first, self.store))

@@ -153,7 +153,10 @@ class Login:
             split_options(self.uri_options, validate=True, warn=False)
 
     def _start(self, name: str, arguments: Document) -> pymongo.MongoClient[Document]:
-        """A `mongodb+srv` address is looked up here. DNS that does not answer is asked again."""
+        """Make the client.
+
+        A `mongodb+srv` address is looked up here. DNS that does not answer is asked again.
+        """
         for pause in (0, *DNS_PAUSES):
             time.sleep(pause)
             try:

@@ -116,7 +116,10 @@ class CachedProcessor(ScheduledProcessor):
         return self._route.finish(task, returned, answer.seconds), packed
 
     def _unpack(self, packed: bytes) -> Any:
-        """The cache holds None for `SKIP`, since no plain result is None."""
+        """Return the result that the cache has stored.
+
+        The cache holds None for `SKIP`, since no plain result is None.
+        """
         result = self._cache.unpack(packed)
         return SKIP if result is None else result
 
