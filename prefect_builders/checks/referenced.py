@@ -118,6 +118,10 @@ class _References(ReadyCheck):
     def id(self) -> str:
         return marks.content_digest({"check": super().id, "store": self._other.identity})
 
+    @property
+    def other_stores(self) -> list[Store]:
+        return [self._other]
+
     def with_stores(self, replaced: Callable[[Any], Any]) -> ReadyCheck:
         return _References(self._field, replaced(self._given_store), self._to)
 

@@ -87,6 +87,10 @@ class Node(ABC):
         """Return the stores that the node writes."""
         return ()
 
+    def _checks_against(self) -> Iterable[Any]:
+        """Return the stores that only its checks read. It runs after their writers, if it can."""
+        return ()
+
     def _reads_files(self) -> Iterable[Any]:
         """Return the paths that the node reads. It runs after their writers, if it can."""
         return ()

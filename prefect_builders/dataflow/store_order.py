@@ -94,8 +94,10 @@ def optional_links(nodes: Sequence[Node]) -> Iterator[Link]:
     """Yield the links that are left out if they would close a cycle.
 
     A dataflow may read a file and then replace it. Two host names may be those of one server,
-    and waiting costs less than building from a collection that is about to change.
+    and waiting costs less than building from a collection that is about to change. Two builders
+    may each have a check that refers to the other's target.
     """
+    checked = {node.node_id: collections_of(node._checks_against()) for node in nodes}
     reads = {node.node_id: collections_of(node._reads()) for node in nodes}
     writes = {node.node_id: collections_of(node._writes()) for node in nodes}
     written = {collection for each in writes.values() for collection in each}
@@ -109,6 +111,8 @@ def optional_links(nodes: Sequence[Node]) -> Iterator[Link]:
         for collection, name in writes[before].items():
             if _without_host(collection) in unwritten:
                 yield Link(before, after, f"perhaps {name}")
+            if collection in checked[after]:
+                yield Link(before, after, name)
 
 
 def _paths(given: Iterable[Any]) -> list[Path]:

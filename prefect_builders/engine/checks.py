@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -64,6 +64,12 @@ def checks_of(builder: object) -> dict[str, Check]:
         numbers[name] += 1
         checks[f"{name} {numbers[name]}" if uses[name] > 1 else name] = function
     return checks
+
+
+def stores_of_checks(checks: Mapping[str, Check]) -> list[Store]:
+    """Return the stores that the ready-made checks among these read beside their target."""
+    ready = [check for check in checks.values() if isinstance(check, ReadyCheck)]
+    return [store for check in ready for store in check.other_stores]
 
 
 def _name_of(check: Check) -> str:

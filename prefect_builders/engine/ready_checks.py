@@ -134,6 +134,11 @@ class ReadyCheck(ABC):
     def examine(self, target: Store, history: CheckHistory) -> None:
         """Raise `CheckFailed` if the target's live documents do not pass."""
 
+    @property
+    def other_stores(self) -> list[Store]:
+        """The stores that it reads beside the target."""
+        return []
+
     def with_stores(self, replaced: Callable[[Any], Any]) -> ReadyCheck:
         """Return the same check, with what `replaced` gives for each other store that it reads."""
         return self

@@ -35,7 +35,7 @@ def run_or_release(builder: UserBuilder, options: Options, run: RunBuilder) -> R
         return run(builder, options)
     selection = selection_of(builder, run)
     with surveyed(selection, options) as survey:
-        swapping.finish(list(survey.targets.values()))  # An earlier run may have been killed.
+        swapping.resume(list(survey.targets.values()))  # An earlier run may have been killed.
         [member] = survey.members
         needs_release = any(phase.needs_release for phase in member.phases)
     if not needs_release:

@@ -7,13 +7,13 @@ from contextlib import closing
 from typing import Any
 
 from prefect_builders.engine.definition import TemplateDefinition
-from prefect_builders.incremental import marks, present
-from prefect_builders.incremental.manifest import record as manifest
+from prefect_builders.incremental import marks
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.incremental.target.keyed import Target
 from prefect_builders.incremental.target.orphans import OrphanPolicy, copy_out
 from prefect_builders.pages import pages
 from prefect_builders.releases.carried import insert_missing
+from prefect_builders.releases.departures import Departures, present_lineage, records_in
 from prefect_builders.releases.survey import SurveyedTemplate
 from prefect_builders.releases.target import generations_of
 from prefect_builders.stores import Store
@@ -22,7 +22,9 @@ from prefect_builders.stores.documents.values import Document, order_key
 _KEPT_ORPHANS: Document = {marks.TAG: {"$regex": ":(orphan|archived)$"}}
 
 
-def carry_unknown_items(live: SurveyedTemplate, staged: SurveyedTemplate) -> None:
+def carry_unknown_items(
+    live: SurveyedTemplate, staged: SurveyedTemplate, departures: Departures
+) -> None:
     """Give the staged target what only the live one knows, if the builder keeps its orphans.
 
     The source of an item may have come and gone since the staging. The next run on the staged
@@ -31,7 +33,7 @@ def carry_unknown_items(live: SurveyedTemplate, staged: SurveyedTemplate) -> Non
     if staged.definition.orphan_policy.removes or live.before.keys != staged.now.keys:
         return
     with closing(_target_of(live)) as old, closing(_target_of(staged)) as new:
-        _carry_last_versions(live.definition, old, new)
+        _carry_last_versions(live.definition, old, new, departures)
         for keys in pages(_keys_only_in(old, new)):
             _copy_items(old, new, keys)
 
@@ -42,21 +44,31 @@ def save_removed_orphans(live: SurveyedTemplate, staged: SurveyedTemplate) -> No
     if not moves_orphans or live.before.keys != staged.now.keys:
         return
     with closing(_target_of(live)) as old, closing(_target_of(staged)) as new:
-        for keys in pages(_keys_only_in(old, new)):
-            if orphans := _own_results(old, keys):
-                copy_out(old, orphans)
+        _save_what_goes(old, new)
 
 
-def carry_orphans_back(definition: TemplateDefinition, number: int) -> None:
-    """Give a previous generation the orphans that a builder keeps, marked as such or not yet."""
+def carry_orphans_back(definition: TemplateDefinition, number: int, departures: Departures) -> None:
+    """Give a previous generation the orphans that a builder keeps, marked as such or not yet.
+
+    The other items that it lacks go to `<target>._removed`, as their sources may be deleted before
+    the earlier code has built them.
+    """
     store = definition.target
     with closing(generations_of(store).open(number)) as previous:
         if owner := _owner_in_both(definition.name, store, previous):
             with closing(definition.new_target()) as old, closing(type(old)(previous)) as new:
                 old.owner = owner
                 new.owner = owner
-                _carry_last_versions(definition, old, new)
+                _carry_last_versions(definition, old, new, departures)
+                _save_what_goes(old, new)
         insert_missing(previous, store.query(_KEPT_ORPHANS))
+
+
+def _save_what_goes(old: Target, new: Target) -> None:
+    """Copy the results that only `old` has to `<target>._removed`."""
+    for keys in pages(_keys_only_in(old, new)):
+        if results := _own_results(old, keys):
+            copy_out(old, results)
 
 
 def _target_of(phase: SurveyedTemplate) -> Target:
@@ -67,31 +79,29 @@ def _target_of(phase: SurveyedTemplate) -> Target:
 
 def _owner_in_both(name: str, live: Store, previous: Store) -> str:
     """Return a builder's id, if it has the same sources, queries and keys in both generations."""
-    earlier = {(each.owner, each.scope_digest, *each.keys) for each in _records_in(previous)}
-    for record in _records_in(live):
+    earlier = {(each.owner, each.scope_digest, *each.keys) for each in records_in(previous)}
+    for record in records_in(live):
         is_alike = (record.owner, record.scope_digest, *record.keys) in earlier
         if is_alike and record.name == name:
             return record.owner
     return ""
 
 
-def _records_in(target: Store) -> list[manifest.Manifest]:
-    with closing(target.sibling(manifest.SUFFIX, manifest.KEY)) as store:
-        return manifest.read_manifests(store)
-
-
-def _carry_last_versions(definition: TemplateDefinition, old: Target, new: Target) -> None:
+def _carry_last_versions(
+    definition: TemplateDefinition, old: Target, new: Target, departures: Departures
+) -> None:
     """Copy each item whose source is gone, unless `new` has built it from the same input."""
-    lineage = definition.new_lineage()
-    lineage.set_time(present.now())
-    for source in lineage.sources:
-        source.store.connect_without_creating()
-    if not all(source.store.exists() for source in lineage.sources):
+    lineage = present_lineage(definition)
+    if lineage is None:
         return  # A source that is new in this release has lost nothing.
+    stranded = departures.stranded(lineage)
     for keys in pages(_keys_with_other_input(old, new)):
-        gone = lineage.absent(_own_results(old, keys))
+        results = _own_results(old, keys)
+        gone = lineage.absent(results)
         regrouped = set(map(order_key, lineage.superseded(gone, old.store)))
-        if orphans := [key for key in gone if order_key(key) not in regrouped]:
+        orphans = [key for key in gone if order_key(key) not in regrouped]
+        orphans += [key for key in results if order_key(key) in stranded]
+        if orphans:
             new.delete(_own_keys(new, orphans))
             _copy_items(old, new, orphans)
 

@@ -11,14 +11,18 @@ from prefect_builders.engine.options import Options
 from prefect_builders.engine.overlaps import joined
 from prefect_builders.engine.report import Report
 from prefect_builders.errors import ConfigurationError, StoreUnavailable
+from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.target.leftovers import ALWAYS_REMOVABLE, IF_MEANT
 from prefect_builders.releases import notes, swapping
-from prefect_builders.releases.carried import mirror_unmarked
+from prefect_builders.releases.carried import mirror_unmarked, results_in_the_way
+from prefect_builders.releases.departures import Departures
 from prefect_builders.releases.orphans import carry_unknown_items, save_removed_orphans
 from prefect_builders.releases.record import read_record
 from prefect_builders.releases.survey import Member, Selection, Survey, SurveyedTemplate, surveyed
 from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.releases.twins import Twins
+from prefect_builders.stores import Store
+from prefect_builders.stores.documents.paths import get_path
 
 NOT_PUBLISHED = "Nothing was published."
 
@@ -55,7 +59,7 @@ def _finish_earlier_swaps(survey: Survey) -> list[ReleasedTarget]:
     for target in unfinished:
         if target.record.swap and target.record.swap.is_rollback:
             swapping.refuse_unfinished_swap(target)
-    swapping.finish(unfinished)
+    swapping.resume(unfinished)
     return unfinished
 
 
@@ -63,6 +67,7 @@ def _catch_up_and_swap(selection: Selection, survey: Survey, options: Options) -
     targets = list(survey.staged().values())
     twins = _staged_twins(survey, options)
     builders = dict(selection.builders) | {name: twin.builder for name, twin in twins.items()}
+    departures = Departures(survey.members)
     with ExitStack() as unless_published:
         for target in targets:
             survey.refuse_other_writers(target)
@@ -73,7 +78,7 @@ def _catch_up_and_swap(selection: Selection, survey: Survey, options: Options) -
             target.drop_unused()
             if not target.store.reads_a_copy:  # The old code goes on serving during the copy.
                 target.keep_live(target.record.reserved)
-            _carry_over(target, survey.writers_of(target), twins)
+            _carry_over(target, survey.writers_of(target), twins, departures)
         report = selection.run(builders, options)
         if not report.ok:
             return report
@@ -94,9 +99,11 @@ def _catch_up_and_swap(selection: Selection, survey: Survey, options: Options) -
 
 
 def _last_look(target: ReleasedTarget, writers: list[Member], options: Options) -> None:
-    """Carry over what the live target has gained during the run, and refuse a large loss."""
+    """Carry over what the live target has gained during the run, and refuse any loss not meant."""
     with closing(target.open(target.record.staged)) as staged:
         mirror_unmarked(target.store, staged)
+        if not options.take_over:
+            _refuse_to_replace_hand_made(target.store, staged)
         if not options.allow_deletes:
             _refuse_large_loss(target, staged.count(), writers)
     _match_live(target)
@@ -141,11 +148,13 @@ def _match_live(target: ReleasedTarget) -> None:
         )
 
 
-def _carry_over(target: ReleasedTarget, writers: list[Member], twins: dict[str, Member]) -> None:
+def _carry_over(
+    target: ReleasedTarget, writers: list[Member], twins: dict[str, Member], departures: Departures
+) -> None:
     with closing(target.open(target.record.staged)) as staged:
         mirror_unmarked(target.store, staged)
     for live, twin in _phases(writers, twins):
-        carry_unknown_items(live, twin)
+        carry_unknown_items(live, twin, departures)
 
 
 def _phases(
@@ -154,6 +163,15 @@ def _phases(
     """Yield each phase of these builders, together with that of its staged twin."""
     for writer in writers:
         yield from zip(writer.phases, twins[writer.name].phases, strict=True)
+
+
+def _refuse_to_replace_hand_made(live: Store, staged: Store) -> None:
+    if result := next(results_in_the_way(live, staged), None):
+        raise ConfigurationError(
+            f"{live.name} has a document that no builder wrote, with {live.key} "
+            f"{show_key(get_path(result, live.key))}, and the release has a result for that key. "
+            f"Delete the document, or replace it with --take-over (take_over=True). {NOT_PUBLISHED}"
+        )
 
 
 def _refuse_large_loss(target: ReleasedTarget, remaining: int, writers: list[Member]) -> None:

@@ -12,7 +12,8 @@ from prefect_builders.engine.report import Report
 from prefect_builders.engine.stages import templates_of
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.releases import notes, swapping
-from prefect_builders.releases.carried import carry_unmarked
+from prefect_builders.releases.carried import mirror_unmarked_back
+from prefect_builders.releases.departures import Departures
 from prefect_builders.releases.orphans import carry_orphans_back
 from prefect_builders.releases.staging import discard
 from prefect_builders.releases.survey import Member, Selection, Survey, surveyed
@@ -25,6 +26,7 @@ def roll_back(selection: Selection) -> Report:
     started = time.monotonic()
     with surveyed(selection, Options()) as survey:
         targets = list(survey.targets.values())
+        _refuse_while_staged(targets)
         release = _latest_release(targets)
         publishing = [target for target in targets if target.record.is_publishing]
         called_off = [target for target in publishing if target.has(target.record.staged)]
@@ -36,7 +38,10 @@ def roll_back(selection: Selection) -> Report:
             _let_runs_go_on(targets)
             raise ConfigurationError(f"{selection.name} has no previous release to go back to.")
         undecided = [target for target in chosen if not target.record.swap]
-        lines = [line for target in undecided for line in _prepare(target, survey)]
+        departures = Departures(survey.members)
+        lines = [line for target in undecided for line in _prepare(target, survey, departures)]
+        for target in chosen:
+            swapping.mirror_again(target)
         _hold_sinks(undecided)
         for target in undecided:
             swapping.decide_to_roll_back(target)
@@ -66,6 +71,17 @@ def discard_staged(selection: Selection) -> Report:
 
 def _names(targets: list[ReleasedTarget]) -> str:
     return ", ".join(target.store.name for target in targets)
+
+
+def _refuse_while_staged(targets: list[ReleasedTarget]) -> None:
+    """Raise if a release is only staged. A `publish` of it may have been killed without a trace."""
+    staged = [target for target in targets if target.record.staged]
+    if staged and not any(each.record.swap or each.record.is_publishing for each in targets):
+        raise ConfigurationError(
+            f"the staged release of {_names(staged)} is not published, so there is nothing of it "
+            "to undo. Discard it with `rollback --staged`. After that, `rollback` undoes the "
+            "release that is live. Nothing was changed."
+        )
 
 
 def _latest_release(targets: list[ReleasedTarget]) -> str:
@@ -98,16 +114,16 @@ def _hold_sinks(targets: list[ReleasedTarget]) -> None:
         raise
 
 
-def _prepare(target: ReleasedTarget, survey: Survey) -> list[str]:
+def _prepare(target: ReleasedTarget, survey: Survey, departures: Departures) -> list[str]:
     """Give the previous generation what only the live one has. Return what it could not take."""
     number = target.record.previous
     if not target.has(number):
         raise ConfigurationError(f"{target.name_of(number)} has been dropped, so it cannot return.")
     with closing(target.open(number)) as previous:
-        carry_unmarked(target.store, previous)
+        mirror_unmarked_back(target.store, previous)
     for writer in survey.writers_of(target):
         for template in _templates_that_keep_orphans(writer):
-            carry_orphans_back(template, number)
+            carry_orphans_back(template, number, departures)
     problems = target.generations.match_live(number)
     return [f"Not carried over to {target.store.name}: {problem}" for problem in problems]
 

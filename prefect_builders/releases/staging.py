@@ -60,11 +60,15 @@ def _targets_to_stage(survey: Survey, options: Options) -> dict[str, ReleasedTar
             chosen.add(member.target.identity)
     if options.full or not chosen:
         return survey.targets
-    # The builders are in the order of a run, so one pass finds all that are downstream.
-    for member in survey.members:
-        if member.reads_any(chosen):
-            chosen.add(member.target.identity)
+    while readers := _other_readers(survey, chosen):
+        chosen |= readers
     return {identity: each for identity, each in survey.targets.items() if identity in chosen}
+
+
+def _other_readers(survey: Survey, chosen: set[str]) -> set[str]:
+    """Return the other targets whose builders read one of the chosen ones."""
+    others = [member for member in survey.members if member.target.identity not in chosen]
+    return {member.target.identity for member in others if member.reads_any(chosen)}
 
 
 def _refuse_what_cannot_work(

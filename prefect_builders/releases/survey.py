@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from prefect_builders.engine.checks import stores_of_checks
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.door import define
 from prefect_builders.engine.options import Options
@@ -104,8 +105,9 @@ class Member:
         return phases
 
     def reads_any(self, identities: set[str]) -> bool:
-        """Return whether one of the builder's inputs is among the stores with these identities."""
-        return any(store.identity in identities for store in self.definition.find_inputs())
+        """Return whether the builder, or one of its checks, reads a store with such an identity."""
+        stores = self.definition.find_inputs() + stores_of_checks(self.definition.checks)
+        return any(store.identity in identities for store in stores)
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,18 @@ A target whose incoming generation still exists has not been swapped, so its swa
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.manifest.release_note import Standing
 from prefect_builders.releases import notes
+from prefect_builders.releases.carried import mirror_unmarked, mirror_unmarked_back
 from prefect_builders.releases.record import OtherRelease, Swap
 from prefect_builders.releases.target import ReleasedTarget
 from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.stores.generations import LIVE
+from prefect_builders.stores.pins import pinned
 
 
 def refuse_unfinished_swap(target: ReleasedTarget) -> None:
@@ -58,6 +60,25 @@ def decide_to_roll_back(target: ReleasedTarget) -> None:
         suffixes=target.add_missing_side_stores(record.previous),
     )
     target.save(replace(record, swap=swap, last_number=swap.outgoing))
+
+
+def mirror_again(target: ReleasedTarget) -> None:
+    """Give a swap that was cut short the hand-made documents as they are by now."""
+    swap = target.record.swap
+    if swap is None or target.store.reads_a_copy:  # The state of a sink has only results.
+        return
+    mirror = mirror_unmarked_back if swap.is_rollback else mirror_unmarked
+    # Another process may finish the swap, and a write must not make the generation anew then.
+    with closing(target.open(swap.incoming)) as incoming, pinned(incoming.pin()):
+        if target.has(swap.incoming):
+            mirror(target.store, incoming)
+
+
+def resume(targets: Sequence[ReleasedTarget]) -> None:
+    """Finish the swaps that an earlier process has left."""
+    for target in targets:
+        mirror_again(target)
+    finish(targets)
 
 
 def finish(targets: Sequence[ReleasedTarget]) -> None:

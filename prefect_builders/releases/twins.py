@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from prefect_builders.engine.checks import stores_of_checks
 from prefect_builders.engine.door import describe
 from prefect_builders.engine.ready_checks import ReadyCheck
 from prefect_builders.errors import ConfigurationError
@@ -49,6 +50,8 @@ class Twins:
             attributes[name] = self._replaced(value)
         if definition.lookups:  # To override a class attribute would change the fingerprint.
             attributes["build_staged_lookups"] = self._replaced(dict(definition.lookups))
+        if stores_of_checks(definition.checks):  # They may be a class attribute too.
+            attributes["checks"] = self._replaced(list(definition.checks.values()))
         for store in describe(twin).find_inputs():
             if store.identity in self._numbers and store.generation == LIVE:
                 raise ConfigurationError(

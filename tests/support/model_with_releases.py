@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from prefect_builders import ConfigurationError
 from prefect_builders.dataflow import Pipeline
 from prefect_builders.errors import Superseded
@@ -184,6 +186,10 @@ class ReleasedProject(FollowedProject):
                 assert results in (before[role], self.previous.get(role)), role
 
         with self.pipeline() as pipeline:
+            if any(record.staged for record in self.records().values()):
+                with pytest.raises(ConfigurationError, match="is not published"):
+                    pipeline.rollback()
+                pipeline.rollback(staged=True)
             with killed_after(self.writes_until_a_kill(80), reader) as kill:
                 pipeline.rollback()
             if kill.happened:

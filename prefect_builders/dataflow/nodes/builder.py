@@ -9,6 +9,7 @@ from prefect_builders.builders import Options, Report
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.dataflow.node import ComputationalNode
 from prefect_builders.dataflow.tags import LibTag, Tags, TypeTag
+from prefect_builders.engine.checks import checks_of, stores_of_checks
 from prefect_builders.engine.door import define
 from prefect_builders.engine.report import BuildFailed
 from prefect_builders.engine.start import run_serially
@@ -56,6 +57,9 @@ class BuilderNode(ComputationalNode):
         if isinstance(self.builder, IncrementalBuilder):
             return self.builder.build_inputs()
         return list(self.builder.sources)
+
+    def _checks_against(self) -> Iterable[Any]:
+        return stores_of_checks(checks_of(self.builder))
 
     def _reads_files(self) -> Iterable[Any]:
         return tracked_entries(self.builder) if isinstance(self.builder, IncrementalBuilder) else ()

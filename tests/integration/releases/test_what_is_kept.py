@@ -2,9 +2,10 @@
 
 import pytest
 
-from prefect_builders import SKIP, MapBuilder
+from prefect_builders import SKIP, CopyBuilder, MapBuilder
+from prefect_builders.dataflow import Pipeline
 from prefect_builders.stores import MemoryStore
-from tests.support.templates import MAKERS, total
+from tests.support.templates import MAKERS, Group, Map, total
 
 KINDS = pytest.mark.parametrize("kind", ["map", "flat map", "map-reduce"])
 
@@ -62,3 +63,71 @@ def test_a_rollback_keeps_the_orphans_that_no_run_has_marked_yet(kind, source, t
     old.rollback()
     old.run()
     assert total(target) == 10 + 2 * 100 + 2 * 200
+
+
+def chain_to_an_archive(store, source, kind):
+    """Return the archive, and what makes the pipeline source -> first -> groups -> archive."""
+    first, groups, archive = store("first", key="k"), store("groups"), store("archive")
+
+    def make(factor):
+        return Pipeline(
+            [
+                MAKERS[kind](source, first, factor, name="first"),
+                Group(first, groups, by="a", name="groups"),
+                CopyBuilder(groups, archive, archive=True),
+            ]
+        )
+
+    return archive, make
+
+
+@KINDS
+def test_a_rollback_keeps_an_archive_s_item_whose_source_is_yet_to_go(kind, store, source):
+    def totals():
+        return {document["total"] for document in archive.query()}
+
+    archive, version = chain_to_an_archive(store, source, kind)
+    version(1).run()
+    version(10).run(stage=True)
+    version(10).publish()
+    source.update([{"k": 6, "a": 100, "g": 0}, {"k": 7, "a": 300, "g": 0}])
+    version(10).run()
+    source.delete([6])
+    version(1).rollback()
+    assert totals() - {0} == {1, 2, 3, 4, 5, 6, 1000}
+    assert version(1).run().ok
+    assert totals() - {0} == {1, 2, 3, 4, 5, 6, 1000, 300}
+
+
+@pytest.mark.parametrize("step", ["publish", "rollback"])
+def test_a_swap_keeps_the_last_version_of_an_item_downstream(step, store, source, target):
+    def version(factor):
+        return Pipeline([Map(source, first, factor), Map(first, target, archive=True)])
+
+    first = store("first", key="k")
+    version(1).run()
+    version(2).run(stage=True)
+    live, incoming = 1, 2
+    if step == "rollback":
+        version(2).publish()
+        live, incoming = 2, 1
+    source.update({"k": 5, "a": 100, "g": 0})
+    version(live).run()
+    source.delete([5])
+    getattr(version(2), step)()
+    assert version(incoming).run().ok
+    assert total(target) == 15 * incoming + 100 * live
+
+
+def test_what_a_rollback_takes_from_an_archive_is_among_the_removed(source, target):
+    old, new = (Map(source, target, factor, archive=True) for factor in (1, 2))
+    old.run()
+    new.run(stage=True)
+    new.publish()
+    source.update({"k": 6, "a": 100, "g": 0})
+    new.run()
+    new.rollback()
+    source.delete([6])
+    old.run()
+    assert total(target) == 21
+    assert [each["a"] for each in target.sibling("_removed", "k").query()] == [200]
