@@ -20,7 +20,7 @@ class Killed(BaseException):
 
 
 @contextmanager
-def killed_after(writes, before_each=lambda: None):
+def killed_after(writes, before_each=lambda: None, kinds=WRITES):
     """End the block in place of the write that follows so many. `.happened` says whether it did."""
     kill = SimpleNamespace(happened=False, left=writes, looking=False)
 
@@ -39,7 +39,7 @@ def killed_after(writes, before_each=lambda: None):
         return write
 
     with ExitStack() as patches:
-        for kind, names in WRITES.items():
+        for kind, names in kinds.items():
             for name in names:
                 patches.enter_context(mock.patch.object(kind, name, counted(getattr(kind, name))))
         try:

@@ -110,6 +110,8 @@ class Layout:
         if not live.exists:
             return []
         problems = []
+        if obstacle := live.obstacle():
+            problems.append(f"{obstacle}.")
         if live.options.get("collation") != self.options.get("collation"):
             problems.append("it has another collation now.")
         if live.sharding != self.sharding:

@@ -4,9 +4,10 @@ from contextvars import Context
 from unittest import mock
 
 import pytest
+from bson import MaxKey, MinKey
 from pymongo.errors import OperationFailure
 
-from prefect_builders import limits
+from prefect_builders import ConfigurationError, limits
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.template import bookkeeping
 from prefect_builders.engine.template.output_writer import OutputWriter
@@ -96,6 +97,22 @@ def test_a_sharded_target_keeps_its_shard_key_through_a_release(tmp_path):
             Map(source, target, 10).rollback()
             assert (total(target), sharding()) == (21, ({"k": "hashed"}, 2))
             assert Map(source, target).run().built == 1
+            zones_are_refused(client, source, target)
+
+
+def zones_are_refused(client, source, target):
+    """They would not carry over, whether they came before the staging or after it."""
+    new = Map(source, target, 2)
+    assert new.run(stage=True).ok
+    client.admin.command("addShardToZone", client.config.shards.find_one()["_id"], zone="all")
+    everything = {"min": {"k": MinKey()}, "max": {"k": MaxKey()}}
+    client.admin.command("updateZoneKeyRange", "shop.target", **everything, zone="all")
+    with pytest.raises(ConfigurationError, match="it is sharded into zones"):
+        new.publish()
+    new.rollback(staged=True)
+    with pytest.raises(ConfigurationError, match="because it is sharded into zones"):
+        new.run(stage=True)
+    assert (total(target), target.generations().numbers()) == (30, [])
 
 
 def test_a_watch_releases_its_own_code_and_ends_when_that_is_replaced(source, target):
