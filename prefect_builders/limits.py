@@ -54,6 +54,8 @@ BATCH_BYTES = 16 * MEGABYTE
 """Documents that are written together."""
 CROWDED_BATCH = 5_000
 """Results in a batch where the server shares the workers' cores, and each write is a pause."""
+MAPPED_BATCH = 5_000
+"""Source documents whose pairs a map-reduce writes together. No reader waits for those."""
 CHUNK_DOCUMENTS = 50_000
 """Source documents in a chunk, unless the run asks for a number of chunks."""
 LARGEST_CALL_CHUNK = 100_000

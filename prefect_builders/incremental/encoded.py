@@ -9,6 +9,7 @@ last, so its content is the bytes in between.
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -17,7 +18,7 @@ from bson.errors import InvalidBSON
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.encoding import Encoded, from_bson
+from prefect_builders.stores.documents.encoding import Encoded, check_limits, from_bson, to_bson
 from prefect_builders.stores.documents.raw_fields import (
     AFTER_OBJECT_ID,
     OBJECT_ID_FIRST,
@@ -29,6 +30,9 @@ from prefect_builders.stores.documents.values import Document
 _FIRST_ELEMENT = 4
 _FIRST_NAME = 5
 _ID = b"_id\0"
+_TEXT_ID = b"\x02" + _ID
+_LENGTH_OF_ID = _FIRST_NAME + len(_ID)
+_TEXT_OF_ID = _LENGTH_OF_ID + 4
 # The type and the name of each element of bookkeeping. Both times have a value of eight bytes.
 _MARK = b"\x03_build\0"
 _SECONDS = b"\x01_process_time\0"
@@ -41,13 +45,18 @@ _EMPTY_DOCUMENT_BYTES = 5
 
 _UNSET = "?" * 16
 """Holds the place of a digest, which is put into the bytes once it is known."""
-_ENDING = _UNSET.encode() + bytes(3)  # A zero each closes the text, the mark and the document.
+_CLOSING = bytes(3)  # A zero each closes the text, the mark and the document.
+_ENDING = _UNSET.encode() + _CLOSING
 _BEFORE_ENDING = -len(_ENDING)
 _OUT = b"\x02out\0"
 _BEFORE_OUT = _BEFORE_ENDING - len(_OUT) - 4  # A text begins with four bytes of length.
+_OF_NAME = b"of\0"
+_OF = b"\x10" + _OF_NAME
+_BEFORE_OF = _BEFORE_OUT - len(_OF) - 4  # Its value is a number of four bytes.
 _REVISION = b"rev\0"
 _USUAL_LAST_NAMES = ["_bt", "_process_time", marks.FIELD]
 _length_at = struct.Struct("<i").unpack_from
+_as_length = struct.Struct("<i").pack
 
 
 def _mark_start(data: bytes) -> int:
@@ -190,3 +199,62 @@ def with_digest(store: Store, document: Document) -> Encoded:
         return store.encode(document)
     patched = data[:_BEFORE_ENDING] + f"{digest}\0\0\0".encode()
     return tuple.__new__(Encoded, (key, patched))  # This is twice as quick as `Encoded(...)`.
+
+
+def with_common_mark(store: Store, documents: list[Document], mark: Document) -> list[Encoded]:
+    """Like `with_digest`, for documents that share a mark, which is then encoded only once.
+
+    Each has text as its `_id`, which is the store's key, and no field of bookkeeping.
+    """
+    codec = store.codec
+    max_bytes = store.max_document_bytes
+    last_field = to_bson({marks.FIELD: mark | {"out": _UNSET}}, None, codec)
+    up_to_digest = last_field[_FIRST_ELEMENT:_BEFORE_ENDING]
+    added_bytes = len(last_field) - _EMPTY_DOCUMENT_BYTES
+    rows = []
+    for document in documents:
+        bare = to_bson(document, None, codec)
+        after_id = _TEXT_OF_ID + _length_at(bare, _LENGTH_OF_ID)[0]
+        digest = marks.digest_of_elements(bare[after_id:-1]).encode()
+        length = _as_length(len(bare) + added_bytes)
+        data = b"".join((length, bare[_FIRST_ELEMENT:-1], up_to_digest, digest, _CLOSING))
+        check_limits(data, max_bytes)
+        rows.append(tuple.__new__(Encoded, (document["_id"], data)))
+    return rows
+
+
+def intact_outputs(tag: str) -> Callable[[bytes], int]:
+    """Return a function that recognises a document which has this tag, and is as it was written.
+
+    For such a document it gives the number of its item's documents, and for any other 0. This is a
+    short cut for the layouts of `with_digest` and `with_common_mark`, so 0 proves nothing.
+    """
+    tag_element = to_bson({"tag": tag})[_FIRST_ELEMENT:-1]
+    digest = marks.digest_of_elements
+
+    def outputs(data: bytes) -> int:
+        mark = data.rfind(_MARK)
+        value = mark + len(_MARK)
+        if not (
+            data.startswith(tag_element, value + _FIRST_ELEMENT)
+            and value + _length_at(data, value)[0] == len(data) - 1
+            and data.startswith(_OUT, _BEFORE_OUT)
+        ):
+            return 0
+        end = mark
+        if data.startswith(_SECONDS, end - _SECONDS_BYTES):
+            end -= _SECONDS_BYTES
+        if data.startswith(_BUILT_AT, end - _BUILT_AT_BYTES):
+            end -= _BUILT_AT_BYTES
+        if data.startswith(_TEXT_ID, _FIRST_ELEMENT):
+            found = digest(data[_TEXT_OF_ID + _length_at(data, _LENGTH_OF_ID)[0] : end])
+        else:
+            found = digest_up_to(data, end)
+        if found.encode() != data[_BEFORE_ENDING:-3]:
+            return 0
+        if data.startswith(_OF, _BEFORE_OF):
+            count: int = _length_at(data, len(data) + _BEFORE_OUT - 4)[0]
+            return count
+        return 0 if data.find(_OF_NAME, value) >= 0 else 1
+
+    return outputs

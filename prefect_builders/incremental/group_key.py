@@ -36,8 +36,11 @@ def group_key(properties: Sequence[str], key_field: str) -> Callable[[Sequence[A
     prefix = "{" + "".join(labels[:1])
 
     def as_text(values: Sequence[Any]) -> str:
-        if len(values) == 1:  # the same text, in half the time
+        # The two usual cases give the same text as the last line, in half the time.
+        if len(values) == 1:
             return f"{prefix}{_as_json(values[0])}}}"
+        if len(values) == 2:
+            return f"{{{labels[0]}{_as_json(values[0])},{labels[1]}{_as_json(values[1])}}}"
         return "{" + ",".join(map(add, labels, map(_as_json, values))) + "}"
 
     def as_value(values: Sequence[Any]) -> Any:

@@ -11,11 +11,13 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Self, cast
 
+from prefect_builders import limits
 from prefect_builders.builders.base import Builder
 from prefect_builders.builders.incremental import IncrementalBuilder
 from prefect_builders.builders.templates.flat_map import FlatMapBuilder
 from prefect_builders.builders.templates.template import Template
 from prefect_builders.copies import copy_result
+from prefect_builders.engine.protocol import CHUNK_SIZE
 from prefect_builders.incremental.manifest.identity import Identity
 from prefect_builders.incremental.reads.active_guard import under
 from prefect_builders.mapreduce import partials
@@ -90,6 +92,8 @@ class MapPhase(Phase, FlatMapBuilder):
 
     def join(self, whole: IncrementalBuilder, identity: Identity) -> None:
         super().join(whole, identity)
+        if whole.chunk_size == CHUNK_SIZE:
+            self.chunk_size = limits.MAPPED_BATCH
         self.query = whole.query
         self.projection = whole.projection
         self.compare_content = whole.compare_content

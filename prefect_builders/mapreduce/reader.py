@@ -145,12 +145,7 @@ class PairsReader:
 
         def pickled_runs() -> Iterator[tuple[int, bytes]]:
             for pairs in pages:
-                by_key = defaultdict[Any, list[Document]](list)
-                for comparable, pair in zip(
-                    equality_keys(column(pairs, "key")), pairs, strict=True
-                ):
-                    by_key[comparable].append(pair)
-                for comparable, same_key in by_key.items():
+                for comparable, same_key in _by_key(pairs).items():
                     run = items[comparable].take_in(same_key)
                     yield numbers[comparable], pickle.dumps(run)
 
@@ -195,6 +190,17 @@ class PairsReader:
         tags = column(page.documents, marks.TAG)
         counting = set(filter(self.counts, set(tags)))
         return list(compress(page.documents, map(counting.__contains__, tags)))
+
+
+def _by_key(pairs: list[Document]) -> dict[Any, list[Document]]:
+    """Return the pairs by the `equality_key` of their key. Most pages have only one key."""
+    keys = equality_keys(column(pairs, "key"))
+    if len(set(keys)) == 1:
+        return {keys[0]: pairs}
+    by_key = defaultdict[Any, list[Document]](list)
+    for comparable, pair in zip(keys, pairs, strict=True):
+        by_key[comparable].append(pair)
+    return by_key
 
 
 def _set_aside(rows: Iterator[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:

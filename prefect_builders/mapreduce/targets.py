@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from prefect_builders.incremental.encoded import with_common_mark
+from prefect_builders.incremental.failures import FailureLog
+from prefect_builders.incremental.manifest.record import is_first_owner
+from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.older_formats import marks as older_marks
 from prefect_builders.incremental.target.flat import FlatTarget
-from prefect_builders.incremental.target.keyed import Built, Target
+from prefect_builders.incremental.target.keyed import Built, Output, Target
 from prefect_builders.mapreduce.pairs import BY_KEY, may_have_lost_decimals
 from prefect_builders.mapreduce.partials import PartialsStore
 from prefect_builders.pages import pages
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.values import order_key
+from prefect_builders.stores.documents.encoding import Encoded
+from prefect_builders.stores.documents.values import Document, order_key
 
 _OLDER_TAGS = tuple(f"{number}:" for number in older_marks.FORMATS)
 _MATCHES_NO_SOURCE = "#decimals"
@@ -24,6 +29,19 @@ class PairsTarget(FlatTarget):
     def prepare(self, by_content: bool = False) -> None:
         super().prepare(by_content)
         self.store.prepare(BY_KEY, unique=False)
+
+    def rows_for(self, key: Any, processed: Any, mark: Document) -> list[Encoded]:
+        if not (isinstance(processed, list) and is_first_owner(self.owner)):
+            return super().rows_for(key, processed, mark)
+        return with_common_mark(
+            self.store, processed, {**mark, "source": key, "of": len(processed)}
+        )
+
+    def in_the_way(
+        self, outputs: Sequence[Output], take_over: bool, log: FailureLog, tag: Tag
+    ) -> dict[int, str]:
+        # A pair's `_id` has the key of its source, so only another builder's pair can have it too.
+        return super().in_the_way(outputs, take_over, log, tag) if self.shared else {}
 
     def may_collide(self, keys: Iterator[Any]) -> bool:
         return False  # A pair's `_id` has the key of its source.

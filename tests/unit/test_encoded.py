@@ -5,7 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.encoded import digest_of, mark_of, tag_if_repeated, with_digest
+from prefect_builders.incremental.encoded import (
+    digest_of,
+    intact_outputs,
+    mark_of,
+    tag_if_repeated,
+    with_common_mark,
+    with_digest,
+)
 from prefect_builders.stores import MemoryStore
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 
@@ -51,3 +58,28 @@ def test_a_result_is_repeated_only_with_equal_content_and_input(old, other, is_e
     is_repeated = to_bson(content) == to_bson(old) and not changes
     expected = "earlier" if is_repeated else ""
     assert tag_if_repeated(to_bson(stored), result(old, "new")) == expected
+
+
+@given(st.lists(CONTENT, max_size=3), st.text(max_size=3))
+def test_a_common_mark_gives_the_same_bytes_as_one_for_each(contents, name):
+    store = MemoryStore(key="_id")
+    mark = {"tag": "t", "source": 1, "of": len(contents)}
+    documents = [{**content, "_id": f"{name}{at}"} for at, content in enumerate(contents)]
+    one_by_one = [with_digest(store, each | {"_build": dict(mark)}) for each in documents]
+    assert with_common_mark(store, documents, mark) == one_by_one
+
+
+@given(
+    CONTENT,
+    CONTENT,
+    st.sampled_from([{}, {"of": 3}]),
+    st.sampled_from([{}, {"_id": "text"}, {"_id": bson.ObjectId("0" * 24)}]),
+    st.sampled_from([{}, {"_bt": datetime(2024, 1, 1), "_process_time": 0.5}]),
+)
+def test_a_document_is_intact_only_with_its_tag_and_its_content(content, edits, of, id, times):
+    document = {**id, "k": 1, **content, **times, "_build": {"tag": "ours", **of}}
+    data = with_digest(MemoryStore(key="k"), document).data
+    assert intact_outputs("ours")(data) == of.get("of", 1)
+    assert intact_outputs("our")(data) == 0
+    edited = to_bson(from_bson(data) | edits)
+    assert bool(intact_outputs("ours")(edited)) == (edited == data)

@@ -6,7 +6,7 @@ every write since for someone else's, and scan.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -26,7 +26,7 @@ from prefect_builders.incremental.changes.read_feeds import (
     RENEWALS_ROLE,
     stores_with_marks,
 )
-from prefect_builders.incremental.encoded import digest_of, mark_of
+from prefect_builders.incremental.encoded import digest_of, intact_outputs, mark_of
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.planner.findings import Findings, WorkFlag
 from prefect_builders.incremental.records import Records
@@ -249,8 +249,12 @@ class OwnWrites:
         logged = {order_key(entry["key"]) for entry in self._records.failure_log.entries()}
         codec = self._target.store.codec
         has_marks_beside = self._target.renewals.exists()
-        sizes = Counter[int]()  # documents, by the number that their item has
+        sizes = defaultdict[int, int](int)  # documents, by the number that their item has
+        outputs_if_intact = intact_outputs(str(self._tag))
         for data in chain.from_iterable(store.encoded() for store in self._target.stores()):
+            if not logged and (outputs := outputs_if_intact(data)):
+                sizes[outputs] += 1
+                continue
             mark = mark_of(data)
             tag = marks.parse_tag(mark["tag"]) if mark.get("tag") else None
             if not tag or tag.owner != self._target.owner or tag.state is not State.OK:

@@ -13,6 +13,7 @@ from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.changes.links import Link
+from prefect_builders.incremental.encoded import with_digest
 from prefect_builders.incremental.failures import Failure, FailureLog
 from prefect_builders.incremental.lineages.source import date_of
 from prefect_builders.incremental.marks import State, Tag
@@ -276,6 +277,13 @@ class Target:
         document = dict(processed)
         document[marks.FIELD] = mark
         return [document]
+
+    def rows_for(self, key: Any, processed: Any, mark: Document) -> list[Encoded]:
+        """The same documents, encoded, each with the digest of its content in its mark."""
+        rows = []
+        for document in self.documents_for(key, processed, mark):
+            rows.append(with_digest(self.store, document))
+        return rows
 
     def placeholder(self, key: Any, mark: Document, is_skipped: bool) -> Encoded | None:
         """Return a row that records an item with no documents.

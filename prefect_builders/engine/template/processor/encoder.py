@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from prefect_builders.engine.definition import TemplateDefinition
@@ -9,7 +10,7 @@ from prefect_builders.engine.shapes.shape import Documents
 from prefect_builders.engine.template.messages import ItemFailure, ItemResult, TemplateSpec
 from prefect_builders.errors import InvalidDocument
 from prefect_builders.incremental import marks
-from prefect_builders.incremental.encoded import digest_of, with_digest
+from prefect_builders.incremental.encoded import digest_of
 from prefect_builders.incremental.planner.findings import WorkFlag
 from prefect_builders.incremental.target.keyed import Output, Target
 from prefect_builders.skip import SKIP, Skip
@@ -46,21 +47,19 @@ class Encoder:
         key, flags, _ = self._work[position]
         target = self._target
         mark = self._mark | stamp
-        marked = target.documents_for(key, documents, mark)
-        rows: list[Encoded] = []
-        output = Output(key, rows, flags & _NEW != 0, flags & _DAMAGED != 0)
-        if not marked:
+        marked: Sequence[Document] = ()
+        if self._is_written_by_builder:
+            marked = target.documents_for(key, documents, mark)
+            rows = list(map(self._for_builder, marked))
+        else:
+            rows = target.rows_for(key, documents, mark)
+        output = Output(key, rows, flags & _NEW != 0, flags & _DAMAGED != 0, marked)
+        if not rows:
             # A login that may use only the target has no place to record a skipped item.
             is_skipped = documents is SKIP and self._has_lasting_records
             if placeholder := target.placeholder(key, mark, is_skipped):
                 rows.append(placeholder)
                 output.placeholder = True
-        elif self._is_written_by_builder:
-            rows.extend(map(self._for_builder, marked))
-            output.documents = marked
-        else:
-            for document in marked:
-                rows.append(with_digest(target.store, document))
         return ItemResult(position, stamp, output, None, seconds)
 
     def failed(
