@@ -24,6 +24,8 @@ from prefect_builders.stores.documents.values import Document
 
 SHARED_KEY = "#shared"
 """The revision of a key that several source documents have."""
+declared_revision = "#{}".format
+"""Return the revision of a document whose source declares one, given the `out` in its mark."""
 
 
 class Revisions:
@@ -60,7 +62,7 @@ class Revisions:
         """Return one document's revision."""
         result = marks.result_of(document)
         if self.declared:
-            return f"#{result}"
+            return declared_revision(result)
 
         if self._ignores_date:  # The digest of an upstream result covers its date.
             return self._with_content(None, "", document)
@@ -86,10 +88,15 @@ class Revisions:
 
     def of_documents(self, documents: list[Document], has_marks: bool) -> list[Any]:
         """Return each document's revision. Usually the dates will do, which takes no loop."""
+        if self.declared:
+            return self._declared(documents)
         dates = column(documents, self._store.last_updated_field)
         if not has_marks and self.are_revisions(dates):
             return dates
         return list(map(self.of_document, documents))
+
+    def _declared(self, documents: list[Document]) -> list[str]:
+        return list(map(declared_revision, column(documents, marks.WRITTEN)))
 
     def are_revisions(self, dates: list[Any]) -> bool:
         """Return whether these dates of documents without marks serve as revisions unchanged.
@@ -106,7 +113,7 @@ class Revisions:
     def digests(self, page: Page, has_marks: bool, unreadable: bool) -> list[str]:
         """Return the digest of each document in the page."""
         if self.declared:
-            return [str(self.of_document(document)) for document in page.documents]
+            return self._declared(page.documents)
         if not (has_marks or unreadable):
             return reads_of(page.encoded, self.id_is_content)
         return [

@@ -9,7 +9,11 @@ from typing import Any
 from prefect_builders import limits
 from prefect_builders.incremental import marks
 from prefect_builders.incremental.encoded import reads_of
-from prefect_builders.incremental.lineages.revisions import SHARED_KEY, has_bookkeeping
+from prefect_builders.incremental.lineages.revisions import (
+    SHARED_KEY,
+    declared_revision,
+    has_bookkeeping,
+)
 from prefect_builders.incremental.lineages.source import NEVER_KEYS, SourceView, with_unreadable
 from prefect_builders.incremental.marks import Revision
 from prefect_builders.incremental.streams import with_twins
@@ -91,6 +95,11 @@ class SourceScan:
     # A source that declares its revisions
 
     def _declared_pages(self) -> Iterator[Iterable[SourceRow]]:
+        if not (self._fields or self._criteria):  # A store finds two bare columns quicker.
+            for keys, results in self._store.columns([self._store.key, marks.WRITTEN]):
+                self._source.check_keys(keys)
+                yield zip(keys, map(declared_revision, results), repeat({}))
+            return
         for page in self._scan([marks.WRITTEN, *self._fields]):
             revisions = map(self._revisions.of_document, page)
             yield zip(self._keys_of(page), revisions, page, strict=True)

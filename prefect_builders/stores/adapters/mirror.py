@@ -8,6 +8,7 @@ is the same too: send the sink the copies of the intent's keys, and delete the k
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from prefect_builders import limits
@@ -16,7 +17,13 @@ from prefect_builders.pages import pages
 from prefect_builders.stores.adapters import intents
 from prefect_builders.stores.base import Store
 from prefect_builders.stores.documents.arguments import key_lists
-from prefect_builders.stores.documents.encoding import Encoded, Page, Refused, from_bson, to_bson
+from prefect_builders.stores.documents.encoding import (
+    Encoded,
+    Page,
+    Refused,
+    decoded_pages,
+    to_bson,
+)
 from prefect_builders.stores.documents.paths import column, get_path
 from prefect_builders.stores.documents.values import Document, equality_key, equality_keys
 from prefect_builders.stores.seams import BaseSink
@@ -60,12 +67,13 @@ class Mirror:
 
         Failure records are dropped, since the failure log has all that they say.
         """
-        codec = self.copies.codec
-        rows: dict[int, Encoded] = {}
-        for position, (key, data) in enumerate(results):
-            document = from_bson(data, codec)
-            if not _is_failure_record(document):
-                rows[position] = self._as_row(key, document)
+        found = decoded_pages((result.data for result in results), self.copies.codec)
+        documents = chain.from_iterable(page.documents for page in found)
+        rows = {
+            position: self._as_row(result.key, document)
+            for position, (result, document) in enumerate(zip(results, documents, strict=True))
+            if not _is_failure_record(document)
+        }
 
         refused: Refusals = {}
         keys = [row.key for row in rows.values()]

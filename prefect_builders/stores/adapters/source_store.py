@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice, starmap
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, repeat
 from typing import Any, NoReturn
 
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
-from prefect_builders.pages import pages
+from prefect_builders.pages import grouper, pages
 from prefect_builders.stores.base import Store
 from prefect_builders.stores.documents.arguments import (
     Criteria,
@@ -25,7 +25,7 @@ from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import (
     Page,
     Unreadable,
-    from_bson,
+    decoded_pages,
     in_pages,
     to_bson,
 )
@@ -102,12 +102,12 @@ class SourceStore(Store):
 
         documents: Iterator[Document]
         if (keys := self._keys_named_by(criteria)) is not None:
-            documents = (document for document, _ in self._fetched(pages(keys)))
+            documents = self._documents(pages(keys))
         elif order or self._needs_content(criteria, projection):
             key_pages = _growing_pages(key for key, _ in self.wrapped.revisions())
-            documents = (document for document, _ in self._fetched(key_pages))
+            documents = self._documents(key_pages)
         else:
-            documents = starmap(self._stub_maker(), self.wrapped.revisions())
+            documents = self._stubs(self.wrapped.revisions())
 
         documents = filter(matcher(criteria), documents)
         if order:
@@ -120,9 +120,18 @@ class SourceStore(Store):
     ) -> Iterator[Document]:
         if criteria or by != self.key or not {self.key, _REVISION}.issuperset(fields):
             return super().scan(by, fields, criteria, few=few)
-        # Every plan asks for this, and pairs are much quicker to sort than documents.
-        pairs = sort_on_disk(self.wrapped.revisions(), key=lambda pair: order_key(pair[0]))
-        return starmap(self._stub_maker(), pairs)
+        return self._stubs(self._sorted_revisions())
+
+    def columns(
+        self, fields: Sequence[str], criteria: Criteria = None
+    ) -> Iterator[list[list[Any]]]:
+        if criteria or list(fields) != [self.key, _REVISION]:
+            return super().columns(fields, criteria)
+        # Every plan asks for this, and it needs no documents.
+        return map(self._keys_and_digests, grouper(self._sorted_revisions(), limits.COLUMN_ROWS))
+
+    def _sorted_revisions(self) -> Iterator[tuple[Any, SourceRevision]]:
+        return sort_on_disk(self.wrapped.revisions(), key=lambda pair: order_key(pair[0]))
 
     def fetch_pages(
         self,
@@ -134,7 +143,7 @@ class SourceStore(Store):
             yield from super().fetch_pages(keys, criteria, properties)
             return
         wanted = set(equality_keys(keys))
-        for page in _in_pages_until_unreadable(self._fetched(pages(_distinct(keys)))):
+        for page in self._fetched(pages(_distinct(keys))):
             yield self._with_exact_keys(page, wanted)
 
     def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
@@ -164,24 +173,29 @@ class SourceStore(Store):
     def _has_feed(self) -> bool:
         return isinstance(self.feed(), Feed)
 
-    def _stub_maker(self) -> Callable[[Any, SourceRevision], Document]:
-        """Return a function that makes a document with only a key and a revision."""
-        # Another source may count in the same way, so its revisions must not pass for these.
-        seed = xxh3_64_intdigest(self.identity.encode())
-        key_field = self.key
-        is_dotted = "." in key_field
+    @property
+    def _seed(self) -> int:
+        """Another source may count in the same way, so its revisions must not pass for these."""
+        return xxh3_64_intdigest(self.identity.encode())
 
-        def stub(key: Any, revision: SourceRevision) -> Document:
-            if type(revision) is not str:
+    def _keys_and_digests(self, pairs: list[tuple[Any, SourceRevision]]) -> list[list[Any]]:
+        """Return the keys, and for each the digest of its revision."""
+        keys = [key for key, _ in pairs]
+        revisions = [revision for _, revision in pairs]
+        if set(map(type, revisions)) != {str}:
+            for key, revision in pairs:
                 self._check_revision(key, revision)
-            mark = {"out": xxh3_64_hexdigest(repr(revision).encode(), seed)}
-            if not is_dotted:
-                return {_MARK: mark, key_field: key}
-            document = {_MARK: mark}
-            set_path(document, key_field, key)
-            return document
+        return [keys, list(map(_digest, revisions, repeat(self._seed)))]
 
-        return stub
+    def _stubs(self, pairs: Iterable[tuple[Any, SourceRevision]]) -> Iterator[Document]:
+        """Yield documents that have only a key and a revision."""
+        for page in _growing_pages(pairs):
+            yield from map(self._stub, *self._keys_and_digests(page))
+
+    def _stub(self, key: Any, digest: str) -> Document:
+        document = {_MARK: {"out": digest}}
+        set_path(document, self.key, key)
+        return document
 
     def _check_revision(self, key: Any, revision: object) -> None:
         if not isinstance(revision, SourceRevision):
@@ -190,29 +204,39 @@ class SourceStore(Store):
                 "Give text, bytes, a number or a datetime."
             )
 
-    def _fetched(self, key_pages: Iterable[list[Any]]) -> Iterator[tuple[Document, bytes]]:
+    def _documents(self, key_pages: Iterable[list[Any]]) -> Iterator[Document]:
+        return chain.from_iterable(page.documents for page in self._fetched(key_pages))
+
+    def _fetched(self, key_pages: Iterable[list[Any]]) -> Iterator[Page]:
         """Yield copies of the documents with their BSON.
 
         Raise `Unreadable` at the end if BSON cannot hold some.
         """
-        has_feed = self._has_feed()
-        make_stub = self._stub_maker()
-        unreadable = []
-        for page in key_pages:
-            for revision, given in self.wrapped.fetch_documents(page):
-                key = self._key_of(given)
-                stub = make_stub(key, revision)
-                marked = {**given, _MARK: stub[_MARK]}
-                if has_feed:
-                    self._give_id(marked, key)
-                try:
-                    data = to_bson(marked)
-                except InvalidDocument as error:
-                    unreadable.append((stub, f"{self.name} cannot give its document: {error}"))
-                    continue
-                yield from_bson(data), data
+        unreadable: list[tuple[Document, str]] = []
+        for keys in key_pages:
+            yield from decoded_pages(self._encoded(keys, unreadable))
         if unreadable:
             raise Unreadable(unreadable)
+
+    def _encoded(self, keys: list[Any], unreadable: list[tuple[Document, str]]) -> Iterator[bytes]:
+        """Yield the BSON of the documents with their marks, or add them to `unreadable`."""
+        has_feed = self._has_feed()
+        seed = self._seed
+        for revision, given in self.wrapped.fetch_documents(keys):
+            key = self._key_of(given)
+            if type(revision) is not str:
+                self._check_revision(key, revision)
+            digest = _digest(revision, seed)
+            marked = {**given, _MARK: {"out": digest}}
+            if has_feed:
+                self._give_id(marked, key)
+            try:
+                data = to_bson(marked)
+            except InvalidDocument as error:
+                reason = f"{self.name} cannot give its document: {error}"
+                unreadable.append((self._stub(key, digest), reason))
+            else:
+                yield data
 
     def _key_of(self, document: Document) -> Any:
         key = get_path(document, self.key)
@@ -264,6 +288,10 @@ def _in_pages_until_unreadable(found: Iterable[tuple[Document, bytes]]) -> Itera
         raise errors[0]
 
 
+def _digest(revision: SourceRevision, seed: int) -> str:
+    return xxh3_64_hexdigest(repr(revision).encode(), seed)
+
+
 def _distinct(keys: Iterable[Any]) -> list[Any]:
     listed = list(keys)
     return list(dict(zip(equality_keys(listed), listed, strict=True)).values())
@@ -279,10 +307,10 @@ def _paths_in(criteria: Document) -> Iterator[str]:
             yield name
 
 
-def _growing_pages(keys: Iterable[Any]) -> Iterator[list[Any]]:
-    """Yield pages that start with one key, since many queries want only their first match."""
+def _growing_pages(entries: Iterable[Any]) -> Iterator[list[Any]]:
+    """Yield pages that start with one entry, since many queries want only their first match."""
     size = 1
-    remaining = iter(keys)
+    remaining = iter(entries)
     while page := list(islice(remaining, size)):
         yield page
         size = min(2 * size, limits.KEYS_PER_PAGE)

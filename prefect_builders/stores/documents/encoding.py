@@ -83,6 +83,21 @@ def in_pages(found: Iterable[tuple[Document, bytes]]) -> Iterator[Page]:
         yield page
 
 
+def decoded_pages(encoded: Iterable[bytes], codec: Codec = CODEC) -> Iterator[Page]:
+    """Decode a stream of documents a page at a time, which is quicker than one by one."""
+    waiting = []
+    size = 0
+    for data in encoded:
+        waiting.append(data)
+        size += len(data)
+        if size >= limits.DECODED_PAGE_BYTES:
+            yield Page(from_bsons(waiting, codec), waiting)
+            waiting = []
+            size = 0
+    if waiting:
+        yield Page(from_bsons(waiting, codec), waiting)
+
+
 class Duplicate(str):
     """The reason for refusing a document, when another has its values for a unique index."""
 
@@ -148,6 +163,11 @@ def to_bson(doc: Any, fallback: Fallback | None = None, codec: Codec = CODEC) ->
 def from_bson(data: bytes, codec: Codec = CODEC) -> Document:
     """Decode a document. By default, dates come back as naive UTC."""
     return bson.decode(data, codec)
+
+
+def from_bsons(encoded: Iterable[bytes], codec: Codec = CODEC) -> list[Document]:
+    """Decode several documents in one call."""
+    return bson.decode_all(b"".join(encoded), codec)
 
 
 def check_limits(data: bytes, max_bytes: int | None = MAX_BYTES) -> None:

@@ -6,10 +6,12 @@ its name with a zero byte, and its value.
 
 import struct
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import bson
 from bson.codec_options import CodecOptions
+from bson.errors import InvalidBSON
 
 OBJECT_ID_FIRST = b"\x07_id\0"
 AFTER_OBJECT_ID = 21
@@ -19,6 +21,8 @@ _FIXED_SIZES = {1: 8, 6: 0, 7: 12, 8: 1, 9: 8, 10: 0, 16: 4, 17: 8, 18: 8, 19: 1
 """For the types whose values all have one size: that size in bytes, by the type's byte."""
 _BEYOND_LENGTH = {2: 4, 3: 0, 4: 0, 5: 5, 12: 16, 13: 4, 14: 4, 15: 0}
 """For the types whose value starts with a length: the bytes that this length leaves out."""
+_QUICKLY_DECODED = 400
+"""The bytes that are decoded in about the time that it takes to pick out one field."""
 _NULL = b"\x0a\0"
 _length_at = struct.Struct("<i").unpack_from
 
@@ -73,10 +77,18 @@ def with_fields(
     """Decode only the top-level fields of these paths. One that a document lacks is None."""
     names = {path.partition(".")[0] for path in paths}
     documents: list[dict[str, Any]] = [{} for _ in encoded]
-    for name in names:
-        for document, value in zip(documents, raw_column(encoded, name, codec), strict=True):
+    for name, values in zip(names, _columns(encoded, names, codec), strict=True):
+        for document, value in zip(documents, values, strict=True):
             document[name] = value
     return documents
+
+
+def _columns(encoded: list[bytes], names: set[str], codec: CodecOptions[Any]) -> list[list[Any]]:
+    if len(names) > 1 and sum(map(len, encoded)) < _QUICKLY_DECODED * len(names) * len(encoded):
+        with suppress(InvalidBSON):  # The fault may be in a field that is not wanted.
+            whole = bson.decode_all(b"".join(encoded), codec)
+            return [[document.get(name) for document in whole] for name in names]
+    return [raw_column(encoded, name, codec) for name in names]
 
 
 def raw_ids(documents: list[bytes], codec: CodecOptions[Any]) -> dict[int, Any]:

@@ -11,7 +11,7 @@ from psycopg import sql
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.adapters.saved import SavedEndpoint
-from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refused
+from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refused, from_bsons
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.generations import LIVE, generation_name
 from prefect_builders.stores.postgres import models, tables
@@ -142,7 +142,7 @@ class PostgresSink(BaseSink, SavedEndpoint):
     # Writing
 
     def put(self, rows: Sequence[Encoded]) -> None:
-        documents = [row.document for row in rows]
+        documents = from_bsons(row.data for row in rows)
         # A column that a row lacks gets its default, so each set of fields needs its own statement.
         by_fields = defaultdict[frozenset[str], list[int]](list)
         for position, document in enumerate(documents):

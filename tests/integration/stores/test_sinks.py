@@ -1,6 +1,9 @@
 """The mechanism behind every sink: intents, overlaps, a lost state, refusals and outages."""
 
+import os
 import random
+import subprocess
+import sys
 import threading
 from contextlib import suppress
 from datetime import datetime
@@ -184,6 +187,21 @@ def test_a_write_may_land_however_late_before_its_writer_is_killed(
     left = as_store(sink).mirror.intents
     assert len(left.all()) == 2  # They do not pile up.
     assert builder.run(take_over=True).ok
+    assert left.all() == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_killed_writer_is_seen_to_be_gone_before_its_parent_has_noticed(service, monkeypatch):
+    builder = CopyBuilder(numbers(2), service.sink())
+    left = as_store(builder.target).mirror.intents
+    with subprocess.Popen(["sleep", "60"]) as process:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getpid", lambda: process.pid)
+            writer = left.writing([9])
+            writer.__enter__()
+        process.kill()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        assert builder.run().ok
     assert left.all() == []
 
 
