@@ -72,7 +72,10 @@ class _Unsaved(NamedTuple):
 
 
 class Cache:
-    """The entries of `tag`'s builder. With `afresh`, only those of `tag`'s own run count.
+    """One builder's cached results, each under an *entry*, which is a digest of its input.
+
+    `tag` names the builder, its version and the run. With `afresh`, as in a full rebuild, results
+    that earlier runs have cached are ignored.
 
     Inputs and results are held in the default codec, whatever the codecs of the builder's stores.
     One thread may `save` while another reads and adds.
@@ -93,8 +96,9 @@ class Cache:
         self._unsaved: dict[str, _Unsaved] = {}
 
     def entry_for(self, given: Input, fingerprint: str = "") -> tuple[str, Input]:
-        """Return the input's entry, and the input as it was digested, for the function to get.
+        """Return the input's entry, and a copy of the input that has been through BSON.
 
+        The function is given that copy, so it sees nothing that the entry does not cover.
         With a `fingerprint`, the entry is that of another version of the builder.
         """
         item = recoded(given.item, self._item_codec, CODEC)

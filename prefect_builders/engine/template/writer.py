@@ -56,7 +56,8 @@ class ResultWriter:
     Attributes
     ----------
     beside : Store
-        The store beside which the builder's records lie.
+        The store whose siblings hold the builder's records, such as its failure log. It is the
+        target, or a store in memory if nothing can be kept beside the target.
     """
 
     def __init__(
@@ -155,7 +156,10 @@ class ResultWriter:
         return refused, len(wanted) - len(compared.differing)
 
     def _witnesses(self, written: Sequence[ItemResult]) -> list[int]:
-        """Return the position of one item of the batch that now has a document in the target."""
+        """Return the position of one item of the batch that now has a document in the target.
+
+        The run looks for these documents at its end, to notice if the target was emptied meanwhile.
+        """
         for result in written:
             output = result.output
             if output.has_documents:

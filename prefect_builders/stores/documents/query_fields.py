@@ -9,9 +9,10 @@ _FIELD_BY_NAME = "$getField"
 
 
 def fields_tested_by(query: Mapping[str, Any] | None) -> Iterator[str]:
-    """Yield the query's fields, and each part of it, such as `$where`, that may test any field.
+    """Yield the names of the top-level fields that a query tests.
 
-    Only such a part starts with a dollar sign.
+    An operator that may test any field, such as `$where`, is yielded too. A caller can tell it from
+    a field by its dollar sign.
     """
     for name, condition in (query or {}).items():
         if name in _LOGICAL_OPERATORS:

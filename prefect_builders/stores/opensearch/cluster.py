@@ -29,19 +29,19 @@ class Throttled(StoreUnavailable):
 
 
 class Cluster:
-    """Makes a client when one is first needed. `user` is the index's name, for messages."""
+    """Makes a client when one is first needed. `index_name` is used only in messages."""
 
-    def __init__(self, url: Secret, options: Mapping[str, Any], user: str) -> None:
+    def __init__(self, url: Secret, options: Mapping[str, Any], index_name: str) -> None:
         self._url = url
         self._options = options
-        self._user = user
+        self._index_name = index_name
         self._client: OpenSearch | None = None
         self._lock = threading.Lock()
         self._address = ""
         remember([url, options])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cluster, (self._url, self._options, self._user)
+        return Cluster, (self._url, self._options, self._index_name)
 
     @property
     def address(self) -> str:
@@ -61,8 +61,8 @@ class Cluster:
             is_valid = False
         if not is_valid or "@" in parts.path + parts.query + parts.fragment:
             raise StoreConfigurationError(
-                f"the URL for {self._user} is not like https://user:password@host:9200. Special "
-                "characters in the password must be percent-encoded."
+                f"the URL for {self._index_name} is not like https://user:password@host:9200. "
+                "Special characters in the password must be percent-encoded."
             )
         _, _, host = parts.netloc.rpartition("@")
         address = f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
@@ -76,7 +76,7 @@ class Cluster:
         try:
             yield self._connected()
         except SSLError as error:
-            raise StoreConfigurationError(f"cannot use {self._user}: {error.error}") from None
+            raise StoreConfigurationError(f"cannot use {self._index_name}: {error.error}") from None
         except TransportError as error:
             cause = error.info.get("error") if isinstance(error.info, dict) else None
             raise self.error_for(error.status_code, cause or error.error) from None
@@ -99,15 +99,18 @@ class Cluster:
                 self._client = None
 
     def error_for(self, status: int | str, cause: Any) -> StoreError:
-        """Return our error for a request or an item that has failed. No reply has no number."""
+        """Return our error for a request or an item that has failed.
+
+        `status` is the HTTP status, or text if the server did not reply.
+        """
         reason = reason_in(cause)
         if status == HTTPStatus.TOO_MANY_REQUESTS:
-            return Throttled(f"{self._user} is overloaded: {reason}")
+            return Throttled(f"{self._index_name} is overloaded: {reason}")
         if isinstance(status, str) or status in _TRANSIENT or status >= 500:
-            return StoreUnavailable(f"{self._user} is unavailable: {reason}")
+            return StoreUnavailable(f"{self._index_name} is unavailable: {reason}")
         if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
-            return InvalidDocument(f"it is too large for a request to {self._user}")
-        return StoreConfigurationError(f"cannot use {self._user}: status {status}, {reason}")
+            return InvalidDocument(f"it is too large for a request to {self._index_name}")
+        return StoreConfigurationError(f"cannot use {self._index_name}: status {status}, {reason}")
 
 
 def reason_in(cause: Any) -> str:
