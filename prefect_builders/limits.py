@@ -15,7 +15,7 @@ SOURCE_PAGE = 20_000
 """Source documents that are scanned or asked for together."""
 COLUMN_ROWS = 5_000
 """Rows in one page of a store's `columns`."""
-DECODED_PAGE_BYTES = 32_000
+DECODED_PAGE_BYTES = 64_000
 """BSON that is decoded in one call. It grows tenfold, which still fits the processor's cache."""
 KEY_LIST_LENGTH = 50_000
 KEY_LIST_BYTES = 2 * MEGABYTE

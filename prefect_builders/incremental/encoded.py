@@ -18,7 +18,13 @@ from bson.errors import InvalidBSON
 
 from prefect_builders.incremental import marks
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.encoding import Encoded, check_limits, from_bson, to_bson
+from prefect_builders.stores.documents.encoding import (
+    Encoded,
+    as_encoded,
+    check_limits,
+    from_bson,
+    to_bson,
+)
 from prefect_builders.stores.documents.raw_fields import (
     AFTER_OBJECT_ID,
     OBJECT_ID_FIRST,
@@ -186,19 +192,18 @@ def with_digest(store: Store, document: Document) -> Encoded:
     """Encode a document for the store, with the digest of its content as `out` in its mark."""
     mark = document[marks.FIELD]
     mark["out"] = _UNSET
-    key, data = store.encode(document)
-    names = [*document]
+    key, data = store.key_and_bson(document)
+    last_names = [*document][-3:]
     end = data.rfind(_MARK) - _BOTH_TIMES_BYTES
-    if names[-3:] == _USUAL_LAST_NAMES and data.startswith(_BUILT_AT, end):
+    if last_names == _USUAL_LAST_NAMES and data.startswith(_BUILT_AT, end):
         digest = digest_up_to(data, end)
     else:
         digest = digest_of(data, document)
     mark["out"] = digest
-    if names[-1] != marks.FIELD or not data.endswith(_ENDING):
+    if last_names[-1] != marks.FIELD or not data.endswith(_ENDING):
         # The place of the digest is not at the very end, so the bytes cannot be patched.
         return store.encode(document)
-    patched = data[:_BEFORE_ENDING] + f"{digest}\0\0\0".encode()
-    return tuple.__new__(Encoded, (key, patched))  # This is twice as quick as `Encoded(...)`.
+    return as_encoded((key, data[:_BEFORE_ENDING] + digest.encode() + _CLOSING))
 
 
 def with_common_mark(store: Store, documents: list[Document], mark: Document) -> list[Encoded]:
@@ -219,7 +224,7 @@ def with_common_mark(store: Store, documents: list[Document], mark: Document) ->
         length = _as_length(len(bare) + added_bytes)
         data = b"".join((length, bare[_FIRST_ELEMENT:-1], up_to_digest, digest, _CLOSING))
         check_limits(data, max_bytes)
-        rows.append(tuple.__new__(Encoded, (document["_id"], data)))
+        rows.append(as_encoded((document["_id"], data)))
     return rows
 
 

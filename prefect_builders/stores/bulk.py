@@ -18,13 +18,14 @@ from prefect_builders.errors import InvalidDocument
 from prefect_builders.stores.documents import validation
 from prefect_builders.stores.documents.arguments import Criteria, key_lists, projectable
 from prefect_builders.stores.documents.codec_options import recoded
-from prefect_builders.stores.documents.conversion import CODEC, Codec
+from prefect_builders.stores.documents.conversion import CODEC, Codec, Fallback
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.encoding import (
     MAX_BYTES,
     Encoded,
     Page,
     Unreadable,
+    as_encoded,
     check_limits,
     from_bson,
     in_pages,
@@ -56,6 +57,8 @@ class BulkAccess(Source, BaseSink, StateStore):
 
     max_document_bytes: int | None = MAX_BYTES
     """The largest document that the store takes, or None for any."""
+    _fallback: Fallback | None = None
+    """The function that converts a value for which BSON has no type."""
     takes_bare_results = False
     """Whether a result gets no `state`, date or list of members unless its function gives one."""
     _token: str
@@ -263,13 +266,17 @@ class BulkAccess(Source, BaseSink, StateStore):
 
     def encode(self, doc: Any) -> Encoded:
         """Check and encode a document for `put`. Raises `InvalidDocument` with the reason."""
+        return as_encoded(self.key_and_bson(doc))
+
+    def key_and_bson(self, doc: Any) -> tuple[Any, bytes]:
+        """Return the two parts of what `encode` gives, for a caller that will alter the bytes."""
         data = self._checked_bson(doc)
         key = self._stored_value(doc, data, self.key)
         if type(key) in _NEVER_KEYS:
             raise InvalidDocument(f"its key {self.key!r} is a list or a regular expression")
         if self.validator is not None:
             self._validate(data)
-        return tuple.__new__(Encoded, (key, data))  # This is twice as quick as `Encoded(...)`.
+        return key, data
 
     def _encode(self, doc: Any, fields: Sequence[str], validate: bool) -> tuple[bytes, list[Any]]:
         """Return a document's BSON, and its values for `fields` as they will be stored."""
@@ -291,7 +298,7 @@ class BulkAccess(Source, BaseSink, StateStore):
         validation.validate(self.validator, from_bson(data, self.codec), store_fields)
 
     def _checked_bson(self, doc: Any) -> bytes:
-        data = self._to_bson(doc)
+        data = to_bson(doc, self._fallback, self.codec)
         check_limits(data, self.max_document_bytes)
         if _DOLLAR in data:  # Searching the bytes spares most documents the loop.
             names = doc if type(doc) is dict else from_bson(data)
@@ -300,9 +307,6 @@ class BulkAccess(Source, BaseSink, StateStore):
                     problem = f"its field {name!r} starts with $, which MongoDB refuses"
                     raise InvalidDocument(problem)
         return data
-
-    def _to_bson(self, doc: Any) -> bytes:
-        return to_bson(doc, None, self.codec)
 
     def put(self, rows: Sequence[Encoded], *, new: bool = False) -> None:
         """Replace or insert each row by its key. `new` says that the keys are probably absent.

@@ -33,4 +33,5 @@ class GivenFunction(Template):
         return self.function(item, *args, **answers)
 
     def build_function(self) -> Function:
-        return replace(super().build_function(), is_async=is_async(self.function))
+        inherited = super().build_function()
+        return replace(inherited, call=self.function, is_async=is_async(self.function))

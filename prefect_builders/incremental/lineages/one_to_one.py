@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +13,7 @@ from prefect_builders.incremental.changes.links import linker
 from prefect_builders.incremental.lineages.bundles import Wanted
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem
 from prefect_builders.incremental.lineages.revisions import SHARED_KEY
-from prefect_builders.incremental.lineages.source import SourceDocument, SourceView, date_of
+from prefect_builders.incremental.lineages.source import SourcePage, SourceView, date_of
 from prefect_builders.incremental.lineages.source_scan import SourceScan
 from prefect_builders.incremental.streams import same_key
 from prefect_builders.stores.documents.values import Document, among, order_key
@@ -54,23 +54,33 @@ class OneToOne(Lineage):
 
     def read(self, wanted: Wanted) -> Iterator[ReadItem]:
         own_keys = [key for key, is_shared in wanted if not is_shared]
-        yield from map(self._item, self.source.read(own_keys))
+        shared_keys = [key for key, is_shared in wanted if is_shared]
+        pages = chain(self.source.read_pages(own_keys), self._read_shared(shared_keys))
+        return chain.from_iterable(map(self._items, pages))
+
+    def _read_shared(self, keys: list[Any]) -> Iterator[SourcePage]:
+        """Yield a page with one document for each key that the scan met more than once."""
         # A scan can meet one document twice while it is being edited, so count them afresh.
-        for key in [key for key, is_shared in wanted if is_shared]:
+        for key in keys:
             found = list(islice(self.source.read([key]), 2))
             if len(found) == 1:
-                yield self._item(found[0])
+                yield SourcePage.of(found[0])
             elif found:
-                yield self._item(found[0].as_shared())
+                yield SourcePage.of(found[0].as_shared())
 
-    def _item(self, found: SourceDocument) -> ReadItem:
-        key, revision, digest, document, problem, _ = found
-        stamp: Document = {"rev": revision, "read": digest}
-        if "_id" in document:
-            stamp["from"] = _link(document["_id"])
-        if type(revision) is str:  # With a date for its revision, a document has no other problem.
-            problem = self.sources[0].problem(found)
-        return key, stamp, document, problem
+    def _items(self, page: SourcePage) -> Iterator[ReadItem]:
+        stamps: list[Document] = [
+            {"rev": revision, "read": digest}
+            for revision, digest in zip(page.revisions, page.digests, strict=True)
+        ]
+        for stamp, document in zip(stamps, page.documents, strict=True):
+            if "_id" in document:
+                stamp["from"] = _link(document["_id"])
+        problems = page.unreadable
+        # With a date for its revision, a document has no other problem.
+        if str in map(type, page.revisions):
+            problems = list(map(self.source.problem, page.rows()))
+        return zip(page.keys, stamps, page.documents, problems, strict=True)
 
     def absent(self, keys: Sequence[Any]) -> list[Any]:
         present = self.source.present(keys)

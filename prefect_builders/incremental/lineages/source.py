@@ -44,6 +44,31 @@ class SourceDocument(NamedTuple):
         return self._replace(revision=SHARED_KEY, digest=SHARED_KEY)
 
 
+class SourcePage(NamedTuple):
+    """Documents that were read together: the fields of `SourceDocument`, with a list for each.
+
+    Every document of a build is in one. Working a column at a time keeps the loops in C.
+    """
+
+    keys: list[Any]
+    revisions: list[Revision]
+    digests: list[str]
+    documents: list[Document]
+    unreadable: list[str]
+    sizes: list[int]
+
+    @classmethod
+    def of(cls, found: SourceDocument) -> SourcePage:
+        """Return a page that has just this document."""
+        key, revision, digest, document, unreadable, size = found
+        return cls([key], [revision], [digest], [document], [unreadable], [size])
+
+    def rows(self) -> Iterator[SourceDocument]:
+        """Return the documents one by one."""
+        # This is twice as quick as the named tuple's own constructor.
+        return map(tuple.__new__, repeat(SourceDocument), zip(*self, strict=True))
+
+
 class SourceView:
     """The documents of a source that match a query, less failure records and marked orphans.
 
@@ -162,13 +187,15 @@ class SourceView:
 
     def read(self, keys: Sequence[Any]) -> Iterator[SourceDocument]:
         """Return the documents that have these keys, in any order."""
+        return chain.from_iterable(map(SourcePage.rows, self.read_pages(keys)))
+
+    def read_pages(self, keys: Sequence[Any]) -> Iterator[SourcePage]:
+        """Return the documents of `read`, a page at a time."""
         key_pages = grouper(keys, limits.SOURCE_PAGE)
         pages = chain.from_iterable(self._fetch(some, self.properties) for some in key_pages)
-        return chain.from_iterable(starmap(self._source_documents, pages))
+        return starmap(self._source_page, pages)
 
-    def _source_documents(self, page: Page, unreadable: str) -> Iterator[SourceDocument]:
-        # Every document of a build passes here. Working a column at a time, and making the named
-        # tuples without their constructor, keeps the loops in C.
+    def _source_page(self, page: Page, unreadable: str) -> SourcePage:
         page = self.as_given(page)
         has_marks = has_bookkeeping(page)
         if has_marks:
@@ -181,8 +208,8 @@ class SourceView:
                 self._hide_bookkeeping(document)
         sizes = list(map(len, page.encoded))
         self.bytes_read += sum(sizes)
-        rows = zip(keys, revisions, digests, page.documents, repeat(unreadable), sizes)
-        return map(tuple.__new__, repeat(SourceDocument), rows)
+        reasons = [unreadable] * len(keys)
+        return SourcePage(keys, revisions, digests, page.documents, reasons, sizes)
 
     def _hide_bookkeeping(self, document: Document) -> None:
         if self._without_state and "_bt" in document and document.get("state") == "successful":

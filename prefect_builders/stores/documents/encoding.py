@@ -4,7 +4,8 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -53,6 +54,10 @@ class Encoded(NamedTuple):
     def document(self) -> Document:
         """The document as a new dict. Its dates are in UTC, without a zone."""
         return from_bson(self.data)
+
+
+as_encoded: Callable[[tuple[Any, bytes]], Encoded] = partial(tuple.__new__, Encoded)
+"""Make an `Encoded` from a pair. This is twice as quick as the class's own constructor."""
 
 
 class Page(NamedTuple):

@@ -14,6 +14,7 @@ from prefect_builders.errors import InvalidDocument, StoreConfigurationError
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.bulk import key_of
 from prefect_builders.stores.documents.arguments import Criteria
+from prefect_builders.stores.documents.conversion import Fallback
 from prefect_builders.stores.documents.encoding import Page, jsonable, to_bson
 from prefect_builders.stores.documents.field_edits import EditOutcome, FieldEdit
 from prefect_builders.stores.documents.paths import get_path, set_path
@@ -210,8 +211,9 @@ class JSONStore(LocalStore):
         assert self._loaded is not None
         return self._loaded
 
-    def _to_bson(self, doc: Any) -> bytes:
-        return to_bson(doc, self.serialization_default)
+    @property
+    def _fallback(self) -> Fallback | None:  # type: ignore[override]
+        return self.serialization_default
 
     def _replace(self, fields: Sequence[str], rows: Sequence[Row]) -> dict[int, str]:
         with self._changing():
