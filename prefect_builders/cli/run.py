@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 from typing import Annotated, Any, Unpack
 
 from cyclopts import Parameter
@@ -23,6 +24,7 @@ from prefect_builders.stores import as_store
 from prefect_builders.stores.documents.conversion import storable
 from prefect_builders.stores.documents.encoding import jsonable
 from prefect_builders.workers import explained
+from prefect_builders.workers.spare import spare_ready
 from prefect_builders.workers.tuning import importing_for_good
 
 
@@ -78,7 +80,9 @@ def run(
         else:
             if stage:
                 answers |= _stage_answer(runnable)
-            result = _run_flow(loaded, runnable, settings | selection, answers, verbose, dask)
+            # Importing Prefect takes one core for a second, in which a worker can start on another.
+            with nullcontext() if dask else spare_ready():
+                result = _run_flow(loaded, runnable, settings | selection, answers, verbose, dask)
     if not isinstance(result, Report):  # a chain's, or that of a flow that is not ours
         terminal.write(json.dumps(jsonable(storable(result, fallback=repr)), indent=2))
         return 0

@@ -15,7 +15,6 @@ from weakref import WeakSet
 from prefect_builders.errors import BuildersError
 from prefect_builders.stores.mongo.sharing import sharing_connections
 from prefect_builders.workers import (
-    PickledPayload,
     Pool,
     ProcessPool,
     Supervision,
@@ -23,8 +22,7 @@ from prefect_builders.workers import (
     WorkerContext,
     cores,
 )
-from prefect_builders.workers.process import WorkerProcess
-from prefect_builders.workers.spare import SpareWorker
+from prefect_builders.workers.spare import SpareSlot
 from prefect_builders.workers.tuning import collect_garbage_if_due
 
 KEPT_WORKERS = 3
@@ -39,7 +37,7 @@ class WorkerReserve:
 
     def __init__(self) -> None:
         self._users: list[WarmWorkers] = []
-        self._spare: SpareWorker | None = None
+        self.spare_slot = SpareSlot()
         self._lock = threading.Lock()
         self._starting = threading.Semaphore(cores())
         self._closed = threading.Event()
@@ -57,17 +55,6 @@ class WorkerReserve:
         """
         return self._starting
 
-    def new_worker(self, pickled: PickledPayload, log_levels: dict[str, int]) -> WorkerProcess:
-        """Return the spare worker if there is one, or else start another."""
-        with self._lock:
-            spare = self._spare
-            self._spare = None
-        if spare and spare.assign(pickled, log_levels):
-            return spare
-        if spare:
-            spare.kill()
-        return WorkerProcess(pickled, log_levels)
-
     def keep_small(self) -> None:
         """End idle workers and replace the spare one, until the reserve is closed."""
         while not self._closed.wait(TIDY_SECONDS):
@@ -82,15 +69,13 @@ class WorkerReserve:
 
     def _start_spare(self) -> None:
         with self._lock:
-            if self._spare is None and not self._closed.is_set():
-                self._spare = SpareWorker()
+            if not self._closed.is_set():
+                self.spare_slot.fill()
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            if self._spare:
-                self._spare.kill()
-            self._spare = None
+            self.spare_slot.clear()
 
 
 class WarmWorkers:
@@ -140,7 +125,7 @@ class WarmWorkers:
             pool = start()
             if not isinstance(pool, ProcessPool):
                 return pool
-            pool.new_worker = self._reserve.new_worker
+            pool.spare_slot = self._reserve.spare_slot
             self._pool = pool
             self._fingerprint = fingerprint
             self._load_ahead(pool)

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from prefect_builders.errors import Cancelled
 from prefect_builders.workers.pickling import PickledPayload
 from prefect_builders.workers.process import GRACE_SECONDS, LocalWorker, Worker, WorkerProcess
+from prefect_builders.workers.spare import spare_slot
 
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 """The files that hold a container's CPU quota and its period, in cgroups 2 and in cgroups 1."""
@@ -88,8 +89,8 @@ class ProcessPool(Pool):
 
     Attributes
     ----------
-    new_worker : callable
-        Makes each worker from `pickled` and `log_levels`.
+    spare_slot : SpareSlot
+        Where it looks for a spare worker, before it starts a new one.
     """
 
     keeps_workers = True
@@ -100,7 +101,7 @@ class ProcessPool(Pool):
         super().__init__(budget)
         self.pickled = pickled
         self.log_levels = log_levels or {}
-        self.new_worker: Callable[[PickledPayload, dict[str, int]], WorkerProcess] = WorkerProcess
+        self.spare_slot = spare_slot
         self._idle: list[WorkerProcess] = []
         self._busy: set[WorkerProcess] = set()
         self._lock = threading.Lock()
@@ -128,7 +129,7 @@ class ProcessPool(Pool):
             worker.kill(GRACE_SECONDS)
 
     def _start_worker(self) -> WorkerProcess:
-        return self.new_worker(self.pickled, self.log_levels)
+        return self.spare_slot.new_worker(self.pickled, self.log_levels)
 
     @contextmanager
     def lease(self) -> Iterator[Worker]:
