@@ -3,6 +3,7 @@
 Format 1 has one document for each result: `format`, `owner`, `run`, `at`, and the `result` as BSON.
 Its key, `entry`, is a digest of the owner, the fingerprint and the input. A result that
 expires has that moment in `expires`, both in the document and beside the result.
+One that was made with `@cached` helpers also has the fields that `helpers/uses.py` describes.
 The results of `@cached` helpers lie here too; `helpers/entries.py` describes them.
 """
 
@@ -153,13 +154,17 @@ class Cache:
             if document["run"] == self._tag.run or not self._afresh:
                 yield document
 
-    def add(self, entry: str, packed: bytes) -> None:
-        """Keep a packed result until the next `save`, unless it is too large for one document."""
+    def add(self, entry: str, packed: bytes, uses: Document) -> None:
+        """Keep a packed result until the next `save`, unless it is too large for one document.
+
+        `uses` are the fields that name the helpers' results which went into it.
+        """
         document: Document = {
             KEY: entry,
             "format": FORMAT,
             "owner": self._tag.owner,
             "run": self._tag.run,
+            **uses,
         }
         if expires := expiry_of(packed):
             document["expires"] = expires

@@ -409,3 +409,50 @@ def test_with_expires_a_helper_must_say_that_its_answers_last(pair):
 def test_misuse_is_refused_at_once(decorate, error):
     with pytest.raises(ConfigurationError, match=error):
         decorate()
+
+
+def doubled(item):
+    return {"b": double(item["g"])}
+
+
+def each_doubled(items):
+    return list(map(doubled, items))
+
+
+def with_both_caches(pair, is_batched):
+    if is_batched:
+        return MapBuilder.from_batch_function(each_doubled, *pair, cache_on=["g"], batch_size=10)
+    return MapBuilder.from_function(doubled, *pair, cache_on=["g"])
+
+
+def helper_results(target):
+    return target.sibling("_cache", "entry").count({"helper": {"$exists": True}})
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+@pytest.mark.parametrize("event", ["rebuilt from the cache", "deleted", "given another input"])
+def test_pruning_keeps_a_helper_result_while_an_item_shares_its_input(pair, is_batched, event):
+    source, _ = pair
+    builder = with_both_caches(pair, is_batched)
+    assert builder.run(chunks=1).calls == 2
+    if event == "rebuilt from the cache":
+        edit(source, 0, a=50)
+    elif event == "deleted":
+        source.remove_docs({"k": 0})
+    else:
+        edit(source, 0, g=1)
+    assert builder.run().calls == 0
+    assert builder.prune_cache() == 0
+    builder.version = "edited"
+    assert builder.run().calls == 0
+
+
+@pytest.mark.parametrize(("is_batched", "left"), [(False, 1), (True, 0)])
+def test_pruning_drops_a_helper_result_once_no_item_has_its_input(pair, is_batched, left):
+    source, target = pair
+    builder = with_both_caches(pair, is_batched)
+    builder.run(chunks=1)
+    source.remove_docs({"g": 1})
+    builder.run()
+    builder.prune_cache()
+    assert helper_results(target) == left

@@ -33,6 +33,7 @@ from prefect_builders.incremental.fingerprint.helpers import Helper
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.reads.active_guard import Guard, current_guard, under
 from prefect_builders.stores import Store
+from prefect_builders.stores.documents.values import Document
 
 _sessions: dict[Guard, HelperSession] = {}
 _calls_made: ContextVar[set[HelperCall]] = ContextVar("helper calls")
@@ -114,6 +115,11 @@ class HelperSession:
         finally:
             _calls_made.reset(token)
             self._batches_in_flight.remove(batch)
+
+    def uses_of(self, position: int) -> Document:
+        """Return what to store of the helper calls that were made for the item at this position."""
+        batch = self._batch_at.get(position)
+        return batch.fields_for(position) if batch else {}
 
     def before_write(self, keys: Mapping[int, Any]) -> None:
         """Store what must be known before the results of these items, by position, are written."""

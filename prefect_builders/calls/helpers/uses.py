@@ -3,6 +3,9 @@
 Format 1 has one document for each item: `format`, `owner`, the item's `key`, and the id of the
 `batch` in which the function last had it. A function of one item has batches of one. The document
 of a batch's first item also has the batch's `size`, and the helper `calls` that it made.
+
+With `cache_on`, one call serves every item with that input, and may outlive the item that it was
+made for. So its entry in the cache has `batch`, `size` and `calls` too.
 """
 
 from __future__ import annotations
@@ -10,13 +13,14 @@ from __future__ import annotations
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
 from prefect_builders.calls.helpers.entries import HelperCall
 from prefect_builders.incremental.formats import checked
 from prefect_builders.incremental.group_key import group_key
+from prefect_builders.pages import pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
 from prefect_builders.stores.documents.values import Document
@@ -24,6 +28,7 @@ from prefect_builders.stores.documents.values import Document
 FORMAT = 1
 SUFFIX = "_uses"
 KEY = "entry"
+_FIELDS = ["format", "batch", "size", "calls"]
 _as_text = group_key(["owner", "key"], "")
 
 
@@ -38,6 +43,16 @@ class BatchUses:
     positions: Sequence[int]
     calls: set[HelperCall] = field(default_factory=set)
     id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def fields_for(self, position: int) -> Document:
+        """Return what is stored for one member of the batch. It is empty if no helper was used."""
+        if not self.calls:
+            return {}
+        fields: Document = {"batch": self.id}
+        if position == self.positions[0]:
+            fields["size"] = len(self.positions)
+            fields["calls"] = [list(call) for call in sorted(self.calls)]
+        return fields
 
 
 class UseLog:
@@ -58,32 +73,32 @@ class UseLog:
                 unused.append(entry)
                 continue
             document = {KEY: entry, "format": FORMAT, "owner": self._owner, "key": key}
-            document["batch"] = batch.id
-            if position == batch.positions[0]:
-                document["size"] = len(batch.positions)
-                document["calls"] = [list(call) for call in sorted(batch.calls)]
-            rows.append(self._store.encode(document))
+            rows.append(self._store.encode(document | batch.fields_for(position)))
         if rows:
             self._store.put(rows)
         if unused:
             self._store.delete(unused)
 
     def calls_in_use(self) -> Iterator[HelperCall]:
-        """Yield the calls of each batch that still has all of its items.
-
-        The calls of any other batch may have been for the item that has gone or changed.
-        """
-        documents = self._store.scan(
-            KEY, ["format", "batch", "size", "calls"], {"owner": self._owner}
-        )
-        by_batch = itemgetter("batch")
-        for _, members in groupby(sort_on_disk(documents, by_batch), by_batch):
-            yield from _calls_if_whole(members)
+        """Yield the calls that the builder's items have made."""
+        return _calls_of_whole_batches(self._store.scan(KEY, _FIELDS, {"owner": self._owner}))
 
 
-def _calls_if_whole(members: Iterable[Document]) -> list[HelperCall]:
-    documents = [checked(member, "the record of uses", FORMAT) for member in members]
-    for document in documents:
-        if document.get("size") == len(documents):
-            return [HelperCall(*call) for call in document["calls"]]
-    return []
+def calls_behind(results: Store, entries: Iterable[str]) -> Iterator[HelperCall]:
+    """Yield the calls that went into these entries of the cache. An entry may be given twice."""
+    found = (results.fetch(list(set(page)), None, _FIELDS) for page in pages(entries))
+    documents = (document for document, _ in chain.from_iterable(found))
+    return _calls_of_whole_batches(each for each in documents if each.get("batch"))
+
+
+def _calls_of_whole_batches(documents: Iterable[Document]) -> Iterator[HelperCall]:
+    """Yield the calls of each batch that still has all of its members.
+
+    The calls of any other batch may have been for the member that has gone or changed.
+    """
+    by_batch = itemgetter("batch")
+    for _, batch in groupby(sort_on_disk(documents, by_batch), by_batch):
+        members = {each[KEY]: checked(each, "the record of uses", FORMAT) for each in batch}
+        for member in members.values():
+            if member.get("size") == len(members):
+                yield from (HelperCall(*call) for call in member["calls"])

@@ -18,6 +18,7 @@ from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.gone_items import forget_gone_items
 from prefect_builders.incremental.reads.helper_versions import HELPER_PART
+from prefect_builders.incremental.spool import Spool
 from prefect_builders.stores import MemoryStore
 
 
@@ -91,13 +92,20 @@ def prune(definition: TemplateDefinition, plan: RunPlan, before: datetime | None
 
 def _needed_entries(definition: TemplateDefinition, plan: RunPlan, known: Cache) -> Iterator[str]:
     lineage = plan.records.lineage
-    if definition.function.cache_on:
-        work = ((key, 0, hint) for key, _, hint in lineage.expected_keys())
-        yield from (item.entry for item in entries_of(definition.function, lineage, known, work))
     versions = plan.records.fingerprint.permit.helpers
     helpers = HelperEntries(known.store, plan.tag.owner)
-    with closing(uses.uses_store(plan.records.target.store)) as store:
+    with (
+        closing(uses.uses_store(plan.records.target.store)) as store,
+        closing(Spool[str]()) as results,
+    ):
+        if definition.function.cache_on:
+            work = ((key, 0, hint) for key, _, hint in lineage.expected_keys())
+            for item in entries_of(definition.function, lineage, known, work):
+                results.add(item.entry)
+        yield from results
         forget_gone_items(plan.records, store, {"owner": plan.tag.owner}, "key")
-        for call in uses.UseLog(store, plan.tag.owner).calls_in_use():
-            if call.helper in versions:
-                yield helpers.key_of(call, versions[call.helper].digest)
+        if versions:
+            of_items = uses.UseLog(store, plan.tag.owner).calls_in_use()
+            for call in chain(of_items, uses.calls_behind(known.store, results)):
+                if call.helper in versions:
+                    yield helpers.key_of(call, versions[call.helper].digest)

@@ -125,7 +125,7 @@ class TemplateJob:
         cache = Cache(store, self._definition, self._spec.tag, self._spec.calls_afresh)
         failures = self._crashed_entries(cache)
         return CachedProcessor(
-            route, run_limits, in_flight, self._is_blocked, logger, cache, failures
+            route, run_limits, in_flight, self._is_blocked, logger, cache, failures, self._helpers
         )
 
     def _new_limits(self, owner: str, concurrency: int | None = None) -> Limits:

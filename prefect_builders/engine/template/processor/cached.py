@@ -11,6 +11,7 @@ from prefect_builders import limits
 from prefect_builders.calls.backlog import Backlog, CallResult, Request
 from prefect_builders.calls.cache import Cache, expiry_of, with_expiry
 from prefect_builders.calls.function import Input
+from prefect_builders.calls.helpers.session import HelperSession
 from prefect_builders.calls.in_flight import InFlight
 from prefect_builders.calls.limits import Limits
 from prefect_builders.engine.template.messages import ItemFailure, ItemResult
@@ -41,6 +42,7 @@ class CachedProcessor(ScheduledProcessor):
     """Makes a request only for the first item with an input that the cache lacks.
 
     `failures` holds the entries whose inputs are known to fail, so that their items make no call.
+    `helpers` is the chunk's session, if the builder has `@cached` helpers.
     """
 
     def __init__(
@@ -52,11 +54,13 @@ class CachedProcessor(ScheduledProcessor):
         logger: logging.Logger,
         cache: Cache,
         failures: dict[str, ItemFailure],
+        helpers: HelperSession | None,
     ) -> None:
         super().__init__(route, run_limits, in_flight, must_wait, logger)
         self._items_per_read = limits.CACHE_PAGE
         self._cache = cache
         self._failures = failures
+        self._helpers = helpers
         self._candidates: list[_Candidate] = []
         self._entry_of_request: dict[int, str] = {}
         self._tasks_awaiting: dict[str, list[Task]] = {}
@@ -96,7 +100,8 @@ class CachedProcessor(ScheduledProcessor):
             return
         if expires := result.stamp.get(expiry.FIELD):
             packed = with_expiry(packed, expires)
-        self._cache.add(entry, packed)
+        uses = self._helpers.uses_of(first.position) if self._helpers else {}
+        self._cache.add(entry, packed, uses)
         self._unwritten[first.position] = _CacheUse(entry, saved_a_call=False)
         for task in others:
             self._reuse(task, entry, packed)
