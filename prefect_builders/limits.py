@@ -120,6 +120,8 @@ COUNTED_PER_CHANGE = 10
 
 # Releases.
 
+COPIED_IN_ONE_PART = 10_000
+"""Documents that MongoDB copies with one command. It copies more in two halves at once."""
 DIFF_PAGE = 500
 """Keys whose live and staged documents `diff` holds at once."""
 DIFF_FIELDS = 1_000

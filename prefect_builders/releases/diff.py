@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import random
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain
@@ -25,7 +24,7 @@ from prefect_builders.incremental.manifest.record import read_manifests
 from prefect_builders.incremental.streams import side_by_side
 from prefect_builders.pages import grouper
 from prefect_builders.releases.survey import Selection, surveyed
-from prefect_builders.releases.target import ReleasedTarget
+from prefect_builders.releases.target import ReleasedTarget, key_rows
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.encoding import from_bson
 from prefect_builders.stores.documents.values import Document, equality_key, order_key
@@ -101,7 +100,7 @@ def _diff_of(target: ReleasedTarget, samples: int) -> Diff:
     live = target.store
     with closing(target.open(target.record.staged)) as staged:
         tally = _DiffCounter(Diff(live.name, staged.name, _is_complete(target)), live, samples)
-        pairs = side_by_side(_keys(live), _keys(staged))
+        pairs = side_by_side(key_rows(live), key_rows(staged))
         keys = (row[0] for in_live, in_staged in pairs if (row := in_live or in_staged))
         for page in grouper(keys, limits.DIFF_PAGE):
             old = live.fetch_encoded(page)
@@ -117,16 +116,6 @@ def _is_complete(target: ReleasedTarget) -> bool:
         if record.writing or not record.last_run.get("ok") or record.last_run.get("unfinished"):
             return False
     return True
-
-
-def _keys(store: Store) -> Iterator[tuple[Any]]:
-    """Yield each key of a store once, in order."""
-    last = None
-    for (keys,) in store.columns([store.key]):
-        for key in keys:
-            if key is not None and order_key(key) != last:
-                last = order_key(key)
-                yield (key,)
 
 
 class _DiffCounter:

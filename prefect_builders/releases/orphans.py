@@ -15,7 +15,7 @@ from prefect_builders.pages import pages
 from prefect_builders.releases.carried import insert_missing
 from prefect_builders.releases.departures import Departures, present_lineage, records_in
 from prefect_builders.releases.survey import SurveyedTemplate
-from prefect_builders.releases.target import generations_of
+from prefect_builders.releases.target import generations_of, key_rows
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -107,9 +107,18 @@ def _carry_last_versions(
 
 
 def _keys_only_in(old: Target, new: Target) -> Iterator[Any]:
-    for in_old, in_new in side_by_side(old.built(), new.built()):
-        if in_old and not in_new:
-            yield in_old[0]
+    """Yield the items that have documents in `old`, and nothing in `new`."""
+    pairs = side_by_side(_item_rows(old), _item_rows(new))
+    for keys in pages(in_old[0] for in_old, in_new in pairs if in_old and not in_new):
+        with_placeholders = {order_key(row[0]) for row in new.built_for(keys)}
+        yield from (key for key in keys if order_key(key) not in with_placeholders)
+
+
+def _item_rows(target: Target) -> Iterator[tuple[Any, ...]]:
+    """Yield a row that starts with the key of each item that has documents, in order."""
+    if not target.keyed_by_item:
+        return target.built()
+    return key_rows(target.store)  # Without the marks, a scan takes a third of the time.
 
 
 def _keys_with_other_input(old: Target, new: Target) -> Iterator[Any]:

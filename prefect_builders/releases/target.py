@@ -10,6 +10,7 @@ from typing import Any
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.reads import file_log
+from prefect_builders.incremental.streams import with_twins
 from prefect_builders.releases.record import ReleaseRecord, Swap, read_record, save_record
 from prefect_builders.stores import Store
 from prefect_builders.stores.generations import LIVE, Generations, is_shared
@@ -27,6 +28,13 @@ def generations_of(store: Store) -> Generations[Any]:
             "one step. Use a MongoStore or a SQLiteStore, or run without staging."
         )
     return generations
+
+
+def key_rows(store: Store) -> Iterator[tuple[Any]]:
+    """Yield a row for each key of a store, once and in order."""
+    found = (keys for (keys,) in store.columns([store.key]))
+    pages = ([(key,) for key in keys if key is not None] for keys in found)
+    return with_twins(pages, lambda twins: twins[:1])
 
 
 class ReleasedTarget:

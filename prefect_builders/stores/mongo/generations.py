@@ -9,11 +9,13 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
+from prefect_builders import limits
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores.base import Store
 from prefect_builders.stores.documents.values import Document
@@ -26,6 +28,7 @@ from prefect_builders.stores.mongo.layout import Layout, has_marks, is_ours
 from prefect_builders.stores.mongo.pinned import can_pin
 
 NAMESPACE_NOT_FOUND = 26
+_HASH_OF_ID = {"$toHashedIndexKey": "$_id"}
 
 
 @dataclass(frozen=True)
@@ -113,8 +116,22 @@ def _make(new: Collection[Document], like: Layout, indexes: list[Document], empt
 
 
 def _copy_documents(source: Layout, new_name: str) -> None:
-    """Have the server insert all of a collection's documents into another."""
-    pipeline = [{"$merge": {"into": new_name, "whenMatched": "fail"}}]
+    """Have the server insert all of a collection's documents into another.
+
+    The server gives each command one thread, so a large collection is copied in two halves at once.
+    """
+    if source.collection.estimated_document_count() <= limits.COPIED_IN_ONE_PART:
+        _copy_part(source, new_name, {})
+        return
+    first, second = ({"$expr": {side: [_HASH_OF_ID, 0]}} for side in ("$lt", "$gte"))
+    with ThreadPoolExecutor(1) as thread:
+        first_half = thread.submit(_copy_part, source, new_name, first)
+        _copy_part(source, new_name, second)
+        first_half.result()
+
+
+def _copy_part(source: Layout, new_name: str, criteria: Document) -> None:
+    pipeline = [{"$match": criteria}, {"$merge": {"into": new_name, "whenMatched": "fail"}}]
     if source.validation:  # Documents may be older than the validator.
         try:
             source.collection.aggregate(pipeline, bypassDocumentValidation=True)

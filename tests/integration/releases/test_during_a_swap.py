@@ -79,7 +79,9 @@ def test_a_query_of_a_sqlite_store_stays_with_the_release_that_it_began_in(
 
 
 @pytest.mark.usefixtures("needs_mongod")
-def test_a_sharded_target_keeps_its_shard_key_through_a_release(tmp_path):
+def test_a_sharded_target_keeps_its_shard_key_through_a_release(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "COPIED_IN_ONE_PART", 1)
+
     def sharding():
         entry = client.config.collections.find_one("shop.target")
         return entry["key"], len(client.shop.command("collStats", "target")["shards"])

@@ -65,6 +65,15 @@ def test_a_rollback_keeps_the_orphans_that_no_run_has_marked_yet(kind, source, t
     assert total(target) == 10 + 2 * 100 + 2 * 200
 
 
+def test_an_item_that_the_release_skips_is_no_orphan(source, target):
+    def version(function):
+        return MapBuilder.from_function(function, source, target, name="m", staged=True)
+
+    version(lambda item: {"a": 1}).run()
+    assert version(lambda item: {"a": 1} if item["k"] else SKIP).run().ok
+    assert (total(target), target.sibling("_removed", "k").count()) == (5, 0)
+
+
 def chain_to_an_archive(store, source, kind):
     """Return the archive, and what makes the pipeline source -> first -> groups -> archive."""
     first, groups, archive = store("first", key="k"), store("groups"), store("archive")

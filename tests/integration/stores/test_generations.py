@@ -3,7 +3,9 @@
 import pickle
 
 import pytest
+from bson import ObjectId
 
+from prefect_builders import limits
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores import JSONStore, MemoryStore, MongoStore, PositionLost, SQLiteStore
 from prefect_builders.stores.pins import pinned
@@ -98,6 +100,17 @@ def test_mongodb_s_options_and_indexes_are_those_of_the_live_collection(mongo, m
         assert generations.match_live(1) == ["some documents do not satisfy its new validator."]
         assert generations.match_live(2) == []
         assert db["views._release_2"].options() == db.views.options()
+
+
+def test_a_copy_in_two_halves_has_each_document_once(mongo, monkeypatch):
+    monkeypatch.setattr(limits, "COPIED_IN_ONE_PART", 1)
+    live = mongo("views", key="_id")
+    ids = [*range(20), "text", 1e300, float("inf"), {"a": [1]}, ObjectId(), b"bytes"]
+    live.update([{"_id": each} for each in ids])
+    live.generations().keep_live(1)
+    with live.generations().open(1) as kept:
+        assert list(kept.query(sort={"_id": 1})) == list(live.query(sort={"_id": 1}))
+        assert kept.count() == len(ids)
 
 
 def test_a_capped_collection_is_refused(mongo, mongod, database):
