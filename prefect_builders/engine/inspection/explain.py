@@ -148,15 +148,16 @@ def _explained(
     for page in grouper(keys, PAGE):
         made = [hints[place] for place in map(order_key, page) if place in hints]
         read = {
-            order_key(key): (stamp, reasons.shown(item))  # at once, as an item may be a stream
-            for key, stamp, item, _ in lineage.read_to_build(made)
+            # An item is shown at once, as it may be a stream.
+            order_key(key): (stamp, reasons.shown(item), problem)
+            for key, stamp, item, problem in lineage.read_to_build(made)
         }
         entries = {order_key(e["key"]): e for e in records.failure_log.entries_for(page)}
         documents = _stored_documents(plan, page)
         for place, key in _by_order(page).items():
-            stamp, item = read.get(place, ({}, None))
+            stamp, item, problem = read.get(place, ({}, None, ""))
             stored = documents[place]
-            facts = Facts(key, stamp, stored, entries.get(place), place in to_build, item)
+            facts = Facts(key, stamp, stored, entries.get(place), place in to_build, item, problem)
             if stamp:
                 found = explanation(records, facts)
                 inputs = _inputs_of(plan, *hints[place], stamp)

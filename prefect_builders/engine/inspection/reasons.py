@@ -52,7 +52,10 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Facts:
-    """What the stores hold of an item. `stamp` is empty if a clean build would not make it."""
+    """What the stores hold of an item. `stamp` is empty if a clean build would not make it.
+
+    `problem` says why the item would fail before its function is called, as for a required look-up.
+    """
 
     key: Any
     stamp: Document
@@ -60,6 +63,13 @@ class Facts:
     failure: Document | None
     planned: bool
     item: Any = None
+    problem: str = ""
+
+    @property
+    def results(self) -> list[Document]:
+        """The documents that the function gave, without placeholders and failure records."""
+        stored = [each for each in self.documents if not marks.is_placeholder(each)]
+        return [each for each in stored if not marks.is_failure(each)]
 
     @property
     def mark(self) -> Document:
@@ -84,6 +94,8 @@ def explanation(records: Records, facts: Facts) -> Explanation:
             reasons.append(UNNOTICED)
         elif not reasons:
             reasons = ["its documents in the target are not as a run left them"]
+        if facts.problem and facts.problem not in reasons:
+            reasons.append(f"as it is now, it cannot be built: {facts.problem}")
     if facts.stamp and facts.documents and all(map(marks.is_placeholder, facts.documents)):
         reasons.append("it has no document, as the function gave it none")
     return Explanation(
@@ -119,7 +131,7 @@ def shown(value: Any) -> Any:
 
 def is_leaving(records: Records, facts: Facts) -> bool:
     """Say whether an orphan still counts downstream, and will not after the next run."""
-    counts = any(map(marks.is_live, facts.documents))
+    counts = any(map(marks.is_live, facts.results))
     return counts and (not records.definition.archive or _will_be_deleted(records, facts))
 
 
@@ -129,6 +141,8 @@ def _will_be_deleted(records: Records, facts: Facts) -> bool:
 
 
 def _fate(records: Records, facts: Facts) -> str:
+    if not facts.results:
+        return "it has no result in the target, so the next run only forgets it"
     if _will_be_deleted(records, facts):
         return "the next run deletes it"
     if records.definition.orphan_policy is OrphanPolicy.MOVE:
@@ -143,8 +157,11 @@ def _fate(records: Records, facts: Facts) -> str:
 def _failure(failure: Document, facts: Facts) -> Iterator[str]:
     where = place_in(failure.get("traceback") or "")
     yield failure["error"] + (f" ({where})" if where else "")
-    if any(map(marks.is_live, facts.documents)):
+    if any(map(marks.is_live, facts.results)):
         yield "the target keeps its last good document"
+    failed_on = failure.get("rev")
+    if facts.planned and failed_on and not marks.same_revision(facts.stamp["rev"], failed_on):
+        yield "its input has changed since it failed, so the next run tries it again"
 
 
 def _changes(records: Records, facts: Facts) -> Iterator[str]:
