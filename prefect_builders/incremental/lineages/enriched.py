@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any
 
 from prefect_builders import limits
@@ -15,6 +16,7 @@ from prefect_builders.incremental.lineages.one_to_one import OneToOne
 from prefect_builders.incremental.lineages.revisions import SHARED_KEY
 from prefect_builders.incremental.lineages.source import SourceView, with_unreadable
 from prefect_builders.incremental.plan import show_key
+from prefect_builders.incremental.streams import with_twins
 from prefect_builders.pages import grouper
 from prefect_builders.stores.adapters.enriched.fields import SEEN, EnrichedFields, top_level
 from prefect_builders.stores.documents.disk_sort import sort_on_disk
@@ -45,24 +47,32 @@ class EnrichedItems(OneToOne):
     def expected_with_fields(
         self, fields: Sequence[str], by_content: bool, near: list[Any] | None
     ) -> Iterator[tuple[Expected, Document]]:
-        rows = sort_on_disk(self._unsorted_rows(fields, near), lambda row: order_key(row[0]))
-        for _, alike in groupby(rows, lambda row: order_key(row[0])):
-            (key, revision, found), *twins = alike
-            yield (key, SHARED_KEY if twins else revision, bool(twins)), found
+        return _in_order(self._unsorted_rows(fields, near))
+
+    def expected_keys(self) -> Iterator[Expected]:
+        keys = chain.from_iterable(keys for keys, _ in self._pages([self.source.store.key], None))
+        return map(itemgetter(0), _in_order(zip(keys, repeat(""), repeat({}))))
 
     def _unsorted_rows(
         self, paths: Sequence[str], near: list[Any] | None
     ) -> Iterator[tuple[Any, str, Document]]:
         """Yield each document's key and revision, and the fields in which the paths lie."""
-        store = self.source.store
         fields = self._fields()
         wanted = sorted(top_level(paths))
+        for keys, documents in self._pages(fields.names, near):
+            found = [fields_of(document, wanted) for document in documents]
+            yield from zip(keys, map(fields.revision_of, documents), found, strict=True)
+
+    def _pages(
+        self, names: list[str], near: list[Any] | None
+    ) -> Iterator[tuple[list[Any], list[Document]]]:
+        """Yield pages of keys, with these fields of their documents."""
+        store = self.source.store
         criteria = both(self.source.query, among(store.key, near) if near else None)
-        for page, _ in with_unreadable(store.with_bson(criteria, fields.names)):
+        for page, _ in with_unreadable(store.with_bson(criteria, names)):
             keys = column(page.documents, store.key)
             self.source.check_keys(keys)
-            for key, document in zip(keys, page.documents, strict=True):
-                yield key, fields.revision_of(document), fields_of(document, wanted)
+            yield keys, page.documents
 
     def read(self, wanted: Wanted) -> Iterator[ReadItem]:
         yield from self._items([key for key, is_shared in wanted if not is_shared])
@@ -87,6 +97,18 @@ class EnrichedItems(OneToOne):
                 for document, data in zip(*page, strict=True):
                     stamp = _stamp(document, fields.revision_of(document), len(data))
                     yield source.key_of(document), stamp, fields.inputs_of(document), unreadable
+
+
+def _in_order(rows: Iterable[tuple[Any, str, Document]]) -> Iterator[tuple[Expected, Document]]:
+    """Sort keys with their revisions and fields. The documents that share a key are one item."""
+    ordered = sort_on_disk(rows, lambda row: order_key(row[0]))
+    for key, revision, found in with_twins(grouper(ordered, limits.SOURCE_PAGE), _as_one):
+        yield (key, revision, revision is SHARED_KEY), found
+
+
+def _as_one(twins: list[tuple[Any, str, Document]]) -> list[tuple[Any, str, Document]]:
+    key, _, found = twins[0]
+    return [(key, SHARED_KEY, found)]
 
 
 def _stamp(document: Document, revision: str, size: int) -> Document:

@@ -15,6 +15,7 @@ from prefect_builders.stores.local.projection import projector
 
 SEEN = "seen"
 """The field of a stamp that tells the writer which document was read. It is never stored."""
+_OF_NOTHING = xxh3_64_hexdigest(to_bson({}))
 
 
 class EnrichedFields:
@@ -46,19 +47,20 @@ class EnrichedFields:
 
     def revision_of(self, document: Document) -> str:
         """Return text that changes with the document's inputs and outputs, and only with them."""
-        return self.revision_with(f"#{self._digest(self.inputs_of(document))}", document)
+        of_inputs = self._digest(self.inputs_of(document))
+        return f"#{of_inputs}~{self._digest(self.outputs_of(document))}"
 
     def revision_with(self, revision: str, outputs: Document) -> str:
-        """Return the revision that a document will have once its outputs are these."""
+        """Return the revision that a document will have once `outputs_of` gives these."""
         of_inputs, _, _ = revision.partition("~")
-        return f"{of_inputs}~{self._digest(self.outputs_of(outputs))}"
+        return f"{of_inputs}~{self._digest(outputs)}"
 
     def digests_of_outputs(self, document: Document) -> list[str]:
         """Return a digest for each output that the document has, of its name and its value."""
-        return [self._digest({name: value}) for name, value in self.outputs_of(document).items()]
+        return [self._digest({name: document[name]}) for name in self.writes if name in document]
 
     def _digest(self, fields: Document) -> str:
-        return xxh3_64_hexdigest(to_bson(fields, repr, self._codec))
+        return xxh3_64_hexdigest(to_bson(fields, repr, self._codec)) if fields else _OF_NOTHING
 
 
 def top_level(paths: Sequence[str]) -> set[str]:

@@ -24,7 +24,7 @@ from prefect_builders.stores.base import Store
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.documents.codec_options import check_round_trip
 from prefect_builders.stores.documents.conversion import Codec
-from prefect_builders.stores.documents.encoding import Encoded, Refused, from_bson
+from prefect_builders.stores.documents.encoding import Encoded, Refused, from_bsons
 from prefect_builders.stores.documents.paths import get_path
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.finder import KeyFinder
@@ -169,8 +169,7 @@ class EnrichedStore(MarksApart):
     def _write(self, encoded: list[bytes], new: bool) -> dict[int, str]:
         results: dict[int, Document] = {}
         bare_marks = []
-        for position, data in enumerate(encoded):
-            document = from_bson(data, self.codec)
+        for position, document in enumerate(from_bsons(encoded, self.codec)):
             if MARK not in document:
                 raise StoreConfigurationError(
                     f"{self.name} takes only the results of items that its enricher has read."

@@ -70,6 +70,7 @@ class FieldWriter:
         self._editor: FieldEditor = collection
         self._collection: Store = collection
         self._marks = marks
+        self._codec = marks.codec
         self._fields = fields
 
     def write(self, documents: dict[int, Document], new: bool) -> dict[int, str]:
@@ -103,8 +104,11 @@ class FieldWriter:
 
     def save_marks(self, documents: Sequence[Document]) -> None:
         """Store the marks of these documents, and leave the collection as it is."""
-        key_field = self._marks.key
-        self._marks.put([self._row(get_path(doc, key_field), doc[MARK]) for doc in documents])
+        rows = []
+        for document in documents:
+            key = get_path(document, self._marks.key)
+            rows.append(self._row(key, self._mark_document(key, document[MARK])))
+        self._marks.put(rows)
 
     def _result(self, position: int, document: Document) -> _Result:
         mark = document[MARK]
@@ -191,18 +195,20 @@ class FieldWriter:
 
     def _marked(self, result: _Result, replaced: Document) -> Encoded:
         """Return the row of a mark that owns the result's values, and those in `replaced`."""
-        digests = self._fields.digests_of_outputs
-        return self._row(
-            result.key, result.mark | {OWN: digests(result.outputs) + digests(replaced)}
-        )
+        document = self._mark_document(result.key, result.mark)
+        own = self._fields.digests_of_outputs(result.outputs)
+        document[MARK][OWN] = own + self._fields.digests_of_outputs(replaced)
+        return self._row(result.key, document)
 
-    def _row(self, key: Any, mark: Document) -> Encoded:
-        return Encoded(key, to_bson(self._mark_document(key, mark), codec=self._marks.codec))
+    def _row(self, key: Any, document: Document) -> Encoded:
+        return Encoded(key, to_bson(document, None, self._codec))
 
     def _mark_document(self, key: Any, mark: Document) -> Document:
         document: Document = {}
         set_path(document, self._marks.key, key)
-        document[MARK] = {name: value for name, value in mark.items() if name not in _NOT_STORED}
+        document[MARK] = stored = mark.copy()
+        for name in _NOT_STORED:
+            stored.pop(name, None)
         return document
 
     # Removing
