@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
-from prefect_builders.stores.adapters.saved import SavedEndpoint
+from prefect_builders.stores.adapters.endpoints import SavedEndpoint
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.folder.pattern import Pattern
 from prefect_builders.stores.seams import Source

@@ -17,8 +17,8 @@ from opensearchpy.helpers import ScanError, scan
 
 from prefect_builders import limits
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
+from prefect_builders.stores.adapters.endpoints import ServerEndpoint
 from prefect_builders.stores.adapters.plain import as_json
-from prefect_builders.stores.adapters.saved import SavedEndpoint
 from prefect_builders.stores.documents.encoding import Encoded, Refused
 from prefect_builders.stores.documents.paths import get_path, set_path
 from prefect_builders.stores.documents.values import Document
@@ -37,7 +37,7 @@ _INDEX = re.compile(r'[^-_+.\s\\/*?"<>|,#:][^\s\\/*?"<>|,#:]*')
 _OF_THE_INDEX = ("index_closed_exception", "invalid_index_name_exception")
 
 
-class OpenSearchSink(BaseSink, SavedEndpoint):
+class OpenSearchSink(BaseSink, ServerEndpoint):
     """An OpenSearch index as the target of a template. A document's `_id` is its key, as text.
 
     Parameters
@@ -84,19 +84,8 @@ class OpenSearchSink(BaseSink, SavedEndpoint):
         return generation_name(self.index, self._generation)
 
     @property
-    def identity(self) -> str:
-        return f"{self._cluster.address}/{self.index}"
-
-    @property
-    def shared(self) -> bool:
-        return True
-
-    @property
-    def networked(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        self._cluster.close()
+    def _server(self) -> Cluster:
+        return self._cluster
 
     def generations(self) -> IndexGenerations:
         return IndexGenerations(self._cluster, self.index, self.body, self._on_generation)

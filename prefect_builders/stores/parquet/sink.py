@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from prefect_builders import limits
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError, StoreUnavailable
-from prefect_builders.stores.adapters.saved import SavedEndpoint
+from prefect_builders.stores.adapters.endpoints import SavedEndpoint
 from prefect_builders.stores.documents.encoding import Encoded
 from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.generations import LIVE, generation_name

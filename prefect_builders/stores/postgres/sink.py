@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from psycopg import sql
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
-from prefect_builders.stores.adapters.saved import SavedEndpoint
+from prefect_builders.stores.adapters.endpoints import ServerEndpoint
 from prefect_builders.stores.documents.encoding import Duplicate, Encoded, Refused, from_bsons
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.generations import LIVE, generation_name
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 UNIQUE_VIOLATION = "23505"
 
 
-class PostgresSink(BaseSink, SavedEndpoint):
+class PostgresSink(BaseSink, ServerEndpoint):
     """A PostgreSQL table as the target of a template. Each field goes to the column of its name.
 
     Parameters
@@ -73,19 +73,8 @@ class PostgresSink(BaseSink, SavedEndpoint):
         return generation_name(self.table, self._generation)
 
     @property
-    def identity(self) -> str:
-        return f"{self._database.address}/{self.table}"
-
-    @property
-    def shared(self) -> bool:
-        return True
-
-    @property
-    def networked(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        self._database.close()
+    def _server(self) -> PostgresDatabase:
+        return self._database
 
     def generations(self) -> TableGenerations:
         fields = list(self.model.model_fields) if self.model else None

@@ -13,7 +13,7 @@ from psycopg import sql
 from xxhash import xxh3_64_hexdigest
 
 from prefect_builders.errors import InvalidDocument, StoreConfigurationError
-from prefect_builders.stores.adapters.saved import SavedEndpoint
+from prefect_builders.stores.adapters.endpoints import ServerEndpoint
 from prefect_builders.stores.documents.encoding import from_bson, to_bson
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.stores.postgres import tables
@@ -31,7 +31,7 @@ _PLAIN_TYPES = ("smallint", "integer", "bigint", "text", "character varying", "u
 """The types whose values are equal on the server whenever they are equal in a document."""
 
 
-class PostgresSource(Source, SavedEndpoint):
+class PostgresSource(Source, ServerEndpoint):
     """The rows of a PostgreSQL table, view or query, as documents.
 
     The server makes a digest of each row, so a run fetches only the rows that have changed. All
@@ -67,19 +67,8 @@ class PostgresSource(Source, SavedEndpoint):
         return f"query {xxh3_64_hexdigest(self.table.encode())[:8]}"
 
     @property
-    def identity(self) -> str:
-        return f"{self._database.address}/{self.name}"
-
-    @property
-    def shared(self) -> bool:
-        return True
-
-    @property
-    def networked(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        self._database.close()
+    def _server(self) -> PostgresDatabase:
+        return self._database
 
     def exists(self) -> bool:
         if self._is_query:
