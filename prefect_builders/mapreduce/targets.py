@@ -11,7 +11,7 @@ from prefect_builders.incremental.manifest.record import is_first_owner
 from prefect_builders.incremental.marks import Tag
 from prefect_builders.incremental.older_formats import marks as older_marks
 from prefect_builders.incremental.target.flat import FlatTarget
-from prefect_builders.incremental.target.keyed import Built, Output, Target
+from prefect_builders.incremental.target.keyed import Built, Output, StoredReads, Target
 from prefect_builders.mapreduce.pairs import BY_KEY, may_have_lost_decimals
 from prefect_builders.mapreduce.partials import PartialsStore
 from prefect_builders.pages import pages
@@ -50,7 +50,7 @@ class PairsTarget(FlatTarget):
         for page in pages(super().built(by_content)):
             yield from self._stale_if_decimals_were_lost(page)
 
-    def built_for(self, keys: Sequence[Any]) -> Iterator[Built]:
+    def built_for(self, keys: Sequence[Any], reads: StoredReads | None = None) -> Iterator[Built]:
         return iter(self._stale_if_decimals_were_lost(list(super().built_for(keys))))
 
     def _stale_if_decimals_were_lost(self, rows: list[Built]) -> list[Built]:

@@ -232,6 +232,11 @@ class BulkAccess(Source, BaseSink, StateStore):
             for page in self.with_bson(both(among("_id", some), criteria), paths):
                 yield from page.documents
 
+    def encoded_by_id(self, ids: Sequence[Any]) -> Iterator[tuple[Any, bytes]]:
+        """Yield the `_id` and the BSON of the documents that `by_id` gives."""
+        for document in self.by_id(ids):
+            yield document["_id"], to_bson(document, repr, self.codec)
+
     def with_bson(self, criteria: Document, paths: list[str] | None) -> Iterator[Page]:
         """Yield pages of the matching documents with their BSON, in any order."""
         docs = self.query(criteria=criteria, properties=paths)

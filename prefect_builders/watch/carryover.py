@@ -18,6 +18,8 @@ from prefect_builders.watch.peaks import Peaks
 from prefect_builders.watch.warm_workers import WarmWorkers, WorkerReserve
 
 LEAST_ITEM_SECONDS = 50e-6
+INDEX_SECONDS = 5.0
+"""How long rounds take it that the indexes are still there."""
 SCANS_TO_WARN = 5
 ITEMS_COMPARED = 100
 
@@ -46,7 +48,9 @@ class Carryover:
         self._alarms = Alarms()
         self._last_version: BuilderVersion | None = None
         self._item_seconds = math.inf
+        self._indexed_at = -math.inf
         self._scans_in_a_row = 0
+        self._has_indexes = False
         self._other_runs = OtherRuns()
 
     def begin_round(self) -> RunPolicy:
@@ -54,11 +58,13 @@ class Carryover:
         self.retries.begin(time.monotonic())
         self._other_runs.forget()
         self._alarms = Alarms()
+        self._has_indexes = time.monotonic() - self._indexed_at < INDEX_SECONDS
         return RunPolicy(
             is_followed_by_another=True,
             last_version=self._last_version,
             is_due=self.retries.is_due,
             item_seconds=self._item_seconds,
+            has_indexes=self._has_indexes,
             peaks=self.peaks.recent(),
             provide_pool=self._workers.lend,
         )
@@ -68,6 +74,10 @@ class Carryover:
         self._last_version = records.manifest.version
         if records.lasting:
             self._other_runs.look_out_after(records.target.store, records.before)
+        if plan.reading.scan_because:  # as when the target has been dropped
+            self._indexed_at = -math.inf
+        elif len(plan.findings.work) and not self._has_indexes:
+            self._indexed_at = time.monotonic()
         self._note_items(plan)
         self._warn_of_scans(plan)
 

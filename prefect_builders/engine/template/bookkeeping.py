@@ -30,8 +30,11 @@ from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
 
-def prepare_stores(definition: TemplateDefinition, plan: RunPlan) -> None:
-    """Record who the builder is, make its indexes, and do all that needs no processing."""
+def prepare_stores(definition: TemplateDefinition, plan: RunPlan, has_indexes: bool) -> None:
+    """Record who the builder is, make its indexes, and do all that needs no processing.
+
+    `has_indexes` says that the target exists, and that its indexes were seen to a moment ago.
+    """
     records = plan.records
     findings = plan.findings
     target = plan.records.target
@@ -56,7 +59,7 @@ def prepare_stores(definition: TemplateDefinition, plan: RunPlan) -> None:
             target.delete(keys)
     # A build with no results leaves an empty target, which the next builder then finds.
     writes = len(findings.work) + len(findings.kept) + len(findings.relinked)
-    if writes or not target.store.exists():
+    if not has_indexes and (writes or not target.store.exists()):
         target.prepare(by_content=plan.reading.by_content and plan.reading.feedless)
         records.lineage.prepare()
         if "ensure_indexes" in definition.overrides:

@@ -64,12 +64,16 @@ class Ending:
     def _is_cut_short(self) -> bool:
         return bool(self.counts.unfinished or self.counts.errors or self._plan.options.limit)
 
-    def settle(self, peaks: RecentPeaks) -> None:
-        """Run the checks and, unless the run was cut short, remove what is left over."""
+    def settle(self, peaks: RecentPeaks, has_lookout: bool) -> None:
+        """Run the checks and, unless the run was cut short, remove what is left over.
+
+        `has_lookout` says that another run follows, and notices whatever has disturbed this one.
+        """
         findings = self._plan.findings
         if len(findings.work):
             self._plan.records.target.skips.look_again()
-        if len(findings.work) or len(findings.leftovers):
+        has_changes = len(findings.work) or len(findings.leftovers)
+        if has_changes and (self.counts.regrouped or not has_lookout):
             self._look_for_disturbances()
         if not self._is_cut_short:
             self._refuse_excess_removals(peaks)

@@ -104,9 +104,10 @@ def planned(
         if records.fingerprint.reads_changed(records.before.parts):
             options = replace(options, keep_results=False)  # which vouches only for the code
         tag = Tag(records.target.owner, records.fingerprint.digest, run, secrets.token_hex(4))
-        reading = read_feeds(records, options, at_one_moment)
-        started = time.monotonic()
-        findings = find_work(records, options, tag, reading, on_work, is_due)
+        with records.target.renewals.looked_for_once():
+            reading = read_feeds(records, options, at_one_moment)
+            started = time.monotonic()
+            findings = find_work(records, options, tag, reading, on_work, is_due)
         with ExitStack() as cleanup:
             cleanup.callback(findings.close)
             if at_one_moment and changed_while_planning(records, reading):

@@ -51,6 +51,8 @@ class RunPolicy:
         Says whether an item that has failed before has waited long enough to be tried again.
     item_seconds : float
         What an item took lately. Work that is known to be quick is cut into fewer chunks.
+    has_indexes : bool
+        Whether a run has made or found the indexes lately. Only a run that scans looks again.
     provide_pool : callable
         Gives the run its workers. The run closes the pool when it ends.
     """
@@ -59,5 +61,6 @@ class RunPolicy:
     last_version: BuilderVersion | None = None
     is_due: Callable[[Any], bool] = _always_due
     item_seconds: float = math.inf
+    has_indexes: bool = False
     peaks: RecentPeaks = field(default_factory=RecentPeaks)
     provide_pool: PoolProvider = _new_workers

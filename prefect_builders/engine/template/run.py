@@ -144,14 +144,17 @@ class TemplateRun(Run):
         self._cleanup.enter_context(self._deferred_writes)
         self._deferred_writes.enter_context(records.target.store.deferred())
         claim_sink(records, self.options)
-        bookkeeping.prepare_stores(self.definition, plan)
+        has_indexes = self.policy.has_indexes and not plan.reading.scan_because
+        bookkeeping.prepare_stores(self.definition, plan, has_indexes)
         if self.options.full and not self.options.limit:
             plan.full_run.begin(plan.tag.run)
-        # If the next run comes at once and reads the target's feed, that tells of any loss.
-        has_lookout = self.policy.is_followed_by_another and not plan.reading.scan_because
-        if findings.unchanged and len(findings.work) and not has_lookout:
+        if findings.unchanged and len(findings.work) and not self._has_lookout(plan):
             plan = replace(plan, witnesses=tuple(records.target.some_items()))
         return plan
+
+    def _has_lookout(self, plan: RunPlan) -> bool:
+        """Say whether another run follows, which learns of any loss from the target's feed."""
+        return self.policy.is_followed_by_another and not plan.reading.scan_because
 
     def _follow(self, plan: RunPlan) -> None:
         """Make the plan this run's, and count what it has settled without any chunk."""
@@ -230,7 +233,7 @@ class TemplateRun(Run):
         if self._ending is None:  # A second try keeps what the first has found.
             self.counts += self._queue.give_up(self.plan.findings.items)
             self._ending = Ending(self.plan, self.counts, self._vanished, self._witnesses)
-        self._ending.settle(self.policy.peaks)
+        self._ending.settle(self.policy.peaks, self._has_lookout(self.plan))
         self._settle_sink(self._ending)
         self._deferred_writes.close()
         self._ending.record(self.setting.run_id)

@@ -15,7 +15,7 @@ from prefect_builders.incremental.plan import Reason
 from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.streams import side_by_side
-from prefect_builders.incremental.target.keyed import DUPLICATED, Built
+from prefect_builders.incremental.target.keyed import DUPLICATED, Built, StoredReads
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -42,10 +42,14 @@ Pair = tuple[Expected, Stored]
 
 
 class Candidates(NamedTuple):
-    """The keys to compare, and whether their revisions are digests of content."""
+    """The keys to compare, and whether their revisions are digests of content.
+
+    `reads` has the `read` of some stored items, by the time that their pairs are given.
+    """
 
     pairs: Iterator[Candidate]
     by_content: bool
+    reads: StoredReads
 
 
 def scan(records: Records, tag: Tag, query: Document | None, by_content: bool) -> Candidates:
@@ -62,7 +66,7 @@ def scan(records: Records, tag: Tag, query: Document | None, by_content: bool) -
     if query:
         selected = ((key,) for key in lineage.selected(query))
         expected = (row for row, chosen in side_by_side(expected, selected) if row and chosen)
-    return Candidates(side_by_side(expected, chain(first_stored, stored)), by_content)
+    return Candidates(side_by_side(expected, chain(first_stored, stored)), by_content, reads={})
 
 
 def from_feeds(records: Records, reading: FeedReading, findings: Findings) -> Candidates:
@@ -80,6 +84,7 @@ def from_feeds(records: Records, reading: FeedReading, findings: Findings) -> Ca
     keys = reading.touched | {sort_key: entry["key"] for sort_key, entry in logged.items()}
     for source, left_out in zip(records.lineage.sources, tally.left_out, strict=True):
         source.carry_over(left_out)
+    reads: StoredReads = {}
 
     def pairs() -> Iterator[Candidate]:
         other_items = tally.items
@@ -87,7 +92,7 @@ def from_feeds(records: Records, reading: FeedReading, findings: Findings) -> Ca
         for sort_keys in pages(sorted(keys)):
             page = [keys[sort_key] for sort_key in sort_keys]
             expected = {order_key(row[0]): row for row in records.lineage.current(page)}
-            built = {order_key(row[0]): row for row in records.target.built_for(page)}
+            built = {order_key(row[0]): row for row in records.target.built_for(page, reads)}
             for sort_key in sort_keys:
                 stored: Stored | None = built.get(sort_key)
                 state = _own_state(stored, records.target.owner)
@@ -105,7 +110,7 @@ def from_feeds(records: Records, reading: FeedReading, findings: Findings) -> Ca
         findings.standing_orphans = other_orphans
         findings.counts[Reason.ORPHAN] += other_orphans
 
-    return Candidates(pairs(), by_content=False)
+    return Candidates(pairs(), by_content=False, reads=reads)
 
 
 def with_expired(candidates: Candidates, records: Records, reading: FeedReading) -> Candidates:

@@ -73,7 +73,8 @@ class Checkpoint:
         return cls(**fields)
 
     def as_stored(self) -> Document:
-        return asdict(self)
+        # `asdict` would copy every value in the positions, which a small run would notice.
+        return vars(self) | {"tally": asdict(self.tally) if self.tally else None}
 
     def position(self, role: str, store: str) -> Position | None:
         """Return the position in the feed of the store with this identity, if there is one."""

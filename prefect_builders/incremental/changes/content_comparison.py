@@ -24,7 +24,7 @@ from prefect_builders.incremental.older_formats.scans import with_missing_reads
 from prefect_builders.incremental.planner.findings import Findings
 from prefect_builders.incremental.protocol import PlannerOptions
 from prefect_builders.incremental.records import Records
-from prefect_builders.incremental.target.keyed import DUPLICATED
+from prefect_builders.incremental.target.keyed import DUPLICATED, StoredReads
 from prefect_builders.stores.documents.encoding import Unreadable
 from prefect_builders.stores.documents.values import Document, order_key
 
@@ -55,11 +55,13 @@ class ContentComparison:
         self._tag = tag
         self._options = options
         self._findings = findings
+        self._known_reads: StoredReads = {}
 
     def corrected(self, candidates: Candidates) -> Candidates:
         """Return the candidates, with their stored revisions corrected where content tells more."""
         reading = self._reading
         pairs = candidates.pairs
+        self._known_reads = candidates.reads
         if candidates.by_content:
             pairs = self._examine_incomplete_marks(pairs)
         if reading.compare_all_because or reading.content_keys or reading.explains_sources:
@@ -145,7 +147,9 @@ class ContentComparison:
         if not page:
             return
         stamps = self._present_stamps([expected for expected, _ in page])
-        stored_marks, edited = self._stored_marks([key for (key, _, _), _ in page])
+        changed = self._with_other_content(stamps)
+        undecided = [key for (key, _, _), _ in page if order_key(key) not in changed]
+        stored_marks, edited = self._stored_marks(undecided)
         lost_lists = self._lost_link_lists(stamps.values())
         ids_are_stable = not any(each.store.in_memory for each in self._records.lineage.sources)
         for expected, (key, revision, tag) in page:
@@ -155,8 +159,10 @@ class ContentComparison:
             if isinstance(tag, Logged):
                 if tag.entry["read"] != stamp.get("read"):
                     tag = Logged(tag.tag, tag.entry | {"rev": None, "read": None})
-            elif revision is None or upgraded_read(mark, stamp, ids_are_stable) != stamp.get(
-                "read"
+            elif (
+                revision is None
+                or sort_key in changed
+                or upgraded_read(mark, stamp, ids_are_stable) != stamp.get("read")
             ):
                 revision = None
             elif sort_key in edited:
@@ -164,6 +170,15 @@ class ContentComparison:
             elif self._needs_new_mark(tag, mark, stamp, lost_lists):
                 self._findings.relinked.add(expected)
             yield expected, (key, revision, tag)
+
+    def _with_other_content(self, stamps: dict[Any, Document]) -> set[Any]:
+        """Return the items that are known to be stale without reading their documents."""
+        changed = set()
+        for sort_key, stamp in stamps.items():
+            stored_read = self._known_reads.pop(sort_key, None)
+            if stored_read and not marks.same_revision(stamp["read"], stored_read):
+                changed.add(sort_key)
+        return changed
 
     def _stored_marks(self, keys: list[Any]) -> tuple[dict[Any, Document], set[Any]]:
         """Return a mark of each item, and the items with a document that has been edited."""

@@ -34,7 +34,7 @@ from prefect_builders.incremental.target.keyed import DUPLICATED, Target
 from prefect_builders.pages import pages
 from prefect_builders.stores.documents.encoding import from_bson
 from prefect_builders.stores.documents.paths import get_path
-from prefect_builders.stores.documents.values import order_key
+from prefect_builders.stores.documents.values import Document, order_key
 from prefect_builders.stores.feed import Changes, Feed, NoFeed, Position, PositionLost
 
 
@@ -103,6 +103,12 @@ def _writes(findings: Findings) -> int:
 
 def _writes_everything(findings: Findings) -> bool:
     return _writes(findings) > limits.MANY_WRITES and not findings.unchanged
+
+
+def _is_as_written(data: bytes, mark: Document) -> bool:
+    """Return False if an encoded document's content no longer has the digest in its mark."""
+    digest = marks.digest_in(mark)
+    return not digest or digest == digest_of(data)
 
 
 class OwnWrites:
@@ -226,12 +232,13 @@ class OwnWrites:
             return None
         has_results = place.role != RENEWALS_ROLE
         missing = set(map(order_key, changes.ids))
-        for document in place.store.by_id(changes.ids):
-            if not self._is_own(marks.tag_of(document)):
+        for written_id, data in place.store.encoded_by_id(changes.ids):
+            mark = mark_of(data)
+            if not self._is_own(mark.get("tag", "")):
                 return None
-            if has_results and not marks.is_as_written(place.store.as_stored(document)):
+            if has_results and not _is_as_written(data, mark):
                 return None
-            missing.discard(order_key(document["_id"]))
+            missing.discard(order_key(written_id))
         missing -= self._leftovers.keys()
         if missing - self._replaced.keys():
             return None
@@ -261,8 +268,7 @@ class OwnWrites:
                 continue
             if logged and order_key(self._target.item_of(from_bson(data, codec))) in logged:
                 continue
-            digest = marks.digest_in(mark)
-            if digest and digest != digest_of(data):
+            if not _is_as_written(data, mark):
                 return {}
             if tag.attempt != self._tag.attempt:
                 has_marks_beside = True

@@ -222,6 +222,7 @@ def _read(reading: FeedReading, role: str, store: Store, is_target: bool) -> lis
 
 def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list[Any]) -> None:
     """Note the items that read the changed documents, now or before."""
+    has_lookups = bool(records.definition.lookups)  # Only their links go into lists.
     for page in pages(ids):
         touched = followed.touched(page)
         if touched is None:
@@ -229,7 +230,7 @@ def _trace(records: Records, reading: FeedReading, followed: Followed, ids: list
             return
         keys = _by_order(touched.keys)
         linked: dict[Any, Any] = {}
-        for some in pages(records.target.linked(touched.links)):
+        for some in pages(records.target.linked(touched.links, through_lists=has_lookups)):
             linked |= _by_order(some)
             if len(linked) > limits.MOST_CHANGES:  # as when one product is in a million orders
                 break

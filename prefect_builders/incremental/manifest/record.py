@@ -274,7 +274,8 @@ def stored_manifest(store: Store, owner: str) -> tuple[Manifest | None, Document
 
 def save_manifest(store: Store, manifest: Manifest, condition: Document | None) -> bool:
     """Store the record, unless another run has saved it since `stored_manifest` read it."""
-    entry = {"format": FORMAT, SAVE: secrets.token_hex(8), **asdict(manifest)}
+    entry = {"format": FORMAT, SAVE: secrets.token_hex(8), **vars(manifest)}
+    entry |= {"sharing": asdict(manifest.sharing), "release": asdict(manifest.release)}
     entry[_STORED_LOGIC_DIGEST] = entry.pop("logic_digest")
     try:
         return store.replace_if(entry, condition)

@@ -18,7 +18,7 @@ from prefect_builders.incremental.manifest.record import is_first_owner
 from prefect_builders.incremental.marks import State, Tag
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.streams import same_key, side_by_side
-from prefect_builders.incremental.target.keyed import Built, NewMark, Output, Target
+from prefect_builders.incremental.target.keyed import Built, NewMark, Output, StoredReads, Target
 from prefect_builders.pages import pages
 from prefect_builders.stores import Store
 from prefect_builders.stores.documents.arguments import projectable
@@ -125,7 +125,7 @@ class FlatTarget(Target):
         for store in self.stores():
             yield from self._made_from(keys, store, fields)
 
-    def built_for(self, keys: Sequence[Any]) -> Iterator[Built]:
+    def built_for(self, keys: Sequence[Any], reads: StoredReads | None = None) -> Iterator[Built]:
         return self._built_for(keys, PLANNED)
 
     def _built_for(self, keys: Sequence[Any], fields: list[str]) -> Iterator[Built]:

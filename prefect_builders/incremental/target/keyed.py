@@ -31,9 +31,13 @@ from prefect_builders.stores.documents.values import Document, order_key
 
 DUPLICATED = "duplicated"
 """The tag given to a key that the target has more than once."""
+_revision_of = getter(marks.REVISION)
+_read_of = getter(marks.READ)
 
 Built = tuple[Any, Any, str]
 """A key that the target has, with its stored revision and tag. A missing tag is empty."""
+StoredReads = dict[Any, Any]
+"""The `read` in the marks of some items, by the `order_key` of each."""
 NewMark = Callable[[Any, Document], Document | None]
 """Given an item's key and one of its documents, the mark to give that, or None to leave it."""
 
@@ -141,17 +145,19 @@ class Target:
             elif row:
                 yield row
 
-    def built_for(self, keys: Sequence[Any]) -> Iterator[Built]:
-        """Yield what `built` has for these keys, in any order."""
+    def built_for(self, keys: Sequence[Any], reads: StoredReads | None = None) -> Iterator[Built]:
+        """Yield what `built` has for these keys, in any order. `reads` may be told more of them."""
         rows: dict[Any, Built] = {}
-        for key, document in self.renewed_documents(
-            keys, [marks.REVISION, marks.TAG, marks.OUTPUTS]
-        ):
-            row = key, get_path(document, marks.REVISION), marks.tag_of(document)
-            if earlier := rows.get(order_key(key)):
+        fields = [marks.REVISION, marks.READ, marks.TAG, marks.OUTPUTS]
+        for key, document in self.renewed_documents(keys, fields):
+            sort_key = order_key(key)
+            row = key, _revision_of(document), marks.tag_of(document)
+            if reads is not None:
+                reads[sort_key] = _read_of(document)
+            if earlier := rows.get(sort_key):
                 is_twin = not marks.is_placeholder(document)
                 row = (key, None, DUPLICATED) if is_twin else _cut_short(earlier)
-            rows[order_key(key)] = row
+            rows[sort_key] = row
         return iter(rows.values())
 
     def documents(
@@ -181,11 +187,12 @@ class Target:
         """Return the key of the item that a document belongs to."""
         return get_path(document, self._indexed()[0])
 
-    def linked(self, links: list[Link]) -> Iterator[Any]:
+    def linked(self, links: list[Link], through_lists: bool = True) -> Iterator[Any]:
         """Yield the keys of the items whose marks have any of these links. Some may come twice."""
         yield from self._naming(links)
-        for names in self.link_lists.holding(links):
-            yield from self._naming(list(names))
+        if through_lists:
+            for names in self.link_lists.holding(links):
+                yield from self._naming(list(names))
 
     def _naming(self, links: list[Link]) -> Iterator[Any]:
         for store in self.stores() if links else ():

@@ -12,7 +12,7 @@ tag, so no kill and no overlap can leave a renewal in force over other content.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from prefect_builders.errors import StoreConfigurationError
@@ -49,11 +49,27 @@ class Renewals:
         over = f"{marks.FIELD}.{_OVER}"
         self._indexed = [item_field, marks.REVISION, marks.READ, marks.TAG, over]
         self._is_prepared = False
+        self._known_to_exist: bool | None = None
 
     def exists(self) -> bool:
+        if self._known_to_exist is not None:
+            return self._known_to_exist
         with suppress(StoreConfigurationError):
             return self.store.exists()
         return False
+
+    @contextmanager
+    def looked_for_once(self) -> Iterator[None]:
+        """Ask only once whether the store exists, and if not, send it no query during the block.
+
+        A store that another run makes meanwhile has no position in this run's checkpoint, so the
+        next run compares everything.
+        """
+        self._known_to_exist = self.exists()
+        try:
+            yield
+        finally:
+            self._known_to_exist = None
 
     def rows(self, by_content: bool) -> Iterator[tuple[Any, Any, str, str]]:
         """Yield each renewal's item, revision, tag and `over`, in the order of the items.
@@ -66,6 +82,8 @@ class Renewals:
 
     def items(self, criteria: Document) -> list[Any]:
         """Return the items of the renewals that match, whether these are in force or not."""
+        if self._known_to_exist is False:
+            return []
         with suppress(StoreConfigurationError):
             found = self.store.query(criteria, [self._item_field])
             return [get_path(renewal, self._item_field) for renewal in found]
@@ -87,6 +105,9 @@ class Renewals:
 
     def applied(self, found: Iterable[tuple[Any, Document]]) -> Iterator[tuple[Any, Document]]:
         """Yield the same items and documents, each document with the mark that is in force."""
+        if self._known_to_exist is False:
+            yield from found
+            return
         for page in pages(found):
             keys = [get_path(document, self.store.key) for _, document in page]
             renewed = self._marks(keys)

@@ -12,12 +12,14 @@ from prefect_builders import limits
 from prefect_builders.stores.bson_store import Row
 from prefect_builders.stores.documents.arguments import (
     Criteria,
+    key_lists,
     projectable,
 )
 from prefect_builders.stores.documents.codec_options import check_round_trip
 from prefect_builders.stores.documents.encoding import Encoded, Page
 from prefect_builders.stores.documents.field_edits import EditOutcome, FieldEdit, FieldEditor
-from prefect_builders.stores.documents.values import Document
+from prefect_builders.stores.documents.raw_fields import raw_column
+from prefect_builders.stores.documents.values import Document, among
 from prefect_builders.stores.feed import Feed, NoFeed
 from prefect_builders.stores.mongo import field_editor, moments
 from prefect_builders.stores.mongo.codec import without_zone
@@ -78,6 +80,12 @@ class EngineStore(ConnectedStore, FieldEditor):
             return super().fetch_encoded(keys)
         with self._reading() as reader:
             return reader.fetch_encoded(keys)
+
+    def encoded_by_id(self, ids: Sequence[Any]) -> Iterator[tuple[Any, bytes]]:
+        with self._reading() as reader:
+            for some in key_lists(ids):
+                for batch in reader.encoded(among("_id", some), None, ahead=False):
+                    yield from zip(raw_column(batch, "_id", self.codec), batch, strict=True)
 
     def sweep(self, criteria: Document) -> Iterator[Page]:
         with self._reading() as reader:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from bson import Timestamp
@@ -58,8 +59,9 @@ def open_feed(using: Opener, streams: SharedStreams | None = None) -> Feed | NoF
     """
     with using() as collection:
         if streams and (shared := streams.following(collection)):  # so the rest was tried out
-            described = catalog_entry(collection)
-            return _unfit_kind(described) or ChangeStreamFeed(using, shared, uuid_in(described))
+            if uuid := shared.uuid(namespace_of(collection), partial(_uuid_if_fit, collection)):
+                return ChangeStreamFeed(using, shared, uuid)
+            return _unfit_kind(catalog_entry(collection)) or ChangeStreamFeed(using, shared)
         hello = replies.hello(collection.database)
         if not (replies.is_router(hello) or "lastWrite" in hello):
             return NoFeed("its server is not part of a replica set")
@@ -80,6 +82,11 @@ def open_feed(using: Opener, streams: SharedStreams | None = None) -> Feed | NoF
                 "which `read` includes, and before MongoDB 8.3 server-side JavaScript"
             )
         return ChangeStreamFeed(using, streams.follow(collection) if streams else None)
+
+
+def _uuid_if_fit(collection: Collection[Document]) -> str | None:
+    described = catalog_entry(collection)
+    return None if _unfit_kind(described) else uuid_in(described)
 
 
 def _unfit_kind(described: Document) -> NoFeed | None:
@@ -105,7 +112,7 @@ class ChangeStreamFeed(Feed):
     """The feed of a collection on a replica set or behind mongos.
 
     With a `shared` stream, it asks the server only for the writes that the stream's log lacks.
-    `opened_uuid` is then the collection's UUID when the feed was opened, if it had one.
+    `opened_uuid` is then the collection's UUID as the stream knew it when the feed was opened.
     """
 
     using: Opener
@@ -201,7 +208,7 @@ class ChangeStreamFeed(Feed):
     def confirm(self, position: Position) -> Position | PositionLost:
         with self.using() as collection:
             history = history_of(collection)
-            # If the collection has been replaced since, the next reading finds another UUID.
+            # If the collection has been replaced since, the next reading finds that out.
             is_witnessed = self._is_witnessed(position, history)
             uuid = self.opened_uuid if is_witnessed else uuid_of(collection)
         if not history.has_primary_of(position):

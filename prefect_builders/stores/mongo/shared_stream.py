@@ -84,6 +84,10 @@ class SharedStream:
     def subscribe(self, namespace: Namespace, on_change: Callable[[], None]) -> Subscription:
         return self._log.subscribe(namespace, on_change)
 
+    def uuid(self, namespace: Namespace, look_up: Callable[[], str | None]) -> str | None:
+        """Return the collection's UUID. It is out of date until the stream has read of a drop."""
+        return self._log.uuid(namespace, look_up)
+
     def has_witnessed(self, position: Position, history: ServerHistory) -> bool:
         """Say whether the position was taken in the history that this stream is still reading.
 

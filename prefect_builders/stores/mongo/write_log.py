@@ -33,9 +33,14 @@ class Write(NamedTuple):
 
 @dataclass
 class _CollectionLog:
-    """Every write to one collection after the time `since`, in order."""
+    """Every write to one collection after the time `since`, in order.
+
+    `uuid` is the collection's, if it was looked up after the last of the `interruptions`.
+    """
 
     since: Timestamp
+    uuid: str | None = None
+    interruptions: int = 0
     writes: deque[Write] = field(default_factory=deque)
     subscriptions: list[Subscription] = field(default_factory=list)
 
@@ -69,6 +74,20 @@ class WriteLog:
     def covers(self, namespace: Namespace) -> bool:
         return namespace in self._logs
 
+    def uuid(self, namespace: Namespace, look_up: Callable[[], str | None]) -> str | None:
+        """Return what `look_up` gives, and remember it until the collection is interrupted."""
+        log = self._logs.get(namespace)
+        if log is None:
+            return look_up()
+        if known := log.uuid:
+            return known
+        interruptions = log.interruptions
+        found = look_up()
+        with self._changed:
+            if log.interruptions == interruptions:
+                log.uuid = found
+        return found
+
     def add(self, namespace: Namespace, writes: list[Write]) -> None:
         """Append a collection's next writes, and tell its subscribers."""
         with self._changed:
@@ -86,6 +105,8 @@ class WriteLog:
         with self._changed:
             if log := self._logs.get(namespace):
                 log.writes.clear()
+                log.uuid = None
+                log.interruptions += 1
                 log.since = max(log.since, at)
                 log.end_subscriptions()
 
