@@ -2,16 +2,21 @@
 
 import sqlite3
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from typing import Literal
 
 import pydantic
 import pytest
 
-from prefect_builders import BuildFailed, MapBuilder, builder_flow, pipeline_flow
+from prefect_builders import BuildFailed, CopyBuilder, MapBuilder, builder_flow, pipeline_flow
+from prefect_builders.flows.watch import watch_flow
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import MemoryStore
 from prefect_builders.withholding import is_withholding
+from tests.support.operating import Api, poll, unique
+from tests.support.pages import events_of, heading, page
 from tests.support.servers import wait_for
 from tests.support.shop import Double
 
@@ -72,6 +77,66 @@ def test_prefect_gets_only_the_type_and_the_place(prefect, mongo):
             MapBuilder.from_function(refuse, people, target, query={"k": other}), **settings
         )()
     wait_for(lambda: {"log", "events", "artifact", "task_run_state"} <= tables_with(prefect, other))
+    assert tables_with(prefect, email) == set()
+
+
+def refuse_edited(item):
+    return refuse(item) if item["a"] < 0 else {"a": item["a"]}
+
+
+def has_no_large_value(target):
+    assert not target.count({"a": 100}), f"found {target.distinct('k')}"
+
+
+def test_a_watch_withholds_details_in_every_round(prefect, replicated):
+    email = f"{uuid.uuid4().hex}@example.org"
+    name = unique("watched")
+    people = replicated("people", key="k")
+    people.update([{"k": email, "a": 1}, {"k": f"2{email}", "a": 2}])
+    quiet = {"error_details": False}
+    builders = [
+        MapBuilder.from_function(
+            refuse_edited, people, replicated(unique("mapped"), key="k"), name=f"{name}1", **quiet
+        ),
+        CopyBuilder(
+            people,
+            replicated(unique("checked"), key="k"),
+            checks=[has_no_large_value],
+            name=f"{name}2",
+            **quiet,
+        ),
+        Double(
+            people,
+            replicated(unique("by_hand"), key="k"),
+            hook=lambda _, k: refuse({"k": k}),
+            **quiet,
+        ),
+    ]
+    builders[2].name = f"{name}3"
+    settings = {"workers": 1, "retries": 0, "retry_delay": 0.2}
+    flow = watch_flow(pipeline_flow(builders, name=name, **settings))
+
+    def failing_message(builder):
+        resource = f"prefect-builders.builder.{builder.name}"
+        first, *_ = events_of(api, resource, prefix="prefect-builders.watch.failing")
+        return first["payload"]["message"]
+
+    with closing(Api(prefect)) as api, ThreadPoolExecutor() as threads:
+        ended = threads.submit(copy_context().run, flow, return_state=True)
+        [run] = poll(lambda: api.post("flow_runs/filter", flows={"name": {"any_": [name]}}))
+        try:
+            poll(lambda: all(heading(api, each.target) == "Fresh" for each in builders[:2]))
+            people.update([{"k": email, "a": -1}, {"k": f"2{email}", "a": 100}])
+            mapped, checked, by_hand = map(failing_message, builders)
+        finally:
+            api.set_state(run["id"], "CANCELLING", "Cancelling")
+        assert ended.result().is_cancelled()
+        assert "ValueError: (withheld)" in page(api, builders[0].target)
+    assert "ValueError: (withheld) (test_error_details.py:" in mapped
+    assert "AssertionError: (withheld)" in checked
+    assert "ValueError: (withheld)" in by_hand
+    assert [email in failure.error for failure in builders[0].failures()] == [True]
+    wait_for(lambda: "log" in tables_with(prefect, f"Failing, and trying again. {name}1"))
     assert tables_with(prefect, email) == set()
 
 

@@ -112,6 +112,23 @@ def test_no_write_is_lost_among_transactions_trimming_and_killed_cursors(
             unread[number] = set()
 
 
+def test_a_collection_that_is_made_again_or_capped_is_not_taken_for_the_old_one(replicated):
+    store = replicated("a")
+    store._collection.insert_one({"_id": 1})
+    subscribed(store)
+    feed = store.feed()
+    position = feed.confirm(feed.now())
+    store._collection.drop()
+    store._collection.insert_one({"_id": 2})
+    assert isinstance(store.feed().read(position, 10), PositionLost)  # at once
+
+    position = store.feed().confirm(store.feed().now())
+    store._collection.insert_one({"_id": 3})
+    assert store.feed().read(position, 10).ids == [3]
+    store._collection.database.command("convertToCapped", "a", size=10_000)
+    wait_for(lambda: isinstance(store.feed(), NoFeed))
+
+
 @pytest.mark.parametrize("event", ["drop", "rename", "replace"])
 def test_a_collection_that_goes_ends_its_subscription_and_its_positions(replicated, event):
     store, other = replicated("a"), replicated("b")
