@@ -16,7 +16,7 @@ from prefect_builders import BuildFailed, ConfigurationError, builder_flow
 from prefect_builders.deployments.dask import task_runner_for
 from prefect_builders.deployments.entrypoint import Entrypoint
 from prefect_builders.loading.files import load
-from tests.support.operating import Api, Project, is_alive
+from tests.support.operating import Api, Project, is_alive, tables_with, unique
 from tests.support.servers import BIN, Service, free_port, wait_for
 
 distributed = pytest.importorskip("distributed")
@@ -35,6 +35,7 @@ class Troubled(Multiply):
 
 troubled = Troubled(store("items"), store("doubled"), timeout=1)
 pipeline = [__builder__, shuffled]
+quiet = Multiply(store("items"), store("doubled"), error_details=False)
 """
 
 
@@ -89,6 +90,16 @@ def test_timeouts_and_retries_keep_their_meaning(cluster, project, mongo):
     assert (failure.key, failure.error) == (1, "timed out after 1 s")
     assert project.built(store=mongo("doubled", key="k")) == DOUBLED | {1: None}
     assert [key for key in project.keys_seen() if key >= 6] == list(range(6, 12))  # once each
+
+
+def test_error_details_stay_out_of_prefect(cluster, project, mongo, prefect):
+    secret = unique("ada")
+    mongo("items", key="k").update({"k": secret, "error": secret})
+    arguments = ["shop.py:quiet", "--dask", cluster.address, "--chunks", 1, "--retries", 0]
+    assert project.run("prefect-builders", "run", *arguments).returncode == 1
+    assert secret in project.run("prefect-builders", "failures", "shop.py:quiet").stdout
+    wait_for(lambda: "log" in tables_with(prefect, "(withheld)"))
+    assert tables_with(prefect, secret) == set()
 
 
 def test_cancel_stops_the_work_on_the_cluster(cluster, project, prefect):

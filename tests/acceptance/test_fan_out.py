@@ -12,7 +12,7 @@ import pytest
 
 from prefect_builders import ConfigurationError, deploy
 from tests.support.command import command
-from tests.support.operating import Api, Project, is_alive, poll, pool_worker
+from tests.support.operating import Api, Project, is_alive, poll, pool_worker, tables_with, unique
 from tests.support.proxy import Proxy
 from tests.support.servers import BIN
 
@@ -75,6 +75,18 @@ def test_a_lost_worker_costs_its_chunk_and_retry_redoes_only_what_failed(api, pr
         api.completes(run)
     assert project.keys_seen() == [11]
     assert project.built() == {k: 3 * k for k in range(12)}
+
+
+def test_error_details_stay_out_of_prefect(api, tmp_path, monkeypatch):
+    secret = unique("ada")
+    project = project_in(tmp_path, monkeypatch, extra="__builder__.error_details = False\n")
+    project.fill([{"k": 1, "n": 1}, {"k": secret, "error": secret}])
+    pool = api.pool()
+    [made] = deploy("shop.py", pool=pool, fan_out=True, chunks=1, workers=1, retries=0)
+    with pool_worker(api.server, pool, project.folder):
+        ending = api.ending(api.start(made.id))
+    assert (ending["type"], "1 failed" in ending["message"]) == ("FAILED", True)
+    assert tables_with(api.server, secret) == set()
 
 
 def test_cancel_stops_every_chunk(api, project):

@@ -1,10 +1,11 @@
 """A project on disk, a real pool worker, and what Prefect says of their runs."""
 
 import os
+import sqlite3
 import subprocess
 import time
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from string import Template
 
@@ -261,3 +262,9 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def tables_with(server, text):
+    """Return the tables of a Prefect server's database that hold this text."""
+    with closing(sqlite3.connect(f"file:{server.home}/prefect.db?mode=ro", uri=True)) as database:
+        return {line.split('"')[1] for line in database.iterdump() if text in line}
