@@ -1,6 +1,5 @@
 """`error_details=False`: Prefect learns where an error was raised, and no value."""
 
-import sqlite3
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -15,15 +14,10 @@ from prefect_builders.flows.watch import watch_flow
 from prefect_builders.mapreduce import MapReduceBuilder
 from prefect_builders.stores import MemoryStore
 from prefect_builders.withholding import is_withholding
-from tests.support.operating import Api, poll, unique
+from tests.support.operating import Api, poll, tables_with, unique
 from tests.support.pages import events_of, heading, page
 from tests.support.servers import wait_for
 from tests.support.shop import Double
-
-
-def tables_with(server, text):
-    with closing(sqlite3.connect(f"file:{server.home}/prefect.db?mode=ro", uri=True)) as database:
-        return {line.split('"')[1] for line in database.iterdump() if text in line}
 
 
 def refuse(item):

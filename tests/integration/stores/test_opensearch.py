@@ -16,6 +16,7 @@ from prefect_builders.errors import ConfigurationError, StoreUnavailable
 from prefect_builders.stores import Encoded, MemoryStore, OpenSearchSink
 from prefect_builders.stores.documents.encoding import to_bson
 from prefect_builders.testing import SinkContract
+from tests.support.erasing import check_erasure
 
 MAPPINGS = {"mappings": {"properties": {"n": {"type": "integer"}}}}
 
@@ -155,3 +156,9 @@ def test_a_release_can_change_the_mappings_and_keeps_other_aliases(sink, http):
     through_alias = OpenSearchSink(sink.url, f"also-{sink.index}", state=MemoryStore())
     with pytest.raises(ConfigurationError, match="it is an alias"):
         CopyBuilder(builder.source, through_alias).run(stage=True)
+
+
+def test_prune_and_retire_reach_every_generation(opensearch, http, tmp_path, monkeypatch):
+    index = uuid.uuid4().hex
+    sink = f"OpenSearchSink({opensearch.url!r}, {index!r}, key='id', state=state)"
+    check_erasure(sink, lambda: http.get(f"/{index}*/_search").text, tmp_path, monkeypatch)

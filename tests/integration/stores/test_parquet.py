@@ -21,6 +21,7 @@ from prefect_builders.stores import MemoryStore, ParquetSink, as_store
 from prefect_builders.stores.adapters import intents
 from prefect_builders.testing import SinkContract
 from tests.support.command import command
+from tests.support.erasing import check_erasure
 
 
 def rows(folder):
@@ -217,3 +218,10 @@ def test_a_kill_in_the_middle_of_widening_is_mended(tmp_path):
         done = command("job.py", cwd=tmp_path, env={"KILL": kill}, program=sys.executable)
         assert done.returncode == code, done.stderr
     assert rows(tmp_path / "rows") == [{"id": n} for n in range(6)]
+
+
+def test_prune_and_retire_reach_every_generation(tmp_path, monkeypatch):
+    def everything():
+        return [pandas.read_parquet(file).to_dict() for file in tmp_path.rglob("*.parquet")]
+
+    check_erasure("ParquetSink('people', key='id', state=state)", everything, tmp_path, monkeypatch)

@@ -19,6 +19,7 @@ from prefect_builders.errors import ConfigurationError, StoreUnavailable
 from prefect_builders.stores import EnvSecret, MemoryStore, PostgresSink, PostgresSource
 from prefect_builders.testing import SinkContract, SourceContract
 from tests.support.command import command
+from tests.support.erasing import check_erasure
 
 
 def rows(postgres, query="SELECT * FROM items ORDER BY 1"):
@@ -390,3 +391,12 @@ def test_a_staged_table_is_read_through_its_sink_and_not_through_a_source(postgr
         stage(PostgresSource(postgres.uri, "items"))
     assert stage(sink).ok
     assert (rows(postgres), copies.generations().open(1).distinct("id")) == ([], [1])
+
+
+def test_prune_and_retire_reach_every_generation(postgres, tmp_path, monkeypatch):
+    def everything():
+        tables = rows(postgres, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+        return [rows(postgres, f'SELECT * FROM "{each["tablename"]}"') for each in tables]
+
+    sink = f"PostgresSink({postgres.uri!r}, 'people', key='id', state=state, model=Person)"
+    check_erasure(sink, everything, tmp_path, monkeypatch)
