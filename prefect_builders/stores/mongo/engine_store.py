@@ -75,11 +75,14 @@ class EngineStore(ConnectedStore, FieldEditor):
         with self._reading() as reader:
             yield from reader.with_bson(criteria, paths)
 
-    def fetch_encoded(self, keys: Sequence[Any]) -> dict[Any, bytes]:
+    def fetch_encoded(
+        self, keys: Sequence[Any], properties: Sequence[str] | None = None
+    ) -> dict[Any, bytes]:
         if "." in self.key or not keys:
-            return super().fetch_encoded(keys)
+            return super().fetch_encoded(keys, properties)
+        paths = None if properties is None else projectable([self.key, *properties])
         with self._reading() as reader:
-            return reader.fetch_encoded(keys)
+            return reader.fetch_encoded(keys, paths)
 
     def encoded_by_id(self, ids: Sequence[Any]) -> Iterator[tuple[Any, bytes]]:
         with self._reading() as reader:

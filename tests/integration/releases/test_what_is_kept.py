@@ -1,6 +1,7 @@
 """What a release must not lose, and the side stores that must stay writable."""
 
 import pytest
+from bson import ObjectId
 
 from prefect_builders import SKIP, CopyBuilder, MapBuilder
 from prefect_builders.dataflow import Pipeline
@@ -63,6 +64,19 @@ def test_a_rollback_keeps_the_orphans_that_no_run_has_marked_yet(kind, source, t
     old.rollback()
     old.run()
     assert total(target) == 10 + 2 * 100 + 2 * 200
+
+
+@pytest.mark.parametrize("store", ["sqlite", "mongo"], indirect=True)
+def test_documents_keep_ids_of_any_type(source, target):
+    def version(function):
+        return MapBuilder.from_function(function, source, target, name="m", staged=True)
+
+    ids = ["text", 1, 2.5, {"a": 1}, b"bytes", ObjectId()]
+    target.update([{"_id": each, "k": k} for k, each in enumerate(ids)])
+    assert version(lambda item: {"a": 1}).run(take_over=True).ok
+    assert version(lambda item: {"a": 2}).run().ok
+    found = [(each["_id"], each["a"]) for each in target.query(sort={"k": 1})]
+    assert found == [(each, 2) for each in ids]
 
 
 def test_an_item_that_the_release_skips_is_no_orphan(source, target):
