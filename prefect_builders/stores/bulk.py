@@ -199,16 +199,14 @@ class BulkAccess(Source, BaseSink, StateStore):
         if unreadable:
             raise Unreadable(unreadable)
 
-    def fetch_encoded(
-        self, keys: Sequence[Any], properties: Sequence[str] | None = None
-    ) -> dict[Any, bytes]:
+    def fetch_encoded(self, keys: Sequence[Any]) -> dict[Any, bytes]:
         """Return the BSON of the documents that have these keys, by each key's `equality_key`.
 
         A document that cannot be decoded may be left out.
         """
         found: dict[Any, bytes] = {}
         with suppress(Unreadable):
-            for page in self.fetch_pages(keys, None, properties):
+            for page in self.fetch_pages(keys):
                 comparable = equality_keys(column(page.documents, self.key))
                 found.update(zip(comparable, page.encoded, strict=True))
         return found

@@ -6,17 +6,17 @@ Applications refer to documents by `_id`, and so do the marks of the builders do
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
+
+from bson import ObjectId
 
 from prefect_builders.stores import Store
-from prefect_builders.stores.documents.encoding import Encoded, Refused
-from prefect_builders.stores.documents.raw_fields import (
-    AFTER_OBJECT_ID,
-    OBJECT_ID_FIRST,
-    end_of_element,
-)
+from prefect_builders.stores.documents.encoding import Encoded, Refused, to_bson
+from prefect_builders.stores.documents.paths import column
 from prefect_builders.stores.documents.values import equality_keys
 
 _ID_NAME = b"_id\x00"
+_OBJECT_ID_FIELD = b"\x07" + _ID_NAME
 
 
 def insert_with_live_ids(staged: Store, rows: Sequence[Encoded]) -> None:
@@ -36,16 +36,25 @@ def insert_with_live_ids(staged: Store, rows: Sequence[Encoded]) -> None:
 
 def _with_ids_from(live: Store, rows: Sequence[Encoded]) -> list[Encoded]:
     keys = [row.key for row in rows]
-    found = live.fetch_encoded(keys, ["_id"])
-    return list(map(_with_id, rows, map(found.get, equality_keys(keys))))
+    fields: dict[Any, bytes] = {}
+    for page in live.fetch_pages(keys, None, ["_id"]):
+        found = equality_keys(column(page.documents, live.key))
+        encoded = [_id_field(document["_id"], live) for document in page.documents]
+        fields.update(zip(found, encoded, strict=True))
+    return list(map(_with_id, rows, map(fields.get, equality_keys(keys))))
 
 
-def _with_id(row: Encoded, live: bytes | None) -> Encoded:
-    """Return the row with the `_id` of the live document, unless it has its own."""
+def _id_field(value: Any, store: Store) -> bytes:
+    """Return an `_id` as it stands among the fields of a BSON document."""
+    if type(value) is ObjectId:
+        return _OBJECT_ID_FIELD + value.binary
+    return to_bson({"_id": value}, codec=store.codec)[4:-1]
+
+
+def _with_id(row: Encoded, id_field: bytes | None) -> Encoded:
     # BSON is its length in four bytes, and then each field's type, name and value. `_id` is first.
-    key, data = row
-    if live is None or data.startswith(_ID_NAME, 5):
+    data = row.data
+    if id_field is None or data.startswith(_ID_NAME, 5):
         return row
-    end = AFTER_OBJECT_ID if live.startswith(OBJECT_ID_FIRST, 4) else end_of_element(live, 4)
-    length = len(data) + end - 4
-    return Encoded(key, length.to_bytes(4, "little") + live[4:end] + data[4:])
+    length = len(data) + len(id_field)
+    return Encoded(row.key, length.to_bytes(4, "little") + id_field + data[4:])

@@ -75,14 +75,11 @@ class EngineStore(ConnectedStore, FieldEditor):
         with self._reading() as reader:
             yield from reader.with_bson(criteria, paths)
 
-    def fetch_encoded(
-        self, keys: Sequence[Any], properties: Sequence[str] | None = None
-    ) -> dict[Any, bytes]:
+    def fetch_encoded(self, keys: Sequence[Any]) -> dict[Any, bytes]:
         if "." in self.key or not keys:
-            return super().fetch_encoded(keys, properties)
-        paths = None if properties is None else projectable([self.key, *properties])
+            return super().fetch_encoded(keys)
         with self._reading() as reader:
-            return reader.fetch_encoded(keys, paths)
+            return reader.fetch_encoded(keys)
 
     def encoded_by_id(self, ids: Sequence[Any]) -> Iterator[tuple[Any, bytes]]:
         with self._reading() as reader:

@@ -229,11 +229,11 @@ class Reader:
         for part in as_seeks(as_criteria(criteria, self.codec), self.collection, self.connection):
             yield from self._replies(part, paths, ahead)
 
-    def fetch_encoded(self, keys: Sequence[Any], paths: list[str] | None) -> dict[Any, bytes]:
+    def fetch_encoded(self, keys: Sequence[Any]) -> dict[Any, bytes]:
         """Do `Store.fetch_encoded` for a key that is a top-level field. Only that is decoded."""
         found: dict[Any, bytes] = {}
         for some in key_lists(keys):
-            for batch in self.encoded(among(self.key, some), paths, ahead=False):
+            for batch in self.encoded(among(self.key, some), None, ahead=False):
                 held = raw_fields.raw_column(batch, self.key, self.collection.codec_options)
                 found.update(zip(equality_keys(held), batch, strict=True))
         return found
