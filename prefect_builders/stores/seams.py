@@ -94,6 +94,10 @@ class Source(Endpoint):
         together with the document or before it, so that an edit in between is seen by the next run.
         """
 
+    def all_keys(self) -> Iterable[Any]:
+        """Return the keys of `revisions`. Override it if they are much quicker to list alone."""
+        return (key for key, _ in self.revisions())
+
     def keys_with(self, field: str, values: Sequence[Any]) -> Iterable[Any] | None:
         """Return the keys of the documents whose field has one of the values. More do no harm.
 

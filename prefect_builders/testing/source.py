@@ -38,6 +38,7 @@ class SourceContract(Samples, ABC):
         assert source.exists()
         keys = [key for key, _ in source.revisions()]
         assert sorted(keys) == sorted(document[source.key] for document in documents)
+        assert sorted(source.all_keys()) == sorted(keys)
 
     def test_fetching_gives_the_keys_asked_for_and_skips_absent_ones(self, source: Source) -> None:
         first, _, third = self.fill(source)

@@ -14,7 +14,7 @@ from prefect_builders.incremental.lineages.bundles import Wanted
 from prefect_builders.incremental.lineages.lineage import Expected, Lineage, ReadItem
 from prefect_builders.incremental.lineages.revisions import SHARED_KEY
 from prefect_builders.incremental.lineages.source import SourcePage, SourceView, date_of
-from prefect_builders.incremental.lineages.source_scan import SourceScan
+from prefect_builders.incremental.lineages.source_scan import SourceRow, SourceScan
 from prefect_builders.incremental.streams import same_key
 from prefect_builders.stores.documents.values import Document, among, order_key
 
@@ -41,13 +41,11 @@ class OneToOne(Lineage):
     ) -> Iterator[tuple[Expected, Document]]:
         """Yield each row of `expected`, with these fields of its item."""
         only = among(self.source.store.key, near) if near else None
-        last_shared_key = None
-        for key, revision, found in SourceScan(self.source, fields, only).rows(by_content):
-            if revision is not SHARED_KEY:
-                yield (key, revision, False), found
-            elif not same_key(key, last_shared_key):  # The documents that share it are one item.
-                last_shared_key = key
-                yield (key, revision, True), found
+        return _one_for_each_key(SourceScan(self.source, fields, only).rows(by_content))
+
+    def expected_keys(self) -> Iterator[Expected]:
+        rows = SourceScan(self.source, (), None).rows_without_revisions()
+        return map(itemgetter(0), _one_for_each_key(rows))
 
     def selected(self, query: Document) -> Iterator[Any]:
         return map(self.source.key_of, self.source.matching(query))
@@ -92,3 +90,13 @@ class OneToOne(Lineage):
             for page in self.source.finder.fetch_pages(keys, None, [store.last_updated_field]):
                 for document in page.documents:
                     yield self.source.key_of(document), date_of(store, document)
+
+
+def _one_for_each_key(rows: Iterator[SourceRow]) -> Iterator[tuple[Expected, Document]]:
+    last_shared_key = None
+    for key, revision, found in rows:
+        if revision is not SHARED_KEY:
+            yield (key, revision, False), found
+        elif not same_key(key, last_shared_key):  # The documents that share it are one item.
+            last_shared_key = key
+            yield (key, revision, True), found

@@ -65,6 +65,12 @@ class SourceScan:
             pages = self._dated_pages()
         return with_twins(pages, _as_shared)
 
+    def rows_without_revisions(self) -> Iterator[SourceRow]:
+        """Return the rows of `rows`, in which only a revision of `SHARED_KEY` means anything."""
+        if self._revisions.declared and not (self._fields or self._criteria):
+            return with_twins(self._key_pages(), _as_shared)
+        return self.rows(by_content=False)
+
     def _scan(self, fields: Sequence[str]) -> Iterator[list[Document]]:
         found = self._store.scan(self._store.key, fields, self._criteria, few=not self._is_whole)
         return grouper(found, limits.SOURCE_PAGE)
@@ -103,6 +109,11 @@ class SourceScan:
         for page in self._scan([marks.WRITTEN, *self._fields]):
             revisions = map(self._revisions.of_document, page)
             yield zip(self._keys_of(page), revisions, page, strict=True)
+
+    def _key_pages(self) -> Iterator[Iterable[SourceRow]]:
+        for (keys,) in self._store.columns([self._store.key]):
+            self._source.check_keys(keys)
+            yield zip(keys, repeat(""), repeat({}))
 
     # By content
 

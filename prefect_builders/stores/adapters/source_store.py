@@ -85,7 +85,8 @@ class SourceStore(Store):
         return self.wrapped.feed()
 
     def count(self, criteria: Criteria = None) -> int:
-        return sum(1 for _ in self.query(criteria, [self.key]))
+        found = self.query(criteria, [self.key]) if criteria else self.wrapped.all_keys()
+        return sum(1 for _ in found)
 
     def query(
         self,
@@ -104,7 +105,7 @@ class SourceStore(Store):
         if (keys := self._keys_named_by(criteria)) is not None:
             documents = self._documents(pages(keys))
         elif order or self._needs_content(criteria, projection):
-            key_pages = _growing_pages(key for key, _ in self.wrapped.revisions())
+            key_pages = _growing_pages(self.wrapped.all_keys())
             documents = self._documents(key_pages)
         else:
             documents = self._stubs(self.wrapped.revisions())
@@ -125,9 +126,12 @@ class SourceStore(Store):
     def columns(
         self, fields: Sequence[str], criteria: Criteria = None
     ) -> Iterator[list[list[Any]]]:
-        if criteria or list(fields) != [self.key, _REVISION]:
+        # Every plan asks for one of these two, and neither needs any document.
+        if criteria or list(fields) not in ([self.key], [self.key, _REVISION]):
             return super().columns(fields, criteria)
-        # Every plan asks for this, and it needs no documents.
+        if _REVISION not in fields:
+            keys = sort_on_disk(self.wrapped.all_keys(), order_key)
+            return ([page] for page in grouper(keys, limits.COLUMN_ROWS))
         return map(self._keys_and_digests, grouper(self._sorted_revisions(), limits.COLUMN_ROWS))
 
     def _sorted_revisions(self) -> Iterator[tuple[Any, SourceRevision]]:

@@ -84,6 +84,12 @@ class PostgresSource(Source, ServerEndpoint):
         for key, revision in rows:
             yield self._as_key(key), revision
 
+    def all_keys(self) -> Iterator[Any]:
+        self._columns()
+        query = sql.SQL("SELECT source.{} FROM {} AS source")
+        rows = self._rows(query.format(sql.Identifier(self.key), self._relation))
+        return (self._as_key(key) for (key,) in rows)
+
     def fetch_documents(self, keys: Sequence[Any]) -> Iterator[tuple[str, Document]]:
         columns = self._columns()
         vectors = [name for name, column in columns.items() if _VECTOR.fullmatch(column.type)]
