@@ -1,4 +1,9 @@
-"""Which of a builder's parameters and attributes can decide its results."""
+"""Which of a builder's parameters and attributes can decide its results.
+
+A constructor's parameter counts, unless it is one of the `OPERATIONAL` settings. Most other
+attributes count only if some code reads them. So the walk gathers a `NameUsage` from the code, and
+then asks `counted_attributes`.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,7 @@ class NameUsage:
     """The names that all the code visited so far uses, and how it uses them."""
 
     words: set[str] = field(default_factory=set)
-    """Whatever it may read from any object."""
+    """The attribute names and string constants in the code. Each may name something it reads."""
     attributes: set[str] = field(default_factory=set)
     """The `words` that are written as attributes, and not as text."""
     passed: set[str] = field(default_factory=set)
@@ -40,12 +45,13 @@ class NameUsage:
     run_words: set[str] = field(default_factory=set)
     """The `words` and parts of f-strings outside constructors, whose effects show in attributes."""
     altered: set[str] = field(default_factory=set)
+    """The variables and attributes that the code assigns, or changes in place."""
     computes_import: bool = False
-    """These two are as in `Syntax`."""
+    """Whether the code imports a module whose name is not written out."""
     computes_variable: bool = False
     """Whether it reads an environment variable whose name is not written out."""
     imported: set[str] = field(default_factory=set)
-    """What it takes from modules while it runs."""
+    """The names that `from ... import` statements inside functions take."""
     handed_on: bool = False
     """Whether other code than its methods gets the builder, and so may read anything."""
 
@@ -70,11 +76,12 @@ class NameUsage:
             self.own_reads |= syntax.own_reads - expected
 
     def reads_setting(self, name: str) -> bool:
+        """Say whether the user's code may read this setting for a purpose of its own."""
         return name in self.own_reads or (self.handed_on and name in self.uncalled)
 
 
 def counted_attributes(builder: object, usage: NameUsage) -> Iterator[tuple[str, Slot]]:
-    """Yield each value of the builder that counts, after its role: "parameter" or "attribute"."""
+    """Yield the role, "parameter" or "attribute", and the slot of each value that counts."""
     kind = type(builder)
     given = parameters(builder)
     held = vars(builder)
@@ -92,13 +99,13 @@ def counted_attributes(builder: object, usage: NameUsage) -> Iterator[tuple[str,
         elif _is_engines_attribute(kind, name):
             counts = False
         else:
-            method = callable(getattr(kind, name, None))
-            read = usage.handed_on or unmangled(kind, name) in usage.words
-            counts = read or method or name in declared
+            replaces_method = callable(getattr(kind, name, None))
+            is_read = usage.handed_on or unmangled(kind, name) in usage.words
+            counts = is_read or replaces_method or name in declared
         if counts:
             default = given.get(name, inspect.getattr_static(kind, name, None))
-            word = "parameter" if name in given else "attribute"
-            yield word, Slot(builder, name, held.get(name, default))
+            role = "parameter" if name in given else "attribute"
+            yield role, Slot(builder, name, held.get(name, default))
 
 
 def _is_engines_attribute(kind: type, name: str) -> bool:

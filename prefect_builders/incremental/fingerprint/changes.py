@@ -2,6 +2,9 @@
 
 Such a change is no edit of a builder. For as long as a value is as a run left it, the fingerprint
 counts the value as it was before the run.
+
+For example, a global `CACHE = {}` that a run has filled still counts as `{}`. Otherwise a second
+run in the same process would rebuild everything. `parts.discounting_changes` notes the changes.
 """
 
 from __future__ import annotations
@@ -24,7 +27,7 @@ SlotKey = tuple[int, str]
 MISSING: Any = object()
 """The value of a variable or an attribute that does not exist."""
 FINALIZE = "a finalize method"
-"""It is among the authors of a change that came after the items, and so filled no cache."""
+"""Added to the authors of a change that `finalize` made. Such a change is a result, not a cache."""
 
 
 class Slot(NamedTuple):
@@ -74,6 +77,7 @@ _first_seen: dict[Any, str] = {}
 
 
 def _key_of_value(value: object) -> SlotKey:
+    """Return the key for an effect on the object itself, whatever slots hold the object."""
     return id(value), ""
 
 

@@ -1,4 +1,8 @@
-"""What a user's class holds, without what Python adds to it, which differs between versions."""
+"""What a user's class holds, without what Python adds to it, which differs between versions.
+
+The walk counts a class by its `members` and its `declaration`. Leaving out generated members keeps
+the fingerprint the same on every version of Python.
+"""
 
 from __future__ import annotations
 
@@ -71,10 +75,12 @@ def declaration(kind: type, untracked: Set[str] = frozenset()) -> list[Any]:
         options = vars(kind).get("__dataclass_params__")
         found += [{field.name: _dataclass_field(field) for field in dataclasses.fields(kind)}]
         found += [getattr(options, name, None) for name in ("eq", "order", "frozen")]
-    return [*found, _pick({a.name: a for a in vars(kind).get("__attrs_attrs__", ())}, _ATTRS_FIELD)]
+    attrs_fields = {field.name: field for field in vars(kind).get("__attrs_attrs__", ())}
+    return [*found, _pick(attrs_fields, _ATTRS_FIELD)]
 
 
 def _dataclass_field(field: dataclasses.Field[Any]) -> list[Any]:
+    """Return the options and the metadata of one field of a dataclass."""
     metadata = MappingProxyType(dict(field.metadata))  # Python 3.15 uses another type of mapping.
     return [*(getattr(field, name) for name in _DATACLASS_FIELD), metadata]
 

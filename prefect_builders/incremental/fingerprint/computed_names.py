@@ -1,4 +1,8 @@
-"""Where a function finds something by a text, as `eval` and `sys.modules[name]` do."""
+"""Finding where a function looks something up by a computed name, as `eval(text)` does.
+
+The walk cannot tell which variable, module or environment variable such code takes, so it has to
+count more of them. `definitions.py` runs this search on each function.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +17,9 @@ from typing import Any
 
 ENVIRONMENT_READERS = frozenset({"environ", "getenv"})
 EXPRESSION_METHODS = frozenset({"query", "eval"})
-"""Those of a pandas table, which take `@name` from the variables of their caller."""
+"""The methods of a pandas table that take `@name` from the variables of their caller."""
 
-_OPENS_MODULE = {
+_MAY_READ_ANY_GLOBAL = {
     "builtins.eval",
     "builtins.exec",
     "inspect.getmodule",
@@ -33,7 +37,7 @@ class ComputedNames:
     any_module: bool = False
     any_environment_variable: bool = False
     modules: list[str] = field(default_factory=list)
-    """Those that it takes from `sys.modules` by a name that is written out."""
+    """The modules that the function takes from `sys.modules` by a name that is written out."""
 
 
 def computed_names(
@@ -96,7 +100,7 @@ class _Search:
         if last_part in ENVIRONMENT_READERS and not is_explained:
             self.found.any_environment_variable = True
         has_own_globals = is_explained and self._is_builtin(node)
-        if name in _OPENS_MODULE and not has_own_globals:
+        if name in _MAY_READ_ANY_GLOBAL and not has_own_globals:
             self.found.any_global = True
         if last_part in ("__globals__", "f_globals"):
             self.found.any_global = True
@@ -115,10 +119,12 @@ class _Search:
 
 
 def outer_values(names: Iterable[str], scope: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the value of each name, from the scope or else from the builtins, or None."""
     return {name: scope.get(name, getattr(builtins, name, None)) for name in names}
 
 
 def _name_of(value: Any) -> str:
+    """Return the name of a module, a function, `sys.modules` or `os.environ`, or else ""."""
     if isinstance(value, ModuleType):
         return value.__name__
     if isinstance(value, FunctionType | BuiltinFunctionType):
@@ -136,7 +142,8 @@ def _note_module(key: ast.expr, found: ComputedNames) -> None:
         case ast.Constant(str(name)):
             found.modules.append(name)
         case _:
-            found.any_global = found.any_module = True
+            found.any_global = True
+            found.any_module = True
 
 
 def _completes_a_name(text: ast.expr) -> bool:

@@ -1,4 +1,9 @@
-"""The parts that tell a library's object from another of its class, whatever the version."""
+"""The contents by which `values.py` digests an object of Python's or of a library's.
+
+An object's private layout may change with the library's version, or hold addresses in memory. So
+well-known kinds, such as dates, patterns and arrays, are described by their public parts. Other
+objects are described by the state that pickling would save.
+"""
 
 from __future__ import annotations
 
@@ -68,6 +73,7 @@ def _adapter(value: Any) -> list[Any] | None:
 
 
 def _annotation(value: Any) -> list[Any] | None:
+    """Return the parts of a type annotation such as `list[int]`, or None for another value."""
     if origin := typing.get_origin(value):
         union = origin in (typing.Union, UnionType)
         name = "Annotated" if origin is typing.Annotated else origin
@@ -122,8 +128,9 @@ def saved_state(value: Any) -> list[Any]:
         return [{field.name: getattr(value, field.name) for field in dataclasses.fields(value)}]
     if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
         raise TypeError("only some Python versions can save an iterator")
-    monty = hasattr(type(value), "as_dict") and hasattr(type(value), "from_dict")
-    saved = (None, (), value.as_dict()) if monty else value.__reduce_ex__(4)
+    # The objects of monty, such as pymatgen's, save themselves through `as_dict`.
+    is_msonable = hasattr(type(value), "as_dict") and hasattr(type(value), "from_dict")
+    saved = (None, (), value.as_dict()) if is_msonable else value.__reduce_ex__(4)
     if isinstance(saved, str):
         return [saved]
     parts = [list(part) if isinstance(part, Iterator) else part for part in saved]

@@ -1,4 +1,8 @@
-"""What a builder says in `track` and `untracked`."""
+"""Reading, checking and digesting a builder's `track` and `untracked` settings.
+
+`track` adds libraries, modules and files to the fingerprint. `untracked` leaves names and files out
+of it.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +41,7 @@ class Tracked:
     libraries: set[str] = field(default_factory=set)
 
     def add(self, label: str, where: Any, digest: str) -> None:
+        """Add one entry. `where` identifies the entry, to notice a change within this process."""
         self.parts.append((label, with_history(where, digest)))
         self.on_disk.append(digest)
 
@@ -57,6 +62,7 @@ def untracked_by(builder: object) -> frozenset[str]:
 
 
 def untracked_entries(builder: object) -> list[Any]:
+    """Return the names and paths in `untracked`. Raise if the setting is malformed."""
     example = 'names and files, such as ["headers", Path("token.json")]'
     return _listed(builder, "untracked", (str, os.PathLike), example)
 
@@ -75,11 +81,13 @@ def check_untracked(names: Set[str], known: Set[str]) -> None:
 
 
 def tracked_entries(builder: object) -> list[Any]:
+    """Return the names and paths in `track`. Raise if the setting is malformed."""
     example = 'libraries and files, such as ["pymatgen", Path("model.pkl")]'
     return _listed(builder, "track", (str, os.PathLike), example)
 
 
 def tracked_by(builder: object) -> Tracked:
+    """Digest everything that the builder names in `track`."""
     return tracked_in(tracked_entries(builder))
 
 
@@ -151,6 +159,7 @@ def _files_of(module: str) -> list[Path]:
 
 
 def _content(path: Path) -> str:
+    """Return a digest of a file's bytes, or of all the visible files under a folder."""
     if path.is_dir():
         return hashed([(each.name, _content(each)) for each in _visible(path.iterdir())])
     with path.open("rb") as file:

@@ -1,4 +1,8 @@
-"""The `Syntax` of a function, of a file, or of the statements that make a variable."""
+"""The `Syntax` of a function, of a file, or of the statements that make a variable.
+
+A function is read from its source where possible, since a syntax tree is the same on every version
+of Python. Its bytecode is used if the source is missing, or was edited after the import.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +41,7 @@ def of_function(function: FunctionType, settings: frozenset[str] = frozenset()) 
 
 
 def _read(function: FunctionType, settings: frozenset[str]) -> Syntax:
+    """Work out which outer names a function uses, and read its source or else its bytecode."""
     code = function.__code__
     scope = function.__globals__ | source_code.closed_over(function)
     instructions = [
@@ -110,7 +115,8 @@ def of_file(file: str) -> str:
 def statements_making(name: str, body: list[ast.stmt], scope: Mapping[str, Any]) -> Syntax:
     """Return the statements that assign or set up a variable whose value cannot be looked into."""
     found = [statement for statement in _top_level(body) if name in _variables_set_up_by(statement)]
-    names = {n.id for each in found for n in ast.walk(each) if isinstance(n, ast.Name)}
+    nodes = (node for statement in found for node in ast.walk(statement))
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
     return Syntax((names & scope.keys()) - {"__name__"}, scope).read(found)
 
 

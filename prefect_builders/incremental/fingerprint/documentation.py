@@ -3,6 +3,8 @@
 A docstring can be a prompt, and a library makes a schema or a tool from whatever it is handed. So
 the only documentation that does not count is that of a function which the code does nothing with
 but call.
+
+This module extracts the documentation, and `documentation_use.py` decides whose counts.
 """
 
 from __future__ import annotations
@@ -65,6 +67,7 @@ def documentation_in(file: str) -> list[str]:
 
 
 def _written_in(definition: Any, module: str) -> Iterator[Any]:
+    """Yield the docstring of an inner function or class, and a function's annotations."""
     if docstring := ast.get_docstring(definition):
         yield docstring
     if not isinstance(definition, ast.ClassDef):  # a class's annotations are part of the code

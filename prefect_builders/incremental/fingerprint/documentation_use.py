@@ -1,4 +1,9 @@
-"""Which docstrings and annotations count in a fingerprint, because some code may read them."""
+"""Which docstrings and annotations count in a fingerprint, because some code may read them.
+
+The walk calls `count_documentation` after it has visited the code. A function that is only ever
+called keeps its docstring out of the fingerprint. One that is handed to other code, as in
+`make_tool(function)`, does not.
+"""
 
 from __future__ import annotations
 
@@ -34,13 +39,14 @@ def count_documentation(walk: EntryRecorder) -> None:
 
 
 def _uses_introspection(walk: EntryRecorder) -> bool:
+    """Say whether any visited code uses `inspect`, `__doc__` or the like."""
     if (walk.usage.words | walk.usage.imported) & documentation.INTROSPECTION:
         return True
     return any(documentation.is_introspection(slot.value) for slot in walk.slots)
 
 
 def _code_passed_on(walk: EntryRecorder) -> set[int]:
-    """Return the ids of the code with which something else is done than to call it."""
+    """Return the ids of the functions and classes that are passed around, and not only called."""
     ids: set[int] = set()
     for value in walk.counted.values():
         is_function = source_code.function_behind(value.slot.value) is not None

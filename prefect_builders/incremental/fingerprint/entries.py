@@ -1,4 +1,7 @@
-"""The list of what counts in a builder: each value's digest, and the code that it leads to."""
+"""The list of what counts in a builder: each value's digest, and the code that it leads to.
+
+`EntryRecorder` is the base class of `Walk`. It keeps the list, and `Walk` decides what to add.
+"""
 
 from __future__ import annotations
 
@@ -211,9 +214,11 @@ class EntryRecorder:
         return is_first
 
     def is_part_of_a_builder(self, kind: type) -> bool:
+        """Say whether the class is a builder class, or any base class of this builder."""
         return is_builder_class(kind) or kind in type(self.builder).__mro__
 
     def _read_once(self, slot: Slot) -> CountedValue:
+        """Return the slot's snapshots, which are taken the first time that they are asked for."""
         owner = slot.value if slot.holder is None else slot.holder
         key = (id(owner), slot.name)
         if key not in self.counted:

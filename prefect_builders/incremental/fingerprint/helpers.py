@@ -1,4 +1,8 @@
-"""The part of a builder that one `@cached` helper can reach, which decides the helper's results."""
+"""The part of a builder that one `@cached` helper can reach, which decides the helper's results.
+
+`reads/helper_versions.py` digests this part. So a helper's cached results survive an edit to any
+other part of the builder.
+"""
 
 from __future__ import annotations
 
@@ -94,6 +98,7 @@ class HelperWalk(Walk):
         super()._count_what_code_implies()
 
     def _count_what_self_gives(self) -> None:
+        """Count the builder's methods and attributes that the helper takes from `self`."""
         taken = set(self.usage.own_reads)
         kind = type(self.builder)
         if any("super" in function.__code__.co_names for function in self.functions):
@@ -106,6 +111,7 @@ class HelperWalk(Walk):
                 self.count(f"{role} {name}", slot, name, is_code=False)
 
     def _count_members_of_other_classes(self) -> None:
+        """Count the members that the helper may use of classes that only the builder reaches."""
         for kind in self._whole.nodes:
             is_other_class = isinstance(kind, type) and not self.is_part_of_a_builder(kind)
             if is_other_class and id(kind) not in self._numbers:
@@ -118,6 +124,7 @@ class HelperWalk(Walk):
                 self.count(f"attribute {key}", Slot(kind, name, member), key)
 
     def _count_statements_that_set_inputs(self, function: FunctionType) -> None:
+        """Count the statements by which a function outside the helper sets the helper's inputs."""
         method = self._method_names.get(id(function))
         if method == "__init__":  # What it has set counts by its value.
             return
@@ -142,6 +149,10 @@ class HelperWalk(Walk):
     def _count_statements_that_set(
         self, name: str, function: FunctionType, method: str | None
     ) -> None:
+        """Count a function's statements that set `name`, and the values that those use.
+
+        If the statements cannot be picked out, as in a lambda, the whole function counts.
+        """
         code = function.__code__
         trees = source_code.definitions(function)
         if not trees or isinstance(trees[0], ast.Lambda) or not source_code.is_as_written(function):

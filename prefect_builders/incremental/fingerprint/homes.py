@@ -1,4 +1,8 @@
-"""The functions that a builder was made from, and the modules in which it is defined."""
+"""The functions that a builder was made from, and the modules in which it is defined.
+
+Those modules are the builder's *homes*. `Origins` takes their code for the user's own, even if it
+was installed from a package index.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ _OWN_FUNCTIONS = ("function", "mappers", "reducer", "combiner")  # what our buil
 
 def top_functions(builder: object) -> list[Any]:
     """Return the builder's own functions, both as they were given and without their decorators."""
-    return [*_given(builder), *filter(inspect.isfunction, _written(builder))]
+    return [*_given_callables(builder), *filter(inspect.isfunction, _unwrapped_functions(builder))]
 
 
 def homes_of(builder: object) -> list[ModuleLocation]:
@@ -29,15 +33,15 @@ def homes_of(builder: object) -> list[ModuleLocation]:
         for _, function in source_code.methods(classes[0])
         if function.__globals__.get("__name__") == classes[0].__module__
     ]
-    return [location_of(each) for each in (*_written(builder), *methods, *classes)]
+    return [location_of(each) for each in (*_unwrapped_functions(builder), *methods, *classes)]
 
 
-def _written(builder: object) -> list[Any]:
+def _unwrapped_functions(builder: object) -> list[Any]:
     """Return the function under each given callable, or else the callable's class."""
-    return [source_code.function_behind(each) or type(each) for each in _given(builder)]
+    return [source_code.function_behind(each) or type(each) for each in _given_callables(builder)]
 
 
-def _given(builder: object) -> Iterator[Any]:
+def _given_callables(builder: object) -> Iterator[Any]:
     """Yield the callables that a builder was made from, if it has no class of the user's."""
     for name in _OWN_FUNCTIONS:
         held = vars(builder).get(name)

@@ -1,4 +1,7 @@
-"""Following an import or a dotted name into the user's modules. No library is imported."""
+"""Following an import or a dotted name into the user's modules. No library is imported.
+
+For `config.RATE`, the walk then counts the one variable `RATE`, and not the whole of `config`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Code and variables that count although no function refers to them."""
+"""Code and variables that count although no function refers to them.
+
+There are three kinds: the subclasses that `__subclasses__()` finds, the variables that a pandas
+expression names after `@`, and the context of `decimal`.
+"""
 
 from __future__ import annotations
 

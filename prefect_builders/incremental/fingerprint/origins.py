@@ -1,4 +1,8 @@
-"""Whose code a module is: the user's, a library's or Python's."""
+"""Whose code a module is: the user's, a library's or Python's.
+
+The walk looks into the user's code. A library counts only by its version, and Python's own modules
+only by their names.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +38,7 @@ class ModuleLocation(NamedTuple):
 
     @property
     def is_standard(self) -> bool:
+        """Whether the module is in the standard library, and not just named like one there."""
         named = self.package in sys.stdlib_module_names
         return named and (not self.file or self.file.startswith(_STANDARD))
 
@@ -110,6 +115,7 @@ class Origins:
         return self._known[location]
 
     def _decide(self, location: ModuleLocation) -> bool:
+        """Work out whether a module is the user's, and note its library if the version counts."""
         if location.is_standard or location.package == "prefect_builders":
             return False
         self.packages.add(location.package)
@@ -139,9 +145,9 @@ class Origins:
 
 
 def public_name(thing: Any) -> str:
-    """Return the name of a library's function or class.
+    """Return the name of a library's function or class, without any private module in it.
 
-    Python moves its own among private modules.
+    Python moves its own classes between private modules from one version to the next.
     """
     location = location_of(thing)
     first, *rest = location.name.split(".")
@@ -184,6 +190,7 @@ def _listed_in(location: ModuleLocation, root: Path, _changed: int) -> Path | No
 
 
 def _described_in(folder: Path) -> Distribution:
+    """Return the distribution that a metadata folder, such as `x.dist-info`, describes."""
     read = importlib.metadata.PathDistribution(folder).read_text
     head = (read("METADATA") or read("PKG-INFO") or read("") or "").partition("\n\n")[0]
     fields = dict(_NAME_AND_VERSION.findall(head))  # the full parser takes milliseconds
@@ -216,6 +223,7 @@ def folders_of(location: ModuleLocation) -> Mapping[str, str]:
 
 
 def _project_around(root: Path) -> Path:
+    """Return the nearest folder upwards that looks like a project's top, or else `root`."""
     for folder in (root, *root.parents):
         if any((folder / mark).exists() for mark in _PROJECT_MARKS):
             return folder

@@ -76,7 +76,11 @@ def attribute_for(builder: object, name: str) -> str | None:
 
 def parameters(builder: object) -> dict[str, Any]:
     """Return each parameter's present value: its attribute if it has one, else its argument."""
-    defaults = {n: p.default for n, p in declared(builder).items() if p.default is not p.empty}
+    defaults = {
+        name: parameter.default
+        for name, parameter in declared(builder).items()
+        if parameter.default is not parameter.empty
+    }
     values = defaults | arguments(builder)
     return {name: vars(builder).get(name, value) for name, value in values.items()}
 

@@ -1,4 +1,4 @@
-"""A builder's fingerprint.
+"""A builder's fingerprint, which joins the entries of a walk into one digest and named parts.
 
 The digest is stored in every target document, so a change to the rules in this package rebuilds
 every collection of every user. `tests/unit/fingerprint/test_stability.py` pins it.
@@ -99,6 +99,10 @@ def _refuse_unknown_untracked(walk: Walk) -> None:
 
 
 def _entries_that_count(walk: Walk, tracked: Tracked) -> list[FingerprintEntry]:
+    """Return the entries to digest: the walk's, the libraries' versions, and those of `track`.
+
+    If the builder has a `version`, that replaces the entries for code and libraries' versions.
+    """
     if walk.has_version:
         # The numbers and the order of the entries come from the code, which must not count.
         entries = [
@@ -151,6 +155,7 @@ def discounting_changes(builder: object, finalizing: bool = False) -> Iterator[N
 
 
 def _note_new_attribute(walk: Walk, absent: Slot, authors: frozenset[str]) -> None:
+    """Note an attribute that a run has added, so that later fingerprints count it as absent."""
     is_pythons = isinstance(absent.holder, FunctionType | type) and absent.name.startswith("__")
     if not is_pythons and absent.key not in walk.counted:
         present = absent.now()

@@ -30,6 +30,7 @@ def hashed(description: Any, length: int = 24) -> str:
 
 
 def _describe(value: Any) -> Any:
+    """Return the value as nested plain data, with its mappings and sets in a fixed order."""
     if isinstance(value, Enum):
         return [value.name, _describe(value.value)]
     if isinstance(value, _SCALARS):

@@ -23,7 +23,7 @@ from prefect_builders.incremental.fingerprint.environment import variables_named
 
 _DATA_TYPES = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
 COMPUTED_IMPORTS = "import_module"
-"""In `untracked`, it says that the modules which the code imports by name decide no result."""
+"""In `untracked`, this says that the modules imported by a computed name decide no result."""
 
 
 def settings_fields_to_leave_out(walk: EntryRecorder) -> dict[type, set[str]]:
@@ -71,6 +71,7 @@ def _count_handed_over(walk: EntryRecorder) -> None:
 
 
 def _count_environment(walk: EntryRecorder) -> None:
+    """Count the environment variables that the code reads, itself or through settings classes."""
     models = _settings_models(walk)
     texts = walk.texts_in_values()
     for model in models:

@@ -1,4 +1,7 @@
-"""What our own builder classes declare about their attributes."""
+"""The attributes that our own builder classes have, grouped by when they count.
+
+`attributes.py` applies these groups to a builder.
+"""
 
 from __future__ import annotations
 
@@ -42,10 +45,10 @@ OPERATIONAL = frozenset(
         "version",
     }
 )
-"""They decide where and how a build runs. One counts only if the user's own code reads it."""
+"""The settings for where and how a build runs. One counts only if the user's own code reads it."""
 
 DECISIVE = frozenset({"cache_on", "lookups"})
-"""They count whenever they are set, however they were given."""
+"""The settings that count whenever they are set, however they were given."""
 
 BOOKKEEPING = frozenset({"_arguments", "_identity", "_was_given_a_name", "total", "whole"})
 """The engine's notes, beside those that start with `build_`. They count only as the user's own."""
@@ -62,10 +65,11 @@ LOGIN = frozenset({"credentials", "password", "username"})
 
 
 def is_connection(value: Any) -> bool:
-    """Say whether it is a logger, a store or a list of stores."""
+    """Say whether the value is a logger, a store or a list of stores."""
     several = value if isinstance(value, list | tuple) and value else [value]
     return isinstance(value, logging.Logger) or all(map(is_store, several))
 
 
 def is_builder_class(kind: Any) -> bool:
+    """Say whether the value is a builder's class, ours or maggma's, going by its methods."""
     return isinstance(kind, type) and hasattr(kind, "update_targets")

@@ -1,4 +1,8 @@
-"""What the user's pydantic-settings classes would take from the environment and `.env` files."""
+"""What the user's pydantic-settings classes would take from the environment and `.env` files.
+
+Such a class reads its variables inside the library, where the walk does not look. So
+`process_state.py` counts each field by the value that these functions find for it.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from prefect_builders.incremental.fingerprint.syntax import is_secret_class
 
 
 def is_settings_model(node: Any) -> bool:
+    """Say whether the value is a subclass of pydantic-settings' `BaseSettings`."""
     library = sys.modules.get("pydantic_settings")
     return bool(library and isinstance(node, type) and issubclass(node, library.BaseSettings))
 
@@ -45,6 +50,7 @@ def own_texts(model: Any) -> set[str]:
 
 
 def _sources(model: Any) -> list[Any]:
+    """Return the library's readers of the environment and of the model's `.env` files."""
     library = sys.modules["pydantic_settings"]
     found = []
     for kind in (library.EnvSettingsSource, library.DotEnvSettingsSource):
@@ -79,7 +85,10 @@ def _without_secrets(value: Any, annotation: Any) -> Any:
             for name, field in getattr(kind, "__pydantic_fields__", {}).items()
             for key in (name, field.validation_alias or name)
         }
-        return {k: _without_secrets(v, inner.get(k.lower(), annotation)) for k, v in value.items()}
+        return {
+            key: _without_secrets(member, inner.get(key.lower(), annotation))
+            for key, member in value.items()
+        }
     return None if any(map(is_secret_class, kinds)) else value
 
 

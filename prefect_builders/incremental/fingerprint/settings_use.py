@@ -2,6 +2,9 @@
 
 The code reads the fields that it names. If it does anything else with a settings object than take
 a field, keep the object in a variable or return it, then it may read them all.
+
+`process_state.py` leaves the unread fields out of the fingerprint, so that changing a setting such
+as a log level rebuilds nothing.
 """
 
 from __future__ import annotations
@@ -52,7 +55,11 @@ def _derives_fields(model: Any) -> bool:
 def _may_be_used_whole(
     model: Any, names: set[str], functions: list[FunctionType], values: list[CountedValue]
 ) -> bool:
-    """Follow the object through assignments and returns, adding each new name for it to `names`."""
+    """Say whether the code may use the settings object other than by taking named fields.
+
+    The object is followed through assignments and returns. Each new name for it is added to
+    `names`.
+    """
     methods = {
         function: name for name, function in source_code.methods(model) if function in functions
     }
@@ -113,6 +120,7 @@ def _uses(function: FunctionType, names: Set[str]) -> Iterator[ast.AST]:
 
 
 def _last_name(node: ast.AST) -> str | None:
+    """Return the `b` of `b`, `a.b` or `a.b()`, or None for any other expression."""
     match node:
         case ast.Call(callee):
             return _last_name(callee)

@@ -51,10 +51,12 @@ def parse(text: str) -> ast.Module:
 
 
 def module_of(function: FunctionType) -> ast.Module:
+    """Return the syntax tree of the function's whole file, from the remembered text."""
     return parse(remember(function))
 
 
 def module_in(file: str) -> ast.Module:
+    """Return the syntax tree of a file as it is on disk now."""
     linecache.checkcache(file)
     return parse("".join(linecache.getlines(file)))
 
@@ -87,7 +89,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def bytecode(code: Any) -> Any:
-    """Compiled code as plain data, without its name and its place in a file."""
+    """Return compiled code as plain data, without its name and its place in a file."""
     if isinstance(code, frozenset):
         return sorted(map(ascii, code))
     if not isinstance(code, CodeType):
@@ -111,6 +113,7 @@ def definitions(function: FunctionType) -> list[FunctionSyntax]:
 
 @lru_cache(maxsize=32)
 def _definitions_by_place(text: str) -> dict[tuple[str, int], list[FunctionSyntax]]:
+    """Return the functions and lambdas in a module's text, by their name and first line."""
     places: dict[tuple[str, int], list[FunctionSyntax]] = {}
     for node in ast.walk(parse(text)):
         if isinstance(node, FunctionSyntax):

@@ -1,4 +1,8 @@
-"""SQLAlchemy's objects by what they declare. Their insides hold addresses and caches."""
+"""Describing SQLAlchemy's tables, columns and statements by what they declare.
+
+Their private state holds addresses and caches, which differ in each process. So `values.py` digests
+these descriptions instead.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +41,7 @@ def _column(column: Any) -> list[Any]:
 
 
 def _mapped_contents(value: Any) -> list[Any] | None:
+    """Return the parts that define an object of SQLAlchemy's ORM, or else None."""
     orm = sys.modules.get("sqlalchemy.orm")
     if orm is None:
         return None

@@ -1,4 +1,8 @@
-"""A function's code without what cannot change a result, and the names that it uses."""
+"""A function's code without what cannot change a result, and the names that it uses.
+
+Comments, layout, docstrings and most annotations are left out of the digest, so editing them
+rebuilds nothing. The walk follows the collected names to more values and code.
+"""
 
 from __future__ import annotations
 
@@ -102,6 +106,7 @@ class Syntax:
         return self
 
     def is_outer(self, name: str) -> bool:
+        """Say whether the code takes this name from its module or from an enclosing function."""
         return name in self._outer
 
     def _tree(self, node: Any) -> Any:
@@ -131,9 +136,10 @@ class Syntax:
             case ast.Call():
                 return self._call(node)
             case ast.ClassDef():  # a model's annotations are its code
-                fields = [n.annotation for n in node.body if isinstance(n, ast.AnnAssign)]
-                names = [n.target for n in node.body if isinstance(n, ast.AnnAssign)]
-                return [self._fields(node), self._tree([names, fields])]
+                fields = [each for each in node.body if isinstance(each, ast.AnnAssign)]
+                names = [field.target for field in fields]
+                annotations = [field.annotation for field in fields]
+                return [self._fields(node), self._tree([names, annotations])]
             case ast.JoinedStr(parts):
                 return self._formatted(parts)
             case ast.Import() | ast.ImportFrom():

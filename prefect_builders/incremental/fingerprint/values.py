@@ -1,4 +1,8 @@
-"""A digest of any value, with the user's code and the stores that it holds."""
+"""A digest of any value, with the user's code and the stores that it holds.
+
+`ValueReader` turns a value into nested plain data, and digests that. It does not look into the
+user's functions and classes. It lists them in the snapshot, and the walk visits them later.
+"""
 
 from __future__ import annotations
 
@@ -56,9 +60,9 @@ class ValueSnapshot:
     complete: bool = True
     """False if it holds something that cannot be looked into, such as a connection."""
     texts: Set[str] = frozenset()
-    """Those in it, at any depth. Code may use one as a name."""
+    """The strings in the value, at any depth. Code may use one as a name."""
     libraries: Set[Distribution] = frozenset()
-    """Those whose objects it holds, without those that such an object holds in turn."""
+    """The libraries whose objects the value holds. Objects inside a library's object add none."""
 
 
 ABSENT = ValueSnapshot("absent")
@@ -78,13 +82,13 @@ class ValueReader:
     Parameters
     ----------
     folders : mapping
-        Those of `origins.folders_of`, for paths in the project.
+        The project's folders, from `origins.folders_of`. A path in one is digested as relative.
     untracked : set of str
         The attributes to leave out of any of the user's objects.
     left_out : mapping
         More fields to leave out, for each settings class.
     looks_into_clients : bool
-        Whether the objects count that a connection keeps in its public attributes.
+        Whether to count the objects that a library's connection keeps in its public attributes.
     knows_sqlalchemy : bool
         False for a builder with a `version`, whose parameters must keep their stored digests.
     max_objects : int, optional
@@ -136,6 +140,7 @@ class ValueReader:
         return ValueSnapshot(digest, code, stores, self._complete, self._texts, self._libraries)
 
     def _spend(self, objects: int) -> None:
+        """Deduct from the number of objects that may still be read. Raise when none is left."""
         self._objects_left -= objects
         if self._objects_left < 0:
             raise _TooLarge
@@ -203,7 +208,8 @@ class ValueReader:
                 self.secrets.append(value)
             return "a secret or a logger"
         if self._is_users_code(value):
-            return ["code", self._code.setdefault(id(value), (len(self._code), value))[0]]
+            number, _ = self._code.setdefault(id(value), (len(self._code), value))
+            return ["code", number]
         if not self._in_library:
             self._note_library(value)
         if isinstance(value, ModuleType):
@@ -216,11 +222,13 @@ class ValueReader:
         return self._object(value)
 
     def _note_library(self, value: Any) -> None:
+        """Note the library that the value comes from, so that the library's version counts."""
         is_code = isinstance(value, FunctionType | BuiltinFunctionType | ModuleType | type)
         if library := self._origins.library_of(location_of(value if is_code else type(value))):
             self._libraries.add(library)
 
     def _is_users_code(self, value: Any) -> bool:
+        """Say whether the value is a builder, or a function, class or module of the user's."""
         if isinstance(value, FunctionType | ModuleType):
             return self._origins.is_users(location_of(value))
         if isinstance(value, type):
@@ -271,6 +279,7 @@ class ValueReader:
             self._in_library = was_in_library
 
     def _is_users(self, value: Any) -> bool:
+        """Say whether the value is the user's code, an instance of such code, or a store."""
         return self._is_users_code(value) or self._is_users_code(type(value)) or is_store(value)
 
     def _contents(self, value: Any) -> list[Any]:
@@ -322,15 +331,17 @@ class ValueReader:
         return empty or (self._origins.is_users_class(base) and not compiled)
 
     def _tracked(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the attributes that are not `untracked`, sorted, and note all their names."""
         self.attributes.update(attributes)
-        return {n: attributes[n] for n in sorted(attributes) if n not in self._untracked}
+        names = [name for name in sorted(attributes) if name not in self._untracked]
+        return {name: attributes[name] for name in names}
 
     def _constant(self, value: Any) -> str | None:
         """Return the name under which a library itself keeps the object, such as `os.environ`."""
         kind = type(value)
         if kind not in self._constants:
             names = dict(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
-            found = {id(v): n for n, v in names.items() if type(v) is kind}
+            found = {id(held): name for name, held in names.items() if type(held) is kind}
             self._constants[kind] = {} if kind.__module__ == "builtins" else found
         return self._constants[kind].get(id(value))
 
@@ -359,6 +370,7 @@ class ValueReader:
 
 
 def _closure(value: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
+    """Return the variables in a function's closure whose values are of these kinds."""
     found = source_code.closed_over(value) if isinstance(value, FunctionType) else {}
     return {name: each for name, each in found.items() if isinstance(each, kinds)}
 

@@ -1,6 +1,10 @@
 """Everything that a builder can reach: its values, the code in them, and that code's values.
 
 The order of the entries is part of the digest, so the order of the steps here must not change.
+
+A *walk* starts at the builder. Each function, class, module or builder that it finds is a *node*.
+Visiting a node counts the node's code and the values that the code uses, and those values may hold
+more nodes. `parts.py` turns the finished walk into a fingerprint.
 """
 
 from __future__ import annotations
@@ -116,6 +120,7 @@ class Walk(EntryRecorder):
     # Visiting code
 
     def _visit_everything_found(self) -> None:
+        """Visit each node in turn, until no visit finds a new one."""
         visited = 0
         # Code makes attributes count by reading them, and those attributes may hold more code.
         while visited < len(self.nodes):
@@ -125,6 +130,7 @@ class Walk(EntryRecorder):
             self._count_what_code_implies()
 
     def _count_what_code_implies(self) -> None:
+        """Count the things that depend on all the code seen so far, and not on one function."""
         self._count_attributes_of_builders()
         self._count_subclasses()
         self._count_names_in_expressions()
@@ -156,6 +162,7 @@ class Walk(EntryRecorder):
             self.count(f"attribute {title}.{key}", Slot(kind, name, member), key)
 
     def _visit_builder_class(self, kind: type) -> None:
+        """Count a builder class's bases, its methods, and its attributes but `OPERATIONAL` ones."""
         self.count("class", Slot(None, "", [kind.__bases__, type(kind)]))
         if any(self._is_librarys_mixin(base) for base in kind.__bases__):
             self.usage.handed_on = True  # The mixin may read any attribute.
@@ -171,11 +178,13 @@ class Walk(EntryRecorder):
                 self.count(f"attribute {key}", Slot(kind, name, member), key, is_code=is_method)
 
     def _is_librarys_mixin(self, base: type) -> bool:
+        """Say whether a base class comes from a library, and is not itself a builder class."""
         if self.origins.is_users_class(base):
             return False
         return not (location_of(base).is_standard or is_builder_class(base))
 
     def _visit_function(self, function: FunctionType) -> None:
+        """Count a function's code, its defaults, its attributes and the variables that it uses."""
         method = self._method_names.get(id(function))
         is_constructor = method == "__init__"
         left_out = OPERATIONAL | self.untracked if is_constructor else frozenset()
@@ -246,6 +255,7 @@ class Walk(EntryRecorder):
     def _count_variable(
         self, slot: Slot, key: str, function: FunctionType | None = None, sets_up: bool = False
     ) -> None:
+        """Count one variable, or note the library that the variable stands for."""
         if isinstance(slot.value, Distribution):
             self.libraries.add(slot.value)
             return

@@ -1,4 +1,8 @@
-"""Which builder's code a thread is running, so that its reads can be charged to that builder."""
+"""Which builder's code a thread is running, so that its reads can be charged to that builder.
+
+The hooks on files, stores and MongoDB clients are shared by the whole process. Each asks
+`current_guard` whose read it has seen. `guard.guarded_by` makes a guard active.
+"""
 
 from __future__ import annotations
 
@@ -79,7 +83,7 @@ class ReadRefused(BaseException):
 
 
 class Guard:
-    """Watches what one builder's code reads in this process."""
+    """The state that the hooks need to judge one builder's reads in this process."""
 
     def __init__(self, permit: Permit, builder: UserTemplate) -> None:
         self.permit = permit
@@ -100,6 +104,7 @@ class Guard:
             raise ReadRefused
 
     def raise_if_refused(self) -> None:
+        """Raise `ConfigurationError` with the first refusal's message, if there was a refusal."""
         if self._refusal:
             raise ConfigurationError(self._refusal) from None
 
@@ -124,7 +129,7 @@ def current_guard() -> Guard | None:
 
 @contextmanager
 def under(guard: Guard | None) -> Iterator[None]:
-    """Charge this thread's reads to the guard. With None, they decide no result."""
+    """Charge this thread's reads to the guard. With None, the reads are not observed."""
     token = _guard.set(guard)
     try:
         yield

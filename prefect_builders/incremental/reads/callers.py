@@ -1,4 +1,8 @@
-"""Who asked for a read: the user's code, in whatever thread, or the engine or a store."""
+"""Who asked for a read: the user's code, in whatever thread, or the engine or a store.
+
+The answer is read from the call stack. Only a read by the user's code is an input of the builder,
+so the hooks on files, stores and MongoDB clients ask here before they note or refuse one.
+"""
 
 from __future__ import annotations
 
@@ -73,11 +77,13 @@ def is_inside_a_store(innermost: FrameType) -> bool:
 
 
 def is_method_of(owner: Any, frame: FrameType) -> bool:
+    """Say whether the frame's code is defined in the class of `owner`, or in a base class."""
     defined_in = frame.f_code.co_qualname.split(".")[:-1]
     return any(kind.__name__ in defined_in for kind in type(owner).__mro__)
 
 
 def first_argument(frame: FrameType) -> Any:
+    """Return the first argument of the frame's function, which in a method is `self`."""
     code = frame.f_code
     return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
 
@@ -88,13 +94,17 @@ def is_submitted_call(frame: FrameType) -> bool:
 
 
 def _call_submitted(guard: Guard, call: Callable[[], Any]) -> Any:
+    """Run a call in a pool's thread, under the guard of the code that submitted it."""
     with under(guard):
         return call()
 
 
 @functools.cache
 def follow_threads() -> None:
-    """Have the guard go with the user's code into the threads and pools that this code uses."""
+    """Wrap `Thread.start` and `ThreadPoolExecutor.submit`, once in each process.
+
+    A thread or a pooled call that the user's code starts then runs under that code's guard.
+    """
     start = threading.Thread.start
     submit = ThreadPoolExecutor.submit
 

@@ -1,4 +1,8 @@
-"""Stopping a builder whose results depend on the clock, until it says when they expire."""
+"""Stopping a builder whose results depend on the clock, until it says when they expire.
+
+`tracking.py` checks this before each run. `clock_functions.py` recognises a reading of the clock,
+and `clock_flow.py` works out whether the reading can reach a result.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ NO_RESULTS = frozenset({"__init__", "disconnect", "ensure_indexes", "finalize", 
 
 
 def refuse_undeclared_clock(walk: Walk) -> None:
+    """Raise `ConfigurationError` if the clock may decide a result and `expires` is not set."""
     if getattr(walk.builder, "expires", None) is not None:
         return
     if places := undeclared_readings(walk):
@@ -75,15 +80,16 @@ def _computing_no_result(
     while True:
         in_harmless = {name for each in harmless for name in names.get(each, ())}
         in_others = {name for each in names.keys() - harmless for name in names[each]}
-        only_theirs = in_harmless - in_others
-        helpers = {each for each in functions if each.__name__ in only_theirs} - harmless
-        helpers -= methods.keys()  # the engine may call those
+        only_in_harmless = in_harmless - in_others
+        helpers = {each for each in functions if each.__name__ in only_in_harmless} - harmless
+        helpers -= methods.keys()  # The engine may call any method.
         if not helpers:
             return harmless
         harmless |= helpers
 
 
 def _names_in(function: FunctionType) -> Iterator[str]:
+    """Yield the globals, attributes and closure variables that a function's code names."""
     for code in source_code.nested(function.__code__):
         yield from (*code.co_names, *code.co_freevars)
 

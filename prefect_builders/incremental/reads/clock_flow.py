@@ -2,6 +2,9 @@
 
 Python raises no event when the clock is read, so this follows the syntax. A reading is harmless
 only where that is plain: it is logged, or it is set against another reading to time something.
+
+For example, `time.time() - started` is harmless if `started` is a reading too, whereas `return
+{"age": time.time() - item["born"]}` lets the clock decide a result.
 """
 
 from __future__ import annotations
@@ -24,20 +27,30 @@ Variable = tuple[int, str]
 
 
 class ClockFlow:
-    """Add each piece of code, and then ask about the readings."""
+    """Follows each reading of the clock, such as a call of `time.time()`, through some code.
+
+    First `add` the syntax tree of every function. Then ask `may_decide` about each reading.
+    """
 
     def __init__(self) -> None:
         self._readings: set[ast.AST] = set()
         self._parents: dict[ast.AST, ast.AST] = {}
         self._variables: dict[ast.AST, Variable] = {}
         self._loads = defaultdict[Variable, list[ast.expr]](list)
+        """The places where each variable is read."""
         self._values = defaultdict[Variable, list[ast.expr]](list)
+        """The expressions that are assigned to each variable."""
         self._harmless: set[ast.AST] = set()
         self._scopes: dict[ast.AST, Mapping[str, Any]] = {}
         self._calls_taking: dict[ast.AST, list[ast.AST]] = {}
+        """For each `return` statement of a followed helper, the calls that receive its value."""
 
     def add(self, tree: ast.AST, scope: Mapping[str, Any], decides: bool = True) -> list[ast.Call]:
-        """Return the code's readings. Unless it `decides` results, all that it does is harmless."""
+        """Add a piece of code, and return its readings of the clock.
+
+        `scope` has the values of the code's outer names. With `decides=False`, the code computes no
+        result, so every use of a reading in it is harmless.
+        """
         scope = {**scope, **imported_in(tree)}
         readings = []
         nodes = list(ast.walk(tree))
@@ -60,7 +73,11 @@ class ClockFlow:
         return readings
 
     def follow_helper(self, helper: Any, definition: ast.AST) -> None:
-        """Follow what a function returns into its callers, if the added code only calls it."""
+        """Follow a helper's return values into its callers.
+
+        Nothing is followed if the added code does more with the helper than call it, since the
+        helper may then have callers that cannot be seen.
+        """
         uses = [
             node
             for node, (_, name) in self._variables.items()
@@ -75,7 +92,11 @@ class ClockFlow:
             self._readings.update(calls)
 
     def may_decide(self, node: ast.AST, seen: set[Variable]) -> bool:
-        """Say whether the value of an expression may get into a result, or choose one."""
+        """Say whether the value of an expression may get into a result, or choose one.
+
+        This climbs from the expression to its statement, and goes on from there to wherever the
+        value is assigned or returned. `seen` has the variables that were followed already.
+        """
         while node not in self._harmless and (parent := self._parents.get(node)):
             if self._is_timing(parent) or _is_logging(parent):
                 return False
@@ -97,8 +118,9 @@ class ClockFlow:
         return False
 
     def _variable_may_decide(self, target: ast.expr, seen: set[Variable]) -> bool:
+        """Say whether any later use of an assigned variable may decide a result."""
         variable = self._variables.get(target)
-        if not variable or not self._loads[variable]:  # it is left for other code to find
+        if not variable or not self._loads[variable]:  # Unseen code may read the value.
             return True
         if variable in seen:
             return False
@@ -106,7 +128,7 @@ class ClockFlow:
         return any(self.may_decide(load, seen) for load in self._loads[variable])
 
     def _is_timing(self, node: ast.AST) -> bool:
-        """Say whether it subtracts or compares readings, so that the date cancels out."""
+        """Say whether the node subtracts or compares two readings, so that the date cancels out."""
         match node:
             case ast.BinOp(left, ast.Sub(), right) | ast.Compare(left, _, [right]):
                 return self._is_moment(left, ()) and self._is_moment(right, ())
@@ -147,7 +169,8 @@ class ClockFlow:
         for function in ast.walk(module):
             if isinstance(function, ast.FunctionDef):
                 returns = [node for node in ast.walk(function) if isinstance(node, ast.Return)]
-                self._values[id(module), function.name] += [r.value for r in returns if r.value]
+                returned = [node.value for node in returns if node.value]
+                self._values[id(module), function.name] += returned
 
 
 def _assigned_by(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
@@ -176,6 +199,7 @@ def _writes_to_logs(nodes: list[ast.AST], scope: Mapping[str, Any]) -> Iterator[
 
 
 def _is_logging(node: ast.AST) -> bool:
+    """Say whether the node is a statement that only logs, prints, sleeps or raises."""
     match node:
         case ast.Expr(ast.Call(ast.Attribute(_, name) | ast.Name(name))):
             return name in LOG_CALLS

@@ -1,4 +1,8 @@
-"""The functions that tell the date or the time of day, known by what they are and not by name."""
+"""Recognising the functions that tell the date or the time of day.
+
+A name in the code is resolved to the object that it stands for. So `from time import time as t` is
+recognised, and a user's own function called `now` is not mistaken for the clock.
+"""
 
 from __future__ import annotations
 
@@ -80,7 +84,10 @@ def imported_in(tree: ast.AST) -> dict[str, Any]:
 
 
 def _load_date_libraries(tree: ast.AST) -> None:
-    """Import those that the code will import by itself, if it may ask them for the present."""
+    """Import the date libraries that the code imports when it runs, so their names resolve.
+
+    Nothing is imported unless the code has a word such as `now` or `today`.
+    """
     modules = set[str]()
     words = set[str]()
     for node in ast.walk(tree):

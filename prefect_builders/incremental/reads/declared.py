@@ -1,4 +1,7 @@
-"""The files and folders that a builder names in `track` and `untracked`. They are not observed."""
+"""The files and folders that a builder names in `track` and `untracked`.
+
+The user has said whether these count, so the guard does not note reads of them.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from prefect_builders.incremental.fingerprint.declarations import tracked_entrie
 
 
 def untracked_paths(builder: object) -> list[Path]:
+    """Return the paths in `untracked`, made absolute. A string there is a name, not a path."""
     paths = (entry for entry in untracked_entries(builder) if isinstance(entry, os.PathLike))
     return [Path(path).expanduser().absolute() for path in paths]
 

@@ -31,7 +31,7 @@ from prefect_builders.incremental.reads.file_versions import FileAccess
 from prefect_builders.incremental.reads.helper_reads import note_path
 
 MOST_FILES = 10_000
-"""Every plan looks at each file that is followed. Beyond so many, the user is asked."""
+"""Every plan checks each recorded file, so a builder that reads more must declare their folder."""
 MOST_MEMBERS = 100
 """The members of one argument, such as a list, in which to look for a path."""
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev/fd", *zoneinfo.TZPATH)
@@ -42,7 +42,7 @@ _ACCESS_BY_EVENT = {
     "os.stat": FileAccess.PRESENCE,
 }
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "shutil.rmtree"}
-"""The last argument of each is a folder's descriptor, if the path is relative to that."""
+"""The events that change files. Their last argument is `dir_fd`, which is None or -1 if unused."""
 _EVENTS = frozenset({"open", "sqlite3.connect", "tempfile.mkdtemp", *_ACCESS_BY_EVENT, *_CHANGES})
 _CREATING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _real_stat = os.stat
@@ -69,6 +69,7 @@ def watch_presence(on: bool) -> None:
 
 @functools.wraps(_real_stat)
 def _observed_stat(path: Any, **options: Any) -> os.stat_result:
+    """Stand in for `os.stat`, and report the call as if it had raised an audit event."""
     if options.get("dir_fd") is None:
         _handle("os.stat", (path,), sys._getframe().f_back)
     return _real_stat(path, **options)
@@ -80,6 +81,7 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _handle(event: str, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+    """Note the event, if the user's code has caused it while under a guard."""
     if not frame or getattr(_this_thread, "is_handling", False):  # handling opens files too
         return
     _this_thread.is_handling = True
@@ -189,6 +191,7 @@ def _texts_given_to(function: FrameType) -> Iterator[str]:
 
 
 def _members(value: Any) -> list[Any]:
+    """Return the first few members of a list or tuple, or values of a dict or an object."""
     if isinstance(value, list | tuple):
         return list(value[:MOST_MEMBERS])
     held = value if isinstance(value, dict) else getattr(value, "__dict__", {})

@@ -73,7 +73,7 @@ def _log_beside(target: Any) -> Iterator[Store]:
 
 
 class FileLog:
-    """The entries of the builder whose id is `owner`."""
+    """Reads and writes the file records of one builder, whose id is `owner`."""
 
     def __init__(self, builder: FileReader, owner: str, permit: Permit) -> None:
         self._builder = builder
@@ -87,7 +87,8 @@ class FileLog:
             found = store.query({"owner": self._owner})
             entries = [checked(entry, "the record of files", FORMAT) for entry in found]
         name = max((entry["generation"] for entry in entries), default="")
-        versions = [self._version(e) for e in entries if e["generation"] == name and "path" in e]
+        in_generation = [entry for entry in entries if entry["generation"] == name]
+        versions = [self._version(entry) for entry in in_generation if "path" in entry]
         exempt = untracked_paths(self._builder)
         followed = [
             version
@@ -145,6 +146,7 @@ class FileLog:
             raise
 
     def _write(self, generation: str, news: News) -> None:
+        """Delete the entries of withdrawn versions, and store those that the log lacks."""
         entries = [self._entry_for(generation, version) for version in news.read]
         withdrawn = [self._entry_for(generation, version)[KEY] for version in news.withdrawn]
         with _log_beside(self._builder.target) as store:
@@ -172,10 +174,12 @@ class FileLog:
         return self._entry(generation, fields) | {"signature": version.signature}
 
     def _entry(self, generation: str, fields: Document) -> Document:
+        """Return a document of the log. Its key is a digest, so equal records share one key."""
         entry = {"owner": self._owner, "generation": generation, **fields}
         return {KEY: hashed(repr(entry)), "format": FORMAT, **entry}
 
     def _version(self, entry: Document) -> FileVersion:
+        """Return the version that a document records. This is the inverse of `_entry_for`."""
         path = os.fsdecode(entry["path"])
         if entry["from_project"]:
             path = os.path.normpath(Path(self._permit.folder, path))

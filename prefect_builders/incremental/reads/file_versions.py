@@ -1,4 +1,8 @@
-"""What a file held when the code looked at it, and whether it still does."""
+"""What a file held when the code looked at it, and whether it still does.
+
+`files_read.py` takes a `FileVersion` at each read, and `file_log.py` stores the versions and checks
+them before the next run.
+"""
 
 from __future__ import annotations
 
@@ -51,6 +55,7 @@ class FileVersion(NamedTuple):
     signature: str = ""
 
     def is_current(self) -> bool:
+        """Say whether the file system would still give the same answer."""
         return self.digest in (NOT_READ_AGAIN, version_now(self.path, self.access, self).digest)
 
 
@@ -74,6 +79,7 @@ def version_now(path: str, access: FileAccess, known: FileVersion | None = None)
 
 
 def signature_now(path: str) -> str:
+    """Return the file's size, times and inode as one text, or `MISSING`."""
     try:
         return _signature(unobserved_stat(path))
     except OSError:
@@ -85,6 +91,7 @@ def _signature(status: os.stat_result) -> str:
 
 
 def _digest(path: str, access: FileAccess, status: os.stat_result) -> str:
+    """Return a digest of a folder's names or of a file's content, or `UNREADABLE`."""
     try:
         if access is FileAccess.LISTING:
             names = (each.name for each in Path(path).iterdir())

@@ -2,6 +2,8 @@
 
 They are remembered from run to run, because the code may keep what it read and never open the
 file again.
+
+`file_events.py` reports each access here, and `file_log.py` takes the new versions and stores them.
 """
 
 from __future__ import annotations
@@ -63,7 +65,11 @@ class FilesRead:
             return [each for versions in self._versions.values() for each in versions.values()]
 
     def note_access(self, path: str, access: FileAccess, cached_functions: Iterable[str]) -> None:
-        """Note what the path holds, just before the code finds that out inside these functions."""
+        """Note the path's version, just before the code reads it.
+
+        `cached_functions` are the running functions that have a `functools` cache. The version is
+        noted for each of those caches too.
+        """
         with self._lock:
             if self._is_scratch(path):
                 return
@@ -78,6 +84,10 @@ class FilesRead:
             files_in_cache(name).add([version])
 
     def add(self, versions: Iterable[FileVersion]) -> None:
+        """Add versions, and queue the new ones to be recorded.
+
+        A version replaces any `NOT_READ_AGAIN` placeholder for its file.
+        """
         with self._lock:
             for version in versions:
                 known = self._versions.setdefault(version.path, {})
@@ -124,12 +134,14 @@ class FilesRead:
             self._scratch.add(folder)  # it is still to be listed, emptied and then removed
 
     def _withdraw(self, path: str) -> None:
+        """Stop counting a file as an input, and queue its records to be deleted."""
         for name in self.emptied_caches:
             files_in_cache(name).note_removal(path)
         self._opened.pop(path, None)
         self._news.withdrawn.extend(self._versions.pop(path, {}).values())
 
     def _is_scratch(self, path: str) -> bool:
+        """Say whether the code itself made this path, or a folder above it."""
         while self._scratch and path:
             if path in self._scratch:
                 return True
@@ -196,4 +208,5 @@ def files_read_under(names: Iterable[str]) -> list[FileVersion]:
 
 
 def any_file_was_read() -> bool:
+    """Say whether any builder's code has read a file in this process."""
     return any(map(len, list(_by_builder.values())))

@@ -1,4 +1,8 @@
-"""Telling that a query was made from the clock, once, so that a long-lived process freezes it."""
+"""Refusing a query that has the present time built into it.
+
+`query={"at": {"$gte": datetime.now() - DAY}}` is computed once, when the builder is made. In a
+long-lived process, such as a watch, that time would never move.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +63,10 @@ def _passes_on_the_clock(file: str, line: int) -> bool:
 
 
 def _has_fraction_of_a_second(value: Any) -> bool:
-    """Nobody writes such a time down, so it shows a reading that was made in another file."""
+    """Say whether the value holds a time with microseconds, other than the end of a second.
+
+    Nobody types such a time, so it reveals a reading of the clock that was made in another file.
+    """
     if isinstance(value, Mapping):
         return any(map(_has_fraction_of_a_second, value.values()))
     if isinstance(value, list | tuple):

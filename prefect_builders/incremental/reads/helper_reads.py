@@ -1,4 +1,8 @@
-"""Which of the files that a builder has read in this process were read for a `@cached` helper."""
+"""Which of the files that a builder has read in this process were read for a `@cached` helper.
+
+A helper's cached results depend only on the files that its own functions read. So `file_events.py`
+notes here which functions were running at each read.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Emptying what earlier runs in this process have kept, as it may come from outdated input."""
+"""Emptying the caches and variables that earlier runs in this process have filled.
+
+A builder may load a file or a store once and keep the content, as in a global dict or under
+`functools.cache`. If that input then changes, a later run in the same process would build from the
+old copy. So the copy is emptied before the run, and the run is refused if that is impossible.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +39,8 @@ def forget_kept_values(builder: UserTemplate) -> list[str]:
     stuck = []
     for slot, present, before in list(walk.counted.values()):
         _clear_cache(slot.value)
-        if present.digest == before.digest or slot.fetch:  # which keeps nothing to empty
+        # A slot with `fetch` computes its value each time, and so keeps nothing to empty.
+        if present.digest == before.digest or slot.fetch:
             continue
         for empty in _emptied(slot.value):
             if walk.read(slot._replace(value=empty)).digest == before.digest:
@@ -86,6 +92,7 @@ def _name_of(cached: Any) -> str:
 
 
 def clear_caches(builder: UserTemplate) -> None:
+    """Empty every `functools` cache that the builder's code reaches."""
     for slot, _, _ in walk_of(builder).counted.values():
         _clear_cache(slot.value)
 
@@ -146,6 +153,7 @@ def _put_back(slot: Slot, empty: Any) -> None:
 
 
 def _assign(scope: MutableMapping[str, Any], name: str, value: Any) -> None:
+    """Set a variable, or delete it if the value is `MISSING`."""
     if value is MISSING:
         del scope[name]
     else:

@@ -38,6 +38,7 @@ _CLASSES = [
 
 @functools.cache
 def watch_mongo_clients() -> None:
+    """Wrap the methods of pymongo that read, once in each process."""
     for module, class_name, methods in _CLASSES:
         kind = getattr(sys.modules.get(module), class_name, None)  # older releases have no async
         for name in methods:
@@ -46,6 +47,8 @@ def watch_mongo_clients() -> None:
 
 
 def _reporting(method: Callable[..., Any], is_command: bool) -> Callable[..., Any]:
+    """Return the method, wrapped to refuse an untracked read by a guarded builder's code."""
+
     @functools.wraps(method)
     def read(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         guard = current_guard()

@@ -1,4 +1,9 @@
-"""Seeing the user's code read a store, to stop a read that the fingerprint does not cover."""
+"""Seeing the user's code read a store, to stop a read that the fingerprint does not cover.
+
+`watch_stores` wraps the reading methods of the store classes. Under a guard, each read is checked
+against the guard's `Permit`. Outside one, a read by a builder's constructor is noted, so that the
+fingerprint can cover that store.
+"""
 
 from __future__ import annotations
 
@@ -56,6 +61,8 @@ def watch_stores() -> None:
 
 
 def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the method, wrapped to report the calls that come from the user's code."""
+
     @functools.wraps(method)
     def read(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)
@@ -67,6 +74,7 @@ def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _note_read(store: Any, caller: FrameType) -> None:
+    """Allow or refuse a read under a guard. Without a guard, note a constructor's read."""
     guard = current_guard()
     if not guard:
         _note_constructor_read(store, caller)
@@ -88,6 +96,11 @@ def _note_constructor_read(store: Any, caller: FrameType) -> None:
 
 
 def _refuse(guard: Guard, store: Any, identity: str) -> None:
+    """Stop the builder, with the advice that fits the store that it has read.
+
+    A `MemoryStore` that is neither a source nor a target is let through, as the code's own scratch
+    space.
+    """
     builder = guard.builder
     reading = f"{builder.name} reads {as_store(store).name}"
     is_source = any(as_store(source).identity == identity for source in builder.sources)
@@ -101,7 +114,7 @@ def _refuse(guard: Guard, store: Any, identity: str) -> None:
             f"{reading}, which it enriches, so a result could depend on earlier runs. Declare a "
             "Lookup with a projection."
         )
-    elif is_source or type(store).__name__ != "MemoryStore":  # which it filled by itself
+    elif is_source or type(store).__name__ != "MemoryStore":
         guard.refuse(
             f"{reading} in a way that cannot be tracked, so its results could go stale. Declare a "
             "Lookup, or make the store beforehand and use it by name, as an attribute or a global. "

@@ -1,4 +1,9 @@
-"""A template's whole fingerprint: its code and values, and the stores that the code reads."""
+"""A template's whole fingerprint: its code and values, and the stores that the code reads.
+
+The `fingerprint` package digests code and values. This module adds a digest of each store that the
+code reads by itself, such as a table of rates in a global, so that a change there rebuilds
+everything. It also makes the `Permit` against which the guard checks reads during the run.
+"""
 
 from __future__ import annotations
 
@@ -79,6 +84,10 @@ class TemplateFingerprint(Fingerprint):
         return self.files.name if self.files else ""
 
     def with_files(self, files: FileGeneration) -> TemplateFingerprint:
+        """Return this fingerprint with a generation of files added.
+
+        The first generation has no name, and leaves the digest as it is.
+        """
         if not files.name:
             return replace(self, files=files)
         digest = hashed([self.digest, files.name], LENGTH)
@@ -117,9 +126,11 @@ class TemplateFingerprint(Fingerprint):
         return [[name, digest] for name, digest in (recorded | present).items()]
 
     def versions_while_running(self) -> list[Document]:
+        """Return the stores' versions to record before a run writes, each marked as in use."""
         return [asdict(replace(read.version, in_use=True)) for read in self.reads]
 
     def advice(self) -> Iterator[str]:
+        """Yield hints on how to keep changed files, and the stores read, from rebuilding all."""
         if self.files and self.files.changed:
             yield (
                 f"its code reads {self.files.changed_files}, where a change rebuilds everything. A "
@@ -204,6 +215,7 @@ def _parts_for(reads: list[Read], walk: Walk) -> dict[str, str]:
 
 
 def _logic_digest(walk: Walk, stores_read: list[str]) -> str:
+    """Return the value of `TemplateFingerprint.logic_digest`."""
     lookups = lookups_of(walk.builder).values()
     looked_up = [as_store(lookup.store).identity for lookup in lookups]
     looked_up += [marks.content_digest(dict(each.query), ()) for each in lookups if each.query]
@@ -228,6 +240,7 @@ def _permit(walk: Walk, stores: tuple[str, ...]) -> Permit:
 
 
 def _refuse_unseen_modules(walk: Walk, code: Fingerprint) -> None:
+    """Raise if the code imports a module by a computed name, and nothing is declared for it."""
     declared = any(part.startswith(("module ", "library ")) for part in code.parts)
     if walk.computes_import and not declared and not walk.has_version:
         raise ConfigurationError(
@@ -238,6 +251,7 @@ def _refuse_unseen_modules(walk: Walk, code: Fingerprint) -> None:
 
 
 def _stores(walk: Walk) -> Iterator[tuple[str, Any]]:
+    """Yield each store that the code reads, with its name, which is empty in a constructor."""
     loaded = _constructor_reads(walk.builder).values()
     yield from (("", store) for store in loaded if not _is_among(store, walk.sources[:1]))
     yield from stores_read(walk)
@@ -255,7 +269,10 @@ def _is_among(store: Any, stores: list[Any]) -> bool:
 
 
 def _constructor_reads(builder: object) -> Any:
-    """Return the stores that the user's constructor read. A map-reduce's phase has the whole's."""
+    """Return the stores that the user's constructor read, by their `id`.
+
+    For one phase of a map-reduce, that is the constructor of the whole builder.
+    """
     whole = vars(builder).get("whole", builder)
     return vars(whole).get("build_constructor_reads", {})
 

@@ -1,6 +1,9 @@
 """Which of the stores that a builder can reach its code reads, as far as that code shows.
 
 A store counts unless the code only writes it. `guard` stops any read that is missed here.
+
+`tracking.py` adds these stores to the fingerprint. The answer is read from the bytecode:
+`rates.query()` is a read of `rates`, whereas `rates.update(...)` and `if rates:` are not.
 """
 
 from __future__ import annotations
@@ -21,6 +24,8 @@ NO_READS = frozenset(
     {"update", "remove_docs", "put", "delete", "ensure_index", "connect", "close"}
     | {"key", "last_updated_field", "last_updated_type", "name", "collection_name", "_lu_func"}
 )
+"""The methods and attributes of a store that reveal none of its documents."""
+
 NO_RESULTS = frozenset({"__init__", "ensure_indexes", "finalize", "prechunk"})
 """Methods whose code is passed over. `guard` notes what a constructor really reads."""
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD")
@@ -127,6 +132,7 @@ def _variables(node: Any) -> dict[str, Any]:
 
 
 def _stores_in(value: Any, depth: int) -> Iterator[Any]:
+    """Yield the stores in a value's members and attributes, down to `depth` levels."""
     if is_store(value):
         yield value
     elif depth and not isinstance(value, ModuleType):

@@ -1,4 +1,8 @@
-"""A digest of all that a store holds. While its change feed is quiet, it is not read again."""
+"""The version of a store that a builder's code reads: a digest of all its documents.
+
+`tracking.py` puts the digest into the fingerprint. Computing it reads the whole store, so the
+recorded version is reused for as long as the store's change feed shows no change.
+"""
 
 from __future__ import annotations
 
@@ -43,12 +47,14 @@ def version_of(store: Store, before: Version | None) -> Version:
     now = _read_version(store)
     if not before:
         return now
+    # The last run has not ended, so the change may have come while that run was reading.
     if before.in_use and (before.position or before.digest != now.digest):
         return replace(now, disturbed=hashed([before.disturbed, before.digest], 8))
     return replace(now, disturbed=before.disturbed)
 
 
 def _read_version(store: Store) -> Version:
+    """Digest the whole store, and note where its change feed stood before the reading began."""
     feed = store.feed()
     if isinstance(feed, NoFeed):
         return Version(store.identity, _digest(store))
@@ -60,6 +66,7 @@ def _read_version(store: Store) -> Version:
 
 
 def has_changed(store: Store, since: Version) -> bool:
+    """Say whether the store may have changed since it had this version."""
     if since.position:
         return not _position_if_quiet(store, since)
     return _digest(store) != since.digest
