@@ -1,4 +1,8 @@
-"""The automations that belong to a deployment. Prefect deletes them along with it."""
+"""The automations that belong to a deployment. Prefect deletes them along with it.
+
+Every deployment has one that marks a silent run as crashed. With `after` it has one that starts a
+run after another builder's, and with `watch` one that starts the watch again when it ends.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From cron, interval or rrule to a schedule that Prefect accepts and that will fire."""
+"""Turning `cron`, `interval` or `rrule` into a schedule that Prefect accepts and will fire."""
 
 from __future__ import annotations
 

@@ -70,6 +70,7 @@ def as_flow(
 
 
 def _refuse_unknown(settings: dict[str, Any], accepted: set[str], runnable: Runnable) -> None:
+    """Raise if a setting is neither among the `accepted` ones nor a keyword of Prefect's `Flow`."""
     if unknown := sorted(settings.keys() - accepted - _PREFECTS_KEYWORDS):
         raise ConfigurationError(f"{unknown[0]} does not apply to a {type(runnable).__name__}.")
 
@@ -91,6 +92,7 @@ def _factory(runnable: Runnable) -> Callable[..., Flow[..., Any]]:
 
 
 def _keywords(factory: Callable[..., Any]) -> set[str]:
+    """Return the names of a factory's keyword-only parameters."""
     parameters = inspect.signature(factory).parameters.values()
     return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
 

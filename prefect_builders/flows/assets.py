@@ -75,4 +75,6 @@ def _as_key(address: str) -> str:
     if len(key) <= MAX_ASSET_KEY_LENGTH and not _REFUSED.search(key):
         return key
     digest = hashlib.sha256(ascii(address).encode()).hexdigest()[:_DIGEST_LENGTH]
-    return f"{_REFUSED.sub('_', key)[: MAX_ASSET_KEY_LENGTH - _DIGEST_LENGTH - 1]}-{digest}"
+    room = MAX_ASSET_KEY_LENGTH - _DIGEST_LENGTH - 1
+    readable_part = _REFUSED.sub("_", key)[:room]
+    return f"{readable_part}-{digest}"

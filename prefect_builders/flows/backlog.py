@@ -1,4 +1,8 @@
-"""Keeping the scheduled runs of a slow build from piling up."""
+"""Keeping the scheduled runs of a slow build from piling up.
+
+A deployment runs one build at a time, so a build that outlasts its interval leaves a queue. The run
+in progress calls `skip_surplus_runs` every few seconds to keep that queue short.
+"""
 
 from __future__ import annotations
 

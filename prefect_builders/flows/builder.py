@@ -1,4 +1,8 @@
-"""A builder as a Prefect flow."""
+"""A builder as a Prefect flow.
+
+`builder_flow` makes the flow. Its run calls `build`, which posts the verdicts and publishes the
+report. `_build_stage` has the tasks: `prechunk`, `process_item` for each chunk, and `finalize`.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,7 @@ def build(
 
     It returns the report with a message for the run's state, or raises `BuildFailed`.
     """
-    if is_twin(builder):  # No reader sees its target yet, so nothing is announced.
+    if is_twin(builder):  # It builds a staged release, which no reader sees yet.
         return show(_run(builder, inputs.options, setting), inputs)
     try:
         reporter.run_started()
@@ -64,6 +68,7 @@ def build(
 
 
 def _run(builder: UserBuilder, options: Options, setting: Setting) -> Report:
+    """Run each stage of the builder: as tasks of this flow run, or fanned out to a work pool."""
     # A job would load the builder from its file, and so write the live target.
     if setting.fan_out and not is_twin(builder):
         return setting.fan_out(builder, options, setting)
@@ -71,6 +76,7 @@ def _run(builder: UserBuilder, options: Options, setting: Setting) -> Report:
 
 
 def _build_stage(definition: Definition, options: Options, setting: Setting) -> Report:
+    """Plan, build and finalize one stage of a builder, as Prefect tasks."""
     tasks = BuildTasks(options)
     setting = fitted(definition, options, setting)
     with start(definition, options, setting) as run, forwarding(run.logger.name):
@@ -104,6 +110,7 @@ def builder_flow(builder: object, *, max_jobs: int = 0, **settings: Any) -> Flow
 
 
 def _flow_of(builder: UserBuilder, max_jobs: int, settings: dict[str, Any]) -> Flow[..., Report]:
+    """Make the flow. A run takes a step of a release, only plans, or builds, as its form says."""
     given, flow_settings = split_options(settings)
     defaults = Options(**given)
     form = Form(defaults, builder)
@@ -133,6 +140,7 @@ def _flow_of(builder: UserBuilder, max_jobs: int, settings: dict[str, Any]) -> F
         "persist_result": False,
     }
     flow = DeployableFlow(form.attach_to(run_builder), **ours | flow_settings)
+    # `runnable_of` and `as_flow` read these back from the flow.
     vars(flow.fn).update(builder=builder, options=defaults)
     return flow
 

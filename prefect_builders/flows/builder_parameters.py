@@ -1,4 +1,8 @@
-"""The constructor parameters of a builder that a run may show and change."""
+"""The constructor parameters of a builder that a run may show and change.
+
+`form.py` makes a field of each. Anyone who may start a run can see and fill in the form, so
+secrets, and text that chooses code or a location, are left out.
+"""
 
 from __future__ import annotations
 

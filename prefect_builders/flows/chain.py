@@ -48,9 +48,9 @@ def chain_flow(
 
     def run_stage(stage: Stage, given: _OpaqueData) -> _OpaqueData:
         try:
-            return _OpaqueData(
-                stage(*(map(copy_where_possible, given.values) if retries else given.values))
-            )
+            # A failed attempt may have altered its arguments, so each attempt gets a copy.
+            arguments = map(copy_where_possible, given.values) if retries else given.values
+            return _OpaqueData(stage(*arguments))
         except StageFailed as error:
             cause = error.__cause__ or error
             failed = TerminalError if isinstance(cause, TerminalError) else StageFailed
@@ -74,4 +74,5 @@ def chain_flow(
 
 
 def _may_heal(error: BaseException) -> bool:
+    """Say whether a stage is worth retrying. After a `TerminalError` it is not."""
     return isinstance(error, StageFailed)

@@ -132,6 +132,7 @@ class ChunkRuns:
         self._take_back_if_no_worker_is_free()
 
     def _fill_slots(self) -> None:
+        """Start waiting chunks as flow runs, for as long as slots are free."""
         while self._waiting and self._pool.slots.acquire(blocking=False):
             try:
                 self._submit(self._waiting[0])
@@ -141,6 +142,7 @@ class ChunkRuns:
             self._waiting.popleft()
 
     def _take_back_if_no_worker_is_free(self) -> None:
+        """Build a chunk here, once every job has been waiting for a worker for `IDLE_SECONDS`."""
         if any(not job.state.is_scheduled() for job in self._jobs.values()):
             self._no_slot_after = math.inf
         elif self._jobs:
@@ -152,6 +154,7 @@ class ChunkRuns:
         return f"{chunk}/{self._plan.chunks}"
 
     def _submit(self, chunk: int) -> None:
+        """Create the flow run for one chunk, and do not wait for it."""
         parent = self._pool.parent
         try:
             run: Any = run_deployment(
@@ -226,6 +229,7 @@ class ChunkRuns:
         self._local_build = server.in_background(task)
 
     def _cancel_jobs(self, client: SyncPrefectClient) -> None:
+        """Cancel the jobs that have not started, and ask the others to stop."""
         message = "The run that it belongs to was stopped."
         for run_id, job in list(self._jobs.items()):
             self._forget(run_id)

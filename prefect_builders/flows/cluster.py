@@ -1,4 +1,8 @@
-"""Fitting a run to the Dask cluster that its flow uses."""
+"""Fitting a run to the Dask cluster that its flow uses.
+
+By default, the number of workers suits this machine. A flow on Dask should keep the whole cluster
+busy instead.
+"""
 
 from __future__ import annotations
 

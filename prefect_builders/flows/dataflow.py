@@ -78,7 +78,8 @@ def dataflow_flow(
     def run_nodes() -> Any:
         return run_graph()
 
-    if not (builders := list(dataflow.builders().values())):
+    builders = list(dataflow.builders().values())
+    if not builders:
         _refuse_builder_settings(dataflow, defaults, flow_settings.get("task_runner"))
     ours: dict[str, Any] = {"name": flow_name(dataflow.id), "persist_result": False}
     ours["description"] = describe(dataflow)
@@ -91,6 +92,7 @@ def dataflow_flow(
 
 
 def _flow_builders(dataflow: DataFlow) -> dict[str, FlowBuilder]:
+    """Return the dataflow's builders by name, each with the builders that it waits for."""
     graph = dataflow.graph()
     builders = dataflow.builders()
     labels = labels_of(dataflow)
@@ -102,6 +104,7 @@ def _flow_builders(dataflow: DataFlow) -> dict[str, FlowBuilder]:
 
 
 def _refuse_builder_settings(dataflow: DataFlow, options: Options, task_runner: Any) -> None:
+    """Raise if a dataflow without builders was given a setting that only builders use."""
     given = [name for name in ("chunks", "chunk_timeout", "max_failures") if getattr(options, name)]
     if not isinstance(task_runner, ThreadPoolTaskRunner | None):
         given.append(type(task_runner).__name__)

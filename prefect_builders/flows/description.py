@@ -48,6 +48,7 @@ def parts_of(runnable: Runnable) -> list[FlowPart]:
 
 
 def collection_name(store: Any) -> str:
+    """Return a store's short name: its collection's, or else the store's whole name."""
     return getattr(store, "collection_name", None) or as_store(store).name
 
 
@@ -64,6 +65,7 @@ def describe(runnable: Runnable) -> str:
 
 
 def _builder_part(name: str, builder: UserBuilder) -> FlowPart:
+    """Return a builder's part. Every store that it holds is read, unless it is only a target."""
     stores = {id(store): store for store in stores_used(builder)}
     only_written = {*map(id, builder.targets)} - {*map(id, builder.sources)}
     reads = [store for key, store in stores.items() if key not in only_written]

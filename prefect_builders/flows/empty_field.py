@@ -1,4 +1,8 @@
-"""A field of a flow's form that may be left empty, and that shows no default."""
+"""A field of a flow's form that may be left empty, and that shows no default.
+
+`form.py` uses it for each value that is set in the code. A default shown in the UI would be that of
+the last deploy, and would override a later edit of the code.
+"""
 
 from __future__ import annotations
 

@@ -27,6 +27,7 @@ RUNS_LOOKED_AT = 50
 
 
 def resource_id(builder_name: str) -> str:
+    """Return the id by which events name a builder, and by which automations match it."""
     return f"prefect-builders.builder.{builder_name}"
 
 
@@ -91,5 +92,6 @@ def _follows_bad_run(client: SyncPrefectClient) -> bool:
 
 
 def _may_write_the_target(parameters: dict[str, Any]) -> bool:
+    """Say whether a run with these parameters may write the live target."""
     is_staging = parameters.get(RELEASE_ACTION) in ("stage", "diff", "discard")
     return not (parameters.get(PLAN_ONLY) or is_staging)

@@ -1,4 +1,8 @@
-"""A deployed run whose chunks are flow runs in its work pool."""
+"""A deployed run whose chunks are flow runs in its work pool.
+
+`FanOut` plans and finalizes in the parent run. `chunk_runs.py` starts and follows the chunks' runs,
+and `chunk_flow.py` is the flow that each of those runs.
+"""
 
 from __future__ import annotations
 
@@ -71,6 +75,7 @@ class FanOut:
             return _run_as_task("finalize", partial(finalize, builder, plan.run), options)
 
     def _build_chunks(self, builder: UserBuilder, plan: StoredPlan, setting: Setting) -> None:
+        """Start the chunks of one stage's plan as flow runs, and wait for them all."""
         get_run_logger().info("The plan for %s: %d chunks.", name_of(builder), plan.chunks)
         name = next(name for name, each in self._builders.items() if each is builder)
         arguments = {"builder": name, "run": plan.run, "parameters": self._parameters}
@@ -80,6 +85,8 @@ class FanOut:
 
 
 def _run_as_task(title: str, step: Callable[[], T], options: Options) -> T:
+    """Run one step as a Prefect task with this title, and return its result."""
+
     def work() -> T:
         with explained():
             return step()

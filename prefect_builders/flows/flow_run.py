@@ -1,4 +1,8 @@
-"""What every run of our flows does around its work: its turn, its logs and its final state."""
+"""The wrapper that each of our flows puts around its work.
+
+`run_to_end` limits the rate of logs, skips the scheduled runs that pile up behind this one, and
+turns the work's outcome into the flow's final state.
+"""
 
 from __future__ import annotations
 

@@ -153,10 +153,12 @@ def _schema(kind: Any) -> dict[str, Any]:
 
 
 def _switch(name: str, help: str) -> inspect.Parameter:
+    """Return a field that is on or off, and off by default."""
     return _field(name, Annotated[bool, Field(description=help)], False)
 
 
 def _empty_field(name: str, kind: Any, schema: dict[str, Any], help: str) -> inspect.Parameter:
+    """Return a field whose default is `LEFT_EMPTY`."""
     return _field(name, may_be_empty(kind, schema, help), LEFT_EMPTY)
 
 

@@ -73,6 +73,7 @@ class GraphRun:
         self._cancelled = False
 
     def run(self) -> GraphReport:
+        """Run every step, each after those that it needs, and return the report."""
         started = time.monotonic()
         threads = self.options.workers or max(cores(), 2)
         scheduler = Scheduler(self.graph, self._visit, threads, self._stores.must_take_turns)
@@ -163,6 +164,7 @@ class GraphRun:
         return sources
 
     def _post(self, name: str, notice: Notice) -> None:
+        """Put a notice on the status page of each store that the step writes."""
         if targets := list(self.dataflow.nodes[name]._writes()):
             status_page.post(self._labels[name], targets, notice, server.this_run())
 
@@ -186,6 +188,7 @@ class GraphRun:
                 self._post_node(Status(builder=name, as_of=utc_now(), error=step.error), ran=True)
 
     def _post_stopped(self) -> None:
+        """Post that the run was stopped, for each step that has no verdict yet."""
         for name in self.graph.order():
             if name not in self._statuses:
                 self._post(name, Notice.not_known(STOPPED))

@@ -1,4 +1,8 @@
-"""A deployment's form is that of its last deploy, so it can have fields that the code has lost."""
+"""A clear failure for a run that was given a parameter which the code no longer has.
+
+A deployment's form is that of its last deploy, so it can have fields that the code has lost since.
+`deployments/entrypoint.py` checks for that as each run starts.
+"""
 
 from __future__ import annotations
 

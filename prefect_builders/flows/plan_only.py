@@ -1,4 +1,7 @@
-"""A run that only builders: it shows what a run would do, and whether each target is fresh."""
+"""A run with `plan_only` on, which shows what a run would do and whether each target is fresh.
+
+It writes nothing to the stores. It updates the status pages, and saves a summary.
+"""
 
 from __future__ import annotations
 
@@ -92,6 +95,7 @@ def _plan(member: FlowBuilder, options: dict[str, Any], waits: bool) -> Plan | N
 
 
 def _details_of(plan: Plan) -> list[str]:
+    """Return the paragraphs for a plan: a table of its counts by reason, and then its notes."""
     rows = [["unchanged", f"{plan.unchanged:,}", ""]]
     for reason, count in plan.counts.items():
         if count:

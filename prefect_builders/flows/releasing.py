@@ -38,6 +38,7 @@ def release_step(
 
 
 def _post_verdicts(builders: Mapping[str, FlowBuilder]) -> list[Status | None]:
+    """Check each builder's status after the live targets have changed, and post it."""
     statuses: dict[str, Status | None] = {}
     for name, member in builders.items():
         earlier = {each: status for each, status in statuses.items() if each in member.after}

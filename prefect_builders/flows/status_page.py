@@ -207,6 +207,7 @@ def _updated(row: _BuilderRow | None, notice: Notice, run: FlowRun) -> _BuilderR
 
 
 def _table_of(rows: dict[str, _BuilderRow]) -> str:
+    """Return the page's table, which has one row for each builder."""
     missing = "not recorded"
     cells = [
         [text(name), row.verdict, row.as_of, row.last_fresh or missing, row.last_built or missing]
@@ -231,6 +232,7 @@ def _rows_in(version: Artifact | ArtifactCollection | None) -> dict[str, _Builde
 
 
 def _start_of_key(target: Any) -> str:
+    """Return a page's key without its final digest, as in `status-items-`."""
     return f"{KEY_START}{slug(collection_name(target))[:_LONGEST_NAME_IN_KEY]}-"
 
 
@@ -259,6 +261,7 @@ def _key_used_before(client: SyncPrefectClient, start: str, flow_id: UUID) -> st
 
 
 def _latest(client: SyncPrefectClient, key: str) -> ArtifactCollection | None:
+    """Return the latest version of the page with this key, or None if there is no page."""
     exactly: dict[str, Any] = {"key": {"any_": [key]}}
     pages = client.read_latest_artifacts(artifact_filter=ArtifactCollectionFilter(**exactly))
     return pages[0] if pages else None

@@ -53,7 +53,12 @@ class Subflow:
         self._built = Future[None]()
 
     def run(self, after: list[State[Any]]) -> State[Any] | None:
-        """Build, and leave the report on the node. Raises what the build raised."""
+        """Build, and leave the report on the node. Raises what the build raised.
+
+        The subflow is started in a thread. Whichever takes `_turn` first does the build: the
+        subflow, or this method if the server is lost before the subflow begins. The result is the
+        subflow's state if the server recorded it as completed, and otherwise None.
+        """
         if show := display.get():
             display.set(lambda _, done, total: show(self._node.node_id, done, total))
         heard = threading.Event()  # the server has started the subflow, or has refused it
@@ -67,15 +72,17 @@ class Subflow:
                 raise Cancelled(call.result().message or call.result().name)
             self._build()
             return None
-        self._built.exception()
+        self._built.exception()  # Wait for the build to end, without raising its error yet.
         server.wait_unless_lost(recorded)
-        self._built.result()
+        self._built.result()  # Raise the build's error, if it had one.
         if not call.done() or call.exception():
             return None
         state: State[Any] = call.result()
         return state if state.is_completed() else None
 
     def _flow(self, began: threading.Event) -> Any:
+        """Make the subflow, which sets `began` once it has taken the turn to build."""
+
         def run_builder() -> Any:
             if not self._turn.acquire(blocking=False):
                 return CancelledState(message="It was built while the server was away.")
@@ -104,6 +111,7 @@ class Subflow:
         )
 
     def _build(self) -> str:
+        """Run the builder under its timeout, and return the message for its final state."""
         builder = self._node.builder
         timer = threading.Timer(self._timeout or 0, self._own.stop)
         try:

@@ -170,10 +170,7 @@ def _slowest(report: Report) -> list[str]:
 
 
 def _has_steps(report: Report) -> TypeGuard[GraphReport]:
-    """Say whether it is a `GraphReport`.
-
-    A run of one builder should not wait to import that class.
-    """
+    """Say whether the report is a `GraphReport`, without the cost of importing that class."""
     return hasattr(report, "steps")
 
 

@@ -1,4 +1,8 @@
-"""Reaching a builder's verdict at each turn of a flow run, and putting it on the status pages."""
+"""Working out whether a builder's targets are fresh, and posting that on their status pages.
+
+A flow tells its `VerdictReporter` when a run starts, ends or raises. The reporter gets the verdict
+from `engine/inspection`, and `status_page.py` shows it.
+"""
 
 from __future__ import annotations
 
@@ -99,10 +103,12 @@ class VerdictReporter:
             self.post(status, details)
 
     def post(self, status: Status, details: Sequence[str] = ()) -> None:
+        """Keep a status as the last verdict, and put it on the pages."""
         self.status = status
         self._post(Notice.of(status, details))
 
     def not_known(self, why: str, details: Sequence[str] = ()) -> None:
+        """Put on the pages that the verdict is not known, and why."""
         self.status = None
         self._post(Notice.not_known(why, details))
 

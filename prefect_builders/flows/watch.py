@@ -59,10 +59,15 @@ def watch_flow(flow: Flow[..., Any], poll: float = POLL_SECONDS) -> Flow[[], Non
 
 
 class Replaced(errors.Cancelled):
-    """The run's last state takes this name, and so keeps the one that the newer run gave it."""
+    """Raised when a newer run of the deployment has taken over the watch.
+
+    A cancelled run's final state is named after the error's class. So this name must be the one
+    that the newer run gave the state, `REPLACED`.
+    """
 
 
 def _watch(watcher: Watcher, reporter: WatchReporter) -> str:
+    """Run the watcher and its reports until it is stopped. Return the final state's message."""
     show = display.get()
     details: list[str] = []
     try:

@@ -1,4 +1,8 @@
-"""`expires=`: each document's mark has the moment after which its item is built again."""
+"""The `expires=` setting, by which an item is built again after some time.
+
+When a result is written, its moment of expiry goes into the document's mark. Each plan then asks
+`expired_keys` for the items whose moment has passed.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,7 @@ PATH = f"{marks.FIELD}.{FIELD}"
 
 
 def check_expires(expires: Any) -> None:
+    """Raise `ConfigurationError` unless `expires` is None, a positive duration or a function."""
     is_a_duration = isinstance(expires, timedelta) and expires > timedelta(0)
     if not (expires is None or is_a_duration or callable(expires)):
         raise ConfigurationError(

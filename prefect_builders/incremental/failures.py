@@ -97,7 +97,11 @@ class FailureLog:
         self.store.update(entries)
 
     def reopen(self, keys: Sequence[Any]) -> None:
-        """Drop these items' stamps, so that the next plan has them whatever `retry_failed` says."""
+        """Make the next plan build these failed items, whatever `retry_failed` says.
+
+        Their recorded revisions are dropped, so each item looks as if it had changed since it
+        failed.
+        """
         entries = [entry | {"rev": None, "read": None} for entry in self.entries_for(keys)]
         self.store.update(entries)
 

@@ -1,4 +1,4 @@
-"""Refusing what a newer release stored."""
+"""Refusing a stored record whose format is newer than this version of the package can read."""
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores.documents.values import Document

@@ -1,4 +1,8 @@
-"""Removing the records of items that a builder no longer has."""
+"""Removing the records of items that a builder no longer has.
+
+Stores beside the target, such as the failure log, have entries for single items. `prune` and the
+upkeep of the cache use this module to delete the entries of items that are gone.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The key under which a group is stored."""
+"""The key under which a group is stored.
+
+The fruit group of a builder that groups by `type` has the key `{"type":"fruit"}`, as text. Values
+that MongoDB holds equal, such as 1 and 1.0, give the same key. `values_in` reads the values back
+out of a key.
+"""
 
 from __future__ import annotations
 
@@ -91,6 +96,7 @@ def _number(digits: str) -> int | float | Decimal:
 
 
 def _as_json(value: Any) -> str:
+    """Return a grouping value as JSON text."""
     if type(value) is int:  # The two usual types come first, as this runs for every key.
         return str(value)
     if type(value) is str:

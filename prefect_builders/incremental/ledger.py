@@ -66,12 +66,14 @@ class Ledger:
         return [checked(run) for run in runs]
 
     def _read(self, entry: str) -> Document:
+        """Return the entry with this key. A missing one comes back with only its `format`."""
         return checked(self.store.query_one({KEY: entry}) or {"format": FORMAT})
 
     def _save(self, entry: str, **fields: Any) -> None:
         self.store.update([{KEY: entry, **stamp(self.run), **fields}])
 
     def is_complete(self) -> bool:
+        """Ask the store whether the run has finished. `complete` is only as of `open`."""
         return bool(self._read(self.run).get("complete"))
 
     def open(self, resume_last: bool, may_repeat: bool = True) -> None:
@@ -102,9 +104,11 @@ class Ledger:
             self.store.remove_docs({"run": {"$in": page}})
 
     def _save_header(self) -> None:
+        """Save the run's own entry, `<builder>/<run>`."""
         self._save(self.run, builder=self.builder, complete=self.complete, parts=self._parts)
 
     def save_plan(self, chunks: Sequence[Document]) -> None:
+        """Store the run's chunks, so that a retry can work through the same ones."""
         parts = _in_parts(b"".join(map(to_bson, chunks)))
         for number, part in enumerate(parts):
             self._save(f"{self.run}/plan/{number}", data=part)
@@ -115,7 +119,8 @@ class Ledger:
         """Return the chunks that `save_plan` stored, or None if it has not finished."""
         if self._parts is None:
             return None
-        data = b"".join(self._read(f"{self.run}/plan/{n}")["data"] for n in range(self._parts))
+        parts = [self._read(f"{self.run}/plan/{number}") for number in range(self._parts)]
+        data = b"".join(part["data"] for part in parts)
         return [from_bson(chunk) for chunk in raw_fields.split(data)]
 
     def state_of(self, chunk: str) -> tuple[str, str]:

@@ -1,7 +1,8 @@
 """The `_build` field, or mark: who built a target document, with what code, and from what.
 
-The architecture page lists its fields. The tag is one string so that one small index entry
-answers all that a scan asks.
+`docs/reference/formats.md` lists its fields. The main ones are `tag` (who and with what code),
+`rev` (the source's revision), and `read` and `out` (digests of the input and of the result). The
+tag is one string so that one small index entry answers all that a scan asks.
 """
 
 from __future__ import annotations

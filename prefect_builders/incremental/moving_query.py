@@ -1,4 +1,9 @@
-"""A `query` that is a function of the present time."""
+"""A `query` that is a function of the present time.
+
+An example is `query=lambda now: {"at": {"$gte": now - timedelta(days=30)}}`. A run selects its
+documents by `query_at`. The manifest records `declared_query`, so that the passing of time is not
+taken for an edit of the builder.
+"""
 
 from __future__ import annotations
 

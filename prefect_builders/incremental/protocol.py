@@ -1,4 +1,8 @@
-"""What planning needs from the options of a run."""
+"""What planning needs from the options of a run.
+
+The engine's `Options` has these attributes, and describes them. This is a protocol because
+`incremental` may not import from `engine`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,8 @@ from prefect_builders.stores.documents.values import Document
 
 
 class PlannerOptions(Protocol):
+    """The options of a run that change its plan."""
+
     @property
     def full(self) -> bool: ...
 

@@ -1,4 +1,8 @@
-"""All that is stored about one builder: its documents, its manifest and its failure log."""
+"""All that is stored about one builder: its documents, its manifest and its failure log.
+
+Planning starts by entering a `Records`. That works out which of the target's builders this one is,
+and gives the planner its lineage, its target and its record from the last run.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ MOST_SAVES = 100
 
 
 class Records:
-    """Use as a context manager. Entering finds out who the builder is, and writes nothing.
+    """A builder's stored state, as a context manager. Entering identifies it, and writes nothing.
 
     Attributes
     ----------
@@ -79,6 +83,7 @@ class Records:
         self._cleanup.close()
 
     def _identify(self) -> None:
+        """Find the builder's stored record, and describe the builder as it is now."""
         definition = self.definition
         store = self.target.store
         if any(source.store.identity == store.identity for source in self.lineage.sources):
@@ -98,7 +103,8 @@ class Records:
             me, self.fingerprint, self.lineage, self.target, known, listed, self._take_over
         )
         self.before = self.ownership.own_record()
-        owner = self.target.owner = self.before.owner
+        owner = self.before.owner
+        self.target.owner = owner
         self.file_log = FileLog(definition.builder, owner, self.fingerprint.permit)
         if self.fingerprint.files is None:
             self.fingerprint = self.fingerprint.with_files(self.file_log.generation_now())
@@ -108,11 +114,14 @@ class Records:
         keys += [store.key, "one" if self.target.keyed_by_item else "many"]
         described = self.before.describing(me, store.identity, keys, self.fingerprint.code)
         parts = self.fingerprint.parts_while_running(self.before.parts)
-        self.manifest = replace(described, logic_digest=self.fingerprint.logic_digest, parts=parts)
-        self.manifest = replace(self.manifest, reads=self.fingerprint.versions_while_running())
-        moves = any(callable(source.given_query) for source in self.lineage.sources)
-        self.manifest = replace(self.manifest, query_moves=moves)
-        self.manifest = replace(self.manifest, sharing=self.ownership.sharing)
+        self.manifest = replace(
+            described,
+            logic_digest=self.fingerprint.logic_digest,
+            parts=parts,
+            reads=self.fingerprint.versions_while_running(),
+            query_moves=any(callable(source.given_query) for source in self.lineage.sources),
+            sharing=self.ownership.sharing,
+        )
         if self._dates_may_be_of_other_sources():
             self.manifest = replace(self.manifest, compared_with=[])
         elif not self.before.name:
@@ -120,6 +129,7 @@ class Records:
         self.failure_log = FailureLog(self._beside(failures.SUFFIX, failures.KEY), owner)
 
     def _dates_may_be_of_other_sources(self) -> bool:
+        """Return whether the revisions in the marks may come from other sources than today's."""
         before = self.before
         now = self.manifest
         if before.name:
@@ -154,11 +164,13 @@ class Records:
         return self.has_new_fingerprint
 
     def _beside(self, suffix: str, key: str) -> Store:
+        """Open a store beside the target, or one in memory if the login may not use those."""
         store = self.target.store.sibling(suffix, key) if self.lasting else MemoryStore(key=key)
         self._cleanup.callback(store.close)
         return store
 
     def _do_without(self, error: Exception) -> None:
+        """Warn, and keep the manifest and the failure log in memory from now on."""
         message = "%s keeps no manifest and no failure log, so its runs are slower: %s"
         self.definition.logger.warning(message, self.definition.name, error)
         self.lasting = False
@@ -223,4 +235,5 @@ class Records:
         logged = ((entry["key"], as_failure(entry)) for entry in self.failure_log.entries())
         recorded = ((failure.key, failure) for failure in self.target.failure_records())
         for pair in side_by_side(logged, recorded):
-            yield next(filter(None, pair))[1]
+            _, failure = next(filter(None, pair))  # The log's entry comes first, if there is one.
+            yield failure

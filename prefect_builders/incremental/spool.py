@@ -1,4 +1,8 @@
-"""A list that may be far too long for memory."""
+"""A list that may be far too long for memory.
+
+The planner keeps its lists of keys in spools, so that a plan for millions of items needs little
+memory.
+"""
 
 from __future__ import annotations
 
@@ -44,6 +48,7 @@ class Spool(Generic[T]):
             self._save_page()
 
     def _save_page(self) -> None:
+        """Move the entries that are in memory to the end of the file."""
         self._offsets.append(self._file.seek(0, os.SEEK_END))
         write_block((self._entries, self._weights), self._file)
         self._saved_entries += len(self._entries)
@@ -55,6 +60,7 @@ class Spool(Generic[T]):
         return self._saved_entries + len(self._entries)
 
     def _pages(self) -> Iterator[tuple[list[T], list[int]]]:
+        """Yield the entries and weights of each saved page, and then those still in memory."""
         for offset in self._offsets:
             self._file.seek(offset)
             yield read_block(self._file)

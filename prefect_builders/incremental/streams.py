@@ -1,4 +1,8 @@
-"""Streams of rows in key order. A row is a tuple that starts with its key."""
+"""Streams of rows in key order. A row is a tuple that starts with its key.
+
+The sources and the target are both read in MongoDB's order of keys. So `side_by_side` can compare
+them in one pass, without holding either in memory.
+"""
 
 from __future__ import annotations
 

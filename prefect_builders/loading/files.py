@@ -104,6 +104,7 @@ def _user_frames(error: BaseException) -> list[str]:
 
 
 def _from_spec(path: Path, name: str | None) -> Any:
+    """Read a JSON or YAML spec, whose classes may be in its folder or in the working one."""
     if name:
         raise ConfigurationError(f"{path} is a spec, which has no variables. Leave out :{name}.")
     _add_to_import_path(Path.cwd())

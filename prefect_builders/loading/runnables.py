@@ -1,4 +1,7 @@
-"""What a loaded object runs. Nothing here imports Prefect, so commands can look before it loads."""
+"""Telling what a loaded object runs: a builder, a dataflow, a chain or the user's own flow.
+
+Nothing here imports Prefect, so a command can check its file without waiting for that import.
+"""
 
 from __future__ import annotations
 
@@ -56,6 +59,7 @@ def builders_among(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def _members(value: Any) -> Iterable[Any]:
+    """Return a plain dict's values or a list's or tuple's members, or else the value alone."""
     if type(value) is dict:
         return value.values()
     members: Iterable[Any] = value if type(value) in (list, tuple) else [value]
@@ -63,6 +67,7 @@ def _members(value: Any) -> Iterable[Any]:
 
 
 def _builders_in(obj: Any) -> list[Any]:
+    """Return the builders of a flow or a graph, or the object itself if it is our builder."""
     if is_flow(obj):
         obj = _behind_flow(obj)
     if is_graph(obj):
@@ -73,7 +78,10 @@ def _builders_in(obj: Any) -> list[Any]:
 def _behind_flow(flow: PrefectFlow) -> Any:
     """Return what one of our flows runs. Any other flow is returned as it is."""
     made_of = vars(flow.fn)
-    return next((made_of[k] for k in ("builder", "dataflow", "chain") if k in made_of), flow)
+    for kind in ("builder", "dataflow", "chain"):
+        if kind in made_of:
+            return made_of[kind]
+    return flow
 
 
 def runnable_of(

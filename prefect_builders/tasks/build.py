@@ -1,4 +1,8 @@
-"""The four tasks. They supervise: documents stay in the stores and the workers."""
+"""The four Prefect tasks of a build: prechunk, process_item, update_targets and finalize.
+
+Each task only calls the engine. Documents stay in the stores and the worker processes, so none
+passes through Prefect.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Getting a builder's log records into Prefect's logs, and keeping passwords out of them."""
+"""Getting a builder's log records into Prefect's logs, and keeping passwords out of them.
+
+`forwarding` sends a logger's records to the run in progress. `rate_limited` keeps a flow run's
+records within the server's rate limit.
+"""
 
 from __future__ import annotations
 
@@ -93,12 +97,14 @@ class _Forwarder(logging.Handler):
         self._counting_since = time.monotonic()
 
     def attach(self) -> None:
+        """Take over the logger's output. A logger without a level gets Prefect's."""
         self._logger.addHandler(self)
         self._logger.propagate = False
         if self._logger.level == logging.NOTSET:
             self._logger.setLevel(logging.getLogger("prefect").getEffectiveLevel())
 
     def detach(self) -> None:
+        """Put the logger back as it was."""
         self._logger.removeHandler(self)
         self._logger.propagate = self._original_propagate
         self._logger.setLevel(self._original_level)

@@ -1,4 +1,4 @@
-"""What a builder's checks last said of a target. It is kept in the manifest, for all to read.
+"""The last results of a builder's checks, kept in the manifest for builders downstream to read.
 
 Format 1 has one document for each builder with checks: `format`, `owner` (`checks:` and the
 builder's id), `builder`, `checks` (each with `name`, `error` and `traceback`), `unchecked`, `at`,
@@ -62,6 +62,7 @@ class CheckRecord:
 
 
 def _manifest_beside(store: Any) -> closing[Store]:
+    """Open the manifest beside a store, for use in a `with` statement."""
     return closing(as_store(store).sibling(manifest.SUFFIX, manifest.KEY))
 
 
@@ -88,6 +89,7 @@ def check_records_for_reader(source: Store, targets: Sequence[Store]) -> list[Ch
 
 
 def _read(records: Store) -> Iterator[CheckRecord]:
+    """Yield the records of checks in a manifest, which holds the builders' own records too."""
     for entry in records.query({"checks": {"$exists": True}}):
         checked(entry, "the record of checks", FORMAT)
         checks = [CheckResult(**each) for each in entry["checks"]]

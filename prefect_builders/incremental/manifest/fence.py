@@ -1,4 +1,9 @@
-"""Keeping a run's writes out of a release that is published while the run is writing."""
+"""Keeping a run's writes out of a release that is published while the run is writing.
+
+Publishing swaps a staged collection into the live target's place. A run of the old code that is
+still writing would then put old results into the new release. So writes are made inside `fenced`,
+which *pins* the collection: they reach the one that was checked, or they fail.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +34,7 @@ def fenced(target: Store, checked_record: Callable[[], Manifest | None]) -> Iter
 def _pinned_if_released(
     target: Store, checked_record: Callable[[], Manifest | None]
 ) -> Iterator[None]:
+    """Pin the target for the block, unless no release has ever been staged for it."""
     latest = checked_record()
     if latest is None or not latest.release.has_releases:
         yield

@@ -1,4 +1,8 @@
-"""What a builder says of itself, from which its documents in a target are recognised."""
+"""What a builder says of itself, from which its documents in a target are recognised.
+
+An `Identity` is the builder's name and its *scope*: the sources, with the query on each.
+`ownership.py` compares the identity with the records in the target's manifest.
+"""
 
 from __future__ import annotations
 
@@ -51,6 +55,7 @@ class Identity:
 
     @property
     def given_name(self) -> str:
+        """The name that the user knows the builder by, without the word for its stage."""
         return without_phase(self.name, self.phase)
 
     @property

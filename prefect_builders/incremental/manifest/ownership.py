@@ -7,6 +7,9 @@
    its bounds.
 
 A run that breaks a rule stops before it writes, unless it is told to take over.
+
+`Records` calls `Ownership.own_record` at the start of each run. That first finds the builder's
+record, and then checks that every other builder with documents in the target may stay.
 """
 
 from __future__ import annotations
@@ -68,6 +71,7 @@ class Ownership:
         ]
 
     def _upgraded(self, record: Manifest) -> Manifest:
+        """Return the record, with the `part_of` that format 1 did not store filled in."""
         return upgraded_record(record, self.me, self.lineage)
 
     def own_record(self) -> Manifest:
@@ -115,6 +119,7 @@ class Ownership:
     # Which record is this builder's
 
     def _find_record(self) -> Manifest | None:
+        """Find the record by an exact match, or else by the name alone, or else as a rename."""
         found = self._exact_match()
         if found is None:
             self._scan()
@@ -157,7 +162,12 @@ class Ownership:
         return record.is_called(self.me) and not record.describes(holder)
 
     def _same_name(self, free: list[Manifest]) -> Manifest | None:
-        """Find the record of this builder from when it had another query or source."""
+        """Find the record of this builder from when it had another query or source.
+
+        A name that the user chose is enough, if only one record has it. A default name may belong
+        to two builders, so the record must also have the same sources and a like query. If that
+        leaves doubt, the run stops unless it takes over.
+        """
         namesakes = [record for record in free if record.is_called(self.me)]
         candidates = [record for record in namesakes if self._has_documents(record)]
         if not candidates:
@@ -236,7 +246,7 @@ class Ownership:
     def _unwelcome_builders(self, mine: Manifest | None) -> list[Manifest]:
         """Return the builders with documents here that this one may not share the target with."""
         if mine and any(map(self._is_new, self.listed)):
-            return []  # the newcomer is asked, as it may be one of them under another name
+            return []  # The new builder's own run decides, as it may be a renamed one.
         others = [record for record in self._records if record is not mine]
         unknown = [record for record in others if not self._may_stay(record)]
         return [record for record in unknown if self._has_documents(record)]
@@ -256,6 +266,7 @@ class Ownership:
         )
 
     def _agrees_to_share(self, record: Manifest) -> bool:
+        """Return whether another builder allows sharing, or shared before that had to be said."""
         sharing = record.sharing
         if sharing.declared is not None:
             return sharing.declared or sharing.inherited
@@ -267,16 +278,21 @@ class Ownership:
     # What the target and its manifest show
 
     def _is_recorded(self, builder: Identity) -> bool:
+        """Return whether some record has this builder's name, sources and queries."""
         return any(record.describes(builder) for record in self._records)
 
     def _is_new(self, builder: Identity) -> bool:
+        """Return whether no record has this builder's name."""
         return not any(record.is_called(builder) for record in self._records)
 
     def _has_documents(self, record: Manifest) -> bool:
         return record.owner in self._scan()
 
     def _scan(self) -> set[str]:
-        """Return the owners that have documents, and add records for those that have none."""
+        """Return the owners that have documents in the target, which is scanned only once.
+
+        An owner that the manifest lacks is given a record that is made from its tags.
+        """
         if self._with_documents is None:
             fingerprints = {tag.owner: tag.fingerprint for tag in sorted(self.target.all_tags())}
             recorded = {record.owner for record in self._records}

@@ -1,4 +1,8 @@
-"""Comparing a builder's query with the one that its manifest recorded."""
+"""Comparing a builder's query with the one that its manifest recorded.
+
+Moving a bound, as from `{"year": {"$gte": 2020}}` to `{"year": {"$gte": 2021}}`, is an ordinary
+edit. `ownership.py` takes any other difference as a sign that this may be another builder.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,9 @@ def _without_bounds(query: Any) -> Any:
 
 
 def _fields_compared(operand: Any) -> list[Any]:
-    """Inside `$expr`, a comparison lists its fields beside its bound: `["$at", date]`."""
+    """Return the fields and expressions in a comparison's operand, without the bound.
+
+    Only inside `$expr` does an operand have any, as in `["$at", date]`.
+    """
     parts = operand if isinstance(operand, list) else []
     return [part for part in parts if isinstance(part, dict) or str(part).startswith("$")]

@@ -1,4 +1,4 @@
-"""What a run says when it cannot tell whose documents a target holds. Each names the remedies."""
+"""The messages with which `ownership.py` stops a run. Each names the remedies."""
 
 OTHER_BUILDER = (
     "{target} holds documents of {others}, which {me} is not listed with. If {me} replaces "

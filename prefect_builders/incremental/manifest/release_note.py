@@ -31,9 +31,10 @@ class Standing(StrEnum):
 
 @dataclass(frozen=True)
 class BarredVersion:
-    """A version of a builder, with the fields of a `Manifest` by which it is known.
+    """A version of a builder that may not write the live target, and the reason for that.
 
-    `scope_digest` is empty if the version is barred with any sources and queries.
+    The last three fields are as in `Manifest`. `scope_digest` is empty if the version is barred
+    with any sources and queries.
     """
 
     standing: Standing

@@ -1,4 +1,9 @@
-"""Deciding what each candidate needs, whether a scan or a change feed found it."""
+"""Deciding what each candidate needs, whether a scan or a change feed found it.
+
+A candidate is a pair of rows for one key. The *expected* row comes from the sources, and the
+*stored* row from the target. If only the first exists, the item is new. If only the second does,
+the document is a leftover. If both do, their revisions and the stored tag decide.
+"""
 
 from __future__ import annotations
 
@@ -91,6 +96,7 @@ class Comparison:
         return self._findings.add_work((key, flags, hint), reason, self._lineage.weight(hint))
 
     def _flush_new_items(self) -> None:
+        """Pass the buffered new items to the findings, all in one call."""
         weight_of = self._lineage.weight
         work = [(key, _NEW, hint) for key, _, hint in self._new_items]
         weights = [weight_of(hint) for _, _, hint in self._new_items]

@@ -66,7 +66,8 @@ class Findings:
     lookups : Counter
         By the name of each look-up, the items that are stale because of its answer.
     notes, advice : list of str
-        What a plan says beside its counts, and those of the notes that a run with work warns of.
+        `notes` are the remarks that a plan shows beside its counts. `advice` has those of them
+        that a run also logs as warnings, if it has work.
     fresh : int
         The number of items to build that have not failed before.
     beyond_limit, outside_query : int

@@ -90,6 +90,7 @@ class ForeignDocuments:
                     self._findings.leftovers.add(key)
 
     def _clash(self, owner: str, key: Any) -> None:
+        """Count a clash with this owner, and keep a few keys for the error message."""
         self._clashes[owner] += 1
         if len(self._samples[owner]) < SAMPLES and key not in self._samples[owner]:
             self._samples[owner].append(key)
@@ -145,6 +146,7 @@ class ForeignDocuments:
                     self._clash(owner, key)
 
     def _record_of(self, owner: str) -> Manifest:
+        """Return an owner's record in the manifest, or one that is made from its id alone."""
         for record in self._records.ownership.manifests:
             if record.owner == owner:
                 return record
@@ -184,6 +186,7 @@ class ForeignDocuments:
             self._findings.leftovers.add(key)
 
     def _refusal(self) -> str:
+        """Return the error message, which is about the owner with the most clashes."""
         owner, count = self._clashes.most_common(1)[0]
         keys = ", ".join(show_key(key, KEY_WIDTH) for key in self._samples[owner])
         name = self._records.manifest.given_name

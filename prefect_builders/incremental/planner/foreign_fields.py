@@ -1,4 +1,9 @@
-"""Values in an enricher's fields that are not its own. It replaces them only if told to."""
+"""Stopping an enricher before it overwrites values that it did not write.
+
+An enricher writes into the application's own documents, so a field may have values already. The run
+replaces those only with `take_over`. An enricher and another template may never write the same
+collection.
+"""
 
 from __future__ import annotations
 
@@ -55,6 +60,7 @@ def refuse_foreign_fields(records: Records, take_over: bool) -> None:
 
 
 def _refuse_builders_target(name: str, collection: Store) -> None:
+    """Raise if some template builds the collection that this enricher would write."""
     with closing(collection.sibling(manifest.SUFFIX, manifest.KEY)) as manifests:
         builders = manifest.read_manifests(manifests)
     if builders:
@@ -62,6 +68,7 @@ def _refuse_builders_target(name: str, collection: Store) -> None:
 
 
 def _refuse_enriched_target(name: str, target: Store) -> None:
+    """Raise if some enricher writes the collection that this template would build."""
     if fields := [field for writes in stored_claims(target).values() for field in writes]:
         raise ConfigurationError(
             f"{name} cannot build {target.name}, because an enricher writes {min(fields)!r} there, "
@@ -86,12 +93,14 @@ def _keys_with_value(records: Records, field: str) -> Iterator[Any]:
 
 
 def _unmarked(records: Records, keys: Iterator[Any]) -> Iterator[Any]:
+    """Yield those of the keys for which the target has no mark."""
     for page in pages(keys):
         marked = {order_key(key) for key, _ in records.target.tags(page)}
         yield from (key for key in page if order_key(key) not in marked)
 
 
 def _refuse_values(records: Records, field: str, keys: Iterator[Any]) -> None:
+    """Raise if there are any keys, since each has a value that the enricher did not write."""
     if samples := [show_key(key, _KEY_WIDTH) for key in islice(keys, SAMPLES)]:
         raise ConfigurationError(
             f"{records.manifest.given_name} would replace values of {field!r} in "

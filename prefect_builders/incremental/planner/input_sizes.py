@@ -59,7 +59,8 @@ def is_empty(followed: Followed) -> bool:
 def _is_read_whole(followed: Followed) -> bool:
     """Return whether an input has documents, and can lose them only by their deletion.
 
-    With a query an edit will do, and so will an orphan's mark in the target of another builder.
+    That is not so for an input with a query, which an edit can make a document leave. Nor is it so
+    for another builder's target, where a document may be marked as an orphan.
     """
     if followed.query:
         return False
@@ -81,7 +82,11 @@ def as_stored(sizes: Mapping[str, InputSize]) -> list[Document]:
 
 
 def measure(records: Records, reading: FeedReading) -> dict[str, InputSize]:
-    """Return each input's size. A feed spares the count until it has named enough changes."""
+    """Return each guarded input's size, by the input's role.
+
+    Counting is slow. So the recorded size is kept for as long as the change feed has reported few
+    changes in proportion to that size.
+    """
     recorded = recorded_sizes(records.before.sizes)
     sizes = {}
     for followed in guarded_inputs(records.lineage, records.definition.archive):

@@ -1,4 +1,7 @@
-"""Working out what a run has to do: find the candidates, and compare them. It writes nothing."""
+"""Working out what a run has to do: find the candidates, and compare them. It writes nothing.
+
+`find_work` is the planner's entry point, and `as_plan` turns its findings into a `Plan`.
+"""
 
 from __future__ import annotations
 
@@ -79,6 +82,7 @@ def _has_other_keys(records: Records, options: PlannerOptions) -> bool:
     """Return whether the builder's documents have another key field, so that none can be kept."""
     target = records.target
     keys = records.manifest.keys
+    # A record without a name was never stored, so then only the documents can tell.
     changed = records.before.keys != keys if records.before.name else target.has_unreachable()
     for record in records.ownership.manifests:
         if record.owner in target.replaced and record.keys != keys:
