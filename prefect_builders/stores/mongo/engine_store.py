@@ -141,8 +141,9 @@ class EngineStore(ConnectedStore, FieldEditor):
         return open_feed(self._using, self._connected().streams)
 
     def delete(self, keys: Sequence[Any]) -> None:
-        with self._writing() as writer:
-            writer.delete(keys)
+        if keys:  # Otherwise the writer would ask for the indexes in vain.
+            with self._writing() as writer:
+                writer.delete(keys)
 
     def check_as_target(self) -> None:
         check_round_trip(self.codec, self.name)
