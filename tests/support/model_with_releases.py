@@ -176,14 +176,41 @@ class ReleasedProject(FollowedProject):
             built = store.query({"_build": {"$exists": True}})
             self.once_built |= {(store.name, repr(doc[store.key])) for doc in built}
 
+    def slots_for(self, role):
+        query = None if role == "join" else self.query(role)
+        return {doc["slot"] for doc in self.stores["source"].query(query)}
+
+    def items_with_sources(self, role):
+        """The items that are no orphans, even once each builder upstream has run."""
+        if role != "total":
+            return self.slots_for(role)
+        scaled = filter(model.is_live, self.stores["scaled"].query(self.query(role)))
+        return {
+            repr(doc["g"])
+            for doc in scaled
+            if doc["slot"] in self.slots_for(doc.get("by", "scale"))
+        }
+
     def roll_back(self):
         if not self.previous:
             return
         before = self.seen()
+        keepers = [role for role in self.previous if self.settings[role]["delete_orphans"] is False]
+        with_sources = {role: self.items_with_sources(role) for role in keepers if role != "words"}
+
+        def is_rolled_back(role, results):
+            """Only an orphan that is kept may stay as it was, instead of going back."""
+            previous = self.previous.get(role, before[role])
+            for item in results.keys() | previous.keys():
+                is_kept = role in with_sources and item not in with_sources[role]
+                stays = is_kept and results.get(item) == before[role].get(item)
+                if not (stays or results.get(item) == previous.get(item)):
+                    return False
+            return True
 
         def reader():
             for role, results in self.seen().items():
-                assert results in (before[role], self.previous.get(role)), role
+                assert results == before[role] or is_rolled_back(role, results), role
 
         with self.pipeline() as pipeline:
             if any(record.staged for record in self.records().values()):
@@ -194,7 +221,8 @@ class ReleasedProject(FollowedProject):
                 pipeline.rollback()
             if kill.happened:
                 pipeline.rollback()
-        assert self.seen() == before | self.previous
+        for role, results in self.seen().items():
+            assert is_rolled_back(role, results), role
         self.previous = {}
         self.settled.clear()
         self.endings["rolled back"] += 1
