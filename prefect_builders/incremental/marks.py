@@ -178,6 +178,8 @@ def same_revision(expected: Revision, stored: Any) -> bool:
     """
     if expected == stored:
         return True
+    if stored is None:
+        return False
     if isinstance(expected, str):
         return older_marks.is_read_without_ids(expected, stored)
     try:

@@ -13,6 +13,7 @@ from typing import Self
 
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError, StoreUnavailable
 from prefect_builders.incremental import failures, present
+from prefect_builders.incremental.changes.unsaved import UnsavedProgress
 from prefect_builders.incremental.definition import IncrementalDefinition
 from prefect_builders.incremental.failures import Failure, FailureLog, as_failure
 from prefect_builders.incremental.manifest import check_results
@@ -49,6 +50,8 @@ class Records:
         The builder as its last run left it.
     manifest : Manifest
         The builder as it is now.
+    unsaved : UnsavedProgress, optional
+        What `before` has from the last run that the stored record lacks.
     now : datetime
         The time for which the query and the expiry of documents are judged.
     lasting : bool
@@ -70,6 +73,7 @@ class Records:
         self.now = present.now()
         self.lineage.set_time(self.now)
         self.lasting = True
+        self.unsaved: UnsavedProgress | None = None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -127,6 +131,13 @@ class Records:
         elif not self.before.name:
             self.manifest = replace(self.manifest, compared_with=me.sources)
         self.failure_log = FailureLog(self._beside(failures.SUFFIX, failures.KEY), owner)
+
+    def take_up(self, unsaved: UnsavedProgress) -> None:
+        """Go on from the last run's progress, unless another run has saved a checkpoint since."""
+        if self.before.checkpoint == unsaved.over:
+            self.unsaved = unsaved
+            self.before = unsaved.applied_to(self.before)
+            self.manifest = unsaved.applied_to(self.manifest)
 
     def _dates_may_be_of_other_sources(self) -> bool:
         """Return whether the revisions in the marks may come from other sources than today's."""

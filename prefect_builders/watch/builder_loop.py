@@ -130,7 +130,7 @@ class BuilderLoop:
         repeats = any(each.repeats_itself for each in self._carryovers.values())
         is_quick = self._definition.is_incremental and not repeats
         ended = time.monotonic()
-        self._pace.after(report, began, ended, self._rest(), self._next_retry(began), is_quick)
+        self._pace.after(report, began, ended, self._rest(), self._next_duty(began), is_quick)
         self._has_caught_up |= not report.errors
         if not self._stopped.is_set() or report.built:
             self._progress.end_round(report)
@@ -187,8 +187,10 @@ class BuilderLoop:
         # Builders that started together must not keep needing connections at the same moment.
         return QUIET_SECONDS * self._random.uniform(0.8, 1)
 
-    def _next_retry(self, after: float) -> float:
+    def _next_duty(self, after: float) -> float:
+        """Return when a failed item is next to be tried again, or a manifest to be saved."""
         times = [carryover.retries.next_round for carryover in self._carryovers.values()]
+        times += [carryover.next_save for carryover in self._carryovers.values()]
         return min((at for at in times if at > after), default=math.inf)
 
     def _await_checks(self) -> None:
@@ -233,7 +235,7 @@ class BuilderLoop:
             report = self._finish(run)
             if run.refused_removals:
                 carryover.peaks.note_refusal()
-            carryover.end_round(run.plan, report)
+            carryover.end_round(run.plan, report, run.unsaved)
             return report
 
     def _finish(self, run: Run) -> Report:

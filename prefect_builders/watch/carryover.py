@@ -9,6 +9,7 @@ from itertools import islice
 from prefect_builders.engine.report import Report
 from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.engine.template.policy import RunPolicy
+from prefect_builders.incremental.changes.unsaved import UnsavedProgress
 from prefect_builders.incremental.manifest.record import BuilderVersion
 from prefect_builders.stores.documents.values import order_key
 from prefect_builders.watch.alarms import Alarms
@@ -20,6 +21,8 @@ from prefect_builders.watch.warm_workers import WarmWorkers, WorkerReserve
 LEAST_ITEM_SECONDS = 50e-6
 INDEX_SECONDS = 5.0
 """How long rounds take it that the indexes are still there."""
+SAVE_SECONDS = 2.0
+"""Rounds that have only advanced in their feeds save the manifest this far apart."""
 SCANS_TO_WARN = 5
 ITEMS_COMPARED = 100
 
@@ -49,6 +52,8 @@ class Carryover:
         self._last_version: BuilderVersion | None = None
         self._item_seconds = math.inf
         self._indexed_at = -math.inf
+        self._saved_at = -math.inf
+        self._unsaved: UnsavedProgress | None = None
         self._scans_in_a_row = 0
         self._has_indexes = False
         self._other_runs = OtherRuns()
@@ -65,6 +70,8 @@ class Carryover:
             is_due=self.retries.is_due,
             item_seconds=self._item_seconds,
             has_indexes=self._has_indexes,
+            may_put_off_saving=time.monotonic() < self._saved_at + SAVE_SECONDS,
+            unsaved=self._unsaved,
             peaks=self.peaks.recent(),
             provide_pool=self._workers.lend,
         )
@@ -97,7 +104,10 @@ class Carryover:
             definition = plan.records.definition
             definition.logger.warning("%s has slow rounds. It %s.", definition.name, reading.method)
 
-    def end_round(self, plan: RunPlan, report: Report) -> None:
+    def end_round(self, plan: RunPlan, report: Report, unsaved: UnsavedProgress | None) -> None:
+        self._unsaved = unsaved
+        if not unsaved:
+            self._saved_at = time.monotonic()
         if report.slowest:
             self._item_seconds = LEAST_ITEM_SECONDS + report.slowest[-1].seconds
         if report.errors:
@@ -106,6 +116,11 @@ class Carryover:
         self.peaks.note(plan.findings.items - report.gone, plan.sizes)
         has_logged_failures = bool(report.failed) and plan.records.lasting
         self.retries.end(time.monotonic(), has_logged_failures)
+
+    @property
+    def next_save(self) -> float:
+        """When a round has to begin, so that the manifest learns of the last rounds."""
+        return self._saved_at + SAVE_SECONDS if self._unsaved else math.inf
 
     def needs_a_round(self) -> bool:
         """Say whether the target may be stale for a reason that no feed of a source tells."""

@@ -59,12 +59,12 @@ class Pace:
         began: float,
         now: float,
         quiet: float,
-        retry_at: float,
+        duty_at: float,
         is_quick: bool = False,
     ) -> None:
         """Set the times after a round.
 
-        If nothing changes, the builder rests for `quiet` seconds, but not beyond `retry_at`.
+        If nothing changes, the builder rests for `quiet` seconds, but not beyond `duty_at`.
         `is_quick` says that the round built other items than the one before it.
         """
         if report.built or not report.errors:
@@ -76,4 +76,4 @@ class Pace:
         gather_seconds = QUICK_GATHER_SECONDS if is_quick else GATHER_SECONDS
         self._earliest = began + self._gather_share * gather_seconds
         rest = max(quiet, now - began)  # so that slow polls take at most half of the time
-        self._latest = min(now + rest, retry_at)
+        self._latest = min(now + rest, duty_at)

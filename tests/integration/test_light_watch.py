@@ -6,7 +6,7 @@ from contextlib import suppress
 import psutil
 
 from prefect_builders import Lookup, MapBuilder
-from prefect_builders.watch import builder_loop, warm_workers
+from prefect_builders.watch import builder_loop, carryover, warm_workers
 from tests.integration.test_watch import Scale, held, items, seen, watching
 
 
@@ -57,6 +57,63 @@ def test_idle_builders_share_a_stream_and_keep_few_workers(replicated, tmp_path,
         until(lambda: held(target) == {0: 100})
         assert seen(tmp_path)[-1][1] in before
     assert not workers()
+
+
+def test_busy_rounds_put_off_saving_the_manifest_and_lose_nothing(
+    replicated, tmp_path, monkeypatch
+):
+    source, target = replicated("s", key="k"), replicated("t", key="k")
+    manifest = replicated("t._manifest", key="owner")
+    source.update(items(range(6)))
+    builder = Scale(source, target, tmp_path)
+    monkeypatch.setattr(carryover, "SAVE_SECONDS", 10**6)
+
+    def edit(k, a):
+        source.update(items([k], a=a))
+        until(lambda: held(target).get(k) == 2 * a)
+        caught_up(until)
+
+    with watching(builder) as until:
+        caught_up(until)
+        edit(0, a=10)
+        saved = manifest.query_one()
+        edit(1, a=10)
+        edit(2, a=10)
+        assert manifest.query_one() == saved
+        plan = Scale(source, target, tmp_path).plan()
+        assert (plan.to_build, plan.unchanged) == (0, 6)
+        assert plan.method.startswith("read the change feeds")
+
+        edit(6, a=10)  # A new item changes the counts, so it is saved at once.
+        saved = manifest.query_one()
+        assert saved["checkpoint"]["tally"]["items"] == 7
+
+        edit(3, a=10)
+        assert manifest.query_one() == saved
+        monkeypatch.setattr(carryover, "SAVE_SECONDS", 0)
+        source._collection.update_one({"k": 4}, {"$set": {"other": 1}})
+        source._collection.update_one({"k": 4}, {"$unset": {"other": 1}})
+        until(lambda: manifest.query_one()["last_built"] > saved["last_built"])
+
+        monkeypatch.setattr(carryover, "SAVE_SECONDS", 10**6)
+        edit(5, a=10)
+    source.update(items([5], a=20))
+    report = builder.run()
+    assert (report.built, report.unchanged) == (1, 6)
+    assert held(target) == {0: 20, 1: 20, 2: 20, 3: 20, 4: 10, 5: 40, 6: 20}
+
+
+def test_a_watch_that_goes_idle_saves_what_it_has_put_off(replicated, tmp_path, monkeypatch):
+    monkeypatch.setattr(carryover, "SAVE_SECONDS", 1)
+    monkeypatch.setattr(builder_loop, "QUIET_SECONDS", 10**6)
+    source, target = replicated("s", key="k"), replicated("t", key="k")
+    source.update(items([0]))
+    with watching(Scale(source, target, tmp_path)) as until:
+        for a in (10, 20, 30):
+            source.update(items([0], a=a))
+            until(lambda a=a: held(target) == {0: 2 * a})
+        outsider = Scale(source, target, tmp_path)
+        until(lambda: outsider.plan().method == "read the change feeds: 0 changed documents")
 
 
 class Priced(MapBuilder):

@@ -69,7 +69,7 @@ def test_errors_back_off_even_while_changes_come():
     pace, times = Pace(1, follows=False), []
     for _ in range(8):
         times.append(now := pace.due(changed=True))
-        pace.after(BROKEN, now, now, quiet=10**6, retry_at=now)
+        pace.after(BROKEN, now, now, quiet=10**6, duty_at=now)
     assert waits(times) == [1, 2, 4, 8, 16, 30, 30]
 
 

@@ -14,6 +14,7 @@ from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.engine.template.policy import RecentPeaks
 from prefect_builders.engine.template.refusals import excess_removals
 from prefect_builders.incremental.changes.own_writes import OwnWrites
+from prefect_builders.incremental.changes.unsaved import UnsavedProgress, has_only_advanced
 from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.incremental.manifest.shown_values import shown_values
 from prefect_builders.incremental.plan import Reason
@@ -46,6 +47,8 @@ class Ending:
         Whether a further pass is to write results that a unique index has refused in this one.
     refused_removals : bool
         Whether so many items vanished during the run that none was removed.
+    unsaved : UnsavedProgress, optional
+        The run's progress, if `record` has put off saving it.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Ending:
         self.disturbance: Disturbance | None = None
         self.has_blocked_items = False
         self.refused_removals = False
+        self.unsaved: UnsavedProgress | None = None
 
     @property
     def _is_cut_short(self) -> bool:
@@ -125,7 +129,7 @@ class Ending:
         view = view_for_checks(records.target.store, records.lineage.sources[0].query)
         self.counts += Counts(checks=self._checks.run([view], self._plan.options.take_over))
 
-    def record(self, run_id: str) -> None:
+    def record(self, run_id: str, may_put_off: bool) -> None:
         """Save how the run has ended in the manifest, once all its writes are in the target."""
         plan = self._plan
         bookkeeping.warn_of_changed_files(plan)
@@ -140,6 +144,13 @@ class Ending:
             "seconds": (ended - to_datetime(plan.began)).total_seconds(),
         }
         has_written = self.counts.built or self.counts.deleted or self.counts.new_orphans
+        taken_up = plan.records.unsaved
+        built_at = taken_up.last_built if taken_up else None
+        if has_written:
+            built_at = ended
+        if may_put_off and self._has_no_news(record):
+            self._put_off(replace(record, last_built=built_at or record.last_built))
+            return
 
         def with_this_run(latest: Manifest) -> Manifest:
             # Another version's record stays as it is, but for the news of this run.
@@ -148,13 +159,30 @@ class Ending:
                 saved,
                 writer=latest.writer,
                 writing=latest.writing,
-                last_built=ended if has_written else latest.last_built,
+                last_built=built_at or latest.last_built,
                 last_run=summary | self.counts.numbers(),
             )
 
         replaced = plan.records.amend(with_this_run)
         plan.records.manifest = with_this_run(replaced)
         self.counts += Counts(last_built=plan.records.manifest.last_built)
+
+    def _has_no_news(self, record: Manifest) -> bool:
+        """Say whether the stored record, and this run, show the same green state."""
+        before = self._plan.records.before
+        is_green = is_ok(self._plan, self.counts) and not (self.counts.failed or self.disturbance)
+        return is_green and bool(before.last_run.get("ok")) and has_only_advanced(before, record)
+
+    def _put_off(self, record: Manifest) -> None:
+        records = self._plan.records
+        self.unsaved = UnsavedProgress(
+            over=records.unsaved.over if records.unsaved else records.before.checkpoint,
+            checkpoint=record.checkpoint,
+            sizes=record.sizes,
+            last_built=record.last_built,
+        )
+        records.manifest = record
+        self.counts += Counts(last_built=record.last_built)
 
     def _new_record(self) -> Manifest:
         plan = self._plan

@@ -14,6 +14,7 @@ from prefect_builders.engine.options import Options
 from prefect_builders.incremental.changes.feed_reading import FeedReading
 from prefect_builders.incremental.changes.own_writes import RemovableIds
 from prefect_builders.incremental.changes.read_feeds import changed_while_planning, read_feeds
+from prefect_builders.incremental.changes.unsaved import UnsavedProgress
 from prefect_builders.incremental.definition import IncrementalDefinition
 from prefect_builders.incremental.fingerprint import digest
 from prefect_builders.incremental.full_run import FullRun
@@ -88,6 +89,7 @@ def planned(
     on_work: Callable[[int], None] = lambda count: None,
     is_due: Callable[[Any], bool] = lambda key: True,
     at_one_moment: bool = False,
+    unsaved: UnsavedProgress | None = None,
 ) -> Iterator[RunPlan]:
     """Work out what is stale. Nothing is written, and the result lasts as long as the block.
 
@@ -96,6 +98,8 @@ def planned(
     if not sources_may_be_missing:
         definition.new_lineage().check()
     with Records(definition, fingerprint, options.take_over) as records:
+        if unsaved:
+            records.take_up(unsaved)
         run = digest(run_id or secrets.token_hex(), 8)
         full_run = FullRun(records.target, options.query, definition.logger)
         if options.retry_failed and not options.full and (unfinished := full_run.unfinished()):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from prefect_builders.incremental.changes.unsaved import UnsavedProgress
 from prefect_builders.incremental.manifest.record import BuilderVersion
 from prefect_builders.incremental.planner.input_sizes import InputSize
 from prefect_builders.workers import Pool
@@ -53,6 +54,10 @@ class RunPolicy:
         What an item took lately. Work that is known to be quick is cut into fewer chunks.
     has_indexes : bool
         Whether a run has made or found the indexes lately. Only a run that scans looks again.
+    may_put_off_saving : bool
+        Whether a run that has only advanced in its feeds may leave the manifest to a later one.
+    unsaved : UnsavedProgress, optional
+        What the last run has left in that way.
     provide_pool : callable
         Gives the run its workers. The run closes the pool when it ends.
     """
@@ -62,5 +67,7 @@ class RunPolicy:
     is_due: Callable[[Any], bool] = _always_due
     item_seconds: float = math.inf
     has_indexes: bool = False
+    may_put_off_saving: bool = False
+    unsaved: UnsavedProgress | None = None
     peaks: RecentPeaks = field(default_factory=RecentPeaks)
     provide_pool: PoolProvider = _new_workers

@@ -29,6 +29,7 @@ from prefect_builders.engine.template.refusals import refuse_unsafe_plan
 from prefect_builders.engine.template.sinks import SinkEnding, claim_sink
 from prefect_builders.engine.template.trials import ChunkQueue, needs_trials, trial_size
 from prefect_builders.incremental.changes.own_writes import removable_ids
+from prefect_builders.incremental.changes.unsaved import UnsavedProgress
 from prefect_builders.incremental.fingerprint import discounting_changes
 from prefect_builders.incremental.reads.active_guard import Guard
 from prefect_builders.incremental.reads.guard import guarded_by
@@ -125,6 +126,7 @@ class TemplateRun(Run):
             on_work=self._warm_workers,
             is_due=self.policy.is_due,
             at_one_moment=not self.policy.is_followed_by_another,
+            unsaved=self.policy.unsaved,
         )
         return replace(self._cleanup.enter_context(planning), began=began)
 
@@ -203,6 +205,11 @@ class TemplateRun(Run):
         """Whether so many items vanished during the run that it removed none."""
         return bool(self._ending and self._ending.refused_removals)
 
+    @property
+    def unsaved(self) -> UnsavedProgress | None:
+        """The progress that the run has left for the next one to save, if any."""
+        return self._ending.unsaved if self._ending else None
+
     def progress(self) -> tuple[int, int | None]:
         counts = self.counts_so_far()
         return counts.built + counts.failed + counts.gone, len(self.plan.findings.work)
@@ -236,7 +243,8 @@ class TemplateRun(Run):
         self._ending.settle(self.policy.peaks, self._has_lookout(self.plan))
         self._settle_sink(self._ending)
         self._deferred_writes.close()
-        self._ending.record(self.setting.run_id)
+        may_put_off = self.policy.may_put_off_saving and self._has_lookout(self.plan)
+        self._ending.record(self.setting.run_id, may_put_off)
         self.counts = self._ending.counts
 
     def _settle_sink(self, ending: Ending) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.changes.followed import Followed, Touched, source_role
-from prefect_builders.incremental.changes.links import links_from
+from prefect_builders.incremental.changes.links import linker
 from prefect_builders.incremental.lineages.bundles import Wanted
 from prefect_builders.incremental.lineages.source import SourceView
 from prefect_builders.incremental.lineages.spelling import fields_instead_of
@@ -135,7 +135,7 @@ class Lineage(ABC):
         The result is None if the changes cannot be traced. Here an item has its source's key.
         """
         keys = self.sources[number].changed(ids)
-        return Touched(keys, links_from(source_role(number), ids))
+        return Touched(keys, list(map(linker(source_role(number)), ids)))
 
     def take_baseline(self, code: str, stored_revisions: StoredRevisions) -> None:  # noqa: B027
         """Note what the `touched` items were built from, so as to read only what has changed since.

@@ -54,4 +54,4 @@ def with_defaults(chosen: CodecOptions[Any]) -> Codec:
 
 def without_zone(codec: Codec) -> Codec:
     """Return the codec with dates in naive UTC, for values that only the engine compares."""
-    return codec.with_options(tz_aware=False, tzinfo=None)
+    return codec.with_options(tz_aware=False, tzinfo=None) if codec.tz_aware else codec

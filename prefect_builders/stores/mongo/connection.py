@@ -9,6 +9,7 @@ from typing import Any
 import pymongo
 from pymongo.client_session import ClientSession
 from pymongo.collection import Collection
+from pymongo.database import Database
 from pymongo.errors import PyMongoError
 
 from prefect_builders.stores.documents.decrypted import note_decrypting_connection
@@ -44,6 +45,7 @@ class Connection:
             note_decrypting_connection()
         self.clear_fields: set[tuple[str, str]] = set()
         """The collections and paths that were found to hold no ciphertext."""
+        self._databases: dict[str, Database[Document]] = {}
         self._clustered: dict[str, bool] = {}
         hello = replies.hello(client.admin)
         self._write_concern = _write_concern(client, hello)
@@ -76,8 +78,10 @@ class Connection:
             self._close()
 
     def collection(self, database: str, name: str) -> Collection[Document]:
-        options = {"write_concern": self._write_concern, **FROM_PRIMARY}
-        return self._current(self.client.get_database(database, **options)[name])
+        if database not in self._databases:
+            options = {"write_concern": self._write_concern, **FROM_PRIMARY}
+            self._databases[database] = self.client.get_database(database, **options)
+        return self._current(self._databases[database][name])
 
     def adopt(self, collection: Collection[Document]) -> Collection[Document]:
         """Take over a collection of the user's, with its codec and any write concern of its own."""

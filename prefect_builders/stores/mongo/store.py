@@ -220,6 +220,8 @@ class MongoStore(EngineStore):
         vars(sibling).update(login_arguments(self), _connector=self._connector, _is_sibling=True)
         sibling.credentials = self.credentials
         sibling.ssh_tunnel = self.ssh_tunnel
+        if "codec" in vars(self):  # Working it out again would take as long as a small query.
+            sibling.codec = self.codec
         return sibling
 
     def side_suffixes(self) -> list[str]:

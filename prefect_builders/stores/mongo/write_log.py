@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import threading
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from bson import Timestamp
@@ -129,7 +131,8 @@ class WriteLog:
             log = self._logs.get(namespace)
             if log is None or after < log.since:
                 return None
-            newest_first = list(takewhile(lambda write: write.at > after, reversed(log.writes)))
+            later = len(log.writes) - bisect_right(log.writes, after, key=attrgetter("at"))
+            newest_first = list(islice(reversed(log.writes), later))
         return newest_first[::-1]
 
     def subscribe(self, namespace: Namespace, on_change: Callable[[], None]) -> Subscription:
