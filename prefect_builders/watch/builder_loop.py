@@ -38,6 +38,7 @@ from prefect_builders.watch.carryover import Carryover
 from prefect_builders.watch.listener import Listener
 from prefect_builders.watch.pace import QUIET_SECONDS, Pace
 from prefect_builders.watch.progress import RoundSoFar, WatchProgress, WatchSnapshot
+from prefect_builders.watch.turns import IdleTurns
 from prefect_builders.watch.warm_workers import WorkerReserve
 from prefect_builders.workers import explain
 from prefect_builders.workers.tuning import collect_garbage_if_due
@@ -69,6 +70,7 @@ class BuilderLoop:
         poll: float,
         follows: bool,
         reserve: WorkerReserve,
+        idle_turns: IdleTurns,
     ) -> None:
         builder = definition.builder
         if definition.is_incremental and isinstance(builder, IncrementalBuilder):
@@ -78,6 +80,7 @@ class BuilderLoop:
         self._definition = definition
         self._poll = poll
         self._reserve = reserve
+        self._idle_turns = idle_turns
         # A retry inside a round would keep all other changes waiting. Later rounds do it instead.
         self._options = replace(options, retries=0)
         self._logger = _without_repeats(definition.logger)
@@ -115,12 +118,26 @@ class BuilderLoop:
             was_woken = self._woken.wait(min(left, IDLE_SECONDS))
             self._woken.clear()
             is_idle = not was_woken and left > IDLE_SECONDS
-            if is_idle and any(each.needs_a_round() for each in self._carryovers.values()):
+            if is_idle and self._needs_a_round():
                 self.wake()
         return False
 
+    def _needs_a_round(self) -> bool:
+        with self._idle_turns.taken(unless=self._has_something_to_do):
+            return any(each.needs_a_round() for each in self._carryovers.values())
+
+    def _has_something_to_do(self) -> bool:
+        """Say whether the next round may be more than a look at feeds that have no news."""
+        report = self._progress.report
+        is_well = report is not None and report.ok and not report.failed + report.failed_earlier
+        return self._progress.changed or self.polls or not is_well or self._stopped.is_set()
+
     def run_round(self) -> Report:
         """Build what is stale. An error is not raised: it is in the report, and in `error`."""
+        with self._idle_turns.taken(unless=self._has_something_to_do):
+            return self._run_round()
+
+    def _run_round(self) -> Report:
         began = time.monotonic()
         self._progress.begin_round()
         for listener in self.listeners:

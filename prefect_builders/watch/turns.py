@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+IDLE_TURN_SECONDS = 1.0
+LOOK_SECONDS = 0.02
 
 
 class Turns:
@@ -35,3 +39,34 @@ class Turns:
             with self._changed:
                 self._queue.remove(name)
                 self._changed.notify_all()
+
+
+class IdleTurns:
+    """Lets one idle builder at a time ask its stores, so that all of them need one connection.
+
+    A turn lapses after `IDLE_TURN_SECONDS`, so a builder that finds work holds up no other.
+    """
+
+    def __init__(self) -> None:
+        self._holder: object = None
+        self._lapses_at = 0.0
+        self._released = threading.Condition()
+
+    @contextmanager
+    def taken(self, unless: Callable[[], bool]) -> Iterator[None]:
+        """Hold the turn during the block. Once `unless` returns True, go ahead without it."""
+        me = object()
+        with self._released:
+            while not unless():
+                if self._holder is None or time.monotonic() > self._lapses_at:
+                    self._holder = me
+                    self._lapses_at = time.monotonic() + IDLE_TURN_SECONDS
+                    break
+                self._released.wait(LOOK_SECONDS)
+        try:
+            yield
+        finally:
+            with self._released:
+                if self._holder is me:
+                    self._holder = None
+                    self._released.notify()

@@ -23,7 +23,7 @@ from prefect_builders.stores.keep_open import keep_open
 from prefect_builders.stores.mongo.sharing import sharing_connections
 from prefect_builders.watch.builder_loop import BuilderLoop
 from prefect_builders.watch.progress import WatchSnapshot
-from prefect_builders.watch.turns import Turns
+from prefect_builders.watch.turns import IdleTurns, Turns
 from prefect_builders.watch.warm_workers import WorkerReserve
 from prefect_builders.workers import explained
 
@@ -72,6 +72,7 @@ class Watcher:
         self.definitions = {name: define(each) for name, each in self._dataflow.builders().items()}
         self._stores = SharedStores(self._nodes.values())
         self._turns = Turns(self._conflict)
+        self._idle_turns = IdleTurns()
         self._reserve = WorkerReserve()
         self._targets = {
             name: collections_of(definition.builder.targets).keys()
@@ -111,7 +112,14 @@ class Watcher:
         follows = bool(self._graph.needs[name])
         definition = self.definitions[name]
         return BuilderLoop(
-            name, definition, inputs, self._options, self._poll, follows, self._reserve
+            name,
+            definition,
+            inputs,
+            self._options,
+            self._poll,
+            follows,
+            self._reserve,
+            self._idle_turns,
         )
 
     def __exit__(self, *_: object) -> None:

@@ -11,7 +11,7 @@ from prefect_builders import ConfigurationError, CopyBuilder
 from prefect_builders.engine.options import Options
 from prefect_builders.engine.report import Counts, Report
 from prefect_builders.stores import MemoryStore
-from prefect_builders.watch import bulletins, item_retries
+from prefect_builders.watch import bulletins, item_retries, turns
 from prefect_builders.watch.bulletins import Bulletins, Occasion
 from prefect_builders.watch.item_retries import ItemRetries
 from prefect_builders.watch.pace import Pace
@@ -117,3 +117,26 @@ def test_a_builder_that_must_not_write_twice_is_refused():
     builder.idempotent = False
     with pytest.raises(ConfigurationError, match="not idempotent"):
         watchable(builder)
+
+
+def test_idle_builders_take_turns_until_one_has_work_or_a_turn_lapses(monkeypatch):
+    monkeypatch.setattr(turns, "IDLE_TURN_SECONDS", 10**6)
+    idle_turns = turns.IdleTurns()
+
+    def looks_before_going_ahead():
+        looks = []
+
+        def has_work():
+            looks.append(None)
+            return len(looks) == 3
+
+        with idle_turns.taken(unless=has_work):
+            return len(looks)
+
+    with idle_turns.taken(unless=lambda: False):
+        assert [looks_before_going_ahead(), looks_before_going_ahead()] == [3, 3]
+    assert looks_before_going_ahead() == 1
+
+    monkeypatch.setattr(turns, "IDLE_TURN_SECONDS", -1)
+    with idle_turns.taken(unless=lambda: False):
+        assert looks_before_going_ahead() == 1
