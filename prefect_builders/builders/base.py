@@ -1,4 +1,4 @@
-"""The class that users derive from."""
+"""`Builder`, the base class of every builder. A hand-written builder derives from it directly."""
 
 from __future__ import annotations
 
@@ -67,11 +67,13 @@ class Builder(ABC):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         builder = super().__new__(cls)
+        # Keep the constructor's arguments, whichever subclass's `__init__` takes them.
         vars(builder)["_arguments"] = (args, kwargs)
         return builder
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        # Read the methods' source now, as the file may be edited before the builder runs.
         for _, function in source_code.methods(cls):
             source_code.remember(function)
 

@@ -1,4 +1,9 @@
-"""The settings of every builder that works out what is stale by itself."""
+"""`IncrementalBuilder`, the base class of the templates and of `MapReduceBuilder`.
+
+It holds their common settings, and the methods `plan`, `diff`, `publish`, `rollback` and
+`failures`. The members that start with `build_` are for the engine. A builder is *listed* with the
+others in its file or pipeline, which is how builders that share a target know of each other.
+"""
 
 from __future__ import annotations
 
@@ -265,6 +270,7 @@ class IncrementalBuilder(Builder):
         return bool(missing) and all(map(self._listed_writers, missing))
 
     def _listed_writers(self, store: Any) -> list[Identity]:
+        """Return the identities of the other listed builders whose target is this store."""
         wanted = as_store(store).identity
         listed = self.build_listing.others() if self.build_listing else []
         others = [other for other in listed if isinstance(other, IncrementalBuilder)]
@@ -273,6 +279,7 @@ class IncrementalBuilder(Builder):
 
 
 def _check_what_is_read(query: object, projection: object) -> None:
+    """Refuse a `query` or a `projection` that has the wrong form."""
     excludes = isinstance(projection, Mapping) and not all(projection.values())
     if isinstance(projection, str) or excludes:
         raise ConfigurationError(f"projection must list the fields to read, not {projection!r}.")

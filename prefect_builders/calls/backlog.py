@@ -1,4 +1,8 @@
-"""The calls that a chunk has yet to make: new batches, halves of failed ones, and those put off."""
+"""The calls that a chunk has yet to make: new batches, halves of failed ones, and those put off.
+
+`ScheduledProcessor` adds a request for each item. `Caller` takes the next call from here, makes it,
+and reports back through `returned` or `raised`.
+"""
 
 from __future__ import annotations
 
@@ -121,7 +125,7 @@ class Backlog:
 
     @property
     def _new_batches(self) -> int:
-        """A batch that is not full counts only when no more requests will come."""
+        """How many batches the new requests make. A partial one counts once no more will come."""
         if self.complete:
             return math.ceil(len(self._new) / self._next_size)
         return len(self._new) // self._next_size
@@ -192,6 +196,7 @@ class Backlog:
             self._postpone(replace(call, requests=later), longest)
 
     def _learn_from_success(self, call: Call) -> None:
+        """Note a size that works. If both halves of a failed batch work, it was too large."""
         self._limits.learn(partial(BatchSizes.after_success, size=len(call.requests)))
         if split := call.split:
             split.halves_left -= 1
@@ -211,6 +216,7 @@ class Backlog:
                 self._limits.note_failure()
 
     def _halve(self, requests: list[Request], error: BaseException) -> None:
+        """Queue the requests of a failed batch again, as two calls of half the size."""
         if not self._has_warned:
             self._has_warned = True
             message = "A batch of %d failed, so its items are tried in smaller ones: %s"

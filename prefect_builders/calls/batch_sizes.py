@@ -1,4 +1,8 @@
-"""What a builder has learned about the size of batch that its service takes."""
+"""What a builder has learned about the size of batch that its service takes.
+
+If a service refuses batches of 100 and takes their halves, the next batches have 75 items, and so
+on. `Backlog` reports what happens to each batch, and the workers share the result through `Limits`.
+"""
 
 from __future__ import annotations
 
@@ -48,12 +52,14 @@ class BatchSizes(NamedTuple):
         return self._replace(calls_until_try=CALLS_BETWEEN_TRIES)
 
     def after_success(self, size: int) -> BatchSizes:
+        """Note that a batch of this size has succeeded. That lifts a bound which it has reached."""
         working = max(self.working, size)
         if size >= self.too_large:
             return BatchSizes(working)
         return BatchSizes(working, self.too_large, max(0, self.calls_until_try - 1))
 
     def after_too_large(self, size: int) -> BatchSizes:
+        """Note that a batch of this size has failed, and that both its halves have succeeded."""
         if size <= self.working:
             # This size has worked before, so it may have met a passing fault. It is in doubt now.
             return self._replace(working=math.ceil(size / 2))

@@ -139,7 +139,7 @@ class Cache:
         return found
 
     def present(self, entries: Sequence[str]) -> set[str]:
-        """Return those of the entries that are stored."""
+        """Return the entries, among these, that have a usable result in the store."""
         return {document[KEY] for document in self._fetch(entries, [])}
 
     def _fetch(self, entries: Sequence[str], fields: list[str]) -> Iterator[Document]:

@@ -1,4 +1,8 @@
-"""The loop that makes a chunk's calls: in this thread, on other threads, or on the event loop."""
+"""The loop that makes a chunk's calls: in this thread, on other threads, or on the event loop.
+
+`ScheduledProcessor` runs this loop. It takes each call from the `Backlog`, begins it when the
+`Limits` allow, and gives the outcome back to the backlog.
+"""
 
 from __future__ import annotations
 
@@ -73,6 +77,7 @@ class Caller:
     def _work(
         self, supply: Callable[[], None], must_wait: Callable[[], bool]
     ) -> Iterator[list[CallResult]]:
+        """In turn, collect the calls that have ended, ask for requests, and begin more calls."""
         backlog = self._backlog
         calls_leave_thread = self._threads is not None or self._function.is_async
         delay = 0.0
@@ -98,6 +103,7 @@ class Caller:
                 return
 
     def _close(self) -> None:
+        """Cancel any calls in flight, and give this chunk's slots back to the run."""
         for future in self._running.values():  # Calls are left in flight only after Ctrl-C.
             if future:
                 future.cancel()

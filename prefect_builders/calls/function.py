@@ -1,4 +1,8 @@
-"""A template's function, and how it is to be called."""
+"""A template's function, and how it is to be called.
+
+`Template.build_function` makes a `Function`, and the processors call it. For a `batch_function`,
+this file also checks that there is one result for each item, in the order of the items.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The calls that a worker is making, as its supervisor has to know them if the worker dies."""
+"""The calls that a worker is making, as its supervisor has to know them if the worker dies.
+
+`Caller` makes each call inside `InFlight.call`. The supervisor passes the notes to `Suspects`,
+which works out which item caused a crash.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""One chunk's part in the limits of the whole run, which decide when it may begin a call."""
+"""One chunk's part in the limits of the whole run, which decide when it may begin a call.
+
+The limits are `concurrency`, `rate_limit` and the pauses that `RetryLater` asks for. Workers may be
+on different machines, so they agree through one stored document, which `usage.py` describes.
+`Caller` calls `sync` to keep up with that document, and `delay` before it begins each call.
+"""
 
 from __future__ import annotations
 
@@ -147,9 +152,11 @@ class Limits:
         return self._failures_in_a_row(self._last_seen)
 
     def note_failure(self) -> None:
+        """Count an item that has failed in a call by itself. Many in a row mean an outage."""
         self._new_failures += 1
 
     def note_success(self) -> None:
+        """Note that a call has succeeded, which ends any series of failures."""
         self._new_failures = 0
         self._has_new_success = True
 
@@ -174,6 +181,7 @@ class Limits:
         self._next_sync = 0.0
 
     def _forget_news(self) -> None:
+        """Clear this chunk's own changes, now that the shared record has them."""
         self.batch_sizes = self._last_seen.batch_sizes
         self._new_lessons = []
         self._new_failures = 0

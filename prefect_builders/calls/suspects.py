@@ -1,4 +1,8 @@
-"""The search for the item that took a worker down, when several were in flight."""
+"""The search for the item that took a worker down, when several were in flight.
+
+`TemplateAttempt` calls `blame` when it loses a worker, and has the next worker run each of the
+`groups` by itself.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,12 @@ class Suspects:
         return [group.positions for group in self._groups]
 
     def blame(self, position: int, reason: str) -> dict[int, str]:
-        """Note the loss of a worker at `position`. Return why items have failed, by position."""
+        """Note the loss of a worker whose current item was at `position`.
+
+        Return the items that now count as failed, as a dict from position to reason. If several
+        items were in flight, they are split into two groups to try again, and normally none has
+        failed yet.
+        """
         suspects = [each for positions in self._in_flight.values() for each in positions]
         if not suspects:  # Direct calls are not announced, as only one is ever in flight.
             suspects = [position]
@@ -80,6 +89,7 @@ class Suspects:
         self._groups = groups
 
     def _blame_all_groups(self) -> dict[int, str]:
+        """Give up the search, and fail every item that is still a suspect."""
         doubt = f"with other items in flight, after {OUTAGE_AFTER} in a row had failed alone"
         reasons: dict[int, str] = {}
         for group in self._groups:

@@ -1,7 +1,7 @@
-"""What a builder's workers are using of its limits: one document, in a store beside the target.
+"""The document through which a builder's workers share their limits. It lies beside the target.
 
-Format 1 has `format`, `owner`, a `revision` that each write raises, and the fields of `Usage`.
-Times are seconds since 1970, by each machine's own clock.
+`limits.py` decides what goes into it. Format 1 has `format`, `owner`, a `revision` that each write
+raises, and the fields of `Usage`. Times are seconds since 1970, by each machine's own clock.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The bounds on how long `RetryLater` can put a call off."""
+"""The bounds on how long `RetryLater` can put a call off.
+
+A function raises `RetryLater` when its service says to wait. The call is then made again after a
+pause. Without these bounds, a service that always says so would keep a run going for ever.
+"""
 
 from __future__ import annotations
 

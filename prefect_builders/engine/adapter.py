@@ -18,7 +18,10 @@ LIBRARIES = ("prefect_builders", "maggma")
 
 
 class Adapter:
-    """Anything that has the three methods, such as a subclass of maggma's `Builder`.
+    """The facts about a builder that depend on which library its base class comes from.
+
+    This base class serves any object that has `get_items`, `process_item` and `update_targets`,
+    such as a subclass of maggma's `Builder`. The subclasses below serve the other families.
 
     Attributes
     ----------
@@ -47,6 +50,7 @@ class Adapter:
         return bool(getattr(self.builder, "idempotent", True))
 
     def is_failure(self, result: Document) -> bool:
+        """Say whether a result of `process_item` is a failure record."""
         return False
 
     def key_of(self, failure: Document) -> Any:
@@ -55,16 +59,20 @@ class Adapter:
 
 
 class _OurBuilder(Adapter):
+    """The adapter for a subclass of this package's `Builder`."""
+
     is_ours = True
 
     @property
     def timeout(self) -> float | None:
-        # A pair is a ported builder's own setting, such as for `requests`.
+        # A tuple is not our timeout: a ported builder may keep (connect, read) for `requests`.
         given: float | tuple[float, ...] | None = getattr(self.builder, "timeout", None)
         return None if isinstance(given, tuple) else given
 
 
 class _OurTemplate(_OurBuilder):
+    """The adapter for one of this package's templates."""
+
     records_failures = True
 
     def is_failure(self, result: Document) -> bool:
@@ -72,9 +80,11 @@ class _OurTemplate(_OurBuilder):
 
 
 class _MaggmaTemplate(Adapter):
+    """The adapter for maggma's `MapBuilder`, `GroupBuilder` and their subclasses."""
+
     records_failures = True
-    inherits_a_sound_prechunk = False  # it loses work
-    GRACE_SECONDS = 1  # its own alarm goes first, if it can
+    inherits_a_sound_prechunk = False  # The chunks of maggma's own `prechunk` lose work.
+    GRACE_SECONDS = 1  # This lets maggma's own timeout fire before the worker is killed.
 
     @property
     def timeout(self) -> float | None:
@@ -86,6 +96,7 @@ class _MaggmaTemplate(Adapter):
 
 
 def adapt(builder: object) -> Adapter:
+    """Return the adapter for a builder, chosen by the packages that define its base classes."""
     bases = [(base.__module__.partition(".")[0], vars(base)) for base in type(builder).__mro__]
     if any(package == "prefect_builders" for package, _ in bases):
         return _OurTemplate(builder) if is_template(builder) else _OurBuilder(builder)

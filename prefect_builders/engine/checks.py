@@ -1,4 +1,9 @@
-"""Running a builder's checks, and holding back the builders that read a target that failed one."""
+"""Running a builder's checks, and holding back the builders that read a target that failed one.
+
+A run calls `Checks.begin` before it writes, and `Checks.run` afterwards. The results are saved
+beside the target. Before another builder reads that target, its run calls `hold_back`, which raises
+if a saved result is a failure.
+"""
 
 from __future__ import annotations
 
@@ -67,7 +72,7 @@ def checks_of(builder: object) -> dict[str, Check]:
 
 
 def stores_of_checks(checks: Mapping[str, Check]) -> list[Store]:
-    """Return the stores that the ready-made checks among these read beside their target."""
+    """Return the stores, other than the target, that any ready-made checks read."""
     ready = [check for check in checks.values() if isinstance(check, ReadyCheck)]
     return [store for check in ready for store in check.other_stores]
 

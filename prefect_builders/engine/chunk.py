@@ -1,4 +1,9 @@
-"""A chunk as values: a `ChunkSpec` goes into an attempt, and an `Outcome` comes out."""
+"""A chunk as values: a `ChunkSpec` goes into an attempt, and an `Outcome` comes out.
+
+This file also has the base classes for the two sides of an attempt. An `Attempt` runs in the
+supervisor, and a `Job` runs in the worker. `template/` and `handwritten/` each have their own kinds
+of both, and `dispatch.py` picks the kind for a spec.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +36,9 @@ class ChunkSpec:
     Attributes
     ----------
     timeout, idempotent
-        The builder's.
+        The builder's settings of these names.
     done : Counts
-        What earlier attempts have settled.
+        The counts of the items that earlier attempts have finished with.
     """
 
     portable: ClassVar[bool] = True
@@ -61,6 +66,8 @@ class Outcome:
         What another attempt would have to do. `retryable` says whether one could help.
     stopped : bool
         All of its trial items failed, so the others were not tried.
+    misconfigured : bool
+        The attempt ended with a `ConfigurationError`.
     outdated : bool
         Its worker did not have the run's fingerprint.
     superseded : bool
@@ -127,9 +134,10 @@ class Attempt(ABC, Generic[S]):
 
     @abstractmethod
     def run(self) -> Outcome:
-        """Do the work. If that raises, `failed` says what it means."""
+        """Do the work. If this raises, the caller passes the error to `failed`."""
 
     def failed(self, error: BaseException) -> Outcome:
+        """Return the outcome of an attempt that ended with this error."""
         error = explain(error)
         return Outcome(
             counts=self.counts + Counts(failed_chunks=1, errors=(str(error),)),
@@ -143,12 +151,16 @@ class Attempt(ABC, Generic[S]):
         )
 
     def remaining(self) -> S:
+        """Return the spec for the next attempt at this chunk."""
         return replace(self.spec, attempt=self.spec.attempt + 1, done=self.counts)
 
     def count(self, counts: Counts) -> None:
-        self.counts = self.loaded.progress[self.spec.label] = self.counts + counts
+        """Add to the attempt's counts, and publish the new total for the progress display."""
+        self.counts = self.counts + counts
+        self.loaded.progress[self.spec.label] = self.counts
 
     def supervision(self, on_note: Callable[[Any], None] = lambda note: None) -> Supervision:
+        """Return the timeouts for the calls on a worker. The chunk's own clock starts now."""
         return Supervision(
             self.spec.timeout, self.spec.options.chunk_timeout, time.monotonic(), on_note
         )
@@ -156,7 +168,11 @@ class Attempt(ABC, Generic[S]):
     def drive(
         self, worker: Worker, supervision: Supervision, job: type[Job], *arguments: Any
     ) -> None:
-        """Run a job on a worker to its end."""
+        """Run a job on a worker to its end.
+
+        The worker stops whenever it has results that it may not write by itself. The supervisor
+        then asks for that write through `write`, and lets the job go on.
+        """
         finished = worker.call(_begin, job, arguments, supervision=supervision)
         while True:
             self.write(lambda: worker.call(_write, supervision=supervision))
@@ -165,6 +181,7 @@ class Attempt(ABC, Generic[S]):
             finished = worker.call(_advance, supervision=supervision)
 
     def write(self, write: Callable[[], None]) -> None:
+        """Make a write through the caller's `Writer`, which may retry it."""
         try:
             self._writer(write)
         except Exception as error:
@@ -174,6 +191,7 @@ class Attempt(ABC, Generic[S]):
 
 
 def _begin(context: WorkerContext, job: Callable[..., Job], arguments: tuple[Any, ...]) -> bool:
+    """In the worker, create the job and start it. Return whether it has reached its end."""
     context.job = job(context, *arguments)
     return _advance(context)
 

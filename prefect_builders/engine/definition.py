@@ -1,4 +1,7 @@
-"""The kinds of `Definition` that the engine runs in its own way: templates and map-reduces."""
+"""The kinds of `Definition` that the engine runs in its own way: templates and map-reduces.
+
+A `Definition` is the frozen description of a user's builder. `door.define` makes it.
+"""
 
 from __future__ import annotations
 

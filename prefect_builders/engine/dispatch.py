@@ -1,4 +1,8 @@
-"""`run_chunk`, the one way in which work is done."""
+"""`run_chunk`, the one way in which work is done.
+
+The serial run, the local run, the steps and the flow's tasks all call it. It picks the kind of
+`Attempt` that belongs to the chunk's spec, and runs that.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +42,7 @@ _ATTEMPTS: dict[type[ChunkSpec], Callable[..., Attempt[Any]]] = {
 
 
 def _directly(write: Callable[[], None]) -> None:
+    """Make a write once, with no retry. This is the default `Writer`."""
     write()
 
 
@@ -69,6 +74,7 @@ def lost_chunk(builder: LoadedBuilder, spec: ChunkSpec, error: Exception) -> Out
 
 
 def _check_fingerprint(template: TemplateDefinition, spec: TemplateSpec) -> None:
+    """Refuse a chunk that was planned for another version of the builder."""
     if fingerprint(template.builder, template.result_settings()).digest != spec.code:
         raise ConfigurationError(
             f"chunk {spec.label} was planned for other code or parameters than "
@@ -95,6 +101,6 @@ def loaded_for(
         if not isinstance(spec, PrechunkSpec):
             yield LoadedBuilder(pool)
             return
-        beside = copy.targets[0] if copy.targets else MemoryStore()
-        store = stack.enter_context(closing(beside.sibling(ledger.SUFFIX, ledger.KEY)))
+        first_target = copy.targets[0] if copy.targets else MemoryStore()
+        store = stack.enter_context(closing(first_target.sibling(ledger.SUFFIX, ledger.KEY)))
         yield LoadedWithLedger(pool, ledger.Ledger.of_run(store, spec.run))

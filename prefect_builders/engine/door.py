@@ -1,4 +1,8 @@
-"""The door by which a user's builder enters the engine: `define` turns it into a `Definition`."""
+"""The engine's entry point for a user's builder: `define` turns it into a `Definition`.
+
+A user's object may have any attributes, of any type. They are checked and read here, so that the
+rest of the engine can work with one frozen, typed value.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +56,11 @@ def describe(builder: object) -> Definition:
 
 
 def is_incremental(builder: object) -> bool:
-    """Say whether a builder leaves the choice of its items to the planner."""
+    """Say whether a builder leaves the choice of its items to the planner.
+
+    A template does not if its own `get_items` changes its query or its projection, or never calls
+    `super().get_items()`. Such a template is run as a hand-written builder.
+    """
     if is_map_reduce(builder):
         return True
     if not is_template(builder):
@@ -69,8 +77,9 @@ def _asks_for_releases(builder: object) -> bool:
 
 
 def _common_facts(builder: UserBuilder) -> Definition:
+    """Return the part of a definition that every kind of builder has."""
     name = name_of(builder)
-    family = adapt(builder)
+    adapter = adapt(builder)
     sources = tuple(map(as_store, builder.sources))
     overrides = [each for each in STANDARD_METHODS if attribute_use.overrides(builder, each)]
     return Definition(
@@ -81,8 +90,8 @@ def _common_facts(builder: UserBuilder) -> Definition:
         targets=tuple(map(as_store, builder.targets)),
         lookups=lookups_of(builder),
         chunk_size=builder.chunk_size,
-        timeout=family.timeout,
-        idempotent=family.idempotent,
+        timeout=adapter.timeout,
+        idempotent=adapter.idempotent,
         checks=checks_of(builder),
         indexes=getattr(builder, "build_indexes", ()),
         overrides=frozenset(overrides),

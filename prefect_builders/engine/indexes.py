@@ -1,4 +1,8 @@
-"""A builder's `indexes`: those that its target's readers need, which every run makes if missing."""
+"""The `indexes` that a builder declares for the readers of its target.
+
+`Builder.__init__` checks them with `as_indexes`, and every run creates the missing ones with
+`ensure_indexes`.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,7 @@ def as_indexes(given: Any, targets: Sequence[Any]) -> tuple[Index, ...]:
 
 
 def _as_index(given: Any) -> Index:
+    """Return one index as pairs of a field and a direction, as in `(("shop", 1),)`."""
     entries = [given]
     if isinstance(given, Mapping):
         entries = list(given.items())
@@ -48,6 +53,7 @@ def _as_index(given: Any) -> Index:
                 index.append((field, 1))
             case (str(field), 1 | -1 as direction):
                 index.append((field, int(direction)))
+    # An entry that is malformed or repeated adds no field, so the count below shows it.
     fields = {field for field, _ in index if all(field.split(".")) and not field.startswith("$")}
     if not entries or len(fields) < len(entries):
         raise ConfigurationError(f"{given!r} is not an index. Write {_EXAMPLE}.")

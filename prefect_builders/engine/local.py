@@ -1,4 +1,8 @@
-"""Driving a run on every core, with the flow's retries and without Prefect."""
+"""Driving a run on every core, with the flow's retries and without Prefect.
+
+`run --local` calls `run_locally`. Each chunk in flight has a thread here, which supervises one
+worker process.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ from prefect_builders.workers import explained
 DISPLAY_SECONDS = 0.2
 
 Display = Callable[[str, int, int | None], None]
-"""It is told the builder's name, the work done and the work in all, as a run goes on."""
+"""A progress callback. It takes the builder's name, the work done, and the total if known."""
 
 
 def run_locally(
@@ -51,23 +55,23 @@ def _run_stage(
 
 def run_chunks(run: Run, show: Display | None = None) -> None:
     """Build and record all the chunks of a planned run. Each one in flight has a thread."""
-    flying: dict[Future[Outcome], ChunkSpec] = {}
+    in_flight: dict[Future[Outcome], ChunkSpec] = {}
     with _showing(run, show), ThreadPoolExecutor(run.window) as threads:
         try:
             while True:
-                spec = run.next_chunk() if len(flying) < run.window else None
+                spec = run.next_chunk() if len(in_flight) < run.window else None
                 if spec and spec.portable and run.loaded.portable:
                     future = threads.submit(copy_context().run, build_chunk, run.loaded, spec)
-                    flying[future] = spec
+                    in_flight[future] = spec
                 elif spec:
                     run.record(spec, build_chunk(run.loaded, spec))
-                elif not flying:
+                elif not in_flight:
                     return
                 else:
-                    for future in wait(flying, return_when=FIRST_COMPLETED).done:
-                        run.record(flying.pop(future), future.result())
+                    for future in wait(in_flight, return_when=FIRST_COMPLETED).done:
+                        run.record(in_flight.pop(future), future.result())
         except BaseException:
-            run.cancel()  # or the threads would be waited for
+            run.cancel()  # Otherwise leaving the block would wait for every chunk.
             raise
 
 
@@ -91,6 +95,7 @@ def build_chunk(loaded: LoadedBuilder, spec: ChunkSpec) -> Outcome:
 
 @contextmanager
 def _showing(run: Run, show: Display | None) -> Iterator[None]:
+    """Pass the run's progress to `show` from a thread, and once more when the block has ended."""
     ended = threading.Event()
 
     def draw() -> None:

@@ -1,4 +1,9 @@
-"""The one place that decides how a builder runs, and says why."""
+"""The one place that decides how a builder runs, and says why.
+
+A builder's methods may pass state to one another, which is lost if they run in different processes.
+`decide` looks for such state in the builder's code, and picks the most parallel `Mode` that is
+safe. A run calls it before it starts workers, and `plan` shows its reason.
+"""
 
 from __future__ import annotations
 
@@ -109,6 +114,7 @@ def without_chunks(definition: Definition, reason: str, unexpected: bool = False
 
 
 def _in_one_process(definition: Definition, reason: str, needs_workers: bool) -> Decision:
+    """Return the mode "one process". Raise if a timeout or Dask needs worker processes."""
     if needs_workers:
         raise ConfigurationError(
             f"{definition.name} needs worker processes for a timeout or Dask, but {reason}."
@@ -136,6 +142,7 @@ def _has_prechunk(definition: Definition) -> bool:
 def _for_hand_written(
     definition: Definition, options: Options, serial: bool, has_proxies: bool
 ) -> Decision:
+    """Choose the mode of a hand-written builder that can be sent to workers."""
     declared = declared_mode(definition)
     if declared and declared is not Mode.CHUNKS:
         return Decision(declared, DECLARED)

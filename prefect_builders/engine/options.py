@@ -45,6 +45,7 @@ class Option:
 
 
 def _option(default: Any, scope: Scope, help: str, **bounds: int) -> Any:
+    """Declare a field of `Options`, with the metadata from which `OPTIONS` is made."""
     return field(default=default, metadata={"scope": scope, "help": help, **bounds})
 
 
@@ -161,27 +162,33 @@ class RunOptions(PlanOptions, total=False):
     max_failures: float
 
 
+# The type of each option's values: `int` for a field that is annotated `int | None`.
 _KINDS = {name: (get_args(hint) or [hint])[0] for name, hint in get_type_hints(Options).items()}
 OPTIONS = {f.name: Option(f.name, _KINDS[f.name], f.default, **f.metadata) for f in fields(Options)}
 
 
 def options_in(scope: Scope) -> dict[str, Option]:
+    """Return the options that can be given in this scope, by name."""
     return {name: option for name, option in OPTIONS.items() if option.scope & scope}
 
 
 def split_options(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the keywords that are options for every run of a flow, checked, and all the others."""
+    """Split keywords into the options for every run of a flow, and those that are no options.
+
+    Raises `ConfigurationError` for a bad value, or for an option that only one run can take.
+    """
     ours = {name: value for name, value in keywords.items() if name in OPTIONS}
     if misplaced := ours.keys() - options_in(Scope.FLOW):
         name = min(misplaced)
         raise ConfigurationError(
             f"{name} is chosen for each run. Give it on the form, or in the call: flow({name}=...)."
         )
-    Options(**ours)
+    Options(**ours)  # This checks the values.
     return ours, {name: value for name, value in keywords.items() if name not in ours}
 
 
 def check_count_or_share(name: str, value: object) -> None:
+    """Refuse anything but a whole number from 0 up, or a fraction between 0 and 1."""
     if not (isinstance(value, int | float) and value >= 0 and (value < 1 or value % 1 == 0)):
         raise ConfigurationError(
             f"{name} must be a whole number, 0 or more, or a share such as 0.01, not {value!r}."

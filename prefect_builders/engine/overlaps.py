@@ -1,7 +1,9 @@
-"""What follows a run that was disturbed: it plans again, until one pass has been left in peace.
+"""Repeating a run that was disturbed, until it has had one undisturbed pass.
 
-The usual cause is another run of the same builder. Either may have written an older result over a
-newer one, and the one that finds the other's note in the manifest mends that. So runs need no lock.
+A *pass* is one plan with its chunks. The usual disturbance is another run of the same builder:
+either run may have written an older result over a newer one. Runs take no lock. Instead each saves
+its id in the manifest, as `writer`, before it writes. A run that finds another id there at its end
+(`end_writes`) reports `Disturbed`, and `caught_up` then makes another pass.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from prefect_builders.errors import Superseded
 from prefect_builders.incremental.records import Records
 
 MOST_PASSES = 5
-_OF_EVERY_PASS = (
+_COUNTS_SUMMED_OVER_PASSES = (
     "slowest",
     "causes",
     "built",
@@ -75,9 +77,10 @@ class FurtherPass(Options):
 
 
 def end_writes(records: Records, writer: str, options: Options) -> tuple[bool, tuple[str, ...]]:
-    """Return whether this run must mend an overlap, and an error if the run is out of date.
+    """Note in the manifest that this run has stopped writing, and look for an overlap.
 
-    `writer` is the id under which it noted its beginning, or empty if it did not.
+    `writer` is the id that the run saved before it wrote, or empty if it saved none. Returns
+    whether this run must make another pass, and an error if another version of the builder has run.
     """
     try:
         records.check_version()
@@ -88,21 +91,23 @@ def end_writes(records: Records, writer: str, options: Options) -> tuple[bool, t
     if not writer:
         return False, errors
     latest = records.amend(lambda latest: replace(latest, writer=writer, writing=False))
-    # A run that seems to be writing may have been killed, so it is not relied on at once. After
-    # that it is, or two runs on a busy source would keep each other going.
-    leaves_it = latest.writing and isinstance(options, FurtherPass)
-    return latest.writer != writer and not (leaves_it or errors), errors
+    # `latest` is the manifest as it was before that change. Another run that seems to be writing
+    # may have been killed, so a first pass does not rely on it to mend the overlap. A further pass
+    # does, or two runs on a busy source would keep each other going.
+    other_run_will_mend = latest.writing and isinstance(options, FurtherPass)
+    return latest.writer != writer and not (other_run_will_mend or errors), errors
 
 
 def caught_up(report: Report, options: Options, run: Callable[[Options], Report]) -> Report:
     """Return the report, once further passes have built whatever a disturbance left stale."""
-    narrowed = options.query or options.limit  # so a pass might not reach what it wrote over
+    # With a query or a limit, another pass might not reach the documents that were overwritten.
+    narrowed = options.query or options.limit
     again = FurtherPass(**vars(replace(options, full=False, retry_failed=False)))
     for _ in range(MOST_PASSES - 1):
         if isinstance(report, Disturbed) and not narrowed:
             report = joined(report, run(again))
         elif isinstance(report, Blocked):
-            # In one batch, a value can pass along any number of documents.
+            # Use one chunk: within a batch, a unique value can pass along any number of documents.
             report = joined(report, run(replace(again, chunks=1)))
     if not isinstance(report, Disturbed):
         return report
@@ -118,7 +123,7 @@ def caught_up(report: Report, options: Options, run: Callable[[Options], Report]
 
 def joined(first: Report, last: Report) -> Report:
     """Return the work of both passes, and the state in which the last one left the target."""
-    work = Counts(**{name: getattr(first, name) for name in _OF_EVERY_PASS})
+    work = Counts(**{name: getattr(first, name) for name in _COUNTS_SUMMED_OVER_PASSES})
     unchanged = max(0, last.unchanged - first.built)
     failed_in_first = max(0, last.failed_earlier - first.failed_earlier)
     return replace(

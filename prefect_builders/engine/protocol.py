@@ -1,4 +1,8 @@
-"""What the engine knows of a builder. It imports no builder class."""
+"""Recognising a builder, and reading its name, stores and items.
+
+`builders/` imports the engine, so the engine cannot import the builder classes. It tells them apart
+by the methods that they have.
+"""
 
 from __future__ import annotations
 

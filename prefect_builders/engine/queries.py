@@ -1,4 +1,9 @@
-"""A narrowing query, as it arrives from a command line or a form, and why it matches nothing."""
+"""The `query` option of a run: parsing it, and explaining why it matches nothing.
+
+The query comes as JSON text from the command line or the form. `parse_query` turns it into plain
+values, and `read_query` restores ObjectIds and dates. If nothing matches, `why_no_match` looks for
+the usual mistakes, such as a misspelt field or a number in quotes.
+"""
 
 from __future__ import annotations
 
@@ -72,17 +77,19 @@ def why_no_match(query: Document, definition: Definition) -> str:
     # A hand-written builder may mean something by a query that its stores do not understand.
     with suppress(BuildersError):
         if not _matches(query, sources):
-            return _no_match(query, sources)
+            return _no_match_message(query, sources)
         if isinstance(own, dict) and own and not _matches({"$and": [query, own]}, sources):
             return "The query matches only documents that the builder's own query leaves out."
     return ""
 
 
 def _matches(query: Document, sources: Sequence[Store]) -> bool:
+    """Say whether any source has a matching document. With no sources, assume that one has."""
     return not sources or any(each.query_one(query, [each.key]) is not None for each in sources)
 
 
-def _no_match(query: Document, sources: Sequence[Store]) -> str:
+def _no_match_message(query: Document, sources: Sequence[Store]) -> str:
+    """Return the message for a query that matches nothing, with a hint for each suspect field."""
     names = " or ".join(source.name for source in sources)
     conditions = islice(_conditions(query), MAX_HINTED_FIELDS)
     hints = dict.fromkeys(_hint(path, wanted, sources) for path, wanted in conditions)
@@ -101,16 +108,17 @@ def _conditions(query: Document) -> Iterator[tuple[str, Any]]:
 
 
 def _first(value: Any) -> Any:
+    """Return the first member of a list. An empty list, or any other value, stays as it is."""
     return value[0] if isinstance(value, list) and value else value
 
 
 def _hint(path: str, wanted: Any, sources: Sequence[Store]) -> str:
     """Say why a condition on this field may match nothing, or return ""."""
-    holders = (source.query_one({path: {"$exists": True}}, [path]) for source in sources)
-    holder = next((each for each in holders if each is not None), None)
-    if holder is None:
+    examples = (source.query_one({path: {"$exists": True}}, [path]) for source in sources)
+    example = next((each for each in examples if each is not None), None)
+    if example is None:
         return _unknown_field(path, sources)
-    stored = _first(get_path(holder, path))
+    stored = _first(get_path(example, path))
     if isinstance(wanted, str) and isinstance(stored, ObjectId):
         return f'{path!r} holds ObjectIds, not text. Write {{"$oid": {json.dumps(wanted)}}}.'
     if isinstance(wanted, str) and isinstance(stored, datetime):
@@ -131,6 +139,7 @@ def _unknown_field(path: str, sources: Sequence[Store]) -> str:
 
 
 def _paths(document: Document, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted path of each field. Of a list, only the first member is looked into."""
     for name, value in document.items():
         yield prefix + name
         inner = _first(value)

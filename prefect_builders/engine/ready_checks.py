@@ -1,7 +1,12 @@
-"""What the engine offers a ready-made check: a memory, and the changes since it last passed.
+"""The base class of the ready-made checks, and the means for them to read only what changed.
 
-A check's memory makes one claim: it held for every document that the feeds have not named since
-the positions in that memory. So a check that fails, or is killed, keeps the memory that it had.
+A check's *memory* is a dict that is saved when the check passes. It holds a position in the change
+feed of each store that the check reads, and means "every document passed as of these positions". So
+the next run need examine only the documents that the feeds name after them. A check that fails, or
+is killed, keeps its old memory, and therefore sees the same changes again.
+
+`Checks.run`, in `checks.py`, gives each check its `CheckHistory`. The checks themselves are in the
+package `prefect_builders.checks`.
 """
 
 from __future__ import annotations
@@ -55,6 +60,7 @@ class CheckFeeds:
         return self._feeds[store.identity]
 
     def read(self, store: Store, feed: Feed, since: Position | None) -> _Reading:
+        """Return the `_id`s that have changed since a position, and the feed's new position."""
         asked = (store.identity, repr(since))
         if asked not in self._readings:
             answer = feed.read(since, limits.LEAST_CHANGES, FEED_SECONDS) if since else None

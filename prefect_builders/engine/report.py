@@ -1,4 +1,4 @@
-"""What a run did."""
+"""The `Counts` that chunks add up, and the `Report` that a run returns, with its summary."""
 
 from __future__ import annotations
 
@@ -124,6 +124,7 @@ class Counts:
         return [check for check in self.checks if check.error]
 
     def numbers(self) -> dict[str, int]:
+        """Return the fields that are plain counts, by name."""
         values = {f.name: getattr(self, f.name) for f in fields(Counts)}
         return {name: value for name, value in values.items() if isinstance(value, int)}
 
@@ -163,7 +164,7 @@ class Report(Counts):
         }
         shown = always | {words: count for words, count in if_any.items() if count}
         counts = ", ".join(f"{count:,} {words}" for words, count in shown.items())
-        items = map(_in_one_line, self.failures)
+        items = map(_failure_in_one_line, self.failures)
         errors = [*self.errors, *items][:ERRORS_IN_SUMMARY]
         checks = map(check_in_one_line, self.checks)
         lines = [f"{self.builder}: {counts} ({self.seconds:.1f} s)", *errors, *checks, self.release]
@@ -189,8 +190,11 @@ def show_rate(rate: float) -> str:
 def place_in(traceback: str) -> str:
     """Return the last file and line of the user's own in a traceback, such as `shop.py:12`."""
     frames = _FRAME.findall(traceback)
-    theirs = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
-    return f"{PurePath(theirs[-1][0]).name}:{theirs[-1][1]}" if theirs else ""
+    if not frames:
+        return ""
+    users_frames = [(file, line) for file, line in frames if not _LIBRARY.search(file)]
+    file, line = (users_frames or frames)[-1]
+    return f"{PurePath(file).name}:{line}"
 
 
 def check_in_one_line(check: CheckResult) -> str:
@@ -200,7 +204,8 @@ def check_in_one_line(check: CheckResult) -> str:
     return f"check {check.name}: failed: {check.error}" + (f" ({where})" if where else "")
 
 
-def _in_one_line(failure: Failure) -> str:
+def _failure_in_one_line(failure: Failure) -> str:
+    """Describe a failed item, as in `7: KeyError: 'price' (shop.py:12, chunk 1/4)`."""
     places = [place_in(failure.traceback), failure.chunk and f"chunk {failure.chunk}"]
     where = ", ".join(filter(None, places))
     return f"{show_key(failure.key)}: {failure.error}" + (f" ({where})" if where else "")

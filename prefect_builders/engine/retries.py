@@ -23,21 +23,25 @@ def delays(options: Options) -> list[float]:
 
 
 def plan_may_heal(error: BaseException) -> bool:
+    """Say whether planning is worth another try after this error."""
     return isinstance(error, StoreUnavailable)
 
 
 def write_may_heal(error: BaseException) -> bool:
+    """Say whether a write is worth another try after this error."""
     return not isinstance(error, TerminalError | WorkerLost)  # a dead worker holds no results
 
 
 def node_may_heal(error: BaseException) -> bool:
+    """Say whether a dataflow's node is worth another try after this error."""
     return not isinstance(error, TerminalError)
 
 
 def pauses(options: Options, stopped: Callable[[], bool]) -> Iterator[bool]:
-    """Yield once for each retry.
+    """Wait out the delay before each retry, and then yield True.
 
-    Each `next` waits out the delay before a retry. It ends early once `stopped` is true.
+    So `next(waits, False)` sleeps, and says whether to try again. The generator ends when the
+    retries are used up, or as soon as `stopped` returns True.
     """
     for delay in delays(options):
         until = time.monotonic() + delay * random.uniform(1 - JITTER, 1 + JITTER)
@@ -49,7 +53,7 @@ def pauses(options: Options, stopped: Callable[[], bool]) -> Iterator[bool]:
 
 
 def retried_write(write: Callable[[], T], options: Options) -> T:
-    """Make a write that may be repeated, at the end of a run, with the retries of a chunk's."""
+    """Make one of the writes at the end of a run, and retry it as a chunk's write is retried."""
     if not options.retries:
         return write()
     return retried(write, options, write_may_heal, stopped=lambda: False)
@@ -61,7 +65,10 @@ def retried(
     may_heal: Callable[[BaseException], bool],
     stopped: Callable[[], bool],
 ) -> T:
-    """Call it until it returns. The last error is raised, as `explain` words it."""
+    """Call `action` until it returns, for as long as `may_heal` and the options allow a retry.
+
+    The last error is raised, as `explain` words it.
+    """
     waits = pauses(options, stopped)
     while True:
         try:

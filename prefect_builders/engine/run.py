@@ -1,4 +1,8 @@
-"""One build, from connecting to the report."""
+"""`Run`, the base class for one build, from connecting to the report.
+
+A run plans and counts, but does no chunk itself: its caller passes each chunk to `run_chunk`.
+`start.py` has the simplest such caller. The subclasses are `TemplateRun` and `HandWrittenRun`.
+"""
 
 from __future__ import annotations
 
@@ -200,6 +204,7 @@ class Run(ABC):
 
     @property
     def ok(self) -> bool:
+        """Whether the run is green so far: no error, no failed check, and few enough failures."""
         counts = self.counts
         allowed = self.options.failures_allowed(counts.built + counts.failed)
         return not (counts.errors or counts.failed_checks) and counts.failed <= allowed
@@ -225,7 +230,7 @@ class Run(ABC):
         return self.report()
 
     def _settle(self) -> None:  # noqa: B027
-        """Do what has to wait for all chunks."""
+        """Do the work that has to wait for all chunks, before the builder's own `finalize`."""
 
     def _call_finalize(self) -> None:
         wait_for(self.definition.builder.finalize())
@@ -252,6 +257,7 @@ class Run(ABC):
         return pool_for(self.definition, self.decision, self.budget)
 
     def _adopt(self, decision: Decision) -> None:
+        """Make this the run's mode, and log it, with a warning if it is slower than expected."""
         self.decision = decision
         level = logging.WARNING if decision.unexpected else logging.DEBUG
         self.logger.log(level, "%s runs in the mode %s.", self.name, decision)

@@ -39,7 +39,11 @@ def templates_of(
 
 
 def count_unmapped(definition: Definition, options: Options, mapped: Report) -> int:
-    """Count the stale documents that a map phase left, without which a total would be wrong."""
+    """Count the source documents that are still stale after a map phase.
+
+    While there are any, the reduce phase must not run, as its totals would be wrong. A run with a
+    query has not seen the other documents, so this plans once more without the query.
+    """
     if mapped.errors or not options.query:
         return mapped.unfinished
     without_query = Options(retry_failed=False, take_over=options.take_over)

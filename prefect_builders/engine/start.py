@@ -1,4 +1,7 @@
-"""Choosing the kind of run for a builder, and driving one in the calling thread."""
+"""Choosing the kind of run for a builder, and driving one in the calling thread.
+
+`builder.run()` calls `run_serially`. `local.py` has the same loop with threads and retries.
+"""
 
 from __future__ import annotations
 
@@ -59,6 +62,7 @@ def _run_stage(stage: Definition, options: Options) -> Report:
 
 @contextmanager
 def _printing_logs(logger: logging.Logger, level: int | None) -> Iterator[None]:
+    """Print the logger's records of this level and above during the block. None prints none."""
     if level is None:
         yield
         return

@@ -3,6 +3,10 @@
 Any of this package's dataclasses, named tuples and enums can be stored, with whatever fields they
 have. A scalar is stored as it is, and anything else as a list whose first member says what it is.
 So a user's key can never be taken for one of our values, and loading runs nobody's code.
+
+For example, the tuple `(1, "a")` is stored as `["tuple", 1, "a"]`, and the named tuple `Timing(0.5,
+"x")` as `["engine.report:Timing", {"seconds": 0.5, "item": "x"}]`. `steps/` keeps its plans, chunks
+and outcomes in the ledger in this form.
 """
 
 from __future__ import annotations
@@ -45,10 +49,12 @@ def dumps(value: Any, reference: Callable[[Any], Any] | None = None) -> bytes:
 
 
 def loads(data: bytes, resolve: Callable[..., Any] | None = None) -> Any:
+    """Return the value that `dumps` encoded. `resolve` turns each reference into its object."""
     return _decoded(checked(from_bson(data), "a stored plan or chunk", FORMAT)["value"], resolve)
 
 
 def _encoded(value: Any, reference: Callable[[Any], Any] | None) -> Any:
+    """Return a value as a BSON scalar, or as a list that starts with the name of its type."""
     kind = type(value)
     if kind is str or value is None or (kind is int and abs(value) < 2**63):
         return value
@@ -74,7 +80,7 @@ def _encoded(value: Any, reference: Callable[[Any], Any] | None) -> Any:
 
 
 def _state(value: Any) -> dict[str, Any] | None:
-    """Return the keywords that make one of our values again."""
+    """Return the constructor's keywords for an enum, dataclass or named tuple, or else None."""
     if isinstance(value, Enum):
         return {"value": value.value}
     if is_dataclass(value):
@@ -106,6 +112,7 @@ def _decoded(stored: Any, resolve: Callable[..., Any] | None) -> Any:
 
 
 def _class(name: str) -> type:
+    """Find one of this package's classes by its stored name, without importing anything."""
     module, _, class_name = name.partition(":")
     kind = getattr(sys.modules.get(_PACKAGE + module), class_name, None)
     if not (isinstance(kind, type) and kind.__module__ == _PACKAGE + module):

@@ -1,4 +1,8 @@
-"""The mistakes in a builder that can be seen before it runs."""
+"""The mistakes in a builder that can be seen before it runs.
+
+`door.define` calls `check_object` on the user's object, and `check_definition` on its description.
+No store is opened.
+"""
 
 from __future__ import annotations
 
@@ -72,6 +76,7 @@ def _check_plain_methods(definition: Definition) -> None:
 
 
 def _check_calls(template: TemplateDefinition) -> None:
+    """Refuse settings for batches and the cache that the template's own methods would defeat."""
     function = template.function
     function.check()
     if not (function.batch_size or function.cache_on):

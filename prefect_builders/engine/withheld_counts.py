@@ -1,4 +1,7 @@
-"""A run's counts as Prefect may see them."""
+"""Removing error messages and keys from a run's counts, before they reach Prefect.
+
+This applies only to a builder with `error_details=False`.
+"""
 
 from __future__ import annotations
 

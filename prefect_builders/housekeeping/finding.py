@@ -1,4 +1,8 @@
-"""Finding builders by their records, whether or not a file still has them."""
+"""Finding builders by their records, whether or not a file still has them.
+
+`retire` must find a builder whose code has been deleted. So `targets_near` lists the targets in the
+same databases, and `find_in` looks for the builder's name in their manifests and ledgers.
+"""
 
 from __future__ import annotations
 
@@ -87,6 +91,7 @@ def targets_near(stores: Iterable[Store]) -> Iterator[Store]:
 def _target_named(near: Store, name: str) -> Store:
     """Open a target with the key field that its builders have recorded."""
     keys = [record.keys for record in manifests_of(neighbour(near, name, "_id")) if record.keys]
+    # A record's `keys` end with the target's key field, and then "one" or "many".
     key = keys[0][-2] if keys else "_id"
     collection_name, _, claim = name.partition(_ENRICHER)
     collection = neighbour(near, collection_name, key)
@@ -97,7 +102,10 @@ def _target_named(near: Store, name: str) -> Store:
 
 
 def builders_lacking(definitions: list[Definition]) -> Iterator[tuple[str, str]]:
-    """Yield the target and the name of each builder that shares a target, but not their file."""
+    """Yield the builders that are recorded in these builders' targets, but are not in their file.
+
+    Each is given as its target's name and its own name.
+    """
     listed = {definition.name for definition in definitions}
     for definition in definitions:
         listing: Listing | None = getattr(definition.builder, "build_listing", None)

@@ -1,4 +1,8 @@
-"""Removing runs from a target's ledger, whose plans and reports hold the keys of items."""
+"""Removing runs from a target's ledger, whose plans and reports hold the keys of items.
+
+`prune` and `retire` use this. Each run has one entry with a `builder` field, which stands for the
+run here. Its other entries have only the same `run` id.
+"""
 
 from __future__ import annotations
 

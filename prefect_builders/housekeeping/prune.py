@@ -1,4 +1,9 @@
-"""Removing from a builder's side stores all that a build from nothing would not put there."""
+"""Removing from a builder's side stores all that a build from nothing would not put there.
+
+A *side store* lies beside a target, and holds records such as the cache or the failure log.
+`side_stores.py` lists them. They may keep the data of a source document after it is deleted, until
+the `prune` command removes it.
+"""
 
 from __future__ import annotations
 
@@ -74,6 +79,7 @@ def _refuse_if_a_source_has_shrunk(plan: RunPlan) -> None:
 
 
 def _trim_stage(trimming: Trimming, pruned: Pruned) -> None:
+    """Trim each side store of one template, and remove the records of builders it replaced."""
     records = trimming.plan.records
     target = records.target.store
     for kind in SIDE_STORES:
@@ -113,6 +119,7 @@ def _trim_map_reduce(target: Store, pairs_suffix: str, pruned: Pruned) -> None:
 
 
 def _left_in_target(plan: RunPlan) -> list[str]:
+    """Describe each reason why the target itself may still hold a deleted document's data."""
     findings = plan.findings
     target = plan.records.target
     left = []
@@ -143,6 +150,7 @@ def _drop_releases(target: Store, before: datetime | None, pruned: Pruned) -> No
 
 
 def _trim_ledger(name: str, target: Store, before: datetime | None, pruned: Pruned) -> None:
+    """Remove the old runs that hold keys of items, except any that can still be resumed."""
     with closing(target.sibling(manifest.SUFFIX, manifest.KEY)) as store:
         manifests = [each for each in manifest.read_manifests(store) if each.given_name == name]
     with closing(target.sibling(ledger.SUFFIX, ledger.KEY)) as store:

@@ -1,4 +1,9 @@
-"""Removing a builder: its documents, and all its records."""
+"""Removing a builder: its documents, and all its records.
+
+The `retire` command first lists the steps with `removals_for`, so that it can show them, and then
+passes them to `retire`. A side store goes whole if no other builder uses the target. Otherwise only
+this builder's documents are removed from it.
+"""
 
 from __future__ import annotations
 
@@ -92,9 +97,9 @@ def _own_pairs(found: Found, pairs_suffix: str) -> Iterator[Removal]:
     if records:
         own = {"$or": [marks.owned_by(record.owner) for record in records]}
         yield Removal(pairs.name, pairs.count(own), False, partial(pairs.remove_docs, own))
-    mapping = Found(found.name, pairs, records, [])
+    map_phase = Found(found.name, pairs, records, [])
     for kind in SIDE_STORES:
-        yield from _own_part(mapping, kind, kind.beside(pairs))
+        yield from _own_part(map_phase, kind, kind.beside(pairs))
 
 
 def _releases(target: Store) -> Iterator[Removal]:
@@ -113,6 +118,7 @@ def _discard_releases(target: Store) -> None:
 
 
 def _refuse_state_without_sink(found: Found) -> None:
+    """Raise if only a sink's state was found, as removing that would strand the sink's rows."""
     with closing(found.target.sibling("_sink", "entry")) as store:
         if store.query_one() and not isinstance(found.target, SinkStore):
             raise ConfigurationError(
@@ -165,6 +171,7 @@ def _records_of_checks(found: Found) -> Iterator[Removal]:
 
 
 def _whole(store: Store) -> Iterator[Removal]:
+    """Yield the removal of a whole store, if there is anything to remove."""
     if store.exists() and (store.count() or not store.in_memory):
         yield Removal(store.name, store.count(), True, partial(side_stores.drop, store))
 

@@ -1,4 +1,8 @@
-"""Making sure that no deleted bytes stay in the SQLite files that some builders use."""
+"""Making sure that no deleted bytes stay in the SQLite files that some builders use.
+
+SQLite may leave the bytes of a deleted row in its file. So the `prune` command calls this at its
+end.
+"""
 
 from __future__ import annotations
 

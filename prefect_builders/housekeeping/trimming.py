@@ -1,4 +1,8 @@
-"""The ways in which `prune` trims one builder's part of a side store."""
+"""The ways in which `prune` trims one builder's part of a side store.
+
+`SIDE_STORES`, in `side_stores.py`, names one of these functions for each kind of store that needs
+trimming. Each removes documents, and returns how many documents or keys it has removed.
+"""
 
 from __future__ import annotations
 
@@ -52,10 +56,12 @@ def removed_orphans(trimming: Trimming, store: Store) -> int:
 
 
 def entries_of_gone_items(trimming: Trimming, store: Store) -> int:
+    """Remove the builder's entries whose `key` is that of an item which no longer exists."""
     return forget_gone_items(trimming.plan.records, store, {"owner": trimming.owner}, "key")
 
 
 def unneeded_results(trimming: Trimming, store: Store) -> int:
+    """Remove the cached results that no present item would use."""
     if not store.query_one({"owner": trimming.owner}, [store.key]):
         return 0  # This spares reading the sources.
     if trimming.plan.records.has_new_fingerprint:
@@ -64,6 +70,7 @@ def unneeded_results(trimming: Trimming, store: Store) -> int:
 
 
 def renewals_of_gone_items(trimming: Trimming, store: Store) -> int:
+    """Remove the renewed marks of the items that no longer exist."""
     records = trimming.plan.records
     own = marks.owned_by(trimming.owner)
     return forget_gone_items(records, store, own, records.target.item_field)

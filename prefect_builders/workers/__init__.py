@@ -1,4 +1,9 @@
-"""Processes that hold one object, run calls on it, and can be timed out and killed."""
+"""Processes that hold one object, run calls on it, and can be timed out and killed.
+
+The object, called the *payload*, is usually a builder. Start reading at `pool.py`, which lends out
+workers. `process.py` is the supervisor's side of one worker, and `__main__.py` is the worker's own
+side.
+"""
 
 from prefect_builders.workers.context import WorkerContext
 from prefect_builders.workers.faults import explain, explained

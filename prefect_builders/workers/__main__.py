@@ -1,4 +1,9 @@
-"""The worker process: runs the calls that its supervisor sends, in its main thread."""
+"""The worker process: runs the calls that its supervisor sends, in its main thread.
+
+`WorkerProcess`, in `process.py`, starts it with three file descriptors: the pipe for messages, the
+*lifeline*, which is a pipe that closes when the supervisor dies, and the shared memory that says
+which item the worker is on.
+"""
 
 from __future__ import annotations
 

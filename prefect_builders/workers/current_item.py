@@ -44,6 +44,7 @@ class CurrentItem:
         return len(encoded)
 
     def end(self) -> None:
+        """Announce that the worker is on no item, so that no item's `timeout` is counting."""
         _STARTED.pack_into(self._memory, 0, 0.0)
 
     def read(self) -> StartedItem | None:

@@ -1,4 +1,7 @@
-"""The debugger, which stops in pdb where the user's code raises or calls `breakpoint()`."""
+"""The debugger, which stops in pdb where the user's code raises or calls `breakpoint()`.
+
+`run --pdb` builds inside `debugging()`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Descriptions of any exception that can be pickled, logged and shown."""
+"""Describing any exception as text that is safe to pickle, log and show.
+
+A user's exception may not survive pickling, and its message may hold a password or a document. A
+*headline* is an error's type and message, and comes in three forms. `whole_headline` leaves out
+passwords. `headline` also withholds a message that may quote an encrypted field. `public_headline`
+also withholds it under `error_details=False`.
+"""
 
 from __future__ import annotations
 
@@ -48,6 +54,7 @@ def public_headline(error: BaseException) -> str:
 
 
 def _may_quote_values(error: BaseException) -> bool:
+    """Say whether the error's message may hold the user's data. Most of our own do not."""
     return isinstance(error, InvalidDocument) or not isinstance(error, BuildersError)
 
 

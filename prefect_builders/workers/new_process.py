@@ -1,4 +1,7 @@
-"""One call in an interpreter that has imported none of the user's code yet."""
+"""One call in an interpreter that has imported none of the user's code yet.
+
+The engine uses this to see what a fresh import of the user's file gives.
+"""
 
 from __future__ import annotations
 

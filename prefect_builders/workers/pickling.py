@@ -1,4 +1,9 @@
-"""The picklers for values on their way to a worker process, and on their way back."""
+"""The picklers for values on their way to a worker process, and on their way back.
+
+A pool is given a `PickledPayload`, which holds the builder's pickle. Code travels in one of two
+ways: *by value*, as a copy inside the pickle, or by name, so that the worker imports it. A *loose
+file* is a module that is in no package and is not installed.
+"""
 
 from __future__ import annotations
 
@@ -294,6 +299,7 @@ def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
 
 
 def _look_up(module: str, name: str) -> Any:
+    """Return the class with this qualified name from a module that is already imported."""
     return functools.reduce(getattr, name.split("."), sys.modules[module])
 
 

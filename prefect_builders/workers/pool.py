@@ -1,4 +1,9 @@
-"""Pools that start workers when they are first needed and replace those that die."""
+"""Pools that start workers when they are first needed and replace those that die.
+
+A caller borrows a worker with `with pool.lease() as worker:`, and runs functions on it with
+`worker.call`. A `ProcessPool` has real processes. A `LocalPool` runs the same calls in the calling
+thread, for a serial run or a builder that cannot be pickled.
+"""
 
 from __future__ import annotations
 
@@ -141,6 +146,7 @@ class ProcessPool(Pool):
                 self._take_back(worker)
 
     def _take_back(self, worker: WorkerProcess) -> None:
+        """Keep a returned worker for the next lease, or end it."""
         with self._lock:
             self._busy.remove(worker)
             if worker.alive and self.keeps_workers and not self.closed:
@@ -150,6 +156,7 @@ class ProcessPool(Pool):
                 worker.kill(GRACE_SECONDS)
 
     def _take(self) -> WorkerProcess:
+        """Return an idle worker that is still alive, or else start one."""
         with self._lock:
             self._check_open()
             while self._idle and not self._idle[0].alive:

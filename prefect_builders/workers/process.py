@@ -117,6 +117,10 @@ class WorkerProcess:
         return not self._pipe.closed and self._process.poll() is None
 
     def call(self, function: Callable[..., T], *arguments: Any, supervision: Supervision) -> T:
+        """Run `function(context, *arguments)` in the worker, and return its result or raise.
+
+        Raises `WorkerLost` if the process dies or a timeout passes.
+        """
         message = self._pickled.dumps((function, arguments))
         try:
             if self._setup:
@@ -153,6 +157,7 @@ class WorkerProcess:
             self._check_deadlines(supervision)
 
     def _check_deadlines(self, supervision: Supervision) -> None:
+        """Raise `WorkerLost` if the current item, or the whole chunk, has run out of time."""
         now = time.monotonic()
         item = self._current_item.read()
         timeout = supervision.item_timeout
@@ -193,6 +198,7 @@ class WorkerProcess:
         self._pipe.close()
 
     def _end_group(self) -> None:
+        """Kill the worker's process group, and wait for the worker to be gone."""
         with self._reaping:
             if not self._lifeline.closed:  # Only once, as the id is free for reuse afterwards.
                 with suppress(ProcessLookupError, PermissionError):

@@ -1,4 +1,8 @@
-"""A worker that is started before anyone knows which object it will hold."""
+"""A worker that is started before anyone knows which object it will hold.
+
+A new interpreter takes a while to import this package. The `run` command starts a spare before it
+imports Prefect, so that the two overlap. A watch has a spare of its own.
+"""
 
 from __future__ import annotations
 

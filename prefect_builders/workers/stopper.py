@@ -1,4 +1,8 @@
-"""A way to stop work in other threads, which signals do not reach."""
+"""A way to stop work in other threads, which signals do not reach.
+
+Python raises Ctrl-C only in the main thread. So each other thread adds a way to stop its work, such
+as `pool.close`, and the main thread calls `stop`.
+"""
 
 from __future__ import annotations
 

@@ -21,8 +21,8 @@ from prefect_builders.stores.bulk import BulkAccess
 from prefect_builders.stores.documents.conversion import CODEC, Codec
 
 _PLAIN = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, datetime, Enum)
-_ENGINE = {name for name in vars(BulkAccess) if name not in BulkAccess.__abstractmethods__}
-_ENGINE.add("sibling")
+_ENGINE_MEMBERS = {name for name in vars(BulkAccess) if name not in BulkAccess.__abstractmethods__}
+_ENGINE_MEMBERS.add("sibling")
 """The members that only our own stores have, and that another library's gets from its wrapper."""
 
 
@@ -63,7 +63,7 @@ class StoreServer:
 
     def _attribute(self, token: int, name: str) -> Any:
         owner = self._objects[token]
-        if is_store(owner) and (name in _ENGINE or not hasattr(owner, name)):
+        if is_store(owner) and (name in _ENGINE_MEMBERS or not hasattr(owner, name)):
             return getattr(as_store(owner), name)
         return getattr(owner, name)
 

@@ -1,4 +1,8 @@
-"""Fields that are added to an application's own documents."""
+"""`EnrichBuilder`, the template that adds fields to an application's own documents.
+
+Its source and its target are one collection. The target is an `EnrichedStore`, a view that writes
+only the declared fields. `enrich_declarations.py` checks the declarations and makes it.
+"""
 
 from __future__ import annotations
 
@@ -105,11 +109,10 @@ class EnrichBuilder(MapBuilder):
         return super().build_definition(common)
 
     def _check_target_is_current(self, target: EnrichedStore) -> None:
+        """Refuse an enricher whose fields, query or look-ups no longer fit the target it made."""
         lookups: Mapping[str, Lookup] = self.lookups or {}
-        if (
-            declarations.target_for(self.source, self.reads, self.writes, self.query, lookups)
-            != target
-        ):
+        current = declarations.target_for(self.source, self.reads, self.writes, self.query, lookups)
+        if current != target:
             raise ConfigurationError(
                 f"{self.name} was given other fields, or a query or look-ups on other fields, "
                 "after it was made. Pass them to its constructor, or to super().__init__."

@@ -1,4 +1,8 @@
-"""Checking what an enricher says that it reads and writes, and making its target from that."""
+"""Checking what an enricher says that it reads and writes, and making its target from that.
+
+The main rule is that no field in `writes` may be one that the enricher depends on: in `reads`, in
+its query, or in a look-up into the same collection. Otherwise each run would change its own input.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ from prefect_builders.stores.documents.query_fields import fields_tested_by
 from prefect_builders.stores.documents.values import Document
 
 _OURS = "prefect_builders."
+# The settings of other templates that an enricher refuses, each with the reason.
 _WHY_NOT = {
     "target": "It writes to the documents that it reads.",
     "projection": "List the fields in reads=.",
@@ -75,24 +80,25 @@ def target_for(
         if lookup.via is None:
             inputs += lookup.on_paths
 
-    users = {"reads": top_level(inputs)}
+    fields_by_reader = {"reads": top_level(inputs)}
     if isinstance(query, Mapping) or callable(query):  # The base class refuses anything else.
-        users["the query"] = _fields_of_query("the query", declared_query(query))
+        fields_by_reader["the query"] = _fields_of_query("the query", declared_query(query))
     for name, lookup in lookups.items():
         if as_store(lookup.store).identity == collection.identity:
-            users[f"the look-up {name!r}"] = _fields_of_lookup(name, lookups, collection)
-    for user, fields in users.items():
+            fields_by_reader[f"the look-up {name!r}"] = _fields_of_lookup(name, lookups, collection)
+    for reader, fields in fields_by_reader.items():
         if both := fields.intersection(outputs):
             raise ConfigurationError(
-                f"{min(both)!r} is in writes and in {user}, so each run would change its own "
-                f"input. Write to another field, or take it out of {user}. An enricher finds the "
+                f"{min(both)!r} is in writes and in {reader}, so each run would change its own "
+                f"input. Write to another field, or take it out of {reader}. An enricher finds the "
                 "documents that lack its fields by itself."
             )
-    depends_on = frozenset[str]().union(*users.values())
+    depends_on = frozenset[str]().union(*fields_by_reader.values())
     return EnrichedStore(collection, sorted(set(inputs)), outputs, depends_on)
 
 
 def _editable(source: Store) -> Store:
+    """Return the source as a store whose fields can be set one by one. Raise if it is not one."""
     store = as_store(source) if is_store(source) else None
     # Whoever overrides `update` expects every write to pass through it.
     if not isinstance(store, FieldEditor) or not type(store).update.__module__.startswith(_OURS):
@@ -105,6 +111,7 @@ def _editable(source: Store) -> Store:
 
 
 def _paths(argument: str, given: Sequence[str]) -> list[str]:
+    """Return the fields that the argument `reads` or `writes` lists, after checking their form."""
     if not isinstance(given, list | tuple):
         raise ConfigurationError(f"{argument} must be a list of fields, not {given!r}.")
     try:
@@ -114,6 +121,7 @@ def _paths(argument: str, given: Sequence[str]) -> list[str]:
 
 
 def _outputs(writes: Sequence[str], collection: Store) -> list[str]:
+    """Return the fields of `writes`. Each must be top-level, listed once, and not reserved."""
     outputs = _paths("writes", writes)
     if not outputs or len(set(outputs)) < len(outputs):
         raise ConfigurationError(f"writes must list each field to set once, and is {writes!r}.")
@@ -133,6 +141,7 @@ def _outputs(writes: Sequence[str], collection: Store) -> list[str]:
 
 
 def _fields_of_query(what: str, query: Document | None) -> set[str]:
+    """Return the fields that a query tests. Refuse an operator that could test any field."""
     fields = set(fields_tested_by(query))
     for name in fields:
         if name.startswith("$"):

@@ -1,4 +1,10 @@
-"""What the templates have in common."""
+"""`Template`, the base class of the map, flat map, group, projection and enrich builders.
+
+A subclass supplies `build_lineage`, which says how source documents make up items, and
+`build_shape`, which turns results into documents. An incremental run reads, processes and writes
+through the engine, and calls `get_items`, `process_item` or `update_targets` only if the user has
+overridden that method. The versions here serve such overrides, and code that calls them directly.
+"""
 
 from __future__ import annotations
 
@@ -144,9 +150,11 @@ class Template(IncrementalBuilder):
         return require_template(describe(self))
 
     def build_target(self) -> Target:
+        """Return the object through which the engine reads and writes the target's documents."""
         return Target(self.target)
 
     def build_function(self) -> Function:
+        """Return the user's function, with the settings for calling it."""
         return Function(
             call=self.unary_function,
             is_async=is_async(self.unary_function),
@@ -155,6 +163,7 @@ class Template(IncrementalBuilder):
         )
 
     def build_identity(self) -> Identity:
+        """Return the facts by which the target's manifest recognises this builder."""
         identity = self.build_identity_over(scope_of(self.build_lineage()))
         return replace(identity, lineage=self.build_lineage)
 
@@ -163,8 +172,8 @@ class Template(IncrementalBuilder):
 
     def build_settings(self) -> Document:
         """Return the settings that decide the results, beside the parameters and the code."""
-        ends = (*self.sources[:1], self.target)
-        fields = [[store.key, store.last_updated_field] for store in ends]
+        source_and_target = (*self.sources[:1], self.target)
+        fields = [[store.key, store.last_updated_field] for store in source_and_target]
         settings: Document = {"projection": sorted(self.projection or ()), "fields": fields}
         if self.ignore_last_updated:
             settings["ignore_last_updated"] = True

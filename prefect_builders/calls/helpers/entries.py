@@ -48,6 +48,7 @@ class HelperEntries:
         return hashed([self._owner, call.helper, version, call.input], DIGEST_LENGTH)
 
     def find(self, call: HelperCall, version: str, only_of_run: str = "") -> HelperResult | None:
+        """Return a call's stored result, if any. With `only_of_run`, only that run's counts."""
         for document, _ in self._store.fetch([self.key_of(call, version)]):
             checked(document, "the cache", FORMAT)
             if only_of_run in ("", document["run"]):

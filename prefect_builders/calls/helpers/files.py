@@ -37,13 +37,13 @@ class HelperFiles:
 
     def __init__(self, helper: str, guard: Guard, owner: str) -> None:
         builder = guard.builder
-        reader = _HelperAsBuilder(
+        as_builder = _HelperAsBuilder(
             f"{builder.name}/{helper}", builder.target, untracked_entries(builder)
         )
         self._guard = guard
         self._functions = guard.permit.helpers[helper].functions
-        self._log = FileLog(reader, f"{owner}/{helper}", guard.permit)
-        self._unrecorded = files_read_by(reader)
+        self._log = FileLog(as_builder, f"{owner}/{helper}", guard.permit)
+        self._unrecorded = files_read_by(as_builder)
         self._unrecorded.forget()
         self._recorded: list[FileVersion] = []
         self._lock = threading.Lock()

@@ -1,4 +1,8 @@
-"""The calls of a builder's `@cached` helpers during one chunk."""
+"""The calls of a builder's `@cached` helpers during one chunk.
+
+`TemplateJob` makes a `HelperSession`, and keeps it active while the chunk runs. The wrapper that
+`@cached` puts around a helper finds that session with `session_for`, and passes each call to it.
+"""
 
 from __future__ import annotations
 
@@ -141,6 +145,7 @@ class HelperSession:
     # What the helpers call
 
     def call(self, helper: Helper, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Return a helper's result for these arguments, from the cache or by calling the helper."""
         call = self._identify(helper, args, kwargs)
         while earlier := self._begin(call):
             earlier.result()
@@ -176,6 +181,7 @@ class HelperSession:
     def _identify(
         self, helper: Helper, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> HelperCall:
+        """Digest a call's arguments, and the state of the files that the helper reads."""
         inner_helpers = self._versions[helper.name].helpers
         generations = [self._files[name].generation for name in inner_helpers]
         digest = hashlib.sha256(repr(generations).encode())
@@ -208,6 +214,7 @@ class HelperSession:
             return None
 
     def _end(self, call: HelperCall) -> None:
+        """Release the equal calls that are waiting for this one."""
         with self._lock:
             self._under_way.pop(call).set_result(None)
 
@@ -251,7 +258,10 @@ class HelperSession:
             self._unsaved.pop(call, None)
 
     def _deliver(self, helper: Helper, call: HelperCall, result: HelperResult) -> Any:
-        """Note who has used the result. It is always decoded, so every run sees the same value."""
+        """Note that the running function has used this call, and return the decoded result.
+
+        A new result is decoded too, so that every run sees the same value.
+        """
         calls = _calls_made.get(None)
         in_flight = list(self._batches_in_flight)
         if calls is None and len(in_flight) == 1:  # The function has started a thread of its own.
@@ -263,6 +273,7 @@ class HelperSession:
 
 @contextmanager
 def _noting_inner_calls() -> Iterator[set[HelperCall]]:
+    """Give the block a set that collects the helper calls which are made inside it."""
     inner: set[HelperCall] = set()
     token = _calls_made.set(inner)
     try:

@@ -2,6 +2,8 @@
 
 Text, numbers, booleans and None stand for themselves. Any other value is a list that starts with
 the name of its kind. Nothing is pickled, so reading the cache runs no code that the cache names.
+
+For example, `(1, {"a": None})` becomes `["tuple", 1, ["dict", ["a", null]]]`.
 """
 
 from __future__ import annotations
@@ -191,6 +193,7 @@ def _class_named(module: str, name: str, scope: Mapping[str, Any]) -> type:
 
 
 def _restore(kind: Any, state: Any) -> Any:
+    """Make an object of this class from the content that `_ResultEncoder._state` gave."""
     if issubclass(kind, Enum):
         return kind(state)
     if issubclass(kind, tuple):

@@ -2,6 +2,9 @@
 
 A hand-written builder may pass state from one method to another. The engine asks here before it
 puts two such methods in different processes.
+
+For example, if `process_item` does `self.seen += 1` and `finalize` reads `self.seen`, then
+`changed(builder, "process_item")` and `mentioned(builder, "finalize")` both have "seen".
 """
 
 from __future__ import annotations
@@ -36,7 +39,11 @@ def overrides(builder: object, method: str) -> bool:
 
 def mentioned(builder: object, *methods: str) -> set[str]:
     """Return the names that are used by these methods, or by the methods that they call."""
-    return {name for _, f in reachable(type(builder), methods) for name in names_in(f.__code__)}
+    return {
+        name
+        for _, function in reachable(type(builder), methods)
+        for name in names_in(function.__code__)
+    }
 
 
 def changed(builder: object, *methods: str) -> set[str]:
@@ -62,10 +69,12 @@ def state_for_finalize(builder: object) -> str:
 
 def state_outside(builder: object) -> str:
     """Describe the class or module state that `process_item` shares, or return ""."""
-    around = ("get_items", "update_targets", "finalize")
-    inward = _changed_outside(builder, *around) & mentioned(builder, *PROCESSING)
-    outward = _changed_outside(builder, *PROCESSING) & mentioned(builder, *around)
-    if shared := inward | outward:
+    other_methods = ("get_items", "update_targets", "finalize")
+    read_by_processing = _changed_outside(builder, *other_methods) & mentioned(builder, *PROCESSING)
+    changed_by_processing = _changed_outside(builder, *PROCESSING) & mentioned(
+        builder, *other_methods
+    )
+    if shared := read_by_processing | changed_by_processing:
         return f"its methods share {min(shared)}, which belongs to its class or its module"
     return ""
 
@@ -97,12 +106,12 @@ def _changes_shared_state(mutation: Mutation, function: FunctionType, builder: o
     if mutation.attributes:
         name = mutation.attributes[-1]
         value = getattr(type(builder), name, MISSING)
-        is_hidden = name in vars(builder)
+        is_shadowed = name in vars(builder)
     else:
         value = function.__globals__.get(mutation.variable, MISSING)
-        is_hidden = mutation.variable in code.co_varnames
+        is_shadowed = mutation.variable in code.co_varnames
     # None may be a container by the time that the method runs.
-    return not is_hidden and (value is None or isinstance(value, _CONTAINERS))
+    return not is_shadowed and (value is None or isinstance(value, _CONTAINERS))
 
 
 def reachable(kind: type, methods: tuple[str, ...]) -> Iterator[tuple[str, FunctionType]]:

@@ -1,6 +1,8 @@
 """Running `process_item` on workers for a builder that lives in this process.
 
 The workers' copies are kept in step with the original, so the result is that of a serial run.
+
+This serves every mode but "chunks". `BatchAttempt`, in `chunks.py`, calls it for each batch.
 """
 
 from __future__ import annotations
@@ -83,6 +85,7 @@ class BatchProcessor:
             self._copied_back = self._copied_back | change.names
             self._pickles.clear()
             done.clear()
+        # Both handlers have changed how the batch is processed, so try it again.
         return self.process(batch, done, supervision)
 
     def _process_on(
@@ -131,6 +134,7 @@ class BatchProcessor:
         return dict(self._pickles)
 
     def _pickle_of(self, name: str, value: Any, pool: ProcessPool) -> bytes:
+        """Pickle an attribute. Return `_NOT_SENT` if it cannot be, and workers can do without."""
         try:
             return pool.pickled.dumps(value)
         except NotPortable:
@@ -140,6 +144,7 @@ class BatchProcessor:
             return _NOT_SENT
 
     def _use_this_process(self, error: NotPortable, supervision: Supervision) -> None:
+        """Give up the workers, because something cannot be pickled. Raise if they are needed."""
         reason = f"an item, a result or the builder's state {error}"
         has_timeout = supervision.item_timeout or supervision.chunk_timeout
         if has_timeout or isinstance(self.pool, LocalPool):

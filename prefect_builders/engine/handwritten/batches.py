@@ -1,4 +1,8 @@
-"""A hand-written builder's items and results, one batch at a time."""
+"""A hand-written builder's items and results, one batch at a time.
+
+`batches` cuts the items of `get_items` into batches, `process` calls `process_item` on each item,
+and `Results` passes the results to `update_targets`. `chunks.py` puts these steps together.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,11 @@ class ItemRaised:
 
 @dataclass(frozen=True)
 class Batch:
-    """Items, the number of the first, and their pickles if they all have one."""
+    """The items for one call of `update_targets`.
+
+    `first` is the number of the first item, counted from 1. `pickles` has each item's pickle, or is
+    empty if any item cannot be pickled. `is_last` says that the items ran out in this batch.
+    """
 
     items: list[Any]
     first: int
@@ -80,6 +88,7 @@ def _next_batch(items: Iterator[Any], size: int, first: int) -> Batch:
 
 
 def _pickled(value: Any) -> bytes:
+    """Return the value's pickle, or empty bytes if it cannot be pickled."""
     try:
         return pickle.dumps(value)
     except Exception:  # noqa: BLE001 - `__reduce__` may raise anything
@@ -137,14 +146,15 @@ class Results:
         self._copy = _pickled(self.results) if keep_copy else b""
         self._tried = False
         failures = tuple(self._failures())
-        slow = heapq.nlargest(MAX_SLOWEST, range(len(timed)), lambda at: timed[at][1])
+        slowest_positions = heapq.nlargest(MAX_SLOWEST, range(len(timed)), lambda at: timed[at][1])
+        # Adding to empty counts cuts the list of failures to its limit.
         self.counts = Counts() + Counts(
             built=len(self.results) - len(failures),
             failed=len(failures),
             failures=failures,
             slowest=tuple(
                 Timing(timed[at][1], describe(builder, batch.items[at], batch.first + at))
-                for at in slow
+                for at in slowest_positions
             ),
         )
 
@@ -159,6 +169,7 @@ class Results:
                 yield Failure(key, error.removeprefix("Exception: "), traceback).as_reported()
 
     def write(self) -> None:
+        """Call `update_targets`. A second try gets the copy of the results, if one was kept."""
         results = list(self.results)
         if self._tried and self._copy:
             results = pickle.loads(self._copy)

@@ -1,4 +1,10 @@
-"""The two kinds of chunk that a hand-written builder has."""
+"""The two kinds of chunk that a hand-written builder has.
+
+In the mode "chunks", a chunk is one dict from the builder's `prechunk`: see `PrechunkSpec`,
+`PrechunkAttempt` and `PrechunkJob`. In every other mode it is one batch of the items from
+`get_items`: see `BatchSpec` and `BatchAttempt`. Either kind is marked as done in the ledger, so
+that a retry can skip it.
+"""
 
 from __future__ import annotations
 
@@ -48,10 +54,12 @@ class LedgerSpec(ChunkSpec):
 
     @property
     def entry(self) -> str:
+        """The chunk's name in the ledger."""
         return f"chunk/{self.number}"
 
     @property
     def digest(self) -> str:
+        """A digest of the chunk's items, by which a retry recognises them. Empty if unknown."""
         return ""
 
 
@@ -119,9 +127,11 @@ class LedgerAttempt(Attempt[S]):
         return Outcome(counts=self.counts)
 
     @abstractmethod
-    def _build(self) -> None: ...
+    def _build(self) -> None:
+        """Process the chunk's items, and write their results."""
 
     def _receive(self, note: ItemsRead | ItemRaised | Counts) -> None:
+        """Take in a note of progress. A note of `Counts` means that a batch has been written."""
         if isinstance(note, ItemRaised):
             self._failed_items.add(note.number)
         elif isinstance(note, ItemsRead):
@@ -131,6 +141,7 @@ class LedgerAttempt(Attempt[S]):
             self.count(note)
 
     def _refuse_second_write(self) -> None:
+        """Raise if the ledger shows that an earlier attempt began to write this chunk."""
         if self.loaded.ledger.state_of(self.spec.entry)[0]:
             raise TerminalError(
                 f"chunk {self.spec.label} wrote to its targets in an earlier attempt, and the "
@@ -138,6 +149,7 @@ class LedgerAttempt(Attempt[S]):
             )
 
     def write(self, write: Callable[[], None]) -> None:
+        """Make a write. If it must never be repeated, first record in the ledger that it began."""
         if not self.spec.idempotent and self.may_retry:
             self.loaded.ledger.mark(self.spec.entry, "writing", self.spec.digest)
             self.may_retry = False
@@ -182,6 +194,11 @@ class PrechunkJob:
         return next(self._steps, True)
 
     def _process_all(self) -> Iterator[bool]:
+        """Process each batch, and yield `is_last` whenever the supervisor must ask for a write.
+
+        That is so for the last batch, for a batch whose write has failed here, and for every batch
+        of a builder that is not idempotent.
+        """
         builder = self.builder
         for batch in batches(iter(items_of(builder)), builder.chunk_size):
             self.context.notify(ItemsRead(len(batch.items)))
@@ -196,6 +213,7 @@ class PrechunkJob:
                 yield batch.is_last
 
     def write(self) -> None:
+        """Write the waiting batch. If the worker's own try has failed, raise that error first."""
         if error := self._error:
             self._error = None
             raise error

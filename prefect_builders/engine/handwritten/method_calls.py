@@ -1,4 +1,11 @@
-"""What a builder's methods call, read from their code: whose method it is, not only its name."""
+"""Finding certain calls in the source code of a builder's methods, without running them.
+
+`reaches_inherited` says whether an override calls the library's method, as with
+`super().get_items()`. A template is incremental only if its `get_items` does.
+
+`clears_targets` and `removal_in` look for calls that remove documents. A builder that empties its
+target in `get_items` cannot run in chunks, since each chunk would empty it again.
+"""
 
 from __future__ import annotations
 
@@ -28,15 +35,15 @@ def _arrives(builder: object, method: str, classes: tuple[type, ...]) -> bool:
     if owner is None or owner.__module__.partition(".")[0] in LIBRARIES:
         return owner is not None
     order = type(builder).__mro__
-    above = order[order.index(owner) + 1 :]
+    later_classes = order[order.index(owner) + 1 :]
     for function in _with_helpers(owner, method):
         for receiver in _receivers(function, method):
             if isinstance(receiver, ast.Call):
-                rest = above if getattr(receiver.func, "id", "") == "super" else ()
+                searched_next = later_classes if getattr(receiver.func, "id", "") == "super" else ()
             else:
                 base = _value(receiver, function, builder)
-                rest = base.__mro__ if any(base is each for each in above) else ()
-            if _arrives(builder, method, rest):
+                searched_next = base.__mro__ if any(base is each for each in later_classes) else ()
+            if _arrives(builder, method, searched_next):
                 return True
     return False
 
@@ -96,9 +103,9 @@ def _with_globals(functions: set[FunctionType]) -> set[FunctionType]:
     """Return these functions, and those of their own package that they use."""
     waiting = list(functions)
     while waiting:
-        user = waiting.pop()
-        package = str(user.__module__).partition(".")[0]
-        for used in map(user.__globals__.get, attribute_use.names_in(user.__code__)):
+        caller = waiting.pop()
+        package = str(caller.__module__).partition(".")[0]
+        for used in map(caller.__globals__.get, attribute_use.names_in(caller.__code__)):
             if not isinstance(used, FunctionType) or used in functions:
                 continue
             if str(used.__module__).partition(".")[0] == package:
@@ -117,11 +124,13 @@ def _removals(function: FunctionType, builder: object) -> set[str]:
     for node in (node for tree in trees for node in ast.walk(tree)):
         match node:
             case ast.Call(ast.Attribute(receiver, "drop"), arguments, keywords):
-                # A table's `drop` must be told which labels. A collection's takes none.
+                # A DataFrame's `drop` is told which labels to drop. A collection's takes none.
                 labels = arguments or {each.arg for each in keywords} - _COLLECTION_DROP_KEYWORDS
                 parts = (part for part in ast.walk(receiver) if isinstance(part, ast.expr))
-                read = any(isinstance(part, ast.Call) for part in ast.walk(receiver))
-                if not labels or (not read and any(is_store(value(part)) for part in parts)):
+                is_result_of_call = any(isinstance(part, ast.Call) for part in ast.walk(receiver))
+                if not labels or (
+                    not is_result_of_call and any(is_store(value(part)) for part in parts)
+                ):
                     found.add("drop")
             case ast.Attribute(attr=name) if name in _REMOVING - {"drop"}:
                 found.add(name)

@@ -1,4 +1,8 @@
-"""A hand-written builder's `prechunk`: whether to use it, and what its chunks mean."""
+"""A hand-written builder's `prechunk`: whether to use it, and what its chunks mean.
+
+A chunk is a dict of attributes to set on a copy of the builder, such as `{"query": {"shop": 3}}`.
+The run gets the chunks from `split`, and a worker calls `apply_chunk`.
+"""
 
 from __future__ import annotations
 
@@ -51,6 +55,7 @@ def split(builder: Splittable, count: int) -> list[Document]:
 
 
 def _check_key(builder: object, key: str) -> None:
+    """Raise unless a chunk's key names an attribute that the builder has, and may read."""
     attribute = attribute_for(builder, key)
     used = attribute_use.mentioned(builder, "connect", *attribute_use.WORKING)
     if not attribute and adapt(builder).is_ours:
@@ -75,7 +80,7 @@ def apply_chunk(builder: UserBuilder, changes: Mapping[str, Any]) -> None:
 
 @contextmanager
 def adjusted(builder: UserBuilder, options: Options, retrying: bool = False) -> Iterator[None]:
-    """Give the builder the run's query and its wish for failed items, for as long as the block."""
+    """Apply the run's `query` and `retry_failed` to the builder, and undo that after the block."""
     with ExitStack() as undo:
         if options.query:
             if not (attribute := attribute_for(builder, "query")):

@@ -1,4 +1,9 @@
-"""A run of a builder that finds its own items."""
+"""A run of a builder that finds its own items.
+
+There is no comparison with the target. The run hands out the chunks of the builder's `prechunk`, or
+else batches of the items from `get_items`. Its ledger records the finished ones, which a retry
+skips.
+"""
 
 from __future__ import annotations
 
@@ -77,6 +82,7 @@ class HandWrittenRun(Run):
         self._chunks = self._chunks_to_do()
 
     def _chunks_to_do(self) -> Iterator[ChunkSpec]:
+        """Return the chunks of `prechunk` if the mode allows, or else batches of the items."""
         if self.ledger.complete:
             self.logger.info("The run is complete already, so there is nothing to retry.")
             return iter(())
@@ -99,6 +105,11 @@ class HandWrittenRun(Run):
         )
 
     def _open_ledger(self) -> None:
+        """Open the run's ledger beside the first target.
+
+        A serial run, or one that has no such place, keeps its ledger in memory. The ledger's name
+        has a digest of the parameters, stores, query and limit, so that only a like run is resumed.
+        """
         builder = self.builder
         simple = simple_parameters(builder)
         stores = [store.identity for store in map(as_store, stores_of(builder)) if store.shared]
@@ -107,10 +118,10 @@ class HandWrittenRun(Run):
 
         def opened(store: Store) -> ledger.Ledger:
             self._cleanup.callback(store.close)
-            book = ledger.Ledger(store, name, self.setting.run_id)
+            run_ledger = ledger.Ledger(store, name, self.setting.run_id)
             resume = bool(self.options.retry_failed) and not self._adapter.records_failures
-            book.open(resume, may_repeat=self._adapter.idempotent)
-            return book
+            run_ledger.open(resume, may_repeat=self._adapter.idempotent)
+            return run_ledger
 
         if builder.targets and not self.setting.serial:
             try:
@@ -140,15 +151,17 @@ class HandWrittenRun(Run):
         self.ledger.save_plan(chunks)
         return chunks
 
-    def _common(self, label: str) -> dict[str, Any]:
+    def _spec_fields(self, label: str) -> dict[str, Any]:
+        """Return the fields that both kinds of chunk spec have."""
         limits = {"timeout": self._adapter.timeout, "idempotent": self._adapter.idempotent}
         return {"label": label, "options": self.options, "run": self.ledger.run, **limits}
 
     def _planned_chunks(self, plan: list[Document]) -> Iterator[ChunkSpec]:
+        """Yield a spec for each of `prechunk`'s chunks that the ledger does not have as done."""
         self._total = len(plan)
         for number, changes in enumerate(plan, 1):
             chunk = PrechunkSpec(
-                number=number, changes=changes, **self._common(f"{number}/{len(plan)}")
+                number=number, changes=changes, **self._spec_fields(f"{number}/{len(plan)}")
             )
             if self.ledger.is_new or self.ledger.state_of(chunk.entry)[0] != "done":
                 yield chunk
@@ -156,6 +169,7 @@ class HandWrittenRun(Run):
                 self._done += 1
 
     def _batch_chunks(self, items: Any) -> Iterator[ChunkSpec]:
+        """Yield a spec for each batch, unless an earlier attempt has written the same items."""
         builder = self.builder
         self.loaded = LoadedWithLedger(
             self.pool,
@@ -175,7 +189,7 @@ class HandWrittenRun(Run):
             label = str(number)
             if self._total and number <= self._total:
                 label += f"/{self._total}"
-            chunk = BatchSpec(number=number, batch=batch, **self._common(label))
+            chunk = BatchSpec(number=number, batch=batch, **self._spec_fields(label))
             if (
                 resumes
                 and chunk.digest
@@ -187,6 +201,7 @@ class HandWrittenRun(Run):
                 yield chunk
 
     def _expected_batches(self, items: Any) -> int | None:
+        """Return the number of batches, if the items have a length or the builder has a `total`."""
         total = len(items) if isinstance(items, Sized) else getattr(self.builder, "total", None)
         if total is None:
             return None
@@ -216,6 +231,7 @@ class HandWrittenRun(Run):
         self._done += 1
 
     def _settle(self) -> None:
+        """Count the failure records that earlier runs have left in the target."""
         if self._adapter.records_failures:
             recorded = self.definition.targets[0].count(
                 {"state": "failed", "error": {"$exists": True}}

@@ -1,4 +1,9 @@
-"""`verify` and `plan --diff`: build items again, elsewhere, and compare them with the target."""
+"""`verify` and `plan --diff`: build items again, elsewhere, and compare them with the target.
+
+The items are built into a temporary store (`scratch.py`) by a cut-down run (`rehearsal.py`), and
+`differences.py` compares the documents. A map-reduce's pairs are built into a temporary store
+first, which its reduce phase then reads.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +68,10 @@ def verify(
     limit: int | None = None,
     show: Display | None = None,
 ) -> Audit:
-    """Compare all of its items, or a random sample. No date, feed or stored pair is trusted."""
+    """Build all of a builder's items, or a random sample, and compare them with the target.
+
+    No date, change feed or stored pair is trusted. `limit` is the most differences to list.
+    """
     definition = define(builder)
     auditor = _Auditor(definition.name, limit, show)
     *earlier, last = (stage for stage, _ in templates_of(definition, Options()))
@@ -85,7 +93,7 @@ def verify(
 
 
 def preview(builder: object, options: Options, count: int, show: Display | None = None) -> Audit:
-    """Compare `count` of the items that a run would build or remove, taken from all over."""
+    """Compare a random sample of `count` of the items that a run would build or remove."""
     definition = define(builder)
     auditor = _Auditor(definition.name, None, show)
     *earlier, (last, last_options) = templates_of(definition, options)
@@ -109,19 +117,25 @@ def _sample(wanted: Iterable[Wanted], count: int, chance: random.Random) -> list
 
 def _everything(template: TemplateDefinition, records: Records) -> Iterator[Wanted]:
     """Yield each item of a clean build, and each other item that the target has."""
-    for wants, has in side_by_side(template.new_lineage().expected_keys(), records.target.built()):
-        if wants:
-            yield wants[0], wants[2], True
-        elif has and has[2] not in ("", DUPLICATED) and not template.archive:
-            ours = marks.parse_tag(has[2]).owner == records.target.owner
-            if ours and marks.is_live({marks.FIELD: {"tag": has[2]}}):
-                yield has[0], None, False
+    expected_rows = template.new_lineage().expected_keys()
+    for expected, built in side_by_side(expected_rows, records.target.built()):
+        if expected:
+            key, _, hint = expected
+            yield key, hint, True
+        elif built and not template.archive:
+            key, _, tag = built
+            if tag in ("", DUPLICATED):
+                continue
+            is_ours = marks.parse_tag(tag).owner == records.target.owner
+            if is_ours and marks.is_live({marks.FIELD: {"tag": tag}}):
+                yield key, None, False
 
 
 @contextmanager
 def _as_planned(
     template: TemplateDefinition, options: Options
 ) -> Iterator[tuple[Records, Iterator[Wanted]]]:
+    """Plan a run, and give the block its records and the items that it would build or remove."""
     with planned(template, options) as plan:
         work = ((key, hint, True) for key, _, hint in plan.findings.work)
         removed = () if template.archive or options.limit else plan.findings.unsettled
@@ -129,6 +143,8 @@ def _as_planned(
 
 
 class _Auditor:
+    """Builds items into scratch targets, and collects their differences in `audit`."""
+
     def __init__(self, name: str, limit: int | None, show: Display | None) -> None:
         self.audit = Audit(name)
         self._limit = limit
@@ -137,6 +153,7 @@ class _Auditor:
     def compare(
         self, template: TemplateDefinition, records: Records, wanted: Iterable[Wanted]
     ) -> None:
+        """Build the wanted items, and note how each differs from its documents in the target."""
         self.audit.skipped_update_targets = "update_targets" in template.overrides
         with with_scratch_target(template) as twin, closing(Spool[Any]()) as keys:
             scratch = self._build(twin, records, wanted, keys, _NEW)
@@ -169,8 +186,12 @@ class _Auditor:
         records: Records,
         wanted: Iterable[Wanted],
         keys: Spool[Any],
-        status: int,
+        flags: int,
     ) -> Target:
+        """Build the wanted items into the scratch target of `twin`, and return that target.
+
+        The key of every wanted item is added to `keys`. `flags` are the `WorkFlag`s for each item.
+        """
         scratch: Target = twin.new_target()
         scratch.owner = records.target.owner
         weight = twin.new_lineage().weight
@@ -180,11 +201,12 @@ class _Auditor:
                 for key, hint, made in page:
                     keys.add(key)
                     if made:
-                        work.add((key, status, hint), weight(hint))
+                        work.add((key, flags, hint), weight(hint))
             rehearse(twin, records, work, self._show)
         return scratch
 
     def _note(self, found: Sequence[Difference]) -> None:
+        """Count one item as compared, with the differences that it has."""
         self.audit.compared += 1
         self.add(found)
 
@@ -192,7 +214,8 @@ class _Auditor:
         """Count one item as differing, if it has any of these differences, and list them."""
         self.audit.differing += bool(found)
         room = self._limit - len(self.audit.differences) if self._limit else None
-        self.audit.differences += (listed := found[:room])
+        listed = found[:room]
+        self.audit.differences += listed
         self.audit.not_listed += len(found) - len(listed)
 
 
@@ -207,5 +230,8 @@ def _live(target: Target, keys: Sequence[Any]) -> dict[Any, list[Document]]:
 
 
 def _failed(scratch: Target, keys: Sequence[Any]) -> Iterator[Difference]:
+    """Yield a difference for each of these items that failed to build in the scratch target."""
     log = FailureLog(scratch.store.sibling(failures.SUFFIX, failures.KEY), scratch.owner)
-    return (Difference(e["key"], "failed", error=e["error"]) for e in log.entries_for(keys))
+    return (
+        Difference(entry["key"], "failed", error=entry["error"]) for entry in log.entries_for(keys)
+    )

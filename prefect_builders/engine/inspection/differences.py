@@ -1,4 +1,7 @@
-"""How the documents that a target has differ from those that a build gives, field by field."""
+"""How the documents that a target has differ from those that a build gives, field by field.
+
+`audit.py` uses this for `verify` and `plan --diff`.
+"""
 
 from __future__ import annotations
 
@@ -54,24 +57,24 @@ class Difference:
 def differences(
     store: Store, stored: Sequence[Document], built: Sequence[Document]
 ) -> Iterator[Difference]:
-    """Between one item's documents in `store`, and the same as a scratch store has them now."""
-    waiting = {order_key(get_path(document, store.key)): document for document in built}
+    """Yield the differences between one item's `stored` documents and its newly `built` ones."""
+    unmatched = {order_key(get_path(document, store.key)): document for document in built}
     for old in stored:
         key = get_path(old, store.key)
-        if (new := waiting.pop(order_key(key), None)) is None:
+        if (new := unmatched.pop(order_key(key), None)) is None:
             yield Difference(key, "extra")
         elif not _was_written_from(store, old, new):
             as_in_scratch = recoded(old, with_standard_uuids(store.codec), CODEC)
             found = _compared(key, "differs", _content(store, as_in_scratch), _content(store, new))
             if found:
                 yield found
-    for new in waiting.values():
+    for new in unmatched.values():
         key = get_path(new, store.key)
         yield _compared(key, "missing", {}, _content(store, new)) or Difference(key, "missing")
 
 
 def differences_in_sink(store: Store) -> Iterator[Difference]:
-    """Between the rows of a sink that can be read, and the copies of them in its state."""
+    """Yield the differences between a readable sink's rows and the copies of them in its state."""
     if not isinstance(store, SinkStore):
         return
     for key, held, meant in find_drift(store.mirror):
@@ -99,8 +102,11 @@ def field_changes(store: Store, old: Document, new: Document) -> Iterator[FieldC
 def _compared(
     key: Any, kind: Literal["differs", "missing"], old: Document, new: Document
 ) -> Difference | None:
+    """Return a difference that lists the first changed fields, or None if no field differs."""
     fields = list(islice(_changes("", old, new), MAX_FIELDS + 1))
-    return Difference(key, kind, fields[:MAX_FIELDS], len(fields) > MAX_FIELDS) if fields else None
+    if not fields:
+        return None
+    return Difference(key, kind, fields[:MAX_FIELDS], more_fields=len(fields) > MAX_FIELDS)
 
 
 def _content(store: Store, document: Document) -> Document:
@@ -111,10 +117,15 @@ def _content(store: Store, document: Document) -> Document:
     if (date := get_path(document, store.last_updated_field)) is not None:
         with suppress(ValueError):
             set_path(document, store.last_updated_field, to_datetime(date))
-    return {n: v for n, v in document.items() if n not in marks.NOT_CONTENT and n != store.key}
+    return {
+        name: value
+        for name, value in document.items()
+        if name not in marks.NOT_CONTENT and name != store.key
+    }
 
 
 def _changes(path: str, old: Any, new: Any) -> Iterator[FieldChange]:
+    """Yield each change between two values, going into dicts and into lists of equal length."""
     prefix = f"{path}." if path else ""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in {**old, **new}:

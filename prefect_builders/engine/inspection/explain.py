@@ -1,4 +1,9 @@
-"""Finding a key as it was typed, and following it from builder to builder up a pipeline."""
+"""The `explain` command: following an item from builder to builder, up a pipeline.
+
+`readings_of` turns the typed text into the keys that it may mean. `explain` then plans each
+builder, the last one first, and explains the items with those keys. The source documents of each
+are looked for in the builders before it. `reasons.py` puts one item's state into words.
+"""
 
 from __future__ import annotations
 
@@ -81,6 +86,11 @@ def explain(
 
 
 class _Trail:
+    """Collects explanations, going from the last builder of a pipeline to the first.
+
+    An item's *readers* are the items downstream that are built from it.
+    """
+
     def __init__(self) -> None:
         self.found: list[Explanation] = []
         # For each store, the keys of the documents that each explained item is built from.
@@ -88,14 +98,16 @@ class _Trail:
         self._readers: dict[int, list[Explanation]] = {}
 
     def visit(self, name: str, plan: RunPlan, typed: Sequence[Any]) -> None:
+        """Explain one builder's items that have a typed key, or that an explained item reads."""
         target = plan.records.target
         keys = _by_order([*typed, *_items_of(plan, typed)])
-        shown = set(keys)
+        always_shown = set(keys)
         readers = defaultdict[Any, list[Explanation]](list)
         for reader, inputs in self._inputs[target.store.identity]:
             items = _by_order(inputs if target.keyed_by_item else _items_of(plan, inputs))
             keys |= items
-            shown |= items.keys() if len(items) == 1 else set()
+            if len(items) == 1:
+                always_shown.update(items)
             for place in items:
                 readers[place].append(reader)
         held = why_held(plan.records.definition)
@@ -103,8 +115,12 @@ class _Trail:
         for each, settled, inputs_by_store in _explained(plan, list(keys.values()), typed):
             place = order_key(each.key)
             # Of a large group's members, only the first few that need attention are shown.
-            if place not in shown and (settled or (others := others + 1) > MAX_FOLLOWED):
-                continue
+            if place not in always_shown:
+                if settled:
+                    continue
+                others += 1
+                if others > MAX_FOLLOWED:
+                    continue
             each.builder = name
             self._readers[id(each)] = readers[place]
             each.reasons += held
@@ -115,21 +131,24 @@ class _Trail:
                 self._inputs[store.identity].append((each, inputs))
 
     def _tell_readers(self, item: Explanation, reason: str) -> None:
+        """Add the reason to every item downstream. One that was up to date is now waiting."""
         for reader in self._readers[id(item)]:
             if reason not in reader.reasons:
                 reader.reasons.append(reason)
-                reader.state = "waiting" if reader.state == "up to date" else reader.state
+                if reader.state == "up to date":
+                    reader.state = "waiting"
                 self._tell_readers(reader, reason)
 
 
 def _by_order(keys: Sequence[Any]) -> dict[Any, Any]:
+    """Return the keys by their `order_key`, which can be hashed whatever a key's type."""
     return {order_key(key): key for key in keys}
 
 
 def _items_of(plan: RunPlan, keys: Sequence[Any]) -> list[Any]:
-    """Return the items that made the target's documents with these keys.
+    """Return the keys of the items that made the target's documents with these keys.
 
-    A flat map's have others.
+    The two kinds of key differ for a flat map, where one item makes several documents.
     """
     target = plan.records.target
     found = target.store.fetch(keys, None, [marks.FIELD])
@@ -139,7 +158,10 @@ def _items_of(plan: RunPlan, keys: Sequence[Any]) -> list[Any]:
 def _explained(
     plan: RunPlan, keys: list[Any], typed: Sequence[Any]
 ) -> Iterator[tuple[Explanation, bool, list[tuple[Store, list[Any]]]]]:
-    """Yield each item's explanation, whether a run leaves it as readers see it, and its inputs."""
+    """Yield each item's explanation, whether it is settled, and its input keys by store.
+
+    An item is *settled* if nothing downstream has to wait for it.
+    """
     records = plan.records
     lineage = plan.records.lineage
     wanted = _by_order(keys)
@@ -152,7 +174,9 @@ def _explained(
             order_key(key): (stamp, reasons.shown(item), problem)
             for key, stamp, item, problem in lineage.read_to_build(made)
         }
-        entries = {order_key(e["key"]): e for e in records.failure_log.entries_for(page)}
+        entries = {
+            order_key(entry["key"]): entry for entry in records.failure_log.entries_for(page)
+        }
         documents = _stored_documents(plan, page)
         for place, key in _by_order(page).items():
             stamp, item, problem = read.get(place, ({}, None, ""))
@@ -185,6 +209,7 @@ def _stored_documents(plan: RunPlan, keys: list[Any]) -> defaultdict[Any, list[D
 def _inputs_of(
     plan: RunPlan, key: Any, hint: Any, stamp: Document
 ) -> Iterator[tuple[Store, list[Any]]]:
+    """Yield each store that an item is built from, with the keys of its documents there."""
     lineage = plan.records.lineage
     lookups = plan.records.definition.lookups
     yield from ((source.store, lineage.source_keys(key, hint)) for source in lineage.sources)
@@ -195,6 +220,7 @@ def _inputs_of(
 
 
 def _why_left_out(plan: RunPlan, key: Any) -> str:
+    """Say why the source document with this key makes no item, or return ""."""
     for source in plan.records.lineage.sources:
         for document, _ in source.store.fetch([key], None, marks.STATE_FIELDS):
             if not marks.is_live(document):

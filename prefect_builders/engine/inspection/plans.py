@@ -1,4 +1,7 @@
-"""What a run of a builder would do, and which of its items have failed. Nothing is written."""
+"""What a run of a builder would do, and which of its items have failed. Nothing is written.
+
+These are the functions behind `builder.plan()` and `builder.failures()`.
+"""
 
 from __future__ import annotations
 

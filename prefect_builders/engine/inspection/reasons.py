@@ -1,4 +1,7 @@
-"""Why one item of one template is stale, or is not."""
+"""Why one item of one template is stale, or is not.
+
+`explain.py` gathers an item's `Facts`, and `explanation` turns them into a state and sentences.
+"""
 
 from __future__ import annotations
 
@@ -52,9 +55,11 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Facts:
-    """What the stores hold of an item. `stamp` is empty if a clean build would not make it.
+    """What the sources, the target and the failure log hold of one item.
 
-    `problem` says why the item would fail before its function is called, as for a required look-up.
+    `stamp` is the part of a mark that says what a build would read now. It is empty if a clean
+    build would not make the item. `planned` says whether the next run builds the item. `problem`
+    says why it would fail before its function is called, as for a required look-up.
     """
 
     key: Any
@@ -73,11 +78,13 @@ class Facts:
 
     @property
     def mark(self) -> Document:
+        """The mark of the item's first document, or an empty dict if that has none."""
         marked = self.documents and marks.tag_of(self.documents[0])
         return self.documents[0][marks.FIELD] if marked else {}
 
 
 def explanation(records: Records, facts: Facts) -> Explanation:
+    """Work out an item's state from the facts, with the reasons in words."""
     state: State
     if not facts.stamp:
         state = "orphan"
@@ -85,7 +92,10 @@ def explanation(records: Records, facts: Facts) -> Explanation:
     else:
         reasons = list(_changes(records, facts))
         state = "stale" if reasons or facts.planned else "up to date"
-        if failure := facts.failure or ("error" in facts.mark and facts.mark):
+        failure = facts.failure
+        if not failure and "error" in facts.mark:
+            failure = facts.mark
+        if failure:
             state = "failed"
             reasons = [*_failure(failure, facts), *reasons]
         elif state == "up to date":
@@ -131,8 +141,10 @@ def shown(value: Any) -> Any:
 
 def is_leaving(records: Records, facts: Facts) -> bool:
     """Say whether an orphan still counts downstream, and will not after the next run."""
-    counts = any(map(marks.is_live, facts.results))
-    return counts and (not records.definition.archive or _will_be_deleted(records, facts))
+    counts_downstream = any(map(marks.is_live, facts.results))
+    return counts_downstream and (
+        not records.definition.archive or _will_be_deleted(records, facts)
+    )
 
 
 def _will_be_deleted(records: Records, facts: Facts) -> bool:
@@ -141,6 +153,7 @@ def _will_be_deleted(records: Records, facts: Facts) -> bool:
 
 
 def _fate(records: Records, facts: Facts) -> str:
+    """Say what the next run does with an orphan."""
     if not facts.results:
         return "it has no result in the target, so the next run only forgets it"
     if _will_be_deleted(records, facts):
@@ -155,6 +168,7 @@ def _fate(records: Records, facts: Facts) -> str:
 
 
 def _failure(failure: Document, facts: Facts) -> Iterator[str]:
+    """Yield the sentences about a failed item, beginning with its error."""
     where = place_in(failure.get("traceback") or "")
     yield failure["error"] + (f" ({where})" if where else "")
     if any(map(marks.is_live, facts.results)):
@@ -165,13 +179,15 @@ def _failure(failure: Document, facts: Facts) -> Iterator[str]:
 
 
 def _changes(records: Records, facts: Facts) -> Iterator[str]:
+    """Yield a sentence for each thing that has changed since the item was built."""
     mark = facts.mark
     stamp = facts.stamp
     if not facts.documents:
         yield "the target has no document for it"
         return
     if not mark or marks.parse_tag(mark["tag"]).owner != records.target.owner:
-        yield from ["its document is not this builder's"] * facts.planned
+        if facts.planned:
+            yield "its document is not this builder's"
         return
     tag = marks.parse_tag(mark["tag"])
     if tag.fingerprint != records.fingerprint.digest:

@@ -1,4 +1,7 @@
-"""Building some items into a scratch target, with the chunks of a real run."""
+"""Building some items into a scratch target, with the chunks of a real run.
+
+`audit.py` calls this to see what a build would give, without touching the real target.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,8 @@ from prefect_builders.incremental.reads.guard import guarded_by
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.spool import Spool
 
-FEW = 20  # not worth starting workers for
+FEW = 20
+"""Up to this many items are not worth starting workers for."""
 
 
 def rehearse(

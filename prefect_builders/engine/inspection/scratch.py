@@ -1,4 +1,7 @@
-"""A copy of a template that writes to a temporary store, in place of its target."""
+"""A copy of a template that writes to a temporary store, in place of its target.
+
+`audit.py` builds items with such a copy, to compare them with those in the real target.
+"""
 
 from __future__ import annotations
 
@@ -49,12 +52,12 @@ def with_scratch_target(template: TemplateDefinition) -> Iterator[TemplateDefini
         tempfile.TemporaryDirectory(prefix="prefect-builders-") as folder,
         closing(ScratchStore(Path(folder, "scratch.db"), template.target)) as scratch,
     ):
-        harmless: dict[str, object] = {"ensure_indexes": _do_nothing}
+        stand_ins: dict[str, object] = {"ensure_indexes": _do_nothing}
         if "finalize" in template.overrides:
-            harmless["finalize"] = _do_nothing
+            stand_ins["finalize"] = _do_nothing
         if "update_targets" in template.overrides:
-            harmless["update_targets"] = partial(_store_as_given, scratch)
-        yield replacing(template, template.target, scratch, harmless)
+            stand_ins["update_targets"] = partial(_store_as_given, scratch)
+        yield replacing(template, template.target, scratch, stand_ins)
 
 
 def replacing(

@@ -1,4 +1,8 @@
-"""Gathering the facts of a builder's `Status`, from its stores or from a run that just ended."""
+"""Gathering the facts of a builder's `Status`, from its stores or from a run that just ended.
+
+The `status` command calls `statuses_of`, which plans each builder. A flow or a watch that has just
+run calls `status_from_report`, which needs no plan. `verdict.py` judges the facts.
+"""
 
 from __future__ import annotations
 
@@ -44,13 +48,16 @@ def statuses_of(
         # A target is no more recent than the oldest of those that it is built from.
         lags = [each.lag_seconds for each in [status, *upstream]]
         known = [lag for lag in lags if lag is not None]
-        lag = max(known) if known == lags else None
+        lag = max(known) if len(known) == len(lags) else None
         found[name] = replace(status, builder=name, lag_seconds=lag)
     return found
 
 
 def status_of(builder: object, waiting_on: Sequence[str] = ()) -> Status:
-    """Ask the builder's stores. `waiting_on` names the builders before it that are not fresh."""
+    """Return a builder's status, from its connected stores.
+
+    `waiting_on` names the builders before it that are not fresh.
+    """
     definition = define(builder)
     status = _without_facts(definition, utc_now())
     try:
@@ -112,7 +119,10 @@ def _without_facts(definition: Definition, as_of: datetime) -> Status:
 
 def _with_plans(status: Status, definition: Definition) -> Status:
     """Add what a template has to do, in all its stages."""
-    stale = to_remove = failed = left_out = 0
+    stale = 0
+    to_remove = 0
+    failed = 0
+    left_out = 0
     manifests = []
     for stage, options in templates_of(definition, Options(retry_failed=False)):
         with planned(stage, options) as plan:
@@ -129,17 +139,18 @@ def _with_plans(status: Status, definition: Definition) -> Status:
 
 
 def _rows_to_mend(findings: Findings, target: Store) -> int:
-    """Return the work that only a sink itself shows, unless the plan has other work to show."""
+    """Count a sink's unsettled rows, which no plan shows. Return 0 if the plan has removals."""
     return 0 if findings.removals else unsettled_rows(target)
 
 
 def _with_history(status: Status, manifests: list[Manifest]) -> Status:
-    rights = [record.last_right for record in manifests if record.last_right]
-    builds = [record.last_built for record in manifests if record.last_built]
+    """Add the times of the last runs, from the manifest of each of the builder's stages."""
+    right_times = [record.last_right for record in manifests if record.last_right]
+    build_times = [record.last_built for record in manifests if record.last_built]
     status = replace(
         status,
-        last_right=min(rights) if len(rights) == len(manifests) else None,
-        last_built=max(builds, default=None),
+        last_right=min(right_times) if len(right_times) == len(manifests) else None,
+        last_built=max(build_times, default=None),
     )
     runs = [record.last_run for record in manifests if record.last_run]
     if not runs:
@@ -162,23 +173,23 @@ def _with_recorded_runs(status: Status, definition: Definition) -> Status:
     """
     status = _with_checks(status, Checks(definition, owner_by_name(definition)))
     parameters = digest(simple_parameters(definition.builder))
-    deciding = None
+    deciding_run = None
     with closing(recorded_runs(definition.builder)) as runs:
         for run in runs:
             status = _with_times_of(status, run)
             is_partial = run.note and run.note.partial and run.note.parameters == parameters
-            if deciding is None and not is_partial:
-                deciding = run
+            if deciding_run is None and not is_partial:
+                deciding_run = run
             if run.complete and not _why_unproven(run, parameters) and not status.last_right:
                 status = replace(status, last_right=run.note.began if run.note else run.at)
-            if deciding and status.last_right and status.last_built:
+            if deciding_run and status.last_right and status.last_built:
                 break
-    if deciding is None:
+    if deciding_run is None:
         return replace(status, unproven="no whole run is recorded")
     status = replace(
         status,
-        failed=deciding.note.failed if deciding.note else None,
-        unproven=_why_unproven(deciding, parameters),
+        failed=deciding_run.note.failed if deciding_run.note else None,
+        unproven=_why_unproven(deciding_run, parameters),
         lag_seconds=_seconds_since(status.last_right),
     )
     if status.fresh and status.last_right:
@@ -187,6 +198,7 @@ def _with_recorded_runs(status: Status, definition: Definition) -> Status:
 
 
 def _why_unproven(run: RecordedRun, parameters: str) -> str:
+    """Say why a recorded run does not show that the target is right, or return ""."""
     if run.note and run.note.parameters != parameters:
         return "its last run had other parameters"
     if run.note and run.note.narrowed:
@@ -210,12 +222,13 @@ def _with_times_of(status: Status, run: RecordedRun) -> Status:
 
 
 def _with_checks(status: Status, checks: Checks) -> Status:
+    """Add the checks that have failed, and those that have not run since the last writes."""
     record = checks.last()
-    made = {check.name for check in record.checks if check.error or not record.unchecked}
+    with_result = {check.name for check in record.checks if check.error or not record.unchecked}
     return replace(
         status,
         check_errors={check.name: check.error for check in record.failed},
-        unchecked=[name for name in checks.listed if name not in made],
+        unchecked=[name for name in checks.listed if name not in with_result],
     )
 
 

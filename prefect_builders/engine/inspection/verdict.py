@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     brief : str
         A few words of our own, with none of the user's text.
     in_full : str
+        The same reason, with any names and error messages.
     is_delay : bool
         Whether it is only work that a run has yet to do, and not a fault.
     """
@@ -143,4 +144,5 @@ def problems_of(status: Status) -> Iterator[Problem]:
 
 
 def _plain(words: str, is_delay: bool = False) -> Problem:
+    """Return a problem whose brief and full wordings are the same."""
     return Problem(words, words, is_delay)

@@ -1,4 +1,9 @@
-"""What a worker does as it unpickles a builder."""
+"""What a worker does as it unpickles a builder.
+
+`packing.py` pickles the builder inside a call of `arrive`, whose first argument is a call of
+`import_and_prove`. So unpickling imports and compares the user's modules first, then restores the
+builder, and then calls `arrive`.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +18,16 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import Slot
 
 _verdicts: list[ConfigurationError | None] = []
-"""How this process's proof ended, once it has."""
+"""Empty until this process has given its proof. Then it holds the error, or None for success."""
 
 
 class UnnamedGlobals(NamedTuple):
-    """What the code of a copied module finds by a text. `function` is any one in that module."""
+    """The globals of a copied module that its code looks up by a string, as in `globals()[name]`.
+
+    Cloudpickle copies only the globals that a function names in its code, so these are sent beside
+    it. `function` is any function of the module, and leads to the worker's copy of its globals.
+    `asks_for_module` says that the code may use `sys.modules` or `inspect.getmodule`.
+    """
 
     function: FunctionType
     values: dict[str, Any]
@@ -25,7 +35,11 @@ class UnnamedGlobals(NamedTuple):
 
 
 def import_and_prove(imports: Imports) -> None:
-    """Do it only once, or each new copy of the builder would empty what the last one has cached."""
+    """Import the user's modules, and raise if they differ from the run's.
+
+    A process does this only once, and afterwards repeats the result. Otherwise each new copy of the
+    builder would reset the variables in which the last one has cached something.
+    """
     if not _verdicts:
         try:
             prove_imports(imports)
@@ -44,6 +58,12 @@ def arrive(
     unnamed: list[UnnamedGlobals],
     surroundings: Surroundings | None,
 ) -> Any:
+    """Finish setting up the worker, and return the builder.
+
+    This restores the unnamed globals. It raises if a class has other subclasses here than in the
+    run's process, or if the surroundings differ. `_imported` is there only so that
+    `import_and_prove` is called before the other arguments are unpickled.
+    """
     for function, values, asks_for_module in unnamed:
         function.__globals__.update(values)
         if asks_for_module:

@@ -1,4 +1,9 @@
-"""Listing, in the run's process, the parts that a worker will get by importing."""
+"""Listing, in the run's process, the parts that a worker will get by importing.
+
+`packing.py` makes a `PartList`, and sends its `parts` to the workers. The list starts from the
+modules' variables, and follows them to each function and class that they hold. Those are called
+*nodes*, and are known by number. A `Walk` is the fingerprint's record of all that the code reaches.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +46,7 @@ class PartList:
     tracked : Walk
         What it reaches without `untracked`.
     is_fingerprinted : bool
-        Whether results are marked with the latter's code and variables.
+        Whether the code and variables of `tracked` are in the fingerprint that marks the results.
     """
 
     def __init__(
@@ -71,12 +76,14 @@ class PartList:
             self._list_node(number, node)
 
     def _list_module(self, name: str) -> None:
+        """List the variables that the builder reaches in a module, unless that is done already."""
         if name != "__main__" and name in sys.modules:
             for variable in self._variables.pop(name, ()):
                 address = Address(name, Kind.ATTRIBUTE, variable)
                 self._list(sys.modules[name], address, f"variable {name}.{variable}")
 
     def _list_node(self, number: int, node: Any) -> None:
+        """List the code, documentation and attributes of one function, class or module."""
         title = title_of(node)
         if isinstance(node, FunctionType):
             code = Kind.SOURCE if _is_rewritten(node) else Kind.CODE
@@ -90,10 +97,11 @@ class PartList:
             self._list(node, Address(number, kind, name), f"attribute {title}.{name}")
 
     def _list(self, holder: Any, address: Address, label: str) -> None:
+        """Add the part at this address. A value is also kept for `add_copies`."""
         is_assigned = address.name in self._assigned
         is_untracked = address.name in self._untracked
         if is_untracked and not is_assigned:
-            return  # it is each worker's own
+            return  # Each worker keeps the value that its own import makes.
         key = _key_in_walk(holder, address)
         is_tracked = key in self._tracked.counted
         found = self._inspector.inspect(holder, address, is_tracked and self._is_fingerprinted)
@@ -113,13 +121,18 @@ class PartList:
         self._values.append((part, value, found))
 
     def _number(self, node: Any) -> int:
+        """Return a node's number. A new node is also queued, to have its own parts listed."""
         if id(node) not in self._numbers:
             self._numbers[id(node)] = len(self._nodes)
             self._nodes.append(node)
         return self._numbers[id(node)]
 
     def add_copies(self, pickled: PickledPayload, remote: bool) -> None:
-        """Give each value its `copy`. In that, the object of another variable is its address."""
+        """Pickle each value into its part's `copy`, for a worker whose own value differs.
+
+        If a value holds the object of another module variable, the pickle has only that variable's
+        address. So the two still share one object in the worker.
+        """
         addresses = self._addresses()
         for part, value, found in self._values:
             if value is MISSING or _is_definition(part.address, value):
@@ -172,7 +185,10 @@ class _Copier:
 
 
 def _variables_reached(walks: list[Walk]) -> dict[str, dict[str, None]]:
-    """Return the names for each module, with those by which pickle finds functions and classes."""
+    """Return the names of the variables that the walks reach, by module and in order.
+
+    They include the names by which pickle finds functions and classes.
+    """
     names = defaultdict[str, dict[str, None]](dict)
     for walk in walks:
         for slot, _, _ in walk.counted.values():
@@ -187,6 +203,7 @@ def _variables_reached(walks: list[Walk]) -> dict[str, dict[str, None]]:
 
 
 def _values_of(node: Any) -> Iterator[tuple[Kind, str]]:
+    """Yield the kind and name of each value that a class or a function holds."""
     if isinstance(node, type):
         yield from ((Kind.ATTRIBUTE, name) for name, _ in classes.members(node))
     elif isinstance(node, FunctionType):
@@ -197,12 +214,14 @@ def _values_of(node: Any) -> Iterator[tuple[Kind, str]]:
 
 
 def _key_in_walk(holder: Any, address: Address) -> tuple[int, str]:
+    """Return the key under which a `Walk` has counted this part."""
     if address.kind is Kind.CLOSED_OVER:
         return id(cells_of(holder)[address.name]), address.name
     return id(vars(holder) if isinstance(holder, ModuleType) else holder), address.name
 
 
 def _is_rewritten(function: FunctionType) -> bool:
+    """Say whether a function came through an import hook, which may have changed its bytecode."""
     loader = function.__globals__.get("__loader__")
     return loader is not None and type(loader) is not SourceFileLoader
 

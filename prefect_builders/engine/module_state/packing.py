@@ -1,4 +1,8 @@
-"""What the run's process sends along with a builder."""
+"""What the run's process sends along with a builder.
+
+`modes.decide` pickles the result of `with_module_state` in place of the builder. `arrival.py` has
+the functions that unpickling it calls in the worker.
+"""
 
 from __future__ import annotations
 
@@ -56,8 +60,8 @@ def _modules_to_import(walks: list[Walk], pickled: PickledPayload) -> list[str]:
     They come in the order in which they were imported here, which is that of their plugins too.
     """
     walk = walks[0]
-    homes = {location_of(node).name for each in walks for node in each.nodes}
-    wanted = {name for name in homes if not pickled.copies(sys.modules.get(name))}
+    defining_modules = {location_of(node).name for each in walks for node in each.nodes}
+    wanted = {name for name in defining_modules if not pickled.copies(sys.modules.get(name))}
     wanted.update(name for each in walks for name in each.modules)
     tracked = tuple(f"{each}." for each in tracked_entries(walk.builder) if isinstance(each, str))
     return [
@@ -72,19 +76,24 @@ def _modules_to_import(walks: list[Walk], pickled: PickledPayload) -> list[str]:
 def _unnamed_globals(
     walk: Walk, slots: list[Slot], pickled: PickledPayload
 ) -> Iterator[UnnamedGlobals]:
+    """Yield, for each copied module, the globals that its code reaches without naming them."""
     functions = [node for node in walk.nodes if isinstance(node, FunctionType)]
     for function in {id(each.__globals__): each for each in functions}.values():
         scope = function.__globals__
         if not pickled.copies(sys.modules.get(location_of(scope).name)):
             continue
         code = [each.__code__ for each in functions if each.__globals__ is scope]
-        steps = [step for each in code for step in dis.get_instructions(each)]
-        named = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+        instructions = [instruction for each in code for instruction in dis.get_instructions(each)]
+        named = {
+            instruction.argval
+            for instruction in instructions
+            if instruction.opname == "LOAD_GLOBAL"
+        }
         unnamed = (slot for slot in slots if slot.holder is scope and slot.name not in named)
         values = {slot.name: slot.value for slot in unnamed if _can_copy(slot.value, pickled)}
-        asks = any({"modules", "getmodule"} & set(each.co_names) for each in code)
-        if (values or asks) and _can_copy(function, pickled):
-            yield UnnamedGlobals(function, values, asks)
+        asks_for_module = any({"modules", "getmodule"} & set(each.co_names) for each in code)
+        if (values or asks_for_module) and _can_copy(function, pickled):
+            yield UnnamedGlobals(function, values, asks_for_module)
 
 
 def _can_copy(value: Any, pickled: PickledPayload) -> bool:

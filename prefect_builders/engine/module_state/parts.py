@@ -1,4 +1,8 @@
-"""The parts of an imported module, as the run's process and a worker both find and read them."""
+"""The parts of an imported module, as the run's process and a worker both find and read them.
+
+A *part* is a variable, an attribute, or the code or documentation of a function or class. Its
+`Address` finds it in either process, and its `Signature` shows whether the two have the same.
+"""
 
 from __future__ import annotations
 
@@ -102,9 +106,11 @@ class ModulePart:
 
 
 class Inspected(NamedTuple):
+    """A part's signature and reading, and the functions, classes and modules that it holds."""
+
     signature: Signature
     reading: ValueSnapshot
-    """The exact one, which is `TOO_LARGE` unless the value is small."""
+    """The reading behind the exact digest, which is `TOO_LARGE` unless the value is small."""
     code: tuple[Any, ...]
 
 
@@ -117,6 +123,7 @@ class Inspector:
         self._untracked = untracked
 
     def inspect(self, holder: Any, address: Address, counts: bool) -> Inspected:
+        """Digest one part. `counts` says whether the part is in the fingerprint."""
         value = value_at(holder, address)
         if value is MISSING:
             return Inspected(Signature(ABSENT.digest if counts else "", ""), ABSENT, ())
@@ -175,6 +182,7 @@ def value_at(holder: Any, address: Address) -> Any:
 
 
 def assign(holder: Any, address: Address, value: Any) -> None:
+    """Replace a part's value in this process."""
     if address.kind is Kind.CLOSED_OVER:
         cells_of(holder)[address.name].cell_contents = value
     else:
@@ -182,10 +190,12 @@ def assign(holder: Any, address: Address, value: Any) -> None:
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:
+    """Return the cells of a function's closure, by the names of their variables."""
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def _code_of(node: Any) -> list[Any]:
+    """Return the facts by which the code of a function, module or class is compared."""
     if isinstance(node, FunctionType):
         syntax = definitions.of_function(node)
         return [syntax.digest, list(syntax.uses), documentation.inner_documentation(node)]

@@ -1,4 +1,8 @@
-"""A worker's proof that what it has imported is what the run's process has."""
+"""A worker's proof that what it has imported is what the run's process has.
+
+`arrival.py` calls `prove_imports` once in each worker. If the program has set `config.RATE = 3` and
+the worker's import gives 2, the worker takes the 3. If a function differs, the run stops.
+"""
 
 from __future__ import annotations
 
@@ -65,6 +69,11 @@ def prove_imports(imports: Imports) -> None:
 
 
 class Proof:
+    """Imports the user's modules, and compares each listed part with this process's own.
+
+    Making one finds the parts that differ, which are *unsettled*. `carry_out` deals with them.
+    """
+
     def __init__(self, imports: Imports) -> None:
         for name in imports.modules:
             importlib.import_module(name)
@@ -77,10 +86,14 @@ class Proof:
             for address, own in self.found.items()
             if own.signature != own.part.signature
         }
-        self._stuck: list[ModulePart] = []
+        self._uncopyable: list[ModulePart] = []
 
     def _find_parts(self) -> dict[Address, Own]:
-        """Go from the modules' variables to the code in them, wherever both sides agree."""
+        """Find this process's own version of each listed part.
+
+        The search starts at the modules' variables. It goes on into the functions and classes that
+        a part holds only if that part is the same on both sides.
+        """
         parts = defaultdict[str | int, list[ModulePart]](list)
         for part in self._imports.parts:
             parts[part.address.holder].append(part)
@@ -100,15 +113,17 @@ class Proof:
         return found
 
     def carry_out(self) -> None:
+        """Take on the run's values. Raise if code differs, or a needed value cannot be copied."""
         code = [own for address, own in self._unsettled.items() if not address.is_value]
         for address in [address for address in self._unsettled if address.is_value]:
             self._settle(address)
         # A class differs for as long as it lacks an attribute that the program gave it.
         changed = [own.part.label for own in code if self._now(own) != own.part.signature]
         refuse_differences(self._imports.builder, changed)
-        if self._stuck:
+        if self._uncopyable:
+            label = self._uncopyable[0].label
             raise ConfigurationError(
-                f"the {self._stuck[0].label} was changed after its module was imported, and cannot "
+                f"the {label} was changed after its module was imported, and cannot "
                 f"be copied to a worker process. Make that change in the connect() of "
                 f"{self._imports.builder}, which every worker calls. If it decides no result, name "
                 'it in untracked. Or give build_mode = "one process". If its file has changed '
@@ -116,6 +131,7 @@ class Proof:
             )
 
     def _now(self, own: Own) -> Signature:
+        """Return a part's signature as it is now, after any values have been replaced."""
         counts = bool(own.part.signature.counted)
         return self._inspector.inspect(own.holder, own.part.address, counts).signature
 
@@ -126,23 +142,27 @@ class Proof:
             return
         part = own.part
         if part.is_client and not part.copy and own.signature.exact == part.signature.exact:
-            return  # the run's process has only used its own
+            return  # The client has the same settings, and differs only by having been used.
         if not part.is_assigned:
             other = self._in_another_import.get(address, own.signature)
             if other.counted != own.signature.counted:
                 raise differs_between_loads(self._imports.builder, part.label)
             if other != own.signature:
-                return
+                return  # Every import makes another value, so this worker keeps its own.
         if not (self._restore(own) or part.is_optional or self._is_merely_unused(own)):
-            self._stuck.append(part)
+            self._uncopyable.append(part)
 
     @cached_property
     def _in_another_import(self) -> dict[Address, Signature]:
-        """A value that differs even between two new processes was not changed by the program."""
+        """The signatures that the parts have in one more new process.
+
+        A value that differs even between two new processes was not changed by the program.
+        """
         parts = [replace(part, copy=None) for part in self._imports.parts]
         return in_new_process(_signatures, replace(self._imports, parts=parts))
 
     def _restore(self, own: Own) -> bool:
+        """Replace this process's value with a copy of the run's. Return whether that worked."""
         copy = own.part.copy
         address = own.part.address
         try:
@@ -160,11 +180,12 @@ class Proof:
         return True
 
     def _settled_variable(self, module: str, name: str) -> Any:
+        """Return a module's variable that a copy refers to, after settling that variable too."""
         self._settle(Address(module, Kind.ATTRIBUTE, name))
         return getattr(importlib.import_module(module), name)
 
     def _is_merely_unused(self, own: Own) -> bool:
-        """Return whether all that it lacks is what earlier runs put there, such as a client."""
+        """Say whether a value lacks only what earlier runs have put into it, such as a client."""
         if not own.part.unused_digest:
             return False
         found = self._inspector.inspect(own.holder, own.part.address, counts=True)
@@ -186,6 +207,8 @@ def _signatures(imports: Imports) -> dict[Address, Signature]:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Unpickles a copied value, in which the objects of other variables are only addresses."""
+
     def __init__(self, data: bytes, variable: Callable[[str, str], Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._variable = variable

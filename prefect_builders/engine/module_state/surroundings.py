@@ -1,4 +1,8 @@
-"""The parts of a fingerprint that lie outside the process: libraries, files and the environment."""
+"""The parts of a fingerprint that lie outside the process: libraries, files and the environment.
+
+The run's process digests them with `Surroundings.of`. A worker digests them again in `prove`, and
+stops the run if it finds anything else, as after an upgrade of a library during the run.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +46,7 @@ class Surroundings:
 
     @classmethod
     def of(cls, walk: Walk) -> Self:
+        """Digest, in the run's process, the surroundings that a fingerprint's walk has reached."""
         found = cls(walk.name, tracked_entries(walk.builder))
         if not walk.has_version:
             slots = [slot for slot, _, _ in walk.counted.values()]
@@ -62,6 +67,7 @@ class Surroundings:
         _proved = self
 
     def prove_code(self) -> None:
+        """Compare the libraries and modules again, if more was imported since the last proof."""
         modules = len(sys.modules)
         if modules != self.modules_at_last_proof:
             self._compare(self._code())
@@ -80,6 +86,7 @@ class Surroundings:
         return found | _tracked([each for each in self.tracked if not os.path.exists(each)])  # noqa: PTH110
 
     def _data(self) -> dict[str, str]:
+        """Digest the tracked files, the environment variables and the settings, as they are now."""
         found = _tracked([each for each in self.tracked if os.path.exists(each)])  # noqa: PTH110
         for name in self.variables:
             found[f"environment variable {name}"] = hashed(os.environ.get(name))
@@ -93,7 +100,10 @@ _proved: Surroundings | None = None
 
 
 def prove_late_imports() -> None:
-    """Call it before a write. A module that was imported since the proof may be a newer one."""
+    """Raise if a module that was imported since the proof may be newer than the run's.
+
+    A worker calls this before each write.
+    """
     if _proved:
         _proved.prove_code()
 

@@ -15,7 +15,7 @@ from prefect_builders.stores.documents.values import Document
 
 @dataclass(frozen=True, kw_only=True)
 class EnrichShape(Shape):
-    """The key of the item's document, and those of the fields `writes` that it is to have."""
+    """One document, with the item's key and the fields of `writes` that the function returned."""
 
     writes: Sequence[str]
 
@@ -23,6 +23,7 @@ class EnrichShape(Shape):
         return {self.target.key: get_path(item, self.target.key)}
 
     def plain_result(self, result: Any) -> Document:
+        """Return the fields to set. Raise `ValueError` for a field that is not in `writes`."""
         fields = as_fields(result)
         for name in fields:
             if name not in self.writes and name != self.target.key:

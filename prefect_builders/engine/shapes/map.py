@@ -80,6 +80,7 @@ class FlatMapShape(MapShape):
 
 
 def _outputs(result: Any) -> Iterable[Any]:
+    """Return a flat map's outputs, from a generator, a table, a list or None."""
     if isinstance(result, Mapping):
         raise TypeError("the function must yield dicts or return a list, and it returned a dict")
     if isinstance(result, Iterator):

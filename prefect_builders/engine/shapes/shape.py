@@ -1,4 +1,9 @@
-"""What the shapes of all templates have in common."""
+"""`Shape`, the base class that turns a function's result into target documents.
+
+For a map, the item `{"sku": 7, "price": 2}` and the result `{"tax": 0.4}` give the document
+`{"sku": 7, "tax": 0.4, "state": "successful", ...}`. Each template makes its shape in
+`build_shape`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ from prefect_builders.workers.faults import headline, user_traceback
 Documents = Document | list[Document]
 """An item's document. A flat map's item has a list of them."""
 
-_NOT_THE_FUNCTIONS = tuple(marks.NOT_CONTENT)  # A tuple is quicker to go through than a set.
+_BOOKKEEPING_FIELDS = tuple(marks.NOT_CONTENT)  # A tuple is quicker to go through than a set.
 _EXPORT_METHODS = ("model_dump", "as_dict", "_asdict")
 
 
@@ -100,7 +105,7 @@ def raise_if_put_off(processed: Any) -> None:
 def as_fields(result: Any) -> Document:
     """Copy the function's result, without the fields that belong to one stored document."""
     fields = result.copy() if type(result) is dict else dict(_as_mapping(result))
-    for name in _NOT_THE_FUNCTIONS:
+    for name in _BOOKKEEPING_FIELDS:
         if name in fields:
             del fields[name]
     return fields
@@ -130,6 +135,7 @@ def enclose(fields: Document, envelope: Document) -> Document:
 
 
 def _enclose_at_paths(fields: Document, envelope: Document) -> Document:
+    """Do what `enclose` does, for an envelope that has dotted paths."""
     document = dict(fields)
     for path, value in envelope.items():
         *parents, name = path.split(".")

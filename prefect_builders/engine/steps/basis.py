@@ -1,4 +1,8 @@
-"""What a stage was planned for, so that a later step can tell that the plan no longer holds."""
+"""What a stage was planned for, so that a later step can tell that the plan no longer holds.
+
+The steps of a run are separate jobs, and the code may be edited or run again between them.
+`prechunk` stores a `Basis`, and `process` and `finalize` compare it with the builder they have.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,8 @@ class Basis:
     Attributes
     ----------
     fingerprint : Fingerprint
-        Of its code and values. The stores that the code reads may change, as in any run.
+        The fingerprint of its code and values, without the stores that the code reads. Those may
+        change, as in any run.
     scope : str
         A digest of its stores and its query.
     orphans : dict
@@ -58,6 +63,7 @@ class Basis:
         )
 
     def with_records(self, records: Records) -> Self:
+        """Return the basis with the builder's id and version from the manifest."""
         version = records.manifest.version if records.lasting else None
         return replace(self, owner=records.target.owner, version=version)
 
@@ -67,11 +73,11 @@ class Basis:
         refusal = f"{name} is not as it was when run {run} was planned"
         if now.fingerprint.digest != self.fingerprint.digest or now.orphans != self.orphans:
             parts = ", ".join(self._parts_unlike(now)[:PARTS_NAMED])
-            unsplit = "" if self.owner else 'set build_mode = "one process" or, '
+            other_remedy = "" if self.owner else 'set build_mode = "one process" or, '
             raise ConfigurationError(
                 f"{refusal}. It differs in: {parts or 'its code'}. Give every machine the same "
                 "code, or plan again. If a value differs in each process, such as the time, "
-                f"{unsplit}if it is harmless, name it in untracked."
+                f"{other_remedy}if it is harmless, name it in untracked."
             )
         if now.scope != self.scope:
             raise ConfigurationError(

@@ -40,6 +40,7 @@ def finalize(builder: object, run: str) -> Report:
         reports = [*plan.earlier, finalize_stage(definition, plan, values)]
 
         def run_stage(stage: Definition, options: Options) -> Report:
+            """Return the report of a stage that has run in steps, or else run the stage now."""
             return reports.pop(0) if reports else _run_here(stage, options, plan)
 
         report = in_stages(definition, plan.options, run_stage)
@@ -57,7 +58,10 @@ def notes_on(builder: object, run: str, report: Report) -> list[str]:
 
 
 def finalize_stage(definition: Definition, plan: StoredPlan, values: StepLedger) -> Report:
-    """End the plan's stage. After a failure it can be tried again; a success is only repeated."""
+    """End the plan's stage, and return its report.
+
+    After a failure this can be tried again. After a success it only returns the saved report.
+    """
     report: Report | None = values.read("report")
     has_run = bool(report or values.outcome(1))
     stage, options = planned_stage(definition, plan, has_run)
@@ -79,11 +83,13 @@ def finalize_stage(definition: Definition, plan: StoredPlan, values: StepLedger)
 
 
 def _run_here(stage: Definition, options: Options, plan: StoredPlan) -> Report:
+    """Run a whole stage on this machine's cores, under the id of the planned run."""
     setting = Setting(run_id=plan.run_id, retrying=plan.retrying)
     return run_locally(stage, replace(options, chunks=None), setting)
 
 
 def _outcome(chunk: int, plan: StoredPlan, values: StepLedger) -> Outcome:
+    """Return a chunk's saved outcome. A chunk that has none counts as failed."""
     error = f"chunk {chunk}/{plan.chunks} is not done"
     missing = Outcome(counts=Counts(chunks=1, failed_chunks=1, errors=(error,)), problem=error)
     return values.outcome(chunk) or missing
@@ -105,6 +111,7 @@ def _settle(stage: Definition, options: Options, plan: StoredPlan, values: StepL
 
 
 def _settle_template(run: TemplateRun, outcomes: Iterable[Outcome], values: StepLedger) -> Report:
+    """Take up a template's stored plan, add the chunks' outcomes, and finalize the run."""
     with run:
         run.connect()
         run.resume(partial(restored_run_plan, values))

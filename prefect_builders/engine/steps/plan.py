@@ -35,6 +35,7 @@ from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores.documents.values import Document
 
 _LASTING = ("plan", "report", "result")
+"""The values that stay in the ledger after the run has ended well."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +110,7 @@ class StepLedger:
 
 @contextmanager
 def step_ledger(definition: Definition, run: str) -> Iterator[StepLedger]:
+    """Open a run's part of the ledger, which lies beside the builder's first target."""
     check_shareable(definition)
     target = definition.targets[0]
     with closing(target):
@@ -134,6 +136,7 @@ def resumed(definition: Definition, run: str) -> Iterator[tuple[StoredPlan, Step
 
 @contextmanager
 def _with_query(builder: UserBuilder, planned: Document | None) -> Iterator[None]:
+    """Give the builder the query that was planned, and restore its own after the block."""
     own = query_of(builder)
     if not (own and planned) or stored.dumps(own) == stored.dumps(planned):
         yield

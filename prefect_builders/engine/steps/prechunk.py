@@ -143,6 +143,7 @@ def _plan(run: Run, values: StepLedger) -> Iterator[ChunkSpec]:
 def _split_template(
     stage: Definition, options: Options, setting: Setting, plan: StoredPlan, values: StepLedger
 ) -> StoredPlan:
+    """Plan a template's run, save its chunks and its `RunPlan`, and return the completed plan."""
     basis = Basis.of(stage)
     with TemplateRun(require_template(stage), options, setting) as run:
         count = 0

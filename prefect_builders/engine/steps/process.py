@@ -50,9 +50,9 @@ def process(
             numbers = f"chunks 1 to {plan.chunks:,}" if plan.chunks else "no chunks"
             raise ConfigurationError(f"run {run} has {numbers}, and no chunk {chunk}.")
         label = f"{chunk}/{plan.chunks}"
-        title = Report(builder=f"{definition.name}, chunk {label}")
+        empty_report = Report(builder=f"{definition.name}, chunk {label}")
         if values.read("report"):  # the run has ended well, and its chunks are forgotten
-            return title
+            return empty_report
         outcome = values.outcome(chunk)
         built_before = outcome.counts.built if outcome else 0
         if not outcome or outcome.problem:
@@ -62,7 +62,7 @@ def process(
             values.save(f"outcome/{chunk}", outcome)
         # The outcome covers the whole chunk, but the report is of this attempt.
         built_before = min(built_before, outcome.counts.built)
-        report = title + outcome.counts + Counts(built=-built_before, unchanged=built_before)
+        report = empty_report + outcome.counts + Counts(built=-built_before, unchanged=built_before)
         return replace(report, ok=plan.accepts(outcome.counts), seconds=time.monotonic() - started)
 
 
@@ -86,18 +86,18 @@ def _attempt(
         return Outcome(counts=report, problem="" if report.ok else report.summary())
     specs = values.read(f"chunk/{chunk}")
     if isinstance(specs[0], TemplateSpec):
-        specs = [_with_the_stores_of_now(require_template(stage), specs[0])]
+        specs = [_with_present_fingerprint(require_template(stage), specs[0])]
     _begin(stage, specs[0])
     with loaded_for(stage, specs[0], Budget(options.workers or 1), retrying) as loaded:
         stopper.add(loaded.pool.close)
         if isinstance(loaded, LoadedWithLedger):
-            outcomes = _hand_written(loaded, specs)
+            outcomes = _build_hand_written(loaded, specs)
         else:
             template = require_template(stage)
             spec = specs[0]
             if again or _overtaken(template, spec):
                 spec = _repeated(spec)
-            outcomes = _template(loaded, spec, template.function, plan)
+            outcomes = _build_template(loaded, spec, template.function, plan)
     if stopper.stopped:
         raise Cancelled("the run was cancelled")
     return _together(outcomes, f"{chunk}/{plan.chunks}")
@@ -110,15 +110,20 @@ def _begin(stage: Definition, spec: ChunkSpec) -> None:
     Checks(stage, owner).begin(will_write=True)
 
 
-def _with_the_stores_of_now(stage: TemplateDefinition, spec: TemplateSpec) -> TemplateSpec:
-    """Marks and cached results must say what the code read, as `finalize` may never come."""
+def _with_present_fingerprint(stage: TemplateDefinition, spec: TemplateSpec) -> TemplateSpec:
+    """Return the spec with the present fingerprint, which covers the stores that the code reads.
+
+    Those stores may have changed since the plan was made. Marks and cached results must say what
+    the code really read, as `finalize` may never come.
+    """
     now = whole_fingerprint(stage, spec.options.take_over)
     hold_back(stage.name, [read.store for read in now.reads])
     tag = spec.tag._replace(fingerprint=now.digest)
     return replace(spec, tag=tag, permit=now.permit, generation=now.generation)
 
 
-def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[Outcome]:
+def _build_hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[Outcome]:
+    """Build those of a hand-written builder's chunks that the ledger does not have as done."""
     if loaded.ledger.is_complete():  # another run has resumed it, and forgotten its chunks
         return []
     built_before = 0
@@ -134,7 +139,7 @@ def _hand_written(loaded: LoadedWithLedger, specs: list[PrechunkSpec]) -> list[O
 
 def _overtaken(stage: TemplateDefinition, spec: TemplateSpec) -> bool:
     """Say whether another run has built an item that was new when the chunk was planned."""
-    new = (key for key, status, _ in spec.work if status & WorkFlag.NEW.value)
+    new = (key for key, flags, _ in spec.work if flags & WorkFlag.NEW.value)
     with closing(stage.new_target()) as target:
         target.owner = spec.tag.owner
         return any(any(target.tags(keys)) for keys in pages(new))
@@ -151,7 +156,7 @@ def _repeated(spec: TemplateSpec) -> TemplateSpec:
     return replace(spec, work=work, may_be_repeated=True)
 
 
-def _template(
+def _build_template(
     loaded: LoadedBuilder, spec: TemplateSpec, function: Function, plan: StoredPlan
 ) -> list[Outcome]:
     """Build a template's chunk in parts. As in one run, they stop early if nothing succeeds."""
@@ -177,7 +182,11 @@ def _template(
 
 
 def _parts(spec: TemplateSpec, function: Function, workers: int) -> list[TemplateSpec]:
-    """Cut a chunk for this machine's workers. No cut parts a batch or equal inputs."""
+    """Cut a chunk into parts for this machine's workers.
+
+    A cut never falls inside a batch. With `cache_on` there is only one part, so that equal inputs
+    stay together.
+    """
     most = CHUNKS_PER_WORKER * workers
     if function.cache_on:
         most = 1
@@ -194,12 +203,15 @@ def _parts(spec: TemplateSpec, function: Function, workers: int) -> list[Templat
 
 
 def _build(loaded: LoadedBuilder, specs: Sequence[ChunkSpec]) -> list[Outcome]:
+    """Build the chunks side by side, with retries, and return their outcomes in order."""
     with ThreadPoolExecutor(2 * loaded.pool.budget.size) as threads:
         try:
-            futures = [threads.submit(copy_context().run, build_chunk, loaded, s) for s in specs]
+            futures = [
+                threads.submit(copy_context().run, build_chunk, loaded, spec) for spec in specs
+            ]
             return [future.result() for future in futures]
         except BaseException:
-            loaded.pool.close()  # or the threads would be waited for
+            loaded.pool.close()  # Otherwise leaving the block would wait for every chunk.
             raise
 
 

@@ -28,7 +28,11 @@ from prefect_builders.stores.feed import Feed
 
 @dataclass(frozen=True, kw_only=True)
 class RecordsAsPlanned:
-    """What a builder's `Records` knew after planning. Opened again, they would tell of later."""
+    """The state of a builder's `Records` just after planning.
+
+    `finalize` opens the records again, and would find what the stores hold by then. `apply_to` puts
+    the planned state back.
+    """
 
     fingerprint: TemplateFingerprint
     before: Manifest
@@ -114,6 +118,7 @@ def restored_run_plan(ledger: StepLedger, records: Records) -> Iterator[RunPlan]
 
 
 def _stores_of(records: Records) -> list[Store]:
+    """Return every store that a stored plan may refer to."""
     stores = [*records.definition.sources, *records.target.stores(), records.target.renewals.store]
     stores += [records.target.link_lists.store, records.target.skips.store]
     stores += [followed.store for followed in records.lineage.followed()]

@@ -1,4 +1,9 @@
-"""A template's chunk, on the supervisor's side: it knows which items are still to do."""
+"""A template's chunk, on the supervisor's side: it knows which items are still to do.
+
+`run_chunk` makes a `TemplateAttempt`, which gives a worker a `TemplateJob` and follows its notes.
+Items are known by their position in the chunk. An item is *untried* until a note names it, and
+*postponed* if it has failed and is left for the next attempt.
+"""
 
 from __future__ import annotations
 
@@ -54,6 +59,7 @@ class TemplateAttempt(Attempt[TemplateSpec]):
         return self._outcome()
 
     def _outcome(self) -> Outcome:
+        """Return the outcome of an attempt that ended without an error of its own."""
         counts = self.counts + self._unsettled()
         problem = ""
         if counts.failed:
@@ -89,6 +95,7 @@ class TemplateAttempt(Attempt[TemplateSpec]):
         )
 
     def remaining(self) -> TemplateSpec:
+        """Return the spec for the next attempt, which has only the postponed and untried items."""
         left = sorted([*self._postponed, *self._untried])
         trial_items = [position for position in left if position < self.spec.trial]
         return replace(
@@ -104,6 +111,7 @@ class TemplateAttempt(Attempt[TemplateSpec]):
         return bool(self.spec.trial) and not (self.counts.built or self.counts.gone)
 
     def _failed_its_trial(self) -> bool:
+        """Say whether all the trial items were tried, and none succeeded. See `trials.py`."""
         return self._on_trial() and min(self._untried) >= self.spec.trial
 
     def _assignment(self) -> Assignment:

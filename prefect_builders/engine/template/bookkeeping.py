@@ -1,4 +1,8 @@
-"""What a template's run writes before its first chunk, and after its last."""
+"""What a template's run writes before its first chunk, and after its last.
+
+`TemplateRun` calls `prepare_stores` before the first chunk. `Ending` calls the other functions
+after the last. A *leftover* is a target document whose item a clean build would no longer make.
+"""
 
 from __future__ import annotations
 
@@ -79,6 +83,7 @@ def prepare_stores(definition: TemplateDefinition, plan: RunPlan, has_indexes: b
 
 
 def warn_of_changed_files(plan: RunPlan) -> None:
+    """Warn if a file that the builder's code reads has changed during the run."""
     if len(plan.findings.work) and (files := plan.records.file_log.generation_now()).changed:
         builder = plan.records.definition
         message = "%s changed while %s was reading it, so the next run rebuilds everything."
@@ -121,7 +126,11 @@ def settle_standing_orphans(plan: RunPlan) -> Counts:
 
 
 def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: int) -> Document:
-    """Return the checkpoint for a run that built or logged every item that it planned."""
+    """Return the checkpoint for a run that built or logged every item that it planned.
+
+    The checkpoint holds the positions in the change feeds from which the next run reads. It has a
+    tally of the items and orphans only if this run can be sure of those numbers.
+    """
     records = plan.records
     findings = plan.findings
     reading = plan.reading
@@ -137,18 +146,21 @@ def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: i
     settled = counts.deleted + counts.orphans - findings.standing_orphans
     if len(findings.leftovers):  # the documents of vanished items must not stand in for them
         settled -= vanished
-    exact = (
+    # Each comment says what has happened if its condition is false.
+    is_tally_exact = (
         counts.gone == vanished  # or the builder dropped some, and no link leads to those
         and settled >= len(findings.leftovers)  # or the source of one has come back
         and counts.failed + counts.failed_earlier == logged  # or another run has logged some
         and not counts.failed_checks  # or deletions are held back, which only a scan finds again
         and findings.links_are_whole
     )
-    made = own_writes.checkpoint(tally if exact else None, logged, counts.same)
-    if made and records.definition.expires is not None:
+    new_checkpoint = own_writes.checkpoint(tally if is_tally_exact else None, logged, counts.same)
+    if new_checkpoint and records.definition.expires is not None:
         built = (key for key, _, _ in findings.work)
-        made = replace(made, unexpired_as_of=unexpired_as_of(records.target, built, records.now))
-    return made.as_stored() if made else records.manifest.checkpoint
+        new_checkpoint = replace(
+            new_checkpoint, unexpired_as_of=unexpired_as_of(records.target, built, records.now)
+        )
+    return new_checkpoint.as_stored() if new_checkpoint else records.manifest.checkpoint
 
 
 def find_overwritten(plan: RunPlan) -> Counts:
@@ -215,7 +227,11 @@ def reopen_blocked_items(plan: RunPlan, counts: Counts) -> bool:
 
 
 def has_lost_documents(plan: RunPlan, witnesses: Iterable[Any]) -> bool:
-    """Say whether items that had documents earlier in the run have none now, though they should."""
+    """Say whether the target has lost documents during the run, as when it is dropped.
+
+    `witnesses` are some keys that had documents earlier in the run. One that has none now shows a
+    loss, unless its source has gone too.
+    """
     target = plan.records.target
     for keys in pages(witnesses):
         present = {order_key(key) for key, _ in target.documents(keys, [marks.TAG])}

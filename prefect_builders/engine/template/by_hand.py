@@ -1,4 +1,9 @@
-"""A template whose `get_items` and `update_targets` are called by the user, or as hand-written."""
+"""The marks for a template whose three methods are called directly, and not by a planned run.
+
+That happens when a user calls `get_items`, `process_item` and `update_targets` in a loop, and when
+the template is run as a hand-written builder. The results must still get their marks, so
+`Template.get_items` and `Template.update_targets` share an `ItemsInHand`.
+"""
 
 from __future__ import annotations
 
@@ -25,15 +30,20 @@ class ItemsInHand:
         self._skipped: list[Any] = []
 
     def stale_items(self, template: TemplateDefinition) -> Iterator[Any]:
-        """Documents with no mark are among them, as nothing says what code built those."""
+        """Plan, and yield the stale items.
+
+        Items whose documents have no mark are among them, as nothing says what code built those.
+        """
         with planned(template, Options()) as plan:
             findings = plan.findings
             mark = marks.new_mark(plan.tag, template.version)
-            if template.expires is not None:  # it is not asked here, so the next run has to ask it
+            # `expires` is not called here. The mark expires at once, so that the next run calls it.
+            if template.expires is not None:
                 expiry.note_expiry(mark, expiry.as_stored(plan.records.now))
             template.builder.total = len(findings.work) + len(findings.kept)
-            for some in grouper(chain(findings.work, findings.kept), template.chunk_size):
-                for key, stamp, item, _ in plan.records.lineage.read([each[::2] for each in some]):
+            for page in grouper(chain(findings.work, findings.kept), template.chunk_size):
+                wanted = [(key, hint) for key, _, hint in page]
+                for key, stamp, item, _ in plan.records.lineage.read(wanted):
                     if plan.records.target.keyed_by_item:
                         self._marks[order_key(key)] = mark | dict(stamp)
                     yield item
@@ -44,6 +54,7 @@ class ItemsInHand:
             self._skipped.append(key)
 
     def delete_skipped(self, target: Store) -> None:
+        """Delete the documents of the items for which the function has returned `SKIP`."""
         if self._skipped:
             target.delete(self._skipped)
             self._skipped = []

@@ -23,7 +23,11 @@ from prefect_builders.stores import MemoryStore
 
 
 def prepare_calls(definition: TemplateDefinition, plan: RunPlan) -> None:
-    """Make sure that all the workers will share the limits and the cache."""
+    """Prepare the stores in which the workers share their limits and their cache.
+
+    Raises `ConfigurationError` if there is no place for them. With `keep_results`, this also
+    carries the cached results over to the new code.
+    """
     has_helpers = bool(plan.records.fingerprint.permit.helpers)
     if not (definition.function.needs_shared_state or has_helpers):
         return
@@ -32,8 +36,8 @@ def prepare_calls(definition: TemplateDefinition, plan: RunPlan) -> None:
     if has_helpers:
         refuse_if_decrypting(definition, "its cache", "Take @cached off its helpers.")
     target = plan.records.target.store
-    with opened_cache(definition, plan) as known:
-        if not plan.records.lasting or (target.shared and not known.store.shared):
+    with opened_cache(definition, plan) as result_cache:
+        if not plan.records.lasting or (target.shared and not result_cache.store.shared):
             raise ConfigurationError(
                 f"{definition.name} cannot write beside {target.name}, where concurrency, "
                 "rate_limit, cache_on and @cached keep their state. Use a MongoDB or SQLite "
@@ -41,15 +45,15 @@ def prepare_calls(definition: TemplateDefinition, plan: RunPlan) -> None:
             )
         if not (definition.function.cache_on or has_helpers):
             return
-        known.store.prepare([cache.KEY])
+        result_cache.store.prepare([cache.KEY])
         if has_helpers:
             with closing(uses.uses_store(target)) as store:
                 store.prepare([uses.KEY])
-        if isinstance(known.store, MemoryStore) and not target.in_memory:
+        if isinstance(result_cache.store, MemoryStore) and not target.in_memory:
             message = "The cache ends with this process, as %s has no place for it."
             definition.logger.warning(message, target.name)
         if plan.options.keep_results and not plan.options.full:
-            _carry_over(definition, plan, known)
+            _carry_over(definition, plan, result_cache)
 
 
 def changed_helpers(plan: RunPlan) -> dict[str, str]:
@@ -63,22 +67,22 @@ def changed_helpers(plan: RunPlan) -> dict[str, str]:
     return changed
 
 
-def _carry_over(definition: TemplateDefinition, plan: RunPlan, known: Cache) -> None:
+def _carry_over(definition: TemplateDefinition, plan: RunPlan, result_cache: Cache) -> None:
     """Copy the results that `keep_results` vouches for, so that they count as the new code's.
 
     This comes before the documents get new marks, as the old marks say which results those are.
     """
-    helpers = HelperEntries(known.store, plan.tag.owner)
+    helpers = HelperEntries(result_cache.store, plan.tag.owner)
     for name, old in changed_helpers(plan).items():
         new = plan.records.fingerprint.permit.helpers[name].digest
-        copy_entries(known.store, helpers.keys_to_carry(name, old, new), {"version": new})
+        copy_entries(result_cache.store, helpers.keys_to_carry(name, old, new), {"version": new})
     if definition.function.cache_on:
         kept = ((key, 0, hint) for key, _, hint in plan.findings.kept)
         work = chain(kept, plan.findings.work)
         lineage = plan.records.lineage
-        items = entries_of(definition.function, lineage, known, work, vouched_versions(plan))
+        items = entries_of(definition.function, lineage, result_cache, work, vouched_versions(plan))
         keys = ((item.earlier_entry, item.entry) for item in items if item.earlier_entry)
-        copy_entries(known.store, keys, {})
+        copy_entries(result_cache.store, keys, {})
 
 
 def prune(definition: TemplateDefinition, plan: RunPlan, before: datetime | None = None) -> int:
@@ -86,26 +90,29 @@ def prune(definition: TemplateDefinition, plan: RunPlan, before: datetime | None
 
     Those that were made from the time `before` on are kept.
     """
-    with opened_cache(definition, plan) as known:
-        return known.prune(_needed_entries(definition, plan, known), before)
+    with opened_cache(definition, plan) as result_cache:
+        return result_cache.prune(_needed_entries(definition, plan, result_cache), before)
 
 
-def _needed_entries(definition: TemplateDefinition, plan: RunPlan, known: Cache) -> Iterator[str]:
+def _needed_entries(
+    definition: TemplateDefinition, plan: RunPlan, result_cache: Cache
+) -> Iterator[str]:
+    """Yield the key of each cached result, of the function or a helper, that an item uses now."""
     lineage = plan.records.lineage
     versions = plan.records.fingerprint.permit.helpers
-    helpers = HelperEntries(known.store, plan.tag.owner)
+    helpers = HelperEntries(result_cache.store, plan.tag.owner)
     with (
         closing(uses.uses_store(plan.records.target.store)) as store,
         closing(Spool[str]()) as results,
     ):
         if definition.function.cache_on:
             work = ((key, 0, hint) for key, _, hint in lineage.expected_keys())
-            for item in entries_of(definition.function, lineage, known, work):
+            for item in entries_of(definition.function, lineage, result_cache, work):
                 results.add(item.entry)
         yield from results
         forget_gone_items(plan.records, store, {"owner": plan.tag.owner}, "key")
         if versions:
             of_items = uses.UseLog(store, plan.tag.owner).calls_in_use()
-            for call in chain(of_items, uses.calls_behind(known.store, results)):
+            for call in chain(of_items, uses.calls_behind(result_cache.store, results)):
                 if call.helper in versions:
                     yield helpers.key_of(call, versions[call.helper].digest)

@@ -1,6 +1,8 @@
-"""How many calls a plan takes, and chunks that are cut so that it takes no more.
+"""Counting the calls of a batched or cached function, and cutting chunks that waste none.
 
-Items with equal inputs go into one chunk, so no two workers ever pay for the same input.
+Items with equal inputs go into one chunk, so no two workers ever pay for the same input. Chunks end
+where a batch is full. `chunks.py` takes its chunks from `planned_calls`, and `plan` shows the
+counts.
 """
 
 from __future__ import annotations
@@ -82,6 +84,7 @@ class CallPlan:
         self._cut(batch_size, math.ceil(len(items) / chunks))
 
     def _cut(self, batch_size: int, wanted_size: int) -> None:
+        """Work out the chunks' sizes, and count the calls and the saved items on the way."""
         largest = max(limits.LARGEST_CALL_CHUNK, 2 * wanted_size, batch_size)
         size = 0
         in_last_batch = 0  # The inputs in the chunk's last batch, or 0 if that batch is full.
@@ -135,15 +138,18 @@ def _batch_size(function: Function, plan: RunPlan) -> int:
 
 
 def _in_order_of_input(definition: TemplateDefinition, plan: RunPlan) -> Iterator[CostedItem]:
+    """Yield the plan's items with their costs, sorted so that equal inputs are neighbours."""
     _check_cached_fields(definition, plan)
-    with opened_cache(definition, plan) as known:
+    with opened_cache(definition, plan) as result_cache:
         lineage = plan.records.lineage
         work = plan.findings.work
-        entries = entries_of(definition.function, lineage, known, work, vouched_versions(plan))
+        entries = entries_of(
+            definition.function, lineage, result_cache, work, vouched_versions(plan)
+        )
         previous = ""
         for page in pages(sort_on_disk(entries, attrgetter("entry"))):
             earlier_entries = [item.earlier_entry for item in page if item.earlier_entry]
-            cached = known.present([item.entry for item in page] + earlier_entries)
+            cached = result_cache.present([item.entry for item in page] + earlier_entries)
             cached.update(item.entry for item in page if item.earlier_entry in cached)
             for entry, item_work, _ in page:
                 if not entry:
@@ -156,7 +162,10 @@ def _in_order_of_input(definition: TemplateDefinition, plan: RunPlan) -> Iterato
 
 
 def vouched_versions(plan: RunPlan) -> EarlierVersions | None:
-    """Return a way to find the code that built each item, if the run keeps that code's results."""
+    """Return a function that finds the earlier fingerprint with which each item was built.
+
+    Only a run with `keep_results` accepts the results of earlier code. For any other, return None.
+    """
     if plan.options.full or not plan.options.keep_results:
         return None
 
@@ -198,6 +207,7 @@ def entries_of(
 
 @contextmanager
 def opened_cache(definition: TemplateDefinition, plan: RunPlan) -> Iterator[Cache]:
+    """Open the builder's cache for the length of the block."""
     with closing(cache_store(plan.records.target.store)) as store:
         yield Cache(store, definition, plan.tag, afresh=plan.options.full)
 

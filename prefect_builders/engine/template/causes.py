@@ -14,7 +14,9 @@ _NOT_BUILT = (Reason.KEPT, Reason.ORPHAN, Reason.SUPERSEDED)
 def causes_of(plan: RunPlan) -> tuple[Cause, ...]:
     """Count the stale items by reason. Those beyond a run's limit are among them."""
     findings = plan.findings
-    counts = {r: count for r, count in findings.counts.items() if r not in _NOT_BUILT}
+    counts = {
+        reason: count for reason, count in findings.counts.items() if reason not in _NOT_BUILT
+    }
     # The planner also counts the failures that it does not try again.
     counts[Reason.FAILED] = min(counts[Reason.FAILED], len(findings.work) - findings.fresh)
     return tuple(

@@ -32,7 +32,7 @@ class Chunks(NamedTuple):
 def cut_into_chunks(
     definition: TemplateDefinition, plan: RunPlan, workers: int, item_seconds: float
 ) -> Iterator[Chunks]:
-    """Cut the plan's work for so many workers. The chunks can be read as long as the block."""
+    """Cut the plan's work for so many workers. The chunks can be read until the block ends."""
     work = plan.findings.work
     wanted = plan.options.chunks or _chunks_wanted(definition, work.weight, workers, item_seconds)
     count = min(wanted, len(work))
@@ -46,6 +46,10 @@ def cut_into_chunks(
 def _chunks_wanted(
     definition: TemplateDefinition, documents: int, workers: int, item_seconds: float
 ) -> int:
+    """Choose the number of chunks: few for work that is known to be quick, and more for much.
+
+    `item_seconds` is infinite unless an earlier round of a watch has measured it.
+    """
     seconds = item_seconds * max(documents, 1)
     if seconds < CHUNK_SECONDS * CHUNKS_PER_WORKER:
         return min(math.ceil(seconds / CHUNK_SECONDS), workers)

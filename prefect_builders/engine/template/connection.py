@@ -1,4 +1,7 @@
-"""The life of a template's own clients, which are opened in each process that uses it."""
+"""Calling a template's `connect` and `disconnect`, in each process that uses the template.
+
+A builder opens its own clients there, such as an HTTP session, since they cannot be pickled.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The end of a template's run: its checks, its removals and its record in the manifest."""
+"""The end of a template's run: its checks, its removals and its record in the manifest.
+
+`TemplateRun` makes an `Ending` once every chunk's outcome is in. The writes themselves are in
+`bookkeeping.py`, and this file decides which are made, and in what order.
+"""
 
 from __future__ import annotations
 
@@ -66,6 +70,7 @@ class Ending:
 
     @property
     def _is_cut_short(self) -> bool:
+        """Whether stale items may be left, because of an error, an early stop or a limit."""
         return bool(self.counts.unfinished or self.counts.errors or self._plan.options.limit)
 
     def settle(self, peaks: RecentPeaks, has_lookout: bool) -> None:
@@ -91,6 +96,7 @@ class Ending:
         self.has_blocked_items = bookkeeping.reopen_blocked_items(self._plan, self.counts)
 
     def _look_for_disturbances(self) -> None:
+        """Set `disturbance` if another run overlapped, groups changed, or documents were lost."""
         plan = self._plan
         overlapped, errors = end_writes(plan.records, plan.writer, plan.options)
         self.counts += Counts(errors=errors)
@@ -107,7 +113,11 @@ class Ending:
             self.refused_removals = True
 
     def _check_and_remove_leftovers(self) -> None:
-        """Mark the leftovers first, so that the checks see the target as it would be without."""
+        """Run the checks, and remove the leftovers only if all of them pass.
+
+        The leftovers are marked first, so that the checks see the target as it would be without
+        them.
+        """
         marked = self._remove_leftovers(holding=True) if self._checks.listed else Counts()
         self._run_checks()
         if self.counts.failed_checks:
@@ -185,6 +195,7 @@ class Ending:
         self.counts += Counts(last_built=record.last_built)
 
     def _new_record(self) -> Manifest:
+        """Return the builder's record for the manifest, as this run leaves it."""
         plan = self._plan
         records = plan.records
         record = records.manifest

@@ -1,4 +1,11 @@
-"""A template's chunk, on the worker's side: items are read, processed and written."""
+"""A template's chunk, on the worker's side: items are read, processed and written.
+
+    ItemReader ─ Processor ─ Outbox ─ ResultWriter
+    reader.py    processor/  outbox.py  writer.py
+
+`TemplateAttempt`, in the supervisor, creates the job through `Attempt.drive`, and calls its
+`advance` and `write` in turn. Items are known by their position in the chunk.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +67,8 @@ class TemplateJob:
     def __init__(self, context: WorkerContext, assignment: Assignment) -> None:
         self._context = context
         self._assignment = assignment
-        self._spec = spec = assignment.spec
+        spec = assignment.spec
+        self._spec = spec
         previous = context.job if isinstance(context.job, TemplateJob) else None
         self._definition: TemplateDefinition = (
             previous._definition if previous else require_template(describe(context.payload))
@@ -77,6 +85,7 @@ class TemplateJob:
         self._helpers = self._new_helper_session()
         self._processor = self._new_processor()
         self._outbox = self._new_outbox()
+        # How many more failures end the chunk's trial. It is 0 if there is no trial, or no longer.
         self._failures_to_stop = 0
         # A heap of the seconds and the position of each of the slowest items.
         self._slowest = [(0.0, _NO_POSITION)] * MAX_SLOWEST
@@ -98,6 +107,7 @@ class TemplateJob:
         return lineage
 
     def _new_helper_session(self) -> HelperSession | None:
+        """Return the session that answers the calls of `@cached` helpers, if there are any."""
         spec = self._spec
         if not spec.permit.helpers:
             return None
@@ -147,6 +157,7 @@ class TemplateJob:
         }
 
     def _new_outbox(self) -> Outbox:
+        """Choose the size of a batch, and whether it is written while the next is processed."""
         store = self._writer.target.store
         size = self._definition.chunk_size
         # The user's own `update_targets` must not run beside their `process_item`.
@@ -172,6 +183,11 @@ class TemplateJob:
         self._outbox.flush()
 
     def _process_all(self) -> Iterator[None]:
+        """Do the assigned items, and yield whenever the supervisor has to ask for a write.
+
+        Items that crashed an earlier worker are recorded as failed. Then come the groups that are
+        suspected of a crash, each by itself, and then the trial items and all the others.
+        """
         positions = self._unwritten()
         trial = self._spec.trial if self._assignment.on_trial else 0
         self._failures_to_stop = sum(1 for position in positions if position < trial)
@@ -206,6 +222,7 @@ class TemplateJob:
         return sorted(set(positions).difference(done))
 
     def _record_crashes(self, positions: Sequence[int]) -> Iterator[None]:
+        """Fail the items that took an earlier worker down, without calling the function again."""
         for position, stamp, _, _ in self._reader.items(positions):
             failure = ItemFailure(self._assignment.crashed[position], retryable=True)
             result = self._encoder.failed(position, stamp, failure)
@@ -215,6 +232,7 @@ class TemplateJob:
                 yield
 
     def _process(self, items: Iterator[PlacedItem]) -> Iterator[None]:
+        """Pass items through the processor to the outbox. Yield while a failed write blocks it."""
         processor = self._processor
         outbox = self._outbox
         if processor.has_given_up:

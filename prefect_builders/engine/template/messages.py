@@ -31,7 +31,7 @@ class TemplateSpec(ChunkSpec):
     vanished, witnesses : tuple
         As in `Outcome`, from earlier attempts.
     version : BuilderVersion, optional
-        That of the builder's manifest. The chunk stops once the stored one differs.
+        The version in the builder's manifest. The chunk stops once the stored one differs.
     input_sizes : mapping
         By the role of each input that items can outlive: its documents when the run was planned,
         and the fewest with which the run may go on.

@@ -1,4 +1,9 @@
-"""Stopping a run, before it writes, whose rebuild is probably not what the user wants."""
+"""Stopping a run, before it writes, whose rebuild is probably not what the user wants.
+
+There are two such rebuilds. One is caused by a value that differs each time the file is loaded, so
+that every run would rebuild everything. The other is an edit of the code that would repeat many
+cached or rate-limited calls, which may cost money. `refusals.py` asks here.
+"""
 
 from __future__ import annotations
 
@@ -46,13 +51,14 @@ def _only_code_has_changed(plan: RunPlan, changed: list[str]) -> bool:
     if "version" in fingerprint.parts and ("version" in changed or not changed):
         return False
     # An input that has come or gone did so because the code has changed.
-    lasting = fingerprint.parts.keys() & {name for name, _ in plan.records.before.parts}
-    return not any(part.startswith(_INPUTS) and part in lasting for part in changed)
+    in_both_versions = fingerprint.parts.keys() & {name for name, _ in plan.records.before.parts}
+    return not any(part.startswith(_INPUTS) and part in in_both_versions for part in changed)
 
 
 def _refuse_many_calls(
     definition: TemplateDefinition, plan: RunPlan, stale: int, changed: list[str]
 ) -> None:
+    """Raise if the rebuild would repeat more than `CALLS_WITHOUT_ASKING` calls."""
     calls = "calls"
     other_way = ""
     if plan.records.fingerprint.permit.helpers:
@@ -92,8 +98,8 @@ def _repeated_function_calls(definition: TemplateDefinition, plan: RunPlan, stal
 def _repeated_helper_calls(definition: TemplateDefinition, plan: RunPlan) -> int:
     """Count the results that changed helpers had, less those that their new versions have."""
     repeated = 0
-    with opened_cache(definition, plan) as known:
-        entries = HelperEntries(known.store, plan.tag.owner)
+    with opened_cache(definition, plan) as result_cache:
+        entries = HelperEntries(result_cache.store, plan.tag.owner)
         for name, old in changed_helpers(plan).items():
             new = plan.records.fingerprint.permit.helpers[name]
             if not new.is_declared:

@@ -1,4 +1,8 @@
-"""Results on their way to the target. A batch is written when it is full, large or old."""
+"""Results on their way to the target. A batch is written when it is full, large or old.
+
+`TemplateJob` adds each result to an `Outbox`. The outbox holds two batches: one that is being
+filled, and one that is being written, usually by a thread while the worker goes on.
+"""
 
 from __future__ import annotations
 
@@ -112,11 +116,13 @@ class Outbox:
         return bool(self._filling) and time.monotonic() >= self._due
 
     def _take(self) -> None:
+        """Make the batch that was being filled the one to write, and begin an empty one."""
         self._sending = self._filling
         self._filling = []
         self._filling_bytes = 0
 
     def _send(self) -> None:
+        """Write the taken batch. If that fails, keep the batch and the error for `flush`."""
         try:
             self._write(self._sending)
             self._sending = []

@@ -1,4 +1,8 @@
-"""The writing of items' documents to the target, such that a refused document costs one item."""
+"""The writing of items' documents to the target, such that a refused document costs one item.
+
+`ResultWriter` calls this for each batch. An *output* is all that one item gives, and a *row* is one
+encoded document of it. Only a flat map's output has several rows.
+"""
 
 from __future__ import annotations
 
@@ -63,21 +67,21 @@ class OutputWriter:
         values are removed. If the next attempt writes none either, the rows are refused.
         """
         rows: list[Encoded] = []
-        owners: list[int] = []
+        output_indexes: list[int] = []
         for index, output in outputs.items():
             if output.new is new:
                 for row in output.rows:
                     rows.append(row)
-                    owners.append(index)
+                    output_indexes.append(index)
         refused: Refusals = {}
         has_made_room = False
         while True:
             blocked: list[_BlockedRow] = []
             for number, reason in self._put(rows, new).items():
                 if isinstance(reason, Duplicate):
-                    blocked.append(_BlockedRow(owners[number], rows[number], reason))
+                    blocked.append(_BlockedRow(output_indexes[number], rows[number], reason))
                 else:
-                    refused[owners[number]] = reason
+                    refused[output_indexes[number]] = reason
             if not blocked:
                 return refused
             is_stuck = len(blocked) == len(rows)
@@ -87,7 +91,7 @@ class OutputWriter:
                 return refused
             has_made_room = is_stuck
             rows = [each.row for each in blocked]
-            owners = [each.output_index for each in blocked]
+            output_indexes = [each.output_index for each in blocked]
 
     def _put(self, rows: list[Encoded], new: bool) -> Mapping[int, str]:
         """Write rows, and say why the store refused some, by their numbers."""

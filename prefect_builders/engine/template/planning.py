@@ -1,4 +1,8 @@
-"""A template's plan, for a run or for a look at what a run would do."""
+"""A template's plan, for a run or for a look at what a run would do.
+
+`planned` opens the builder's records, reads the change feeds and compares. A run uses it, and so do
+`plan`, `status`, `explain` and `prune`.
+"""
 
 from __future__ import annotations
 
@@ -134,6 +138,7 @@ def planned(
 
 
 def _warn_if_slow(definition: IncrementalDefinition, reading: FeedReading, seconds: float) -> None:
+    """Warn if planning took long because, with no change feed, all content had to be read."""
     by_default = reading.feedless and definition.compare_content is None
     if by_default and reading.by_content and seconds > SLOW_COMPARISON_SECONDS:
         definition.logger.warning(

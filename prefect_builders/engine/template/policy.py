@@ -1,4 +1,7 @@
-"""The few ways in which one run of a template may differ from another."""
+"""What one round of a watch takes over from the rounds before it.
+
+A round is an ordinary `TemplateRun` that is given a `RunPolicy`. Other runs use the defaults.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The reader of a chunk's items, on the worker's side. It accounts for every one of them."""
+"""The reader of a chunk's items, on the worker's side. It accounts for every one of them.
+
+A source document may change or go between the plan and the reading. So each position is either
+yielded, perhaps with a problem, or reported as gone. `TemplateJob` is the caller.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The reasons for which a template's run stops before it writes, or before it removes anything."""
+"""The reasons for which a template's run stops before it writes, or before it removes anything.
+
+`TemplateRun` calls `refuse_unsafe_plan` once it has planned. `Ending` calls `excess_removals` again
+after the last chunk, as more items may have vanished by then.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +52,10 @@ def _refuse_to_bypass_releases(records: Records) -> None:
 
 
 def excess_removals(plan: RunPlan, peaks: RecentPeaks, gone: int = 0) -> str:
-    """Say why the run must not remove so much, if so. `gone` items vanished while it ran."""
+    """Say why the run would remove more than `max_delete` allows, or return "".
+
+    `gone` is the number of items that vanished while the run was building.
+    """
     if plan.options.allow_deletes or plan.options.limit:  # A limited run removes nothing.
         return ""
     refusal = too_many_removals(plan.records, plan.findings, gone)
@@ -56,6 +63,7 @@ def excess_removals(plan: RunPlan, peaks: RecentPeaks, gone: int = 0) -> str:
 
 
 def _losses_since_peak(plan: RunPlan, peak: int, gone: int) -> str:
+    """Say why too many items have gone over the recent rounds of a watch, or return ""."""
     definition = plan.records.definition
     if definition.archive or not (plan.findings.removals or gone):
         return ""
@@ -70,6 +78,7 @@ def _losses_since_peak(plan: RunPlan, peak: int, gone: int) -> str:
 
 
 def _shrinkage(plan: RunPlan, peaks: RecentPeaks) -> str:
+    """Say why an input has shrunk too much since the last run or its recent peak, or return ""."""
     if plan.options.allow_deletes:
         return ""
     return plan.shrinkage() or plan.shrinkage(peaks.inputs)

@@ -155,7 +155,10 @@ class TemplateRun(Run):
         return plan
 
     def _has_lookout(self, plan: RunPlan) -> bool:
-        """Say whether another run follows, which learns of any loss from the target's feed."""
+        """Say whether another run follows, which learns of any loss from the target's feed.
+
+        That is so in a watch. This run then need not look for lost documents itself.
+        """
         return self.policy.is_followed_by_another and not plan.reading.scan_because
 
     def _follow(self, plan: RunPlan) -> None:
@@ -248,6 +251,7 @@ class TemplateRun(Run):
         self.counts = self._ending.counts
 
     def _settle_sink(self, ending: Ending) -> None:
+        """Do the work that a sink needs at the end of a run. See `sinks.py`."""
         if ending.counts.errors:  # The run is red anyway, and the sink may be down.
             return
         is_narrowed = self.options.limit or self.options.query

@@ -1,4 +1,9 @@
-"""Loading a builder's file again, to tell a value that was edited from one that never repeats."""
+"""Loading a builder's file again, to tell a value that was edited from one that never repeats.
+
+A value such as `SEED = random.random()` gives a new fingerprint at every load, so every run would
+rebuild everything. When a value has changed, `needless_rebuilds.py` calls `unrepeatable_parts`,
+which loads the file in up to two new processes and compares them.
+"""
 
 from __future__ import annotations
 
@@ -45,11 +50,13 @@ def unrepeatable_parts(builder: object, own: Fingerprint, changed: list[str]) ->
 
 
 def _parts(load: Callable[[], Any]) -> Mapping[str, str]:
+    """In a new process, load the builder and return the digests of its fingerprint's parts."""
     with redirect_stdout(io.StringIO()):
         return fingerprint(load(), {}).parts
 
 
 def _loader_of(builder: object) -> Callable[[], Any] | None:
+    """Return a function that loads the builder again, or None if there is no safe way to."""
     if id(builder) in _loaders:
         return _loaders[id(builder)][1]
     script = vars(sys.modules["__main__"])
@@ -70,9 +77,11 @@ def _has_main_guard(file: str) -> bool:
 
 
 def _variable_of_script(file: str, name: str) -> Any:
+    """Import a script under another name than `__main__`, and return one of its variables."""
     spec = importlib.util.spec_from_file_location("_script", file)
     if not (spec and spec.loader):
         raise BuildersError(f"{file} cannot be imported")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return getattr(module, name)

@@ -21,6 +21,7 @@ TRIAL_ITEMS = 24
 """The items on trial in all the chunks together, unless that leaves a chunk too few."""
 LEAST_TRIAL_ITEMS = 3
 STOPPED_TO_GIVE_UP = 8
+"""No further chunk is started while this many have failed their trials and none has built."""
 
 
 def trial_size(chunks: int) -> int:

@@ -1,4 +1,8 @@
-"""The writer of a chunk's results. It stores documents and failures, and tells the supervisor."""
+"""The writer of a chunk's results. It stores documents and failures, and tells the supervisor.
+
+The outbox of a `TemplateJob` passes it each batch. Documents go to the target through
+`output_writer.py`, and failures go to the failure log.
+"""
 
 from __future__ import annotations
 
@@ -178,12 +182,14 @@ class ResultWriter:
             self._notify(ProgressNote(counts=Counts(regrouped=regrouped)))
 
     def _gets_another_attempt(self, item: _FailedItem) -> bool:
+        """Say whether a failed item is left for the chunk's next attempt, and not recorded now."""
         _, flags, _ = self._spec.work[item.result.position]
         if not item.failure.retryable or flags & WorkFlag.FAILED_BEFORE:
             return False
         return self._spec.attempt <= self._spec.options.retries
 
     def _forget_failures(self, positions: Sequence[int]) -> None:
+        """Remove from the failure log any entries that these items have."""
         work = [self._spec.work[position] for position in positions]
         self._log.remove([key for key, flags, _ in work if flags & _LOGGED])
 

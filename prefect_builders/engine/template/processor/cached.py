@@ -1,4 +1,8 @@
-"""The processor for a builder with `cache_on`."""
+"""The processor for a builder with `cache_on`.
+
+An *entry* is the key of an input in the cache. Items with one entry share one call: the first makes
+the request, and the others wait for its answer.
+"""
 
 from __future__ import annotations
 
@@ -67,11 +71,13 @@ class CachedProcessor(ScheduledProcessor):
         self._unwritten: dict[int, _CacheUse] = {}
 
     def _accept(self, task: Task, backlog: Backlog) -> None:
+        """Work out the task's entry. `_supply` then looks up all the new entries at once."""
         visible = self._route.function.visible(task.item)
         entry, given = self._cache.entry_for(Input(visible, task.answers))
         self._candidates.append(_Candidate(task, self._request(task, given), entry))
 
     def _supply(self, items: Iterator[PlacedItem], backlog: Backlog) -> None:
+        """Read some items. Each takes a cached result, waits for an equal input, or is queued."""
         self._candidates = []
         super()._supply(items, backlog)
         cached = self._cache.results([candidate.entry for candidate in self._candidates])
@@ -88,6 +94,7 @@ class CachedProcessor(ScheduledProcessor):
                 backlog.add(request)
 
     def _receive(self, answer: CallResult) -> None:
+        """Cache the answer of a call, and give it to every task that has the same input."""
         entry = self._entry_of_request.pop(answer.position)
         first, *others = self._tasks_awaiting.pop(entry)
         result, packed = self._finish_first(first, answer)
@@ -129,6 +136,7 @@ class CachedProcessor(ScheduledProcessor):
         return SKIP if result is None else result
 
     def _reuse(self, task: Task, entry: str, packed: bytes) -> None:
+        """Finish a task with a packed result, without a call of its own."""
         self._unwritten[task.position] = _CacheUse(entry, saved_a_call=True)
         if self._route.shape.expires is not None:
             expiry.note_expiry(task.stamp, expiry_of(packed))

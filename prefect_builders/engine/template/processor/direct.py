@@ -51,7 +51,10 @@ class DirectProcessor(Processor):
         return self._process(items, waits=None)
 
     def _process(self, items: Iterator[PlacedItem], waits: Waits | None) -> Generator[ItemResult]:
-        """`waits` holds the earlier pauses of an item whose call is being repeated."""
+        """Call the function for each item, and yield the results.
+
+        `waits` holds the earlier pauses of an item whose call is being repeated.
+        """
         # A light function takes less time than this loop, so the loop calls few methods.
         route = self._route
         call = route.function.call

@@ -101,15 +101,18 @@ class Route:
         return self._encoder.failed(task.position, task.stamp, failure, seconds)
 
     def _raised(self, task: Task, error: BaseException, seconds: float) -> ItemResult:
+        """Return the result of a task whose function raised this error."""
         record = self.shape.record_of_error(task.envelope, error, seconds)
         return self._recorded(task, record, seconds)
 
     def _recorded(self, task: Task, record: Document, seconds: float) -> ItemResult:
+        """Return the result of a task that has this failure record."""
         mark = record[marks.FIELD]
         failure = ItemFailure(mark["error"], mark["traceback"], retryable=True, record=record)
         return self.fail(task, failure, seconds)
 
     def _process_item(self, item: Any, /, **answers: Any) -> Any:
+        """Call the builder's own `process_item`, with the look-ups' answers ready for it."""
         with answering(answers):
             processed = self._builder.process_item(item)
         raise_if_put_off(processed)

@@ -1,4 +1,8 @@
-"""The processor for calls that are batched, async, concurrent or rate-limited."""
+"""The processor for calls that are batched, async, concurrent or rate-limited.
+
+It adds a request for each item to a `Backlog`, which forms the batches. A `Caller` makes the calls
+as the run's `Limits` allow. Those three are in the package `calls`.
+"""
 
 from __future__ import annotations
 
@@ -84,6 +88,7 @@ class ScheduledProcessor(Processor):
         backlog.complete = count < self._items_per_read
 
     def _accept(self, task: Task, backlog: Backlog) -> None:
+        """Add the task's request to the backlog, and keep the task until it is answered."""
         backlog.add(self._request(task, Input(task.item, task.answers)))
         self._requested[task.position] = task
 
@@ -96,5 +101,6 @@ class ScheduledProcessor(Processor):
         return request
 
     def _receive(self, answer: CallResult) -> None:
+        """Turn the answer to a request into its item's result."""
         task = self._requested.pop(answer.position)
         self._ready.append(self._route.finish(task, answer.result, answer.seconds))
