@@ -2,6 +2,10 @@ import pytest
 
 from prefect_builders import SKIP, ConfigurationError, GroupBuilder, MapBuilder
 from prefect_builders.dataflow import Pipeline
+from prefect_builders.engine.options import Options
+from prefect_builders.engine.steps.finalize import finalize
+from prefect_builders.engine.steps.prechunk import prechunk
+from prefect_builders.engine.steps.process import process
 from tests.support.shop import THEN, Sum, column, docs, edit
 from tests.support.templates import Map, total
 
@@ -184,3 +188,17 @@ def test_a_further_pass_for_a_unique_value_leaves_real_failures_failed(pair):
     report = builder.run(chunks=4)
     assert (report.ok, report.built, report.failed, report.failed_earlier) == (False, 2, 2, 0)
     assert {failure.key for failure in report.failures} == {1, 2}
+
+
+def test_a_unique_value_passes_between_the_chunks_of_a_run_in_steps(mongo):
+    source, target = mongo("source", key="k"), mongo("target", key="k")
+    source.update(docs())
+    builder = MapBuilder.from_function(unless_hidden, source, target)
+    builder.run()
+    assert target.ensure_index("a", unique=True)
+    source.update([{"k": 0, "a": 6}, {"k": 5, "hidden": True}])
+    plan = prechunk(builder, Options(chunks=2, workers=1, retries=0))
+    for chunk in (1, 2):
+        process(builder, plan.run, chunk)
+    report = finalize(builder, plan.run)
+    assert (report.ok, report.built, target.distinct("k", {"a": 6})) == (True, 2, [0])
