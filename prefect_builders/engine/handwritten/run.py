@@ -31,7 +31,7 @@ from prefect_builders.engine.indexes import ensure_indexes
 from prefect_builders.engine.modes import Mode, without_chunks
 from prefect_builders.engine.protocol import items_of, stores_of
 from prefect_builders.engine.report import Counts, Report
-from prefect_builders.engine.run import Run
+from prefect_builders.engine.run import CHUNKS_PER_WORKER, Run
 from prefect_builders.errors import ConfigurationError, StoreConfigurationError
 from prefect_builders.incremental import ledger
 from prefect_builders.incremental.fingerprint import digest
@@ -40,8 +40,6 @@ from prefect_builders.stores import MemoryStore, Store, as_store
 from prefect_builders.stores.documents.timestamps import utc_now
 from prefect_builders.stores.documents.values import Document
 from prefect_builders.workers import explain
-
-CHUNKS_PER_WORKER = 4
 
 
 class HandWrittenRun(Run):

@@ -27,9 +27,8 @@ from prefect_builders.engine.module_state.parts import (
     value_at,
 )
 from prefect_builders.errors import ConfigurationError, OtherFingerprint
+from prefect_builders.incremental.plan import first_few
 from prefect_builders.workers.new_process import in_new_process
-
-PARTS_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,9 @@ def refuse_differences(builder: str, labels: list[str]) -> None:
     """Stop the run if a worker has other code than the run, or other surroundings."""
     if not labels:
         return
-    more = f" and {len(labels) - PARTS_NAMED} more" if len(labels) > PARTS_NAMED else ""
     raise OtherFingerprint(
         f"a worker does not have the fingerprint with which this run of {builder} began, so it "
-        f"wrote nothing more. It differs in: {', '.join(labels[:PARTS_NAMED])}{more}. If files "
+        f"wrote nothing more. It differs in: {first_few(labels)}. If files "
         "have changed since the builder was loaded, run it again in a new process. On a cluster, "
         "give every machine the same code, libraries and environment."
     )

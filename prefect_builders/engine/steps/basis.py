@@ -17,11 +17,10 @@ from prefect_builders.incremental.fingerprint import Fingerprint, digest, finger
 from prefect_builders.incremental.fingerprint.parameters import attribute_for
 from prefect_builders.incremental.manifest import record as manifest
 from prefect_builders.incremental.manifest.record import BuilderVersion
+from prefect_builders.incremental.plan import first_few
 from prefect_builders.incremental.records import Records
 from prefect_builders.incremental.user_builder import UserBuilder
 from prefect_builders.stores.documents.values import Document
-
-PARTS_NAMED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +71,7 @@ class Basis:
         now = self.of(stage)
         refusal = f"{name} is not as it was when run {run} was planned"
         if now.fingerprint.digest != self.fingerprint.digest or now.orphans != self.orphans:
-            parts = ", ".join(self._parts_unlike(now)[:PARTS_NAMED])
+            parts = first_few(self._parts_unlike(now))
             other_remedy = "" if self.owner else 'set build_mode = "one process" or, '
             raise ConfigurationError(
                 f"{refusal}. It differs in: {parts or 'its code'}. Give every machine the same "

@@ -13,6 +13,7 @@ from typing import Any
 
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.options import Options
+from prefect_builders.engine.shapes.shape import is_failure_record
 from prefect_builders.engine.template.planning import planned
 from prefect_builders.incremental import expiry, marks
 from prefect_builders.incremental.target.keyed import Target
@@ -61,7 +62,7 @@ class ItemsInHand:
 
     def to_write(self, results: list[Any], target: Target) -> list[Any]:
         """Return the marked results, without failure records that would replace good documents."""
-        failed = [target.key_of(result) for result in results if _failed(result)]
+        failed = [target.key_of(result) for result in results if is_failure_record(result)]
         lacking = set(map(order_key, target.lacking_a_result(failed) if failed else ()))
         written = []
         for result in results:
@@ -69,12 +70,8 @@ class ItemsInHand:
                 continue
             key = order_key(target.key_of(result)) if isinstance(result, dict) else None
             mark = self._marks.pop(key, None)
-            if not _failed(result):
+            if not is_failure_record(result):
                 written.append(result | {marks.FIELD: mark} if mark else result)
             elif key in lacking and target.admits(result):
                 written.append(result)
         return written
-
-
-def _failed(result: Any) -> bool:
-    return isinstance(result, dict) and "error" in result.get(marks.FIELD, ())

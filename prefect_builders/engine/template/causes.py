@@ -5,9 +5,8 @@ from __future__ import annotations
 from prefect_builders.engine.report import Cause
 from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.incremental.manifest.shown_values import changes_in_words
-from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.plan import Reason, first_few
 
-PARTS_NAMED = 5
 _NOT_BUILT = (Reason.KEPT, Reason.ORPHAN, Reason.SUPERSEDED)
 
 
@@ -32,5 +31,4 @@ def _detail(plan: RunPlan, reason: Reason) -> str:
     if reason is not Reason.BUILDER_CHANGED:
         return ""
     parts = changes_in_words(records.definition.builder, records.fingerprint, records.before)
-    more = f" and {len(parts) - PARTS_NAMED} more" if len(parts) > PARTS_NAMED else ""
-    return ", ".join(parts[:PARTS_NAMED]) + more
+    return first_few(parts)

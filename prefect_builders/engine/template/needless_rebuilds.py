@@ -17,11 +17,10 @@ from prefect_builders.engine.template.call_plan import opened_cache, planned_cal
 from prefect_builders.engine.template.planning import RunPlan
 from prefect_builders.engine.template.second_load import unrepeatable_parts
 from prefect_builders.errors import ConfigurationError
-from prefect_builders.incremental.plan import Reason
+from prefect_builders.incremental.plan import Reason, first_few
 
 CALLS_WITHOUT_ASKING = 1_000
 """The most cached or rate-limited calls that an edit of the code, or an upgrade, may repeat."""
-PARTS_NAMED = 5
 _INPUTS = ("parameter ", "setting ", "environment variable ", "file ")
 """The labels of the parts that are given to the code, and are no part of it."""
 
@@ -72,9 +71,7 @@ def _refuse_many_calls(
         repeated = _repeated_function_calls(definition, plan, stale)
     if repeated <= CALLS_WITHOUT_ASKING:
         return
-    named = ", ".join(changed[:PARTS_NAMED]) or "its code"
-    if len(changed) > PARTS_NAMED:
-        named += f" and {len(changed) - PARTS_NAMED} more"
+    named = first_few(changed) or "its code"
     raise ConfigurationError(
         f"{definition.name} would repeat {repeated:,} {calls}, only because this has changed: "
         f"{named}. If the results still hold, run it once with --keep-results (keep_results=True). "
