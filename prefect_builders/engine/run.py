@@ -132,6 +132,9 @@ class Run(ABC):
         self.counts = Counts()
         hold_back(self.name, self.definition.sources, self.definition.targets)
         self._plan()
+        self._begin_checks()
+
+    def _begin_checks(self) -> None:
         _, total = self.progress()
         self.checks.begin(will_write=total != 0, allow_deletes=self.options.allow_deletes)
 

@@ -19,8 +19,8 @@ from prefect_builders.watch.peaks import Peaks
 from prefect_builders.watch.warm_workers import WarmWorkers, WorkerReserve
 
 LEAST_ITEM_SECONDS = 50e-6
-INDEX_SECONDS = 5.0
-"""How long rounds take it that the indexes are still there."""
+PREPARED_SECONDS = 5.0
+"""How long rounds take it that the stores are still as an earlier round prepared them."""
 SAVE_SECONDS = 2.0
 """Rounds that have only advanced in their feeds save the manifest this far apart."""
 SCANS_TO_WARN = 5
@@ -51,11 +51,11 @@ class Carryover:
         self._alarms = Alarms()
         self._last_version: BuilderVersion | None = None
         self._item_seconds = math.inf
-        self._indexed_at = -math.inf
+        self._prepared_at = -math.inf
         self._saved_at = -math.inf
         self._unsaved: UnsavedProgress | None = None
         self._scans_in_a_row = 0
-        self._has_indexes = False
+        self._is_prepared = False
         self._other_runs = OtherRuns()
 
     def begin_round(self) -> RunPolicy:
@@ -63,13 +63,13 @@ class Carryover:
         self.retries.begin(time.monotonic())
         self._other_runs.forget()
         self._alarms = Alarms()
-        self._has_indexes = time.monotonic() - self._indexed_at < INDEX_SECONDS
+        self._is_prepared = time.monotonic() - self._prepared_at < PREPARED_SECONDS
         return RunPolicy(
             is_followed_by_another=True,
             last_version=self._last_version,
             is_due=self.retries.is_due,
             item_seconds=self._item_seconds,
-            has_indexes=self._has_indexes,
+            is_prepared=self._is_prepared,
             may_put_off_saving=time.monotonic() < self._saved_at + SAVE_SECONDS,
             unsaved=self._unsaved,
             peaks=self.peaks.recent(),
@@ -82,9 +82,9 @@ class Carryover:
         if records.lasting:
             self._other_runs.look_out_after(records.target.store, records.before)
         if plan.reading.scan_because:  # as when the target has been dropped
-            self._indexed_at = -math.inf
-        elif len(plan.findings.work) and not self._has_indexes:
-            self._indexed_at = time.monotonic()
+            self._prepared_at = -math.inf
+        elif len(plan.findings.work) and not self._is_prepared:
+            self._prepared_at = time.monotonic()
         self._note_items(plan)
         self._warn_of_scans(plan)
 

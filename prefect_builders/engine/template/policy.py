@@ -55,8 +55,9 @@ class RunPolicy:
         Says whether an item that has failed before has waited long enough to be tried again.
     item_seconds : float
         What an item took lately. Work that is known to be quick is cut into fewer chunks.
-    has_indexes : bool
-        Whether a run has made or found the indexes lately. Only a run that scans looks again.
+    is_prepared : bool
+        Whether a run has lately seen to the indexes, and removed any record of checks that the
+        builder no longer has. A run that scans looks at the indexes all the same.
     may_put_off_saving : bool
         Whether a run that has only advanced in its feeds may leave the manifest to a later one.
     unsaved : UnsavedProgress, optional
@@ -69,7 +70,7 @@ class RunPolicy:
     last_version: BuilderVersion | None = None
     is_due: Callable[[Any], bool] = _always_due
     item_seconds: float = math.inf
-    has_indexes: bool = False
+    is_prepared: bool = False
     may_put_off_saving: bool = False
     unsaved: UnsavedProgress | None = None
     peaks: RecentPeaks = field(default_factory=RecentPeaks)

@@ -87,6 +87,10 @@ class TemplateRun(Run):
             for advice in plan.findings.advice:
                 self.logger.warning("%s: %s", self.name, advice)
 
+    def _begin_checks(self) -> None:
+        if self.definition.checks or not self.policy.is_prepared:
+            super()._begin_checks()
+
     def resume(self, restore: Callable[[Records], AbstractContextManager[RunPlan]]) -> None:
         """Take up a plan that another process made, in place of `prechunk`. No chunk is handed out.
 
@@ -146,7 +150,7 @@ class TemplateRun(Run):
         self._cleanup.enter_context(self._deferred_writes)
         self._deferred_writes.enter_context(records.target.store.deferred())
         claim_sink(records, self.options)
-        has_indexes = self.policy.has_indexes and not plan.reading.scan_because
+        has_indexes = self.policy.is_prepared and not plan.reading.scan_because
         bookkeeping.prepare_stores(self.definition, plan, has_indexes)
         if self.options.full and not self.options.limit:
             plan.full_run.begin(plan.tag.run)

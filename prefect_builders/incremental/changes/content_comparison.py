@@ -147,23 +147,22 @@ class ContentComparison:
         if not page:
             return
         stamps = self._present_stamps([expected for expected, _ in page])
-        changed = self._with_other_content(stamps)
-        undecided = [key for (key, _, _), _ in page if order_key(key) not in changed]
+        has_changed = self._compare_with_known_reads(stamps)
+        undecided = [key for (key, _, _), _ in page if order_key(key) not in has_changed]
         stored_marks, edited = self._stored_marks(undecided)
         lost_lists = self._lost_link_lists(stamps.values())
         ids_are_stable = not any(each.store.in_memory for each in self._records.lineage.sources)
         for expected, (key, revision, tag) in page:
             sort_key = order_key(key)
             stamp = stamps.get(sort_key, {})
+            read = stamp.get("read")
             mark = stored_marks.get(sort_key, {})
             if isinstance(tag, Logged):
-                if tag.entry["read"] != stamp.get("read"):
+                if tag.entry["read"] != read:
                     tag = Logged(tag.tag, tag.entry | {"rev": None, "read": None})
-            elif (
-                revision is None
-                or sort_key in changed
-                or upgraded_read(mark, stamp, ids_are_stable) != stamp.get("read")
-            ):
+            elif sort_key in has_changed:
+                revision = None if has_changed[sort_key] else revision
+            elif revision is None or upgraded_read(mark, stamp, ids_are_stable) != read:
                 revision = None
             elif sort_key in edited:
                 revision = DAMAGED
@@ -171,14 +170,21 @@ class ContentComparison:
                 self._findings.relinked.add(expected)
             yield expected, (key, revision, tag)
 
-    def _with_other_content(self, stamps: dict[Any, Document]) -> set[Any]:
-        """Return the items that are known to be stale without reading their documents."""
-        changed = set()
+    def _compare_with_known_reads(self, stamps: dict[Any, Document]) -> dict[Any, bool]:
+        """Say whether each item has changed, for those whose documents need not be read for that.
+
+        Only a run that follows the feeds knows any `read`s, so no document was edited by hand. An
+        equal `read` also means equal links, except those of look-ups.
+        """
+        has_lookups = bool(self._records.definition.lookups)
+        has_changed = {}
         for sort_key, stamp in stamps.items():
             stored_read = self._known_reads.pop(sort_key, None)
             if stored_read and not marks.same_revision(stamp["read"], stored_read):
-                changed.add(sort_key)
-        return changed
+                has_changed[sort_key] = True
+            elif stored_read == stamp["read"] and not has_lookups:
+                has_changed[sort_key] = False
+        return has_changed
 
     def _stored_marks(self, keys: list[Any]) -> tuple[dict[Any, Document], set[Any]]:
         """Return a mark of each item, and the items with a document that has been edited."""
