@@ -71,6 +71,8 @@ def _catch_up_and_swap(selection: Selection, survey: Survey, options: Options) -
     with ExitStack() as unless_published:
         for target in targets:
             survey.refuse_other_writers(target)
+            # They may have been staged at different times, and must be rolled back as one.
+            target.record = replace(target.record, staged_release=targets[0].record.staged_release)
             target.reserve()
             unless_published.callback(_give_up, target)
         for target in targets:

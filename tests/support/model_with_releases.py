@@ -7,7 +7,7 @@ a clean build gives it. `python -m tests.support.model_with_releases STEPS` give
 import copy
 import os
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -191,6 +191,25 @@ class ReleasedProject(FollowedProject):
             if doc["slot"] in self.slots_for(doc.get("by", "scale"))
         }
 
+    def previous_but_hand_made(self, role):
+        """The role's previous results, less those whose keys hand-made documents have taken."""
+        target = self.stores[model.ROLES[role][1]]
+        by_hand = target.query({"_build": None})
+        ids = {repr(doc.get(target.key)): doc["_id"] for doc in by_hand}
+        with closing(target.generations().open(read_record(target).previous)) as previous:
+            documents = list(previous.query())
+        staying = [
+            doc for doc in documents if ids.get(repr(doc.get(target.key)), doc["_id"]) == doc["_id"]
+        ]
+        results = copy.deepcopy(self.previous[role])
+        for item, values in model.results(documents, role).items():
+            remaining = model.results(staying, role).get(item)
+            if remaining is None:
+                results.pop(item, None)
+            elif remaining != values:
+                results[item] = remaining
+        return results
+
     def roll_back(self):
         if not self.previous:
             return
@@ -198,9 +217,11 @@ class ReleasedProject(FollowedProject):
         keepers = [role for role in self.previous if self.settings[role]["delete_orphans"] is False]
         with_sources = {role: self.items_with_sources(role) for role in keepers if role != "words"}
 
+        expected = before | {role: self.previous_but_hand_made(role) for role in self.previous}
+
         def is_rolled_back(role, results):
             """Only an orphan that is kept may stay as it was, instead of going back."""
-            previous = self.previous.get(role, before[role])
+            previous = expected[role]
             for item in results.keys() | previous.keys():
                 is_kept = role in with_sources and item not in with_sources[role]
                 stays = is_kept and results.get(item) == before[role].get(item)

@@ -43,6 +43,14 @@ def test_the_changed_builder_and_those_downstream_are_released_together(chain, s
     assert [total(each) for each in chain.stores] == [30, 30, 30]
 
 
+def test_what_was_published_together_is_rolled_back_together(chain):
+    chain(2).run(stage=True)
+    chain(2).select("totals").run(stage=True)
+    assert chain(2).publish().ok
+    chain(2).rollback()
+    assert [total(each) for each in chain.stores] == [21, 21, 21]
+
+
 def test_a_builder_that_was_left_out_follows_in_place(chain):
     chain(2).select("second").run(stage=True)
     assert chain(2).publish().ok
