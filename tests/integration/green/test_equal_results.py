@@ -264,7 +264,7 @@ def test_a_scan_finds_confirmations_across_many_pages(mongo, seed):
 def test_a_sink_gets_no_equal_result_unless_the_rebuild_is_full(store):
     source, sink = store("source", key="k"), DictSink(store("state"))
     source.update(docs())
-    Map(source, sink).run()
+    Map(source, sink).run(take_over=True)
     sink.written.clear()
     edit_quietly(source, 1, unused=1)
     assert Map(source, sink, version=2).run().same == 6
