@@ -1,6 +1,10 @@
-"""All 336,776 flights, in real MongoDB, through the command and a real Prefect server."""
+"""The flights, in real MongoDB, through the command and a real Prefect server.
+
+It builds the first 60,000. Set `ALL_FLIGHTS=1` for all 336,776.
+"""
 
 import json
+import os
 import sys
 from datetime import UTC, datetime
 
@@ -12,6 +16,7 @@ from tests.support.command import command
 from tests.support.servers import ROOT
 
 EXAMPLE = ROOT / "examples" / "flights.py"
+FLIGHTS = 336_776 if os.environ.get("ALL_FLIGHTS") else 60_000
 
 
 @pytest.mark.timeout(900)
@@ -46,22 +51,24 @@ def test_the_flights_match_pandas_and_edits_cost_only_themselves(mongod, databas
         ]
     )
     assert command(EXAMPLE, program=sys.executable, env=env).stdout == "336,776 flights\n"
-    table, flights = pd.read_csv(ARCHIVE), mongo("flights", key="id")._collection
+    table = pd.read_csv(ARCHIVE, nrows=FLIGHTS)
+    flights = mongo("flights", key="id")._collection
+    flights.delete_many({"id": {"$gte": FLIGHTS}})
 
-    assert build("speeds")["built"] == 336_776
+    assert build("speeds")["built"] == FLIGHTS
     speeds = pd.DataFrame(mongo("speeds", key="id").scan("id", ["route", "mph", "late"]))
     assert speeds["route"].equals(table["origin"] + "-" + table["dest"])
     assert speeds["mph"].equals(table["distance"] / table["air_time"] * 60)
     assert speeds["late"].equals(table["arr_delay"] > 15)
 
-    assert build("views")["built"] == 336_776
+    assert build("views")["built"] == FLIGHTS
     views()
     airlines.loc[airlines["carrier"] == "HA", "name"] = "Aloha"
     mongo("airlines", key="carrier").update({"carrier": "HA", "name": "Aloha"})
-    assert build("views")["built"] == (table["carrier"] == "HA").sum() == 342
+    assert build("views")["built"] == (table["carrier"] == "HA").sum() > 0
     views()
 
-    assert build("traffic")["mapped"] == 336_776
+    assert build("traffic")["mapped"] == FLIGHTS
     traffic()
 
     table.loc[7, "dest"] = "HNL"

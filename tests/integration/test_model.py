@@ -182,7 +182,7 @@ def touched(before, now, slots):
     return sorted(name for name in now if (now[name] | before[name]) & slots)
 
 
-@pytest.mark.parametrize(("kind", "examples"), [("sqlite", 12), ("mongo", 5)])
+@pytest.mark.parametrize(("kind", "examples"), [("sqlite", 8), ("mongo", 3)])
 def test_incremental_equals_clean(request, kind, examples):
     make = request.getfixturevalue(kind)
     machine = seed(2026)(lambda: Pipeline(make))

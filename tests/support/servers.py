@@ -90,6 +90,7 @@ class Mongod(Service):
         (folder / "data").mkdir(parents=True, exist_ok=True)
         self.port = free_port()
         command = [find_mongod(), "--dbpath", folder / "data", "--nounixsocket"]
+        command += ["--setParameter", "diagnosticDataCollectionEnabled=false"]  # It is never idle.
         command += ["--bind_ip", self.host, "--port", self.port, *options]
         super().__init__(command, folder / "mongod.log")
 

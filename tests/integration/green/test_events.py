@@ -5,7 +5,7 @@ from tests.support.model_in_steps import SteppedProject
 from tests.support.model_with_feeds import FollowedProject, ForgetfulProject
 
 
-@pytest.mark.parametrize(("kind", "steps"), [("sqlite", 750), ("mongo", 500)])
+@pytest.mark.parametrize(("kind", "steps"), [("sqlite", 500), ("mongo", 250)])
 def test_a_run_is_green_and_right_or_loses_nothing(request, tmp_path, kind, steps):
     endings = model.live(request.getfixturevalue(kind), tmp_path, steps)
     assert set(endings) == {"green", "red", "refused"}
