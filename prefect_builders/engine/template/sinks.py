@@ -24,8 +24,8 @@ from prefect_builders.stores.adapters.mirror import Mirror
 from prefect_builders.stores.adapters.sink_store import IF_GONE, SinkStore
 from prefect_builders.stores.pins import allowed_by
 
-COUNTING_SHARE = 0.02
-"""The share of its time that a watch may spend on counting a sink's rows."""
+CHORE_SHARE = 0.02
+"""The share of its time that a watch may spend on counting rows, and on undoing late writes."""
 
 
 def claim_sink(records: Records, options: Options) -> None:
@@ -69,6 +69,7 @@ class SinkEnding:
 
     def _settle(self, target: SinkStore, is_whole: bool) -> Counts:
         mirror = target.mirror
+        self._undo_late_writes(target)
         mirror.finish_writes()
         if not (is_whole and (self._options.full or self._has_other_count(target))):
             return Counts()
@@ -77,6 +78,14 @@ class SinkEnding:
             if len(suspects):  # They may have been another run's rows, on their way in or out.
                 _mend(mirror, strays)
             return self._deal_with(strays, mirror) if len(strays) else Counts()
+
+    def _undo_late_writes(self, target: SinkStore) -> None:
+        """Mend the rows that an unanswered request may have changed, now and then in a watch."""
+        began = time.monotonic()
+        if self._policy.is_followed_by_another and began < target.next_undo:
+            return
+        target.mirror.undo_late_writes()
+        target.next_undo = _when_due_again(began)
 
     def _has_other_count(self, target: SinkStore) -> bool:
         """Return whether the sink has more or fewer rows than its state.
@@ -88,7 +97,7 @@ class SinkEnding:
             return False
         if row_surplus(target.mirror):
             return True
-        target.next_count = began + (time.monotonic() - began) / COUNTING_SHARE
+        target.next_count = _when_due_again(began)
         return False
 
     def _deal_with(self, strays: Spool[Any], mirror: Mirror) -> Counts:
@@ -109,6 +118,11 @@ class SinkEnding:
         mirror.resend(strays)
         mirror.finish_writes()
         return Counts(deleted=count)
+
+
+def _when_due_again(began: float) -> float:
+    """Return when a watch may repeat a chore that began then and has just ended."""
+    return began + (time.monotonic() - began) / CHORE_SHARE
 
 
 def _mend(mirror: Mirror, strays: Spool[Any]) -> None:

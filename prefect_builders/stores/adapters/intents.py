@@ -6,13 +6,18 @@ names the keys. Outside the recorded keys, the sink holds exactly what the state
 An intent is *open* while its writer is at work, and is deleted when the write has gone well. It is
 left as *ended* if the write failed, or if another writer of one of its keys was at work meanwhile,
 because nobody knows which of the two came last. Age never ends an intent, since a write may
-stall for any time. Each is a document of this form:
+stall for any time.
+
+An ended intent is deleted once its keys have been mended, unless its write never landed. The
+service may then still hold the request, and apply it after the mending. So that intent *lingers*
+for a while, and runs go on sending its keys. Each intent is a document of this form:
 
     intent    a random token
     format    1
     keys      the keys of the rows
     ended     whether the writer will write no more
     landed    whether the sink and the state both took the write
+    lingers   only on an intent that lingers: until when
     at        when the write began
     host      the name of the writer's machine, for messages
     machine   with `pid`, the writer's process
@@ -42,6 +47,8 @@ SUFFIX = "_intents"
 KEY = "intent"
 LONGEST_WRITE = timedelta(minutes=5)
 """After this time, an open intent is *overdue*, and the user is asked about its writer."""
+LATEST_ARRIVAL = timedelta(minutes=15)
+"""How long a service may still apply a request after its sender has given up, or has died."""
 WAIT_SECONDS = 30.0
 """How long a release waits for the writes that are under way."""
 _POLL_SECONDS = 0.05
@@ -109,6 +116,14 @@ class Intents:
         """Return every intent. This writes nothing."""
         return list(self.store.query())
 
+    def unmended(self) -> list[Document]:
+        """Return the intents that do not linger. This writes nothing."""
+        return list(self.store.query({"lingers": {"$exists": False}}))
+
+    def lingering(self) -> list[Document]:
+        """Return the intents whose keys were mended, but whose request may have arrived since."""
+        return list(self.store.query({"lingers": {"$exists": True}}))
+
     def _open(self) -> list[Document]:
         return list(self.store.query({"ended": False}))
 
@@ -117,7 +132,7 @@ class Intents:
 
         An overdue intent may stay for good, so its keys do not count once they have been mended.
         """
-        found = self.all()
+        found = self.unmended()
         overdue = _keys_in(intent for intent in found if _is_overdue(intent))
         mended = _keys_in(intent for intent in found if intent["landed"])
         return _keys_in(found) - (overdue & mended)
@@ -146,6 +161,14 @@ class Intents:
                 return list(map(_writer_of, waiting))
             time.sleep(_POLL_SECONDS)
 
+    def note_mended(self, ended: Sequence[Document]) -> None:
+        """Delete the ended intents whose writes landed, and let the others linger."""
+        until = utc_now() + LATEST_ARRIVAL
+        for intent in ended:
+            if not intent["landed"]:
+                self._save(intent | {"lingers": until})
+        self.forget([intent for intent in ended if intent["landed"]])
+
     def forget(self, intents: Sequence[Document]) -> None:
         """Delete ended intents, whose keys have since been written again."""
         self.store.delete([intent[KEY] for intent in intents])
@@ -155,6 +178,11 @@ class Intents:
 
     def _save(self, intent: Document) -> None:
         self.store.put([self.store.encode(intent)])
+
+
+def has_lingered_enough(intent: Document) -> bool:
+    """Return whether the request of a lingering intent can no longer arrive."""
+    return to_datetime(intent["lingers"]) <= utc_now()
 
 
 def _keys_in(intents: Iterable[Document]) -> set[Any]:

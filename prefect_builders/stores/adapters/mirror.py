@@ -119,7 +119,7 @@ class Mirror:
     # Mending
 
     def settle_intents(self) -> None:
-        """Send the keys of all intents again, and forget the intents whose writers have ended.
+        """Send the keys of all unmended intents again, and close those whose writers have ended.
 
         A writer that may be alive keeps its intent, because its write may be yet to arrive. If it
         is alive, its own run comes here later.
@@ -127,7 +127,7 @@ class Mirror:
         dealt_with: set[str] = set()
         for _ in range(MOST_PASSES):
             self.intents.end_abandoned()
-            found = self.intents.all()
+            found = self.intents.unmended()
             ended = [intent for intent in found if intent["ended"]]
             # After the first pass, only a write that has overlapped it calls for another.
             waiting = ended if dealt_with else found
@@ -135,8 +135,18 @@ class Mirror:
                 return
             for keys in key_lists(_keys_of(found)):
                 dealt_with.add(self._resend(keys))
-            self.intents.forget(ended)
+            self.intents.note_mended(ended)
         raise StoreUnavailable(f"other runs keep writing the same rows of {self.sink.name}.")
+
+    def undo_late_writes(self) -> None:
+        """Send the keys of the lingering intents again, in case an old request has arrived."""
+        found = self.intents.lingering()
+        if not found:
+            return
+        # This is decided first, so that the last sending comes after the latest arrival.
+        finished = [intent for intent in found if intents.has_lingered_enough(intent)]
+        self.resend(_keys_of(found))
+        self.intents.forget(finished)
 
     def finish_writes(self) -> None:
         """Leave the sink as a clean build would, and make that visible to its readers."""
@@ -210,7 +220,9 @@ def _is_failure_record(document: Document) -> bool:
 
 
 def _keys_of(found: list[Document]) -> list[Any]:
-    return [key for intent in found for key in intent["keys"]]
+    """Return the keys that these intents name, each once."""
+    distinct = {equality_key(key): key for intent in found for key in intent["keys"]}
+    return list(distinct.values())
 
 
 def _reason_of(error: InvalidDocument) -> str:

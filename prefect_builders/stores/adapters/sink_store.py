@@ -41,6 +41,8 @@ class SinkStore(MarksApart):
     ----------
     next_count : float
         The `time.monotonic()` from which a watch may count the sink's rows again.
+    next_undo : float
+        The same for undoing late writes.
     """
 
     takes_bare_results = True
@@ -50,6 +52,7 @@ class SinkStore(MarksApart):
         self._state = state
         self.mirror = Mirror(sink, state)
         self.next_count = 0.0
+        self.next_undo = 0.0
         self.generation = state.generation
         super().__init__(sink.key, sink.last_updated_field, validator=sink.validator)
 

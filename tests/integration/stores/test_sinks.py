@@ -78,6 +78,12 @@ def copies(source):
     return {document["k"]: document for document in source.query(properties={"_id": 0})}
 
 
+def end_a_round(builder):
+    policy = RunPolicy(is_followed_by_another=True)
+    with Records(define(builder)) as records:
+        sinks.SinkEnding(records, Options(), policy).settle(is_whole=True)
+
+
 class TestContract(SinkContract):
     @pytest.fixture(params=[False, True])
     def sink(self, service, request):
@@ -187,7 +193,63 @@ def test_a_write_may_land_however_late_before_its_writer_is_killed(
     left = as_store(sink).mirror.intents
     assert len(left.all()) == 2  # They do not pile up.
     assert builder.run(take_over=True).ok
-    assert left.all() == []
+    assert left.unmended() == []
+
+
+def leave_unanswered(service, builder):
+    """Run while the service gives no answer, and so may still apply the request later."""
+
+    def time_out(moment):
+        raise StoreUnavailable("timed out")
+
+    service.hook = time_out
+    with pytest.raises(StoreUnavailable):
+        builder.run()
+    service.hook = lambda moment: None
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_request_that_arrives_after_its_rows_were_mended_is_undone(
+    service, monkeypatch, is_deleted
+):
+    source = numbers(3)
+    builder = CopyBuilder(source, service.sink())
+    builder.run()
+    late = [{"k": 1, "n": "older"}]
+    source.update(late)
+    leave_unanswered(service, builder)
+    if is_deleted:
+        source.delete([1])
+    else:
+        source.update({"k": 1, "n": "newer"})
+    assert builder.run().ok
+    assert status_now(builder).fresh
+
+    service.upsert(late)
+    assert builder.run().ok
+    assert service.rows == copies(source)
+
+    service.upsert(late)
+    afterwards = intents.utc_now() + intents.LATEST_ARRIVAL
+    monkeypatch.setattr(intents, "utc_now", lambda: afterwards)
+    assert builder.run().ok
+    assert service.rows == copies(source)
+    assert as_store(builder.target).mirror.intents.all() == []
+
+
+def test_the_rounds_of_a_watch_undo_late_writes_now_and_then(service, monkeypatch):
+    monkeypatch.setattr(sinks, "CHORE_SHARE", 1e-12)
+    source = numbers(1)
+    builder = CopyBuilder(source, service.sink())
+    leave_unanswered(service, builder)
+    builder.run()
+
+    service.upsert([{"k": 0, "n": "older"}])
+    end_a_round(builder)
+    assert service.rows[0]["n"] == "older"
+    as_store(builder.target).next_undo = 0
+    end_a_round(builder)
+    assert service.rows == copies(source)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -202,7 +264,7 @@ def test_a_killed_writer_is_seen_to_be_gone_before_its_parent_has_noticed(servic
         process.kill()
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
         assert builder.run().ok
-    assert left.all() == []
+    assert left.unmended() == []
 
 
 def test_an_intent_that_a_living_process_could_not_end_is_ended_later(service, monkeypatch):
@@ -219,7 +281,7 @@ def test_an_intent_that_a_living_process_could_not_end_is_ended_later(service, m
             raise ZeroDivisionError
     assert len(left.all()) == 1
     assert builder.run().ok
-    assert (set(service.rows), left.all()) == ({0, 1}, [])
+    assert (set(service.rows), left.unmended()) == ({0, 1}, [])
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -303,21 +365,15 @@ def test_an_unreadable_sink_without_a_state_must_be_declared_empty(service, tmp_
 
 
 def test_the_rounds_of_a_watch_count_the_rows_only_now_and_then(service, monkeypatch):
-    monkeypatch.setattr(sinks, "COUNTING_SHARE", 1e-12)
+    monkeypatch.setattr(sinks, "CHORE_SHARE", 1e-12)
     builder = CopyBuilder(numbers(3), service.sink(readable=True))
     builder.run()
-    policy = RunPolicy(is_followed_by_another=True)
-
-    def end_a_round():
-        with Records(define(builder)) as records:
-            sinks.SinkEnding(records, Options(), policy).settle(is_whole=True)
-
     service.rows.clear()
     service.readings = 0
-    end_a_round()
+    end_a_round(builder)
     assert service.readings == 0
     as_store(builder.target).next_count = 0
-    end_a_round()
+    end_a_round(builder)
     assert set(service.rows) == {0, 1, 2}
 
 
