@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.clusters import ReplicaSet
+from tests.support.project import forget_modules_in
 from tests.support.servers import NO_ANALYTICS, Mongod, PrefectServer, find_mongod, free_port
 
 # Set before Prefect is imported, so that no test reads the developer's profile or server.
@@ -30,11 +31,19 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def forget_loaded_folders():
-    """Loading a builder's file puts its folder on the path, where later tests must not find it."""
+def forget_loaded_projects(tmp_path_factory):
+    """Keep what a process remembers of one test file's builders from the next test file.
+
+    That is their folders on the path, their modules, and the files that their code has read.
+    """
+    from prefect_builders.incremental.reads import files_read
+
     before = list(sys.path)
     yield
     sys.path[:] = before
+    forget_modules_in(tmp_path_factory.getbasetemp())
+    files_read._by_builder.clear()
+    files_read._by_cache.clear()
 
 
 @pytest.fixture(scope="session")

@@ -217,9 +217,14 @@ def importable(*folders):
         for place in places:
             sys.path.remove(place)
             sys.path_importer_cache.pop(place, None)
-        for name, module in list(sys.modules.items()):
-            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(places):
-                del sys.modules[name]
+        forget_modules_in(*folders)
+
+
+def forget_modules_in(*folders):
+    places = tuple(map(str, folders))
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(places):
+            del sys.modules[name]
 
 
 def fingerprint_in(folder, files=FILES, module="acme.job"):
