@@ -22,6 +22,7 @@ from prefect_builders.stores.secrets import remember
 
 CONNECT_SECONDS = 5
 ELECTION_SECONDS = 60
+CLOSE_SECONDS = 1
 THIS_PROCESS = uuid.uuid4().hex
 
 
@@ -128,7 +129,7 @@ class Connector:
                     host, port = tunnel.local_address
                     login = replace(login, host=host, port=port)
                 client = login.client(settings.name, self.database_name(settings))
-                cleanup.callback(client.close)
+                cleanup.callback(_close_client, client)
             self._check_access(client, settings)
             with translated(settings.name):
                 connection = Connection(client, release.close, is_shared)
@@ -217,3 +218,12 @@ def anonymous(client: Client) -> bool:
             return not client.admin.command("connectionStatus")["authInfo"]["authenticatedUsers"]
     except pymongo.errors.PyMongoError:
         return False
+
+
+def _close_client(client: Client) -> None:
+    """Close a client without waiting long for a server that is down.
+
+    Closing only asks the server to end some sessions, which would expire by themselves.
+    """
+    with pymongo.timeout(CLOSE_SECONDS):
+        client.close()

@@ -13,6 +13,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from pymongo.errors import InvalidOperation
 
 from prefect_builders.errors import StoreConfigurationError, StoreUnavailable
 from prefect_builders.stores import (
@@ -191,3 +192,17 @@ def test_a_killed_server_is_a_transient_error_and_the_store_recovers(tmp_path):
         server.start()
         with store:
             assert store.count() == 300
+
+
+@pytest.mark.timeout(120)
+def test_closing_does_not_wait_for_a_killed_server(tmp_path):
+    with Mongod(tmp_path) as server:
+        uri = f"mongodb://{server.host}:{server.port}/?serverSelectionTimeoutMS=3600000"
+        store = MongoStore("shop", "items", uri=uri, key="k")
+        store.update({"k": 1})
+        client = store._collection.database.client
+        server.stop(signal.SIGKILL)
+    wait_for(lambda: not client.topology_description.has_known_servers)
+    store.close()
+    with pytest.raises(InvalidOperation, match="after close"):
+        client.admin.command("ping")
