@@ -7,6 +7,9 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
+from prefect_builders.engine.template import second_load
+from prefect_builders.incremental.reads import files_read
+from prefect_builders.stores import JSONStore, MemoryStore, MongoStore, SQLiteStore
 from tests.support.clusters import ReplicaSet
 from tests.support.project import forget_modules_in
 from tests.support.servers import NO_ANALYTICS, Mongod, PrefectServer, find_mongod, free_port
@@ -30,18 +33,27 @@ def pytest_unconfigure():
     HOME.cleanup()
 
 
+def close_loaded_stores():
+    """Close the clients that a command's process would close at its exit."""
+    for builder, _ in second_load._loaders.values():
+        for store in [*getattr(builder, "sources", ()), *getattr(builder, "targets", ())]:
+            if isinstance(store, MongoStore):
+                store.close()
+    second_load._loaders.clear()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def forget_loaded_projects(tmp_path_factory):
     """Keep what a process remembers of one test file's builders from the next test file.
 
-    That is their folders on the path, their modules, and the files that their code has read.
+    That is their folders on the path, their modules, their connections, and the files that their
+    code has read.
     """
-    from prefect_builders.incremental.reads import files_read
-
     before = list(sys.path)
     yield
     sys.path[:] = before
     forget_modules_in(tmp_path_factory.getbasetemp())
+    close_loaded_stores()
     files_read._by_builder.clear()
     files_read._by_cache.clear()
 
@@ -71,8 +83,6 @@ def database(mongod):
 @pytest.fixture
 def mongo(mongod, database):
     """Makes MongoStores in this test's database: `mongo("items", key="k")`."""
-    from prefect_builders.stores import MongoStore
-
     made = []
 
     def make(collection, **options):
@@ -94,8 +104,6 @@ def replica_set(needs_mongod, tmp_path_factory):
 @pytest.fixture
 def replicated(replica_set):
     """Like `mongo`, but on the replica set: `replicated("items", key="k")`."""
-    from prefect_builders.stores import MongoStore
-
     database, made = f"test_{uuid.uuid4().hex[:12]}", []
 
     def make(collection, **options):
@@ -166,8 +174,6 @@ def prefect(prefect_server, monkeypatch):
 @pytest.fixture
 def sqlite(tmp_path):
     """Makes SQLiteStores in one file of this test's own: `sqlite("items", key="k")`."""
-    from prefect_builders.stores import SQLiteStore
-
     made = []
 
     def make(collection, **options):
@@ -182,8 +188,6 @@ def sqlite(tmp_path):
 @pytest.fixture(params=["memory", "json", "sqlite", "mongo"])
 def any_store(request, tmp_path):
     """Makes stores of each kind in turn."""
-    from prefect_builders.stores import JSONStore, MemoryStore
-
     if request.param == "json":
         return lambda name, **kw: JSONStore(tmp_path / f"{name}.jsonl", read_only=False, **kw)
     return MemoryStore if request.param == "memory" else request.getfixturevalue(request.param)

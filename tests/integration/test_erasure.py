@@ -104,7 +104,6 @@ class Project:
     def __init__(self, folder, database=None):
         self.folder = folder
         self.database = database
-        self.stores = []
         self.file = str(folder / "shop.py")
         self.text = FILE.replace("STORE", 'SQLiteStore("shop.db", name, key=key)')
         if database is not None:
@@ -127,12 +126,6 @@ class Project:
         Path(self.file).write_text(self.text)
         self.builders = {builder.name: builder for builder in load(self.file)}
         self.people = self.builders["profile"].source
-        for builder in self.builders.values():
-            self.stores += [*builder.sources, *builder.targets]
-
-    def close(self):
-        for store in self.stores:
-            as_store(store).close()
 
     def run(self):
         return {name: builder.run() for name, builder in self.builders.items()}
@@ -163,8 +156,7 @@ def project(request, tmp_path, monkeypatch):
         yield filled(Project(tmp_path))
         return
     with request.getfixturevalue("replica_set").client() as client:
-        with closing(Project(tmp_path, client["erasure"])) as project:
-            yield filled(project)
+        yield filled(Project(tmp_path, client["erasure"]))
         client.drop_database("erasure")
 
 
