@@ -33,8 +33,9 @@ oldest: $(OLDEST)/lowest-installed mongod  ## The command, at the lowest declare
 newest: $(NEWEST)/latest-installed  ## The fingerprint's tests, on the newest Python
 	$(NEWEST)/bin/pytest -n 2 tests/unit/fingerprint
 
-quick: .venv/installed-dev mongod  ## The tests that need no Prefect server
-	$(BIN)/pytest -n 2 tests/unit
+quick: .venv/installed-dev mongod  ## The fast unit tests, in under a minute
+	$(BIN)/pytest -n 2 tests/unit --ignore tests/unit/fingerprint \
+		-k 'not mongo and not replica and not worker and not process'
 
 lint: .venv/installed-dev  ## Check the style, the types and the imports
 	$(BIN)/ruff check .
