@@ -112,10 +112,6 @@ class Intents:
                 return False
         return is_open
 
-    def all(self) -> list[Document]:
-        """Return every intent. This writes nothing."""
-        return list(self.store.query())
-
     def unmended(self) -> list[Document]:
         """Return the intents that do not linger. This writes nothing."""
         return list(self.store.query({"lingers": {"$exists": False}}))

@@ -191,7 +191,7 @@ def test_a_write_may_land_however_late_before_its_writer_is_killed(
     assert (service.rows, status_now(builder).fresh) == (copies(source), True)
     assert "since 2020-01-01 00:00:00 UTC), so each run sends its rows again" in caplog.text
     left = as_store(sink).mirror.intents
-    assert len(left.all()) == 2  # They do not pile up.
+    assert left.store.count() == 2  # They do not pile up.
     assert builder.run(take_over=True).ok
     assert left.unmended() == []
 
@@ -234,7 +234,7 @@ def test_a_request_that_arrives_after_its_rows_were_mended_is_undone(
     monkeypatch.setattr(intents, "utc_now", lambda: afterwards)
     assert builder.run().ok
     assert service.rows == copies(source)
-    assert as_store(builder.target).mirror.intents.all() == []
+    assert as_store(builder.target).mirror.intents.store.count() == 0
 
 
 def test_the_rounds_of_a_watch_undo_late_writes_now_and_then(service, monkeypatch):
@@ -279,7 +279,7 @@ def test_an_intent_that_a_living_process_could_not_end_is_ended_later(service, m
         with left.writing([9]):
             service.upsert([{"k": 9}])
             raise ZeroDivisionError
-    assert len(left.all()) == 1
+    assert left.store.count() == 1
     assert builder.run().ok
     assert (set(service.rows), left.unmended()) == ({0, 1}, [])
 
