@@ -7,6 +7,7 @@ import sys
 from contextlib import closing, contextmanager
 
 import pytest
+from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect, sync_playwright
 
 from prefect_builders import MongoDBCredentials, builder_flow, deploy
@@ -21,6 +22,7 @@ HOSTILE = [
     "a | b `c` ``d`` **e** # f",
 ]
 TYPED_BLOCK = "block_types/slug/mongodb-credentials/block_documents/name/typed"
+ATTEMPTS = 4
 expect.set_options(timeout=30_000)
 
 
@@ -52,7 +54,7 @@ def browse(server):
         browser.close()
 
 
-def submit(page, deployment, folder, multiplier=None, query=None, retry_failed=None):
+def fill_form(page, deployment, multiplier=None, query=None, retry_failed=None):
     page.goto(f"/v2/deployments/deployment/{deployment}")
     page.get_by_role("button", name="Run", exact=True).click()
     page.get_by_role("menuitem", name=re.compile("custom run", re.IGNORECASE)).click()
@@ -65,14 +67,44 @@ def submit(page, deployment, folder, multiplier=None, query=None, retry_failed=N
     if retry_failed:
         page.get_by_label("Select retry_failed").click()
         page.get_by_role("option", name=retry_failed).click()
-    page.screenshot(path=folder / "form.png", full_page=True)
-    for _ in range(5):  # the server answers 503 while its SQLite file is busy
-        with page.expect_response("**/create_flow_run") as created:
-            page.get_by_role("button", name="Submit").click()
-        if created.value.status != 503:
-            break
-    assert created.value.ok, created.value.text()
-    return created.value.json()["id"]
+
+
+def press(page, button, endpoint):
+    """Press a button, and return the server's answer, or None if it is worth another try.
+
+    Prefect's page now and then sends nothing, and its server answers 503 while its SQLite
+    file is busy. Once a request has left, this waits for its end, so none is sent twice.
+    """
+    try:
+        with page.expect_request(f"**/{endpoint}", timeout=15_000) as sent:
+            page.get_by_role("button", name=button).press("Enter")
+    except BrowserTimeout:
+        return None
+    response = sent.value.response()
+    if response is None or response.status == 503:
+        return None
+    assert response.ok, response.text()
+    return response.json()
+
+
+def submit(page, deployment, folder, **fields):
+    for _ in range(ATTEMPTS):
+        fill_form(page, deployment, **fields)
+        page.screenshot(path=folder / "form.png", full_page=True)
+        if run := press(page, "Submit", "create_flow_run"):
+            return run["id"]
+    pytest.fail(f"The form made no run. The page says: {page.locator('body').inner_text()}")
+
+
+def retry(page, run):
+    for _ in range(ATTEMPTS):
+        page.goto(f"/v2/runs/flow-run/{run}")
+        page.get_by_role("button", name="Open menu").first.click()
+        page.get_by_role("menuitem", name="Retry").click()
+        if press(page, "Retry", "set_state"):
+            page.goto("about:blank")
+            return
+    pytest.fail(f"The run was not retried. The page says: {page.locator('body').inner_text()}")
 
 
 def see_summary(page, run, built, failed, same=0):
@@ -116,8 +148,7 @@ def test_change_the_multiplier_see_the_summary_and_retry_one_chunk(api, project,
 
         (tmp_path / "fail-7").unlink()
         project.keys_seen()
-        page.goto(f"/v2/runs/flow-run/{run}")
-        retry(page)
+        retry(page, run)
         poll(lambda: api.get(f"flow_runs/{run}")["run_count"] == 2)
         api.completes(run)
         page.goto(f"/v2/runs/flow-run/{run}?tab=TaskRuns")
@@ -156,7 +187,7 @@ def test_find_a_deployment_by_its_collection_and_save_credentials(api, project, 
         page.get_by_label("Host").press_sequentially("mongodb://ann:pasted-word@db")
         page.get_by_label("Password (Optional)").press_sequentially("typed-word")
         page.screenshot(path=tmp_path / "block.png", full_page=True)
-        page.get_by_role("button", name=re.compile("Save|Create")).click()
+        page.get_by_role("button", name=re.compile("Save|Create")).press("Enter")
         expect(page.get_by_text("Paste this snippet")).to_be_visible()
         assert "-word" not in page.get_by_role("main").inner_text()
     saved = api.get(TYPED_BLOCK)
@@ -164,14 +195,6 @@ def test_find_a_deployment_by_its_collection_and_save_credentials(api, project, 
     assert BlockSecret("mongodb-credentials/typed").resolve().keys() == {"host", "password"}
     typed = {"schema": saved["block_schema"]["fields"], "values": {"host": "mongodb://a:b@db"}}
     assert not api.post("ui/schemas/validate", **typed)["valid"]  # for a UI that asks
-
-
-def retry(page):
-    page.get_by_role("button", name="Open menu").first.click()
-    page.get_by_role("menuitem", name="Retry").click()
-    with page.expect_response("**/set_state"):
-        page.get_by_role("button", name="Retry").click()
-    page.goto("about:blank")
 
 
 def test_keys_and_errors_stay_text_in_both_uis(api, project):
