@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from prefect_builders.stores.base import Store
+
+Check = Callable[["Store"], object]
+"""A function that is given a sink's state, and raises if the sink must not be written."""
 
 
 class Pin(NamedTuple):
@@ -19,7 +25,7 @@ class Pin(NamedTuple):
 
 
 _current: ContextVar[Pin | None] = ContextVar("pin", default=None)
-_check: ContextVar[Callable[[], object] | None] = ContextVar("check", default=None)
+_check: ContextVar[Check | None] = ContextVar("check", default=None)
 
 
 @contextmanager
@@ -39,7 +45,7 @@ def pinned_id(address: str) -> Any:
 
 
 @contextmanager
-def allowed_by(check: Callable[[], object]) -> Iterator[None]:
+def allowed_by(check: Check) -> Iterator[None]:
     """Name the check that has allowed the block's writes, for a target that cannot be pinned."""
     token = _check.set(check)
     try:
@@ -48,7 +54,7 @@ def allowed_by(check: Callable[[], object]) -> Iterator[None]:
         _check.reset(token)
 
 
-def repeat_check() -> None:
-    """Raise if the present block's writes are no longer allowed."""
+def repeat_check(state: Store) -> None:
+    """Raise if the present block may no longer write to the sink that has this state."""
     if check := _check.get():
-        check()
+        check(state)

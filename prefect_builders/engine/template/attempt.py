@@ -8,6 +8,7 @@ Items are known by their position in the chunk. An item is *untried* until a not
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from prefect_builders.calls.in_flight import CallBegan, CallEnded
@@ -16,10 +17,12 @@ from prefect_builders.engine.chunk import Attempt, LoadedBuilder, Outcome, Write
 from prefect_builders.engine.report import MAX_FAILURES_LISTED, Counts
 from prefect_builders.engine.template.job import TemplateJob
 from prefect_builders.engine.template.messages import Assignment, ProgressNote, TemplateSpec
+from prefect_builders.engine.template.write_guard import check_version
 from prefect_builders.errors import TerminalError, WorkerLost
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.planner.findings import WorkFlag
+from prefect_builders.stores.pins import allowed_by
 from prefect_builders.workers import Supervision, Worker
 
 
@@ -80,7 +83,9 @@ class TemplateAttempt(Attempt[TemplateSpec]):
     def _drive_on(self, worker: Worker, supervision: Supervision) -> None:
         """Have the worker do the untried items. It must settle some, or the loop would not end."""
         untried = len(self._untried)
-        self.drive(worker, supervision, TemplateJob, self._assignment())
+        # This thread makes the worker's writes to a sink that is not shared between processes.
+        with allowed_by(partial(check_version, self.spec)):
+            self.drive(worker, supervision, TemplateJob, self._assignment())
         if len(self._untried) == untried and not self._gave_up:
             key = self.spec.key_at(min(self._untried))
             raise TerminalError(f"chunk {self.spec.label} makes no progress at {show_key(key)}.")

@@ -32,7 +32,7 @@ def claim_sink(records: Records, options: Options) -> None:
     """Make a sink ready, or raise `ConfigurationError` if it has rows that its state lacks."""
     target = records.target.store
     if isinstance(target, SinkStore):
-        with allowed_by(records.check_version):
+        with allowed_by(lambda _: records.check_version()):
             target.claim(options.take_over)
 
 
@@ -60,7 +60,7 @@ class SinkEnding:
         target = self._definition.target
         if not isinstance(target, SinkStore):
             return Counts()
-        with allowed_by(self._records.check_version):
+        with allowed_by(lambda _: self._records.check_version()):
             counts = retries.retried_write(lambda: self._settle(target, is_whole), self._options)
         for writer in target.mirror.intents.overdue_writers()[:1]:
             message = "a write to %s has not ended (%s), so each run sends its rows again. %s"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from prefect_builders import limits
 from prefect_builders.engine.definition import TemplateDefinition
@@ -47,14 +47,7 @@ class WriteGuard:
             yield
 
     def _checked_record(self) -> manifest.Manifest | None:
-        if not self._spec.version:
-            return None
-        latest, _ = manifest.stored_manifest(self._manifests, self._spec.tag.owner)
-        if latest:
-            manifest.refuse_other_version(latest, [self._spec.version])
-        elif self._manifests.generation != LIVE:
-            raise no_longer_staged(self._name)
-        return latest
+        return _checked_record(self._spec, self._manifests, self._name)
 
     def _check_size(self, followed: Followed, items: int) -> None:
         """Raise if an input has shrunk too much.
@@ -77,3 +70,21 @@ class WriteGuard:
         if documents < fewest:
             share = self._max_delete
             raise ConfigurationError(input_sizes.refusal(followed, planned, documents, share))
+
+
+def check_version(spec: TemplateSpec, state: Store) -> None:
+    """Raise if a newer run or a release has replaced this chunk's run, as a sink's state shows."""
+    with closing(state.sibling(manifest.SUFFIX, manifest.KEY)) as manifests:
+        _checked_record(spec, manifests, state.name)
+
+
+def _checked_record(spec: TemplateSpec, manifests: Store, name: str) -> manifest.Manifest | None:
+    """Return the builder's stored record. Raise if the chunk's version may no longer write."""
+    if not spec.version:
+        return None
+    latest, _ = manifest.stored_manifest(manifests, spec.tag.owner)
+    if latest:
+        manifest.refuse_other_version(latest, [spec.version])
+    elif manifests.generation != LIVE:
+        raise no_longer_staged(name)
+    return latest

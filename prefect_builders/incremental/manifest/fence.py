@@ -26,7 +26,7 @@ def fenced(target: Store, checked_record: Callable[[], Manifest | None]) -> Iter
 
     A sink cannot be pinned. It repeats the check once its intent is stored, which a swap waits for.
     """
-    with allowed_by(checked_record), _pinned_if_released(target, checked_record):
+    with allowed_by(lambda _: checked_record()), _pinned_if_released(target, checked_record):
         yield
 
 

@@ -61,6 +61,7 @@ class Intents:
     """The intents of one sink."""
 
     def __init__(self, state: Store) -> None:
+        self._state = state
         self.store = state.sibling(SUFFIX, KEY)
 
     @contextmanager
@@ -82,7 +83,7 @@ class Intents:
         try:
             self._save(intent)
             # A release holds runs back and then looks for intents, so one sees the other.
-            repeat_check()
+            repeat_check(self._state)
             yield token
             if self._was_alone(intent):
                 self.store.delete([token])

@@ -16,6 +16,8 @@ from bson import ObjectId
 
 from prefect_builders import CopyBuilder, MapBuilder, limits
 from prefect_builders.engine.inspection.audit import verify
+from prefect_builders.engine.local import run_locally
+from prefect_builders.engine.options import Options
 from prefect_builders.errors import ConfigurationError
 from prefect_builders.stores import MemoryStore, ParquetSink, as_store
 from prefect_builders.stores.adapters import intents
@@ -126,9 +128,11 @@ def test_a_release_does_not_overtake_a_write_that_has_stalled(sink, builder, mon
     assert steps[command]().ok
 
 
+@pytest.mark.parametrize("on_a_worker", [False, True])
 def test_a_write_that_stalls_before_its_intent_does_not_land_in_a_release(
-    sink, builder, monkeypatch
+    sink, builder, monkeypatch, on_a_worker
 ):
+    """The state is in memory, so this process makes a worker's writes too."""
     new = MapBuilder.from_function(lambda _: {"n": 0}, builder.source, sink, name=builder.name)
     new.run(stage=True)
     builder.source.update({"id": 1, "n": -1})
@@ -141,7 +145,8 @@ def test_a_write_that_stalls_before_its_intent_does_not_land_in_a_release(
         return writing(*arguments)
 
     monkeypatch.setattr(intents.Intents, "writing", publish_first)
-    assert "a later run has built" in builder.run().errors[0]
+    report = run_locally(builder, Options(workers=1)) if on_a_worker else builder.run()
+    assert "a later run has built" in report.errors[0]
     assert {row["n"] for row in rows(sink.folder)} == {0}
 
 
