@@ -27,6 +27,7 @@ _COUNTS_SUMMED_OVER_PASSES = (
     "gone",
     "deleted",
     "moved",
+    "forgotten",
     "new_orphans",
     "calls",
     "saved",

@@ -56,6 +56,8 @@ class Counts:
         Target documents that were removed, and orphans that were left in place.
     moved : int
         Those of the `deleted` that are kept in `<target>._removed`.
+    forgotten : int
+        Items whose source has gone, and which had no document to remove, as after `SKIP`.
     new_orphans : int
         The orphans whose mark this run changed, which is news for builders downstream.
     failed_earlier : int
@@ -93,6 +95,7 @@ class Counts:
     gone: int = 0
     deleted: int = 0
     moved: int = 0
+    forgotten: int = 0
     orphans: int = 0
     new_orphans: int = 0
     failed_earlier: int = 0

@@ -66,6 +66,7 @@ def run_phases(definition: MapReduceDefinition, options: Options, run: RunStage)
         unchanged=0,
         kept=0,
         deleted=0,
+        forgotten=0,
         orphans=0,
         unfinished=count_unmapped(definition, options, mapped),
     )

@@ -110,8 +110,9 @@ def remove_leftovers(plan: RunPlan, keys: Iterable[Any], holding: bool = False) 
     return Counts(
         deleted=deleted,
         moved=fates[Fate.MOVE],
+        forgotten=fates[Fate.FORGET],
         regrouped=regrouped,
-        orphans=fates.total() - deleted,
+        orphans=fates[Fate.MARK] + fates[Fate.ARCHIVE] + fates[Fate.LEAVE],
         new_orphans=fates[Fate.MARK] + fates[Fate.ARCHIVE],
     )
 
@@ -143,7 +144,7 @@ def checkpoint(plan: RunPlan, own_writes: OwnWrites, counts: Counts, vanished: i
     logged = records.failure_log.count()
     left_out = [source.left_out for source in records.lineage.sources]
     tally = Tally(items=findings.items - counts.gone, orphans=counts.orphans, left_out=left_out)
-    settled = counts.deleted + counts.orphans - findings.standing_orphans
+    settled = counts.deleted + counts.forgotten + counts.orphans - findings.standing_orphans
     if len(findings.leftovers):  # the documents of vanished items must not stand in for them
         settled -= vanished
     # Each comment says what has happened if its condition is false.

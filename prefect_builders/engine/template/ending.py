@@ -128,7 +128,10 @@ class Ending:
         if removed.regrouped:
             self.disturbance = Disturbance.REGROUPING
         newly_marked = min(marked.new_orphans, removed.orphans)
-        self.counts += removed + Counts(deleted=marked.deleted, new_orphans=newly_marked)
+        self.counts += removed
+        self.counts += Counts(
+            deleted=marked.deleted, forgotten=marked.forgotten, new_orphans=newly_marked
+        )
 
     def _remove_leftovers(self, holding: bool) -> Counts:
         keys = chain(self._plan.findings.leftovers, self._vanished)

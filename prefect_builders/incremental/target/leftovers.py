@@ -27,7 +27,9 @@ class Fate(Enum):
     DELETE = auto()
     MOVE = auto()
     DISCARD = auto()
-    """It is only a failure record or a placeholder, so deleting it loses nothing."""
+    """It is only a failure record, so deleting it loses nothing."""
+    FORGET = auto()
+    """It has no document in the target, so only its placeholder is deleted."""
     MARK = auto()
     ARCHIVE = auto()
     LEAVE = auto()
@@ -64,7 +66,9 @@ def _own_states(
 
 
 def _fate(policy: OrphanPolicy, reason: Reason, states: set[State], holding: bool) -> Fate:
-    if states <= {State.FAILED}:
+    if not states:
+        return Fate.FORGET
+    if states == {State.FAILED}:
         return Fate.DISCARD
     if policy is OrphanPolicy.ARCHIVE:
         if reason is Reason.SUPERSEDED:
@@ -100,7 +104,7 @@ def settle_leftovers(
         return mark | {"tag": str(new._replace(state=State.ORPHAN)), "orphaned": datetime.now(UTC)}
 
     move_out(target, by_fate[Fate.MOVE])
-    target.delete(by_fate[Fate.DELETE] + by_fate[Fate.DISCARD])
+    target.delete(by_fate[Fate.DELETE] + by_fate[Fate.DISCARD] + by_fate[Fate.FORGET])
     target.rewrite_marks(by_fate[Fate.MARK] + by_fate[Fate.ARCHIVE], new_mark)
     return Counter({fate: len(some) for fate, some in by_fate.items()})
 

@@ -13,6 +13,7 @@ from prefect_builders import (
     Lookup,
     MapBuilder,
 )
+from prefect_builders.checks import not_null
 from prefect_builders.engine.inspection.audit import verify
 from prefect_builders.engine.inspection.explain import explain
 from prefect_builders.engine.local import run_locally
@@ -80,6 +81,19 @@ def test_documents_come_and_go_and_a_skipped_item_is_not_built_again(any_store):
 @pytest.mark.parametrize("kind", ["sqlite", "replicated"])
 def test_skipping_keeps_runs_on_the_feeds(request, kind):
     goes_both_ways(Shop(request.getfixturevalue(kind)), from_feeds=True)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "replicated"])
+@pytest.mark.parametrize("checks", [[], [not_null("total")]], ids=["unchecked", "checked"])
+def test_an_item_without_a_document_is_not_reported_as_deleted(request, kind, checks):
+    shop = Shop(request.getfixturevalue(kind), checks=checks)
+    shop.builder.run()
+    shop.orders.delete([0, 1, 3])
+    report = shop.builder.run()
+    assert (report.deleted, report.moved, report.forgotten, report.orphans) == (1, 1, 2, 0)
+    plan = shop.builder.plan()
+    assert plan.method.startswith("read the change feeds")
+    assert (plan.unchanged, shop.builder.run().forgotten) == (1, 0)
 
 
 def test_a_batch_can_skip_and_the_cache_remembers_it(store):
