@@ -12,6 +12,7 @@ import psutil
 from benchmarks import (
     calls,
     enrich,
+    interfaces,
     lookups,
     rebuilds,
     reruns,
@@ -151,7 +152,7 @@ REPLICATED += [enrich.enrich]
 REPLICATED += [totals.totals, totals.totals_in_tiny_buckets]
 REPLICATED += [watch_cost.idle_watch, watch_cost.watches_side_by_side]
 STANDALONE += [rebuilds.rebuilds, small_rows.small_rows, scans]
-REPLICATED += [rebuilds.replicated_rebuilds]
+REPLICATED += [rebuilds.replicated_rebuilds, interfaces.interfaces]
 ON_REQUEST = [totals.total_of_ten_million, reruns.ten_million, watch_cost.long_watch]
 WORKLOADS = {each.__name__: each for each in STANDALONE + REPLICATED + ON_REQUEST}
 
