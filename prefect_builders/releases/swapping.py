@@ -1,11 +1,16 @@
-"""Carrying out a swap, in steps that can each be repeated after a kill.
+"""Swapping the live generation of a target for another one, to publish or to roll back.
 
-1. Each target's record gets the `Swap`.
-2. Runs are held back, on the live generation and on the incoming one.
-3. The targets are swapped, upstream first, and then their side stores.
-4. Runs are let go, and the record gives the generations their new roles.
+A *generation* is a numbered copy of a target. A swap makes the *incoming* generation live, and the
+one that was live is the *outgoing* generation. The target's `record` says which generation is
+staged and which is the previous one. Each step can be repeated if the process is killed:
 
-A target whose incoming generation still exists has not been swapped, so its swap can be called off.
+1. `decide_to_publish` or `decide_to_roll_back` saves a `Swap` in each target's record.
+2. `finish` holds back runs, on the live generation and on the incoming one.
+3. `finish` swaps the targets, upstream first, and then their side stores, such as the manifests.
+4. `finish` lets runs go on, and saves the generations' new roles in each record.
+
+The incoming generation loses its number when it becomes live. So if `target.has(swap.incoming)` is
+still true, the target has not been swapped, and readers still see the old documents.
 """
 
 from __future__ import annotations
@@ -37,7 +42,10 @@ def refuse_unfinished_swap(target: ReleasedTarget) -> None:
 
 
 def decide_to_publish(target: ReleasedTarget) -> None:
-    """Record that the staged generation is to go live. The old one will get the reserved number."""
+    """Save the decision to make the staged generation live. `finish` does the swap.
+
+    The outgoing generation gets the number that `publish` has reserved for it in the record.
+    """
     record = target.record
     swap = Swap(
         is_rollback=False,
@@ -50,7 +58,7 @@ def decide_to_publish(target: ReleasedTarget) -> None:
 
 
 def decide_to_roll_back(target: ReleasedTarget) -> None:
-    """Record that the previous generation is to be live again."""
+    """Save the decision to make the previous generation live again. `finish` does the swap."""
     record = target.record
     swap = Swap(
         is_rollback=True,
@@ -63,30 +71,42 @@ def decide_to_roll_back(target: ReleasedTarget) -> None:
 
 
 def mirror_again(target: ReleasedTarget) -> None:
-    """Give a swap that was cut short the hand-made documents as they are by now."""
+    """Update the hand-made documents in the incoming generation of an unfinished swap.
+
+    A hand-made document is one that no builder wrote. Someone may have added, edited or deleted
+    such documents in the live target since the swap was interrupted. Finishing the swap would lose
+    those changes, so they are repeated in the incoming generation first.
+    """
     swap = target.record.swap
-    if swap is None or target.store.reads_a_copy:  # The state of a sink has only results.
+    # `reads_a_copy` is true of a sink. Its state holds only results, so there is nothing to mirror.
+    if swap is None or target.store.reads_a_copy:
         return
     mirror = mirror_unmarked_back if swap.is_rollback else mirror_unmarked
-    # Another process may finish the swap, and a write must not make the generation anew then.
+    # Another process may finish the swap meanwhile, so that the incoming generation is gone. The
+    # pin makes a write fail in that case, instead of creating the generation again.
     with closing(target.open(swap.incoming)) as incoming, pinned(incoming.pin()):
         if target.has(swap.incoming):
             mirror(target.store, incoming)
 
 
 def resume(targets: Sequence[ReleasedTarget]) -> None:
-    """Finish the swaps that an earlier process has left."""
+    """Finish any interrupted swaps of these targets, after updating the hand-made documents."""
     for target in targets:
         mirror_again(target)
     finish(targets)
 
 
 def finish(targets: Sequence[ReleasedTarget]) -> None:
-    """Do what is left of the swaps that have been decided for these targets."""
+    """Carry out the swap that is saved in each target's record. Skip targets that have none.
+
+    Each step is done for all the targets before the next step begins.
+    """
     swaps = [(target, target.record.swap) for target in targets if target.record.swap]
     for target, swap in swaps:
         if target.has(swap.incoming):
             notes.set_swapping(target, LIVE, True)
+            # `hand_over` holds back runs on the incoming generation, and bars the outgoing version
+            # of each changed builder from running on it. `standing` is the reason for the bar.
             standing = Standing.ROLLED_BACK if swap.is_rollback else Standing.REPLACED
             notes.hand_over(target, swap.incoming, standing)
     for target, swap in swaps:
@@ -95,11 +115,16 @@ def finish(targets: Sequence[ReleasedTarget]) -> None:
         target.swap_side_stores(swap)
     for target, swap in swaps:
         notes.set_swapping(target, LIVE, False)
-        with suppress(OtherRelease):  # Another process has finished it too.
+        with suppress(OtherRelease):  # Another process has finished the same swap.
             _record_the_end(target, swap)
 
 
 def _record_the_end(target: ReleasedTarget, swap: Swap) -> None:
+    """Remove the finished swap from the target's record, and save the generations' new roles.
+
+    After a publish, the outgoing generation is the previous one, if the store has kept it. After a
+    rollback there is no previous generation.
+    """
     record = replace(target.record, swap=None, previous=0)
     if not swap.is_rollback:
         record = replace(
@@ -114,7 +139,10 @@ def _record_the_end(target: ReleasedTarget, swap: Swap) -> None:
 
 
 def call_off(target: ReleasedTarget) -> None:
-    """End any `publish` that readers have yet to see. The release stays staged."""
+    """Cancel an unfinished `publish`, and let runs go on. The release stays staged.
+
+    Do nothing if the target is not being published, or has been swapped already.
+    """
     record = target.record
     if not record.is_publishing or not target.has(record.staged):
         return

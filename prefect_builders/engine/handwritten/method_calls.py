@@ -25,12 +25,21 @@ _COLLECTION_DROP_KEYWORDS = {"session", "comment", "encrypted_fields"}
 
 
 def reaches_inherited(builder: object, method: str) -> bool:
-    """Say whether a call of the method arrives at its base class's, through any overrides."""
+    """Say whether calling the builder's method may run prefect-builders' or maggma's version.
+
+    That is so if the method is not overridden, or if each override on the way passes the call on,
+    as with `super().get_items()`. A method that is set on the instance counts as not passing it on.
+    """
     return method not in vars(builder) and _arrives(builder, method, type(builder).__mro__)
 
 
 def _arrives(builder: object, method: str, classes: tuple[type, ...]) -> bool:
-    """Say whether a call reaches a library's method when Python searches these classes."""
+    """Say whether a call reaches a library's method when Python searches `classes` in order.
+
+    The first class that defines the method is its `owner`. If the owner is the user's class, this
+    follows each `super().method` and `Base.method` in the override and its helpers, and asks the
+    same question about the classes that Python would search next.
+    """
     owner = next((each for each in classes if method in vars(each)), None)
     if owner is None or owner.__module__.partition(".")[0] in LIBRARIES:
         return owner is not None
@@ -49,7 +58,10 @@ def _arrives(builder: object, method: str, classes: tuple[type, ...]) -> bool:
 
 
 def _with_helpers(owner: type, method: str) -> Iterator[FunctionType]:
-    """Yield the class's own method, and the other methods that it uses."""
+    """Yield the owner's version of the method, and the other methods that it may call.
+
+    Versions of the same method in base classes are left out, as `_arrives` follows those itself.
+    """
     inherited = {
         function
         for base in owner.__mro__[1:]
@@ -66,11 +78,16 @@ def _receivers(function: FunctionType, method: str) -> Iterator[ast.expr]:
         if isinstance(node, ast.Attribute) and node.attr == method:
             yield node.value
     if not trees and {"super", method} <= attribute_use.names_in(function.__code__):
-        yield ast.Call(ast.Name("super"), [], [])  # typed at a prompt, so it has no source
+        # A function typed at a prompt has no source. It uses both names, so assume `super()`.
+        yield ast.Call(ast.Name("super"), [], [])
 
 
 def _value(node: ast.expr, function: FunctionType, builder: object) -> Any:
-    """Return what a name or a chain of attributes stands for, or None if only running it tells."""
+    """Return the object that an expression such as `Base` or `self.target` stands for.
+
+    The function's first parameter is taken to be the builder. Return None for whatever cannot be
+    known without running code, such as another local variable, a property or a call.
+    """
     if isinstance(node, ast.Attribute):
         return getattr(_value(node.value, function, builder), "__dict__", {}).get(node.attr)
     if not isinstance(node, ast.Name):
@@ -81,16 +98,25 @@ def _value(node: ast.expr, function: FunctionType, builder: object) -> Any:
 
 
 def clears_targets(builder: object) -> str:
-    """Describe a removal of documents that is meant to happen once in a run, or return ""."""
+    """Describe a removal of documents that should happen only once in a run, or return "".
+
+    For example, this returns "get_items calls remove_docs" for a builder that empties its target
+    before it lists its items.
+    """
     methods = ["connect", "get_items"]
-    # A stateful `update_targets` that removes documents may do so only the first time.
+    # An `update_targets` that changes the builder's attributes may keep a flag there, so as to
+    # remove documents only on its first call.
     if attribute_use.changed(builder, "update_targets"):
         methods.append("update_targets")
     return removal_in(builder, *methods)
 
 
 def removal_in(builder: object, *methods: str) -> str:
-    """Describe a call in these methods that removes documents, or return ""."""
+    """Return a text such as "connect calls drop" if one of the methods may remove documents.
+
+    The search includes the builder's other methods that these may call, and the global functions
+    that `_with_globals` finds. Return "" if no removal is found.
+    """
     for method in methods:
         functions = {each for _, each in attribute_use.reachable(type(builder), (method,))}
         found = {name for each in _with_globals(functions) for name in _removals(each, builder)}
@@ -100,7 +126,11 @@ def removal_in(builder: object, *methods: str) -> str:
 
 
 def _with_globals(functions: set[FunctionType]) -> set[FunctionType]:
-    """Return these functions, and those of their own package that they use."""
+    """Add to the set the global functions that its members use, at any depth, and return the set.
+
+    A function is added only if it is in the same top-level package as its caller, and is one of the
+    caller's own globals. So `wipe()` is followed, and `helpers.wipe()` is not.
+    """
     waiting = list(functions)
     while waiting:
         caller = waiting.pop()
@@ -115,7 +145,12 @@ def _with_globals(functions: set[FunctionType]) -> set[FunctionType]:
 
 
 def _removals(function: FunctionType, builder: object) -> set[str]:
-    """Return the names of the methods that remove documents, among those the function calls."""
+    """Return the names of the document-removing methods that the function uses.
+
+    Methods are recognized by name. DataFrames have a `drop` too, so `drop` counts only if it is
+    given no labels, or is called on a store or on something inside one. If the function has no
+    source code, every `drop` counts.
+    """
     trees = source_code.definitions(function)
     if not trees:
         return _REMOVING & attribute_use.names_in(function.__code__)

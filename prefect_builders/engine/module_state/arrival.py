@@ -18,15 +18,17 @@ from prefect_builders.errors import ConfigurationError
 from prefect_builders.incremental.fingerprint.changes import Slot
 
 _verdicts: list[ConfigurationError | None] = []
-"""Empty until this process has given its proof. Then it holds the error, or None for success."""
+"""The result of `import_and_prove`: empty before the first call, then `[error]` or `[None]`."""
 
 
 class UnnamedGlobals(NamedTuple):
     """The globals of a copied module that its code looks up by a string, as in `globals()[name]`.
 
-    Cloudpickle copies only the globals that a function names in its code, so these are sent beside
-    it. `function` is any function of the module, and leads to the worker's copy of its globals.
-    `asks_for_module` says that the code may use `sys.modules` or `inspect.getmodule`.
+    A copied module is one whose code is pickled for the worker, which does not import it.
+    Cloudpickle copies only the globals that a function names in its code, so the others are sent in
+    `values`. `function` is any function of the module: the worker adds the values to that
+    function's `__globals__`. `asks_for_module` says that the code may use `sys.modules` or
+    `inspect.getmodule`, so the worker must also put a module with these globals in `sys.modules`.
     """
 
     function: FunctionType
@@ -35,10 +37,11 @@ class UnnamedGlobals(NamedTuple):
 
 
 def import_and_prove(imports: Imports) -> None:
-    """Import the user's modules, and raise if they differ from the run's.
+    """Import the user's modules, and raise if they cannot be made to match the run's.
 
-    A process does this only once, and afterwards repeats the result. Otherwise each new copy of the
-    builder would reset the variables in which the last one has cached something.
+    A process does this only once. A later call does nothing, or raises the same error again.
+    Otherwise, each time that the worker unpickled the builder, it would reset the module variables
+    in which the builder had cached something.
     """
     if not _verdicts:
         try:

@@ -1,8 +1,11 @@
-"""The names that the user's code may change after the statements that first make them.
+"""Finding the names of the variables and attributes that the user's code may change.
 
-Comparing values cannot tell why a worker's value differs from the run's. A value that each import
-makes anew, such as a scratch folder, is meant to be each worker's own, unless the program has put
-another in its place. These names tell the two cases apart.
+A worker's value can differ from the run's for two reasons. With `SCRATCH = tempfile.mkdtemp()`,
+every import makes another value, and each worker should keep its own. But if the program then sets
+`config.SCRATCH = "/data"`, the worker needs the run's value. Comparing the values cannot tell these
+cases apart, so this module searches the source code for statements that make such changes.
+
+Only bare names are collected. An assignment to `a.RATE` marks every `RATE` as possibly changed.
 """
 
 from __future__ import annotations
@@ -20,7 +23,11 @@ from prefect_builders.workers.pickling import INSTALLED
 
 
 def assigned_names(origins: Origins, imported: list[str]) -> set[str]:
-    """Return the names that the user's modules may change. A worker imports those in `imported`."""
+    """Return the names that the user's code may assign to, or change in place.
+
+    The search covers the main script or the notebook's cells, the modules in `imported`, which a
+    worker will import, and the user's other loaded modules that are not installed.
+    """
     names: set[str] = set()
     for name, module in list(sys.modules.items()):
         scope = getattr(module, "__dict__", {})
@@ -31,7 +38,7 @@ def assigned_names(origins: Origins, imported: list[str]) -> set[str]:
             or name in imported
             or (is_loose and origins.is_users(location_of(scope)))
         ):
-            cells = scope.get("_ih")  # those that IPython has run
+            cells = scope.get("_ih")  # IPython keeps the text of each cell that it has run here.
             for text in cells or ["".join(linecache.getlines(file))]:
                 names |= _assigned_in(text, name in imported)
     return names
@@ -39,7 +46,10 @@ def assigned_names(origins: Origins, imported: list[str]) -> set[str]:
 
 @lru_cache(maxsize=1024)
 def _assigned_in(text: str, is_imported: bool) -> frozenset[str]:
-    """Return the names that a module's source may change."""
+    """Return the names that this source code may change, except by a plain `self.x = ...`.
+
+    `is_imported` says that a worker will import the module that has this source.
+    """
     module = source_code.parse(text)
     trees: list[ast.AST] = [module]
     if is_imported:

@@ -1,8 +1,12 @@
-"""Listing, in the run's process, the parts that a worker will get by importing.
+"""Listing, in the run's process, the parts of the modules that a worker will import.
 
-`packing.py` makes a `PartList`, and sends its `parts` to the workers. The list starts from the
-modules' variables, and follows them to each function and class that they hold. Those are called
-*nodes*, and are known by number. A `Walk` is the fingerprint's record of all that the code reaches.
+A *part* is a variable, an attribute, or the code or documentation of a function or class.
+`packing.py` makes a `PartList`, and sends its `parts` to the workers, which compare them with their
+own. The list starts from the modules' variables, and follows them to each function, class and
+module that they hold. Those are called *nodes*. Each node gets a number, because some, such as a
+lambda in a dictionary, have no name by which a worker could find them.
+
+A `Walk` is the fingerprint's record of all the code and values that a builder reaches.
 """
 
 from __future__ import annotations
@@ -42,9 +46,11 @@ class PartList:
     Parameters
     ----------
     whole : Walk
-        All that the code reaches, tracked or not.
+        Everything that the builder's code reaches, including the values named in `untracked`.
     tracked : Walk
-        What it reaches without `untracked`.
+        What the builder's code reaches when the values named in `untracked` are left out.
+    untracked : set of str
+        The names that the user has excluded from the fingerprint.
     is_fingerprinted : bool
         Whether the code and variables of `tracked` are in the fingerprint that marks the results.
     """
@@ -71,8 +77,9 @@ class PartList:
         self._numbers: dict[int, int] = {}
         for name in modules:
             self._list_module(name)
-        for number, node in enumerate(self._nodes):  # the list grows meanwhile
-            self._list_module(location_of(node).name)  # a listed module may import a loose one
+        for number, node in enumerate(self._nodes):  # The loop appends to `_nodes`.
+            # A node may come from a module that is not in `modules`, but is imported by one.
+            self._list_module(location_of(node).name)
             self._list_node(number, node)
 
     def _list_module(self, name: str) -> None:
@@ -97,7 +104,10 @@ class PartList:
             self._list(node, Address(number, kind, name), f"attribute {title}.{name}")
 
     def _list(self, holder: Any, address: Address, label: str) -> None:
-        """Add the part at this address. A value is also kept for `add_copies`."""
+        """Add the part at this address to `parts`. If it is a value, remember it for `add_copies`.
+
+        `holder` is the module, class or function that has the part. `label` is for error messages.
+        """
         is_assigned = address.name in self._assigned
         is_untracked = address.name in self._untracked
         if is_untracked and not is_assigned:
@@ -117,6 +127,8 @@ class PartList:
             _, present, before = self._tracked.counted[key]
             part.unused_digest = before.digest if before.digest != present.digest else ""
         if is_assigned and hasattr(type(value), "cache_info") and value.cache_info().currsize:
+            # The program may have changed a cached result, as in `get_settings().rate = 3`. This
+            # text equals no digest, so every worker finds that the part differs.
             part.signature = part.signature._replace(exact="its cached result was altered")
         self._values.append((part, value, found))
 
@@ -139,20 +151,25 @@ class PartList:
                 continue
             has_local_store = any(not as_store(store).shared for store in found.reading.stores)
             if has_local_store and remote and not part.is_assigned:
-                continue  # no proxy reaches another machine, where the import makes its own
+                # A store that lives in this process cannot be reached from another machine, so
+                # a worker there uses the store that its own import makes.
+                continue
             copier = _Copier(pickled, part.address, value, addresses)
             if found.reading is TOO_LARGE:
                 part.copy = Proxy(pickled.store_server.name(copier))
             else:
                 part.copy = copier.pickle()
-            if has_local_store and part.copy:  # the store that an import makes is another one
+            if has_local_store and part.copy:
+                # A worker's import would make a separate store. This text equals no digest, so
+                # every worker takes the copy, which leads back to the store in this process.
                 part.signature = part.signature._replace(exact="it has a store of this process")
                 part.is_assigned = True
 
     def _addresses(self) -> dict[int, Address]:
-        """Return the address of each module variable, by the id of its value.
+        """Return the addresses of the module variables, by the `id` of each variable's value.
 
-        An object with several names goes by one that was not assigned, if it has such a name.
+        Values whose identity does not matter, such as numbers, are left out. If several variables
+        hold one object, a variable that the program does not change is preferred.
         """
         addresses: dict[int, Address] = {}
         for part, value, _ in sorted(self._values, key=lambda each: each[0].is_assigned):
@@ -162,7 +179,10 @@ class PartList:
 
 
 class _Copier:
-    """Pickles one value, now or when a worker asks for it."""
+    """Pickles one value for the workers: at once if it is small, or else when a worker asks.
+
+    `own` is the value's address, and `addresses` is the result of `PartList._addresses`.
+    """
 
     def __init__(
         self, pickled: PickledPayload, own: Address, value: Any, addresses: dict[int, Address]
@@ -173,11 +193,13 @@ class _Copier:
         self._addresses = addresses
 
     def pickle(self) -> bytes | None:
+        """Return the pickled value, or None if the value cannot be sent to a worker."""
         with suppress(NotPortable):
             return self._pickled.dumps(self._value, self._address_of)
         return None
 
     def _address_of(self, value: Any) -> tuple[Any, str] | None:
+        """Return the module and name of another variable that holds this object, or None."""
         address = self._addresses.get(id(value))
         if address is None or address == self._own:
             return None
@@ -185,9 +207,10 @@ class _Copier:
 
 
 def _variables_reached(walks: list[Walk]) -> dict[str, dict[str, None]]:
-    """Return the names of the variables that the walks reach, by module and in order.
+    """Return, for each module, the names of its variables that the walks reach.
 
-    They include the names by which pickle finds functions and classes.
+    The inner dictionaries serve as ordered sets. They include the top-level name of each function
+    and class that is reached, such as `Rules` for `Rules.apply`, as pickle looks these up by name.
     """
     names = defaultdict[str, dict[str, None]](dict)
     for walk in walks:
@@ -214,7 +237,7 @@ def _values_of(node: Any) -> Iterator[tuple[Kind, str]]:
 
 
 def _key_in_walk(holder: Any, address: Address) -> tuple[int, str]:
-    """Return the key under which a `Walk` has counted this part."""
+    """Return this part's key in `Walk.counted`: the `id` of what stores it, and its name."""
     if address.kind is Kind.CLOSED_OVER:
         return id(cells_of(holder)[address.name]), address.name
     return id(vars(holder) if isinstance(holder, ModuleType) else holder), address.name
@@ -227,7 +250,11 @@ def _is_rewritten(function: FunctionType) -> bool:
 
 
 def _is_definition(address: Address, value: Any) -> bool:
-    """Return whether it is the function or class that a `def` or `class` of this name makes."""
+    """Say whether the value is a function or class that is stored under its own name.
+
+    This is true of `clean` after `def clean():`, and false of `alias` after `alias = clean`. For a
+    module variable, the definition must also come from that module.
+    """
     code = value if isinstance(value, type) else source_code.function_behind(value)
     if code is None or code.__name__ != address.name:
         return False
@@ -235,7 +262,11 @@ def _is_definition(address: Address, value: Any) -> bool:
 
 
 def _has_identity(value: Any) -> bool:
-    """Return False for a number, a text, a path and the like, for which an equal one will do."""
+    """Say whether it matters that two variables share this very object, and not an equal one.
+
+    It matters for a list, a dictionary, a store or an ordinary instance. It does not matter for
+    None, or for a value that is hashed by its content, such as a number, a string or a path.
+    """
     hashing: Any = type(value).__hash__
     is_placeholder = value is None or value is MISSING
     return not is_placeholder and (hashing in (None, object.__hash__) or is_store(value))

@@ -1,7 +1,7 @@
-"""What the run's process sends along with a builder.
+"""Wrapping a builder, in the run's process, with what a worker needs to check its own imports.
 
-`modes.decide` pickles the result of `with_module_state` in place of the builder. `arrival.py` has
-the functions that unpickling it calls in the worker.
+`modes.decide` pickles the result of `with_module_state` in place of the builder. Unpickling that
+result in a worker calls the functions in `arrival.py`.
 """
 
 from __future__ import annotations
@@ -28,13 +28,15 @@ from prefect_builders.workers import PickledCall, PickledPayload
 def with_module_state(
     builder: object, pickled: PickledPayload, *, is_template: bool, remote: bool
 ) -> Any:
-    """Return something that is unpickled as the builder, once the worker has given its proof.
+    """Return an object that, when a worker unpickles it, checks the worker and gives the builder.
 
-    A hand-written builder has no fingerprint, so its workers prove only the code and its variables.
+    Every worker checks the code and the variables that it imports. A template's workers also check
+    the `Surroundings`, such as the versions of libraries. A hand-written builder has no
+    fingerprint, so its workers do not. `remote` says that the workers may be on other machines.
     """
     untracked = untracked_by(builder)
     tracked = walk_of(builder, max_objects=None if is_template else SMALL)
-    # The code needs its untracked values too.
+    # A worker needs the untracked values too, so a second walk includes them.
     whole = walk_of(builder, untracked=frozenset(), max_objects=SMALL) if untracked else tracked
     modules = _modules_to_import([whole, tracked], pickled)
     imports = Imports(tracked.name, modules, [], untracked)
@@ -55,9 +57,10 @@ def with_module_state(
 
 
 def _modules_to_import(walks: list[Walk], pickled: PickledPayload) -> list[str]:
-    """Return the user's modules that a worker must import.
+    """Return the names of the user's modules that a worker must import.
 
-    They come in the order in which they were imported here, which is that of their plugins too.
+    The names are in the order of this process's `sys.modules`. Order matters where importing a
+    module has an effect, such as adding a plugin to a registry.
     """
     walk = walks[0]
     defining_modules = {location_of(node).name for each in walks for node in each.nodes}
@@ -76,7 +79,10 @@ def _modules_to_import(walks: list[Walk], pickled: PickledPayload) -> list[str]:
 def _unnamed_globals(
     walk: Walk, slots: list[Slot], pickled: PickledPayload
 ) -> Iterator[UnnamedGlobals]:
-    """Yield, for each copied module, the globals that its code reaches without naming them."""
+    """Yield the globals that cloudpickle would miss, for each module whose code is pickled.
+
+    These are the globals that the code looks up by a string, as in `globals()[name]`.
+    """
     functions = [node for node in walk.nodes if isinstance(node, FunctionType)]
     for function in {id(each.__globals__): each for each in functions}.values():
         scope = function.__globals__

@@ -1,7 +1,8 @@
-"""The parts of an imported module, as the run's process and a worker both find and read them.
+"""Finding and digesting one part of a module, in the same way in the run's process and a worker.
 
-A *part* is a variable, an attribute, or the code or documentation of a function or class. Its
-`Address` finds it in either process, and its `Signature` shows whether the two have the same.
+A *part* is a variable, an attribute, or the code or documentation of a function or class. A part's
+`Address` says where to find it in either process. Its `Signature` shows whether the two processes
+have the same content there.
 """
 
 from __future__ import annotations
@@ -39,11 +40,11 @@ from prefect_builders.stores import as_store
 from prefect_builders.stores.secrets import Reference
 
 SMALL = 20_000
-"""The most objects that are read of a value which no fingerprint covers."""
+"""The limit on the number of objects read from one value, except when read for a fingerprint."""
 
 
 class Kind(Enum):
-    """What a part is to its holder, which is a module, a class or a function."""
+    """How a part belongs to its *holder*, which is the module, class or function that has it."""
 
     ATTRIBUTE = auto()
     CLOSED_OVER = auto()
@@ -54,7 +55,12 @@ class Kind(Enum):
 
 
 class Address(NamedTuple):
-    """Where a part is. `holder` is a module's name, or the number of a function or a class."""
+    """Where a part is, in a form that means the same in every process.
+
+    For a module's variable, `holder` is the module's name: `config.RATE` is at
+    `Address("config", Kind.ATTRIBUTE, "RATE")`. For any other part, `holder` is the number that
+    `PartList` gave to the function, class or module. Code and documentation have no `name`.
+    """
 
     holder: str | int
     kind: Kind
@@ -66,32 +72,38 @@ class Address(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """Digests of a part. They are never stored."""
+    """The two digests by which a worker and the run compare a part. They are never stored."""
 
     counted: str
-    """As the fingerprint reads it. Empty if the part is not in the fingerprint."""
+    """The digest of the part as the fingerprint sees it, or "" if it is not in the fingerprint."""
     exact: str
-    """With its secrets, its untracked attributes and the addresses of its stores."""
+    """A digest that also covers secrets, untracked attributes and the addresses of stores."""
 
 
 @dataclass
 class ModulePart:
-    """One part, as the run's process has it.
+    """One part, as the run's process describes it to the workers.
 
     Attributes
     ----------
+    label : str
+        The part's name in error messages, such as "variable config.RATE".
     leads_to : list of int
-        The number of each function, class and module in it.
+        The number of each function, class and module that the part holds, in order.
     copy : bytes or Proxy, optional
-        The value, if it can be pickled. A large one stays behind a proxy until it is asked for.
+        The pickled value, if there is one. For a large value this is a proxy, which pickles the
+        value only when a worker asks for it.
     is_assigned : bool
-        Whether some statement of the user's may have changed it since the import.
+        Whether the user's code may have changed the value since the import. It is also set for a
+        copied value that holds a store which lives only in the run's process.
     is_optional : bool
-        Whether a worker may go on with its own value if it cannot be given this one.
+        Whether a worker may go on with its own value if it cannot be given a copy of the run's.
     is_client : bool
-        Whether it holds a connection or the like, of which the exact digest has only the settings.
+        Whether the value holds an object that cannot be looked into, such as a connection. The
+        `exact` digest covers only the settings of such an object.
     unused_digest : str
-        Its counted digest before an earlier run filled it, which is as good as the present one.
+        The `counted` digest that the value had before an earlier run changed it, as by filling a
+        cache, or else "". A worker that cannot get a copy may keep a value with this digest.
     """
 
     address: Address
@@ -110,12 +122,16 @@ class Inspected(NamedTuple):
 
     signature: Signature
     reading: ValueSnapshot
-    """The reading behind the exact digest, which is `TOO_LARGE` unless the value is small."""
+    """The snapshot used for the `exact` digest. It is `TOO_LARGE` beyond `SMALL` objects."""
     code: tuple[Any, ...]
 
 
 class Inspector:
-    """Reads parts in the same way in every process. `modules` are the user's."""
+    """Computes the signatures of parts, in the same way in every process.
+
+    `modules` names the user's modules, which must be imported already. `untracked` names the
+    attributes that the `counted` digest leaves out of objects.
+    """
 
     def __init__(self, modules: list[str], untracked: Set[str]) -> None:
         homes = [location_of(sys.modules[name]) for name in modules]
@@ -141,15 +157,16 @@ class Inspector:
         details = [exact.digest, *map(title_of, named), *map(_revealed, reader.secrets)]
         details += [as_store(store).identity for store in exact.stores]
         if not exact.complete:
-            details.append(re.sub(r"0x\w+", "", repr(value)))  # it may name a client's database
+            details.append(re.sub(r"0x\w+", "", repr(value)))  # A repr may name a database.
             details.append(_statements_making(holder, address.name))
         return Inspected(Signature(counted.digest, hashed(details)), exact, code)
 
 
 def _statements_making(holder: Any, name: str) -> str:
-    """Return a digest of the statements that make a module's variable.
+    """Return a digest of the statements that set up a module's variable, or "" for other holders.
 
-    The fingerprint counts these for a variable whose value it cannot look into.
+    When a value cannot be looked into, the fingerprint uses these statements too. An example is the
+    statement `CLIENT = MongoClient(URL)`.
     """
     if not isinstance(holder, ModuleType):
         return ""
@@ -211,7 +228,7 @@ def _variable_names(module: ModuleType) -> Iterator[str]:
 
 
 def _behaviour_names(kind: type) -> Iterator[str]:
-    """Yield the names of the methods, and of the attributes that hide those of a base class."""
+    """Yield the names of a class's methods, and of its attributes that override inherited ones."""
     for name, member in classes.members(kind):
         hides = any(name in vars(base) for base in kind.__mro__[1:])
         if hides or source_code.function_behind(member):

@@ -1,7 +1,16 @@
-"""A worker's proof that what it has imported is what the run's process has.
+"""A worker's check that the user's modules, as it imports them, match those of the run's process.
 
-`arrival.py` calls `prove_imports` once in each worker. If the program has set `config.RATE = 3` and
-the worker's import gives 2, the worker takes the 3. If a function differs, the run stops.
+The run's process sends a list of *parts*: the variables, attributes, functions and classes that the
+builder reaches. Each part has a *signature*, which is a pair of digests. The `counted` digest
+covers what the builder's fingerprint covers. The `exact` digest also covers secrets, untracked
+attributes and the addresses of stores. A part's *holder* is the module, class or function that has
+the part.
+
+The worker imports the modules, computes its own signatures and compares them with the list. This
+check is called the *proof*. If the program has set `config.RATE = 3` and the worker's import gives
+2, the worker sets its own `config.RATE` to 3. If a function's code differs, the run stops.
+
+`arrival.py` calls `prove_imports` once in each worker.
 """
 
 from __future__ import annotations
@@ -33,7 +42,19 @@ from prefect_builders.workers.new_process import in_new_process
 
 @dataclass(frozen=True)
 class Imports:
-    """The user's modules that a worker imports, in order, and what it must find in them."""
+    """The user's modules that a worker must import, and the parts that it must find in them.
+
+    Attributes
+    ----------
+    builder : str
+        The builder's name, for error messages.
+    modules : list of str
+        The names of the modules, in the order in which to import them.
+    parts : list of ModulePart
+        The parts, as the run's process has them.
+    ignored : set of str
+        The names of the attributes that the `counted` digest leaves out of objects.
+    """
 
     builder: str
     modules: list[str]
@@ -42,7 +63,11 @@ class Imports:
 
 
 class Own(NamedTuple):
-    """A worker's counterpart of a part."""
+    """The worker's own version of one listed part.
+
+    `part` is the run's description of the part. `holder` is the worker's module, class or function
+    that has the part, and `signature` is what the worker computed before replacing any value.
+    """
 
     part: ModulePart
     holder: Any
@@ -50,7 +75,10 @@ class Own(NamedTuple):
 
 
 def refuse_differences(builder: str, labels: list[str]) -> None:
-    """Stop the run if a worker has other code than the run, or other surroundings."""
+    """Raise `OtherFingerprint` unless `labels` is empty.
+
+    Each label names a difference between the worker and the run, such as "version of numpy".
+    """
     if not labels:
         return
     raise OtherFingerprint(
@@ -62,14 +90,15 @@ def refuse_differences(builder: str, labels: list[str]) -> None:
 
 
 def prove_imports(imports: Imports) -> None:
-    """Import the modules, take on the run's values, and raise if anything still differs."""
+    """Import the modules, copy in the run's values, and raise if a difference is not allowed."""
     Proof(imports).carry_out()
 
 
 class Proof:
-    """Imports the user's modules, and compares each listed part with this process's own.
+    """Imports the user's modules, and compares each listed part with this process's version.
 
-    Making one finds the parts that differ, which are *unsettled*. `carry_out` deals with them.
+    The constructor does the imports and finds the parts that differ, which are called *unsettled*.
+    `carry_out` then *settles* each value, by replacing it with the run's or deciding to keep it.
     """
 
     def __init__(self, imports: Imports) -> None:
@@ -87,22 +116,25 @@ class Proof:
         self._uncopyable: list[ModulePart] = []
 
     def _find_parts(self) -> dict[Address, Own]:
-        """Find this process's own version of each listed part.
+        """Find this process's version of each listed part, and compute its signature.
 
-        The search starts at the modules' variables. It goes on into the functions and classes that
-        a part holds only if that part is the same on both sides.
+        The search starts at the variables of the modules, which can be found by name. Functions and
+        classes are known only by the numbers that the run's process gave them. A part's `leads_to`
+        lists the numbers of those that the part holds. If the part has the same signature here, it
+        holds them in the same order, so each number can be paired with this process's object, and
+        that object is searched in turn. The search does not go on through a part that differs.
         """
         parts = defaultdict[str | int, list[ModulePart]](list)
         for part in self._imports.parts:
             parts[part.address.holder].append(part)
-        # A module that is not here was copied, with its values.
+        # A module that is not in `sys.modules` came by pickle, with the run's values in it.
         holders: list[tuple[str | int, Any]] = [
             (name, sys.modules[name])
             for name in parts
             if isinstance(name, str) and name in sys.modules
         ]
         found = {}
-        for number, holder in holders:  # the list grows meanwhile
+        for number, holder in holders:  # The loop appends to `holders`.
             for part in parts.pop(number, ()):
                 own = self._inspector.inspect(holder, part.address, bool(part.signature.counted))
                 found[part.address] = Own(part, holder, own.signature)
@@ -111,11 +143,16 @@ class Proof:
         return found
 
     def carry_out(self) -> None:
-        """Take on the run's values. Raise if code differs, or a needed value cannot be copied."""
+        """Settle the values that differ, and then compare again the code that differed.
+
+        Raise `OtherFingerprint` if code still differs. Raise `ConfigurationError` if the worker
+        needs one of the run's values and cannot be given a copy.
+        """
         code = [own for address, own in self._unsettled.items() if not address.is_value]
         for address in [address for address in self._unsettled if address.is_value]:
             self._settle(address)
-        # A class differs for as long as it lacks an attribute that the program gave it.
+        # Code is compared again because settling a value can remove a difference. For example, a
+        # class differs until it gets a method that the program added to it after the import.
         changed = [own.part.label for own in code if self._now(own) != own.part.signature]
         refuse_differences(self._imports.builder, changed)
         if self._uncopyable:
@@ -134,7 +171,11 @@ class Proof:
         return self._inspector.inspect(own.holder, own.part.address, counts).signature
 
     def _settle(self, address: Address) -> None:
-        """Give a value that differs the run's content, unless it is meant to be this worker's."""
+        """Replace a value that differs with the run's, unless the worker should keep its own.
+
+        Do nothing if the value does not differ, or has been settled already. If the worker needs
+        the run's value and cannot get a copy, add the part to `_uncopyable`.
+        """
         own = self._unsettled.pop(address, None)
         if own is None:
             return
@@ -142,6 +183,7 @@ class Proof:
         if part.is_client and not part.copy and own.signature.exact == part.signature.exact:
             return  # The client has the same settings, and differs only by having been used.
         if not part.is_assigned:
+            # No statement was seen to change this value, so the import may cause the difference.
             other = self._in_another_import.get(address, own.signature)
             if other.counted != own.signature.counted:
                 raise differs_between_loads(self._imports.builder, part.label)
@@ -152,9 +194,10 @@ class Proof:
 
     @cached_property
     def _in_another_import(self) -> dict[Address, Signature]:
-        """The signatures that the parts have in one more new process.
+        """The signature of each part in a further new process, which is started on first use.
 
-        A value that differs even between two new processes was not changed by the program.
+        If this worker and that process disagree, the import itself makes another value each time,
+        as `SCRATCH = tempfile.mkdtemp()` does.
         """
         parts = [replace(part, copy=None) for part in self._imports.parts]
         return in_new_process(_signatures, replace(self._imports, parts=parts))
@@ -168,7 +211,7 @@ class Proof:
             if data is None:
                 return False
             value = _Unpickler(data, self._settled_variable).load()
-            if value is value_at(own.holder, address):  # it was pickled by its name
+            if value is value_at(own.holder, address):  # Pickle sent only a name, not a copy.
                 return False
             assign(own.holder, address, value)
         except ConfigurationError:
@@ -183,7 +226,11 @@ class Proof:
         return getattr(importlib.import_module(module), name)
 
     def _is_merely_unused(self, own: Own) -> bool:
-        """Say whether a value lacks only what earlier runs have put into it, such as a client."""
+        """Say whether the worker's value equals the run's value as it was before any run used it.
+
+        For example, an earlier run in the run's process may have put a client into `CLIENTS = {}`.
+        The client cannot be copied, but the worker's empty dictionary will do.
+        """
         if not own.part.unused_digest:
             return False
         found = self._inspector.inspect(own.holder, own.part.address, counts=True)
@@ -191,7 +238,10 @@ class Proof:
 
 
 def differs_between_loads(builder: str, label: str) -> ConfigurationError:
-    """Return the error for a part such as "variable acme.rules.SEED"."""
+    """Return the error for a value in the fingerprint that is different after every import.
+
+    `label` names the value, as in "variable acme.rules.SEED".
+    """
     name = re.findall(r"\w+", label)[-1]
     return ConfigurationError(
         f"the {label} differs each time its file is loaded, so every run of {builder} would "
@@ -201,11 +251,16 @@ def differs_between_loads(builder: str, label: str) -> ConfigurationError:
 
 
 def _signatures(imports: Imports) -> dict[Address, Signature]:
+    """Import the modules and return each part's signature. This runs in a new process."""
     return {address: own.signature for address, own in Proof(imports).found.items()}
 
 
 class _Unpickler(pickle.Unpickler):
-    """Unpickles a copied value, in which the objects of other variables are only addresses."""
+    """Unpickles the copy of one of the run's values.
+
+    Where the value holds the object of another module variable, the pickle has only the names of
+    that module and variable. The function `variable` turns those names into the worker's object.
+    """
 
     def __init__(self, data: bytes, variable: Callable[[str, str], Any]) -> None:
         super().__init__(io.BytesIO(data))

@@ -25,14 +25,24 @@ from prefect_builders.incremental.fingerprint.walk import Walk
 
 @dataclass
 class Surroundings:
-    """What a worker is to look at, and what the run's process found there.
+    """The libraries, files and settings that a worker must check, with the run's digests of them.
 
     Attributes
     ----------
+    builder : str
+        The builder's name, for error messages.
+    tracked : list
+        The entries of the builder's `track`: files, folders, libraries and modules.
     unloadable : list of str
         The user's modules that only workers can import.
+    variables : list of str
+        The names of the environment variables that are in the fingerprint.
     settings : list
-        Each pydantic-settings class that the code may call, with a field that counts.
+        Pairs of a pydantic-settings class and the name of one of its fields in the fingerprint.
+    expected : dict
+        What the run's process found, under labels such as "version of numpy".
+    modules_at_last_proof : int
+        The size of the worker's `sys.modules` at the last check. It shows when more is imported.
     """
 
     builder: str
@@ -60,14 +70,17 @@ class Surroundings:
         return found
 
     def prove(self) -> None:
-        """Raise if this process would find something else than the run's process did."""
+        """Raise `OtherFingerprint` if this worker's surroundings differ from the run's.
+
+        Otherwise remember this object, so that `prove_late_imports` can repeat part of the check.
+        """
         global _proved  # a worker process serves one builder
         self.modules_at_last_proof = len(sys.modules)
         self._compare(self._code() | self._data())
         _proved = self
 
     def prove_code(self) -> None:
-        """Compare the libraries and modules again, if more was imported since the last proof."""
+        """Check the libraries and modules again, if the worker has imported more since a check."""
         modules = len(sys.modules)
         if modules != self.modules_at_last_proof:
             self._compare(self._code())
@@ -78,7 +91,7 @@ class Surroundings:
         refuse_differences(self.builder, labels)
 
     def _code(self) -> dict[str, str]:
-        """Digest what an import would load now."""
+        """Return the versions of the libraries and the digests of the modules now on disk."""
         found = {f"version of {name}": _version_of(name) for name in self.libraries}
         for name in self.unloadable:
             spec = importlib.util.find_spec(name)
@@ -100,9 +113,10 @@ _proved: Surroundings | None = None
 
 
 def prove_late_imports() -> None:
-    """Raise if a module that was imported since the proof may be newer than the run's.
+    """Raise if the worker has imported more modules, and the code on disk is no longer the run's.
 
-    A worker calls this before each write.
+    A worker calls this before each write. For example, the user's function may import a library on
+    its first call, and that library may have been upgraded since the worker started.
     """
     if _proved:
         _proved.prove_code()
@@ -118,7 +132,8 @@ def _version_of(library: str) -> str:
 def _tracked(entries: list[Any]) -> dict[str, str]:
     """Return a digest of each entry of `track` that this machine has.
 
-    A machine may lack a tracked file, as when its content travels in a variable.
+    A missing entry is skipped, and is no difference. A worker may not need a tracked file, because
+    the run's process may have read the file into a variable that is sent to the worker.
     """
     found = {}
     for entry in entries:

@@ -162,17 +162,27 @@ class Ownership:
         return record.is_called(self.me) and not record.describes(holder)
 
     def _same_name(self, free: list[Manifest]) -> Manifest | None:
-        """Find the record of this builder from when it had another query or source.
+        """Find this builder's record by its name, after its query or source has been edited.
 
-        A name that the user chose is enough, if only one record has it. A default name may belong
-        to two builders, so the record must also have the same sources and a like query. If that
-        leaves doubt, the run stops unless it takes over.
+        `free` holds the records that this builder may continue. The *candidates* are those that
+        have the builder's name and have documents in the target. If there is no candidate, return
+        any free record with the name, or None.
+
+        If the user chose the name, there is one candidate and no rival wants it, return that one.
+        Otherwise the name is not enough: a default name, for example, may belong to two builders.
+        The record must then be *alike*, with the same sources and a query that differs at most in
+        its bounds, as `{"year": {"$gt": 2020}}` differs from `{"year": {"$gt": 2021}}`.
+
+        In doubtful cases an alike record must also own a document for one of this builder's items.
+        If exactly one record passes, return it. Return None if none passes and every candidate
+        suits a rival. In any other case raise `ConfigurationError`, unless the run takes over. It
+        then continues the record that is most like this builder.
         """
         namesakes = [record for record in free if record.is_called(self.me)]
         candidates = [record for record in namesakes if self._has_documents(record)]
         if not candidates:
             return namesakes[0] if namesakes else None
-        # A rival is a listed builder with the same name, which is looking for its record too.
+        # A rival is another listed builder with the same name and no record that matches exactly.
         rivals = [other for other in self.listed if other.name == self.me.name]
         rivals = [other for other in rivals if not self._is_recorded(other)]
         if self.me.named and len(candidates) == 1 and not rivals:
@@ -183,6 +193,8 @@ class Ownership:
 
         alike = [record for record in candidates if self._reads_as_before(self.me, record)]
         contested = len(alike) > 1 or self.me.shares_target or any(map(suits_a_rival, alike))
+        # If a record could be another builder's, or its query was not stored, ask for more
+        # evidence: the record must own a live document for one of this builder's items.
         if contested or not all(record.queries for record in alike):
             alike = [record for record in alike if self._builds_items_of(record)]
         if len(alike) == 1:

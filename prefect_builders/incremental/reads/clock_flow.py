@@ -92,23 +92,36 @@ class ClockFlow:
             self._readings.update(calls)
 
     def may_decide(self, node: ast.AST, seen: set[Variable]) -> bool:
-        """Say whether the value of an expression may get into a result, or choose one.
+        """Say whether the value of an expression may end up in a result, or affect one.
 
-        This climbs from the expression to its statement, and goes on from there to wherever the
-        value is assigned or returned. `seen` has the variables that were followed already.
+        The search climbs from `node` through the expressions that enclose it. The answer is False
+        if the value is only logged, or is used with another reading of the clock to time something.
+        If the value is assigned to a variable, the search goes on at each use of that variable. If
+        a followed helper returns the value, the search goes on at each call of that helper. Any
+        other statement, such as an `if` or a `return`, gives True.
+
+        For example, after `now = time.time()`, the answer for the call is False if the only use of
+        `now` is `print(now)`. It is True if the code has `return {"at": now}`. It is also True if
+        the code never reads `now`, because code that was not added may read the variable.
+
+        `seen` holds the variables and `return` statements that have been followed already, so that
+        the search ends. Pass an empty set to begin.
         """
         while node not in self._harmless and (parent := self._parents.get(node)):
             if self._is_timing(parent) or _is_logging(parent):
                 return False
+            # In `a, b = x, y`, a tuple stands between the value and its assignment.
             statement = self._parents[parent] if isinstance(parent, ast.Tuple) else parent
             targets = [target for target, value in _assigned_by(statement) if value is node]
             if any(self._variable_may_decide(target, seen) for target in targets):
                 return True
-            if isinstance(parent, ast.Lambda):
+            if isinstance(parent, ast.Lambda):  # The callers of a lambda are not followed.
                 return True
+            # No use of the variables matters. An assignment statement ends the search, whereas
+            # `(a := x)` also passes its value to the expression around it.
             if targets and isinstance(statement, ast.stmt):
                 return False
-            if calls := self._calls_taking.get(parent):
+            if calls := self._calls_taking.get(parent):  # `parent` is a helper's `return`.
                 is_new = (id(parent), "") not in seen
                 seen.add((id(parent), ""))
                 return is_new and any(self.may_decide(call, seen) for call in calls)
