@@ -179,7 +179,10 @@ class SourceStore(Store):
 
     @property
     def _seed(self) -> int:
-        """Another source may count in the same way, so its revisions must not pass for these."""
+        """A number that makes this source's digests differ from those of any other source.
+
+        Two sources may both give a key the revision 1, although their documents differ.
+        """
         return xxh3_64_intdigest(self.identity.encode())
 
     def _keys_and_digests(self, pairs: list[tuple[Any, SourceRevision]]) -> list[list[Any]]:

@@ -120,6 +120,7 @@ def test_types_and_missing_values_on_request(load):
         ("a,b\nx,free\ny,$1\nz,€2\n", {}, "line 3, column 'b': '$1' is a number with a unit"),
         ("a,a\n1,2\n", {}, "two columns are called 'a'"),
         ("a,b\n1,2\na,b\n", {}, "line 3 repeats the header"),
+        ("a,b\n9999999999999999999,2\n", {"types": {"a": "number"}}, "has too many digits"),
         ("a,b\n1,2\nx,3\n", {"types": {"a": "number"}}, "line 3, column 'a': 'x' is not a number"),
         ("a,b\n01/02/2024,1\n", {"types": {"a": "date"}}, "Give date_format"),
         ("a,b\n1,2\n", {"types": {"c": "text"}}, "no column 'c' (the columns: a, b)"),

@@ -134,6 +134,8 @@ class TextColumn:
             numerals = self._without_unit()
             bad = self._non_numbers(numerals.values())[0]
             text = next(text for text, numeral in numerals.items() if numeral == bad)
+            if bad.strip().lstrip("+-").isdecimal():
+                raise self.error(text, 'has too many digits for a number. Give the type "text".')
             raise self.error(text, "is not a number. Correct it, or add it to na_values.")
         if self.wanted == "date":
             return self._dates()
