@@ -11,13 +11,16 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
 from prefect_builders.engine.adapter import LIBRARIES
 from prefect_builders.engine.handwritten import attribute_use
+from prefect_builders.engine.module_state.parts import SMALL
 from prefect_builders.incremental.fingerprint import source_code
+from prefect_builders.incremental.fingerprint.reach import functions_behind
 from prefect_builders.stores import is_store
 
 _REMOVING = {"remove_docs", "delete_many", "drop", "drop_collection", "drop_database"}
@@ -114,34 +117,23 @@ def clears_targets(builder: object) -> str:
 def removal_in(builder: object, *methods: str) -> str:
     """Return a text such as "connect calls drop" if one of the methods may remove documents.
 
-    The search includes the builder's other methods that these may call, and the global functions
-    that `_with_globals` finds. Return "" if no removal is found.
+    The search includes the builder's other methods that these may call, and all the user's code
+    that they lead to. Return "" if no removal is found.
     """
     for method in methods:
-        functions = {each for _, each in attribute_use.reachable(type(builder), (method,))}
-        found = {name for each in _with_globals(functions) for name in _removals(each, builder)}
+        functions = _functions_used_by(builder, method)
+        found = {name for each in functions for name in _removals(each, builder)}
         if found:
             return f"{method} calls {min(found)}"
     return ""
 
 
-def _with_globals(functions: set[FunctionType]) -> set[FunctionType]:
-    """Add to the set the global functions that its members use, at any depth, and return the set.
-
-    A function is added only if it is in the same top-level package as its caller, and is one of the
-    caller's own globals. So `wipe()` is followed, and `helpers.wipe()` is not.
-    """
-    waiting = list(functions)
-    while waiting:
-        caller = waiting.pop()
-        package = str(caller.__module__).partition(".")[0]
-        for used in map(caller.__globals__.get, attribute_use.names_in(caller.__code__)):
-            if not isinstance(used, FunctionType) or used in functions:
-                continue
-            if str(used.__module__).partition(".")[0] == package:
-                functions.add(used)
-                waiting.append(used)
-    return functions
+def _functions_used_by(builder: object, method: str) -> list[FunctionType]:
+    """Return the method, and the user's functions that it may call, directly or through others."""
+    methods = [each for _, each in attribute_use.reachable(type(builder), (method,))]
+    names = sorted({method} | attribute_use.mentioned(builder, method))
+    attributes = [inspect.getattr_static(builder, name, None) for name in names]
+    return functions_behind(builder, [*methods, *attributes], SMALL)
 
 
 def _removals(function: FunctionType, builder: object) -> set[str]:
