@@ -126,6 +126,10 @@ def _content(store: Store, document: Document) -> Document:
 
 def _changes(path: str, old: Any, new: Any) -> Iterator[FieldChange]:
     """Yield each change between two values, going into dicts and into lists of equal length."""
+    # Most values are the same, and this is much quicker than going into them. Equality alone would
+    # take 1 for 1.0 or True.
+    if old == new and repr(old) == repr(new):
+        return
     prefix = f"{path}." if path else ""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in {**old, **new}:
