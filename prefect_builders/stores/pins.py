@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from prefect_builders.stores.base import Store
-
-Check = Callable[["Store"], object]
-"""A function that is given a sink's state, and raises if the sink must not be written."""
+from typing import Any, NamedTuple
 
 
 class Pin(NamedTuple):
@@ -25,7 +19,6 @@ class Pin(NamedTuple):
 
 
 _current: ContextVar[Pin | None] = ContextVar("pin", default=None)
-_check: ContextVar[Check | None] = ContextVar("check", default=None)
 
 
 @contextmanager
@@ -42,19 +35,3 @@ def pinned_id(address: str) -> Any:
     """Return the id that the collection at this address must have, or None if any will do."""
     pin = _current.get()
     return pin.collection_id if pin and pin.address == address else None
-
-
-@contextmanager
-def allowed_by(check: Check) -> Iterator[None]:
-    """Name the check that has allowed the block's writes, for a target that cannot be pinned."""
-    token = _check.set(check)
-    try:
-        yield
-    finally:
-        _check.reset(token)
-
-
-def repeat_check(state: Store) -> None:
-    """Raise if the present block may no longer write to the sink that has this state."""
-    if check := _check.get():
-        check(state)

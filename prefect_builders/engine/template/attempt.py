@@ -22,7 +22,7 @@ from prefect_builders.errors import TerminalError, WorkerLost
 from prefect_builders.incremental.failures import Failure
 from prefect_builders.incremental.plan import show_key
 from prefect_builders.incremental.planner.findings import WorkFlag
-from prefect_builders.stores.pins import allowed_by
+from prefect_builders.stores.write_checks import allowed_by
 from prefect_builders.workers import Supervision, Worker
 
 

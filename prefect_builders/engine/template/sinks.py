@@ -22,7 +22,7 @@ from prefect_builders.stores import Store
 from prefect_builders.stores.adapters.drift import find_drift, row_surplus
 from prefect_builders.stores.adapters.mirror import Mirror
 from prefect_builders.stores.adapters.sink_store import IF_GONE, SinkStore
-from prefect_builders.stores.pins import allowed_by
+from prefect_builders.stores.write_checks import allowed_by
 
 CHORE_SHARE = 0.02
 """The share of its time that a watch may spend on counting rows, and on undoing late writes."""

@@ -13,7 +13,8 @@ from contextlib import contextmanager
 from prefect_builders.errors import StoreUnavailable
 from prefect_builders.incremental.manifest.record import Manifest
 from prefect_builders.stores import Store
-from prefect_builders.stores.pins import allowed_by, pinned
+from prefect_builders.stores.pins import pinned
+from prefect_builders.stores.write_checks import allowed_by
 
 
 @contextmanager

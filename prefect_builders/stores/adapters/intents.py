@@ -40,7 +40,7 @@ from prefect_builders.errors import StoreError
 from prefect_builders.stores.base import Store
 from prefect_builders.stores.documents.timestamps import to_datetime, utc_now
 from prefect_builders.stores.documents.values import Document, equality_keys
-from prefect_builders.stores.pins import repeat_check
+from prefect_builders.stores.write_checks import repeat_check
 
 FORMAT = 1
 SUFFIX = "_intents"
