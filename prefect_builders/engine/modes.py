@@ -12,13 +12,14 @@ from enum import StrEnum
 from functools import partial
 
 from prefect_builders.engine.adapter import adapt
-from prefect_builders.engine.handwritten import attribute_use, method_calls
+from prefect_builders.engine.handwritten import attribute_use, method_calls, shared_state
 from prefect_builders.engine.module_state import with_module_state
 from prefect_builders.engine.options import Options
 from prefect_builders.errors import ConfigurationError, NotPortable
 from prefect_builders.incremental.definition import Definition
 from prefect_builders.workers import PickledPayload
 
+IF_HARMLESS = "If no result depends on that, declare a faster build_mode"
 DECLARED = "its build_mode says so"
 
 
@@ -70,7 +71,7 @@ def decide(
     if declared is Mode.ONE_PROCESS:
         return _in_one_process(definition, DECLARED, needs_workers)
     if not declared and (reason := _why_in_one_process(definition)):
-        return _in_one_process(definition, reason, needs_workers)
+        return _in_one_process(definition, f"{reason}. {IF_HARMLESS}", needs_workers)
 
     pack = partial(with_module_state, is_template=definition.is_incremental, remote=remote)
     try:
@@ -126,8 +127,8 @@ def _why_in_one_process(definition: Definition) -> str:
     """Name the state that ties the builder's methods to one process, if there is any."""
     builder = definition.builder
     if definition.is_incremental:
-        return attribute_use.state_for_finalize(builder)
-    return attribute_use.state_outside(builder) or method_calls.removal_in(builder, "connect")
+        return shared_state.for_finalize(builder)
+    return shared_state.outside_the_builder(builder) or method_calls.removal_in(builder, "connect")
 
 
 def _has_prechunk(definition: Definition) -> bool:
@@ -151,7 +152,7 @@ def _for_hand_written(
     if declared:
         return Decision(declared, DECLARED)
     builder = definition.builder
-    if reason := attribute_use.state_for_finalize(builder) or method_calls.clears_targets(builder):
+    if reason := method_calls.clears_targets(builder) or shared_state.between_chunks(builder):
         return without_chunks(definition, reason, unexpected=True)
     return Decision(Mode.CHUNKS, "it has a prechunk")
 

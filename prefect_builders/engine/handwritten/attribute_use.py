@@ -9,7 +9,7 @@ For example, if `process_item` does `self.seen += 1` and `finalize` reads `self.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping, MutableSequence, MutableSet
+from collections.abc import Iterable, Iterator, MutableMapping, MutableSequence, MutableSet
 from functools import cached_property
 from types import CodeType, FunctionType
 
@@ -21,7 +21,7 @@ from prefect_builders.stores import is_store
 
 PROCESSING = ("process_item", "unary_function", "batch_function")
 WORKING = ("get_items", *PROCESSING, "update_targets")
-_CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
+CONTAINERS = (MutableMapping, MutableSequence, MutableSet)
 
 
 def owner_of(builder: object, method: str) -> str:
@@ -59,59 +59,28 @@ def changed(builder: object, *methods: str) -> set[str]:
     return {name for name in names if not is_store(vars(builder).get(name))}
 
 
-def state_for_finalize(builder: object) -> str:
-    """Describe the state that `finalize` needs from the other methods, or return ""."""
-    written = changed(builder, *WORKING) | _changed_outside(builder, *WORKING)
-    if shared := written & mentioned(builder, "finalize"):
-        return f"finalize uses {min(shared)}, which changes during the build"
-    return ""
+def changed_on_the_class(builder: object, methods: Iterable[FunctionType]) -> set[str]:
+    """Return the attributes of the builder's class that these methods may change."""
+    return {
+        mutation.attributes[-1]
+        for method in methods
+        for mutation in source_code.mutations_of(method)
+        if mutation.attributes and _changes_the_class(mutation, method, builder)
+    }
 
 
-def state_outside(builder: object) -> str:
-    """Describe the class or module state that `process_item` shares, or return ""."""
-    other_methods = ("get_items", "update_targets", "finalize")
-    read_by_processing = _changed_outside(builder, *other_methods) & mentioned(builder, *PROCESSING)
-    changed_by_processing = _changed_outside(builder, *PROCESSING) & mentioned(
-        builder, *other_methods
-    )
-    if shared := read_by_processing | changed_by_processing:
-        return f"its methods share {min(shared)}, which belongs to its class or its module"
-    return ""
-
-
-def is_stateful(builder: object) -> bool:
-    """Say whether processing or writing one batch leaves something behind for the next."""
-    return bool(changed(builder, *PROCESSING, "update_targets"))
-
-
-def _changed_outside(builder: object, *methods: str) -> set[str]:
-    """Return the globals and class attributes that these methods may change, without stores."""
-    names = set()
-    for _, function in reachable(type(builder), methods):
-        for mutation in source_code.mutations_of(function):
-            if _changes_shared_state(mutation, function, builder):
-                names.add(mutation.names[-1])
-    return names
-
-
-def _changes_shared_state(mutation: Mutation, function: FunctionType, builder: object) -> bool:
-    """Return whether a method's change is to a variable of its module or its class."""
-    code = function.__code__
-    if mutation.kind is MutationKind.REBINDS:
-        # An inner function's `nonlocal` is still local to the method.
-        return not any(mutation.variable in each.co_cellvars for each in source_code.nested(code))
+def _changes_the_class(mutation: Mutation, method: FunctionType, builder: object) -> bool:
+    """Return whether a method's change of an attribute is one of the builder's class."""
+    name = mutation.attributes[-1]
     if mutation.kind is MutationKind.ASSIGNS:
-        is_own = mutation.assigns_attribute_of(source_code.first_parameter(code))
-        return not is_own and hasattr(type(builder), mutation.attributes[-1])
-    if mutation.attributes:
-        name = mutation.attributes[-1]
-        value = getattr(type(builder), name, MISSING)
-        is_shadowed = name in vars(builder)
-    else:
-        value = function.__globals__.get(mutation.variable, MISSING)
-        is_shadowed = mutation.variable in code.co_varnames
-    # None may be a container by the time that the method runs.
-    return not is_shadowed and (value is None or isinstance(value, _CONTAINERS))
+        is_own = mutation.assigns_attribute_of(source_code.first_parameter(method.__code__))
+        return not is_own and hasattr(type(builder), name)
+    return name not in vars(builder) and may_be_a_container(getattr(type(builder), name, MISSING))
+
+
+def may_be_a_container(value: object) -> bool:
+    """Say whether a value is a container, or is None and so may be one when the method runs."""
+    return value is None or isinstance(value, CONTAINERS)
 
 
 def reachable(kind: type, methods: tuple[str, ...]) -> Iterator[tuple[str, FunctionType]]:

@@ -16,6 +16,7 @@ import cloudpickle
 
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.batches import Batch, process
+from prefect_builders.engine.handwritten.reach import Reach
 from prefect_builders.engine.modes import Mode, declared_mode
 from prefect_builders.errors import ConfigurationError, NotPortable
 from prefect_builders.incremental.definition import Definition
@@ -62,6 +63,10 @@ class BatchProcessor:
             self._copied_back = attribute_use.changed(builder, *attribute_use.PROCESSING)
         # A builder that declares batches vouches that what its workers change does not matter.
         self._looks_for_changes = declared_mode(definition) is not Mode.BATCHES
+        self._may_change_later: set[str] = set()
+        if isinstance(pool, ProcessPool):
+            reach = Reach(builder, *attribute_use.PROCESSING)
+            self._may_change_later = reach.with_changing_objects(reach.attributes)
         self._as_connected = dict(vars(builder))
         self._pickles: dict[str, bytes] = {}
         """The latest pickle of each of the builder's attributes."""
@@ -102,9 +107,11 @@ class BatchProcessor:
             name: data for name, data in pickles.items() if already_sent.get(name) is not data
         }
         checked_for_changes = set()
-        # Only a worker's first slice is checked, as pickling large attributes costs too much.
-        if self._looks_for_changes and not already_sent:
-            checked_for_changes = (self._attributes_used & set(pickles)) - copied_back
+        if self._looks_for_changes:
+            # Pickling large attributes costs too much to check them all after a first slice.
+            suspects = self._may_change_later if already_sent else self._attributes_used
+            sent = {name for name, data in pickles.items() if data != _NOT_SENT}
+            checked_for_changes = (suspects & sent) - copied_back
 
         worker.prepared = None  # Its attributes are unknown until the call has returned.
         timed, changed = worker.call(
@@ -170,7 +177,7 @@ def _process(
     attributes.update(received)
     before = {
         name: _snapshot(value)
-        for name, value in received.items()
+        for name, value in attributes.items()
         if name in checked_for_changes and not is_store(value)
     }
     timed = process(builder, context, numbered)
@@ -179,13 +186,14 @@ def _process(
 
 
 def _snapshot(value: Any) -> bytes:
-    """Return bytes that are equal for equal contents.
-
-    If pickling fails midway, as at a cycle or a connection, the bytes so far are returned.
-    """
-    file = io.BytesIO()
-    pickler = cloudpickle.Pickler(file)
-    pickler.fast = True  # This leaves out the memo, which depends on reference counts.
-    with suppress(Exception):
-        pickler.dump(value)
-    return file.getvalue()
+    """Return bytes that differ for different contents, or none if the value cannot be pickled."""
+    # Without its memo, a pickle does not depend on reference counts. But only with it can a pickle
+    # hold a cycle, as that of any class from a loose file does.
+    for leaves_out_the_memo in (True, False):
+        file = io.BytesIO()
+        pickler = cloudpickle.Pickler(file)
+        pickler.fast = leaves_out_the_memo
+        with suppress(Exception):
+            pickler.dump(value)
+            return file.getvalue()
+    return b""

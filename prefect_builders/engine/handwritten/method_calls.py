@@ -11,16 +11,14 @@ from __future__ import annotations
 
 import ast
 import functools
-import inspect
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
 from prefect_builders.engine.adapter import LIBRARIES
-from prefect_builders.engine.handwritten import attribute_use
-from prefect_builders.engine.module_state.parts import SMALL
+from prefect_builders.engine.handwritten import attribute_use, shared_state
+from prefect_builders.engine.handwritten.reach import Reach
 from prefect_builders.incremental.fingerprint import source_code
-from prefect_builders.incremental.fingerprint.reach import functions_behind
 from prefect_builders.stores import is_store
 
 _REMOVING = {"remove_docs", "delete_many", "drop", "drop_collection", "drop_database"}
@@ -107,9 +105,9 @@ def clears_targets(builder: object) -> str:
     before it lists its items.
     """
     methods = ["connect", "get_items"]
-    # An `update_targets` that changes the builder's attributes may keep a flag there, so as to
-    # remove documents only on its first call.
-    if attribute_use.changed(builder, "update_targets"):
+    # An `update_targets` that keeps state may have a flag in it, so as to remove documents only on
+    # its first call.
+    if shared_state.between_batches(builder, "update_targets"):
         methods.append("update_targets")
     return removal_in(builder, *methods)
 
@@ -121,19 +119,12 @@ def removal_in(builder: object, *methods: str) -> str:
     that they lead to. Return "" if no removal is found.
     """
     for method in methods:
-        functions = _functions_used_by(builder, method)
+        reach = Reach(builder, method)
+        functions = [*reach.methods, *reach.helpers]
         found = {name for each in functions for name in _removals(each, builder)}
         if found:
             return f"{method} calls {min(found)}"
     return ""
-
-
-def _functions_used_by(builder: object, method: str) -> list[FunctionType]:
-    """Return the method, and the user's functions that it may call, directly or through others."""
-    methods = [each for _, each in attribute_use.reachable(type(builder), (method,))]
-    names = sorted({method} | attribute_use.mentioned(builder, method))
-    attributes = [inspect.getattr_static(builder, name, None) for name in names]
-    return functions_behind(builder, [*methods, *attributes], SMALL)
 
 
 def _removals(function: FunctionType, builder: object) -> set[str]:

@@ -16,7 +16,8 @@ from typing import Any, cast
 from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.definition import TemplateDefinition
-from prefect_builders.engine.handwritten import attribute_use, method_calls
+from prefect_builders.engine.handwritten import method_calls, shared_state
+from prefect_builders.engine.handwritten.attribute_use import PROCESSING
 from prefect_builders.engine.handwritten.batch_processor import BatchProcessor
 from prefect_builders.engine.handwritten.batches import batches
 from prefect_builders.engine.handwritten.chunks import BatchSpec, LoadedWithLedger, PrechunkSpec
@@ -142,12 +143,20 @@ class HandWrittenRun(Run):
             self.pool.warm(1)
         count = self.options.chunks or CHUNKS_PER_WORKER * self.budget.size
         try:
+            self._refuse_state_from_connect()
             chunks = split(cast(Splittable, self.builder), count)  # Its mode says that it is.
         except Unsplittable as reason:
             self._adopt(without_chunks(self.definition, str(reason), unexpected=True))
             return None
         self.ledger.save_plan(chunks)
         return chunks
+
+    def _refuse_state_from_connect(self) -> None:
+        """Raise `Unsplittable` if `connect`, which ran after the mode was chosen, made state."""
+        if self.definition.declared_mode:
+            return
+        if state := shared_state.between_chunks(self.builder):
+            raise Unsplittable(state)
 
     def _spec_fields(self, label: str) -> dict[str, Any]:
         """Return the fields that both kinds of chunk spec have."""
@@ -178,7 +187,7 @@ class HandWrittenRun(Run):
         resumes = not (
             self.ledger.is_new
             or method_calls.clears_targets(builder)
-            or attribute_use.is_stateful(builder)
+            or shared_state.between_batches(builder, *PROCESSING, "update_targets")
         )
         wanted = islice(items, self.options.limit)
         for number, batch in enumerate(batches(wanted, builder.chunk_size), 1):
