@@ -24,11 +24,12 @@ def map_on_workers(
     results: dict[int, Any],
     process: Callable[[Worker, Slice], list[Any]],
     workers: int | None = None,
+    after_last_slice: Callable[[Worker], None] = lambda worker: None,
 ) -> list[Any]:
     """Return the items' results, in order. `process` returns the results for one slice.
 
     Results are also kept in `results`, by position. After an error, call again with the same
-    dict to process only the rest.
+    dict to process only the rest. `after_last_slice` is called for each worker that took part.
     """
     to_do = [(position, item) for position, item in enumerate(items) if position not in results]
     workers = min(workers or pool.budget.size, len(to_do))
@@ -37,9 +38,13 @@ def map_on_workers(
     def work() -> None:
         try:
             with pool.lease() as worker:
+                took_part = False
                 while taken := queue.take():
                     positions = [position for position, _ in taken]
                     results.update(zip(positions, process(worker, taken), strict=True))
+                    took_part = True
+                if took_part:
+                    after_last_slice(worker)
         except BaseException:
             queue.clear()  # The other workers then stop after their present slice.
             raise

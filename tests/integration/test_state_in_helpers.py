@@ -175,6 +175,32 @@ CASES = {
         """,
         {4: 4, 5: 5},
     ),
+    "a list that a helper fills late, beside a counter": (
+        """
+        class Case(Plain):
+            seen = 0
+            def process_item(self, item):
+                self.seen += 1
+                if item["k"] > 3:
+                    helpers.remember(self.keys, [item])
+                return {"k": item["k"], "n": self.seen}
+            def finalize(self):
+                self.keep_only(self.keys)
+        """,
+        {4: 5, 5: 6},
+    ),
+    "a list that a helper fills late": (
+        """
+        class Case(Plain):
+            def process_item(self, item):
+                if item["k"] > 3:
+                    helpers.remember(self.keys, [item])
+                return super().process_item(item)
+            def finalize(self):
+                self.keep_only(self.keys)
+        """,
+        {4: 4, 5: 5},
+    ),
     "a global object": (
         """
         class Case(Plain):

@@ -13,10 +13,10 @@ from contextlib import suppress
 from typing import Any
 
 import cloudpickle
+from xxhash import xxh3_128_digest
 
 from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.batches import Batch, process
-from prefect_builders.engine.handwritten.reach import Reach
 from prefect_builders.engine.modes import Mode, declared_mode
 from prefect_builders.errors import ConfigurationError, NotPortable
 from prefect_builders.incremental.definition import Definition
@@ -63,10 +63,6 @@ class BatchProcessor:
             self._copied_back = attribute_use.changed(builder, *attribute_use.PROCESSING)
         # A builder that declares batches vouches that what its workers change does not matter.
         self._looks_for_changes = declared_mode(definition) is not Mode.BATCHES
-        self._may_change_later: set[str] = set()
-        if isinstance(pool, ProcessPool):
-            reach = Reach(builder, *attribute_use.PROCESSING)
-            self._may_change_later = reach.with_changing_objects(reach.attributes)
         self._as_connected = dict(vars(builder))
         self._pickles: dict[str, bytes] = {}
         """The latest pickle of each of the builder's attributes."""
@@ -80,10 +76,16 @@ class BatchProcessor:
             numbered = [(batch.first + position, item) for position, item in pairs]
             return self._process_on(worker, numbered, pickles, supervision)
 
+        def after_last_slice(worker: Worker) -> None:
+            if not self._copied_back:  # Otherwise its one slice has been checked already.
+                self._refuse_changes(worker, self._watched(pickles), supervision)
+
         try:
             pickles = self._refreshed_pickles()
             workers = 1 if self._in_order or self._copied_back else None
-            return map_on_workers(self.pool, batch.items, done, process_slice, workers)
+            return map_on_workers(
+                self.pool, batch.items, done, process_slice, workers, after_last_slice
+            )
         except NotPortable as error:
             self._use_this_process(error, supervision)
         except _UnforeseenChange as change:
@@ -106,25 +108,34 @@ class BatchProcessor:
         to_send = {
             name: data for name, data in pickles.items() if already_sent.get(name) is not data
         }
-        checked_for_changes = set()
-        if self._looks_for_changes:
-            # Pickling large attributes costs too much to check them all after a first slice.
-            suspects = self._may_change_later if already_sent else self._attributes_used
-            sent = {name for name, data in pickles.items() if data != _NOT_SENT}
-            checked_for_changes = (suspects & sent) - copied_back
+        watched = self._watched(pickles)
 
         worker.prepared = None  # Its attributes are unknown until the call has returned.
         timed, changed = worker.call(
-            _process, to_send, numbered, copied_back, checked_for_changes, supervision=supervision
+            _process, to_send, numbered, copied_back, watched, supervision=supervision
         )
-        if unforeseen := set(changed) - copied_back:
-            raise _UnforeseenChange(unforeseen)
+        # Pickling large attributes after every slice would cost too much. The first slice shows
+        # most changes early, and nothing may be copied back from a batch that must be done again.
+        if copied_back or not already_sent:
+            self._refuse_changes(worker, watched, supervision)
         vars(self.builder).update(changed)
         for deleted in copied_back - set(changed):
             vars(self.builder).pop(deleted, None)
             self._pickles.pop(deleted, None)
         worker.prepared = {name: data for name, data in pickles.items() if name not in copied_back}
         return list(timed)
+
+    def _watched(self, pickles: dict[str, bytes]) -> set[str]:
+        """Return the attributes that workers are sent, and that `process_item` should only read."""
+        if not self._looks_for_changes:
+            return set()
+        sent = {name for name, data in pickles.items() if data != _NOT_SENT}
+        return (self._attributes_used & sent) - self._copied_back
+
+    def _refuse_changes(self, worker: Worker, watched: set[str], supervision: Supervision) -> None:
+        """Raise `_UnforeseenChange` if one of these attributes has changed in the worker."""
+        if watched and (changed := worker.call(_changed, watched, supervision=supervision)):
+            raise _UnforeseenChange(changed)
 
     def _refreshed_pickles(self) -> dict[str, bytes]:
         """Pickle every attribute once, and those that `process_item` uses for each batch.
@@ -165,28 +176,35 @@ def _process(
     pickles: dict[str, bytes],
     numbered: list[tuple[int, Any]],
     copied_back: set[str],
-    checked_for_changes: set[str],
+    watched: set[str],
 ) -> tuple[list[tuple[Any, float]], dict[str, Any]]:
     """In a worker, take on the pickled attributes and process the items.
 
-    Returns the timed results, and the attributes that are to be copied back or have changed.
+    Returns the timed results, and the attributes that are to be copied back. `context.job` keeps a
+    snapshot of each watched attribute as it was received.
     """
     builder = context.connected_payload()
     attributes = vars(builder)
     received = {name: pickle.loads(data) for name, data in pickles.items() if data != _NOT_SENT}
     attributes.update(received)
-    before = {
-        name: _snapshot(value)
-        for name, value in attributes.items()
-        if name in checked_for_changes and not is_store(value)
-    }
+    context.job = context.job or {}
+    for name in watched & received.keys():
+        if not is_store(received[name]):
+            context.job[name] = _snapshot(received[name])
     timed = process(builder, context, numbered)
-    changed = {name for name in before if _snapshot(attributes.get(name)) != before[name]}
-    return timed, {name: attributes[name] for name in copied_back | changed if name in attributes}
+    return timed, {name: attributes[name] for name in copied_back if name in attributes}
+
+
+def _changed(context: WorkerContext, watched: set[str]) -> set[str]:
+    """In a worker, return the watched attributes that are no longer as they were received."""
+    attributes = vars(context.payload)
+    snapshots: dict[str, bytes] = context.job
+    names = watched & snapshots.keys()
+    return {name for name in names if _snapshot(attributes.get(name)) != snapshots[name]}
 
 
 def _snapshot(value: Any) -> bytes:
-    """Return bytes that differ for different contents, or none if the value cannot be pickled."""
+    """Return a digest of the contents, or no bytes if the value cannot be pickled."""
     # Without its memo, a pickle does not depend on reference counts. But only with it can a pickle
     # hold a cycle, as that of any class from a loose file does.
     for leaves_out_the_memo in (True, False):
@@ -195,5 +213,5 @@ def _snapshot(value: Any) -> bytes:
         pickler.fast = leaves_out_the_memo
         with suppress(Exception):
             pickler.dump(value)
-            return file.getvalue()
+            return xxh3_128_digest(file.getbuffer())
     return b""
