@@ -16,7 +16,7 @@ from types import FunctionType
 from typing import Any
 
 from prefect_builders.engine.adapter import LIBRARIES
-from prefect_builders.engine.handwritten import attribute_use, shared_state
+from prefect_builders.engine.handwritten import attribute_use
 from prefect_builders.engine.handwritten.reach import Reach
 from prefect_builders.incremental.fingerprint import source_code
 from prefect_builders.stores import is_store
@@ -107,7 +107,7 @@ def clears_targets(builder: object) -> str:
     methods = ["connect", "get_items"]
     # An `update_targets` that keeps state may have a flag in it, so as to remove documents only on
     # its first call.
-    if shared_state.between_batches(builder, "update_targets"):
+    if Reach(builder, "update_targets").changed():
         methods.append("update_targets")
     return removal_in(builder, *methods)
 

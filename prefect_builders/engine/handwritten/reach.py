@@ -13,8 +13,6 @@ from prefect_builders.incremental.fingerprint.mutations import Mutation, Mutatio
 from prefect_builders.incremental.fingerprint.reach import PartialWalk
 from prefect_builders.stores import is_store
 
-_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
-
 
 class Reach:
     """What these methods of a builder lead to, in the builder and in the user's helpers.
@@ -25,12 +23,13 @@ class Reach:
         The methods, and the builder's other methods that they may call.
     helpers : list of function
         The user's other functions that those may call, at any depth.
-    attributes, variables : list of Slot
-        The values that they use: those of the builder itself, and those of modules and classes.
+    variables : list of Slot
+        The values of modules and classes that they use.
     """
 
     def __init__(self, builder: object, *methods: str) -> None:
         self._builder = builder
+        self._names = methods
         self.methods = [each for _, each in attribute_use.reachable(type(builder), methods)]
         starts = [Slot(None, "", each) for each in self.methods]
         for name in sorted({*methods, *attribute_use.mentioned(builder, *methods)}):
@@ -41,17 +40,22 @@ class Reach:
         self._walk = PartialWalk(builder, starts, SMALL)
         self.helpers = [each for each in self._walk.functions if each not in self.methods]
         named = [slot for slot in self._walk.slots if slot.holder is not None]
-        self.attributes = [slot for slot in named if slot.holder is builder]
+        self._attributes = [slot for slot in named if slot.holder is builder]
         self.variables = [slot for slot in named if slot.holder is not builder]
 
+    def changed(self) -> set[str]:
+        """Return the names of the builder's attributes, and other variables, that may change."""
+        directly = attribute_use.changed(self._builder, *self._names)
+        return directly | self._with_changing_objects(self._attributes) | self.changed_variables()
+
     def _classes_in(self, slot: Slot) -> list[type]:
-        """Return the user's classes whose objects one of the slots holds, at any depth."""
+        """Return the user's classes whose objects the slot holds, at any depth."""
         if isinstance(slot.value, type):
             return []
         found = self._walk.counted[slot.key].present.code
         return [each for each in found if isinstance(each, type)]
 
-    def with_changing_objects(self, slots: list[Slot]) -> set[str]:
+    def _with_changing_objects(self, slots: list[Slot]) -> set[str]:
         """Return the names of the slots that hold an object which changes itself when it is used.
 
         An example is `self.tracker`, if the code calls a `record` method that adds to `self.ids`.
@@ -71,7 +75,7 @@ class Reach:
             for mutation in source_code.mutations_of(function):
                 if self._changes_a_variable(mutation, function):
                     names.add(mutation.names[-1])
-        return names | self.with_changing_objects(self.variables)
+        return names | self._with_changing_objects(self.variables)
 
     def _changes_a_variable(self, mutation: Mutation, function: FunctionType) -> bool:
         """Return whether a change is to a global, or to part of the user's module or class."""
@@ -93,7 +97,7 @@ class Reach:
 
 def _changes_its_object(method: FunctionType, owner: object) -> bool:
     """Return whether a method, other than a constructor, may change `owner` when called on it."""
-    if method.__name__ in _CONSTRUCTORS:
+    if method.__name__ in source_code.CONSTRUCTORS:
         return False
     name_of_self = source_code.first_parameter(method.__code__)
     return any(

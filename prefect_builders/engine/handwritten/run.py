@@ -17,7 +17,6 @@ from prefect_builders.engine.adapter import adapt
 from prefect_builders.engine.chunk import ChunkSpec, Outcome
 from prefect_builders.engine.definition import TemplateDefinition
 from prefect_builders.engine.handwritten import method_calls, shared_state
-from prefect_builders.engine.handwritten.attribute_use import PROCESSING
 from prefect_builders.engine.handwritten.batch_processor import BatchProcessor
 from prefect_builders.engine.handwritten.batches import batches
 from prefect_builders.engine.handwritten.chunks import BatchSpec, LoadedWithLedger, PrechunkSpec
@@ -187,7 +186,7 @@ class HandWrittenRun(Run):
         resumes = not (
             self.ledger.is_new
             or method_calls.clears_targets(builder)
-            or shared_state.between_batches(builder, *PROCESSING, "update_targets")
+            or shared_state.between_batches(builder)
         )
         wanted = islice(items, self.options.limit)
         for number, batch in enumerate(batches(wanted, builder.chunk_size), 1):

@@ -22,8 +22,7 @@ def for_finalize(builder: object) -> str:
     """Describe the state that `finalize` needs from the other methods."""
     if attribute_use.owner_of(builder, "finalize") == "prefect_builders":
         return ""
-    working = Reach(builder, *WORKING)
-    written = _changed_attributes(builder, working, *WORKING) | working.changed_variables()
+    written = Reach(builder, *WORKING).changed()
     if shared := written & _names_used(builder, "finalize"):
         return f"finalize uses {min(shared)}, which changes during the build"
     return ""
@@ -42,21 +41,16 @@ def outside_the_builder(builder: object) -> str:
     return ""
 
 
-def between_batches(builder: object, *methods: str) -> str:
-    """Describe what these methods leave behind after one batch, which the next may use."""
-    reach = Reach(builder, *methods)
-    if changed := _changed_attributes(builder, reach, *methods) | reach.changed_variables():
+def between_batches(builder: object) -> str:
+    """Describe what processing or writing one batch leaves behind, which the next may use."""
+    if changed := Reach(builder, *PROCESSING, "update_targets").changed():
         return f"{min(changed)} changes from one batch to the next"
     return ""
 
 
 def between_chunks(builder: object) -> str:
     """Describe the state that would be lost if each chunk had a fresh copy of the builder."""
-    return (
-        for_finalize(builder)
-        or between_batches(builder, *PROCESSING, "update_targets")
-        or _given_to_finalize(builder)
-    )
+    return for_finalize(builder) or between_batches(builder) or _given_to_finalize(builder)
 
 
 def _given_to_finalize(builder: object) -> str:
@@ -85,11 +79,6 @@ def _is_data(value: object) -> bool:
     except InvalidDocument:
         return False
     return True
-
-
-def _changed_attributes(builder: object, reach: Reach, *methods: str) -> set[str]:
-    """Return the builder's attributes that these methods, whose `reach` this is, may change."""
-    return attribute_use.changed(builder, *methods) | reach.with_changing_objects(reach.attributes)
 
 
 def _names_used(builder: object, *methods: str) -> set[str]:

@@ -27,7 +27,6 @@ from prefect_builders.incremental.fingerprint.walk import Walk
 
 MARKER = "__cached_helper__"
 """The attribute in which a helper's innermost function holds its `Helper`."""
-_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +185,7 @@ def _special_methods(kind: type) -> set[str]:
     return {
         name
         for name, function in source_code.methods(kind)
-        if name.startswith("__") and name not in _CONSTRUCTORS
+        if name.startswith("__") and name not in source_code.CONSTRUCTORS
         if function.__globals__.get("__name__") == kind.__module__
         if source_code.definitions(function)
     }

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 from prefect_builders.incremental.fingerprint.mutations import Mutation, mutations_in
 
+CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 FunctionSyntax = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _texts: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
 
